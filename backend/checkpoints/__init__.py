@@ -1,0 +1,1 @@
+"""Manifests, verification, retention and archives."""

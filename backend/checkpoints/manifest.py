@@ -1,0 +1,58 @@
+"""What a checkpoint says about itself."""
+
+import hashlib
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trainwright.backend.store.files import Versioned, read_record
+
+MANIFEST_FILE = "manifest.json"
+DOWNLOAD_MANIFEST = "trainwright-manifest.json"
+"""The manifest inside a downloaded model folder."""
+MODEL_FOLDER = "model"
+STATE_FOLDER = "state"
+
+
+class FileEntry(BaseModel):
+    size: int
+    sha256: str
+
+
+class Progress(BaseModel):
+    """All that a resume needs besides weights and optimiser state. Data order and dropout follow from the step."""
+
+    step: int = 0
+    tokens_seen: int = 0
+    loss_scale: float = 1.0
+    steps_at_scale: int = 0
+
+
+class Manifest(Versioned):
+    created_at: float
+    progress: Progress
+    scores: dict[str, float | None]
+    files: dict[str, FileEntry]
+    """By path inside the checkpoint."""
+    tensors: dict[str, list[int]]
+    """The shape of each tensor in the model folder."""
+
+    @property
+    def model_files(self) -> dict[str, FileEntry]:
+        """By path inside the model folder."""
+        prefix = f"{MODEL_FOLDER}/"
+        return {name.removeprefix(prefix): entry for name, entry in self.files.items() if name.startswith(prefix)}
+
+
+def read_manifest(folder: Path, name: str = MANIFEST_FILE) -> Manifest:
+    return read_record(folder / name, Manifest)
+
+
+def file_entry(path: Path) -> FileEntry:
+    with path.open("rb") as content:
+        return FileEntry(size=path.stat().st_size, sha256=hashlib.file_digest(content, "sha256").hexdigest())
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    """Whether `path` really lies in `folder`, once links and `..` are followed."""
+    return path.resolve().is_relative_to(folder.resolve())

@@ -1,0 +1,1 @@
+"""The commands, as thin faces on the workspace."""

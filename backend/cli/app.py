@@ -1,0 +1,198 @@
+"""The `trainwright` commands. Exit status: 0 fine, 1 the run or verification failed, 2 the input was refused."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+from trainwright.backend.cli import output
+from trainwright.backend.cli.follow import follow
+from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.store.summaries import RunInfo
+
+Result = TypeVar("Result")
+
+Config = Annotated[Path, typer.Argument(help="A YAML, JSON or TOML config file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=3.")]
+Run = Annotated[str, typer.Argument(help="A run's id, a unique start or end of it, or its name.")]
+RunsDir = Annotated[Path | None, typer.Option(help="The workspace. Default: TRAINWRIGHT_RUNS, or else ./runs.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return as soon as the run is queued.")]
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def options(context: typer.Context, runs_dir: RunsDir = None) -> None:
+    """Train Hugging Face models, with proof that the run you asked for is the run you got."""
+    context.obj = runs_dir
+
+
+@contextmanager
+def opened(context: typer.Context, runs_dir: Path | None, as_json: bool = False) -> Iterator[Workspace]:
+    """The workspace, with every fault of the user's turned into a message and status 2."""
+    try:
+        yield Workspace(runs_dir or context.obj)
+    except BrokenPipeError:
+        raise
+    except (InputError, OSError) as error:
+        if isinstance(error, InputError):
+            problems = error.problems
+        else:
+            problems = [
+                Problem(str(error.filename or "workspace"), f"{error.strerror or error}. Check the path and its disk.")
+            ]
+        if as_json:
+            output.print_json({"ok": False, "errors": problems, "warnings": []})
+        output.print_problems("error", problems)
+        raise typer.Exit(2) from None
+
+
+def _print(result: Result, as_json: bool, in_words: Callable[[Result], None]) -> None:
+    (output.print_json if as_json else in_words)(result)
+
+
+def _conclude(run: RunInfo, as_json: bool) -> None:
+    _print(run, as_json, output.print_run)
+    raise typer.Exit(1 if run.status in ("failed", "interrupted") else 0)
+
+
+@app.command()
+def check(
+    context: typer.Context, config: Config, overrides: Overrides = None, runs_dir: RunsDir = None, as_json: Json = False
+) -> None:
+    """Report every problem of a config at once, before anything is spent."""
+    with opened(context, runs_dir, as_json) as workspace:
+        report = workspace.check(config, overrides or ())
+    _print(report, as_json, output.print_check)
+    raise typer.Exit(0 if report.ok else 2)
+
+
+@app.command()
+def train(
+    context: typer.Context,
+    config: Config,
+    overrides: Overrides = None,
+    detach: Detach = False,
+    foreground: Annotated[
+        bool, typer.Option("--foreground", help="Skip the queue and run in this process. A signal saves and stops.")
+    ] = False,
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
+) -> None:
+    """Queue a run and follow it. Ctrl-C only detaches."""
+    with opened(context, runs_dir, as_json) as workspace:
+        if detach and foreground:
+            raise refusal("--detach", "cannot be used with --foreground. Keep one of the two.")
+        report, plan = workspace._preflight(config, overrides or ())
+        if plan is None:
+            raise InputError(*report.errors)
+        output.print_problems("warning", report.warnings)
+
+        def announce(run_id: str) -> None:
+            output.say(f"Run {run_id}", stderr=True)
+            if foreground:
+                threading.Thread(target=follow, args=(workspace, run_id), daemon=True).start()
+
+        run = workspace._submit(plan, foreground, announce)
+        if not detach:
+            run = follow(workspace, run.id)
+    _conclude(run, as_json)
+
+
+@app.command("list")
+def list_runs(context: typer.Context, runs_dir: RunsDir = None, as_json: Json = False) -> None:
+    """List all runs, newest first."""
+    with opened(context, runs_dir, as_json) as workspace:
+        _print(workspace.list(), as_json, output.print_runs)
+
+
+@app.command()
+def show(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
+    """Show a run's progress, and what was asked beside what ran."""
+    with opened(context, runs_dir, as_json) as workspace:
+        _print(workspace.show(run), as_json, output.print_run)
+
+
+@app.command()
+def metrics(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
+    """Print each step's loss, rate, gradient norm, tokens and time."""
+    with opened(context, runs_dir, as_json) as workspace:
+        _print(workspace.metrics(run), as_json, output.print_metrics)
+
+
+@app.command()
+def logs(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
+    """Print a run's log."""
+    with opened(context, runs_dir, as_json) as workspace:
+        lines = workspace.logs(run).splitlines()
+    _print(lines, as_json, lambda lines: sys.stdout.writelines(f"{output.inert(line)}\n" for line in lines))
+
+
+@app.command()
+def wait(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
+    """Follow a run until it ends."""
+    with opened(context, runs_dir, as_json) as workspace:
+        info = follow(workspace, workspace.show(run).id)
+    _conclude(info, as_json)
+
+
+@app.command()
+def stop(
+    context: typer.Context,
+    run: Run,
+    force: Annotated[bool, typer.Option("--force", help="Kill it now, without saving.")] = False,
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
+) -> None:
+    """Save after the current step, and stop. A queued run is cancelled."""
+    with opened(context, runs_dir, as_json) as workspace:
+        _print(workspace.stop(run, force=force), as_json, output.print_run)
+
+
+@app.command()
+def resume(
+    context: typer.Context,
+    run: Run,
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Only compute keys.")] = None,
+    detach: Detach = False,
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
+) -> None:
+    """Go on from the newest whole checkpoint, under the same id."""
+    with opened(context, runs_dir, as_json) as workspace:
+        info = workspace.resume(run, overrides or ())
+        if not detach:
+            info = follow(workspace, info.id)
+    _conclude(info, as_json)
+
+
+@app.command()
+def checkpoints(
+    context: typer.Context,
+    run: Annotated[str | None, typer.Argument(help="Only this run's.")] = None,
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
+) -> None:
+    """List checkpoints, with their scores and verdicts."""
+    with opened(context, runs_dir, as_json) as workspace:
+        _print(workspace.checkpoints(run), as_json, output.print_checkpoints)
+
+
+@app.command()
+def verify(
+    context: typer.Context,
+    target: Annotated[str, typer.Argument(metavar="RUN|FOLDER", help="A run, or a model folder from any tool.")],
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
+) -> None:
+    """Check that a run's checkpoints, or a model folder, are whole."""
+    with opened(context, runs_dir, as_json) as workspace:
+        verdict = workspace.verify(target)
+    _print(verdict, as_json, output.print_verdict)
+    raise typer.Exit(0 if verdict.ok else 1)

@@ -1,0 +1,41 @@
+"""Following a run until it ends."""
+
+import time
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from trainwright.backend.cli.output import console, say
+from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.store.records import ACTIVE
+from trainwright.backend.store.summaries import RunInfo
+from trainwright.backend.units import duration, number
+
+_PLAIN_LINE_SECONDS = 15
+
+
+def follow(workspace: Workspace, run_id: str) -> RunInfo:
+    """A progress bar on a terminal, and a line now and then elsewhere. Ctrl-C only detaches."""
+    screen = console(stderr=True)
+    columns = (BarColumn(bar_width=24), TextColumn("{task.description}", markup=False))
+    printed_at = -float("inf")
+    try:
+        with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as progress:
+            bar = progress.add_task("")
+            while (run := workspace.show(run_id)).status in ACTIVE:
+                progress.update(bar, description=_line(run), completed=run.step, total=run.total_steps)
+                if not screen.is_terminal and time.monotonic() - printed_at > _PLAIN_LINE_SECONDS:
+                    printed_at = time.monotonic()
+                    say(_line(run), stderr=True)
+                time.sleep(0.25)
+    except KeyboardInterrupt:
+        say(f"Detached. The run goes on: `trainwright wait {run_id}` follows it again.", stderr=True)
+    return workspace.show(run_id)
+
+
+def _line(run: RunInfo) -> str:
+    if not run.step:
+        return run.phase or "queued: waiting for its devices"
+    return (
+        f"step {run.step:,} of {run.total_steps:,}  loss {number(run.loss)}  {number(run.tokens_per_second)} tokens/s  "
+        f"{duration(run.seconds_left)} left  {run.phase or run.status}"
+    )

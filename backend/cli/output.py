@@ -1,0 +1,172 @@
+"""How the commands print. Users' text is never read as markup, and cannot steer the terminal."""
+
+import re
+import sys
+import time
+from collections.abc import Iterable, Sequence
+
+from pydantic_core import to_json
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trainwright.backend.checkpoints.verification import Verdict
+from trainwright.backend.errors import Problem
+from trainwright.backend.preflight.check import CheckReport
+from trainwright.backend.store.events import StepMetrics
+from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
+from trainwright.backend.units import MISSING, counted, duration, number, size, word
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COLOURS = {
+    "running": "blue",
+    "finished": "green",
+    "failed": "red",
+    "interrupted": "yellow",
+    "ok": "green",
+    "damaged": "red",
+}
+
+
+def console(stderr: bool = False) -> Console:
+    # In a pipe there is no width to fit, and a wrapped id or path would be of no use.
+    piped = not (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=1000 if piped else None)
+
+
+def inert(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text)
+
+
+def say(text: str, style: str = "", stderr: bool = False) -> None:
+    console(stderr).print(Text(inert(text), style), soft_wrap=True)
+
+
+def print_json(value: object) -> None:
+    print(to_json(value, indent=2).decode())
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*headers, box=None, pad_edge=False, show_header=any(headers), header_style="dim")
+    table.columns[0].no_wrap = True
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(Text(inert(cell), _COLOURS.get(cell, "")) for cell in row))
+    for line in _rendered(table):
+        print(line)
+
+
+def _rendered(table: Table) -> list[str]:
+    screen = console()
+    with screen.capture() as capture:
+        screen.print(table)
+    return [line.rstrip() for line in capture.get().splitlines()]
+
+
+def print_problems(kind: str, problems: Sequence[Problem]) -> None:
+    for problem in problems:
+        say(f"{kind}: {problem}", "red" if kind == "error" else "yellow", stderr=True)
+
+
+def print_check(report: CheckReport) -> None:
+    print_problems("error", report.errors)
+    print_problems("warning", report.warnings)
+    data, recipe, compute, estimate = report.data, report.recipe, report.compute, report.estimate
+    if not (report.ok and data and recipe and compute and estimate):
+        return
+    method = f"LoRA of rank {recipe.adapter.rank}" if recipe.adapter else "all weights"
+    rows = [
+        ("Data", f"{counted(data.train_rows, 'row')} ({data.shape}) and {data.eval_rows:,} held out"),
+        ("Tokens", f"{data.train_tokens:,} an epoch, of which {data.target_tokens:,} are learned"),
+        ("Training", f"{method} ({recipe.trainable_parameters:,} parameters), {counted(recipe.steps, 'step')}"),
+        ("Rate", f"{number(recipe.learning_rate)} after {counted(recipe.warmup_steps, 'warm-up step')}"),
+        (
+            "Compute",
+            f"{counted(compute.processes, 'process', 'processes')} on {compute.device}, {compute.strategy}, {compute.precision}",
+        ),
+        ("Memory", f"about {size(estimate.peak_bytes)} of {size(estimate.available_bytes)} for each process"),
+    ]
+    _table(("", ""), rows)
+    say("Ready to train.", "green")
+
+
+def print_runs(runs: Sequence[RunInfo]) -> None:
+    if not runs:
+        say("No runs yet. Start one with `trainwright train CONFIG` or `trainwright ui`.")
+        return
+    rows = [
+        (
+            run.id,
+            run.name,
+            run.status,
+            f"{run.step}/{run.total_steps}",
+            number(run.loss),
+            number(run.eval_loss),
+            duration(run.seconds_left),
+        )
+        for run in runs
+    ]
+    _table(("Id", "Name", "Status", "Step", "Loss", "Held-out", "Left"), rows)
+
+
+def print_run(run: RunInfo) -> None:
+    rows = [
+        ("Run", f"{run.id}  {run.name}"),
+        ("Status", run.status),
+        (
+            "Step",
+            f"{run.step:,} of {run.total_steps:,}"
+            + (f", {duration(run.seconds_left)} left" if run.seconds_left else ""),
+        ),
+        ("Loss", number(run.loss)),
+        ("Held-out loss", f"{number(run.eval_loss)}, from {number(run.first_eval_loss)}" if run.eval_loss else MISSING),
+        ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} a second"),
+        ("Peak memory", f"{size(run.peak_bytes)} (estimated {size(run.estimated_peak_bytes)})"),
+        ("Model", run.model_dir or "no checkpoint yet"),
+    ]
+    _table(("", ""), rows)
+    if run.observed:
+        print()
+        entries = [(key, word(entry.asked), word(entry.ran), entry.note) for key, entry in run.observed.items()]
+        _table(("Setting", "Asked", "Ran", "Evidence"), entries)
+    for alert in run.alerts:
+        say(alert, "yellow")
+    if run.diagnosis:
+        say(f"\n{run.diagnosis}", "red")
+
+
+def print_metrics(steps: Sequence[StepMetrics]) -> None:
+    print(f"{'Step':>8}{'Loss':>12}{'Rate':>12}{'Grad norm':>12}{'Tokens seen':>16}{'Seconds':>10}")
+    for step in steps:
+        loss, norm = ("not finite" if value is None else number(value) for value in (step.loss, step.grad_norm))
+        print(
+            f"{step.step:>8}{loss:>12}{number(step.learning_rate):>12}{norm:>12}{step.tokens_seen:>16,}{step.step_seconds:>10.2f}"
+        )
+
+
+def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
+    if not checkpoints:
+        say("No checkpoints yet.")
+        return
+    rows = [
+        (
+            info.run_id,
+            str(info.step),
+            number(info.scores.get("loss")) + (" (best)" if info.best else ""),
+            size(info.size_bytes),
+            {True: "ok", False: "damaged", None: "not verified"}[info.ok],
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created_at)),
+            info.model_dir,
+        )
+        for info in checkpoints
+    ]
+    _table(("Run", "Step", "Held-out", "Size", "Verdict", "Saved", "Model"), rows)
+
+
+def print_verdict(verdict: Verdict) -> None:
+    for line in verdict.checked:
+        say(line)
+    for line in verdict.problems:
+        say(line, "red")
+    say("Verified." if verdict.ok else "Verification failed.", "green" if verdict.ok else "red")

@@ -1,0 +1,131 @@
+"""Config files and `key=value` overrides as plain nested values, before any of them is judged."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainwright.backend.config.keys import KEYS
+from trainwright.backend.errors import refusal
+from trainwright.backend.text import decode
+
+Document = dict[str, Any]
+
+MAX_CONFIG_BYTES = 1 << 20
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without its silent surprises."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for position, (key, _) in enumerate(node.value):
+            if key.value in names[:position]:
+                raise yaml.MarkedYAMLError(problem=f'"{key.value}" is set twice', problem_mark=key.start_mark)
+        mapping = super().construct_mapping(node, deep)
+        # A bare `lora:` asks for LoRA with its defaults. Read as null, it would train every weight.
+        if any(key.value == "lora" and value.value == "" for key, value in node.value):
+            mapping["lora"] = {}
+        return mapping
+
+
+# YAML 1.1 reads 2e-5 as text, 010 as 8 and 1:30 as 90. Numbers here are decimal, and dates stay text.
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":int", ":float", ":timestamp"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?(0|[1-9][0-9_]*)$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$"),
+    list("-+.0123456789"),
+)
+
+
+def read_document(path: Path) -> Document:
+    key = str(path)
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise refusal(key, f"cannot be read ({error.strerror}). Give the path of a config file.") from None
+    if len(content) > MAX_CONFIG_BYTES:
+        raise refusal(key, "is over 1 MiB, too large for a config. Name data files under data.train instead.")
+    try:
+        text = decode(content)
+        suffix = path.suffix.lower()
+        if suffix == ".toml":
+            document = tomllib.loads(text)
+        elif suffix == ".json":
+            document = json.loads(text, object_pairs_hook=_without_repeats)
+        else:
+            document = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise refusal(key, f"{line}{error.problem}. Mend the YAML there.") from None
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise refusal(key, f"cannot be parsed: {error}. Mend the file.") from None
+    if not isinstance(document, dict):
+        raise refusal(key, "holds no settings. A config needs at least task, model.name and data.train.")
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Document:
+    document: Document = {}
+    for name, value in pairs:
+        if name in document:
+            raise ValueError(f'"{name}" is set twice')
+        document[name] = value
+    return document
+
+
+def parse_value(key: str, text: str) -> Any:
+    """A value typed on the command line or in the form. A key that takes text gets it exactly as typed."""
+    types = KEYS[key].types if key in KEYS else ()
+    if text != "null" and (types == ("string",) or (key.startswith("data.") and "array" in types and text[:1] != "[")):
+        return text
+    if "array" in types and "," in text and not text.startswith("["):
+        text = f"[{text}]"
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        return text
+
+
+def nested(values: Mapping[Any, Any]) -> Document:
+    """A copy of `values` with dotted keys moved into their sections, and paths as text."""
+    document: Document = {}
+    for key, value in values.items():
+        put(document, str(key), value)
+    return document
+
+
+def put(document: Document, key: str, value: Any) -> None:
+    section, dot, leaf = key.partition(".")
+    if not dot and not isinstance(value, Mapping):
+        document[key] = value
+        return
+    if not isinstance(document.get(section), dict):
+        document[section] = {}
+    for name, item in ({leaf: value} if dot else value).items():
+        document[section][str(name)] = [*map(_plain, item)] if isinstance(item, list | tuple) else _plain(item)
+
+
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def flattened(document: Document) -> Document:
+    flat: Document = {}
+    for name, value in document.items():
+        flat |= {f"{name}.{leaf}": item for leaf, item in value.items()} if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def to_yaml(document: Document) -> str:
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)

@@ -1,0 +1,95 @@
+"""The schema as a flat table of dotted keys, for error messages, the form and the reference page."""
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from trainwright.backend.config.schema import RunConfig
+
+_BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
+
+# Names from other tools that look nothing like ours.
+_SYNONYMS = {
+    "lr": "train.learning_rate",
+    "r": "lora.rank",
+    "gradient_accumulation_steps": "train.batch_size",
+    "gradient_checkpointing": "compute.activation_checkpointing",
+    "bf16": "compute.precision",
+    "fp16": "compute.precision",
+}
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    title: str
+    help: str
+    required: bool
+    default: Any
+    choices: tuple[str, ...]
+    """The fixed words it takes, such as `auto`."""
+    types: tuple[str, ...]
+    """The JSON types it takes besides those words."""
+    accepts: str
+    """All that it takes, as a phrase."""
+
+
+def _phrase(option: dict[str, Any]) -> str:
+    kind = option["type"]
+    if kind == "array":
+        count = f"{option['maxItems']} " if "maxItems" in option else ""
+        return f"a list of {count}items, each {_phrase(option['items'])}"
+    if kind == "string":
+        return f"text of at most {option['maxLength']} characters" if "maxLength" in option else "text"
+    if kind == "boolean":
+        return "true or false"
+    bounds = " and ".join(f"{words} {option[bound]:,}" for bound, words in _BOUNDS.items() if bound in option)
+    return f"{'a whole number' if kind == 'integer' else 'a number'} ({bounds})"
+
+
+def _key(name: str, spec: dict[str, Any], required: bool) -> Key:
+    choices: list[str] = []
+    free = []
+    for option in spec.get("anyOf", [spec]):
+        if "enum" in option or "const" in option:
+            choices += option.get("enum") or [option["const"]]
+        elif option["type"] != "null":
+            free.append(option)
+    *others, last = [*choices, *map(_phrase, free)]
+    return Key(
+        name=name,
+        title=spec["title"],
+        help=spec["description"],
+        required=required,
+        default=spec.get("default"),
+        choices=tuple(choices),
+        types=tuple(option["type"] for option in free),
+        accepts=f"{', '.join(others)} or {last}" if others else last,
+    )
+
+
+def _walk(section: dict[str, Any], definitions: dict[str, Any], prefix: str = "") -> Iterator[Key]:
+    for name, spec in section["properties"].items():
+        if reference := spec.get("anyOf", [spec])[0].get("$ref"):
+            yield from _walk(definitions[reference.rsplit("/", 1)[1]], definitions, f"{name}.")
+        else:
+            yield _key(prefix + name, spec, name in section.get("required", ()))
+
+
+_SCHEMA = RunConfig.model_json_schema()
+KEYS = {key.name: key for key in _walk(_SCHEMA, _SCHEMA["$defs"])}
+SECTIONS = tuple(dict.fromkeys(name.split(".")[0] for name in KEYS if "." in name))
+
+
+def nearest_key(unknown: str) -> str:
+    """The real key most like `unknown`, be it misspelt or in the wrong section."""
+    leaf = unknown.rsplit(".", 1)[-1]
+    if leaf in _SYNONYMS:
+        return _SYNONYMS[leaf]
+
+    def likeness(name: str) -> float:
+        whole = difflib.SequenceMatcher(None, unknown, name).ratio()
+        return whole + 2 * difflib.SequenceMatcher(None, leaf, name.rsplit(".", 1)[-1]).ratio()
+
+    return max([*KEYS, *SECTIONS], key=likeness)

@@ -1,0 +1,124 @@
+"""From a file or mapping, with overrides, to a `RunConfig` and every problem found on the way."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainwright.backend.config.documents import Document, flattened, nested, parse_value, put, read_document
+from trainwright.backend.config.keys import KEYS, SECTIONS, nearest_key
+from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.errors import Problem
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+_STAND_INS = {"task": "sft", "model.name": "?", "data.train": ["?"]}
+_LENGTH_KEYS = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    """A config in which each refused value has a stand-in, so that later checks can still judge the others."""
+
+    config: RunConfig
+    problems: list[Problem]
+
+    def usable(self, *keys: str) -> bool:
+        refused = {problem.key for problem in self.problems}
+        return not any(key in refused or key.split(".")[0] in refused for key in keys)
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> LoadedConfig:
+    """Paths in a file are relative to that file; those in a mapping or an override, to the working folder."""
+    if isinstance(source, Mapping):
+        document = _anchored(nested(source), Path.cwd())
+    else:
+        path = Path(source).expanduser().absolute()
+        document = _anchored(nested(read_document(path)), path.parent)
+    problems = _override(document, overrides)
+    document = _anchored(document, Path.cwd())
+    for section in SECTIONS:
+        if section != "lora" and document.get(section) is None:
+            document[section] = {}
+    while True:
+        try:
+            config = RunConfig.model_validate(document)
+        except ValidationError as error:
+            problems += _set_aside(document, error, {problem.key for problem in problems})
+        else:
+            return LoadedConfig(config, problems + _conflicts(config))
+
+
+def _override(document: Document, overrides: Sequence[str]) -> list[Problem]:
+    problems = []
+    given = {override.partition("=")[0] for override in overrides}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            problems.append(Problem(override, "is not an override. Write it as key=value, such as train.epochs=3."))
+            continue
+        put(document, key, parse_value(key, text))
+        if key in _LENGTH_KEYS and _LENGTH_KEYS[key] not in given and text != "null":
+            put(document, _LENGTH_KEYS[key], None)
+    return problems
+
+
+def _anchored(document: Document, folder: Path) -> Document:
+    def anchor(value: Any) -> Any:
+        return os.path.normpath(folder / os.path.expanduser(value)) if isinstance(value, str) and value else value  # noqa: PTH111
+
+    for key, value in flattened(document).items():
+        if key in ("data.train", "data.eval"):
+            put(document, key, [*map(anchor, value)] if isinstance(value, list) else anchor(value))
+        elif isinstance(value, str) and (
+            (key == "model.name" and (value.startswith((".", "~")) or os.path.isdir(anchor(value))))  # noqa: PTH112
+            or (key == "model.chat_template" and "{" not in value)
+        ):
+            put(document, key, anchor(value))
+    return document
+
+
+def _set_aside(document: Document, error: ValidationError, known: set[str]) -> list[Problem]:
+    """Explain each refused key once, and take it out of the document."""
+    problems = {}
+    for detail in error.errors():
+        first, *rest = map(str, detail["loc"])
+        inside = first in SECTIONS and bool(rest)
+        key = f"{first}.{rest[0]}" if inside else first
+        if key in problems:
+            continue
+        value = document[first].pop(rest[0], None) if inside else document.pop(first, None)
+        problems[key] = Problem(key, _explain(key, value, missing=detail["type"] == "missing"))
+        if key in _STAND_INS:
+            put(document, key, _STAND_INS[key])
+        elif key in SECTIONS:
+            document[key] = {}
+    return [problem for key, problem in problems.items() if key.split(".")[0] not in known]
+
+
+def _explain(key: str, value: Any, missing: bool) -> str:
+    shown = "an empty value" if value in (None, "", []) else f"{value!r:.80}"
+    if key in SECTIONS:
+        example = next(name for name in KEYS if name.startswith(f"{key}."))
+        return f"is a section, but holds {shown}. Put keys under it, such as {example}."
+    if key not in KEYS:
+        return f"is not a known key. Did you mean {nearest_key(key)}?"
+    if missing:
+        return f"is missing. Set it: {KEYS[key].help}"
+    return f"{shown} is not allowed. Use {KEYS[key].accepts}."
+
+
+def _conflicts(config: RunConfig) -> list[Problem]:
+    problems = []
+    if config.train.epochs is not None and config.train.steps is not None:
+        problems.append(Problem("train.steps", "is set together with train.epochs. Keep one of the two."))
+    if config.data.eval and config.data.eval_fraction not in ("auto", 0):
+        problems.append(Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two."))
+    if config.model.from_scratch and config.lora:
+        problems.append(
+            Problem("model.from_scratch", "would leave LoRA adapting random, frozen weights. Remove the lora section.")
+        )
+    return problems

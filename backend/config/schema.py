@@ -1,0 +1,154 @@
+"""Every config key, declared once. The form, its help, the overrides and the reference page all come from here."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed")
+    return value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str | int) else value
+
+
+_NUMERIC = BeforeValidator(_not_a_switch)
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1), _NUMERIC]
+Whole = Annotated[int, Field(ge=0), _NUMERIC]
+Positive = Annotated[float, Field(gt=0), _NUMERIC]
+NonNegative = Annotated[float, Field(ge=0), _NUMERIC]
+Fraction = Annotated[float, Field(ge=0, lt=1), _NUMERIC]
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)]
+
+TaskName = Literal["sft", "pretrain"]
+Precision = Literal["fp32", "bf16", "fp16"]
+StrategyName = Literal["ddp", "fsdp"]
+Attention = Literal["auto", "flash", "efficient", "cudnn", "math", "eager"]
+Schedule = Literal["cosine", "linear", "constant"]
+
+TASK_TITLES: dict[TaskName, str] = {"sft": "Chat fine-tuning", "pretrain": "Pre-training on text"}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+class ModelConfig(Section):
+    name: Text = Field(title="Model")
+    """A Hugging Face model id, or a model folder."""
+    revision: Text | None = Field(None, title="Revision")
+    """A branch, tag or commit of a hub model. The run records the commit it resolves to."""
+    from_scratch: bool = Field(False, title="From scratch")
+    """Take only the architecture and tokenizer, and start from random weights."""
+    chat_template: Text | None = Field(None, title="Chat template")
+    """A Jinja chat template, or a file that holds one, in place of the model's own."""
+    trust_remote_code: bool = Field(False, title="Trust remote code")
+    """Run the Python code that comes with the model. Read that code first."""
+
+
+class DataConfig(Section):
+    train: Texts = Field(title="Training data")
+    """One or more files, folders or globs, relative to the config file."""
+    eval: Texts | None = Field(None, title="Evaluation data")
+    """Held-out files. Without them, a part of the training data is held out."""
+    eval_fraction: Auto | Fraction = Field("auto", title="Held-out share")
+    """The share of training rows to hold out; 0 for none. `auto` is 5%, at most 500 rows, and none under 20 rows."""
+    max_length: Auto | Annotated[int, Field(ge=2), _NUMERIC] = Field("auto", title="Row limit (tokens)")
+    """Longer rows are cut to this many tokens. `auto` is 2,048 for chats and 1,024 for text, within the model's own."""
+    shuffle: bool = Field(True, title="Shuffle")
+    """Reorder the rows in each epoch. When off, step k takes the file's k-th batch of rows."""
+
+
+class LoraConfig(Section):
+    rank: Count = Field(16, title="LoRA rank")
+    """The inner size of each adapter."""
+    alpha: Auto | Positive = Field("auto", title="LoRA alpha")
+    """An adapter's output is scaled by alpha / rank. `auto` is twice the rank."""
+    dropout: Fraction = Field(0.0, title="LoRA dropout")
+    """Dropout on each adapter's input."""
+    targets: Literal["all-linear"] | Texts = Field("all-linear", title="LoRA targets")
+    """The layers that get an adapter, such as `[q_proj, v_proj]`. `all-linear` is every one but the output head."""
+
+
+class TrainConfig(Section):
+    epochs: Positive | None = Field(None, title="Epochs")
+    """Passes over the data. One, unless this or `train.steps` is set."""
+    steps: Count | None = Field(None, title="Steps")
+    """Optimiser steps, in place of `train.epochs`."""
+    batch_size: Count = Field(16, title="Rows a step")
+    """Rows in each optimiser step, over all processes."""
+    learning_rate: Auto | NonNegative = Field("auto", title="Learning rate")
+    """The peak rate. `auto` is 2e-4 for LoRA, 2e-5 for all weights and 5e-4 from scratch."""
+    schedule: Schedule = Field("cosine", title="Schedule")
+    """How the rate falls after the warm-up."""
+    warmup_steps: Auto | Whole = Field("auto", title="Warm-up steps")
+    """Steps over which the rate climbs from 0. `auto` is 3% of the run, rounded down."""
+    weight_decay: NonNegative = Field(0.0, title="Weight decay")
+    """Decoupled decay of matrices. Biases and norms are spared."""
+    max_grad_norm: NonNegative = Field(1.0, title="Gradient clipping")
+    """The gradient is scaled down to this norm; 0 turns clipping off."""
+    optimizer: Literal["adamw", "sgd"] = Field("adamw", title="Optimiser")
+    """`sgd` is plain gradient descent, with no momentum."""
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = Field([0.9, 0.999], title="AdamW betas")
+    """The decay rates of AdamW's two moving averages."""
+
+
+class EvalConfig(Section):
+    every_steps: Auto | Count = Field("auto", title="Evaluate every (steps)")
+    """Besides the start and the end. `auto` follows the checkpoint interval, or else evaluates five times."""
+    metric: Literal["loss"] = Field("loss", title="Best checkpoint by")
+    """The held-out score that decides which checkpoint is best."""
+
+
+class ComputeConfig(Section):
+    processes: Auto | Count = Field("auto", title="Processes")
+    """Training processes. `auto` is one for each GPU, or one on a CPU."""
+    devices: Literal["auto", "cpu"] | Annotated[list[Whole], Field(min_length=1), BeforeValidator(_listed)] = Field(
+        "auto", title="Devices"
+    )
+    """GPU numbers such as `[0, 1]`, counted among the visible ones. `auto` takes any that are free."""
+    strategy: Literal[Auto, StrategyName] = Field("auto", title="Strategy")
+    """`ddp` gives each process the whole model and `fsdp` a share of it. `auto` is the simplest that fits."""
+    precision: Literal[Auto, Precision] = Field("auto", title="Precision")
+    """The type of matrix products; trained weights stay fp32. `auto` is bf16 where the hardware has it."""
+    attention: Attention = Field("auto", title="Attention kernel")
+    """The attention kernel, forward and backward. `auto` leaves the choice to torch."""
+    activation_checkpointing: Auto | bool = Field("auto", title="Activation checkpointing")
+    """Recompute each block in the backward pass to save memory. `auto` does so only if the run would not fit."""
+    micro_batch_tokens: Auto | Count = Field("auto", title="Micro-batch (tokens)")
+    """The most tokens in one forward pass; a longer row goes alone. It changes speed and memory, never the result."""
+
+
+class CheckpointConfig(Section):
+    every_steps: Count | None = Field(None, title="Save every (steps)")
+    """With neither this nor `checkpoint.every_epochs`, a checkpoint is saved at each evaluation."""
+    every_epochs: Count | None = Field(None, title="Save every (epochs)")
+    """Save at the end of every so many epochs."""
+    every_minutes: Positive = Field(30, title="Save every (minutes)")
+    """Also save when this long has passed since the last checkpoint."""
+    keep: Count = Field(2, title="Checkpoints kept")
+    """Older ones are deleted. The best and the newest are always kept."""
+
+
+class RunConfig(Section):
+    name: Annotated[str, Field(min_length=1, max_length=200)] | None = Field(None, title="Run name")
+    """A name to find the run by. Without one, it is named after its model and data."""
+    seed: Annotated[int, Field(ge=0, lt=2**32), _NUMERIC] = Field(0, title="Seed")
+    """Decides initial weights, the held-out rows, the order of rows and dropout."""
+    task: TaskName = Field(title="Task")
+    """`sft` learns the replies of chats; `pretrain` learns every token of text."""
+    model: ModelConfig
+    data: DataConfig
+    lora: LoraConfig | None = None
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    compute: ComputeConfig = ComputeConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()

@@ -1,0 +1,13 @@
+"""One rank, as torchrun starts it. The argument is the run's folder."""
+
+import sys
+from pathlib import Path
+
+from trainwright.backend.core.lifetime import die_with_parent
+
+if __name__ == "__main__":
+    die_with_parent()
+
+    from trainwright.backend.core.rank import run_rank
+
+    run_rank(Path(sys.argv[1]))

@@ -1,0 +1,99 @@
+"""Attention over rows laid end to end without padding, each row attending only to itself."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from trainwright.backend.config.schema import Attention
+from trainwright.backend.core.device import has_varlen_attention, varlen_attention
+
+ROW_ATTENTION = "trainwright_rows"
+
+_BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+# What some architectures add to their attention scores, and this function does not.
+_UNSUPPORTED = ("s_aux", "position_bias", "alibi")
+
+
+def only_kernel(choice: Attention) -> AbstractContextManager[None]:
+    """Held for the whole run, so that it covers the backward pass and recomputation too."""
+    return sdpa_kernel(_BACKENDS[choice]) if choice in _BACKENDS else nullcontext()
+
+
+@dataclass
+class RowLayout:
+    """Passed through the model to each attention layer, which recomputation repeats with the same arguments."""
+
+    lengths: list[int]
+    bounds: Tensor
+    eager: bool
+    windows_met: set[int | None] = field(default_factory=set)
+
+
+def row_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    row_layout: RowLayout,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, tokens, head size) and returns (1, tokens, heads, head size), as transformers expects."""
+    if attention_mask is not None or any(others.get(name) is not None for name in _UNSUPPORTED):
+        raise NotImplementedError("its attention takes a mask or bias of its own")
+    row_layout.windows_met.add(sliding_window)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    # Rotary embeddings can leave the query and key wider than the value.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    repeats = query.shape[1] // key.shape[1]
+    if repeats > 1:  # Not every kernel takes grouped heads, and one that does not would silently give way to math.
+        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+    eager = row_layout.eager or softcap is not None
+    if not eager and not dropout and key.shape == value.shape and has_varlen_attention(query):
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        longest = max(row_layout.lengths)
+        return varlen_attention(query, key, value, row_layout.bounds, longest, scale, sliding_window)[None], None
+    outputs = []
+    for q, k, v in zip(*(tensor.split(row_layout.lengths, dim=2) for tensor in (query, key, value)), strict=True):
+        windowed = sliding_window is not None and q.shape[2] > sliding_window
+        mask = _causal_mask(q, sliding_window) if windowed or eager else None
+        if mask is not None and eager:
+            output = _eager_attention(q, k, v, mask, dropout, scale, softcap)
+        else:
+            output = scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1), None
+
+
+def _causal_mask(query: Tensor, window: int | None) -> Tensor:
+    length = query.shape[2]
+    return torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
+
+
+def _eager_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scale: float, softcap: float | None
+) -> Tensor:
+    scores = query @ key.transpose(2, 3) * scale
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+    return nn.functional.dropout(weights, dropout) @ value
+
+
+AttentionInterface.register(ROW_ATTENTION, row_attention)

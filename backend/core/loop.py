@@ -1,0 +1,183 @@
+"""The one training loop, for every task and strategy."""
+
+import math
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from trainwright.backend.checkpoints.manifest import Progress
+from trainwright.backend.core import observation
+from trainwright.backend.core.batches import Batch
+from trainwright.backend.core.plan import Rows, micro_batches, step_rows, step_seed
+from trainwright.backend.core.reporting import Reporter, finite
+from trainwright.backend.core.saving import save_checkpoint
+from trainwright.backend.core.schedule import adjust_loss_scale, learning_rate
+from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.store.events import Alert, Evaluation, Observation, Observed, Saved, StepMetrics
+from trainwright.backend.store.run_folder import RunFolder
+
+_MOST_BAD_STEPS = 5
+_EVALUATION_EPOCH = -1
+
+
+@dataclass(frozen=True)
+class Requests:
+    """What any rank's clock or view of the folder asks for. It travels with the step's totals, so all ranks agree."""
+
+    stop: bool
+    save: bool
+
+
+class Loop:
+    def __init__(self, run: RunFolder, task: Task, reporter: Reporter, progress: Progress) -> None:
+        self.run, self.task, self.reporter, self.progress = run, task, reporter, progress
+        self.spec, self.strategy, self.group = task.spec, task.strategy, task.group
+        self.data = TokenRows.open(run.data("train"))
+        self.held_out = TokenRows.open(run.data("eval")) if self.spec.data.eval_rows else None
+        self._watched = False
+        # The end of a schedule can bring a rate too small to move anything, so a run resumed there is not judged.
+        self._moved = progress.step > 0.9 * self.spec.recipe.steps
+        self._bad_steps = 0
+        self._saved_at = time.monotonic()
+
+    def train(self) -> None:
+        recipe, progress = self.spec.recipe, self.progress
+        if progress.step == 0:
+            self.evaluate()
+        while progress.step < recipe.steps:
+            requests = self.step()
+            last = progress.step == recipe.steps
+            evaluation_due = last or progress.step % recipe.eval_every_steps == 0
+            save_due = last or any(progress.step % every == 0 for every in recipe.save_every_steps)
+            scores = self.evaluate() if evaluation_due else {}
+            if save_due or requests.save or requests.stop:
+                self.save(scores)
+            if requests.stop:
+                break
+
+    def step(self) -> Requests:
+        config, progress, strategy = self.spec.config, self.progress, self.strategy
+        step, began = progress.step + 1, time.perf_counter()
+        self.reporter.enter("training", step)
+        torch.manual_seed(step_seed(config.seed, step, self.group.rank))
+        epoch, rows = step_rows(
+            step, len(self.data), config.train.batch_size, config.seed if config.data.shuffle else None
+        )
+
+        # One denominator for the whole step. Strategies average gradients over ranks, which the factor undoes.
+        scale = progress.loss_scale
+        weight = scale * self.group.size / self.task.count(self.data, rows, epoch)
+        shares = self._my_share(self.data, rows)
+        losses = [
+            self._accumulate(self._batch(self.data, share, epoch), weight if share else 0.0, last=number == len(shares))
+            for number, share in enumerate(shares, 1)
+        ]
+        overdue = time.monotonic() - self._saved_at >= 60 * config.checkpoint.every_minutes
+        total, squared_norm, stop, save = self.group.sum(
+            torch.stack(losses).sum(), strategy.squared_norm_share(), self.run.stop_file.exists(), overdue
+        )
+        loss, norm = total / (scale * self.group.size), math.sqrt(squared_norm) / scale
+        rate = learning_rate(step, config.train.schedule, self.spec.recipe)
+        sound = math.isfinite(loss) and math.isfinite(norm)
+        if sound:
+            self._update(step, rate, norm, scale)
+        strategy.drop_gradients()
+
+        tokens = int(self.data.lengths[rows].sum())
+        progress.step, progress.tokens_seen = step, progress.tokens_seen + tokens
+        scaled = self.spec.compute.precision == "fp16"
+        self.reporter.record(
+            StepMetrics(
+                step=step,
+                loss=finite(loss),
+                learning_rate=rate,
+                grad_norm=finite(norm),
+                tokens=tokens,
+                tokens_seen=progress.tokens_seen,
+                step_seconds=time.perf_counter() - began,
+                updated=sound,
+                loss_scale=scale if scaled else None,
+            )
+        )
+        # Under fp16 a gradient that overflows is the scale finding its level, not a fault.
+        overflowed = not sound and math.isfinite(loss) and scale > 1
+        if scaled:
+            adjust_loss_scale(progress, overflowed)
+        if sound:
+            self._bad_steps = 0
+        elif not overflowed:
+            self._alert_non_finite(rows, "gradient" if math.isfinite(loss) else "loss")
+        return Requests(stop > 0, save > 0)
+
+    def _my_share(self, data: TokenRows, rows: Rows) -> list[Rows]:
+        budget = self.spec.compute.micro_batch_tokens
+        return micro_batches(rows, data.lengths, self.group.size, budget, self.task.padded)[self.group.rank]
+
+    def _batch(self, data: TokenRows, share: Rows, epoch: int) -> Batch:
+        return self.task.batch(data, share or [data.shortest], epoch)
+
+    def _accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
+        watching = nullcontext([]) if self._watched else observation.operators_run()
+        with watching as operators, self.strategy.accumulating(last):
+            loss = self.strategy.forward(partial(self.task.loss, batch, weight))
+            with torch.profiler.record_function(observation.BACKWARD_MARK):
+                self.strategy.backward(loss)
+        if not self._watched:
+            self._watched = True
+            entries = observation.observe_first_pass(operators, self.strategy) | self.task.observations
+            self.reporter.record(Observed(step=self.progress.step + 1, entries=entries))
+            observation.require_as_asked(entries, self.strategy)
+        return loss.detach()
+
+    def _update(self, step: int, rate: float, norm: float, scale: float) -> None:
+        limit = self.spec.config.train.max_grad_norm
+        factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale
+        if self._moved or not rate or not norm:
+            self.strategy.update(rate, factor)
+            return
+        self._moved = True
+        entries: dict[str, Observation] = {}
+        try:
+            with observation.weights_must_move(self.strategy, entries):
+                self.strategy.update(rate, factor)
+        finally:
+            self.reporter.record(Observed(step=step, entries=entries))
+
+    def _alert_non_finite(self, rows: Rows, what: str) -> None:
+        places = "; ".join(self.data.place(row) for row in sorted(rows)[:16]) + ("; …" if len(rows) > 16 else "")
+        message = f"The {what} was not finite, so this step made no update. Its rows: {places}"
+        self.reporter.record(Alert(step=self.progress.step, message=message))
+        self._bad_steps += 1
+        if self._bad_steps == min(_MOST_BAD_STEPS, self.spec.recipe.steps):
+            raise TrainwrightError(
+                f"The {what} was not finite in {self._bad_steps} steps in a row. Lower train.learning_rate, use bf16 "
+                "or fp32 in place of fp16, or look at the rows that the alerts name."
+            )
+
+    def evaluate(self) -> dict[str, float | None]:
+        if self.held_out is None:
+            return {}
+        data, rows = self.held_out, list(range(len(self.held_out)))
+        totals: Tensor | float = 0.0
+        with self.strategy.evaluating():
+            for share in self._my_share(data, rows):
+                self.reporter.enter("evaluating", self.progress.step)
+                sums = self.strategy.forward(partial(self.task.totals, self._batch(data, share, _EVALUATION_EPOCH)))
+                totals = totals + sums.double() * bool(share)
+        scores = self.task.scores(self.group.sum(totals), self.task.count(data, rows, _EVALUATION_EPOCH))
+        reported = {name: finite(score) for name, score in scores.items()}
+        self.reporter.record(Evaluation(step=self.progress.step, scores=reported, rows=len(rows)))
+        return reported
+
+    def save(self, scores: dict[str, float | None]) -> None:
+        began = time.monotonic()
+        self.reporter.enter("saving", self.progress.step)
+        save_checkpoint(self.run, self.strategy, self.task.network, self.progress, scores)
+        self._saved_at = time.monotonic()
+        self.reporter.record(Saved(step=self.progress.step, seconds=self._saved_at - began))

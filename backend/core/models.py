@@ -1,0 +1,134 @@
+"""Loading the model that a run trains."""
+
+import copy
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from accelerate.utils import set_seed
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, PreTrainedModel
+
+from trainwright.backend.core.observation import BLOCK_MARK
+from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.store.records import RunSpec
+
+
+def load_model(spec: RunSpec, task: type[Task], resumed: Path | None) -> tuple[nn.Module, PreTrainedModel]:
+    """The model to train and save, which is peft's wrapper under LoRA, and the transformers model inside it."""
+    set_seed(spec.config.seed)
+    adapter = spec.recipe.adapter
+    network = _load_network(spec, task, None if adapter else resumed)
+    _repair_generation_config(network, spec.recipe.stop_token_id)
+    if adapter is None:
+        return network, network
+
+    import peft  # Two seconds that a run without LoRA need not spend.
+
+    config = peft.LoraConfig(
+        task_type=task.peft_task,
+        r=adapter.rank,
+        lora_alpha=adapter.alpha,  # type: ignore[arg-type]
+        lora_dropout=adapter.dropout,
+        target_modules=adapter.targets,
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft notes that it has set this for GPT-2's layers.
+        model = peft.get_peft_model(network, config, revision=spec.model.revision)
+    if resumed:
+        peft.set_peft_model_state_dict(model, load_file(resumed / "adapter_model.safetensors"))
+    return model, network
+
+
+def _load_network(spec: RunSpec, task: type[Task], folder: Path | None) -> PreTrainedModel:
+    trust = {"trust_remote_code": spec.config.model.trust_remote_code}
+    attention = {"attn_implementation": "eager"} if spec.config.compute.attention == "eager" else {}
+    name, revision = (str(folder), None) if folder else (spec.model.name, spec.model.revision)
+    network: PreTrainedModel
+    if spec.config.model.from_scratch and not folder:
+        config = AutoConfig.from_pretrained(name, revision=revision, **trust)
+        network = task.auto_class.from_config(config, dtype=torch.float32, **attention, **trust)
+        return network
+    # In the stored type, the weights stay mapped from their files until the strategy places them.
+    network, report = task.auto_class.from_pretrained(
+        name, revision=revision, dtype="auto", output_loading_info=True, **attention, **trust
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise TrainwrightError(
+            f"{name} lacks {len(missing)} of the weights that {type(network).__name__} needs ({missing[0]}, for one), "
+            "which would silently be random. Choose a complete model, or set model.from_scratch."
+        )
+    _widen_computed_buffers(network, task, trust)
+    return network
+
+
+def _widen_computed_buffers(network: PreTrainedModel, task: type[Task], trust: dict[str, bool]) -> None:
+    """Buffers that a model computes for itself were rounded to the stored type of its weights."""
+    stored = network.state_dict()
+    rounded = {
+        name: buffer
+        for name, buffer in network.named_buffers()
+        if name not in stored and buffer.dtype in (torch.bfloat16, torch.float16)
+    }
+    if rounded:
+        with init_empty_weights(include_buffers=False):
+            skeleton = task.auto_class.from_config(copy.deepcopy(network.config), dtype=torch.float32, **trust)
+        for name, buffer in rounded.items():
+            buffer.data = skeleton.get_buffer(name)
+
+
+def _repair_generation_config(network: PreTrainedModel, stop_token_id: int | None) -> None:
+    """Now, so that a fault in it cannot spoil a save hours later."""
+    config: Any = getattr(network, "generation_config", None)
+    if config is None:
+        return
+    if stop_token_id is not None:
+        known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        if stop_token_id not in known:
+            config.eos_token_id = [stop_token_id, *(token for token in known if token is not None)]
+    try:
+        config.validate(strict=True)
+    except ValueError as error:
+        # Each such setting has no effect as it stands, so dropping it changes no generation.
+        for setting in re.findall(r"^- `(\w+)`", str(error), flags=re.MULTILINE):
+            setattr(config, setting, None)
+    try:
+        config.validate(strict=True)
+    except ValueError as error:
+        raise TrainwrightError(
+            f"The model's generation_config.json could not be saved. Mend it first: {error}"
+        ) from None
+
+
+def repeated_blocks(network: PreTrainedModel) -> list[nn.Module]:
+    """The layers that are sharded and recomputed one at a time: the members of each outermost list of modules."""
+
+    def find(module: nn.Module) -> list[nn.Module]:
+        if isinstance(module, nn.ModuleList):
+            return [block for block in module if any(block.children()) and not isinstance(block, nn.ModuleList)]
+        return [block for child in module.children() for block in find(child)]
+
+    return find(network)
+
+
+def recompute_in_backward(block: nn.Module) -> None:
+    """Non-reentrant, so that frozen inputs do not cut LoRA's gradients; with the random state, so that dropout repeats."""
+    forward: Callable[..., Any] = block.forward
+
+    def marked(*arguments: Any, **keywords: Any) -> Any:
+        with torch.profiler.record_function(BLOCK_MARK):
+            return forward(*arguments, **keywords)
+
+    @functools.wraps(forward)
+    def recomputing(*arguments: Any, **keywords: Any) -> Any:
+        return checkpoint(marked, *arguments, use_reentrant=False, preserve_rng_state=True, **keywords)
+
+    block.forward = recomputing

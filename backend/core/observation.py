@@ -1,0 +1,129 @@
+"""Watching the first step, so that the asked / ran table holds what happened and not what was configured."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from trainwright.backend.core.strategies.base import Strategy, local_part
+from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.store.events import Observation, Value
+
+BLOCK_MARK = "trainwright::block"
+BACKWARD_MARK = "trainwright::backward"
+
+_PRECISIONS = {"float": "fp32", "c10::BFloat16": "bf16", "c10::Half": "fp16"}
+_KERNELS = {
+    "flash_attention": "flash",
+    "efficient_attention": "efficient",
+    "cudnn_attention": "cudnn",
+    "attention_math": "math",
+}
+_SAMPLED_VALUES = 4096
+
+
+@contextmanager
+def operators_run() -> Iterator[list[Any]]:
+    """Yields a list that, once the block ends, holds the profiler's record of each operator."""
+    events: list[Any] = []
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        yield events
+    # The raw events, since building the profiler's tree of them takes seconds.
+    events += profile.kineto_results.events()
+
+
+def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Observation]:
+    """`events` covers one forward and backward pass."""
+    asked, chosen = strategy.spec.config.compute, strategy.spec.compute
+    backward_began = min(event.start_ns() for event in events if event.name() == BACKWARD_MARK)
+    forward = [event for event in events if event.start_ns() < backward_began]
+    backward = [event for event in events if event.start_ns() >= backward_began]
+    recomputed = sum(event.name() == BLOCK_MARK for event in backward)
+    parameters = list(strategy.model.parameters())
+    total = sum(parameter.numel() for parameter in parameters)
+    trained = sum(parameter.numel() for group in strategy.optimizer.param_groups for parameter in group["params"])
+    held = sum(local_part(parameter).numel() for parameter in parameters) / total
+    shares = strategy.group.sum(*(held * (rank == strategy.group.rank) for rank in range(strategy.group.size)))
+
+    def entry(key: str, ran: Value, note: str) -> Observation:
+        reason = chosen.reasons.get(key)
+        return Observation(asked=getattr(asked, key), ran=ran, note=f"{note}; {reason}" if reason else note)
+
+    sharded = any(isinstance(parameter, DTensor) for parameter in parameters)
+    return {
+        "precision": entry("precision", *_precision(forward)),
+        "attention": entry("attention", *_attention(forward, backward)),
+        "strategy": entry(
+            "strategy",
+            "fsdp" if sharded else "ddp",
+            f"parameters held by each rank: {', '.join(f'{share:.0%}' for share in shares)}",
+        ),
+        "processes": entry("processes", len(shares), f"on {parameters[0].device.type}, over {dist.get_backend()}"),
+        "activation_checkpointing": entry(
+            "activation_checkpointing", recomputed > 0, f"{recomputed} blocks ran again in the backward pass"
+        ),
+        "trainable_parameters": Observation(
+            asked=strategy.spec.recipe.trainable_parameters, ran=trained, note=f"{trained / total:.2%} of {total:,}"
+        ),
+        "libraries": Observation(
+            asked=None,
+            ran=", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft", "accelerate")),
+        ),
+    }
+
+
+def _precision(forward: list[Any]) -> tuple[str, str]:
+    """The type of most matrix products. Models keep a few, such as a router's, in fp32 on purpose."""
+    dtypes = Counter(event.dtypes()[0] for event in forward if event.name() in ("aten::mm", "aten::addmm"))
+    ran, count = dtypes.most_common(1)[0]
+    return _PRECISIONS.get(ran, ran), f"{count:,} of {dtypes.total():,} matrix products"
+
+
+def _attention(forward: list[Any], backward: list[Any]) -> tuple[str, str]:
+    def kernels(events: list[Any]) -> set[str]:
+        names = {event.name() for event in events if event.name().startswith("aten::_")}
+        return {kernel for name in names for pattern, kernel in _KERNELS.items() if pattern in name}
+
+    ahead = kernels(forward) or {"eager"}
+    # The math and eager kernels have no backward operator: autograd goes through their parts.
+    back = kernels(backward) | (ahead & {"math", "eager"})
+    return "+".join(sorted(ahead | back)), f"forward {'+'.join(sorted(ahead))}, backward {'+'.join(sorted(back))}"
+
+
+def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> None:
+    """Whatever `auto` chose must have taken effect too, since the memory estimate stands on it."""
+    for key in ("precision", "attention", "strategy", "processes", "activation_checkpointing"):
+        wanted = getattr(strategy.spec.compute, key, entries[key].asked)
+        if wanted not in ("auto", entries[key].ran):
+            raise TrainwrightError(
+                f"compute.{key}: {str(wanted).lower()} was asked for, but {str(entries[key].ran).lower()} ran "
+                f"({entries[key].note}). The run was stopped at its first step. Choose another value, or check the "
+                "versions of torch and transformers."
+            )
+
+
+@contextmanager
+def weights_must_move(strategy: Strategy, entries: dict[str, Observation]) -> Iterator[None]:
+    """Surrounds an update with a rate and a gradient above zero, and adds its finding to `entries`."""
+
+    def samples() -> list[Tensor]:
+        # From the model, not the optimiser, which may hold parameters that the model no longer uses.
+        parts = [local_part(value.detach()).flatten() for value in strategy.model.parameters() if value.requires_grad]
+        return [part[:: 1 + len(part) // _SAMPLED_VALUES].clone() for part in parts]
+
+    before = samples()
+    yield
+    changes = torch.stack([(old != new).any() for old, new in zip(before, samples(), strict=True)])
+    moved = sum(count > 0 for count in strategy.group.sum(changes))
+    note = f"{moved:,} of {len(before):,} trainable tensors changed in the first update"
+    entries["weights_moved"] = Observation(asked=True, ran=moved > 0, note=note)
+    if not moved:
+        raise TrainwrightError(
+            "The first update changed no weight, so the run would learn nothing. If train.learning_rate is tiny, raise it."
+        )

@@ -1,0 +1,49 @@
+"""The step plan: which rows, in which micro-batches, on which rank. Every rank derives the same one."""
+
+import functools
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = list[int]
+
+
+@functools.lru_cache(maxsize=1)
+def _epoch_order(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    # Unlike numpy's newer generators, RandomState promises the same stream in every release.
+    return np.random.RandomState([seed, epoch]).permutation(count)
+
+
+def step_rows(step: int, count: int, batch_size: int, seed: int | None) -> tuple[int, Rows]:
+    """The epoch (from 0) and rows of a step (from 1). With no seed, rows come in order. An epoch may end short."""
+    epoch, batch = divmod(step - 1, math.ceil(count / batch_size))
+    start, end = batch * batch_size, min(count, (batch + 1) * batch_size)
+    return epoch, list(range(start, end)) if seed is None else _epoch_order(count, seed, epoch)[start:end].tolist()
+
+
+def micro_batches(rows: Rows, lengths: NDArray[np.int32], ranks: int, budget: int, padded: bool) -> list[list[Rows]]:
+    """For each rank, its micro-batches of at most `budget` tokens, padding included; a longer row goes alone.
+
+    Ranks are balanced by tokens, and all get the same number of micro-batches: a sharded strategy would hang
+    otherwise. An empty one stands for a filler of zero weight.
+    """
+    plans: list[list[Rows]] = [[] for _ in range(ranks)]
+    loads, room = [0] * ranks, [0] * ranks
+    for row in sorted(rows, key=lambda row: -lengths[row]):
+        rank = loads.index(min(loads))
+        plan, length = plans[rank], int(lengths[row])
+        cost = int(lengths[plan[-1][0]]) if padded and plan else length
+        if cost > room[rank]:
+            plan.append([])
+            room[rank], cost = budget, length
+        plan[-1].append(row)
+        room[rank] -= cost
+        loads[rank] += length
+    most = max(map(len, plans))
+    return [plan + [[] for _ in range(most - len(plan))] for plan in plans]
+
+
+def step_seed(seed: int, step: int, rank: int) -> int:
+    """Dropout is seeded anew for each step, so a resume needs no saved random state."""
+    return int(np.random.SeedSequence([seed, step, rank]).generate_state(1, np.uint64)[0])

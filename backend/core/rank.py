@@ -1,0 +1,98 @@
+"""The life of one rank: join the others, build the model, train, and explain any failure."""
+
+import contextlib
+import errno
+import faulthandler
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, STATE_FOLDER, Progress, read_manifest
+from trainwright.backend.core.attention import only_kernel
+from trainwright.backend.core.device import join_group
+from trainwright.backend.core.loop import Loop
+from trainwright.backend.core.models import load_model, recompute_in_backward, repeated_blocks
+from trainwright.backend.core.reporting import Reporter
+from trainwright.backend.core.schedule import FIRST_LOSS_SCALE
+from trainwright.backend.core.strategies import STRATEGIES
+from trainwright.backend.core.tasks import TASKS
+from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.store.events import Began
+from trainwright.backend.store.run_folder import RunFolder
+
+
+def run_rank(folder: Path) -> None:
+    faulthandler.enable()
+    if not attempt(RunFolder(folder)):
+        # Not sys.exit: tearing down the process group would wait for ranks that are waiting for this one.
+        os._exit(1)
+    dist.destroy_process_group()
+
+
+def attempt(run: RunFolder) -> bool:
+    """Whether training came to its end or to a requested stop. If not, the heartbeat says why."""
+    state = run.state()
+    reporter = Reporter(run, state.attempt, int(os.environ["RANK"]))
+    try:
+        _train(run, state.resume_step, reporter)
+    except BaseException as error:  # torch's distributed checkpoints raise one that is no Exception.
+        with contextlib.suppress(OSError):
+            reporter.fail(_diagnose(error))
+        print(error if isinstance(error, TrainwrightError) else traceback.format_exc(), file=sys.stderr, flush=True)
+        return False
+    return True
+
+
+def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
+    spec = run.spec()
+    reporter.record(Began(step=resume_step))
+    reporter.enter("starting", resume_step)
+    group = join_group(spec.compute)
+    reporter.device = group.device
+
+    reporter.enter("loading the model", resume_step)
+    resumed = run.checkpoint(resume_step) if resume_step else None
+    kind = TASKS[spec.config.task]
+    model, network = load_model(spec, kind, resumed / MODEL_FOLDER if resumed else None)
+    blocks = repeated_blocks(network)
+    if spec.compute.activation_checkpointing:
+        for block in blocks:
+            recompute_in_backward(block)
+    strategy = STRATEGIES[spec.compute.strategy](spec, group, model, blocks)
+    strategy.host.train()
+    progress = read_manifest(resumed).progress if resumed else Progress()
+    if resumed:
+        strategy.load_state(resumed / STATE_FOLDER)
+    if spec.compute.precision != "fp16":
+        progress.loss_scale = 1.0
+    elif progress.loss_scale == 1:
+        progress.loss_scale = FIRST_LOSS_SCALE
+
+    task = kind(spec, network, strategy)
+    with only_kernel(spec.config.compute.attention):
+        Loop(run, task, reporter, progress).train()
+    reporter.enter("done", progress.step)
+
+
+def _diagnose(error: BaseException) -> str:
+    text = str(error)
+    if isinstance(error, TrainwrightError):
+        return text
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+        return (
+            "The device ran out of memory. Resume with a smaller compute.micro_batch_tokens or with "
+            "compute.activation_checkpointing=true; neither changes what is learned."
+        )
+    if os.strerror(errno.ENOSPC) in text:
+        return "The disk is full. Earlier checkpoints are whole: make room, then resume."
+    if "No available kernel" in text or "No viable backend" in text:
+        return (
+            "compute.attention: that kernel cannot run this model on this device, with its dropout, mask and "
+            "precision. Resume with compute.attention=auto."
+        )
+    first_line = next((line for line in text.splitlines() if line.strip()), "")
+    return f"Training failed with {type(error).__name__}: {first_line:.400} The log has the full traceback."

@@ -1,0 +1,71 @@
+"""What a rank tells the outside: its heartbeat and, from rank 0, the run's events."""
+
+import math
+import os
+import time
+
+import psutil
+import torch
+
+from trainwright.backend.core.device import peak_bytes
+from trainwright.backend.store.events import Alert, Evaluation, Event, Saved, StepMetrics
+from trainwright.backend.store.files import LineWriter, write_record
+from trainwright.backend.store.records import Heartbeat, Phase
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.units import number
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+class Reporter:
+    def __init__(self, run: RunFolder, attempt: int, rank: int) -> None:
+        self.device: torch.device | None = None
+        self._file = run.ranks / f"{rank}.json"
+        self._events = LineWriter(run.events_file) if rank == 0 else None
+        self._beat = Heartbeat(
+            rank=rank,
+            pid=os.getpid(),
+            pid_created_at=psutil.Process().create_time(),
+            attempt=attempt,
+            time=0,
+            step=0,
+            phase="starting",
+            peak_bytes=0,
+        )
+
+    def enter(self, phase: Phase, step: int) -> None:
+        self._beat.phase, self._beat.step = phase, step
+        self._write()
+
+    def fail(self, diagnosis: str) -> None:
+        self._beat.failure = diagnosis
+        self._write()
+
+    def _write(self) -> None:
+        self._beat.time, self._beat.peak_bytes = time.time(), peak_bytes(self.device)
+        write_record(self._file, self._beat, durable=False)
+
+    def record(self, event: Event) -> None:
+        if self._events:
+            event.attempt, event.time = self._beat.attempt, time.time()
+            self._events.append(event)
+            if line := _log_line(event):
+                print(f"{time.strftime('%H:%M:%S')}  step {event.step}  {line}", flush=True)
+
+
+def _log_line(event: Event) -> str | None:
+    match event:
+        case StepMetrics():
+            return (
+                f"loss {number(event.loss)}  rate {number(event.learning_rate)}  "
+                f"gradient norm {number(event.grad_norm)}  {event.step_seconds:.2f} s"
+            )
+        case Evaluation():
+            return "held-out " + "  ".join(f"{name} {number(score)}" for name, score in event.scores.items())
+        case Saved():
+            return f"checkpoint saved in {event.seconds:.1f} s"
+        case Alert():
+            return event.message
+    return None

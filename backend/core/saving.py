@@ -1,0 +1,180 @@
+"""Writing a checkpoint. Every rank takes part, and it appears under its name only once it is complete and counted."""
+
+import copy
+import hashlib
+import json
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from trainwright.backend.checkpoints.catalogue import discard
+from trainwright.backend.checkpoints.manifest import (
+    MANIFEST_FILE,
+    MODEL_FOLDER,
+    STATE_FOLDER,
+    FileEntry,
+    Manifest,
+    Progress,
+    file_entry,
+)
+from trainwright.backend.checkpoints.tensors import stored_tensors
+from trainwright.backend.core.strategies.base import Strategy
+from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.store.files import sync, write_record
+from trainwright.backend.store.model_description import TOKENIZER_FOLDER
+from trainwright.backend.store.run_folder import RunFolder
+
+SHARD_BYTES = 2 << 30
+
+Tensors = dict[str, Tensor]
+
+
+def save_checkpoint(
+    run: RunFolder, strategy: Strategy, network: PreTrainedModel, progress: Progress, scores: dict[str, float | None]
+) -> None:
+    group, target = strategy.group, run.checkpoint(progress.step)
+    draft = run.checkpoint_draft
+    model = draft / MODEL_FOLDER
+    if group.rank == 0:
+        shutil.rmtree(draft, ignore_errors=True)
+        shutil.copytree(run.base_model / TOKENIZER_FOLDER, model, copy_function=shutil.copyfile)
+        _write_configs(model, strategy, network)
+    group.wait_for_all()
+
+    files: dict[str, FileEntry] = {}
+    shapes: dict[str, list[int]] = {}
+    homes: dict[str, str] = {}
+    for name, tensors in _adapter_files(strategy) if strategy.spec.recipe.adapter else _model_files(strategy, network):
+        content = safetensors.torch.save(tensors, metadata={"format": "pt"})
+        (model / name).write_bytes(content)
+        sync(model / name)
+        files[f"{MODEL_FOLDER}/{name}"] = FileEntry(size=len(content), sha256=hashlib.sha256(content).hexdigest())
+        shapes |= {key: list(tensor.shape) for key, tensor in tensors.items()}
+        homes |= dict.fromkeys(tensors, name)
+    if len(files) > 1:
+        index = {"metadata": {"total_size": sum(entry.size for entry in files.values())}, "weight_map": homes}
+        (model / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    strategy.save_state(draft / STATE_FOLDER)
+    files |= _hash_the_rest(draft, strategy)
+
+    if group.rank == 0:
+        _require_every_value(model, strategy, network)
+        manifest = Manifest(created_at=time.time(), progress=progress, scores=scores, files=files, tensors=shapes)
+        write_record(draft / MANIFEST_FILE, manifest)
+        for folder in (model, draft / STATE_FOLDER, draft):
+            sync(folder)
+        if target.exists():  # One that this attempt could not resume from.
+            discard(target)
+        draft.rename(target)
+        sync(run.checkpoints)
+    group.wait_for_all()
+
+
+def _hash_the_rest(draft: Path, strategy: Strategy) -> dict[str, FileEntry]:
+    """All but the weights, which were hashed as written. The ranks share the work: optimiser state is large."""
+    group = strategy.group
+    group.wait_for_all()
+    paths = sorted(path for path in draft.rglob("*") if path.is_file() and path.suffix != ".safetensors")
+    mine = {}
+    for path in paths[group.rank :: group.size]:
+        sync(path)
+        mine[path.relative_to(draft).as_posix()] = file_entry(path)
+    shares: list[Any] = [None] * group.size
+    dist.all_gather_object(shares, mine)
+    return {name: entry for share in shares for name, entry in share.items()}
+
+
+def _write_configs(folder: Path, strategy: Strategy, network: PreTrainedModel) -> None:
+    recipe = strategy.spec.recipe
+    if recipe.chat_template:
+        (folder / "chat_template.jinja").write_text(recipe.chat_template, encoding="utf-8")
+    if network.can_generate():
+        network.generation_config.save_pretrained(folder)
+    if recipe.adapter:
+        adapter = copy.deepcopy(strategy.model.peft_config["default"])  # type: ignore[index]
+        adapter.inference_mode = True
+        adapter.save_pretrained(folder)
+        return
+    config = copy.deepcopy(network.config)
+    config.architectures, config.dtype = [type(network).__name__], "float32"
+    config.save_pretrained(folder)
+    if network.is_remote_code():
+        custom_object_save(network, folder, config=config)
+
+
+def _gathered(strategy: Strategy, tensors: Tensors) -> Tensors:
+    """Whole tensors in rank 0's memory, and nothing on the other ranks."""
+    gathered = {}
+    for name, tensor in tensors.items():
+        whole = strategy.whole(tensor)
+        if strategy.group.rank == 0:
+            gathered[name] = whole.cpu().contiguous()
+    return gathered
+
+
+def _adapter_files(strategy: Strategy) -> Iterator[tuple[str, Tensors]]:
+    from peft import get_peft_model_state_dict
+
+    if tensors := _gathered(strategy, dict(strategy.trainable)):
+        named = get_peft_model_state_dict(strategy.model, tensors, save_embedding_layers=False)
+        yield "adapter_model.safetensors", named
+
+
+def _distinct_tensors(network: PreTrainedModel) -> Tensors:
+    """Tied weights once. They are told by being one object, since sharing memory does not make two weights one."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    state = network.state_dict(keep_vars=True)
+    followers = getattr(network, "all_tied_weights_keys", None) or {}
+    for name in sorted(state, key=lambda name: name in followers):
+        first.setdefault(id(state[name]), (name, state[name]))
+    return dict(first.values())
+
+
+def _model_files(strategy: Strategy, network: PreTrainedModel) -> Iterator[tuple[str, Tensors]]:
+    shards: list[Tensors] = [{}]
+    filled, previous = 0, ""
+    for name, tensor in _distinct_tensors(network).items():
+        # A module's tensors stay together, since converting them to their published names can join them.
+        module = name.rpartition(".")[0]
+        if filled >= SHARD_BYTES and module != previous:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = tensor
+        filled, previous = filled + tensor.numel() * tensor.element_size(), module
+    for number, shard in enumerate(shards, 1):
+        if tensors := _gathered(strategy, shard):
+            suffix = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+            published = revert_weight_conversion(network, tensors)
+            # Converted tensors can be views of one another, which safetensors refuses.
+            yield (
+                f"model{suffix}.safetensors",
+                {
+                    name: tensor.contiguous()
+                    if name in tensors
+                    else tensor.clone(memory_format=torch.contiguous_format)
+                    for name, tensor in published.items()
+                },
+            )
+
+
+def _require_every_value(folder: Path, strategy: Strategy, network: PreTrainedModel) -> None:
+    live = strategy.trainable if strategy.spec.recipe.adapter else _distinct_tensors(network)
+    expected = sum(tensor.numel() for tensor in live.values())
+    stored = [tensor for file in folder.glob("*.safetensors") for tensor in stored_tensors(file).values()]
+    found = sum(math.prod(tensor.shape) for tensor in stored)
+    if found != expected:
+        raise TrainwrightError(
+            f"The save held {found:,} values where the model has {expected:,}, so it was not published. Earlier "
+            "checkpoints are whole. Please report this, with the model's name."
+        )

@@ -1,0 +1,133 @@
+"""What the loop needs of a strategy, and what all of them share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from trainwright.backend.core.device import DTYPES, Group
+from trainwright.backend.store.records import RunSpec
+
+
+class Host(nn.Module):
+    """The module that is wrapped. A loss computed inside its `forward` can reach any layer of a sharded model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class Strategy(ABC):
+    replicas: int
+    """How many ranks hold each gradient."""
+
+    def __init__(self, spec: RunSpec, group: Group, model: nn.Module, blocks: list[nn.Module]) -> None:
+        self.spec = spec
+        self.group = group
+        self.model = model
+        self.dtype = DTYPES[spec.compute.precision]
+        self.host = self.wrap(Host(model), blocks)
+        # Only now, since wrapping may replace the parameters.
+        self.trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self.optimizer = self._optimizer()
+
+    @abstractmethod
+    def wrap(self, host: Host, blocks: list[nn.Module]) -> nn.Module: ...
+
+    @abstractmethod
+    def accumulating(self, last: bool) -> AbstractContextManager[None]:
+        """Surrounds the forward and backward pass of one micro-batch."""
+
+    @abstractmethod
+    def recover(self) -> None:
+        """Return to rest after a forward pass that no backward pass followed."""
+
+    def place(self, module: nn.Module) -> None:
+        """Move to the device: trainable parameters as fp32 masters, frozen ones in the run's precision."""
+        for parameter in module.parameters():
+            if not isinstance(parameter, DTensor):
+                dtype = torch.float32 if parameter.requires_grad else self.dtype
+                # A copy, so that no parameter stays a view of a file or of another parameter.
+                parameter.data = parameter.data.to(self.group.device, dtype, copy=True)
+        for buffer in module.buffers():
+            buffer.data = buffer.data.to(self.group.device)
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        train = self.spec.config.train
+        groups = [
+            {"params": members, "weight_decay": train.weight_decay if decayed else 0.0}
+            for decayed in (True, False)
+            if (members := [value for value in self.trainable.values() if (value.ndim > 1) == decayed])
+        ]
+        if train.optimizer == "sgd":
+            return torch.optim.SGD(groups)
+        return torch.optim.AdamW(groups, betas=(train.betas[0], train.betas[1]), fused=True)
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        with torch.autocast(self.group.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return cast(Tensor, self.host(compute))
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.host.eval()
+        with torch.no_grad():
+            yield
+        self.recover()
+        self.host.train()
+
+    def _gradients(self) -> list[Tensor]:
+        return [local_part(value.grad) for value in self.trainable.values() if value.grad is not None]
+
+    def squared_norm_share(self) -> Tensor:
+        """Summed over ranks, this is the square of the gradient's norm."""
+        return nn.utils.get_total_norm(self._gradients()).double() ** 2 / self.replicas
+
+    def update(self, rate: float, gradient_factor: float) -> None:
+        if gradient_factor != 1:
+            with torch.no_grad():
+                torch._foreach_mul_(self._gradients(), gradient_factor)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.step()
+
+    def drop_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """One of the model's tensors at full shape. Every rank must call this, in the same order."""
+        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+
+    def save_state(self, folder: Path) -> None:
+        """By parameter name, so that any number of processes can load it."""
+        state: dict[str, Any] = {
+            f"{name}/{part}": value
+            for name, parameter in self.trainable.items()
+            for part, value in self.optimizer.state.get(parameter, {}).items()
+        }
+        dcp.save(state, checkpoint_id=folder)  # type: ignore[attr-defined]
+
+    def load_state(self, folder: Path) -> None:
+        # A fresh optimiser has no state to load into, so it is laid out from what was saved.
+        state = {}
+        for key in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata:  # type: ignore[attr-defined]
+            name, part = key.rsplit("/", 1)
+            parameter = self.trainable[name]
+            empty = torch.zeros((), device=parameter.device) if part == "step" else torch.zeros_like(parameter)
+            state[key] = self.optimizer.state[parameter][part] = empty
+        dcp.load(state, checkpoint_id=folder)  # type: ignore[attr-defined]

@@ -1,0 +1,31 @@
+"""FSDP2: each process holds a share of every parameter, its gradient and its optimiser state."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from trainwright.backend.core.strategies.base import Host, Strategy
+
+
+class Sharded(Strategy):
+    def wrap(self, host: Host, blocks: list[nn.Module]) -> nn.Module:
+        self.replicas = 1
+        mesh = init_device_mesh(self.group.device.type, (self.group.size,))
+        policy = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # A block at a time, so that no rank ever holds the whole model. Embeddings, tied or not, stay in the root.
+        for module in (*blocks, host):
+            self.place(module)
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        return host
+
+    def accumulating(self, last: bool) -> AbstractContextManager[None]:
+        # Gradients are reduced in every micro-batch: holding them back would keep them unsharded.
+        return nullcontext()
+
+    def recover(self) -> None:
+        for module in self.host.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()

@@ -1,0 +1,7 @@
+"""A task supplies the model class, the batches, a summed loss with its count, and the scores."""
+
+from trainwright.backend.config.schema import TaskName
+from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.core.tasks.causal import CausalTask
+
+TASKS: dict[TaskName, type[Task]] = {"sft": CausalTask, "pretrain": CausalTask}

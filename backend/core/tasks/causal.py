@@ -1,0 +1,72 @@
+"""Next-token prediction, for `sft` and `pretrain`. They differ only in which tokens the data marks as learned."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from trainwright.backend.core.batches import Batch, padded_inputs, unpadded_inputs
+from trainwright.backend.core.device import DTYPES
+from trainwright.backend.core.exactness import find_logit_transform, try_unpadded
+from trainwright.backend.core.loss import head_cross_entropy
+from trainwright.backend.core.plan import Rows
+from trainwright.backend.core.strategies.base import Strategy
+from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.store.events import Observation
+from trainwright.backend.store.records import RunSpec
+
+
+class CausalTask(Task):
+    auto_class = AutoModelForCausalLM
+    peft_task = "CAUSAL_LM"
+
+    def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy) -> None:
+        super().__init__(spec, network, strategy)
+        self._eager = spec.config.compute.attention == "eager"
+        with strategy.evaluating():
+            self._transform, head_obstacle = find_logit_transform(network, strategy)
+            obstacle = try_unpadded(network, strategy, spec.recipe.max_length, self._eager)
+        self.padded = obstacle is not None
+        self.observations = {
+            "batches": Observation(
+                asked="auto",
+                ran="padded" if self.padded else "unpadded",
+                note=obstacle or "rows laid end to end gave the same outputs as each row alone",
+            ),
+            "logits": Observation(
+                asked="auto",
+                ran="full" if head_obstacle else "chunked",
+                note=head_obstacle or "only at target positions, and equal to the model's own",
+            ),
+        }
+
+    def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
+        examples = [data[row] for row in rows]
+        ids = [example.ids for example in examples]
+        inputs, starts = (
+            padded_inputs(ids, self.group) if self.padded else unpadded_inputs(ids, self.group, self._eager)
+        )
+        # Each target is predicted from the position before it.
+        positions = [
+            start + np.flatnonzero(example.learned) - 1 for start, example in zip(starts, examples, strict=True)
+        ]
+        targets = np.concatenate([example.ids[example.learned] for example in examples], dtype=np.int64)
+        return Batch(inputs, self.group.upload(np.concatenate(positions)), self.group.upload(targets))
+
+    def loss(self, batch: Batch, weight: float) -> Tensor:
+        if self._transform is None:
+            return weight * self._loss_from_own_logits(batch)
+        hidden = self.network.base_model(**batch.inputs, use_cache=False)[0].flatten(0, 1)[batch.positions]
+        head: Any = self.network.get_output_embeddings()
+        dtype = DTYPES[self.spec.compute.precision]
+        return head_cross_entropy(hidden, head, batch.targets, self._transform, weight, dtype)
+
+    def _loss_from_own_logits(self, batch: Batch) -> Tensor:
+        output = self.network(**batch.inputs, use_cache=False)
+        logits = output.logits.flatten(0, 1)[batch.positions].float()
+        loss = nn.functional.cross_entropy(logits, batch.targets, reduction="sum")
+        if self.network.training and (balancing := getattr(output, "aux_loss", None)) is not None:
+            loss = loss + self.network.config.router_aux_loss_coef * balancing * len(batch.targets)
+        return loss

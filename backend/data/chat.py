@@ -1,0 +1,105 @@
+"""Rendering a chat with its template, and finding the replies in the result.
+
+Templates trim, wrap and rewrite what they are given, so nothing is searched for. A reply is found by rendering the
+chat again with a marker in its place, and seeing what stayed the same around it.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from trainwright.backend.data.rows import DataError
+from trainwright.backend.data.shapes import Chat, Message
+
+Span = tuple[int, int]
+
+_MARKER = "\ue000reply\ue001"
+
+# For base models. It uses no token that the model has not already learned.
+_PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] }}"
+    "{{ eos_token + '\\n' if message['role'] == 'assistant' else '\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
+)
+
+
+def plain_template(with_bos: bool) -> str:
+    return ("{{ bos_token }}" if with_bos else "") + _PLAIN_TEMPLATE
+
+
+class ChatFormat:
+    def __init__(self, template: str, special_tokens: dict[str, str], control_tokens: Sequence[str]) -> None:
+        self.template = template
+        self._special_tokens = special_tokens
+        longest_first = sorted(control_tokens, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        sample = self._render([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARKER}])
+        if _MARKER not in sample:
+            raise DataError("the chat template leaves out the assistant's reply, so no token could be learned.")
+        self._closing = sample.rpartition(_MARKER)[2]
+        end_of_turn = self._control.search(self._closing)
+        self._writes_stop = end_of_turn is not None
+        stop_token = end_of_turn[0] if end_of_turn else special_tokens.get("eos_token")
+        if stop_token is None:
+            raise DataError("neither the chat template nor the tokenizer has a token that ends a reply.")
+        self.stop_token = stop_token
+
+    def render(self, chat: Chat) -> tuple[str, list[Span]]:
+        """The text that the model sees, and the characters of each reply with its end-of-turn token."""
+        text = self._render(chat.messages, chat.tools)
+        spans = [span for index in chat.learned_replies if (span := self._locate(chat, index, text))]
+        if spans and not self._writes_stop and chat.learned_replies[-1] == len(chat.messages) - 1:
+            # Otherwise the model would never learn to stop.
+            start, end = spans.pop()
+            text = text[:end] + self.stop_token
+            spans.append((start, len(text)))
+        return text, spans
+
+    def _locate(self, chat: Chat, index: int, text: str) -> Span | None:
+        reply = chat.messages[index]
+        if not reply["content"].strip() and not reply.get("tool_calls"):
+            return None
+        earlier = chat.messages[:index]
+        marked = self._render(
+            [*earlier, {"role": "assistant", "content": _MARKER}, *chat.messages[index + 1 :]], chat.tools
+        )
+        before, found, after = marked.partition(_MARKER)
+        if not found:
+            return None
+        start = _shared_length(before, text)
+        kept = _shared_length(after[::-1], text[start:][::-1])
+        end = len(text) - kept
+        if end == start:
+            raise DataError("the chat template leaves out this row's tool calls. Use a model whose template has them.")
+        if (
+            self._writes_stop
+            and kept == len(after)
+            and (stop := self._control.search(after, 0, len(self._closing) + 32))
+        ):
+            end += stop.end()
+        # What the template puts between the generation prompt and the reply, the model must also write itself.
+        if earlier and text.startswith(prompt := self._render(earlier, chat.tools, prompt=True)):
+            bare = self._render(earlier, chat.tools)
+            if prompt != bare and len(prompt) < end:
+                start = len(prompt)
+        return start, end
+
+    def _render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        # Imported on use, since it takes a second. It is the renderer behind `apply_chat_template`, without torch.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        variables: dict[str, Any] = self._special_tokens
+        try:
+            rendered, _ = render_jinja_template(
+                [messages], tools=tools, chat_template=self.template, add_generation_prompt=prompt, **variables
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise DataError(f"the chat template failed ({error}). Mend the row or the template.") from None
+        return str(rendered[0])
+
+
+def _shared_length(first: str, second: str) -> int:
+    return len(first) if second.startswith(first) else len(os.path.commonprefix([first, second]))

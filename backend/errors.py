@@ -1,0 +1,34 @@
+"""Faults that are reported to a user in words, never as a traceback."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing that is wrong: the config key or file it concerns, then the cause and the next step."""
+
+    key: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.message}"
+
+
+class TrainwrightError(Exception):
+    """A fault whose message says all that a user needs."""
+
+
+class InputError(TrainwrightError):
+    """The input was refused and nothing was changed."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = list(problems)
+
+
+class RunNotFoundError(InputError):
+    """No run, or no checkpoint of it, answers to the name given."""
+
+
+def refusal(key: str, message: str) -> InputError:
+    return InputError(Problem(key, message))

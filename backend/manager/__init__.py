@@ -1,0 +1,1 @@
+"""The workspace, its queue, and the supervisor of each run."""

@@ -1,0 +1,28 @@
+"""Why an attempt failed, in a sentence."""
+
+import re
+import signal
+from collections.abc import Sequence
+
+from trainwright.backend.store.files import read_tail
+from trainwright.backend.store.records import Heartbeat
+from trainwright.backend.store.run_folder import RunFolder
+
+# What a rank sees when another has died.
+_ECHOES = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+
+
+def diagnose(run: RunFolder, beats: Sequence[Heartbeat], status: int) -> str:
+    for beat in sorted(beats, key=lambda beat: beat.time):
+        if beat.failure and not any(echo in beat.failure for echo in _ECHOES):
+            return beat.failure
+    lines = read_tail(run.log_file, 1 << 14).decode(errors="replace").strip().splitlines() or [""]
+    if status < 0:
+        return f"The launcher was killed by {signal.Signals(-status).name}. Resume to go on from the last checkpoint."
+    if killed := re.fullmatch(r"Rank (\d+) ended with status -(\d+)\.", lines[-1]):
+        name = signal.Signals(int(killed[2])).name
+        place = next((f" while {beat.phase} at step {beat.step}" for beat in beats if beat.rank == int(killed[1])), "")
+        hint = ", which is also how the kernel ends a process when memory runs out" if name == "SIGKILL" else ""
+        return f"Rank {killed[1]} was killed by {name}{place}{hint}. Resume to go on from the last checkpoint."
+    error = next((line for line in reversed(lines) if re.match(r"[\w.]+(Error|Exception): ", line)), lines[-1])
+    return f"Training ended without finishing: {error:.400} The log has more."

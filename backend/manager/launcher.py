@@ -1,0 +1,66 @@
+"""Starting and killing the ranks of one attempt, through torchrun."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+import psutil
+
+from trainwright.backend.store.records import Compute, Heartbeat
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.telemetry.host import rank_process
+
+# Left by an outer launcher, these would send the ranks to its rendezvous.
+_OUTER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def launch(run: RunFolder, compute: Compute, gpus: Sequence[str]) -> subprocess.Popen[bytes]:
+    command = [
+        *(sys.executable, "-m", "trainwright.backend.core.launch"),
+        *("--nproc-per-node", str(compute.processes)),
+        # Port 0 has the system pick a free one, so that runs never collide.
+        *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
+        *("--module", "trainwright.backend.core", str(run.path)),
+    ]
+    defaults = {
+        "OMP_NUM_THREADS": str(compute.threads),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "KINETO_LOG_LEVEL": "6",
+    }
+    inherited = {name: value for name, value in os.environ.items() if name not in _OUTER_VARIABLES}
+    fixed = {
+        # By UUID, since CUDA and NVML may number the same GPUs differently.
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "PYTHONSAFEPATH": "1",
+        "PYTHONUNBUFFERED": "1",
+        "TRAINWRIGHT_PARENT_PID": str(os.getpid()),
+    }
+    # Output goes to a file: a pipe that nobody reads would fill, and stall the run.
+    with run.log_file.open("ab") as log:
+        return subprocess.Popen(
+            command,
+            env=defaults | inherited | fixed,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=run.path,
+            start_new_session=True,
+        )
+
+
+def kill_tree(root: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        root.suspend()  # So that it starts nothing new meanwhile.
+        for process in [*root.children(recursive=True), root]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def kill_ranks(beats: Sequence[Heartbeat]) -> None:
+    for beat in beats:
+        if process := rank_process(beat):
+            kill_tree(process)

@@ -1,0 +1,32 @@
+"""Who is in charge of a run. The kernel drops a lock when its holder dies, so no pid has to be trusted."""
+
+import fcntl
+import os
+from pathlib import Path
+
+from filelock import FileLock
+
+from trainwright.backend.store.run_folder import RunFolder
+
+
+def queue_lock(root: Path) -> FileLock:
+    """Held while starting a supervisor, and while changing the state of a run that has none."""
+    return FileLock(root / ".queue.lock")
+
+
+def take_supervision(run: RunFolder) -> int:
+    """A descriptor that marks the run as supervised for as long as any process keeps it open."""
+    descriptor = os.open(run.lock_file, os.O_RDWR | os.O_CREAT, 0o644)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return descriptor
+
+
+def is_supervised(run: RunFolder) -> bool:
+    try:
+        with run.lock_file.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

@@ -1,0 +1,81 @@
+"""Creating a run's folder from a plan, and readying an ended run to go on."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainwright.backend.config.loading import load_config
+from trainwright.backend.data.tokens import fingerprint
+from trainwright.backend.errors import InputError, Problem
+from trainwright.backend.preflight.check import Plan
+from trainwright.backend.preflight.compute import place, resolve_compute
+from trainwright.backend.preflight.data import blamed_on
+from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.preflight.memory import Workload
+from trainwright.backend.store.files import building, link_tree, write_record
+from trainwright.backend.store.model_description import read_description
+from trainwright.backend.store.records import RunSpec, RunState
+from trainwright.backend.store.run_folder import RunFolder
+
+
+def create_run(root: Path, plan: Plan) -> RunFolder:
+    """The folder holds its own tokens and tokenizer, so the cache can be emptied and the folder moved."""
+    run = RunFolder(root / f"{time.strftime('%y%m%d-%H%M')}-{secrets.token_hex(3)}")
+    config = plan.config
+    spec = RunSpec(
+        name=config.name or f"{Path(config.model.name).name} on {Path(plan.data.summary.train_files[0].path).stem}",
+        created_at=time.time(),
+        config=config,
+        model=plan.source,
+        data=plan.data.summary,
+        recipe=plan.recipe,
+        compute=plan.compute,
+        estimate=plan.estimate,
+    )
+    with building(run.path) as path:
+        draft = RunFolder(path)
+        link_tree(plan.model_folder, draft.base_model)
+        plan.data.train.copy_to(draft.data("train"))
+        if plan.data.held_out:
+            plan.data.held_out.copy_to(draft.data("eval"))
+        write_record(draft.spec_file, spec)
+        write_record(draft.state_file, RunState(status="queued", queued_at=spec.created_at))
+    return run
+
+
+def respecified(run: RunFolder, overrides: Sequence[str]) -> RunSpec:
+    """The run's spec with `compute` overrides applied, once it is known that the run can go on here."""
+    spec, machine = run.spec(), this_machine()
+    allowed = [override for override in overrides if override.startswith("compute.")]
+    message = "cannot change in a resume, which takes only compute keys. Start a new run to change it."
+    problems = [Problem(override.partition("=")[0], message) for override in overrides if override not in allowed]
+    loaded = load_config(spec.config.model_dump(), allowed)
+    config = spec.config.model_copy(update={"compute": loaded.config.compute})
+    # A precision that `auto` once chose stays, since another would change the numbers.
+    keep_precision = config.compute.precision == spec.config.compute.precision
+    asked = config.compute.model_copy(update={"precision": spec.compute.precision} if keep_precision else {})
+    placement = place(asked, machine)
+    problems += loaded.problems + placement.errors + _changed_data(spec)
+    if problems:
+        raise InputError(*problems)
+    if not allowed and [gpu.uuid for gpu in placement.gpus] == spec.compute.gpus:
+        return spec
+    work = Workload(config, read_description(run.base_model), spec.data, spec.recipe)
+    compute, estimate = resolve_compute(work, placement, machine)
+    return spec.model_copy(update={"config": config, "compute": compute, "estimate": estimate})
+
+
+def _changed_data(spec: RunSpec) -> list[Problem]:
+    """A file that is gone is no obstacle, as the run has its own tokens. One that was edited would be ignored."""
+    problems = []
+    for key, files in (("data.train", spec.data.train_files), ("data.eval", spec.data.eval_files)):
+        with blamed_on(key):
+            changed = [
+                file.path for file in files if Path(file.path).is_file() and fingerprint(Path(file.path)) != file
+            ]
+        message = (
+            "has changed since the run began. Start a new run to use it, or move it away to go on with the old rows."
+        )
+        problems += [Problem(key, f"{path} {message}") for path in changed]
+    return problems

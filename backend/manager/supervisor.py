@@ -1,0 +1,167 @@
+"""The process in charge of one attempt: it starts the ranks, samples telemetry, and looks after the checkpoints."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints, surplus, verify_and_record
+from trainwright.backend.checkpoints.manifest import STATE_FOLDER
+from trainwright.backend.manager.diagnosis import diagnose
+from trainwright.backend.manager.launcher import kill_ranks, kill_tree, launch
+from trainwright.backend.manager.owners import gpus_with_owners
+from trainwright.backend.manager.queue import dispatch
+from trainwright.backend.manager.reports import open_index
+from trainwright.backend.store.files import LineWriter
+from trainwright.backend.store.records import Status
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.telemetry.host import HostMonitor
+from trainwright.backend.telemetry.readings import Sample
+
+_SAMPLE_SECONDS = 1.0
+_POLL_SECONDS = 0.2
+
+
+class Supervisor:
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.spec = run.spec()
+        self.state = run.state()
+        self._monitor = HostMonitor(run.path)
+        self._killed = False
+
+    def supervise(self) -> tuple[Status, str | None]:
+        self.state = self.run.update_state(**self._resume_point())
+        self.run.ranks.mkdir(exist_ok=True)
+        launcher = launch(self.run, self.spec.compute, self.state.gpus)
+        try:
+            self._watch(launcher)
+        finally:
+            if launcher.poll() is None:
+                kill_tree(psutil.Process(launcher.pid))
+            launcher.wait()
+            kill_ranks(self.run.heartbeats(self.state.attempt))
+        shutil.rmtree(self.run.checkpoint_draft, ignore_errors=True)
+        self._tend_checkpoints()
+        return self._outcome(launcher.returncode)
+
+    def _resume_point(self) -> dict[str, object]:
+        """The newest checkpoint that is whole now, and a notice for each newer one."""
+        notices = list(self.state.notices)
+        for step in reversed(self.run.checkpoint_steps()):
+            checkpoint = self.run.checkpoint(step)
+            verdict = verify_and_record(checkpoint)
+            if verdict.ok and (checkpoint / STATE_FOLDER).exists():
+                return {"resume_step": step, "notices": notices}
+            cause = verdict.problems[0] if verdict.problems else "Its resume state was deleted."
+            notices.append(
+                f"The checkpoint of step {step} was passed over, and the run went on from before it. {cause}"
+            )
+        return {"resume_step": 0, "notices": notices}
+
+    def _watch(self, launcher: subprocess.Popen[bytes]) -> None:
+        telemetry = LineWriter(self.run.telemetry_file)
+        next_sample = time.monotonic()
+        tended: list[int] = self.run.checkpoint_steps()
+        tending: Future[None] | None = None
+        # Verifying takes as long as reading the files, so it has its own thread and telemetry keeps its beat.
+        with ThreadPoolExecutor(1) as pool:
+            while launcher.poll() is None:
+                if self._must_kill():
+                    self._killed = True
+                    kill_tree(psutil.Process(launcher.pid))
+                    return
+                if time.monotonic() >= next_sample:
+                    next_sample = max(next_sample + _SAMPLE_SECONDS, time.monotonic())
+                    with contextlib.suppress(OSError):  # A full disk is the ranks' to report.
+                        telemetry.append(self._sample())
+                if (tending is None or tending.done()) and (steps := self.run.checkpoint_steps()) != tended:
+                    tended, tending = steps, pool.submit(self._tend_checkpoints)
+                time.sleep(max(0, min(_POLL_SECONDS, next_sample - time.monotonic())))
+
+    def _must_kill(self) -> bool:
+        """A stop that comes before any step has nothing to save, so it need not wait for the model to load."""
+        if self.run.kill_file.exists():
+            return True
+        if not self.run.stop_file.exists():
+            return False
+        return all(beat.step == self.state.resume_step for beat in self.run.heartbeats(self.state.attempt))
+
+    def _sample(self) -> Sample:
+        return Sample(
+            time=time.time(),
+            host=self._monitor.host(),
+            ranks=self._monitor.ranks(self.run.heartbeats(self.state.attempt)),
+            gpus=gpus_with_owners([(self.run, self.state)]),
+        )
+
+    def _tend_checkpoints(self) -> None:
+        for info in list_checkpoints(self.run, self.spec):
+            if info.ok is None:
+                verify_and_record(Path(info.dir))
+        # Nothing is pruned until this attempt has saved, by when it no longer reads the one it resumed from.
+        checkpoints = list_checkpoints(self.run, self.spec)
+        if any(info.created_at > (self.state.started_at or 0) for info in checkpoints):
+            for info in surplus(checkpoints, self.spec.config.checkpoint.keep):
+                discard(Path(info.dir))
+        open_index(self.run.path.parent).refresh()
+
+    def _outcome(self, exit_status: int) -> tuple[Status, str | None]:
+        checkpoints = list_checkpoints(self.run, self.spec)
+        final = next((info for info in checkpoints if info.step == self.spec.recipe.steps), None)
+        if final and final.ok:
+            return "finished", None
+        if self._killed or (exit_status == 0 and self.run.stop_file.exists() and not final):
+            return "stopped", None
+        if final and exit_status == 0:
+            return (
+                "failed",
+                f"The final checkpoint did not verify. {final.problems[0]} Resume to train its steps again.",
+            )
+        return "failed", diagnose(self.run, self.run.heartbeats(self.state.attempt), exit_status)
+
+
+@contextlib.contextmanager
+def _signals_ask_for_a_stop(run: RunFolder) -> Iterator[None]:
+    """The first signal saves and stops; a second Ctrl-C does not wait."""
+
+    def ask(number: int, _frame: object) -> None:
+        (run.kill_file if number == signal.SIGINT and run.stop_file.exists() else run.stop_file).touch()
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if on_main_thread else ()
+    previous = {number: signal.signal(number, ask) for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def supervise(run: RunFolder, descriptor: int) -> None:
+    """Run one attempt to its end, then hand the devices on. `descriptor` holds the run's supervision lock."""
+    with os.fdopen(descriptor), _signals_ask_for_a_stop(run):
+        try:
+            status, diagnosis = Supervisor(run).supervise()
+        except Exception as error:
+            traceback.print_exc()
+            status, diagnosis = "failed", f"The supervisor failed with {type(error).__name__}: {error}"
+        state = run.state()
+        peaks = [state.peak_bytes or 0, *(beat.peak_bytes for beat in run.heartbeats(state.attempt))]
+        run.update_state(status=status, diagnosis=diagnosis, ended_at=time.time(), peak_bytes=max(peaks) or None)
+    dispatch(run.path.parent)
+    open_index(run.path.parent).refresh()
+
+
+if __name__ == "__main__":
+    supervise(RunFolder(Path(sys.argv[1])), int(sys.argv[2]))

@@ -1,0 +1,171 @@
+"""`Workspace`: the one object behind the console, the command line, the HTTP API and Python."""
+
+import builtins
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from trainwright.backend.checkpoints.catalogue import list_checkpoints, verify_and_record
+from trainwright.backend.checkpoints.verification import Verdict, verify_folder
+from trainwright.backend.config.loading import ConfigSource
+from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
+from trainwright.backend.manager.locks import is_supervised, queue_lock
+from trainwright.backend.manager.queue import begin_attempt, dispatch
+from trainwright.backend.manager.reports import open_index, read_history, read_run
+from trainwright.backend.manager.submission import create_run, respecified
+from trainwright.backend.manager.supervisor import supervise
+from trainwright.backend.preflight.check import CheckReport, Plan, preflight
+from trainwright.backend.store.events import StepMetrics
+from trainwright.backend.store.files import read_from, write_record
+from trainwright.backend.store.records import ACTIVE
+from trainwright.backend.store.run_folder import RunFolder, run_folders
+from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
+
+_POLL_SECONDS = 0.2
+
+
+class Workspace:
+    """A folder of runs. It keeps nothing in memory, so any number of processes may use one folder at once.
+
+    A `run` argument is a run's id, a unique start or end of it, or its name. A `config` is the path of a file or a
+    mapping, and `overrides` are `key=value` texts. Refused input raises `InputError`.
+    """
+
+    def __init__(self, runs_dir: str | os.PathLike[str] | None = None) -> None:
+        self.runs_dir = Path(runs_dir or os.environ.get("TRAINWRIGHT_RUNS") or "runs").expanduser().resolve()
+        self._cache = Path(os.environ.get("TRAINWRIGHT_CACHE") or self.runs_dir / ".cache").expanduser().resolve()
+
+    def check(self, config: ConfigSource, overrides: Sequence[str] = ()) -> CheckReport:
+        """Every problem at once. No weights are loaded and no run is created."""
+        return self._preflight(config, overrides)[0]
+
+    def train(self, config: ConfigSource, overrides: Sequence[str] = (), *, foreground: bool = False) -> RunInfo:
+        """Queue a run and return at once; or, with `foreground`, skip the queue and supervise it here to its end."""
+        report, plan = self._preflight(config, overrides)
+        if plan is None:
+            raise InputError(*report.errors)
+        return self._submit(plan, foreground)
+
+    def list(self) -> builtins.list[RunInfo]:
+        """All runs, newest first."""
+        runs = open_index(self.runs_dir).runs()
+        return [self._report(RunFolder(Path(info.dir))) if info.status in ACTIVE else info for info in runs]
+
+    def show(self, run: str) -> RunInfo:
+        return self._report(self._folder(run))
+
+    def metrics(self, run: str) -> builtins.list[StepMetrics]:
+        """One entry a step. A step that was trained again after a resume appears once."""
+        return read_history(self._folder(run)).steps
+
+    def logs(self, run: str) -> str:
+        return read_from(self._folder(run).log_file, 0).decode(errors="replace")
+
+    def wait(self, run: str, timeout: float | None = None) -> RunInfo:
+        """Return when the run has ended. Raises TimeoutError after `timeout` seconds, and the run goes on."""
+        folder, began = self._folder(run), time.monotonic()
+        while (info := self._report(folder)).status in ACTIVE:
+            if timeout is not None and time.monotonic() - began > timeout:
+                raise TimeoutError(f"Run {info.id} is still {info.status} after {timeout:g} s.")
+            time.sleep(_POLL_SECONDS)
+        return info
+
+    def stop(self, run: str, *, force: bool = False, wait: bool = True) -> RunInfo:
+        """Save after the current step and stop; with `force`, kill the run at once. A queued run is cancelled."""
+        folder = self._folder(run)
+        with queue_lock(self.runs_dir):
+            state = folder.state()
+            if state.status == "queued":
+                folder.update_state(status="stopped" if state.attempt else "cancelled", ended_at=time.time())
+            elif state.status == "running":
+                (folder.kill_file if force else folder.stop_file).touch()
+        dispatch(self.runs_dir)
+        return self.wait(folder.id) if wait else self._report(folder)
+
+    def resume(self, run: str, overrides: Sequence[str] = ()) -> RunInfo:
+        """Queue the run again under its id, from its newest whole checkpoint. Only `compute` keys may change."""
+        folder = self._folder(run)
+        self._report(folder)
+        spec = respecified(folder, overrides)
+        with queue_lock(self.runs_dir):
+            status = folder.state().status
+            final_is_whole = any(info.ok and info.step == spec.recipe.steps for info in list_checkpoints(folder, spec))
+            if status in ACTIVE or (status == "finished" and final_is_whole):
+                raise refusal(folder.id, f"is {status}, so there is nothing to resume.")
+            write_record(folder.spec_file, spec)
+            folder.stop_file.unlink(missing_ok=True)
+            folder.kill_file.unlink(missing_ok=True)
+            folder.update_state(status="queued", queued_at=time.time(), ended_at=None, diagnosis=None)
+        dispatch(self.runs_dir)
+        return self._report(folder)
+
+    def checkpoints(self, run: str | None = None) -> builtins.list[CheckpointInfo]:
+        """Those of one run, oldest first; or those of all runs, newest first."""
+        if run is None:
+            return open_index(self.runs_dir).checkpoints()
+        folder = self._folder(run)
+        return list_checkpoints(folder, folder.spec())
+
+    def verify(self, target: str | os.PathLike[str], step: int | None = None) -> Verdict:
+        """Check a model folder from any tool; or each checkpoint of a run, or that of one `step`."""
+        path = Path(target).expanduser().resolve()
+        if RunFolder(path).spec_file.exists():
+            folder = RunFolder(path)
+        elif os.fspath(target) and path.is_dir():
+            return verify_folder(path)
+        else:
+            folder = self._folder(os.fspath(target), "is neither a folder nor a run")
+        verdicts = {
+            each: verify_and_record(folder.checkpoint(each))
+            for each in folder.checkpoint_steps()
+            if step in (None, each)
+        }
+        # A running run may have pruned one while it was being read.
+        verdicts = {each: verdict for each, verdict in verdicts.items() if folder.checkpoint(each).exists()}
+        if not verdicts:
+            raise RunNotFoundError(Problem(folder.id, "has no such checkpoint. See `trainwright checkpoints`."))
+        return Verdict(
+            ok=all(verdict.ok for verdict in verdicts.values()),
+            problems=[f"step {each}: {line}" for each, verdict in verdicts.items() for line in verdict.problems],
+            checked=[f"step {each}: {line}" for each, verdict in verdicts.items() for line in verdict.checked],
+            verified_at=time.time(),
+        )
+
+    def _preflight(
+        self, config: ConfigSource, overrides: Sequence[str] = (), glance: bool = False
+    ) -> tuple[CheckReport, Plan | None]:
+        return preflight(config, overrides, self.runs_dir, self._cache, glance)
+
+    def _submit(self, plan: Plan, foreground: bool, announce: Callable[[str], None] | None = None) -> RunInfo:
+        with queue_lock(self.runs_dir):
+            folder = create_run(self.runs_dir, plan)
+            descriptor = begin_attempt(folder, plan.compute.gpus[: plan.compute.processes]) if foreground else None
+        if announce:
+            announce(folder.id)
+        if descriptor is None:
+            dispatch(self.runs_dir)
+        else:
+            supervise(folder, descriptor)
+        return self._report(folder)
+
+    def _report(self, folder: RunFolder) -> RunInfo:
+        status = folder.state().status
+        if status == "queued" or (status == "running" and not is_supervised(folder)):
+            dispatch(self.runs_dir)
+        return read_run(folder)
+
+    def _folder(self, run: str, absent: str = "is not a run") -> RunFolder:
+        # The text is only ever compared, never joined to a path.
+        folders = run_folders(self.runs_dir)
+        matches = [folder for folder in folders if folder.id == run]
+        if not matches and run:
+            named = {info.id for info in open_index(self.runs_dir).runs() if info.name == run}
+            matches = [folder for folder in folders if folder.id in named] or [
+                folder for folder in folders if folder.id.startswith(run) or folder.id.endswith(run)
+            ]
+        if len(matches) > 1:
+            raise refusal(run, f"fits {len(matches)} runs. Give a whole id, such as {matches[0].id}.")
+        if not matches:
+            raise RunNotFoundError(Problem(run, f"{absent} in {self.runs_dir}. See `trainwright list`."))
+        return matches[0]

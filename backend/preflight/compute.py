@@ -1,0 +1,114 @@
+"""Resolving the `compute` section against the machine."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from trainwright.backend.config.schema import ComputeConfig, Precision, StrategyName
+from trainwright.backend.errors import Problem
+from trainwright.backend.preflight.machine import Machine
+from trainwright.backend.preflight.memory import Workload, estimate_memory
+from trainwright.backend.store.records import Compute, Estimate
+from trainwright.backend.telemetry.readings import GpuReading
+from trainwright.backend.units import counted, size
+
+_MICRO_BATCH_TOKENS = {"cpu": (1024, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024)}
+_SAFE_SHARE = 0.85
+_MOST_PROCESSES_PER_CORE = 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    gpus: list[GpuReading]
+    """Empty on a CPU."""
+    processes: int
+    precision: Precision
+    precision_reason: str
+    errors: list[Problem]
+    warnings: list[Problem]
+
+
+def place(asked: ComputeConfig, machine: Machine) -> Placement:
+    """The devices and precision, which need no knowledge of the model."""
+    errors, warnings = [], []
+    gpus = machine.gpus if machine.torch_has_cuda and asked.devices != "cpu" else []
+    if machine.gpus and not machine.torch_has_cuda and asked.devices == "auto":
+        message = (
+            "this machine has a GPU, but its torch was built without CUDA, so the CPU trains. Install a CUDA build."
+        )
+        warnings.append(Problem("compute.devices", message))
+    if isinstance(asked.devices, list):
+        if max(asked.devices) >= len(gpus) or len(set(asked.devices)) < len(asked.devices):
+            message = (
+                f"torch can use {counted(len(gpus), 'GPU')} here, numbered from 0. Name each at most once, or use auto."
+            )
+            errors.append(Problem("compute.devices", message))
+        else:
+            gpus = [gpus[number] for number in asked.devices]
+
+    processes = len(gpus) or 1 if asked.processes == "auto" else asked.processes
+    if processes > (most := len(gpus) or _MOST_PROCESSES_PER_CORE * machine.cores):
+        devices = counted(len(gpus), "GPU") if gpus else counted(machine.cores, "core")
+        errors.append(Problem("compute.processes", f"{processes} is too many for {devices}. Use at most {most}."))
+
+    ampere = bool(gpus) and all(gpu.capability is None or gpu.capability >= (8, 0) for gpu in gpus)
+    native_bf16 = ampere if gpus else machine.cpu_has_bf16
+    best: Precision = "bf16" if native_bf16 else "fp16" if gpus else "fp32"
+    precision = best if asked.precision == "auto" else asked.precision
+    reason = f"this {'GPU' if gpus else 'CPU'} has {'' if native_bf16 else 'no '}native bf16"
+    if precision == "bf16" and gpus and not ampere:
+        errors.append(Problem("compute.precision", "this GPU has no bf16, which came with Ampere. Use fp16."))
+    elif not gpus and precision not in ("fp32", best):
+        message = f"this CPU emulates {precision}, several times slower than {best}. Use auto unless you need it."
+        warnings.append(Problem("compute.precision", message))
+
+    if asked.attention in ("efficient", "cudnn") and not gpus:
+        errors.append(Problem("compute.attention", f"{asked.attention} exists only on CUDA. Use flash, math or auto."))
+    elif asked.attention in ("flash", "cudnn") and gpus and (precision == "fp32" or not ampere):
+        message = f"{asked.attention} needs bf16 or fp16, and an Ampere or newer GPU. Use efficient or auto."
+        errors.append(Problem("compute.attention", message))
+    return Placement(gpus, processes, precision, reason, errors, warnings)
+
+
+def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> tuple[Compute, Estimate]:
+    """The fastest settings that fit, among those left to `auto`; if none does, the leanest."""
+    asked, gpus, processes = work.config.compute, placement.gpus, placement.processes
+    sizes = [gpu.memory_total_bytes for gpu in gpus if gpu.memory_total_bytes]
+    available = min(sizes, default=None) if gpus else machine.memory_bytes // processes
+    device = "cuda" if gpus else "cpu"
+    simple_first: list[StrategyName] = ["ddp", "fsdp"] if processes > 1 else ["ddp"]
+    for strategy, recompute, tokens in product(
+        simple_first if asked.strategy == "auto" else [asked.strategy],
+        [False, True] if asked.activation_checkpointing == "auto" else [asked.activation_checkpointing],
+        _MICRO_BATCH_TOKENS[device] if asked.micro_batch_tokens == "auto" else [asked.micro_batch_tokens],
+    ):
+        reasons = {
+            "precision": placement.precision_reason,
+            "processes": "one for each GPU" if gpus else "one process uses all cores",
+            "strategy": "the simplest that fits" if strategy == "ddp" else "the model does not fit one device",
+            "activation_checkpointing": "the run does not fit without it" if recompute else "not needed to fit",
+        }
+        compute = Compute(
+            device="cuda" if gpus else "cpu",
+            gpus=[gpu.uuid for gpu in gpus],
+            processes=processes,
+            threads=max(1, machine.cores // (len(machine.gpus) if gpus else processes)),
+            strategy=strategy,
+            precision=placement.precision,
+            activation_checkpointing=recompute,
+            micro_batch_tokens=tokens,
+            reasons={key: reason for key, reason in reasons.items() if getattr(asked, key) == "auto"},
+        )
+        estimate = estimate_memory(work, compute, available)
+        if available is None or estimate.peak_bytes <= _SAFE_SHARE * available:
+            break
+    return compute, estimate
+
+
+def memory_warnings(estimate: Estimate) -> list[Problem]:
+    if estimate.available_bytes is None or estimate.peak_bytes <= estimate.available_bytes:
+        return []
+    message = (
+        f"each process needs about {size(estimate.peak_bytes)} but has {size(estimate.available_bytes)}. "
+        "Use LoRA, a smaller model, a lower data.max_length or more GPUs."
+    )
+    return [Problem("compute", message)]

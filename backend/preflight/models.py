@@ -1,0 +1,79 @@
+"""Finding a model, and getting its description from the cache or from a short core process."""
+
+import hashlib
+import json
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock
+
+from trainwright.backend.config.schema import ModelConfig, RunConfig
+from trainwright.backend.errors import refusal
+from trainwright.backend.store.files import FORMAT_VERSION, building
+from trainwright.backend.store.model_description import ModelSource
+
+
+def locate_model(model: ModelConfig) -> ModelSource:
+    folder = Path(model.name)
+    if not folder.is_absolute():
+        return ModelSource(name=model.name, revision=_hub_commit(model))
+    if not (folder / "config.json").is_file():
+        cause = "is not a folder" if not folder.is_dir() else "has no config.json"
+        if (folder / "adapter_config.json").is_file():
+            raise refusal("model.name", f"{folder} holds only an adapter. Name its base model, or merge the two first.")
+        raise refusal("model.name", f"{folder} {cause}. Give a model folder, or a hub id such as owner/model.")
+    if not model.from_scratch and not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
+        raise refusal("model.name", f"{folder} has no weights. Add them, or set model.from_scratch.")
+    return ModelSource(name=model.name, revision=None)
+
+
+def _hub_commit(model: ModelConfig) -> str:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        # The file lands in a folder named for its commit. Without a network, the last one downloaded is used.
+        return Path(hf_hub_download(model.name, "config.json", revision=model.revision, etag_timeout=3)).parent.name
+    except errors.RevisionNotFoundError:
+        raise refusal("model.revision", f"{model.name} has no such branch, tag or commit. Check its page.") from None
+    except errors.GatedRepoError:
+        cause = "is gated. Accept its terms on huggingface.co, then run `hf auth login`"
+    except errors.HFValidationError:
+        cause = "is neither a folder nor a hub id. Give a model folder, or an id such as owner/model"
+    except errors.RemoteEntryNotFoundError:
+        cause = "has no config.json, so it is not a transformers model. Choose another"
+    except errors.RepositoryNotFoundError:
+        cause = "is neither a folder nor a model on the hub. Check the spelling; for a private one, run `hf auth login`"
+    except OSError:
+        cause = "is not a folder, and the hub did not provide it. Check the spelling, the network and `hf auth login`"
+    raise refusal("model.name", f"{model.name} {cause}.")
+
+
+def description_folder(source: ModelSource, config: RunConfig, cache: Path) -> Path:
+    """Where the description is cached, under a name that changes with anything that could change it."""
+    local = sorted(Path(source.name).iterdir()) if source.revision is None else []
+    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in local if path.is_file()]
+    trust = config.model.trust_remote_code
+    key = [FORMAT_VERSION, version("transformers"), source.name, source.revision, files, trust]
+    return cache / "models" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+
+def describe_into(folder: Path, source: ModelSource, config: RunConfig) -> None:
+    pinned = config.model.model_copy(update={"revision": source.revision, "chat_template": None})
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if folder.exists():
+            return
+        with building(folder) as draft:
+            command = [sys.executable, "-P", "-m", "trainwright.backend.core.describe"]
+            result = subprocess.run(
+                [*command, draft, config.task, pinned.model_dump_json()],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+            if result.returncode:
+                cause = (result.stderr.strip().splitlines() or [f"status {result.returncode}"])[-1].rstrip(".")
+                raise refusal("model.name", f"{source.name} cannot be used: {cause:.400}. Mend it or choose another.")

@@ -1,0 +1,77 @@
+"""Resolving each `auto` that decides what is learned."""
+
+import math
+from fractions import Fraction
+
+from trainwright.backend.config.schema import LoraConfig, RunConfig
+from trainwright.backend.data.encoding import Encoder
+from trainwright.backend.errors import refusal
+from trainwright.backend.store.model_description import Linear, ModelDescription
+from trainwright.backend.store.records import Adapter, Recipe
+
+_EVALUATIONS = 5
+
+
+def resolve_max_length(config: RunConfig, model: ModelDescription) -> int:
+    asked, limit = config.data.max_length, model.max_positions or math.inf
+    if asked == "auto":
+        return int(min(2048 if config.task == "sft" else 1024, limit))
+    if asked > limit:
+        raise refusal("data.max_length", f"{asked:,} is past the model's {limit:,} positions. Use {limit} or less.")
+    return asked
+
+
+def held_out_count(config: RunConfig, rows: int) -> int:
+    share = config.data.eval_fraction
+    if share == "auto":
+        return min(500, rows // 20)
+    return max(1, round(rows * share)) if share else 0
+
+
+def resolve_adapter(lora: LoraConfig, model: ModelDescription) -> Adapter:
+    def leaves(linears: list[Linear]) -> list[str]:
+        return sorted({linear.name.rpartition(".")[2] for linear in linears})
+
+    inner = [linear for linear in model.linears if not linear.is_head]
+    targets = leaves(inner) if isinstance(lora.targets, str) else lora.targets
+    if unmatched := [target for target in targets if not model.linears_named(target)]:
+        message = (
+            f"{', '.join(unmatched)} matches no layer of this model. Choose among {', '.join(leaves(model.linears))}."
+        )
+        raise refusal("lora.targets", message)
+    if isinstance(lora.targets, str) and any(
+        linear.is_head for name in targets for linear in model.linears_named(name)
+    ):
+        targets = [linear.name for linear in inner]  # The head shares its short name with an inner layer.
+    alpha = 2 * lora.rank if lora.alpha == "auto" else lora.alpha
+    return Adapter(rank=lora.rank, alpha=alpha, dropout=lora.dropout, targets=targets)
+
+
+def resolve_recipe(
+    config: RunConfig, model: ModelDescription, adapter: Adapter | None, encoder: Encoder, rows: int
+) -> Recipe:
+    train, saving = config.train, config.checkpoint
+    per_epoch = math.ceil(rows / train.batch_size)
+    steps = train.steps or math.ceil(Fraction(str(train.epochs or 1)) * per_epoch)
+    default_rate = 2e-4 if adapter else 5e-4 if config.model.from_scratch else 2e-5
+    intervals = [every for every in (saving.every_steps, (saving.every_epochs or 0) * per_epoch) if every]
+    eval_every = config.eval.every_steps
+    if eval_every == "auto":
+        eval_every = min(intervals, default=math.ceil(steps / _EVALUATIONS))
+    trainable = model.parameters
+    if adapter:
+        adapted = {linear.name: linear for target in adapter.targets for linear in model.linears_named(target)}
+        trainable = adapter.rank * sum(linear.inputs + linear.outputs for linear in adapted.values())
+    return Recipe(
+        steps=steps,
+        steps_per_epoch=per_epoch,
+        learning_rate=default_rate if train.learning_rate == "auto" else train.learning_rate,
+        warmup_steps=steps * 3 // 100 if train.warmup_steps == "auto" else train.warmup_steps,
+        max_length=encoder.max_length,
+        eval_every_steps=eval_every,
+        save_every_steps=intervals or [eval_every],
+        adapter=adapter,
+        trainable_parameters=trainable,
+        chat_template=encoder.chat.template if encoder.chat else None,
+        stop_token_id=encoder.tokenizer.token_to_id(encoder.chat.stop_token) if encoder.chat else None,
+    )

@@ -1,0 +1,117 @@
+"""The two ways a stored file may change: replaced whole, or appended to a line at a time."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from trainwright.backend.errors import refusal
+
+FORMAT_VERSION = 1
+"""The version of every stored record. A change that an older reader would misread raises it."""
+
+
+class Versioned(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def write_record(path: Path, record: BaseModel, durable: bool = True) -> None:
+    """Replace `path` atomically. Unless `durable`, a power cut may still lose the new content."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        draft.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        if durable:
+            sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_record(path: Path, kind: type[Record]) -> Record:
+    try:
+        content = path.read_bytes()
+        version = Versioned.model_validate_json(content).format_version
+        if version > FORMAT_VERSION:
+            raise refusal(str(path), f"has format {version}, from a newer Trainwright. Upgrade to open it.")
+        return kind.model_validate_json(content)
+    except OSError as error:
+        raise refusal(str(path), f"cannot be read ({error.strerror}). Restore it from a copy.") from None
+    except ValidationError as error:
+        raise refusal(str(path), f"is damaged ({error.errors()[0]['msg']}). Restore it from a copy.") from None
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def building(folder: Path) -> Iterator[Path]:
+    """Yield a hidden draft that becomes `folder` once it is complete."""
+    draft = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove_folder(folder: Path) -> None:
+    """Take the folder away in one step, so that no reader meets half of it."""
+    doomed = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}")
+    folder.rename(doomed)
+    shutil.rmtree(doomed)
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Give `target` the files of `source`, without using more disk where hard links work."""
+
+    def link(origin: str, destination: str) -> None:
+        try:
+            os.link(origin, destination)
+        except OSError:
+            shutil.copyfile(origin, destination)
+
+    shutil.copytree(source, target, copy_function=link)
+
+
+class LineWriter:
+    """Appends records as JSON lines, each in a single write."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # A writer that was killed may have left half a line, which must not swallow the next one.
+        if path.exists() and read_tail(path, 1) not in (b"", b"\n"):
+            self._write(b"\n")
+
+    def append(self, record: BaseModel) -> None:
+        self._write(record.model_dump_json().encode() + b"\n")
+
+    def _write(self, content: bytes) -> None:
+        with self._path.open("ab") as file:
+            file.write(content)
+
+
+def read_from(path: Path, offset: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read()
+    except FileNotFoundError:
+        return b""
+
+
+def read_tail(path: Path, limit: int) -> bytes:
+    return read_from(path, max(0, path.stat().st_size - limit)) if path.exists() else b""

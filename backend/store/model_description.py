@@ -1,0 +1,45 @@
+"""What the layers without torch know of a model. A short core process writes it, beside the model's tokenizer."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trainwright.backend.store.files import Versioned, read_record
+
+DESCRIPTION_FILE = "description.json"
+TOKENIZER_FOLDER = "tokenizer"
+
+
+class ModelSource(BaseModel):
+    name: str
+    """A hub id, or the absolute path of a folder."""
+    revision: str | None
+    """The commit of a hub model."""
+
+
+class Linear(BaseModel):
+    name: str
+    inputs: int
+    outputs: int
+    is_head: bool
+
+
+class ModelDescription(Versioned):
+    architecture: str
+    parameters: int
+    layers: int
+    hidden_size: int
+    embedding_rows: int
+    max_positions: int | None
+    linears: list[Linear]
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    """By role, such as `bos_token`."""
+
+    def linears_named(self, target: str) -> list[Linear]:
+        """The layers that a LoRA target matches, by peft's rule."""
+        return [linear for linear in self.linears if linear.name == target or linear.name.endswith(f".{target}")]
+
+
+def read_description(folder: Path) -> ModelDescription:
+    return read_record(folder / DESCRIPTION_FILE, ModelDescription)

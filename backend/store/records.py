@@ -1,0 +1,122 @@
+"""The records of a run folder that are replaced whole."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from trainwright.backend.config.schema import Precision, RunConfig, StrategyName
+from trainwright.backend.store.files import Versioned
+from trainwright.backend.store.model_description import ModelSource
+
+Status = Literal["queued", "running", "finished", "stopped", "failed", "interrupted", "cancelled"]
+Phase = Literal["starting", "loading the model", "training", "evaluating", "saving", "done"]
+
+ACTIVE: tuple[Status, ...] = ("queued", "running")
+
+LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}
+"""The size of one chunk of the loss, by device: the core keeps to it, and the memory estimate counts on it."""
+
+
+class DataFile(BaseModel):
+    path: str
+    sha256: str
+
+
+class DataSummary(BaseModel):
+    shape: str
+    train_files: list[DataFile]
+    eval_files: list[DataFile]
+    rows_read: int
+    rows_cut: int
+    rows_dropped: int
+    """Rows left out because nothing in them could be learned."""
+    train_rows: int
+    eval_rows: int
+    train_tokens: int
+    target_tokens: int
+    longest_row: int
+
+
+class Adapter(BaseModel):
+    rank: int
+    alpha: float
+    dropout: float
+    targets: list[str]
+
+
+class Recipe(BaseModel):
+    """The values behind each `auto` that decides what is learned. They never change."""
+
+    steps: int
+    steps_per_epoch: int
+    learning_rate: float
+    warmup_steps: int
+    max_length: int
+    eval_every_steps: int
+    save_every_steps: list[int]
+    """A checkpoint is saved at each multiple of any of these."""
+    adapter: Adapter | None
+    trainable_parameters: int
+    chat_template: str | None
+    stop_token_id: int | None
+
+
+class Compute(BaseModel):
+    """The values behind each `auto` that decides only speed and memory. A resume may change them."""
+
+    device: Literal["cpu", "cuda"]
+    gpus: list[str]
+    """UUIDs of the GPUs that the run may use; it takes `processes` of them."""
+    processes: int
+    threads: int
+    strategy: StrategyName
+    precision: Precision
+    activation_checkpointing: bool
+    micro_batch_tokens: int
+    reasons: dict[str, str]
+    """Why `auto` chose as it did, by key."""
+
+
+class Estimate(BaseModel):
+    peak_bytes: int
+    """For each process."""
+    available_bytes: int | None
+    parts: dict[str, int]
+    checkpoint_bytes: int
+
+
+class RunSpec(Versioned):
+    name: str
+    created_at: float
+    config: RunConfig
+    model: ModelSource
+    data: DataSummary
+    recipe: Recipe
+    compute: Compute
+    estimate: Estimate
+
+
+class RunState(Versioned):
+    status: Status
+    attempt: int = 0
+    queued_at: float
+    started_at: float | None = None
+    ended_at: float | None = None
+    resume_step: int = 0
+    """The checkpoint that this attempt starts from; 0 for none."""
+    gpus: list[str] = []
+    diagnosis: str | None = None
+    notices: list[str] = []
+    peak_bytes: int | None = None
+
+
+class Heartbeat(Versioned):
+    rank: int
+    pid: int
+    pid_created_at: float
+    attempt: int
+    time: float
+    step: int
+    phase: Phase
+    peak_bytes: int
+    failure: str | None = None

@@ -1,0 +1,107 @@
+"""Where everything lives inside a run's folder. `docs/storage.md` names the writer of each file."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from trainwright.backend.errors import InputError
+from trainwright.backend.store.files import read_record, write_record
+from trainwright.backend.store.records import Heartbeat, RunSpec, RunState
+
+Split = Literal["train", "eval"]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def spec_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def state_file(self) -> Path:
+        return self.path / "state.json"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / "supervisor.lock"
+
+    @property
+    def events_file(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def telemetry_file(self) -> Path:
+        return self.path / "telemetry.jsonl"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.path / "stop"
+
+    @property
+    def kill_file(self) -> Path:
+        return self.path / "kill"
+
+    @property
+    def base_model(self) -> Path:
+        """The base model's description and tokenizer."""
+        return self.path / "base"
+
+    @property
+    def ranks(self) -> Path:
+        return self.path / "ranks"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def checkpoint_draft(self) -> Path:
+        return self.checkpoints / ".draft"
+
+    def data(self, split: Split) -> Path:
+        return self.path / "data" / split
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:06d}"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Only published checkpoints have such a name."""
+        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.checkpoints.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def spec(self) -> RunSpec:
+        return read_record(self.spec_file, RunSpec)
+
+    def state(self) -> RunState:
+        return read_record(self.state_file, RunState)
+
+    def update_state(self, **changes: object) -> RunState:
+        state = self.state().model_copy(update=changes)
+        write_record(self.state_file, state)
+        return state
+
+    def heartbeats(self, attempt: int) -> list[Heartbeat]:
+        beats = []
+        for path in self.ranks.glob("[0-9]*.json"):
+            with contextlib.suppress(InputError):  # They are not synced, so a power cut can empty one.
+                beats.append(read_record(path, Heartbeat))
+        return sorted((beat for beat in beats if beat.attempt == attempt), key=lambda beat: beat.rank)
+
+
+def run_folders(root: Path) -> list[RunFolder]:
+    if not root.is_dir():
+        return []
+    folders = (RunFolder(path) for path in root.iterdir() if not path.name.startswith("."))
+    return [folder for folder in folders if folder.spec_file.is_file()]

@@ -1,0 +1,1 @@
+"""Readings of the host (psutil) and its GPUs (NVML)."""

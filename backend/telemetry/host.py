@@ -1,0 +1,97 @@
+"""Readings of the host and of each rank, through psutil."""
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from trainwright.backend.store.records import Heartbeat
+from trainwright.backend.telemetry.readings import HostReading, RankReading
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    """A container's limit; nothing if there is none."""
+    try:
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    quota = _cgroup_numbers("cpu.max")
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+
+
+def usable_memory_bytes() -> int:
+    return min([psutil.virtual_memory().total, *_cgroup_numbers("memory.max")])
+
+
+def free_disk_bytes(path: Path) -> int:
+    return psutil.disk_usage(_nearest_existing(path)).free
+
+
+def _nearest_existing(path: Path) -> str:
+    return str(next(folder for folder in (path, *path.parents) if folder.exists()))
+
+
+def rank_process(beat: Heartbeat) -> psutil.Process | None:
+    """The rank's process if it still lives. A pid alone could by now be someone else's."""
+    try:
+        process = psutil.Process(beat.pid)
+        same = abs(process.create_time() - beat.pid_created_at) < 2
+        return process if same and process.status() != psutil.STATUS_ZOMBIE else None
+    except psutil.Error:
+        return None
+
+
+class HostMonitor:
+    """CPU load is a difference between two moments, so the first reading of it is None."""
+
+    def __init__(self, disk: Path) -> None:
+        self._disk = disk
+        self._clocks: dict[int | None, tuple[float, float, float | None]] = {}
+
+    def host(self) -> HostReading:
+        times, memory = psutil.cpu_times(), psutil.virtual_memory()
+        disk = psutil.disk_usage(_nearest_existing(self._disk))
+        cores = psutil.cpu_count() or 1
+        load = self._percent(None, (times.user + times.nice + times.system) / cores)
+        return HostReading(
+            cores=cores,
+            cpu_percent=None if load is None else min(load, 100),
+            memory_used_bytes=memory.total - memory.available,
+            memory_total_bytes=memory.total,
+            disk_free_bytes=disk.free,
+            disk_total_bytes=disk.used + disk.free,
+        )
+
+    def ranks(self, beats: Sequence[Heartbeat]) -> list[RankReading]:
+        readings = []
+        for beat in beats:
+            try:
+                if process := rank_process(beat):
+                    times = process.cpu_times()
+                    load = self._percent(beat.pid, times.user + times.system)
+                    memory = process.memory_info().rss
+                    readings.append(RankReading(rank=beat.rank, pid=beat.pid, cpu_percent=load, memory_bytes=memory))
+            except psutil.Error:
+                continue  # It ended between two calls.
+        return readings
+
+    def _percent(self, pid: int | None, busy_seconds: float) -> float | None:
+        # psutil's own cpu_percent keeps its last moment for each thread, and the console answers from many.
+        now = time.monotonic()
+        if pid not in self._clocks:
+            self._clocks[pid] = (now, busy_seconds, None)
+        then, busy_then, percent = self._clocks[pid]
+        if now - then >= 0.25:
+            percent = round(100 * (busy_seconds - busy_then) / (now - then), 1)
+            self._clocks[pid] = (now, busy_seconds, percent)
+        return percent

@@ -1,0 +1,49 @@
+"""Numbers as people read them, each with its unit."""
+
+MISSING = "–"
+
+
+def size(count: float | None) -> str:
+    """Bytes in binary units, which is how GPU memory is sold and reported."""
+    if count is None:
+        return MISSING
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1000:
+            return f"{count:.1f} {unit}" if count < 100 and unit != "B" else f"{count:.0f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return MISSING
+    minutes = round(seconds / 60)
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if minutes < 60:
+        return f"{minutes} min"
+    if minutes < 48 * 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes / 1440:.0f} days"
+
+
+def number(value: float | None) -> str:
+    """About four significant digits, whatever the magnitude."""
+    if value is None:
+        return MISSING
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    if value and abs(value) < 0.001:
+        return f"{value:.1e}".replace("e-0", "e-").replace(".0e", "e")
+    return f"{value:.4g}"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def word(value: str | bool | float | None) -> str:
+    """A setting as a config would spell it."""
+    if value is None or isinstance(value, bool):
+        return MISSING if value is None else str(value).lower()
+    return f"{value:,}" if isinstance(value, int) else str(value)

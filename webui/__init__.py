@@ -1,0 +1,1 @@
+"""The browser console and its HTTP API."""

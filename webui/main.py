@@ -1,0 +1,26 @@
+"""The `trainwright` command: the backend's commands, and `ui`."""
+
+from typing import Annotated
+
+import typer
+
+from trainwright.backend.cli.app import RunsDir, app, opened
+
+
+@app.command()
+def ui(
+    context: typer.Context,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: the first free one from 7860.")] = None,
+    open_browser: Annotated[bool, typer.Option("--open", help="Open the console in a browser.")] = False,
+    runs_dir: RunsDir = None,
+) -> None:
+    """Serve the console, and print its address with the token."""
+    with opened(context, runs_dir) as workspace:
+        from trainwright.webui.server import serve  # Gradio takes seconds to import, which no other command needs.
+
+        serve(workspace, host, port, open_browser)
+
+
+def main() -> None:
+    app()

@@ -12,6 +12,9 @@ def ui(
     context: typer.Context,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: the first free one from 7860.")] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="Another host name to answer to; may be repeated.")
+    ] = None,
     open_browser: Annotated[bool, typer.Option("--open", help="Open the console in a browser.")] = False,
     runs_dir: RunsDir = None,
 ) -> None:
@@ -19,7 +22,7 @@ def ui(
     with opened(context, runs_dir) as workspace:
         from trainwright.webui.server import serve  # Gradio takes seconds to import, which no other command needs.
 
-        serve(workspace, host, port, open_browser)
+        serve(workspace, host, port, allow_host or (), open_browser)
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -40,7 +39,6 @@ class Loop:
         self.spec, self.strategy, self.group = task.spec, task.strategy, task.group
         self.data = TokenRows.open(run.data("train"))
         self.held_out = TokenRows.open(run.data("eval")) if self.spec.data.eval_rows else None
-        self._watched = False
         # The end of a schedule can bring a rate too small to move anything, so a run resumed there is not judged.
         self._moved = progress.step > 0.9 * self.spec.recipe.steps
         self._bad_steps = 0
@@ -48,6 +46,7 @@ class Loop:
 
     def train(self) -> None:
         recipe, progress = self.spec.recipe, self.progress
+        self.observe()
         if progress.step == 0:
             self.evaluate()
         while progress.step < recipe.steps:
@@ -123,17 +122,21 @@ class Loop:
         return self.task.batch(data, share or [data.shortest], epoch)
 
     def _accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
-        watching = nullcontext([]) if self._watched else observation.operators_run()
-        with watching as operators, self.strategy.accumulating(last):
+        with self.strategy.accumulating(last):
             loss = self.strategy.forward(partial(self.task.loss, batch, weight))
             with torch.profiler.record_function(observation.BACKWARD_MARK):
                 self.strategy.backward(loss)
-        if not self._watched:
-            self._watched = True
-            entries = observation.observe_first_pass(operators, self.strategy) | self.task.observations
-            self.reporter.record(Observed(step=self.progress.step + 1, entries=entries))
-            observation.require_as_asked(entries, self.strategy)
         return loss.detach()
+
+    def observe(self) -> None:
+        """One real row, forward and backward, by the path of every step. A whole step would swell the profiler."""
+        self.reporter.enter("training", self.progress.step)
+        with observation.operators_run() as operators:
+            self._accumulate(self._batch(self.data, [], 0), 0.0, last=True)
+        self.strategy.drop_gradients()
+        entries = observation.observe_first_pass(operators, self.strategy) | self.task.observations
+        self.reporter.record(Observed(step=self.progress.step, entries=entries))
+        observation.require_as_asked(entries, self.strategy)
 
     def _update(self, step: int, rate: float, norm: float, scale: float) -> None:
         limit = self.spec.config.train.max_grad_norm

@@ -1,10 +1,9 @@
 """What is measured. A reading that the machine cannot give is None, never 0."""
 
+import contextlib
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
-
-from trainwright.backend.store.files import read_tail
 
 
 class HostReading(BaseModel):
@@ -50,11 +49,25 @@ class Sample(BaseModel):
     gpus: list[GpuReading]
 
 
-def recent_samples(path: Path, limit_bytes: int = 1 << 18) -> list[Sample]:
-    samples = []
-    for line in read_tail(path, limit_bytes).splitlines():
-        try:
-            samples.append(Sample.model_validate_json(line))
-        except ValidationError:
-            continue  # The line that the limit cut, or one still being written.
-    return samples
+def spread_samples(path: Path, most: int = 240) -> list[Sample]:
+    """Samples from the whole run, the newest among them, in a time that does not grow with the file."""
+    if not path.exists():
+        return []
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        width = len(file.readline())
+        # A stride that changes only when the file doubles keeps a chart from flickering as it grows.
+        stride = 1 << (size // most).bit_length()
+        tail = max(0, size - 4 * width)
+        lines = []
+        for offset in range(0, tail if stride > 2 * width else 0, stride):
+            file.seek(offset)
+            lines += [file.readline(), file.readline()]  # The first is most often the end of a line.
+        file.seek(tail if lines else 0)
+        lines += file.readlines()
+    samples = {}
+    for line in lines:
+        with contextlib.suppress(ValidationError):
+            sample = Sample.model_validate_json(line)
+            samples[sample.time] = sample
+    return [samples[time] for time in sorted(samples)]

@@ -1,0 +1,3 @@
+# Chat fine-tuning of all weights
+task: sft
+train: {epochs: 2, batch_size: 32}

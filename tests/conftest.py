@@ -1,0 +1,80 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support import tiny
+from trainwright.backend import Workspace
+from trainwright.backend.config.loading import load_config
+from trainwright.backend.core.describe import describe
+from trainwright.backend.preflight.models import description_folder, locate_model
+from trainwright.backend.store.files import building
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """One cache for all workspaces, and no way out to the hub or to the developer's own runs."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRAINWRIGHT_CACHE", str(folder))
+        patch.setenv("TRAINWRIGHT_RUNS", str(tmp_path_factory.mktemp("default-runs")))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        patch.delenv("TRAINWRIGHT_TOKEN", raising=False)
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory, cache):
+    """Makes a tiny model's folder. It is described here, which spares each one a process of its own."""
+
+    @functools.cache
+    def make(architecture="llama", task="sft", prepare=None, **changes):
+        folder = tiny.make_model(tmp_path_factory.mktemp("models") / f"tiny-{architecture}", architecture, **changes)
+        if prepare:
+            prepare(folder)
+        config = load_config({"task": task, "model.name": folder, "data.train": "unused"}).config
+        with building(description_folder(locate_model(config.model), config, cache)) as draft:
+            describe(draft, task, config.model)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def chat_file(tmp_path_factory):
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.chats(40))
+
+
+@pytest.fixture(scope="session")
+def config(model, chat_file):
+    """A whole config by dotted key, for a test to change with `|`."""
+    return {
+        "task": "sft",
+        "model.name": str(model()),
+        "data.train": str(chat_file),
+        "train.batch_size": 4,
+        "train.learning_rate": 5e-3,
+        "compute.precision": "fp32",
+    }
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    workspace = Workspace(tmp_path / "runs")
+    yield workspace
+    for run in workspace.list():
+        if run.status in ("queued", "running"):
+            workspace.stop(run.id, force=True)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if "TRAINWRIGHT_TEST_DATA" not in os.environ:
+        pytest.skip("TRAINWRIGHT_TEST_DATA names no folder of public sample files")
+    return Path(os.environ["TRAINWRIGHT_TEST_DATA"])

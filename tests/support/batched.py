@@ -1,0 +1,94 @@
+"""Many runs in one torchrun launch, since starting the processes takes far longer than training a tiny model."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from trainwright.backend.config.documents import flattened, nested
+from trainwright.backend.manager.reports import read_history
+from trainwright.backend.manager.submission import create_run, respecified
+from trainwright.backend.store.files import write_record
+from trainwright.backend.store.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: RunFolder
+
+    @property
+    def history(self):
+        return read_history(self.folder)
+
+    @property
+    def failure(self):
+        beats = self.folder.heartbeats(self.folder.state().attempt)
+        assert beats, "it never started"
+        return next((beat.failure for beat in beats if beat.failure), None)
+
+    @property
+    def steps(self):
+        assert self.failure is None
+        return self.history.steps
+
+    @property
+    def losses(self):
+        return [step.loss for step in self.steps]
+
+    @property
+    def ran(self):
+        return {key: entry.ran for key, entry in self.history.observed.items()}
+
+    @property
+    def model_dir(self):
+        assert self.failure is None
+        return self.folder.checkpoint(self.folder.spec().recipe.steps) / "model"
+
+    @property
+    def weights(self):
+        return {name: value for file in self.model_dir.glob("*.safetensors") for name, value in load_file(file).items()}
+
+
+class Launch:
+    """Collects runs that have passed the real preflight, then trains them in order with the real core."""
+
+    def __init__(self, workspace, processes):
+        self.workspace, self.processes = workspace, processes
+        self.jobs = []
+
+    def add(self, config, sabotage=None):
+        config = flattened(nested(config)) | {"compute.processes": self.processes}
+        report, plan = self.workspace._preflight(config)
+        assert plan, report.errors
+        return self._queue(create_run(self.workspace.runs_dir, plan), sabotage)
+
+    def add_resumed(self, finished, step, overrides=()):
+        """A copy of a finished run, as if it had been killed some time after its checkpoint of `step`."""
+        copy = RunFolder(self.workspace.runs_dir / f"{finished.folder.id}-{self.processes}-{len(self.jobs)}")
+        shutil.copytree(finished.folder.path, copy.path)
+        for later in copy.checkpoint_steps():
+            if later > step:
+                shutil.rmtree(copy.checkpoint(later))
+        write_record(copy.spec_file, respecified(copy, [f"compute.processes={self.processes}", *overrides]))
+        copy.update_state(resume_step=step)
+        return self._queue(copy, None)
+
+    def _queue(self, folder, sabotage):
+        folder.ranks.mkdir(exist_ok=True)
+        folder.update_state(status="stopped", attempt=folder.state().attempt + 1)
+        self.jobs.append((str(folder.path), sabotage))
+        return Trained(folder)
+
+    def run(self):
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(self.processes)]
+        command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+        subprocess.run(
+            [*command, "-m", "support.ranks", json.dumps(self.jobs)], env=environment, check=True, timeout=900
+        )
+        self.jobs = []

@@ -1,0 +1,49 @@
+"""A real console process, and a real browser to open it in."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+TRAINWRIGHT = str(Path(sys.executable).with_name("trainwright"))
+
+
+class Console:
+    def __init__(self, runs_dir, environment=None):
+        self.runs_dir, self.environment, self.port = runs_dir, environment or {}, 0
+
+    def start(self):
+        """On the same port as before, if it has run before."""
+        command = [TRAINWRIGHT, "ui", "--port", str(self.port), "--runs-dir", self.runs_dir]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | self.environment)
+        self.address, self.origin, self.port, self.token = re.search(
+            r"((http://127\.0\.0\.1:(\d+))/\?token=(\S+))", self.process.stdout.readline()
+        ).groups()
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.communicate()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+@contextmanager
+def chromium():
+    """The machine's own if it has one, or else Playwright's."""
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, names)), None)
+    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=flags)
+        yield browser
+        browser.close()

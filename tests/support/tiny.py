@@ -1,0 +1,82 @@
+"""Tiny random models, a small tokenizer and made-up data. Nothing here needs a network."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+WORDS = "the a red small old river stone bird lamp sings falls waits near under over quietly today and but".split()  # noqa: SIM905
+
+CHATML = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+_SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_LLAMA = _SMALL | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 256}
+ARCHITECTURES = {
+    "llama": ("llama", _LLAMA | {"tie_word_embeddings": True}),
+    "llama-dropout": ("llama", _LLAMA | {"attention_dropout": 0.2}),
+    "qwen2": ("qwen2", _LLAMA),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 9}),
+    "phi3": ("phi3", _LLAMA),
+    "gemma2": (
+        "gemma2",
+        _LLAMA | {"head_dim": 8, "sliding_window": 9, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 0.7},
+    ),
+    "granite": ("granite", _LLAMA | {"logits_scaling": 4.0}),
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 3}),
+    "gpt2": ("gpt2", _SMALL | {"n_positions": 256, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
+    "bloom": ("bloom", _SMALL),
+}
+
+
+def sentence(rng, least=2, most=14):
+    return " ".join(rng.choices(WORDS, k=rng.randint(least, most)))
+
+
+def make_tokenizer(template=CHATML):
+    """It adds a BOS of its own, and pads with its EOS: both are traps."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=330,
+        special_tokens=["<s>", "</s>", "<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    rng = random.Random(0)
+    tokenizer.train_from_iterator([sentence(rng) + "\nuser\nassistant" for _ in range(200)], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+    )
+
+
+def make_model(folder, architecture="llama", template=CHATML, **changes):
+    kind, settings = ARCHITECTURES[architecture]
+    tokenizer = make_tokenizer(template)
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    config = AutoConfig.for_model(kind, **settings | ids | {"initializer_range": 0.15} | changes)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def chats(count, seed=0):
+    """Of very uneven length, a third of them with two replies."""
+    rng = random.Random(seed)
+    rows = []
+    for number in range(count):
+        turns = ["user", "assistant"] * (2 if number % 3 == 0 else 1)
+        rows.append({"messages": [{"role": role, "content": sentence(rng)} for role in turns]})
+    return rows
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

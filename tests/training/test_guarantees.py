@@ -1,0 +1,225 @@
+"""Precision, faults planted in the ranks, and exact resume."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import GenerationConfig
+
+from support import reference, tiny
+from support.batched import Launch
+from trainwright.backend import Workspace
+
+
+def spoil_generation_config(folder):
+    (folder / "generation_config.json").write_text(
+        json.dumps({"do_sample": False, "temperature": 0.6, "top_p": 0.9, "eos_token_id": 1})
+    )
+
+
+def text_labels(tokenizer, row):
+    ids = [*tokenizer.encode(row["text"]), tokenizer.eos_token_id]
+    return ids, ids
+
+
+TEXTS = [{"text": chat["messages"][0]["content"]} for chat in tiny.chats(8)]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, config, model):
+    folder = tmp_path_factory.mktemp("guarantees")
+    one, two = (Launch(Workspace(folder / "runs"), count) for count in (1, 2))
+    short = config | {"train.steps": 4, "eval.every_steps": 4}
+    in_order = short | {"data.shuffle": False, "data.eval_fraction": 0, "compute.micro_batch_tokens": 4096}
+    # Nineteen training rows make epochs of five steps, so step 3 is inside one and step 5 at its end.
+    resumable = config | {
+        "data.train": tiny.write_jsonl(folder / "twenty.jsonl", tiny.chats(20)),
+        "train.steps": 8,
+        "checkpoint.every_steps": 1,
+        "compute.micro_batch_tokens": 70,
+    }
+    dropout = resumable | {"model.name": model("llama-dropout")}
+    runs = SimpleNamespace(
+        fp32=one.add(short),
+        halves={
+            (precision, strategy, lora): launch.add(
+                short
+                | {"compute.precision": precision, "compute.strategy": strategy}
+                | ({"lora": {}, "lora.rank": 4} if lora else {})
+            )
+            for precision in ("bf16", "fp16")
+            for launch, strategy in ((one, "ddp"), (two, "fsdp"))
+            for lora in (False, True)
+        },
+        fp32_lora=one.add(short | {"lora.rank": 4}),
+        small_updates=one.add(
+            config
+            | {
+                "train": {
+                    "steps": 100,
+                    "optimizer": "sgd",
+                    "learning_rate": 1e-5,
+                    "schedule": "constant",
+                    "warmup_steps": 0,
+                }
+            }
+            | {"compute.precision": "bf16", "eval.every_steps": 100},
+            "steady gradient",
+        ),
+        same_rows=two.add(
+            in_order
+            | {"data.train": tiny.write_jsonl(folder / "same.jsonl", tiny.chats(1) * 9), "train.learning_rate": 0}
+        ),
+        pretrain=two.add(
+            in_order
+            | {
+                "task": "pretrain",
+                "data.train": tiny.write_jsonl(folder / "texts.jsonl", TEXTS),
+                "train.schedule": "linear",
+            }
+        ),
+        kernels={
+            kernel: one.add(short | {"compute.attention": kernel, "compute.activation_checkpointing": True})
+            for kernel in ("flash", "math", "eager")
+        },
+        one_nan=two.add(in_order | {"checkpoint.every_steps": 1}, "one NaN"),
+        always_nan=two.add(in_order | {"train.steps": 20}, "always NaN"),
+        stale=two.add(short | {"compute.strategy": "fsdp"}, "stale optimizer"),
+        no_autocast=one.add(short | {"compute.precision": "fp16"}, "no autocast"),
+        kernel_ignored=one.add(short | {"compute.attention": "math"}, "kernel ignored"),
+        no_recomputation=one.add(short | {"compute.activation_checkpointing": True}, "no recomputation"),
+        dropped=one.add(short, "dropped tensor"),
+        generation=one.add(short | {"model.name": model(prepare=spoil_generation_config)}),
+        whole={
+            "full": one.add(dropout),
+            "lora fp16": one.add(dropout | {"lora.dropout": 0.3, "compute.precision": "fp16"}),
+            "ddp": two.add(dropout),
+            "fsdp": two.add(dropout | {"compute.strategy": "fsdp", "compute.activation_checkpointing": True}),
+        },
+        fsdp_without_recomputation=two.add(dropout | {"compute.strategy": "fsdp"}),
+        sharded=two.add(resumable | {"compute.strategy": "fsdp"}),
+        single=one.add(resumable),
+    )
+    one.run()
+    two.run()
+    runs.resumed = {
+        (name, step): (one if run.folder.spec().compute.processes == 1 else two).add_resumed(run, step)
+        for name, run in runs.whole.items()
+        for step in (3, 5)
+    }
+    runs.gathered = one.add_resumed(runs.sharded, 3, ["compute.strategy=ddp", "compute.micro_batch_tokens=500"])
+    runs.scattered = two.add_resumed(runs.single, 3, ["compute.strategy=fsdp"])
+    one.run()
+    two.run()
+    return runs
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_really_runs_and_stays_near_fp32(runs, precision, strategy, lora):
+    run, exact = runs.halves[precision, strategy, lora], runs.fp32_lora if lora else runs.fp32
+    assert (run.ran["precision"], run.ran["batches"], run.ran["logits"]) == (precision, "unpadded", "chunked")
+    assert run.losses != exact.losses
+    assert run.losses == pytest.approx(exact.losses, abs=0.03)
+    assert run.steps[0].grad_norm == pytest.approx(exact.steps[0].grad_norm, rel=0.03)
+    assert {weight.dtype for weight in run.weights.values()} == {torch.float32}
+    assert run.steps[0].loss_scale == (2**14 if precision == "fp16" else None)
+
+
+def test_updates_too_small_for_bf16_add_up_in_the_masters(runs):
+    assert torch.tensor(1.0, dtype=torch.bfloat16) - 1e-5 == 1
+    assert runs.small_updates.weights["model.norm.weight"].tolist() == pytest.approx([0.999] * 32, abs=1e-5)
+
+
+def test_a_short_last_step_is_divided_by_what_it_holds(runs):
+    steps = runs.same_rows.steps
+    assert steps[0].tokens == 4 * steps[2].tokens
+    assert [step.loss for step in steps] == pytest.approx([steps[0].loss] * 4, abs=1e-5)
+    assert [step.grad_norm for step in steps] == pytest.approx([steps[0].grad_norm] * 4, rel=1e-5)
+
+
+def test_pretraining_learns_every_token_of_each_text_alone(runs, model):
+    plain = reference.plain_loop(model(), TEXTS, steps=4, batch_size=4, rate=5e-3, schedule="linear", label=text_labels)
+    assert runs.pretrain.losses == pytest.approx([step["loss"] for step in plain], abs=1e-5)
+
+
+@pytest.mark.parametrize("kernel", ["flash", "math", "eager"])
+def test_the_chosen_kernel_runs_forward_and_backward_and_changes_nothing(runs, kernel):
+    run = runs.kernels[kernel]
+    assert run.history.observed["attention"].note == f"forward {kernel}, backward {kernel}"
+    assert run.losses == pytest.approx(runs.fp32.losses, abs=1e-5)
+
+
+def test_a_nan_on_one_rank_is_shown_updates_nothing_and_names_its_rows(runs):
+    run = runs.one_nan
+    assert [(step.loss is None, step.updated) for step in run.steps] == [
+        (False, True),
+        (True, False),
+        (False, True),
+        (False, True),
+    ]
+    before, after = (load_file(run.folder.checkpoint(step) / "model/model.safetensors") for step in (1, 2))
+    assert all(torch.equal(before[name], after[name]) for name in before)
+    (alert,) = [event for event in run.history.timeline if event.kind == "alert"]
+    assert alert.step == 2
+    assert "chats.jsonl, line 5; chats.jsonl, line 6" in alert.message
+
+
+def test_a_lasting_nan_ends_the_run(runs):
+    assert "not finite in 5 steps in a row" in runs.always_nan.failure
+    assert len(runs.always_nan.history.steps) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "diagnosis"),
+    [
+        ("stale", "The first update changed no weight"),
+        ("no_autocast", "compute.precision: fp16 was asked for, but fp32 ran"),
+        ("kernel_ignored", "compute.attention: math was asked for, but flash ran"),
+        ("no_recomputation", "compute.activation_checkpointing: true was asked for, but false ran"),
+    ],
+)
+def test_a_request_that_did_not_take_effect_ends_the_run_at_its_first_step(runs, name, diagnosis):
+    run = getattr(runs, name)
+    assert diagnosis in run.failure
+    assert run.history.steps == []
+
+
+def test_a_save_that_lacks_a_tensor_is_never_published(runs):
+    assert "was not published" in runs.dropped.failure
+    assert runs.dropped.folder.checkpoint_steps() == []
+
+
+def test_a_generation_config_that_cannot_be_saved_is_repaired_and_stops_on_the_trained_token(runs, model):
+    with pytest.raises(ValueError, match="temperature"):
+        GenerationConfig.from_pretrained(model(prepare=spoil_generation_config)).validate(strict=True)
+    saved = GenerationConfig.from_pretrained(runs.generation.model_dir)
+    saved.validate(strict=True)
+    assert not saved.do_sample
+    assert saved.eos_token_id == [tiny.make_tokenizer().convert_tokens_to_ids("<|end|>"), 1]
+
+
+@pytest.mark.parametrize("step", [3, 5])
+@pytest.mark.parametrize("name", ["full", "lora fp16", "ddp", "fsdp"])
+def test_resume_is_bit_exact_with_dropout_on(runs, name, step):
+    whole, resumed = runs.whole[name], runs.resumed[name, step]
+    assert [metrics.attempt for metrics in resumed.steps] == [1] * step + [2] * (8 - step)
+    numbers = {"step", "loss", "grad_norm", "learning_rate", "tokens_seen", "loss_scale"}
+    assert [metrics.model_dump(include=numbers) for metrics in resumed.steps] == [
+        metrics.model_dump(include=numbers) for metrics in whole.steps
+    ]
+    assert all(torch.equal(weight, resumed.weights[key]) for key, weight in whole.weights.items())
+
+
+def test_dropout_is_on_and_recomputation_repeats_it(runs):
+    assert runs.whole["full"].losses[0] != pytest.approx(runs.whole["ddp"].losses[0], abs=1e-4)
+    assert runs.whole["fsdp"].losses == pytest.approx(runs.fsdp_without_recomputation.losses, abs=1e-5)
+
+
+def test_a_run_resumes_on_another_layout_within_rounding(runs):
+    assert (runs.gathered.ran["processes"], runs.scattered.ran["strategy"]) == (1, "fsdp")
+    assert runs.gathered.losses == pytest.approx(runs.sharded.losses, abs=1e-5)
+    assert runs.scattered.losses == pytest.approx(runs.single.losses, abs=1e-5)

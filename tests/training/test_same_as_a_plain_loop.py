@@ -1,0 +1,96 @@
+"""The recipe decides what is learned; compute decides only how fast."""
+
+import functools
+from itertools import accumulate, product
+from pathlib import Path
+
+import pytest
+
+from support import reference, tiny
+from support.batched import Launch
+from trainwright.backend import Workspace
+from trainwright.backend.checkpoints.verification import verify_folder
+
+# Thirteen rows in steps of six: every third step has one row, which is fewer than two ranks.
+ROWS, HELD_OUT = tiny.chats(13), tiny.chats(9, seed=1)
+RECIPE = {"steps": 7, "batch_size": 6, "rate": 5e-3, "warmup": 2, "decay": 0.1}
+
+LAYOUTS = [(1, "ddp"), (2, "ddp"), (2, "fsdp")]
+CASES = [
+    *(
+        ("llama", *layout, lora, tokens, False)
+        for layout, lora, tokens in product(LAYOUTS, (False, True), (1, 90, 4096))
+    ),
+    *(("llama", *layout, lora, 90, True) for layout, lora in product(LAYOUTS, (False, True))),
+    ("llama", 1, "fsdp", False, 90, False),
+    *((name, 1, "ddp", False, 120, False) for name in tiny.ARCHITECTURES if "llama" not in name),
+    *((name, 2, "fsdp", name != "mixtral", 120, True) for name in ("gemma2", "gpt2", "bloom", "mixtral")),
+]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, model):
+    folder = tmp_path_factory.mktemp("plain")
+    base = {
+        "task": "sft",
+        "data.train": tiny.write_jsonl(folder / "train.jsonl", ROWS),
+        "data.eval": tiny.write_jsonl(folder / "held-out.jsonl", HELD_OUT),
+        "data.shuffle": False,
+        "train": {"steps": 7, "batch_size": 6, "learning_rate": 5e-3, "warmup_steps": 2, "weight_decay": 0.1},
+        "eval.every_steps": 7,
+        "compute.precision": "fp32",
+    }
+    launches = {count: Launch(Workspace(folder / "runs"), count) for count in (1, 2)}
+    runs = {}
+    for case in CASES:
+        architecture, processes, strategy, lora, tokens, recompute = case
+        compute = {"strategy": strategy, "micro_batch_tokens": tokens, "activation_checkpointing": recompute}
+        config = base | {"model.name": model(architecture), "compute": compute} | ({"lora.rank": 4} if lora else {})
+        runs[case] = launches[processes].add(config, "small shards" if recompute else None)
+    for launch in launches.values():
+        launch.run()
+    return runs
+
+
+@functools.cache
+def plain(model_dir, lora):
+    return reference.plain_loop(model_dir, ROWS, lora=lora, **RECIPE)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+class TestEveryLayout:
+    def test_each_step_equals_the_plain_loop(self, runs, model, case):
+        steps, expected = runs[case].steps, plain(model(case[0]), case[3])
+        assert [step.loss for step in steps] == pytest.approx([step["loss"] for step in expected], abs=1e-4)
+        assert [step.grad_norm for step in steps] == pytest.approx([step["grad_norm"] for step in expected], rel=1e-4)
+        assert [step.learning_rate for step in steps] == pytest.approx([step["rate"] for step in expected], abs=1e-12)
+        assert [step.tokens_seen for step in steps] == list(accumulate(step["tokens"] for step in expected))
+
+    def test_stock_libraries_load_the_checkpoint_and_get_its_held_out_loss(self, runs, case):
+        run = runs[case]
+        last = run.history.evaluations[-1]
+        assert last.rows == 9
+        loss = reference.chat_loss(reference.load_stock(run.model_dir), run.model_dir, HELD_OUT)
+        assert last.scores["loss"] == pytest.approx(loss, abs=1e-5)
+        assert verify_folder(run.model_dir).problems == []
+
+    def test_what_ran_is_what_was_asked(self, runs, case):
+        architecture, processes, strategy, _, _, recompute = case
+        ran = runs[case].ran
+        assert (ran["processes"], ran["strategy"], ran["activation_checkpointing"]) == (processes, strategy, recompute)
+        assert ran["batches"] == ("padded" if architecture == "bloom" else "unpadded")
+        assert ran["logits"] == "chunked"
+        assert ran["trainable_parameters"] == runs[case].folder.spec().recipe.trainable_parameters
+
+
+def test_sharded_ranks_hold_half_of_the_parameters_each(runs):
+    note = runs["llama", 2, "fsdp", False, 90, False].history.observed["strategy"].note
+    assert note.endswith("50%, 50%")
+
+
+def test_tied_weights_are_saved_once_in_shards_and_tied_again_on_loading(runs):
+    run = runs["llama", 2, "fsdp", False, 90, True]
+    assert len(list(Path(run.model_dir).glob("model-*.safetensors"))) > 2
+    assert "lm_head.weight" not in run.weights
+    loaded = reference.load_stock(run.model_dir)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight

@@ -1,0 +1,98 @@
+"""The New run form's controls, made from the schema, and the config that their values spell."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+import yaml
+from gradio.components import Component
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from trainwright.backend.config.documents import Document, nested, parse_value
+from trainwright.backend.config.keys import KEYS
+from trainwright.backend.config.schema import TASK_TITLES
+
+METHOD = "method"
+"""The one control that is no key: it says whether the config has a `lora` section."""
+
+_WELL_KNOWN = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "Qwen/Qwen2.5-0.5B-Instruct",
+    "Qwen/Qwen2.5-7B-Instruct",
+    "microsoft/Phi-3-mini-4k-instruct",
+    "distilbert/distilgpt2",
+)
+_TASKS_OF_KEY = {"model.chat_template": ("sft",)}
+
+
+def suggested_models() -> list[str]:
+    """Those already downloaded first."""
+    downloaded = sorted(
+        path.name.removeprefix("models--").replace("--", "/") for path in Path(HF_HUB_CACHE).glob("models--*")
+    )
+    return list(dict.fromkeys([*downloaded, *_WELL_KNOWN]))
+
+
+def control(name: str, **options: Any) -> Component:
+    if name == METHOD:
+        return gr.Radio([("LoRA", "lora"), ("All weights", "full")], value="lora", label="Method", **options)
+    key = KEYS[name]
+    options = {"label": key.title, "info": key.help, "elem_id": f"field-{name}", "min_width": 130} | options
+    if name == "task":
+        return gr.Dropdown([(title, task) for task, title in TASK_TITLES.items()], filterable=False, **options)
+    if name == "model.name":
+        return gr.Dropdown(suggested_models(), allow_custom_value=True, **options)
+    if key.types == ("boolean",) and not key.choices:
+        return gr.Checkbox(key.default, **options)
+    if key.types in ((), ("boolean",)):
+        choices = [*key.choices, *(("true", "false") if key.types else ())]
+        return gr.Dropdown(choices, value=key.default, filterable=False, **options)
+    lines = 6 if name == "model.chat_template" else 1
+    return gr.Textbox(placeholder=_as_text(key.default), max_lines=lines, **options)
+
+
+def applies(name: str, values: Mapping[str, Any]) -> bool:
+    if name.startswith("lora."):
+        return bool(values[METHOD] == "lora")
+    return name not in _TASKS_OF_KEY or values["task"] in _TASKS_OF_KEY[name]
+
+
+def to_config(values: Mapping[str, Any]) -> Document:
+    """Only what differs from the defaults, as a person would write it."""
+    config: Document = {}
+    for name, key in KEYS.items():
+        if name.startswith("lora.") and values[METHOD] == "lora":
+            config.setdefault("lora", {})
+        value = values[name]
+        if isinstance(value, str):
+            text = value if name == "model.chat_template" and "{" in value else value.strip()
+            value = parse_value(name, text) if text else None
+        if value not in (None, key.default) and applies(name, values):
+            config[name] = value
+    return nested(config)
+
+
+def to_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Each control's value, for a config by dotted key."""
+    has_lora = any(name.startswith("lora") and value is not None for name, value in config.items())
+    values: dict[str, Any] = {METHOD: "lora" if has_lora else "full"}
+    for name, key in KEYS.items():
+        value = config.get(name, key.default)
+        if key.types == ("boolean",) and not key.choices:
+            values[name] = value
+        else:
+            typed = key.types not in ((), ("boolean",))
+            values[name] = "" if typed and value == key.default else _as_text(value)
+    return values
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+        return value[0]
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return yaml.safe_dump(value, default_flow_style=True, width=10**6).removesuffix("...\n").strip()

@@ -1,0 +1,109 @@
+"""One gate around every route: the Host and Origin must be ours, and the caller must hold the token."""
+
+import hashlib
+import ipaddress
+import os
+import secrets
+import socket
+from collections.abc import Collection
+from pathlib import Path
+from urllib.parse import quote, urlencode, urlsplit
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection
+from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from trainwright.webui.rendering import render
+
+_HEADERS = {
+    # Gradio needs inline and evaluated scripts. The policy is here to keep the page from reaching any other host.
+    "Content-Security-Policy": "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+}
+_COOKIE_SECONDS = 30 * 24 * 3600
+
+
+def console_token(runs_dir: Path) -> str:
+    """Kept in the workspace, for its owner alone, so that open pages still work after the console restarts."""
+    if token := os.environ.get("TRAINWRIGHT_TOKEN"):
+        return token
+    file = runs_dir / ".token"
+    if not file.exists() or not file.read_text().strip():
+        runs_dir.mkdir(parents=True, exist_ok=True)
+        file.touch(mode=0o600)
+        file.write_text(secrets.token_urlsafe(24))
+    return file.read_text().strip()
+
+
+def host_names(bound: str, extra: Collection[str]) -> set[str]:
+    names = {"localhost", bound, *extra}
+    if bound not in ("localhost", "127.0.0.1", "::1"):
+        names |= {socket.gethostname(), socket.getfqdn()}
+    return {name.lower() for name in names}
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, token: str, hosts: Collection[str]) -> None:
+        self._app, self._token, self._hosts = app, token, hosts
+        # Browsers share cookies between ports, so each token has a cookie of its own.
+        digest = hashlib.sha256(b"cookie " + token.encode()).hexdigest()
+        self._cookie, self._session = f"trainwright-{digest[:8]}", digest[8:]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        answer = None if scope["type"] == "lifespan" else self._intercept(HTTPConnection(scope))
+        if answer is not None and scope["type"] == "websocket":
+            await send({"type": "websocket.close", "code": 1008})
+        else:
+            await (answer or self._app)(scope, receive, send_with_headers)
+
+    def _intercept(self, request: HTTPConnection) -> Response | None:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if not self._is_ours(host):
+            return _refuse(
+                request, 403, "This console does not answer to that host name. Start it with --allow-host NAME."
+            )
+        if origin is not None and origin.partition("://")[2].lower() != host.lower():
+            return _refuse(request, 403, "Requests from other sites are refused.")
+        if _same(request.query_params.get("token"), self._token) and request.scope.get("method") == "GET":
+            return self._sign_in(request)
+        scheme, _, credential = request.headers.get("authorization", "").partition(" ")
+        if (scheme.lower() == "bearer" and _same(credential, self._token)) or _same(
+            request.cookies.get(self._cookie), self._session
+        ):
+            return None
+        return _refuse(request, 401, "This console needs its token. Open the address that `trainwright ui` printed.")
+
+    def _is_ours(self, host: str) -> bool:
+        """Another site can point a name of its own at this machine, but not a bare address."""
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            return name in self._hosts or ipaddress.ip_address(name) is not None
+        except ValueError:
+            return False
+
+    def _sign_in(self, request: HTTPConnection) -> Response:
+        """Swap the token for a cookie, so that it does not stay in the address bar."""
+        query = urlencode([(name, value) for name, value in request.query_params.multi_items() if name != "token"])
+        response = RedirectResponse(
+            "/" + quote(request.scope["path"].lstrip("/")) + (f"?{query}" if query else ""), 303
+        )
+        response.set_cookie(self._cookie, self._session, max_age=_COOKIE_SECONDS, httponly=True, samesite="lax")
+        return response
+
+
+def _same(given: str | None, secret: str) -> bool:
+    return given is not None and secrets.compare_digest(given.encode(), secret.encode())
+
+
+def _refuse(request: HTTPConnection, status: int, message: str) -> Response:
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    if "text/html" in request.headers.get("accept", ""):
+        return HTMLResponse(render("gate.html", message=message, ask=status == 401), status, headers)
+    return JSONResponse({"ok": False, "errors": [{"key": "request", "message": message}]}, status, headers)

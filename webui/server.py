@@ -1,0 +1,90 @@
+"""Putting the pages, the API and the gate together, and serving them."""
+
+import errno
+import os
+import socket
+import threading
+import warnings
+import webbrowser
+from collections.abc import Collection
+from urllib.parse import quote
+
+import gradio as gr
+import uvicorn
+from fastapi import FastAPI
+from starlette.types import ASGIApp
+
+from trainwright.assets import ASSETS
+from trainwright.backend.errors import InputError, refusal
+from trainwright.backend.manager.queue import dispatch
+from trainwright.backend.manager.workspace import Workspace
+from trainwright.webui.api import api_routes, refused
+from trainwright.webui.gate import Gate, console_token, host_names
+from trainwright.webui.pages import build_pages, live_routes
+from trainwright.webui.theme import THEME
+
+_FIRST_PORT = 7860
+MAX_UPLOAD = "20gb"
+
+
+def create_app(workspace: Workspace, token: str, hosts: Collection[str]) -> ASGIApp:
+    app = FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
+    app.add_exception_handler(InputError, refused)
+    app.include_router(api_routes(workspace))
+    app.include_router(live_routes(workspace))
+    warnings.filterwarnings("ignore", "SSR mode is not supported")  # Gradio says so even when it is turned off.
+    static = ASSETS / "static"
+    gr.mount_gradio_app(
+        app,
+        build_pages(workspace),
+        "/",
+        theme=THEME,
+        # As a plain style element, since Gradio rewrites the selectors of a stylesheet that it is given.
+        head=f"<style>{(static / 'console.css').read_text()}</style><script>{(static / 'console.js').read_text()}</script>",
+        favicon_path=str(static / "logo.svg"),
+        footer_links=[],
+        run_history=False,
+        enable_monitoring=False,
+        show_error=False,
+        ssr_mode=False,
+        mcp_server=False,
+        max_file_size=MAX_UPLOAD,
+        app_kwargs={"docs_url": None, "redoc_url": None},
+    )
+    return Gate(app, token, hosts)
+
+
+def _listen(host: str, port: int | None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for candidate in range(_FIRST_PORT, _FIRST_PORT + 100) if port is None else [port]:
+        try:
+            return socket.create_server((host, candidate), family=family)
+        except OSError as error:
+            if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                raise refusal(
+                    "--host", f"{host} is not an address of this machine. Use 127.0.0.1 or 0.0.0.0."
+                ) from None
+    raise refusal("--port", f"{port or _FIRST_PORT} is in use or not allowed. Choose another.")
+
+
+def serve(
+    workspace: Workspace, host: str, port: int | None, allowed_hosts: Collection[str], open_browser: bool
+) -> None:
+    listener = _listen(host, port)
+    # Accepted connections inherit this; without it each small answer waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    token = console_token(workspace.runs_dir)
+    dispatch(workspace.runs_dir)
+    app = create_app(workspace, token, host_names(host, allowed_hosts))
+    shown = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+    address = f"http://{shown}:{listener.getsockname()[1]}/?token={quote(token, safe='')}"
+    print(
+        f"Trainwright is at {address}\nRuns are kept in {workspace.runs_dir}, and go on if this is closed.", flush=True
+    )
+    # With no screen, Python would start a text browser in this terminal.
+    if open_browser and (
+        os.uname().sysname == "Darwin" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys()
+    ):
+        threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+    config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=1)
+    uvicorn.Server(config).run(sockets=[listener])

@@ -1,5 +1,6 @@
 import functools
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,12 @@ def public_data():
     if "TRAINWRIGHT_TEST_DATA" not in os.environ:
         pytest.skip("TRAINWRIGHT_TEST_DATA names no folder of public sample files")
     return Path(os.environ["TRAINWRIGHT_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def stand_in_nvml(tmp_path_factory):
+    """The environment in which a new process finds the stand-in where it looks for NVIDIA's library."""
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(tiny.__file__).with_name("stand_in_nvml.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return {"LD_LIBRARY_PATH": str(folder), "NVML_PID_FILE": str(folder / "pid")}

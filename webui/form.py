@@ -39,7 +39,7 @@ def control(name: str, **options: Any) -> Component:
     if name == METHOD:
         return gr.Radio([("LoRA", "lora"), ("All weights", "full")], value="lora", label="Method", **options)
     key = KEYS[name]
-    options = {"label": key.title, "info": key.help, "elem_id": f"field-{name}", "min_width": 130} | options
+    options = {"label": key.title, "info": key.help, "elem_id": f"field-{name}", "min_width": 130, **options}
     if name == "task":
         return gr.Dropdown([(title, task) for task, title in TASK_TITLES.items()], filterable=False, **options)
     if name == "model.name":

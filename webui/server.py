@@ -34,13 +34,14 @@ def create_app(workspace: Workspace, token: str, hosts: Collection[str]) -> ASGI
     app.include_router(live_routes(workspace))
     warnings.filterwarnings("ignore", "SSR mode is not supported")  # Gradio says so even when it is turned off.
     static = ASSETS / "static"
+    style, script = ((static / name).read_text(encoding="utf-8") for name in ("console.css", "console.js"))
     gr.mount_gradio_app(
         app,
         build_pages(workspace),
         "/",
         theme=THEME,
         # As a plain style element, since Gradio rewrites the selectors of a stylesheet that it is given.
-        head=f"<style>{(static / 'console.css').read_text()}</style><script>{(static / 'console.js').read_text()}</script>",
+        head=f"<style>{style}</style><script>{script}</script>",
         favicon_path=str(static / "logo.svg"),
         footer_links=[],
         run_history=False,

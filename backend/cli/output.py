@@ -83,7 +83,8 @@ def print_check(report: CheckReport) -> None:
         ("Rate", f"{number(recipe.learning_rate)} after {counted(recipe.warmup_steps, 'warm-up step')}"),
         (
             "Compute",
-            f"{counted(compute.processes, 'process', 'processes')} on {compute.device}, {compute.strategy}, {compute.precision}",
+            f"{counted(compute.processes, 'process', 'processes')} on {compute.device}, {compute.strategy}, "
+            f"{compute.precision}",
         ),
         ("Memory", f"about {size(estimate.peak_bytes)} of {size(estimate.available_bytes)} for each process"),
     ]

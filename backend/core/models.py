@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate import init_empty_weights
@@ -52,11 +52,9 @@ def _load_network(spec: RunSpec, task: type[Task], folder: Path | None) -> PreTr
     trust = {"trust_remote_code": spec.config.model.trust_remote_code}
     attention = {"attn_implementation": "eager"} if spec.config.compute.attention == "eager" else {}
     name, revision = (str(folder), None) if folder else (spec.model.name, spec.model.revision)
-    network: PreTrainedModel
     if spec.config.model.from_scratch and not folder:
         config = AutoConfig.from_pretrained(name, revision=revision, **trust)
-        network = task.auto_class.from_config(config, dtype=torch.float32, **attention, **trust)
-        return network
+        return cast(PreTrainedModel, task.auto_class.from_config(config, dtype=torch.float32, **attention, **trust))
     # In the stored type, the weights stay mapped from their files until the strategy places them.
     network, report = task.auto_class.from_pretrained(
         name, revision=revision, dtype="auto", output_loading_info=True, **attention, **trust
@@ -67,7 +65,7 @@ def _load_network(spec: RunSpec, task: type[Task], folder: Path | None) -> PreTr
             "which would silently be random. Choose a complete model, or set model.from_scratch."
         )
     _widen_computed_buffers(network, task, trust)
-    return network
+    return cast(PreTrainedModel, network)
 
 
 def _widen_computed_buffers(network: PreTrainedModel, task: type[Task], trust: dict[str, bool]) -> None:
@@ -120,7 +118,7 @@ def repeated_blocks(network: PreTrainedModel) -> list[nn.Module]:
 
 
 def recompute_in_backward(block: nn.Module) -> None:
-    """Non-reentrant, so that frozen inputs do not cut LoRA's gradients; with the random state, so that dropout repeats."""
+    """Non-reentrant, so that frozen inputs do not cut LoRA's gradients; and dropout repeats, by its random state."""
     forward: Callable[..., Any] = block.forward
 
     def marked(*arguments: Any, **keywords: Any) -> Any:

@@ -125,5 +125,6 @@ def weights_must_move(strategy: Strategy, entries: dict[str, Observation]) -> It
     entries["weights_moved"] = Observation(asked=True, ran=moved > 0, note=note)
     if not moved:
         raise TrainwrightError(
-            "The first update changed no weight, so the run would learn nothing. If train.learning_rate is tiny, raise it."
+            "The first update changed no weight, so the run would learn nothing. If train.learning_rate is "
+            "tiny, raise it."
         )

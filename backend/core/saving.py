@@ -102,11 +102,11 @@ def _write_configs(folder: Path, strategy: Strategy, network: PreTrainedModel) -
     if network.can_generate():
         network.generation_config.save_pretrained(folder)
     if recipe.adapter:
-        adapter = copy.deepcopy(strategy.model.peft_config["default"])  # type: ignore[index]
+        adapter: Any = copy.deepcopy(strategy.model.active_peft_config)
         adapter.inference_mode = True
         adapter.save_pretrained(folder)
         return
-    config = copy.deepcopy(network.config)
+    config: Any = copy.deepcopy(network.config)
     config.architectures, config.dtype = [type(network).__name__], "float32"
     config.save_pretrained(folder)
     if network.is_remote_code():

@@ -4,7 +4,6 @@ Templates trim, wrap and rewrite what they are given, so nothing is searched for
 chat again with a marker in its place, and seeing what stayed the same around it.
 """
 
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -93,13 +92,15 @@ class ChatFormat:
 
         variables: dict[str, Any] = self._special_tokens
         try:
-            rendered, _ = render_jinja_template(
+            result = render_jinja_template(
                 [messages], tools=tools, chat_template=self.template, add_generation_prompt=prompt, **variables
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise DataError(f"the chat template failed ({error}). Mend the row or the template.") from None
-        return str(rendered[0])
+        return result[0][0]
 
 
 def _shared_length(first: str, second: str) -> int:
-    return len(first) if second.startswith(first) else len(os.path.commonprefix([first, second]))
+    if second.startswith(first):
+        return len(first)
+    return next((at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other), len(second))

@@ -57,8 +57,8 @@ class Encoder:
         """Covers all that decides the tokens and targets of a given file."""
 
     def _special_ids(self, model: ModelDescription, role: str) -> list[int]:
-        token = model.special_tokens.get(role)
-        return [] if token is None else [self.tokenizer.token_to_id(token)]
+        token_id = self.tokenizer.token_to_id(model.special_tokens.get(role, ""))
+        return [] if token_id is None else [token_id]
 
     def encode_file(self, file: Path, limit: int | None = None) -> Iterator[EncodedRow]:
         """Raises one `DataError` for all bad rows, after the last good one."""

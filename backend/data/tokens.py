@@ -144,7 +144,8 @@ def write_tokens(files: Sequence[Path], encoder: Encoder, folder: Path, limit: i
                 offset += len(row.ids)
     if not offset:
         cause = (
-            f"{cut:,} of {dropped:,} are cut at {encoder.max_length:,} tokens before the reply begins. Raise data.max_length"
+            f"{cut:,} of {dropped:,} are cut at {encoder.max_length:,} tokens before the reply begins. Raise "
+            "data.max_length"
             if cut
             else "each text or reply is empty, or the chat template leaves it out. Check the rows and the template"
         )

@@ -96,5 +96,6 @@ def _mark_interrupted(run: RunFolder) -> None:
         run.update_state(
             status="interrupted",
             ended_at=max((beat.time for beat in beats), default=time.time()),
-            diagnosis="The run's supervisor was killed, or the machine restarted. Resume it to go on from its last checkpoint.",
+            diagnosis="The run's supervisor was killed, or the machine restarted. Resume it to go on from its "
+            "last checkpoint.",
         )

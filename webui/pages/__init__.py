@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import gradio as gr
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import HTMLResponse
+from gradio.components.navbar import Navbar
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.errors import InputError
@@ -34,12 +35,13 @@ _LIVE_PAGES = {
 
 
 def _header(current: str) -> None:
-    gr.Navbar(visible=False)
+    Navbar(visible=False)
     gr.HTML(render("header.html", current=current), apply_default_css=False, js_on_load=None)
 
 
 def build_pages(workspace: Workspace) -> gr.Blocks:
-    with gr.Blocks(title="Trainwright", analytics_enabled=False, fill_width=True) as blocks:
+    blocks = gr.Blocks(title="Trainwright", analytics_enabled=False, fill_width=True)
+    with blocks:
         _header("New run")
         new_run.build(workspace, blocks)
     for path, page in _LIVE_PAGES.items():

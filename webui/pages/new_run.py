@@ -34,8 +34,8 @@ def build(workspace: Workspace, blocks: gr.Blocks) -> None:
     NewRunPage(workspace).wire(blocks)
 
 
-def _panel(**options: Any) -> gr.HTML:
-    return gr.HTML(apply_default_css=False, **{"js_on_load": None} | options)
+def _panel(value: str = "", js_on_load: str | None = None) -> gr.HTML:
+    return gr.HTML(value, apply_default_css=False, js_on_load=js_on_load)
 
 
 class NewRunPage:

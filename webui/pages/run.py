@@ -54,7 +54,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
 
 def _step_charts(history: History, total_steps: int) -> list[Chart]:
     steps = history.steps
-    curves = {
+    curves: dict[str, Sequence[float | None]] = {
         "Learning rate": [step.learning_rate for step in steps],
         "Gradient norm": [step.grad_norm for step in steps],
         "Tokens a second": [step.tokens / step.step_seconds for step in steps],

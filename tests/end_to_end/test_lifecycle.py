@@ -1,0 +1,146 @@
+"""Stopping, killing and resuming real processes."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import tiny
+from support.commands import command, processes_of, until
+from support.console import TRAINWRIGHT
+from trainwright.backend import InputError
+from trainwright.backend.manager.reports import read_history
+
+ENDLESS = {"train.steps": 10**6, "eval.every_steps": 10**6}
+
+
+def weights(run):
+    return (Path(run.model_dir) / "model.safetensors").read_bytes()
+
+
+def stepping(workspace, run_id, past=0):
+    def reached():
+        run = workspace.show(run_id)
+        assert run.status in ("queued", "running"), run.diagnosis
+        return run.step > past and run.rank_pids and run
+
+    return until(reached)
+
+
+def test_a_run_stopped_then_killed_in_a_save_then_orphaned_ends_as_an_undisturbed_one(workspace, config, model):
+    config = config | {
+        "model.name": model("llama-dropout"),
+        "train.steps": 400,
+        "checkpoint.every_steps": 10,
+        "checkpoint.keep": 1,
+    }
+    run = stepping(workspace, workspace.train(config).id, past=12)
+    undisturbed = workspace.train(config)
+    assert undisturbed.status == "queued"
+
+    stopped = workspace.stop(run.id)
+    assert stopped.status == "stopped"
+    assert workspace.checkpoints(run.id)[-1].step == stopped.step < 400
+    assert workspace.wait(undisturbed.id).status == "finished"
+
+    workspace.resume(run.id)
+    rank = psutil.Process(stepping(workspace, run.id, past=stopped.step).rank_pids[0])
+    draft = Path(run.dir) / "checkpoints/.draft"
+
+    def frozen_in_a_save():
+        rank.suspend()
+        until(lambda: rank.status() == psutil.STATUS_STOPPED)
+        return (draft / "model").exists() or rank.resume()
+
+    until(frozen_in_a_save)
+    rank.kill()
+    failed = workspace.wait(run.id)
+    assert failed.status == "failed"
+    assert failed.diagnosis.startswith("Rank 0 was killed by SIGKILL while saving at step")
+    assert workspace.checkpoints(run.id)[-1].step < failed.step
+    assert workspace.verify(run.id).ok
+
+    workspace.resume(run.id)
+    rank = psutil.Process(stepping(workspace, run.id, past=failed.step).rank_pids[0])
+    rank.parent().parent().kill()
+    until(lambda: not processes_of(run), 30)
+    assert command(workspace, "wait", run.id, "--json", status=1)["status"] == "interrupted"
+
+    assert command(workspace, "resume", run.id, "--json")["status"] == "finished"
+    assert [(step.step, step.loss) for step in workspace.metrics(run.id)] == [
+        (step.step, step.loss) for step in workspace.metrics(undisturbed.id)
+    ]
+    assert weights(workspace.show(run.id)) == weights(workspace.show(undisturbed.id))
+    scores = {each.step: each.scores["loss"] for each in read_history(workspace._folder(run.id)).evaluations}
+    best = min(scores, key=scores.get)
+    assert best != 400, "this recipe should overfit"
+    assert [(item.step, item.best) for item in workspace.checkpoints(run.id)] == [(best, True), (400, False)]
+
+
+def test_a_damaged_newest_checkpoint_is_passed_over_and_said_so(workspace, finished):
+    expected = weights(finished)
+    (Path(finished.model_dir) / "model.safetensors").write_bytes(expected[:-9])
+    assert not workspace.verify(finished.id).ok
+    run = workspace.wait(workspace.resume(finished.id).id)
+    assert (run.status, weights(run)) == ("finished", expected)
+    assert "The checkpoint of step 12 was passed over" in run.alerts[0]
+
+
+def test_two_runs_at_once_a_forced_stop_and_a_signal(workspace, config, tmp_path):
+    data = shutil.copy(config["data.train"], tmp_path / "mine.jsonl")
+    (tmp_path / "run.json").write_text(json.dumps(config | ENDLESS | {"data.train": str(data)}))
+    (tmp_path / "json.py").write_text("raise SystemExit('the working folder shadowed a module')")
+    train = [TRAINWRIGHT, "train", "run.json", "--json", "--runs-dir", workspace.runs_dir]
+    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "start_new_session": True}
+    following = subprocess.Popen([*train, "name=followed", "compute.processes=2"], **options)
+    until(workspace.list)
+    foreground = subprocess.Popen([*train, "name=foreground", "--foreground"], **options)
+    try:
+        until(lambda: len(workspace.list()) == 2)
+        followed, other = stepping(workspace, "followed"), stepping(workspace, "foreground")
+        os.killpg(following.pid, signal.SIGINT)
+        assert json.loads(following.communicate(timeout=60)[0])["status"] == "running"
+        assert len(stepping(workspace, "followed", past=followed.step).rank_pids) == 2
+        assert workspace.stop(workspace.train(config).id).status == "cancelled"
+
+        psutil.Process(followed.rank_pids[1]).suspend()
+        assert command(workspace, "stop", "followed", "--force", "--json")["status"] == "stopped"
+        until(lambda: not processes_of(followed), 30)
+        stepping(workspace, "foreground", past=workspace.show(other.id).step)
+
+        foreground.terminate()
+        ended = json.loads(foreground.communicate(timeout=60)[0])
+        assert (foreground.returncode, ended["status"]) == (0, "stopped")
+        assert workspace.checkpoints(other.id)[-1].step == ended["step"]
+    finally:
+        following.kill()
+        foreground.kill()
+    tiny.write_jsonl(data, tiny.chats(41))
+    with pytest.raises(InputError, match="has changed since the run began"):
+        workspace.resume(other.id)
+
+
+def test_a_run_that_prints_ten_megabytes_finishes_with_nobody_reading(workspace, config, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif 'LOCAL_RANK' in os.environ: print(('x' * 99 + '\\n') * 100_000)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    run = workspace.wait(workspace.train(config | {"train.steps": 1}).id)
+    assert run.status == "finished"
+    assert len(workspace.logs(run.id)) > 10**7
+
+
+def test_a_model_that_lacks_weights_fails_with_the_cause_and_status_1(workspace, config, tmp_path):
+    folder = tiny.make_model(tmp_path / "model")
+    (folder / "config.json").write_text(
+        (folder / "config.json").read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3')
+    )
+    (tmp_path / "run.json").write_text(json.dumps(config | {"model.name": "model"}))
+    assert "lacks 9 of the weights that LlamaForCausalLM needs" in command(
+        workspace, "train", tmp_path / "run.json", status=1
+    )

@@ -1,0 +1,34 @@
+"""Using the installed command, and waiting for what it starts."""
+
+import json
+import subprocess
+import time
+
+import psutil
+
+from support.console import TRAINWRIGHT
+
+
+def command(workspace, *arguments, status=0):
+    result = subprocess.run(
+        [TRAINWRIGHT, *map(str, arguments), "--runs-dir", workspace.runs_dir],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return json.loads(result.stdout) if "--json" in arguments else result.stdout + result.stderr
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def processes_of(run):
+    """Found by their command lines, not by anything that the run recorded."""
+    return [process for process in psutil.process_iter(["cmdline"]) if run.dir in (process.info["cmdline"] or ())]

@@ -1,0 +1,119 @@
+from dataclasses import replace
+
+import pytest
+
+from trainwright.backend import InputError
+from trainwright.backend.config.schema import ComputeConfig
+from trainwright.backend.preflight import check
+from trainwright.backend.preflight.compute import place
+from trainwright.backend.preflight.machine import Machine
+from trainwright.backend.telemetry.readings import GpuReading
+
+CPU = Machine(cores=4, memory_bytes=16 << 30, cpu_has_bf16=False, gpus=[], torch_has_cuda=False)
+
+
+def with_gpus(count=2, capability=(9, 0), memory=80 << 30):
+    gpus = [
+        GpuReading(uuid=f"GPU-{n}", index=n, capability=capability, memory_total_bytes=memory) for n in range(count)
+    ]
+    return replace(CPU, gpus=gpus, torch_has_cuda=True)
+
+
+def test_problems_of_every_kind_come_together_and_no_run_is_created(workspace, config):
+    bad = config | {
+        "train.batch_size": 0,
+        "data.eval": "gone.jsonl",
+        "lora.targets": ["q_proj", "v_porj"],
+        "data.max_length": 999,
+    }
+    with pytest.raises(InputError) as refusal:
+        workspace.train(bad)
+    problems = {problem.key: problem.message for problem in refusal.value.problems}
+    assert set(problems) == {"train.batch_size", "data.eval", "lora.targets", "data.max_length"}
+    assert problems["lora.targets"].startswith(
+        "v_porj matches no layer of this model. Choose among down_proj, gate_proj"
+    )
+    assert not workspace.runs_dir.exists()
+
+
+def test_known_mistakes_do_not_wait_for_the_model_to_be_described(workspace, config, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setattr(check, "describe_into", lambda *_: pytest.fail("it waited"))
+    report = workspace.check(
+        config | {"model": {"name": tmp_path, "from_scratch": True}, "seed": "x", "data.train": "gone"}
+    )
+    assert [error.key for error in report.errors] == ["seed", "data.train"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("./gone", "is not a folder"),
+        ("not a name!", "neither a folder nor a hub id"),
+        ("owner/gone", "hub did not provide"),
+    ],
+)
+def test_a_model_that_is_not_there_is_named(workspace, config, name, cause):
+    (error,) = workspace.check(config | {"model.name": name}).errors
+    assert error.key == "model.name"
+    assert cause in error.message
+
+
+@pytest.mark.parametrize(
+    ("machine", "expected"),
+    [
+        (CPU, (1, "fp32")),
+        (replace(CPU, cpu_has_bf16=True), (1, "bf16")),
+        (with_gpus(4), (4, "bf16")),
+        (with_gpus(2, capability=(7, 0)), (2, "fp16")),
+    ],
+)
+def test_auto_follows_the_hardware(machine, expected):
+    placement = place(ComputeConfig(), machine)
+    assert (placement.processes, placement.precision) == expected
+    assert placement.errors == placement.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("machine", "asked", "key"),
+    [
+        (CPU, {"devices": [0]}, "devices"),
+        (CPU, {"attention": "cudnn"}, "attention"),
+        (with_gpus(), {"processes": 3}, "processes"),
+        (with_gpus(), {"devices": [1, 1]}, "devices"),
+        (with_gpus(), {"attention": "flash", "precision": "fp32"}, "attention"),
+        (with_gpus(capability=(7, 0)), {"precision": "bf16"}, "precision"),
+    ],
+)
+def test_what_the_machine_cannot_do_is_refused(machine, asked, key):
+    assert [error.key for error in place(ComputeConfig(**asked), machine).errors] == [f"compute.{key}"]
+
+
+def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence():
+    (warning,) = place(ComputeConfig(), replace(with_gpus(), torch_has_cuda=False)).warnings
+    assert "built without CUDA" in warning.message
+
+
+def test_auto_turns_to_leaner_settings_only_when_memory_is_short(workspace, config, monkeypatch):
+    def resolved(memory):
+        monkeypatch.setattr(check, "this_machine", lambda: with_gpus(memory=memory))
+        report = workspace.check(config)
+        return report.compute.strategy, report.compute.activation_checkpointing, [item.key for item in report.warnings]
+
+    assert resolved(80 << 30) == ("ddp", False, [])
+    assert resolved(1 << 20) == ("fsdp", True, ["compute"])
+
+
+def test_a_disk_too_small_for_one_checkpoint_is_refused(workspace, config, monkeypatch):
+    monkeypatch.setattr(check, "free_disk_bytes", lambda _: 1000)
+    assert [error.key for error in workspace.check(config).errors] == ["checkpoint"]
+
+
+def test_epochs_and_intervals_become_steps(workspace, config):
+    recipe = workspace.check(config | {"train.epochs": 1.1, "checkpoint.every_epochs": 2}).recipe
+    assert (recipe.steps_per_epoch, recipe.steps, recipe.save_every_steps, recipe.eval_every_steps) == (
+        10,
+        11,
+        [20],
+        20,
+    )

@@ -1,0 +1,95 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainwright.backend import InputError
+from trainwright.backend.checkpoints.catalogue import surplus
+from trainwright.backend.manager import queue
+from trainwright.backend.manager.owners import gpus_with_owners
+from trainwright.backend.manager.submission import create_run
+from trainwright.backend.store.events import Began, Evaluation, HistoryReader, StepMetrics
+from trainwright.backend.store.files import LineWriter
+from trainwright.backend.store.summaries import CheckpointInfo
+from trainwright.backend.telemetry.readings import GpuReading
+from trainwright.webui.charts import thin
+
+
+def step(number, attempt):
+    return StepMetrics(
+        step=number, attempt=attempt, loss=1, learning_rate=1, grad_norm=1, tokens=1, tokens_seen=1, step_seconds=1
+    )
+
+
+def test_history_drops_superseded_steps_and_survives_half_a_line(tmp_path):
+    file = tmp_path / "events.jsonl"
+    reader, writer = HistoryReader(file), LineWriter(file)
+    for event in (step(1, 1), step(2, 1), step(3, 1), Evaluation(step=3, scores={"loss": 1}, rows=1)):
+        writer.append(event)
+    with file.open("a") as killed:
+        killed.write('{"kind": "step", "ste')
+    assert len(reader.read().steps) == 3
+    writer = LineWriter(file)
+    writer.append(Began(step=1, attempt=2))
+    writer.append(step(2, 2))
+    for history in (reader.read(), HistoryReader(file).read()):
+        assert [(each.step, each.attempt) for each in history.steps] == [(1, 1), (2, 2)]
+        assert history.evaluations == []
+
+
+def test_a_run_from_a_newer_release_is_refused_and_left_alone(workspace, config):
+    run = create_run(workspace.runs_dir, workspace._preflight(config)[1])
+    newer = run.state_file.read_text().replace('"format_version": 1', '"format_version": 2')
+    run.state_file.write_text(newer)
+    with pytest.raises(InputError, match="format 2, from a newer Trainwright"):
+        workspace.show(run.id)
+    assert workspace.list() == []
+    assert run.state_file.read_text() == newer
+
+
+@pytest.mark.parametrize(
+    ("keep", "best", "damaged", "deleted"),
+    [(1, 2, None, [4, 3, 1]), (1, 5, None, [4, 3, 2, 1]), (3, 1, None, [3, 2]), (9, 1, None, []), (1, 4, 5, [3, 2, 1])],
+)
+def test_the_best_and_the_newest_whole_checkpoint_are_always_kept(keep, best, damaged, deleted):
+    found = [CheckpointInfo.model_construct(step=n, best=n == best, ok=n != damaged) for n in range(1, 6)]
+    assert [info.step for info in surplus(found, keep)] == deleted
+
+
+def test_the_queue_gives_each_run_gpus_of_its_own_in_order(workspace, config, monkeypatch):
+    locks = []
+    monkeypatch.setattr(queue, "_start_supervisor", lambda _run, descriptor: locks.append(open(descriptor)))  # noqa: PTH123, SIM115
+    plan, names = workspace._preflight(config)[1], ["GPU-a", "GPU-b", "GPU-c"]
+
+    def submit(processes):
+        compute = plan.compute.model_copy(update={"gpus": names, "processes": processes})
+        return create_run(workspace.runs_dir, type(plan)(**vars(plan) | {"compute": compute}))
+
+    runs = [submit(2), submit(2), submit(1)]
+    queue.dispatch(workspace.runs_dir)
+    assert [run.state().gpus for run in runs] == [["GPU-a", "GPU-b"], [], []]
+    locks.pop().close()
+    queue.dispatch(workspace.runs_dir)
+    assert [(run.state().status, run.state().gpus) for run in runs[1:]] == [
+        ("running", names[:2]),
+        ("running", names[2:]),
+    ]
+    assert runs[0].state().status == "interrupted"
+    monkeypatch.setattr(
+        "trainwright.backend.manager.owners.read_gpus", lambda: [GpuReading(uuid=name) for name in names]
+    )
+    owners = [gpu.run_id for gpu in gpus_with_owners(queue.active_runs(workspace.runs_dir))]
+    assert owners == [runs[1].id, runs[1].id, runs[2].id]
+    for lock in locks:
+        lock.close()
+
+
+@given(st.integers(1, 20_000), st.floats(0, 1))
+def test_thinning_a_chart_keeps_its_ends_and_its_spike(count, place):
+    spike = int(place * (count - 1))
+    points = [(x, 50.0 if x == spike else x % 7) for x in range(count)]
+    kept = thin(points)
+    assert len(kept) <= 302
+    assert {points[0], points[spike], points[-1]} <= set(kept)
+    assert all(left[0] < right[0] for left, right in pairwise(kept))

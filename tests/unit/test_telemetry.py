@@ -1,0 +1,84 @@
+import json
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from trainwright.backend.store.files import LineWriter
+from trainwright.backend.store.records import Heartbeat
+from trainwright.backend.telemetry.host import HostMonitor
+from trainwright.backend.telemetry.readings import Sample, spread_samples
+
+
+@pytest.fixture
+def gpus(stand_in_nvml):
+    def read(function="read_gpus", **environment):
+        code = (
+            "import pydantic_core as p, trainwright.backend.telemetry.gpus as g; "
+            f"print(p.to_json(g.{function}()).decode())"
+        )
+        return json.loads(
+            subprocess.check_output([sys.executable, "-c", code], env=os.environ | stand_in_nvml | environment)
+        )
+
+    return read
+
+
+def test_each_reading_comes_through_the_real_binding_or_fails_alone(gpus, tmp_path):
+    (tmp_path / "pid").write_text("4242")
+    first, second = gpus(NVML_PID_FILE=str(tmp_path / "pid"))
+    assert first == {
+        "uuid": "GPU-aaaa-0000",
+        "index": 0,
+        "name": "Stand-in 0",
+        "capability": [9, 0],
+        "load_percent": 94,
+        "memory_used_bytes": 31 << 30,
+        "memory_total_bytes": 80 << 30,
+        "temperature_celsius": 61,
+        "power_watts": 412.5,
+        "power_limit_watts": 700,
+        "throttled_by": ["heat"],
+        "pids": [4242],
+        "run_id": None,
+    }
+    assert [second[name] for name in ("load_percent", "power_watts", "throttled_by", "pids")] == [None] * 4
+    assert (second["temperature_celsius"], second["memory_used_bytes"]) == (62, 7 << 30)
+
+
+@pytest.mark.parametrize(
+    ("setting", "temperatures"),
+    [("1", [62]), ("1,0", [62, 61]), ("GPU-bbbb", [62]), ("0,7,1", [61]), ("", []), ("-1", [])],
+)
+def test_a_process_confined_to_a_gpu_gets_that_gpus_readings(gpus, setting, temperatures):
+    assert [gpu["temperature_celsius"] for gpu in gpus("visible_gpus", CUDA_VISIBLE_DEVICES=setting)] == temperatures
+
+
+def test_a_rank_is_known_by_its_pid_and_its_birth_together(tmp_path):
+    me = psutil.Process()
+    beat = Heartbeat(
+        rank=0, pid=me.pid, pid_created_at=me.create_time(), attempt=1, time=0, step=0, phase="training", peak_bytes=0
+    )
+    monitor = HostMonitor(tmp_path)
+    assert monitor.ranks([beat.model_copy(update={"pid_created_at": 1.0})]) == []
+    assert monitor.ranks([beat])[0].cpu_percent is None
+    began, busy_from = time.monotonic(), time.process_time()
+    while time.process_time() - busy_from < 0.4:
+        pass
+    (reading,) = monitor.ranks([beat])
+    assert reading.cpu_percent == pytest.approx(100 * 0.4 / (time.monotonic() - began), rel=0.25)
+    assert reading.memory_bytes == pytest.approx(me.memory_info().rss, rel=0.05)
+
+
+@pytest.mark.parametrize("count", [1, 100, 20_000])
+def test_samples_are_spread_over_the_whole_run(tmp_path, count):
+    file, host = tmp_path / "telemetry.jsonl", HostMonitor(tmp_path).host()
+    writer = LineWriter(file)
+    for second in range(count):
+        writer.append(Sample(time=second, host=host, ranks=[], gpus=[]))
+    times = [sample.time for sample in spread_samples(file)]
+    assert (times[0], times[-1]) == (0, count - 1)
+    assert min(count, 100) <= len(times) <= 300

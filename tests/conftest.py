@@ -24,6 +24,7 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINWRIGHT_CACHE", str(folder))
         patch.setenv("TRAINWRIGHT_RUNS", str(tmp_path_factory.mktemp("default-runs")))
+        patch.setenv("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from more, and crawl on a busy machine.
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         patch.delenv("TRAINWRIGHT_TOKEN", raising=False)

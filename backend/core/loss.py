@@ -26,7 +26,7 @@ def head_cross_entropy(
 ) -> Tensor:
     """`weight` times the summed loss of `targets`, given the (positions, hidden size) states that predict them."""
     inputs = (hidden, head.weight, head.bias, targets, transform, weight, dtype, torch.is_grad_enabled())
-    return cast(Tensor, _HeadCrossEntropy.apply(*inputs))
+    return cast(Tensor, _HeadCrossEntropy.apply(*inputs))  # type: ignore[no-untyped-call]
 
 
 class _HeadCrossEntropy(torch.autograd.Function):

@@ -56,7 +56,7 @@ class Index:
 
     def _newest_first(self, table: str, kind: type[Record]) -> list[Record]:
         def read(db: Database) -> list[Record]:
-            rows = db.table(table).rows_where(select="info", order_by="created_at desc")
+            rows = db.query(f"select info from {table} order by created_at desc")
             return [kind.model_validate_json(row["info"]) for row in rows]
 
         return self._use(read)

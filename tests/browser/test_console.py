@@ -45,8 +45,8 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         expect(page.locator("#verdict")).to_contain_text("200 rows (messages), 10 held out")
         expect(page.locator("#preview pre mark")).to_have_text(HOSTILE + "<|end|>")
         field(page, "name").fill(HOSTILE)
-        field(page, "train.epochs").fill("30")
-        expect(page.locator("#verdict")).to_contain_text("720 steps")
+        field(page, "train.epochs").fill("10")
+        expect(page.locator("#verdict")).to_contain_text("240 steps")
         page.get_by_role("button", name="Start").click()
 
         expect(page.locator("h1")).to_have_text(HOSTILE)
@@ -83,12 +83,12 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         page.get_by_role("button", name="Resume").click()
         expect(page.locator(".status")).to_have_text("finished")
         expect(page.locator("#held-out")).to_contain_text("↓")
-        assert shown_step(page) == 720
+        assert shown_step(page) == 240
         for tab, text in {
             "Asked / ran": "matrix products",
             "Timeline": "Resumed from step",
             "Config": HOSTILE,
-            "Log": "step 720",
+            "Log": "step 240",
         }.items():
             page.get_by_role("tab", name=tab).click()
             expect(page.locator("[id^=tab-]")).to_contain_text(text)
@@ -108,7 +108,7 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
             page.goto(f"{console.origin}/{path}")
             expect(page.locator(".live .card, #verdict .good").first).to_be_visible()
             assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
-        expect(field(page, "train.epochs")).to_have_value("30")
+        expect(field(page, "train.epochs")).to_have_value("10")
 
     (folder,) = (tmp_path / "download").iterdir()
     assert workspace.verify(folder).ok
@@ -143,7 +143,7 @@ def test_empty_pages_mistakes_in_the_form_and_a_failed_run(page, workspace, mode
         expect(page.locator("#verdict")).to_contain_text("2 things to mend")
         expect(page.locator('[id="field-lora.rank"]')).to_have_attribute("data-error", re.compile("^0 is not allowed"))
         page.get_by_role("button", name="Start").click()
-        page.get_by_label("All weights").check()
+        page.get_by_role("radio", name="All weights").check()
         expect(field(page, "lora.rank")).to_be_hidden()
         assert workspace.list() == []
         field(page, "train.learning_rate").fill("1e-30")

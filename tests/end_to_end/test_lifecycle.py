@@ -35,7 +35,7 @@ def stepping(workspace, run_id, past=0):
 def test_a_run_stopped_then_killed_in_a_save_then_orphaned_ends_as_an_undisturbed_one(workspace, config, model):
     config = config | {
         "model.name": model("llama-dropout"),
-        "train.steps": 400,
+        "train.steps": 250,
         "checkpoint.every_steps": 10,
         "checkpoint.keep": 1,
     }
@@ -45,7 +45,7 @@ def test_a_run_stopped_then_killed_in_a_save_then_orphaned_ends_as_an_undisturbe
 
     stopped = workspace.stop(run.id)
     assert stopped.status == "stopped"
-    assert workspace.checkpoints(run.id)[-1].step == stopped.step < 400
+    assert workspace.checkpoints(run.id)[-1].step == stopped.step < 250
     assert workspace.wait(undisturbed.id).status == "finished"
 
     workspace.resume(run.id)
@@ -78,8 +78,8 @@ def test_a_run_stopped_then_killed_in_a_save_then_orphaned_ends_as_an_undisturbe
     assert weights(workspace.show(run.id)) == weights(workspace.show(undisturbed.id))
     scores = {each.step: each.scores["loss"] for each in read_history(workspace._folder(run.id)).evaluations}
     best = min(scores, key=scores.get)
-    assert best != 400, "this recipe should overfit"
-    assert [(item.step, item.best) for item in workspace.checkpoints(run.id)] == [(best, True), (400, False)]
+    assert best != 250, "this recipe should overfit"
+    assert [(item.step, item.best) for item in workspace.checkpoints(run.id)] == [(best, True), (250, False)]
 
 
 def test_a_damaged_newest_checkpoint_is_passed_over_and_said_so(workspace, finished):

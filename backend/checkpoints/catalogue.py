@@ -28,9 +28,10 @@ def verify_and_record(checkpoint: Path) -> Verdict:
 def list_checkpoints(run: RunFolder, spec: RunSpec) -> list[CheckpointInfo]:
     """Oldest first."""
     found = [info for step in run.checkpoint_steps() if (info := _describe(run, spec, step))]
-    metric = spec.config.eval.metric
+    metric = spec.recipe.metric
+    sign = 1 if metric == "loss" else -1
     scored = [
-        (score, -info.step, info)
+        (sign * score, -info.step, info)
         for info in found
         if info.ok is not False and (score := info.scores.get(metric)) is not None
     ]

@@ -87,7 +87,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Document:
 def parse_value(key: str, text: str) -> Any:
     """A value typed on the command line or in the form. A key that takes text gets it exactly as typed."""
     types = KEYS[key].types if key in KEYS else ()
-    if text != "null" and (types == ("string",) or (key.startswith("data.") and "array" in types and text[:1] != "[")):
+    if text != "null" and (
+        types == ("string",) or (key.startswith(("data.", "compute.slurm.")) and "array" in types and text[:1] != "[")
+    ):
         return text
     if "array" in types and "," in text and not text.startswith("["):
         text = f"[{text}]"
@@ -106,14 +108,23 @@ def nested(values: Mapping[Any, Any]) -> Document:
 
 
 def put(document: Document, key: str, value: Any) -> None:
-    section, dot, leaf = key.partition(".")
-    if not dot and not isinstance(value, Mapping):
-        document[key] = value
-        return
-    if not isinstance(document.get(section), dict):
-        document[section] = {}
-    for name, item in ({leaf: value} if dot else value).items():
-        document[section][str(name)] = [*map(_plain, item)] if isinstance(item, list | tuple) else _plain(item)
+    """Set a dotted key. A mapping is merged into its section."""
+    *sections, leaf = key.split(".")
+    for section in [*sections, leaf] if isinstance(value, Mapping) else sections:
+        if not isinstance(document.get(section), dict):
+            document[section] = {}
+        document = document[section]
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            put(document, str(name), item)
+    else:
+        document[leaf] = [*map(_plain, value)] if isinstance(value, list | tuple) else _plain(value)
+
+
+def take(document: Document, key: str) -> Any:
+    """Remove a dotted key, and return what it held."""
+    section, dot, rest = key.partition(".")
+    return take(document[section], rest) if dot else document.pop(key, None)
 
 
 def _plain(value: Any) -> Any:
@@ -123,7 +134,8 @@ def _plain(value: Any) -> Any:
 def flattened(document: Document) -> Document:
     flat: Document = {}
     for name, value in document.items():
-        flat |= {f"{name}.{leaf}": item for leaf, item in value.items()} if isinstance(value, dict) else {name: value}
+        inner = flattened(value) if isinstance(value, dict) else None
+        flat |= {name: value} if inner is None else {f"{name}.{leaf}": item for leaf, item in inner.items()}
     return flat
 
 

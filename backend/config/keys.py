@@ -72,14 +72,14 @@ def _key(name: str, spec: dict[str, Any], required: bool) -> Key:
 def _walk(section: dict[str, Any], definitions: dict[str, Any], prefix: str = "") -> Iterator[Key]:
     for name, spec in section["properties"].items():
         if reference := spec.get("anyOf", [spec])[0].get("$ref"):
-            yield from _walk(definitions[reference.rsplit("/", 1)[1]], definitions, f"{name}.")
+            yield from _walk(definitions[reference.rsplit("/", 1)[1]], definitions, f"{prefix}{name}.")
         else:
             yield _key(prefix + name, spec, name in section.get("required", ()))
 
 
 _SCHEMA = RunConfig.model_json_schema()
 KEYS = {key.name: key for key in _walk(_SCHEMA, _SCHEMA["$defs"])}
-SECTIONS = tuple(dict.fromkeys(name.split(".")[0] for name in KEYS if "." in name))
+SECTIONS = tuple(dict.fromkeys(name.rpartition(".")[0] for name in KEYS if "." in name))
 
 
 def nearest_key(unknown: str) -> str:

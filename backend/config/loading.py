@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from trainwright.backend.config.documents import Document, flattened, nested, parse_value, put, read_document
+from trainwright.backend.config.documents import Document, flattened, nested, parse_value, put, read_document, take
 from trainwright.backend.config.keys import KEYS, SECTIONS, nearest_key
-from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.config.schema import RunConfig, SlurmConfig
 from trainwright.backend.errors import Problem
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -41,7 +41,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> LoadedCo
     problems = _override(document, overrides)
     document = _anchored(document, Path.cwd())
     for section in SECTIONS:
-        if section != "lora" and document.get(section) is None:
+        if section != "lora" and "." not in section and document.get(section) is None:
             document[section] = {}
     while True:
         try:
@@ -85,17 +85,17 @@ def _set_aside(document: Document, error: ValidationError, known: set[str]) -> l
     """Explain each refused key once, and take it out of the document."""
     problems = {}
     for detail in error.errors():
-        first, *rest = map(str, detail["loc"])
-        inside = first in SECTIONS and bool(rest)
-        key = f"{first}.{rest[0]}" if inside else first
+        key, *rest = map(str, detail["loc"])
+        while key in SECTIONS and rest:
+            key += f".{rest.pop(0)}"
         if key in problems:
             continue
-        value = document[first].pop(rest[0], None) if inside else document.pop(first, None)
+        value = take(document, key)
         problems[key] = Problem(key, _explain(key, value, missing=detail["type"] == "missing"))
         if key in _STAND_INS:
             put(document, key, _STAND_INS[key])
         elif key in SECTIONS:
-            document[key] = {}
+            put(document, key, {})
     return [problem for key, problem in problems.items() if key.split(".")[0] not in known]
 
 
@@ -117,6 +117,12 @@ def _conflicts(config: RunConfig) -> list[Problem]:
         problems.append(Problem("train.steps", "is set together with train.epochs. Keep one of the two."))
     if config.data.eval and config.data.eval_fraction not in ("auto", 0):
         problems.append(Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two."))
+    if config.eval.metric not in ("auto", "loss") and config.task != "classify":
+        problems.append(Problem("eval.metric", f"{config.eval.metric} is a score of classify alone. Use loss."))
+    if config.compute.launcher != "slurm" and config.compute.slurm != SlurmConfig():
+        problems.append(Problem("compute.slurm", "would be ignored. Set compute.launcher to slurm, or remove it."))
+    if config.model.chat_template and config.task != "sft":
+        problems.append(Problem("model.chat_template", f"would be ignored by {config.task}. Remove it."))
     if config.model.from_scratch and config.lora:
         problems.append(
             Problem("model.from_scratch", "would leave LoRA adapting random, frozen weights. Remove the lora section.")

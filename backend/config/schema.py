@@ -26,13 +26,19 @@ Fraction = Annotated[float, Field(ge=0, lt=1), _NUMERIC]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)]
 
-TaskName = Literal["sft", "pretrain"]
+TaskName = Literal["sft", "pretrain", "mlm", "classify"]
 Precision = Literal["fp32", "bf16", "fp16"]
-StrategyName = Literal["ddp", "fsdp"]
+StrategyName = Literal["ddp", "fsdp", "hsdp", "zero2", "zero3"]
 Attention = Literal["auto", "flash", "efficient", "cudnn", "math", "eager"]
+Metric = Literal["loss", "accuracy", "macro_f1"]
 Schedule = Literal["cosine", "linear", "constant"]
 
-TASK_TITLES: dict[TaskName, str] = {"sft": "Chat fine-tuning", "pretrain": "Pre-training on text"}
+TASK_TITLES: dict[TaskName, str] = {
+    "sft": "Chat fine-tuning",
+    "pretrain": "Pre-training on text",
+    "mlm": "Masked language modelling",
+    "classify": "Text classification",
+}
 
 
 class Section(BaseModel):
@@ -86,7 +92,7 @@ class TrainConfig(Section):
     batch_size: Count = Field(16, title="Rows a step")
     """Rows in each optimiser step, over all processes."""
     learning_rate: Auto | NonNegative = Field("auto", title="Learning rate")
-    """The peak rate. `auto` is 2e-4 for LoRA, 2e-5 for all weights and 5e-4 from scratch."""
+    """The peak rate. `auto` is 2e-4 for LoRA, 5e-4 from scratch, else 2e-5 (5e-5 for `mlm` and `classify`)."""
     schedule: Schedule = Field("cosine", title="Schedule")
     """How the rate falls after the warm-up."""
     warmup_steps: Auto | Whole = Field("auto", title="Warm-up steps")
@@ -104,27 +110,49 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     every_steps: Auto | Count = Field("auto", title="Evaluate every (steps)")
     """Besides the start and the end. `auto` follows the checkpoint interval, or else evaluates five times."""
-    metric: Literal["loss"] = Field("loss", title="Best checkpoint by")
-    """The held-out score that decides which checkpoint is best."""
+    metric: Literal[Auto, Metric] = Field("auto", title="Best checkpoint by")
+    """The held-out score that decides which checkpoint is best. `auto` is accuracy for `classify`, else loss."""
+
+
+class SlurmConfig(Section):
+    partition: Text | None = Field(None, title="Slurm partition")
+    """As sbatch's `--partition`."""
+    account: Text | None = Field(None, title="Slurm account")
+    """As sbatch's `--account`."""
+    time: Text | None = Field(None, title="Slurm time limit")
+    """As sbatch's `--time`. Shortly before it is up, the run saves and is queued again."""
+    setup: Texts | None = Field(None, title="Slurm set-up")
+    """Shell lines that run first in the job, such as `module load cuda`."""
+    extra_args: Texts | None = Field(None, title="More sbatch arguments")
+    """Each is passed to sbatch as one argument, such as `--mem=0`."""
 
 
 class ComputeConfig(Section):
     processes: Auto | Count = Field("auto", title="Processes")
-    """Training processes. `auto` is one for each GPU, or one on a CPU."""
+    """Training processes on each node. `auto` is one for each GPU; or one, on a CPU or under Slurm."""
     devices: Literal["auto", "cpu"] | Annotated[list[Whole], Field(min_length=1), BeforeValidator(_listed)] = Field(
         "auto", title="Devices"
     )
     """GPU numbers such as `[0, 1]`, counted among the visible ones. `auto` takes any that are free."""
     strategy: Literal[Auto, StrategyName] = Field("auto", title="Strategy")
-    """`ddp` gives each process the whole model and `fsdp` a share of it. `auto` is the simplest that fits."""
+    """`ddp` gives each process the whole model; the others shard it. `auto` is the simplest that fits."""
+    offload: bool = Field(False, title="Offload to CPU memory")
+    """With a sharding strategy, keep the optimiser, and any sharded weights, in main memory. Slower."""
     precision: Literal[Auto, Precision] = Field("auto", title="Precision")
     """The type of matrix products; trained weights stay fp32. `auto` is bf16 where the hardware has it."""
     attention: Attention = Field("auto", title="Attention kernel")
     """The attention kernel, forward and backward. `auto` leaves the choice to torch."""
     activation_checkpointing: Auto | bool = Field("auto", title="Activation checkpointing")
     """Recompute each block in the backward pass to save memory. `auto` does so only if the run would not fit."""
+    compile: Auto | bool = Field("auto", title="Compile")
+    """Compile each block with `torch.compile`, which makes the first steps slow. `auto` does not."""
     micro_batch_tokens: Auto | Count = Field("auto", title="Micro-batch (tokens)")
     """The most tokens in one forward pass; a longer row goes alone. It changes speed and memory, never the result."""
+    launcher: Literal["local", "slurm"] = Field("local", title="Launcher")
+    """`slurm` submits the run with `sbatch`. The workspace must be on a disk that the nodes share."""
+    nodes: Count = Field(1, title="Nodes")
+    """Machines, under Slurm."""
+    slurm: SlurmConfig = SlurmConfig()
 
 
 class CheckpointConfig(Section):
@@ -144,7 +172,7 @@ class RunConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32), _NUMERIC] = Field(0, title="Seed")
     """Decides initial weights, the held-out rows, the order of rows and dropout."""
     task: TaskName = Field(title="Task")
-    """`sft` learns the replies of chats; `pretrain` learns every token of text."""
+    """`sft` learns the replies of chats, `pretrain` all of a text, `mlm` its masked tokens, `classify` its label."""
     model: ModelConfig
     data: DataConfig
     lora: LoraConfig | None = None

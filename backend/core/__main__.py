@@ -1,4 +1,4 @@
-"""One rank, as torchrun starts it. The argument is the run's folder."""
+"""One rank, as torchrun starts it. The argument is the run's folder; the self-test gives several."""
 
 import sys
 from pathlib import Path
@@ -10,4 +10,4 @@ if __name__ == "__main__":
 
     from trainwright.backend.core.rank import run_rank
 
-    run_rank(Path(sys.argv[1]))
+    run_rank([Path(argument) for argument in sys.argv[1:]])

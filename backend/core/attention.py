@@ -40,6 +40,7 @@ class RowLayout:
     windows_met: set[int | None] = field(default_factory=set)
 
 
+@torch.compiler.disable  # Its loop over rows would be compiled anew for each batch.
 def row_attention(
     module: nn.Module,
     query: Tensor,

@@ -3,8 +3,10 @@
 Arguments: the folder to write, the task, and the model's section of the config as JSON.
 """
 
+import copy
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,37 +14,59 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from trainwright.backend.config.schema import ModelConfig, TaskName
+from trainwright.backend.core.models import fit_embeddings
 from trainwright.backend.core.tasks import TASKS
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.model_description import DESCRIPTION_FILE, TOKENIZER_FOLDER, Linear, ModelDescription
 
 
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
 def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     trust = source.trust_remote_code
     config = AutoConfig.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
-    if config.is_encoder_decoder or getattr(config, "is_decoder", None) is False:
-        raise TrainwrightError(f"it is a {config.model_type} model, but {task} needs one that predicts the next token")
-    with torch.device("meta"):
-        model = TASKS[task].auto_class.from_config(config, trust_remote_code=trust)
+    kind = TASKS[task]
+    if obstacle := kind.obstacle(config):
+        raise TrainwrightError(f"it is a {config.model_type} model, but {task} {obstacle}")
     tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
     tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
     if not (folder / TOKENIZER_FOLDER / "tokenizer.json").exists() or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise TrainwrightError("it has no tokenizer that can be saved as tokenizer.json")
-    head, text = model.get_output_embeddings(), config.get_text_config()
+    if task == "mlm" and tokenizer.mask_token is None:
+        raise TrainwrightError("its tokenizer has no mask token, which mlm needs")
+
+    def skeleton(labels: int) -> Any:
+        with torch.device("meta"):
+            config.num_labels = labels
+            network = kind.auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust)
+            fit_embeddings(network, len(tokenizer))
+        return network
+
+    model, text = skeleton(2), config.get_text_config()
+    per_label = _count(skeleton(3)) - _count(model) if task == "classify" else 0
+    heads = {name: child for name, child in model.named_children() if child is not model.base_model and _count(child)}
+    positions = getattr(text, "max_position_embeddings", None)
+    if positions and task in ("mlm", "classify"):  # RoBERTa's first two positions cannot be used.
+        positions = min(positions, tokenizer.model_max_length)
     linears = []
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear | Conv1D):
             outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-            linears.append(Linear(name=name, inputs=inputs, outputs=outputs, is_head=module is head))
+            linears.append(Linear(name=name, inputs=inputs, outputs=outputs, is_head=name.split(".")[0] in heads))
     template = tokenizer.chat_template
     description = ModelDescription(
         architecture=type(model).__name__,
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        parameters=_count(model) - 2 * per_label,
+        head_modules=list(heads),
+        head_parameters=sum(map(_count, heads.values())) - 2 * per_label,
+        parameters_per_label=per_label,
         layers=text.num_hidden_layers,
         hidden_size=text.hidden_size,
         embedding_rows=len(model.get_input_embeddings().weight),
-        max_positions=getattr(text, "max_position_embeddings", None),
+        max_positions=positions,
         linears=linears,
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},

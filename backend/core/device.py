@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from accelerate.utils import check_cuda_p2p_ib_support
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trainwright.backend.config.schema import Precision
@@ -41,8 +42,8 @@ class Group:
     def wait_for_all(self) -> None:
         self.sum(0)
 
-    def upload(self, values: Any) -> Tensor:
-        tensor = torch.as_tensor(values)
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        tensor = torch.from_numpy(values)
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
 
 

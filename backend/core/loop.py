@@ -22,7 +22,8 @@ from trainwright.backend.store.events import Alert, Evaluation, Observation, Obs
 from trainwright.backend.store.run_folder import RunFolder
 
 _MOST_BAD_STEPS = 5
-_EVALUATION_EPOCH = -1
+_EVALUATION_EPOCH = 2**32 - 1
+"""No training epoch has this number, and every evaluation does: they all see the same masks."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Loop:
         ]
         overdue = time.monotonic() - self._saved_at >= 60 * config.checkpoint.every_minutes
         total, squared_norm, stop, save = self.group.sum(
-            torch.stack(losses).sum(), strategy.squared_norm_share(), self.run.stop_file.exists(), overdue
+            torch.stack(losses).sum(), strategy.squared_norm_share(), self.run.asked_to_stop(), overdue
         )
         loss, norm = total / (scale * self.group.size), math.sqrt(squared_norm) / scale
         rate = learning_rate(step, config.train.schedule, self.spec.recipe)
@@ -173,9 +174,12 @@ class Loop:
                 self.reporter.enter("evaluating", self.progress.step)
                 sums = self.strategy.forward(partial(self.task.totals, self._batch(data, share, _EVALUATION_EPOCH)))
                 totals = totals + sums.double() * bool(share)
-        scores = self.task.scores(self.group.sum(totals), self.task.count(data, rows, _EVALUATION_EPOCH))
+        overall = self.group.sum(totals)
+        scores = self.task.scores(overall, self.task.count(data, rows, _EVALUATION_EPOCH))
         reported = {name: finite(score) for name, score in scores.items()}
-        self.reporter.record(Evaluation(step=self.progress.step, scores=reported, rows=len(rows)))
+        self.reporter.record(
+            Evaluation(step=self.progress.step, scores=reported, rows=len(rows), confusion=self.task.confusion(overall))
+        )
         return reported
 
     def save(self, scores: dict[str, float | None]) -> None:

@@ -1,10 +1,8 @@
 """Loading the model that a run trains."""
 
 import copy
-import functools
 import re
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,20 +11,21 @@ from accelerate import init_empty_weights
 from accelerate.utils import set_seed
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, PreTrainedModel
 
-from trainwright.backend.core.observation import BLOCK_MARK
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.records import RunSpec
 
 
-def load_model(spec: RunSpec, task: type[Task], resumed: Path | None) -> tuple[nn.Module, PreTrainedModel]:
+def load_model(
+    spec: RunSpec, task: type[Task], tokenizer: Any, resumed: Path | None
+) -> tuple[nn.Module, PreTrainedModel]:
     """The model to train and save, which is peft's wrapper under LoRA, and the transformers model inside it."""
     set_seed(spec.config.seed)
     adapter = spec.recipe.adapter
-    network = _load_network(spec, task, None if adapter else resumed)
+    network = _load_network(spec, task, tokenizer, None if adapter else resumed)
+    fit_embeddings(network, len(tokenizer))
     _repair_generation_config(network, spec.recipe.stop_token_id)
     if adapter is None:
         return network, network
@@ -39,6 +38,7 @@ def load_model(spec: RunSpec, task: type[Task], resumed: Path | None) -> tuple[n
         lora_alpha=adapter.alpha,  # type: ignore[arg-type]
         lora_dropout=adapter.dropout,
         target_modules=adapter.targets,
+        modules_to_save=adapter.new_modules or None,
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft notes that it has set this for GPT-2's layers.
@@ -48,24 +48,46 @@ def load_model(spec: RunSpec, task: type[Task], resumed: Path | None) -> tuple[n
     return model, network
 
 
-def _load_network(spec: RunSpec, task: type[Task], folder: Path | None) -> PreTrainedModel:
+def _load_network(spec: RunSpec, task: type[Task], tokenizer: Any, folder: Path | None) -> PreTrainedModel:
     trust = {"trust_remote_code": spec.config.model.trust_remote_code}
-    attention = {"attn_implementation": "eager"} if spec.config.compute.attention == "eager" else {}
+    options = trust | ({"attn_implementation": "eager"} if spec.config.compute.attention == "eager" else {})
     name, revision = (str(folder), None) if folder else (spec.model.name, spec.model.revision)
+    config = AutoConfig.from_pretrained(name, revision=revision, **trust)
+    task.configure(config, spec, tokenizer)
     if spec.config.model.from_scratch and not folder:
-        config = AutoConfig.from_pretrained(name, revision=revision, **trust)
-        return cast(PreTrainedModel, task.auto_class.from_config(config, dtype=torch.float32, **attention, **trust))
+        return cast(PreTrainedModel, task.auto_class.from_config(config, dtype=torch.float32, **options))
     # In the stored type, the weights stay mapped from their files until the strategy places them.
     network, report = task.auto_class.from_pretrained(
-        name, revision=revision, dtype="auto", output_loading_info=True, **attention, **trust
+        name,
+        config=config,
+        revision=revision,
+        dtype="auto",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **options,
     )
-    if missing := sorted(report["missing_keys"]):
+    fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    if spec.config.task == "classify" and not folder:
+        # A classifier's head is new, and so may BERT's pooler be, as long as it is trained.
+        body = f"{network.base_model_prefix}."
+        fresh = [key for key in fresh if key.startswith(body) and (spec.recipe.adapter or ".pooler." not in key)]
+    if fresh:
         raise TrainwrightError(
-            f"{name} lacks {len(missing)} of the weights that {type(network).__name__} needs ({missing[0]}, for one), "
+            f"{name} lacks {len(fresh)} of the weights that {type(network).__name__} needs ({fresh[0]}, for one), "
             "which would silently be random. Choose a complete model, or set model.from_scratch."
         )
     _widen_computed_buffers(network, task, trust)
     return cast(PreTrainedModel, network)
+
+
+def fit_embeddings(network: Any, tokens: int) -> None:
+    """Give each of the tokenizer's tokens a row. A new one starts as the mean of the others."""
+    rows = len(network.get_input_embeddings().weight)
+    if tokens > rows:
+        network.resize_token_embeddings(tokens, mean_resizing=False)
+        network.embeddings_were_added = True
+        for layer in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
+            layer.weight.data[rows:] = layer.weight.data[:rows].mean(0)
 
 
 def _widen_computed_buffers(network: PreTrainedModel, task: type[Task], trust: dict[str, bool]) -> None:
@@ -104,29 +126,3 @@ def _repair_generation_config(network: PreTrainedModel, stop_token_id: int | Non
         raise TrainwrightError(
             f"The model's generation_config.json could not be saved. Mend it first: {error}"
         ) from None
-
-
-def repeated_blocks(network: PreTrainedModel) -> list[nn.Module]:
-    """The layers that are sharded and recomputed one at a time: the members of each outermost list of modules."""
-
-    def find(module: nn.Module) -> list[nn.Module]:
-        if isinstance(module, nn.ModuleList):
-            return [block for block in module if any(block.children()) and not isinstance(block, nn.ModuleList)]
-        return [block for child in module.children() for block in find(child)]
-
-    return find(network)
-
-
-def recompute_in_backward(block: nn.Module) -> None:
-    """Non-reentrant, so that frozen inputs do not cut LoRA's gradients; and dropout repeats, by its random state."""
-    forward: Callable[..., Any] = block.forward
-
-    def marked(*arguments: Any, **keywords: Any) -> Any:
-        with torch.profiler.record_function(BLOCK_MARK):
-            return forward(*arguments, **keywords)
-
-    @functools.wraps(forward)
-    def recomputing(*arguments: Any, **keywords: Any) -> Any:
-        return checkpoint(marked, *arguments, use_reentrant=False, preserve_rng_state=True, **keywords)
-
-    block.forward = recomputing

@@ -1,9 +1,11 @@
 """Watching the first step, so that the asked / ran table holds what happened and not what was configured."""
 
+import os
+import socket
+import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -11,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from trainwright.backend.core.strategies.base import Strategy, local_part
+from trainwright.backend.config.schema import ComputeConfig
+from trainwright.backend.core.strategies.base import Strategy, local_part, whole_size
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation, Value
 
@@ -25,6 +28,7 @@ _KERNELS = {
     "cudnn_attention": "cudnn",
     "attention_math": "math",
 }
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "deepspeed")
 _SAMPLED_VALUES = 4096
 
 
@@ -46,25 +50,42 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
     backward = [event for event in events if event.start_ns() >= backward_began]
     recomputed = sum(event.name() == BLOCK_MARK for event in backward)
     parameters = list(strategy.model.parameters())
-    total = sum(parameter.numel() for parameter in parameters)
-    trained = sum(parameter.numel() for group in strategy.optimizer.param_groups for parameter in group["params"])
+    total = sum(whole_size(parameter) for parameter in parameters)
+    trained = sum(whole_size(parameter) for parameter in parameters if parameter.requires_grad)
     held = sum(local_part(parameter).numel() for parameter in parameters) / total
     shares = strategy.group.sum(*(held * (rank == strategy.group.rank) for rank in range(strategy.group.size)))
+
+    places: list[Any] = [None] * strategy.group.size
+    dist.all_gather_object(places, (int(os.environ["GROUP_RANK"]), socket.gethostname()))
+    nodes = sorted(set(places))
 
     def entry(key: str, ran: Value, note: str) -> Observation:
         reason = chosen.reasons.get(key)
         return Observation(asked=getattr(asked, key), ran=ran, note=f"{note}; {reason}" if reason else note)
 
-    sharded = any(isinstance(parameter, DTensor) for parameter in parameters)
+    compiled = sum(event.name().startswith("Torch-Compiled Region") for event in forward)
+    stepped = [parameter for group in strategy.optimizer.param_groups for parameter in group["params"]]
+    optimised = sum(local_part(parameter).numel() for parameter in stepped) / trained
+    home = local_part(stepped[0]).device.type
     return {
         "precision": entry("precision", *_precision(forward)),
         "attention": entry("attention", *_attention(forward, backward)),
         "strategy": entry(
             "strategy",
-            "fsdp" if sharded else "ddp",
-            f"parameters held by each rank: {', '.join(f'{share:.0%}' for share in shares)}",
+            _sharding(parameters),
+            f"parameters held by each rank: {', '.join(f'{share:.0%}' for share in shares)}; optimiser state "
+            f"on rank 0: {optimised:.0%}",
         ),
-        "processes": entry("processes", len(shares), f"on {parameters[0].device.type}, over {dist.get_backend()}"),
+        "processes": entry(
+            "processes", len(shares) // len(nodes), f"on {strategy.group.device.type}, over {dist.get_backend()}"
+        ),
+        "nodes": entry("nodes", len(nodes), ", ".join(name for _, name in nodes)),
+        "compile": entry("compile", compiled > 0, f"{compiled} compiled regions ran"),
+        **(
+            {"offload": entry("offload", home == "cpu", f"the optimiser's weights are on {home}")}
+            if asked.offload
+            else {}
+        ),
         "activation_checkpointing": entry(
             "activation_checkpointing", recomputed > 0, f"{recomputed} blocks ran again in the backward pass"
         ),
@@ -73,9 +94,21 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
         ),
         "libraries": Observation(
             asked=None,
-            ran=", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft", "accelerate")),
+            ran=", ".join(f"{name} {sys.modules[name].__version__}" for name in _LIBRARIES if name in sys.modules),
         ),
     }
+
+
+def _sharding(parameters: Sequence[Tensor]) -> str:
+    """Told by the marks that each strategy leaves on the parameters themselves."""
+    for parameter in parameters:
+        if isinstance(parameter, DTensor):
+            return "hsdp" if parameter.device_mesh.ndim == 2 else "fsdp"
+        if hasattr(parameter, "ds_tensor"):
+            return "zero3"
+        if hasattr(parameter, "_hp_mapping"):
+            return "zero2"
+    return "ddp"
 
 
 def _precision(forward: list[Any]) -> tuple[str, str]:
@@ -98,7 +131,7 @@ def _attention(forward: list[Any], backward: list[Any]) -> tuple[str, str]:
 
 def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> None:
     """Whatever `auto` chose must have taken effect too, since the memory estimate stands on it."""
-    for key in ("precision", "attention", "strategy", "processes", "activation_checkpointing"):
+    for key in (key for key in entries if key in ComputeConfig.model_fields):
         wanted = getattr(strategy.spec.compute, key, entries[key].asked)
         if wanted not in ("auto", entries[key].ran):
             raise TrainwrightError(
@@ -114,7 +147,7 @@ def weights_must_move(strategy: Strategy, entries: dict[str, Observation]) -> It
 
     def samples() -> list[Tensor]:
         # From the model, not the optimiser, which may hold parameters that the model no longer uses.
-        parts = [local_part(value.detach()).flatten() for value in strategy.model.parameters() if value.requires_grad]
+        parts = [local_part(value).detach().flatten() for value in strategy.model.parameters() if value.requires_grad]
         return [part[:: 1 + len(part) // _SAMPLED_VALUES].clone() for part in parts]
 
     before = samples()

@@ -6,28 +6,33 @@ import faulthandler
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from transformers import AutoTokenizer
 
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, STATE_FOLDER, Progress, read_manifest
 from trainwright.backend.core.attention import only_kernel
+from trainwright.backend.core.blocks import compile_block, recompute_in_backward, repeated_blocks
 from trainwright.backend.core.device import join_group
+from trainwright.backend.core.library_warnings import gathering_warnings
 from trainwright.backend.core.loop import Loop
-from trainwright.backend.core.models import load_model, recompute_in_backward, repeated_blocks
+from trainwright.backend.core.models import load_model
 from trainwright.backend.core.reporting import Reporter
 from trainwright.backend.core.schedule import FIRST_LOSS_SCALE
 from trainwright.backend.core.strategies import STRATEGIES
 from trainwright.backend.core.tasks import TASKS
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Began
+from trainwright.backend.store.model_description import TOKENIZER_FOLDER
 from trainwright.backend.store.run_folder import RunFolder
 
 
-def run_rank(folder: Path) -> None:
+def run_rank(folders: Sequence[Path]) -> None:
     faulthandler.enable()
-    if not attempt(RunFolder(folder)):
+    if not all(attempt(RunFolder(folder)) for folder in folders):
         # Not sys.exit: tearing down the process group would wait for ranks that are waiting for this one.
         os._exit(1)
     dist.destroy_process_group()
@@ -38,7 +43,8 @@ def attempt(run: RunFolder) -> bool:
     state = run.state()
     reporter = Reporter(run, state.attempt, int(os.environ["RANK"]))
     try:
-        _train(run, state.resume_step, reporter)
+        with gathering_warnings(reporter):
+            _train(run, state.resume_step, reporter)
     except BaseException as error:  # torch's distributed checkpoints raise one that is no Exception.
         with contextlib.suppress(OSError):
             reporter.fail(_diagnose(error))
@@ -57,11 +63,11 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
     reporter.enter("loading the model", resume_step)
     resumed = run.checkpoint(resume_step) if resume_step else None
     kind = TASKS[spec.config.task]
-    model, network = load_model(spec, kind, resumed / MODEL_FOLDER if resumed else None)
+    tokenizer = AutoTokenizer.from_pretrained(
+        run.base_model / TOKENIZER_FOLDER, trust_remote_code=spec.config.model.trust_remote_code
+    )
+    model, network = load_model(spec, kind, tokenizer, resumed / MODEL_FOLDER if resumed else None)
     blocks = repeated_blocks(network)
-    if spec.compute.activation_checkpointing:
-        for block in blocks:
-            recompute_in_backward(block)
     strategy = STRATEGIES[spec.compute.strategy](spec, group, model, blocks)
     strategy.host.train()
     progress = read_manifest(resumed).progress if resumed else Progress()
@@ -72,7 +78,12 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
     elif progress.loss_scale == 1:
         progress.loss_scale = FIRST_LOSS_SCALE
 
-    task = kind(spec, network, strategy)
+    task = kind(spec, network, strategy, tokenizer)
+    for block in blocks:
+        if spec.compute.compile:
+            compile_block(block)
+        if spec.compute.activation_checkpointing:
+            recompute_in_backward(block)
     with only_kernel(spec.config.compute.attention):
         Loop(run, task, reporter, progress).train()
     reporter.enter("done", progress.step)

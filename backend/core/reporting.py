@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 import time
 
 import psutil
@@ -26,6 +27,7 @@ class Reporter:
         self._events = LineWriter(run.events_file) if rank == 0 else None
         self._beat = Heartbeat(
             rank=rank,
+            host=socket.gethostname(),
             pid=os.getpid(),
             pid_created_at=psutil.Process().create_time(),
             attempt=attempt,
@@ -34,6 +36,10 @@ class Reporter:
             phase="starting",
             peak_bytes=0,
         )
+
+    @property
+    def step(self) -> int:
+        return self._beat.step
 
     def enter(self, phase: Phase, step: int) -> None:
         self._beat.phase, self._beat.step = phase, step

@@ -29,7 +29,7 @@ from trainwright.backend.checkpoints.manifest import (
     file_entry,
 )
 from trainwright.backend.checkpoints.tensors import stored_tensors
-from trainwright.backend.core.strategies.base import Strategy
+from trainwright.backend.core.strategies.base import Strategy, whole_size
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.files import sync, write_record
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
@@ -55,7 +55,9 @@ def save_checkpoint(
     files: dict[str, FileEntry] = {}
     shapes: dict[str, list[int]] = {}
     homes: dict[str, str] = {}
-    for name, tensors in _adapter_files(strategy) if strategy.spec.recipe.adapter else _model_files(strategy, network):
+    for name, tensors in (
+        _adapter_files(strategy, network) if strategy.spec.recipe.adapter else _model_files(strategy, network)
+    ):
         content = safetensors.torch.save(tensors, metadata={"format": "pt"})
         (model / name).write_bytes(content)
         sync(model / name)
@@ -105,9 +107,15 @@ def _write_configs(folder: Path, strategy: Strategy, network: PreTrainedModel) -
         adapter: Any = copy.deepcopy(strategy.model.active_peft_config)
         adapter.inference_mode = True
         adapter.save_pretrained(folder)
+        if strategy.spec.data.labels:  # An adapter's folder cannot have a config.json, where they would otherwise be.
+            labels = {"id2label": network.config.id2label, "label2id": network.config.label2id}
+            (folder / "labels.json").write_text(json.dumps(labels, indent=2))
         return
     config: Any = copy.deepcopy(network.config)
     config.architectures, config.dtype = [type(network).__name__], "float32"
+    head: Any = network.get_output_embeddings()
+    if head is not None and head.weight is not network.get_input_embeddings().weight:
+        config.tie_word_embeddings = False  # Or loading would overwrite one with the other.
     config.save_pretrained(folder)
     if network.is_remote_code():
         custom_object_save(network, folder, config=config)
@@ -123,11 +131,20 @@ def _gathered(strategy: Strategy, tensors: Tensors) -> Tensors:
     return gathered
 
 
-def _adapter_files(strategy: Strategy) -> Iterator[tuple[str, Tensors]]:
+def _adapter_tensors(strategy: Strategy, network: PreTrainedModel) -> Tensors:
+    """What was trained; and embeddings that were given more rows, since the base model lacks those."""
+    layers = (network.get_input_embeddings(), network.get_output_embeddings())
+    grown = [layer.weight for layer in layers if layer is not None and hasattr(network, "embeddings_were_added")]
+    named = strategy.model.named_parameters(remove_duplicate=False)
+    return {name: value for name, value in named if value.requires_grad or any(value is weight for weight in grown)}
+
+
+def _adapter_files(strategy: Strategy, network: PreTrainedModel) -> Iterator[tuple[str, Tensors]]:
     from peft import get_peft_model_state_dict
 
-    if tensors := _gathered(strategy, dict(strategy.trainable)):
+    if tensors := _gathered(strategy, _adapter_tensors(strategy, network)):
         named = get_peft_model_state_dict(strategy.model, tensors, save_embedding_layers=False)
+        named |= {name: tensor.clone() for name, tensor in tensors.items() if name not in strategy.trainable}
         yield "adapter_model.safetensors", named
 
 
@@ -151,7 +168,7 @@ def _model_files(strategy: Strategy, network: PreTrainedModel) -> Iterator[tuple
             shards.append({})
             filled = 0
         shards[-1][name] = tensor
-        filled, previous = filled + tensor.numel() * tensor.element_size(), module
+        filled, previous = filled + whole_size(tensor) * tensor.element_size(), module
     for number, shard in enumerate(shards, 1):
         if tensors := _gathered(strategy, shard):
             suffix = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
@@ -169,8 +186,8 @@ def _model_files(strategy: Strategy, network: PreTrainedModel) -> Iterator[tuple
 
 
 def _require_every_value(folder: Path, strategy: Strategy, network: PreTrainedModel) -> None:
-    live = strategy.trainable if strategy.spec.recipe.adapter else _distinct_tensors(network)
-    expected = sum(tensor.numel() for tensor in live.values())
+    live = _adapter_tensors(strategy, network) if strategy.spec.recipe.adapter else _distinct_tensors(network)
+    expected = sum(map(whole_size, live.values()))
     stored = [tensor for file in folder.glob("*.safetensors") for tensor in stored_tensors(file).values()]
     found = sum(math.prod(tensor.shape) for tensor in stored)
     if found != expected:

@@ -1,5 +1,6 @@
 """From paths to rows. Every row knows its place, so that a fault can be named by file and line."""
 
+import csv
 import glob
 import json
 import re
@@ -74,9 +75,9 @@ def read_rows(file: Path) -> Iterator[Row]:
         raise DataError(f"{file.name} is nested too deeply to be training data. Check the file.") from None
 
 
-def _open_text(file: Path) -> TextIO:
+def _open_text(file: Path, newline: str | None = None) -> TextIO:
     with file.open("rb") as raw:
-        return file.open(encoding=encoding_of(raw.read(4)))
+        return file.open(encoding=encoding_of(raw.read(4)), newline=newline)
 
 
 def _read_text(file: Path) -> Iterator[Row]:
@@ -144,6 +145,31 @@ def _invalid(error: json.JSONDecodeError) -> str:
     return f"this is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). Mend or remove the row."
 
 
+def _read_csv(file: Path) -> Iterator[Row]:
+    """The first row names the columns, in any case."""
+    csv.field_size_limit(1 << 28)
+    with _open_text(file, newline="") as text:
+        reader = csv.reader(text, strict=True)
+        header: list[str] = []
+        end = 0
+        try:
+            for cells in reader:
+                line, end = end + 1, reader.line_num
+                if not any(cell.strip() for cell in cells):
+                    continue
+                if not header:
+                    header = [cell.strip().lower() for cell in cells]
+                    if repeated := [name for name in header if name and header.count(name) > 1]:
+                        raise DataError(f'{file.name} has two columns named "{repeated[0]}". Rename one.')
+                elif len(cells) == len(header):
+                    yield Row(file, line, dict(zip(header, cells, strict=True)))
+                else:
+                    fault = f"it has {len(cells)} cells, but the header has {len(header)}. Quote any cell with a comma."
+                    yield Row(file, line, None, fault=fault)
+        except csv.Error as error:
+            yield Row(file, end + 1, None, fault=f"its quotes do not pair up ({error}). Mend the row.")
+
+
 def _read_parquet(file: Path) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
@@ -159,6 +185,7 @@ def _read_parquet(file: Path) -> Iterator[Row]:
 _READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
     ".jsonl": _read_json,
     ".json": _read_json,
+    ".csv": _read_csv,
     ".parquet": _read_parquet,
     ".txt": _read_text,
 }

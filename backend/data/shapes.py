@@ -30,13 +30,19 @@ class Chat:
         ]
 
 
-Example = Chat | str | list[int]
+@dataclass(frozen=True)
+class Labelled:
+    text: str
+    label: str
+
+
+Example = Chat | Labelled | str | list[int]
 
 
 @dataclass(frozen=True)
 class Shape:
     name: str
-    task: TaskName
+    tasks: tuple[TaskName, ...]
     fields: tuple[str, ...]
     read: Callable[[Fields], Example]
 
@@ -53,11 +59,13 @@ def recognise(value: Any, task: TaskName) -> Shape:
     row = _fields(value)
     fitting = [shape for shape in _SHAPES if all(name in row for name in shape.fields)]
     for shape in fitting:
-        if shape.task == task:
+        if task in shape.tasks:
             return shape
     if fitting:
-        raise DataError(f"these are {fitting[0].name} rows, which {task} cannot use. Set task to {fitting[0].task}.")
-    wanted = "; ".join(" + ".join(shape.fields) for shape in _SHAPES if shape.task == task)
+        raise DataError(
+            f"these are {fitting[0].name} rows, which {task} cannot use. Set task to {fitting[0].tasks[0]}."
+        )
+    wanted = "; ".join(" + ".join(shape.fields) for shape in _SHAPES if task in shape.tasks)
     raise DataError(f"the fields are {', '.join(row):.200}, but {task} needs one of: {wanted}. Rename the fields.")
 
 
@@ -137,6 +145,16 @@ def _instruction(reply: str) -> Callable[[Fields], Chat]:
     return read
 
 
+def _labelled(text: str, label: str) -> Callable[[Fields], Labelled]:
+    def read(row: Fields) -> Labelled:
+        name = json.dumps(row[label]) if isinstance(row[label], bool) else _text(row, label).strip()
+        if not name:
+            raise DataError(f'"{label}" is empty. Give the row a label, or remove it.')
+        return Labelled(_text(row, text), name)
+
+    return read
+
+
 def _read_ids(row: Fields) -> list[int]:
     ids = row["input_ids"]
     if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < 2**31 for token in ids):
@@ -146,11 +164,16 @@ def _read_ids(row: Fields) -> list[int]:
 
 # In order of preference, for rows that fit several.
 _SHAPES = (
-    Shape("messages", "sft", ("messages",), _read_messages),
-    Shape("prompt/completion", "sft", ("prompt", "completion"), _pair("prompt", "completion")),
-    Shape("instruction", "sft", ("instruction", "output"), _instruction("output")),
-    Shape("instruction", "sft", ("instruction", "response"), _instruction("response")),
-    Shape("question/answer", "sft", ("question", "answer"), _pair("question", "answer")),
-    Shape("token ids", "pretrain", ("input_ids",), _read_ids),
-    Shape("text", "pretrain", ("text",), lambda row: _text(row, "text")),
+    Shape("messages", ("sft",), ("messages",), _read_messages),
+    Shape("prompt/completion", ("sft",), ("prompt", "completion"), _pair("prompt", "completion")),
+    Shape("instruction", ("sft",), ("instruction", "output"), _instruction("output")),
+    Shape("instruction", ("sft",), ("instruction", "response"), _instruction("response")),
+    Shape("question/answer", ("sft",), ("question", "answer"), _pair("question", "answer")),
+    *(
+        Shape("text with a label", ("classify",), (text, label), _labelled(text, label))
+        for label in ("label", "labels", "category", "class", "intent", "sentiment")
+        for text in ("text", "sentence")
+    ),
+    Shape("token ids", ("pretrain", "mlm"), ("input_ids",), _read_ids),
+    Shape("text", ("pretrain", "mlm"), ("text",), lambda row: _text(row, "text")),
 )

@@ -28,6 +28,7 @@ _ROW = np.dtype(
         ("digest", "<u8"),
         ("file", "<i4"),
         ("line", "<i4"),
+        ("label", "<i4"),
         ("cut", "?"),
     ]
 )
@@ -39,6 +40,8 @@ class TokenSummary(Versioned):
     files: list[str]
     rows_cut: int
     rows_dropped: int
+    labels: list[str]
+    """In the order in which they were met."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,11 @@ class TokenRows:
         row = self.table[index]
         span = slice(row["offset"], row["offset"] + row["length"])
         return EncodedRow(
-            np.asarray(self.ids[span]), np.asarray(self.learned[span]), int(row["line"]), bool(row["cut"])
+            np.asarray(self.ids[span]),
+            np.asarray(self.learned[span]),
+            int(row["line"]),
+            bool(row["cut"]),
+            self.summary.labels[row["label"]] if row["label"] >= 0 else None,
         )
 
     @property
@@ -122,6 +129,7 @@ def tokenise(files: Sequence[DataFile], encoder: Encoder, cache: Path) -> TokenR
 
 def write_tokens(files: Sequence[Path], encoder: Encoder, folder: Path, limit: int | None = None) -> None:
     offset = cut = dropped = 0
+    labels: dict[str, int] = {}
     encoder.shapes.clear()
     with (
         (folder / "ids.bin").open("wb") as ids,
@@ -130,16 +138,16 @@ def write_tokens(files: Sequence[Path], encoder: Encoder, folder: Path, limit: i
     ):
         for number, file in enumerate(files):
             for row in encoder.encode_file(file, limit):
-                targets = int(row.learned.sum())
                 cut += row.cut
-                if not targets:
+                if not row.targets:
                     dropped += 1
                     continue
                 content = row.ids.astype("<i4").tobytes()
                 digest = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+                label = -1 if row.label is None else labels.setdefault(row.label, len(labels))
                 ids.write(content)
                 learned.write(row.learned.tobytes())
-                entry = (offset, len(row.ids), targets, digest, number, row.line, row.cut)
+                entry = (offset, len(row.ids), row.targets, digest, number, row.line, label, row.cut)
                 table.write(np.array(entry, dtype=_ROW).tobytes())
                 offset += len(row.ids)
     if not offset:
@@ -151,7 +159,9 @@ def write_tokens(files: Sequence[Path], encoder: Encoder, folder: Path, limit: i
         )
         raise DataError(f"no row has a token to learn: {cause}.")
     names = [file.name for file in files]
-    summary = TokenSummary(shape=", ".join(encoder.shapes), files=names, rows_cut=cut, rows_dropped=dropped)
+    summary = TokenSummary(
+        shape=", ".join(encoder.shapes), files=names, rows_cut=cut, rows_dropped=dropped, labels=list(labels)
+    )
     write_record(folder / "summary.json", summary)
 
 

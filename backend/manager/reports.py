@@ -10,7 +10,7 @@ from trainwright.backend.errors import InputError
 from trainwright.backend.store.events import Alert, History, HistoryReader, StepMetrics
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
-from trainwright.backend.telemetry.host import rank_process
+from trainwright.backend.telemetry.host import HOST, rank_process
 
 if TYPE_CHECKING:
     from trainwright.backend.store.index import Index
@@ -61,10 +61,13 @@ def read_run(run: RunFolder) -> RunInfo:
         ended_at=state.ended_at,
         dir=str(run.path),
         model_dir=usable[-1].model_dir if usable else None,
-        rank_pids=[beat.pid for beat in beats if rank_process(beat)],
+        rank_pids=[beat.pid for beat in beats if beat.host != HOST or rank_process(beat)],
         restarts=max(0, state.attempt - 1),
         observed=history.observed,
         alerts=state.notices + alerts[-_ALERTS_SHOWN:],
+        warnings=history.warnings,
+        slurm_job=state.slurm_job,
+        scores=history.evaluations[-1].scores if history.evaluations else {},
         diagnosis=state.diagnosis,
         peak_bytes=max([state.peak_bytes or 0, *(beat.peak_bytes for beat in beats)]) or None,
         estimated_peak_bytes=spec.estimate.peak_bytes,

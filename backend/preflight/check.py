@@ -21,7 +21,7 @@ from trainwright.backend.preflight.data import (
     prepare_data,
     read_template,
 )
-from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.preflight.machine import machine_for
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
 from trainwright.backend.preflight.recipe import resolve_adapter, resolve_max_length, resolve_recipe
@@ -85,7 +85,8 @@ def _plan(
     source: ConfigSource, overrides: Sequence[str], cache: Path, glance: bool, report: CheckReport
 ) -> Plan | None:
     loaded = load_config(source, overrides)
-    config, machine = loaded.config, this_machine()
+    config = loaded.config
+    machine = machine_for(config.compute)
     placement = place(config.compute, machine)
     report.errors += loaded.problems + placement.errors
     report.warnings += placement.warnings
@@ -113,7 +114,7 @@ def _plan(
     model = read_description(folder)
     adapter = None
     with _collected(report):
-        adapter = resolve_adapter(config.lora, model) if config.lora else None
+        adapter = resolve_adapter(config.lora, model, config.task) if config.lora else None
     max_length = resolve_max_length(config, model)
     if "data.train" not in files or not loaded.usable("task"):
         return None
@@ -123,7 +124,7 @@ def _plan(
     if report.errors:
         return None
 
-    recipe = resolve_recipe(config, model, adapter, encoder, len(data.train))
+    recipe = resolve_recipe(config, model, adapter, encoder, data.summary)
     compute, estimate = resolve_compute(Workload(config, model, data.summary, recipe), placement, machine)
     report.data, report.recipe, report.compute, report.estimate = data.summary, recipe, compute, estimate
     report.warnings += data_warnings(config, data.summary, max_length) + memory_warnings(estimate)

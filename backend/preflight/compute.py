@@ -66,7 +66,65 @@ def place(asked: ComputeConfig, machine: Machine) -> Placement:
     elif asked.attention in ("flash", "cudnn") and gpus and (precision == "fp32" or not ampere):
         message = f"{asked.attention} needs bf16 or fp16, and an Ampere or newer GPU. Use efficient or auto."
         errors.append(Problem("compute.attention", message))
+    errors += _unworkable(asked, machine)
+    warnings += _caveats(asked, bool(gpus), processes)
     return Placement(gpus, processes, precision, reason, errors, warnings)
+
+
+def _unworkable(asked: ComputeConfig, machine: Machine) -> list[Problem]:
+    """Each refusal names the nearest setting that works."""
+    refusals = [
+        (
+            asked.strategy in ("zero2", "zero3") and not machine.has_deepspeed,
+            "strategy",
+            f"{asked.strategy} needs DeepSpeed. Run `pip install '.[deepspeed]'` in the checkout, or use fsdp.",
+        ),
+        (
+            asked.offload and asked.strategy == "ddp",
+            "offload",
+            "needs a strategy that shards. Set compute.strategy to fsdp.",
+        ),
+        (
+            asked.compile is True and not machine.has_compiler,
+            "compile",
+            "needs a C++ compiler, and none is on the path. Install g++, or set it to false.",
+        ),
+        (
+            asked.launcher == "slurm" and not machine.has_slurm,
+            "launcher",
+            "slurm needs sbatch, which is not on the path. Use local.",
+        ),
+        (
+            asked.launcher == "local" and asked.nodes > machine.allocated_nodes,
+            "nodes",
+            f"{asked.nodes} machines need Slurm. Set compute.launcher to slurm, or start inside an allocation "
+            "of that size.",
+        ),
+    ]
+    return [Problem(f"compute.{key}", message) for applies, key, message in refusals if applies]
+
+
+def _caveats(asked: ComputeConfig, on_gpu: bool, processes: int) -> list[Problem]:
+    caveats = [
+        (
+            asked.strategy in ("zero2", "zero3"),
+            "strategy",
+            "DeepSpeed cannot reshard its optimiser state, so this run can resume only under the same strategy and "
+            "number of processes. fsdp has no such limit.",
+        ),
+        (
+            asked.strategy == "hsdp" and asked.nodes == 1 and (processes < 4 or processes % 2 == 1),
+            "strategy",
+            "hsdp makes a single group here, and so works as fsdp does. It needs several nodes, or 4, 6 or "
+            "8 processes.",
+        ),
+        (
+            asked.offload and not on_gpu,
+            "offload",
+            "saves nothing on a CPU, where everything is in main memory already.",
+        ),
+    ]
+    return [Problem(f"compute.{key}", message) for applies, key, message in caveats if applies]
 
 
 def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> tuple[Compute, Estimate]:
@@ -75,7 +133,9 @@ def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> t
     sizes = [gpu.memory_total_bytes for gpu in gpus if gpu.memory_total_bytes]
     available = min(sizes, default=None) if gpus else machine.memory_bytes // processes
     device = "cuda" if gpus else "cpu"
-    simple_first: list[StrategyName] = ["ddp", "fsdp"] if processes > 1 else ["ddp"]
+    simple_first: list[StrategyName] = (
+        ["fsdp"] if asked.offload else ["ddp", "fsdp"] if processes * asked.nodes > 1 else ["ddp"]
+    )
     for strategy, recompute, tokens in product(
         simple_first if asked.strategy == "auto" else [asked.strategy],
         [False, True] if asked.activation_checkpointing == "auto" else [asked.activation_checkpointing],
@@ -84,13 +144,16 @@ def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> t
         reasons = {
             "precision": placement.precision_reason,
             "processes": "one for each GPU" if gpus else "one process uses all cores",
-            "strategy": "the simplest that fits" if strategy == "ddp" else "the model does not fit one device",
+            "strategy": "the simplest that fits" if strategy == "ddp" else "a whole copy does not fit each device",
+            "compile": "it pays only in long runs",
             "activation_checkpointing": "the run does not fit without it" if recompute else "not needed to fit",
         }
         compute = Compute(
             device="cuda" if gpus else "cpu",
             gpus=[gpu.uuid for gpu in gpus],
+            nodes=asked.nodes,
             processes=processes,
+            compile=asked.compile is True,
             threads=max(1, machine.cores // (len(machine.gpus) if gpus else processes)),
             strategy=strategy,
             precision=placement.precision,

@@ -1,5 +1,6 @@
 """Reading a run's data through to tokens, and saying what was found."""
 
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -83,7 +84,9 @@ def prepare_data(
     if held_out is None and (count := held_out_count(config, len(train))):
         train, held_out = hold_out(train, count, config.seed)
     dropped = sum(rows.summary.rows_dropped for rows in read.values())
+    labels = _labels(train, held_out, partial) if config.task == "classify" else []
     summary = DataSummary(
+        labels=labels,
         shape=train.summary.shape,
         train_files=records["data.train"],
         eval_files=records.get("data.eval", []),
@@ -97,6 +100,19 @@ def prepare_data(
         longest_row=max(int(rows.lengths.max()) for rows in read.values()),
     )
     return PreparedData(train, held_out or None, summary, partial)
+
+
+def _labels(train: TokenRows, held_out: TokenRows | None, partial: bool) -> list[str]:
+    """Sorted, so that they do not depend on the order of rows, and so that label 7 is output 7."""
+    labels = sorted(train.summary.labels, key=lambda label: (int(label) if label.isdecimal() else math.inf, label))
+    unknown = [label for label in held_out.summary.labels if label not in labels] if held_out else []
+    if len(labels) < 2 and not partial:
+        raise refusal("data.train", f"every row has the label {labels[0]!r}. A classifier needs at least two.")
+    if unknown and not partial:
+        raise refusal(
+            "data.eval", f"no training row has the label {unknown[0]!r}. Mend its spelling, or add such rows."
+        )
+    return labels
 
 
 def _first_rows(paths: Sequence[Path], encoder: Encoder) -> TokenRows:

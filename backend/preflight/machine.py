@@ -2,10 +2,14 @@
 
 import functools
 import importlib.util
+import os
 import runpy
-from dataclasses import dataclass
+import shutil
+import subprocess
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.telemetry.gpus import visible_gpus
 from trainwright.backend.telemetry.host import usable_cores, usable_memory_bytes
 from trainwright.backend.telemetry.readings import GpuReading
@@ -19,10 +23,37 @@ class Machine:
     gpus: list[GpuReading]
     """Those that CUDA_VISIBLE_DEVICES allows."""
     torch_has_cuda: bool
+    has_deepspeed: bool = False
+    has_compiler: bool = False
+    has_slurm: bool = False
+    allocated_nodes: int = 1
+    """Of the Slurm allocation that this process is in."""
 
 
 def this_machine() -> Machine:
-    return Machine(usable_cores(), usable_memory_bytes(), _cpu_has_bf16(), visible_gpus(), _torch_has_cuda())
+    return Machine(
+        usable_cores(),
+        usable_memory_bytes(),
+        _cpu_has_bf16(),
+        visible_gpus(),
+        _torch_has_cuda(),
+        has_deepspeed=importlib.util.find_spec("deepspeed") is not None,
+        has_compiler=any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++"))),
+        has_slurm=shutil.which("sbatch") is not None,
+        allocated_nodes=int(os.environ.get("SLURM_JOB_NUM_NODES", "1")),
+    )
+
+
+def machine_for(asked: ComputeConfig) -> Machine:
+    """Under Slurm, a stand-in for a node that is not yet known. The job resolves `auto` again on the real one."""
+    machine = this_machine()
+    if asked.launcher != "slurm" or not machine.has_slurm:
+        return machine
+    partition = [f"--partition={asked.slurm.partition}"] if asked.slurm.partition else []
+    offered = subprocess.run(["sinfo", "--noheader", "--format=%G", *partition], capture_output=True, text=True).stdout
+    processes = 1 if asked.processes == "auto" else asked.processes
+    gpus = [GpuReading(uuid=f"Slurm's GPU {number}") for number in range(processes)] if "gpu" in offered else []
+    return replace(machine, cores=max(machine.cores, processes), gpus=gpus)
 
 
 @functools.cache

@@ -22,28 +22,33 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
     width = 4 if compute.precision == "fp32" else 2
     frozen = model.parameters if work.recipe.adapter else 0
     moments = 2 if work.config.train.optimizer == "adamw" else 0
-    shards = 1 if compute.strategy == "ddp" else compute.processes
+    shards = compute.shards
+    weight_shards = 1 if compute.strategy == "zero2" else shards
+    offloaded = work.config.compute.offload and compute.device == "cuda"
     inner = [linear for linear in model.linears if not linear.is_head]
 
     # Held whole for a while: autocast's copies of the masters, or a sharded model's embeddings and two blocks.
     working = trained * 2 * (width == 2)
-    if shards > 1:
+    if weight_shards > 1:
         in_blocks = sum(linear.inputs * linear.outputs for linear in inner)
         working = 2 * width * (model.parameters - in_blocks + 2 * in_blocks // model.layers)
 
-    rows = -(-work.config.train.batch_size // compute.processes)
+    rows = -(-work.config.train.batch_size // compute.ranks)
     tokens = max(work.data.longest_row, min(compute.micro_batch_tokens, rows * work.data.longest_row))
     # The backward pass keeps about what each linear layer takes in and gives out, and each norm's input in fp32.
     per_token = width * sum(linear.inputs + linear.outputs for linear in inner) + 8 * model.hidden_size * model.layers
     if compute.activation_checkpointing:
         per_token = 2 * per_token // model.layers + 4 * model.hidden_size * model.layers
 
+    logits = tokens * model.embedding_rows
     parts = {
-        "weights": (frozen * width + trained * 4) // shards + working,
-        "gradients": trained * 4 // shards,
-        "optimiser": trained * 4 * moments // shards,
+        "weights": working
+        + (0 if offloaded and weight_shards > 1 else (frozen * width + trained * 4) // weight_shards),
+        "gradients": 0 if offloaded else trained * 4 // shards,
+        "optimiser": 0 if offloaded else trained * 4 * moments // shards,
         "activations": tokens * per_token,
-        "logits": 12 * min(tokens * model.embedding_rows, LOGITS_AT_ONCE[compute.device]),
+        "logits": 12
+        * {"classify": 0, "mlm": logits}.get(work.config.task, min(logits, LOGITS_AT_ONCE[compute.device])),
         "runtime": _RUNTIME_BYTES[compute.device],
     }
     return Estimate(

@@ -55,7 +55,15 @@ def description_folder(source: ModelSource, config: RunConfig, cache: Path) -> P
     local = sorted(Path(source.name).iterdir()) if source.revision is None else []
     files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in local if path.is_file()]
     trust = config.model.trust_remote_code
-    key = [FORMAT_VERSION, version("transformers"), source.name, source.revision, files, trust]
+    key = [
+        FORMAT_VERSION,
+        version("transformers"),
+        source.name,
+        source.revision,
+        files,
+        trust,
+        "sft" if config.task == "pretrain" else config.task,
+    ]
     return cache / "models" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
 

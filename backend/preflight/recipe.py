@@ -3,11 +3,11 @@
 import math
 from fractions import Fraction
 
-from trainwright.backend.config.schema import LoraConfig, RunConfig
+from trainwright.backend.config.schema import LoraConfig, Metric, RunConfig, TaskName
 from trainwright.backend.data.encoding import Encoder
 from trainwright.backend.errors import refusal
 from trainwright.backend.store.model_description import Linear, ModelDescription
-from trainwright.backend.store.records import Adapter, Recipe
+from trainwright.backend.store.records import Adapter, DataSummary, Recipe
 
 _EVALUATIONS = 5
 
@@ -28,7 +28,7 @@ def held_out_count(config: RunConfig, rows: int) -> int:
     return max(1, round(rows * share)) if share else 0
 
 
-def resolve_adapter(lora: LoraConfig, model: ModelDescription) -> Adapter:
+def resolve_adapter(lora: LoraConfig, model: ModelDescription, task: TaskName) -> Adapter:
     def leaves(linears: list[Linear]) -> list[str]:
         return sorted({linear.name.rpartition(".")[2] for linear in linears})
 
@@ -43,25 +43,32 @@ def resolve_adapter(lora: LoraConfig, model: ModelDescription) -> Adapter:
         linear.is_head for name in targets for linear in model.linears_named(name)
     ):
         targets = [linear.name for linear in inner]  # The head shares its short name with an inner layer.
+    new_modules = model.head_modules if task == "classify" else []
+    if new_modules and any(linear.is_head for name in targets for linear in model.linears_named(name)):
+        raise refusal("lora.targets", "names a layer of the classifier's head, which is trained whole. Leave it out.")
     alpha = 2 * lora.rank if lora.alpha == "auto" else lora.alpha
-    return Adapter(rank=lora.rank, alpha=alpha, dropout=lora.dropout, targets=targets)
+    return Adapter(rank=lora.rank, alpha=alpha, dropout=lora.dropout, targets=targets, new_modules=new_modules)
 
 
 def resolve_recipe(
-    config: RunConfig, model: ModelDescription, adapter: Adapter | None, encoder: Encoder, rows: int
+    config: RunConfig, model: ModelDescription, adapter: Adapter | None, encoder: Encoder, data: DataSummary
 ) -> Recipe:
     train, saving = config.train, config.checkpoint
-    per_epoch = math.ceil(rows / train.batch_size)
+    per_epoch = math.ceil(data.train_rows / train.batch_size)
     steps = train.steps or math.ceil(Fraction(str(train.epochs or 1)) * per_epoch)
-    default_rate = 2e-4 if adapter else 5e-4 if config.model.from_scratch else 2e-5
+    full_rate = 5e-5 if config.task in ("mlm", "classify") else 2e-5
+    default_rate = 2e-4 if adapter else 5e-4 if config.model.from_scratch else full_rate
+    default_metric: Metric = "accuracy" if config.task == "classify" else "loss"
     intervals = [every for every in (saving.every_steps, (saving.every_epochs or 0) * per_epoch) if every]
     eval_every = config.eval.every_steps
     if eval_every == "auto":
         eval_every = min(intervals, default=math.ceil(steps / _EVALUATIONS))
-    trainable = model.parameters
+    for_labels = len(data.labels) * model.parameters_per_label
+    trainable = model.parameters + for_labels
     if adapter:
         adapted = {linear.name: linear for target in adapter.targets for linear in model.linears_named(target)}
         trainable = adapter.rank * sum(linear.inputs + linear.outputs for linear in adapted.values())
+        trainable += model.head_parameters + for_labels if adapter.new_modules else 0
     return Recipe(
         steps=steps,
         steps_per_epoch=per_epoch,
@@ -69,6 +76,7 @@ def resolve_recipe(
         warmup_steps=steps * 3 // 100 if train.warmup_steps == "auto" else train.warmup_steps,
         max_length=encoder.max_length,
         eval_every_steps=eval_every,
+        metric=default_metric if config.eval.metric == "auto" else config.eval.metric,
         save_every_steps=intervals or [eval_every],
         adapter=adapter,
         trainable_parameters=trainable,

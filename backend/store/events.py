@@ -47,6 +47,8 @@ class Evaluation(BaseEvent):
     kind: Literal["evaluation"] = "evaluation"
     scores: dict[str, float | None]
     rows: int
+    confusion: list[tuple[int, int, int]] = []
+    """For `classify`: the true label, the predicted one and the count, wherever that is not 0."""
 
 
 class Observed(BaseEvent):
@@ -64,7 +66,13 @@ class Alert(BaseEvent):
     message: str
 
 
-Event = Began | StepMetrics | Evaluation | Observed | Saved | Alert
+class LibraryWarning(BaseEvent):
+    kind: Literal["warning"] = "warning"
+    message: str
+    explanation: str | None
+
+
+Event = Began | StepMetrics | Evaluation | Observed | Saved | Alert | LibraryWarning
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 
@@ -75,6 +83,7 @@ class History:
     evaluations: list[Evaluation] = field(default_factory=list)
     timeline: list[Began | Saved | Alert] = field(default_factory=list)
     observed: dict[str, Observation] = field(default_factory=dict)
+    warnings: dict[str, str | None] = field(default_factory=dict)
 
     def add(self, event: Event) -> None:
         match event:
@@ -84,6 +93,8 @@ class History:
                 self.evaluations = [*(kept for kept in self.evaluations if kept.step < event.step), event]
             case Observed():
                 self.observed = self.observed | event.entries
+            case LibraryWarning():
+                self.warnings = self.warnings | {event.message: event.explanation}
             case Began():
                 self.steps = [kept for kept in self.steps if kept.step <= event.step]
                 self.evaluations = [kept for kept in self.evaluations if kept.step <= event.step]

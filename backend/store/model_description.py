@@ -22,6 +22,7 @@ class Linear(BaseModel):
     inputs: int
     outputs: int
     is_head: bool
+    """Whether it lies outside the body of the model."""
 
 
 class ModelDescription(Versioned):
@@ -30,6 +31,11 @@ class ModelDescription(Versioned):
     layers: int
     hidden_size: int
     embedding_rows: int
+    """At least the tokenizer's length: a model with fewer is given more."""
+    head_modules: list[str]
+    head_parameters: int
+    parameters_per_label: int
+    """A classifier is described with no labels; each adds this to it and to its head."""
     max_positions: int | None
     linears: list[Linear]
     chat_template: str | None

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from trainwright.backend.config.schema import Precision, RunConfig, StrategyName
+from trainwright.backend.config.schema import Metric, Precision, RunConfig, StrategyName
 from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.model_description import ModelSource
 
@@ -35,6 +35,8 @@ class DataSummary(BaseModel):
     train_tokens: int
     target_tokens: int
     longest_row: int
+    labels: list[str]
+    """For `classify`, in the order of the model's outputs."""
 
 
 class Adapter(BaseModel):
@@ -42,6 +44,8 @@ class Adapter(BaseModel):
     alpha: float
     dropout: float
     targets: list[str]
+    new_modules: list[str]
+    """Trained and saved whole, since the base model has no such head."""
 
 
 class Recipe(BaseModel):
@@ -53,6 +57,7 @@ class Recipe(BaseModel):
     warmup_steps: int
     max_length: int
     eval_every_steps: int
+    metric: Metric
     save_every_steps: list[int]
     """A checkpoint is saved at each multiple of any of these."""
     adapter: Adapter | None
@@ -67,14 +72,32 @@ class Compute(BaseModel):
     device: Literal["cpu", "cuda"]
     gpus: list[str]
     """UUIDs of the GPUs that the run may use; it takes `processes` of them."""
+    nodes: int
     processes: int
+    """On each node."""
     threads: int
     strategy: StrategyName
     precision: Precision
     activation_checkpointing: bool
+    compile: bool
     micro_batch_tokens: int
     reasons: dict[str, str]
     """Why `auto` chose as it did, by key."""
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.processes
+
+    @property
+    def shards(self) -> int:
+        """How many ranks share one copy of the model. `hsdp` keeps a copy on each node, or two on a lone one."""
+        if self.strategy != "hsdp":
+            return 1 if self.strategy == "ddp" else self.ranks
+        return (
+            self.processes // 2
+            if self.nodes == 1 and self.processes > 2 and self.processes % 2 == 0
+            else self.processes
+        )
 
 
 class Estimate(BaseModel):
@@ -107,11 +130,13 @@ class RunState(Versioned):
     gpus: list[str] = []
     diagnosis: str | None = None
     notices: list[str] = []
+    slurm_job: str | None = None
     peak_bytes: int | None = None
 
 
 class Heartbeat(Versioned):
     rank: int
+    host: str
     pid: int
     pid_created_at: float
     attempt: int

@@ -50,6 +50,14 @@ class RunFolder:
         return self.path / "stop"
 
     @property
+    def pause_file(self) -> Path:
+        """As the stop file, but it is Slurm that wants the nodes back, and the run is to be queued again."""
+        return self.path / "pause"
+
+    def asked_to_stop(self) -> bool:
+        return self.stop_file.exists() or self.pause_file.exists()
+
+    @property
     def kill_file(self) -> Path:
         return self.path / "kill"
 

@@ -22,6 +22,7 @@ class RunInfo(BaseModel):
     loss: float | None
     eval_loss: float | None
     first_eval_loss: float | None
+    scores: dict[str, float | None]
     tokens_per_second: float | None
     seconds_left: float | None
     created_at: float
@@ -29,9 +30,12 @@ class RunInfo(BaseModel):
     dir: str
     model_dir: str | None
     rank_pids: list[int]
+    slurm_job: str | None
     restarts: int
     observed: dict[str, Observation]
     alerts: list[str]
+    warnings: dict[str, str | None]
+    """Each distinct warning of the libraries, with its explanation if we know one."""
     diagnosis: str | None
     peak_bytes: int | None
     estimated_peak_bytes: int

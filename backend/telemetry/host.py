@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ import psutil
 
 from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.telemetry.readings import HostReading, RankReading
+
+HOST = socket.gethostname()
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -45,7 +48,7 @@ def rank_process(beat: Heartbeat) -> psutil.Process | None:
     """The rank's process if it still lives. A pid alone could by now be someone else's."""
     try:
         process = psutil.Process(beat.pid)
-        same = abs(process.create_time() - beat.pid_created_at) < 2
+        same = beat.host == HOST and abs(process.create_time() - beat.pid_created_at) < 2
         return process if same and process.status() != psutil.STATUS_ZOMBIE else None
     except psutil.Error:
         return None

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,16 +19,23 @@ from trainwright.backend.store.records import RunSpec
 class Host(nn.Module):
     """The module that is wrapped. A loss computed inside its `forward` can reach any layer of a sharded model."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model
+        self._autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
 
     def forward(self, compute: Callable[[], Tensor]) -> Tensor:
-        return compute()
+        with self._autocast():
+            return compute()
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    """What this rank holds of it. ZeRO-3 leaves a parameter empty, with its share and size beside it."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor)
+
+
+def whole_size(tensor: Tensor) -> int:
+    return getattr(tensor, "ds_numel", tensor.numel())
 
 
 class Strategy(ABC):
@@ -39,7 +47,7 @@ class Strategy(ABC):
         self.group = group
         self.model = model
         self.dtype = DTYPES[spec.compute.precision]
-        self.host = self.wrap(Host(model), blocks)
+        self.host = self.wrap(Host(model, group.device, self.dtype), blocks)
         # Only now, since wrapping may replace the parameters.
         self.trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self.optimizer = self._optimizer()
@@ -58,7 +66,7 @@ class Strategy(ABC):
     def place(self, module: nn.Module) -> None:
         """Move to the device: trainable parameters as fp32 masters, frozen ones in the run's precision."""
         for parameter in module.parameters():
-            if not isinstance(parameter, DTensor):
+            if local_part(parameter) is parameter:  # Not yet sharded.
                 dtype = torch.float32 if parameter.requires_grad else self.dtype
                 # A copy, so that no parameter stays a view of a file or of another parameter.
                 parameter.data = parameter.data.to(self.group.device, dtype, copy=True)
@@ -77,8 +85,7 @@ class Strategy(ABC):
         return torch.optim.AdamW(groups, betas=(train.betas[0], train.betas[1]), fused=True)
 
     def forward(self, compute: Callable[[], Tensor]) -> Tensor:
-        with torch.autocast(self.group.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return cast(Tensor, self.host(compute))
+        return cast(Tensor, self.host(compute))
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -111,7 +118,7 @@ class Strategy(ABC):
 
     def whole(self, tensor: Tensor) -> Tensor:
         """One of the model's tensors at full shape. Every rank must call this, in the same order."""
-        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+        return (tensor.to(self.group.device).full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
     def save_state(self, folder: Path) -> None:
         """By parameter name, so that any number of processes can load it."""

@@ -3,5 +3,12 @@
 from trainwright.backend.config.schema import TaskName
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.causal import CausalTask
+from trainwright.backend.core.tasks.classify import ClassifyTask
+from trainwright.backend.core.tasks.masked import MaskedTask
 
-TASKS: dict[TaskName, type[Task]] = {"sft": CausalTask, "pretrain": CausalTask}
+TASKS: dict[TaskName, type[Task]] = {
+    "sft": CausalTask,
+    "pretrain": CausalTask,
+    "mlm": MaskedTask,
+    "classify": ClassifyTask,
+}

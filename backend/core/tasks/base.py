@@ -17,9 +17,19 @@ from trainwright.backend.store.records import RunSpec
 
 class Task(ABC):
     auto_class: ClassVar[Any]
-    peft_task: ClassVar[str]
+    peft_task: ClassVar[str | None]
 
-    def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy) -> None:
+    @staticmethod
+    @abstractmethod
+    def obstacle(config: Any) -> str | None:
+        """Why an architecture does not suit the task, as the end of a sentence that begins with the task's name."""
+
+    @staticmethod
+    def configure(config: Any, spec: RunSpec, tokenizer: Any) -> None:
+        """Change the model's config before the model is built."""
+        return
+
+    def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
         self.spec = spec
         self.network = network
         self.strategy = strategy
@@ -44,3 +54,6 @@ class Task(ABC):
 
     def scores(self, totals: Sequence[float], count: int) -> dict[str, float]:
         return {"loss": totals[0] / count}
+
+    def confusion(self, totals: Sequence[float]) -> list[tuple[int, int, int]]:
+        return []

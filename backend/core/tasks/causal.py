@@ -1,10 +1,11 @@
 """Next-token prediction, for `sft` and `pretrain`. They differ only in which tokens the data marks as learned."""
 
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
 from trainwright.backend.core.batches import Batch, padded_inputs, unpadded_inputs
 from trainwright.backend.core.device import DTYPES
@@ -22,8 +23,16 @@ class CausalTask(Task):
     auto_class = AutoModelForCausalLM
     peft_task = "CAUSAL_LM"
 
-    def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy) -> None:
-        super().__init__(spec, network, strategy)
+    @staticmethod
+    def obstacle(config: Any) -> str | None:
+        # Encoders can be loaded as causal models too, and would then see the very tokens that they are to predict.
+        encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        if encoder or config.is_encoder_decoder:
+            return "needs one that predicts the next token (for an encoder, use mlm or classify)"
+        return None
+
+    def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
+        super().__init__(spec, network, strategy, tokenizer)
         self._eager = spec.config.compute.attention == "eager"
         with strategy.evaluating():
             self._transform, head_obstacle = find_logit_transform(network, strategy)
@@ -61,7 +70,14 @@ class CausalTask(Task):
         hidden = self.network.base_model(**batch.inputs, use_cache=False)[0].flatten(0, 1)[batch.positions]
         head: Any = self.network.get_output_embeddings()
         dtype = DTYPES[self.spec.compute.precision]
-        return head_cross_entropy(hidden, head, batch.targets, self._transform, weight, dtype)
+        # In place of the head's own forward, so that its hooks still run: ZeRO-3 gathers its weights in them.
+        head.forward = partial(
+            head_cross_entropy, head=head, targets=batch.targets, transform=self._transform, weight=weight, dtype=dtype
+        )
+        try:
+            return cast(Tensor, head(hidden))
+        finally:
+            del head.forward
 
     def _loss_from_own_logits(self, batch: Batch) -> Tensor:
         output = self.network(**batch.inputs, use_cache=False)

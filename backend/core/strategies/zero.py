@@ -1,0 +1,122 @@
+"""DeepSpeed ZeRO-2 and ZeRO-3.
+
+The engine only shards. It runs in its fp32 mode, with no clipping or loss scale of its own, so that precision,
+clipping and the refusal of a non-finite step are the loop's, as under every other strategy.
+"""
+
+import logging
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainwright.backend.core.device import Group
+from trainwright.backend.core.strategies.base import Host, Strategy
+from trainwright.backend.store.records import RunSpec
+
+_TAG = "zero"
+
+
+class Zero(Strategy):
+    def __init__(self, spec: RunSpec, group: Group, model: nn.Module, blocks: list[nn.Module]) -> None:
+        import deepspeed
+
+        logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
+        # On a CPU it would spend minutes compiling a shared-memory reduction, where gloo does as well.
+        deepspeed.comm.torch.build_shm_op = lambda: None
+        deepspeed.init_distributed(torch.distributed.get_backend())
+        self._stage = 3 if spec.compute.strategy == "zero3" else 2
+        self._settings = _settings(spec, self._stage)
+        super().__init__(spec, group, model, blocks)
+
+        self._factor: float | None = None
+        self._pending = False
+        self._plain_step = self.optimizer.step
+        self._engine: Any = deepspeed.initialize(model=self.host, optimizer=self.optimizer, config=self._settings)[0]
+        self.optimizer.step = self._step_partition  # type: ignore[method-assign, assignment]
+        self.host = self._engine
+
+    def wrap(self, host: Host, blocks: list[nn.Module]) -> nn.Module:
+        import deepspeed
+
+        if self._stage == 2:
+            self.place(host)
+            return host
+        # A block at a time, so that no rank ever holds the whole model.
+        for module in (*blocks, host):
+            self.place(module)
+            deepspeed.zero.Init(module=module, config_dict_or_path=self._settings, dtype=torch.float32)
+        return host
+
+    def accumulating(self, last: bool) -> AbstractContextManager[None]:
+        self._engine.set_gradient_accumulation_boundary(last)
+        return nullcontext()
+
+    def recover(self) -> None:
+        pass
+
+    def backward(self, loss: Tensor) -> None:
+        self._pending = True
+        self._engine.backward(loss)
+
+    def squared_norm_share(self) -> Tensor:
+        zero = self._engine.optimizer
+        norms = zero._get_norm_groups() if self._stage == 3 else [zero.scaled_global_norm()]
+        whole = torch.stack([torch.as_tensor(norm, device=self.group.device).double() for norm in norms])
+        # DeepSpeed reports a norm that is not finite as -1.
+        return whole.masked_fill(whole < 0, torch.nan).square().sum() / self.group.size
+
+    def update(self, rate: float, gradient_factor: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self._end_step(gradient_factor)
+
+    def drop_gradients(self) -> None:
+        # The engine clears its gradients only in a step, so it is given one that changes nothing.
+        if self._pending:
+            self._end_step(None)
+
+    def _end_step(self, gradient_factor: float | None) -> None:
+        self._factor, self._pending = gradient_factor, False
+        self._engine.step()
+
+    def _step_partition(self) -> None:
+        """The engine calls this for each flat partition, as it would the optimiser's own step."""
+        if self._factor is not None:
+            for group in self.optimizer.param_groups:
+                for partition in group["params"]:
+                    if partition.grad is not None:
+                        partition.grad.mul_(self._factor)
+            self._plain_step()
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters([tensor]):
+            return tensor.detach().clone()
+
+    def save_state(self, folder: Path) -> None:
+        self._engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+
+    def load_state(self, folder: Path) -> None:
+        self._engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)
+
+
+def _settings(spec: RunSpec, stage: int) -> dict[str, Any]:
+    # Its default buckets take 2 GB each, however small the model.
+    bucket = min(spec.recipe.trainable_parameters + 1024, 200_000_000)
+    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket // 8 * 8}
+    if spec.config.compute.offload:
+        memory = {"device": "cpu", "pin_memory": spec.compute.device == "cuda"}
+        zero |= {"offload_optimizer": memory} | ({"offload_param": memory} if stage == 3 else {})
+    if stage == 3:
+        zero["memory_efficient_linear"] = False  # It would replace torch's linear for the whole process.
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0.0,
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,
+    }

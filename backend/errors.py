@@ -32,3 +32,7 @@ class RunNotFoundError(InputError):
 
 def refusal(key: str, message: str) -> InputError:
     return InputError(Problem(key, message))
+
+
+def disk_problem(error: OSError) -> Problem:
+    return Problem(str(error.filename or "workspace"), f"{error.strerror or error}. Check the path and its disk.")

@@ -47,3 +47,7 @@ def word(value: str | bool | float | None) -> str:
     if value is None or isinstance(value, bool):
         return MISSING if value is None else str(value).lower()
     return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def percent(share: float | None) -> str:
+    return MISSING if share is None else f"{share:.1%}"

@@ -10,16 +10,17 @@ from pydantic_core import to_jsonable_python
 
 from trainwright.backend.checkpoints.archive import archive_of
 from trainwright.backend.checkpoints.verification import Verdict
-from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
+from trainwright.backend.errors import InputError, Problem, RunNotFoundError, disk_problem, refusal
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
 
 
 def refused(_request: Request, error: Exception) -> JSONResponse:
-    assert isinstance(error, InputError)
+    assert isinstance(error, InputError | OSError)
+    problems = error.problems if isinstance(error, InputError) else [disk_problem(error)]
     status = 404 if isinstance(error, RunNotFoundError) else 422
-    return JSONResponse({"ok": False, "errors": to_jsonable_python(error.problems)}, status)
+    return JSONResponse({"ok": False, "errors": to_jsonable_python(problems)}, status)
 
 
 def api_routes(workspace: Workspace) -> APIRouter:

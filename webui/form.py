@@ -16,6 +16,10 @@ from trainwright.backend.config.schema import TASK_TITLES
 METHOD = "method"
 """The one control that is no key: it says whether the config has a `lora` section."""
 
+FIRST_SWITCHES = {"task": "sft", METHOD: "lora", "compute.launcher": "local"}
+SWITCHES = tuple(FIRST_SWITCHES)
+"""The controls that decide which others apply."""
+
 _WELL_KNOWN = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
@@ -23,8 +27,10 @@ _WELL_KNOWN = (
     "Qwen/Qwen2.5-7B-Instruct",
     "microsoft/Phi-3-mini-4k-instruct",
     "distilbert/distilgpt2",
+    "distilbert/distilbert-base-uncased",
+    "google-bert/bert-base-cased",
 )
-_TASKS_OF_KEY = {"model.chat_template": ("sft",)}
+_TASKS_OF_KEY = {"model.chat_template": ("sft",), "eval.metric": ("classify",)}
 
 
 def suggested_models() -> list[str]:
@@ -42,8 +48,6 @@ def control(name: str, **options: Any) -> Component:
     options = {"label": key.title, "info": key.help, "elem_id": f"field-{name}", "min_width": 130, **options}
     if name == "task":
         return gr.Dropdown([(title, task) for task, title in TASK_TITLES.items()], filterable=False, **options)
-    if name == "model.name":
-        return gr.Dropdown(suggested_models(), allow_custom_value=True, **options)
     if key.types == ("boolean",) and not key.choices:
         return gr.Checkbox(key.default, **options)
     if key.types in ((), ("boolean",)):
@@ -56,6 +60,8 @@ def control(name: str, **options: Any) -> Component:
 def applies(name: str, values: Mapping[str, Any]) -> bool:
     if name.startswith("lora."):
         return bool(values[METHOD] == "lora")
+    if name.startswith("compute.slurm."):
+        return bool(values["compute.launcher"] == "slurm")
     return name not in _TASKS_OF_KEY or values["task"] in _TASKS_OF_KEY[name]
 
 

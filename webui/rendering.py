@@ -31,6 +31,7 @@ _templates.filters |= {
     "duration": units.duration,
     "number": units.number,
     "counted": units.counted,
+    "percent": units.percent,
     "word": units.word,
     "ago": _ago,
     "clock": lambda moment: time.strftime("%d %b %H:%M:%S", time.localtime(moment)),

@@ -30,6 +30,7 @@ MAX_UPLOAD = "20gb"
 def create_app(workspace: Workspace, token: str, hosts: Collection[str]) -> ASGIApp:
     app = FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
     app.add_exception_handler(InputError, refused)
+    app.add_exception_handler(OSError, refused)
     app.include_router(api_routes(workspace))
     app.include_router(live_routes(workspace))
     warnings.filterwarnings("ignore", "SSR mode is not supported")  # Gradio says so even when it is turned off.

@@ -106,9 +106,29 @@ window.trainwright = (() => {
     refresh();
   }
 
-  // Shows each error of the New run form under its field too. As an attribute, it cannot become markup.
-  function mirrorProblems(element) {
+  let check;
+  let checkTimer = null;
+
+  // The New run form's answer is dimmed from a change until the check that follows it.
+  function changed() {
+    document.getElementById("answer")?.classList.add("stale");
+    clearTimeout(checkTimer);
+    checkTimer = setTimeout(() => {
+      checkTimer = null;
+      check ? check() : changed();
+    }, 350);
+  }
+
+  function checked() {
+    if (checkTimer === null) document.getElementById("answer").classList.remove("stale");
+  }
+
+  function form(element, askForCheck) {
+    check = askForCheck;
     function mirror() {
+      // The browser's own suggestions, which unlike Gradio's never replace what was typed.
+      document.querySelector('[id="field-model.name"] input')?.setAttribute("list", "models");
+      // Each error shows under its field too. As an attribute, it cannot become markup.
       const errors = [...element.querySelectorAll("[data-kind=error]")];
       for (const field of document.querySelectorAll("[id^=field-]")) {
         const error = errors.find(({ dataset }) => `field-${dataset.key}` === field.id);
@@ -120,5 +140,5 @@ window.trainwright = (() => {
     new MutationObserver(mirror).observe(document.body, { childList: true, subtree: true, characterData: true });
   }
 
-  return { live, mirrorProblems };
+  return { live, form, changed, checked };
 })();

@@ -21,7 +21,8 @@ def verdict_file(checkpoint: Path) -> Path:
 def verify_and_record(checkpoint: Path) -> Verdict:
     verdict = verify_checkpoint(checkpoint)
     with contextlib.suppress(OSError):  # A read-only or full disk does not change the answer.
-        write_record(verdict_file(checkpoint), verdict)
+        if checkpoint.exists():
+            write_record(verdict_file(checkpoint), verdict)
     return verdict
 
 
@@ -72,11 +73,14 @@ def _describe(run: RunFolder, spec: RunSpec, step: int) -> CheckpointInfo | None
 def surplus(checkpoints: Sequence[CheckpointInfo], keep: int) -> list[CheckpointInfo]:
     """Those to delete. Only verified ones count, so that a good checkpoint never makes way for a bad one."""
     good = sorted((info for info in checkpoints if info.ok), key=lambda info: info.step, reverse=True)
-    protected = [info for position, info in enumerate(good) if position == 0 or info.best]
+    # After a resume from an earlier step, the last one saved is not the one furthest on.
+    last_saved = max(good, key=lambda info: info.created_at, default=None)
+    protected = [info for info in good if info is good[0] or info is last_saved or info.best]
     others = [info for info in good if info not in protected]
     return others[max(0, keep - len(protected)) :]
 
 
 def discard(checkpoint: Path) -> None:
-    remove_folder(checkpoint)
+    if checkpoint.exists():
+        remove_folder(checkpoint)
     verdict_file(checkpoint).unlink(missing_ok=True)

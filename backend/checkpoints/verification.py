@@ -41,6 +41,8 @@ def verify_folder(folder: Path) -> Verdict:
         return _verify_against(folder, DOWNLOAD_MANIFEST, folder)
     if not any(folder.glob("*.safetensors*")) and any(folder.glob("*.bin")):
         raise refusal(str(folder), "holds pickled weights, which are never opened. Save the model as safetensors.")
+    if not any(folder.glob("*config.json")) and not any(folder.glob("*.safetensors")):
+        raise refusal(str(folder), "holds no model. Give a run, a checkpoint's folder or a model's.")
     tensors, problems = _check_model(folder)
     checked = [
         f"{counted(len(tensors), 'tensor')} read in full",
@@ -64,7 +66,10 @@ def _verify_against(folder: Path, manifest_name: str, model: Path) -> Verdict:
         name: entry for name, entry in manifest.files.items() if not (pruned and name.startswith(f"{STATE_FOLDER}/"))
     }
     problems = [problem for name, entry in files.items() if (problem := _check_file(folder, name, entry))]
-    tensors, faults = _check_model(model)
+    try:
+        tensors, faults = _check_model(model)
+    except OSError as error:  # A running run can prune it meanwhile.
+        return _verdict([f"It could not be read to its end ({error.strerror})."], [])
     missing = [name for name in manifest.tensors if name not in tensors]
     changed = [name for name, tensor in tensors.items() if tensor.shape != manifest.tensors.get(name)]
     problems += faults + _named(missing, "missing") + _named(changed, "not in the manifest, or not at its shape")
@@ -92,10 +97,19 @@ def _check_file(folder: Path, name: str, expected: FileEntry) -> str | None:
     return None if found == expected else f"{name} has changed since it was saved: its SHA-256 differs."
 
 
+def _holds_settings(file: Path) -> bool:
+    try:
+        return isinstance(json.loads(file.read_bytes()), dict)
+    except (OSError, ValueError):
+        return False
+
+
 def _check_model(folder: Path) -> tuple[dict[str, StoredTensor], list[str]]:
     problems = []
-    if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
-        problems.append("There is no config.json or adapter_config.json, so nothing can load this folder.")
+    if not any(_holds_settings(folder / name) for name in ("config.json", "adapter_config.json")):
+        problems.append("There is no readable config.json or adapter_config.json, so nothing can load this folder.")
+    if any(folder.glob("*-of-*.safetensors")) and not any(folder.glob("*.safetensors.index.json")):
+        problems.append("The weights are in shards, but their index file is missing.")
     tensors: dict[str, StoredTensor] = {}
     for file in sorted(folder.glob("*.safetensors")):
         try:

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -11,7 +12,7 @@ import typer
 
 from trainwright.backend.cli import output
 from trainwright.backend.cli.follow import follow
-from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.errors import InputError, disk_problem, refusal
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.summaries import RunInfo
 
@@ -27,8 +28,18 @@ Detach = Annotated[bool, typer.Option("--detach", help="Return as soon as the ru
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("trainwright"))
+        raise typer.Exit
+
+
 @app.callback()
-def options(context: typer.Context, runs_dir: RunsDir = None) -> None:
+def options(
+    context: typer.Context,
+    runs_dir: RunsDir = None,
+    _version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """Train Hugging Face models, with proof that the run you asked for is the run you got."""
     context.obj = runs_dir
 
@@ -41,12 +52,7 @@ def opened(context: typer.Context, runs_dir: Path | None, as_json: bool = False)
     except BrokenPipeError:
         raise
     except (InputError, OSError) as error:
-        if isinstance(error, InputError):
-            problems = error.problems
-        else:
-            problems = [
-                Problem(str(error.filename or "workspace"), f"{error.strerror or error}. Check the path and its disk.")
-            ]
+        problems = error.problems if isinstance(error, InputError) else [disk_problem(error)]
         if as_json:
             output.print_json({"ok": False, "errors": problems, "warnings": []})
         output.print_problems("error", problems)
@@ -196,3 +202,19 @@ def verify(
         verdict = workspace.verify(target)
     _print(verdict, as_json, output.print_verdict)
     raise typer.Exit(0 if verdict.ok else 1)
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    selftest: Annotated[
+        bool, typer.Option("--selftest", help="Also train a tiny model under each strategy, and compare the results.")
+    ] = False,
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
+) -> None:
+    """Report versions, drivers, devices, and combinations of them that are known to be bad."""
+    with opened(context, runs_dir, as_json) as workspace:
+        report = workspace.doctor(selftest=selftest)
+    _print(report, as_json, output.print_doctor)
+    raise typer.Exit(0 if report.ok else 1)

@@ -12,10 +12,11 @@ from rich.text import Text
 
 from trainwright.backend.checkpoints.verification import Verdict
 from trainwright.backend.errors import Problem
+from trainwright.backend.manager.doctor import DoctorReport
 from trainwright.backend.preflight.check import CheckReport
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
-from trainwright.backend.units import MISSING, counted, duration, number, size, word
+from trainwright.backend.units import MISSING, counted, duration, number, percent, size, word
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {
@@ -78,7 +79,10 @@ def print_check(report: CheckReport) -> None:
     method = f"LoRA of rank {recipe.adapter.rank}" if recipe.adapter else "all weights"
     rows = [
         ("Data", f"{counted(data.train_rows, 'row')} ({data.shape}) and {data.eval_rows:,} held out"),
-        ("Tokens", f"{data.train_tokens:,} an epoch, of which {data.target_tokens:,} are learned"),
+        (
+            "Tokens",
+            f"{data.train_tokens:,} an epoch, with {counted(data.target_tokens, 'label' if data.labels else 'target')}",
+        ),
         ("Training", f"{method} ({recipe.trainable_parameters:,} parameters), {counted(recipe.steps, 'step')}"),
         ("Rate", f"{number(recipe.learning_rate)} after {counted(recipe.warmup_steps, 'warm-up step')}"),
         (
@@ -122,6 +126,7 @@ def print_run(run: RunInfo) -> None:
         ),
         ("Loss", number(run.loss)),
         ("Held-out loss", f"{number(run.eval_loss)}, from {number(run.first_eval_loss)}" if run.eval_loss else MISSING),
+        *((f"Held-out {name}", percent(score)) for name, score in run.scores.items() if name != "loss"),
         ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} a second"),
         ("Peak memory", f"{size(run.peak_bytes)} (estimated {size(run.estimated_peak_bytes)})"),
         ("Model", run.model_dir or "no checkpoint yet"),
@@ -131,6 +136,8 @@ def print_run(run: RunInfo) -> None:
         print()
         entries = [(key, word(entry.asked), word(entry.ran), entry.note) for key, entry in run.observed.items()]
         _table(("Setting", "Asked", "Ran", "Evidence"), entries)
+    for message, explanation in run.warnings.items():
+        say(f"warning: {message}" + (f"\n  {explanation}" if explanation else ""), "dim")
     for alert in run.alerts:
         say(alert, "yellow")
     if run.diagnosis:
@@ -171,3 +178,14 @@ def print_verdict(verdict: Verdict) -> None:
     for line in verdict.problems:
         say(line, "red")
     say("Verified." if verdict.ok else "Verification failed.", "green" if verdict.ok else "red")
+
+
+def print_doctor(report: DoctorReport) -> None:
+    _table(("", ""), report.facts.items())
+    if report.selftest:
+        print()
+        rows = [(each.name, "ok" if each.ok else "failed", each.detail) for each in report.selftest]
+        _table(("Self-test", "Result", "Evidence"), rows)
+    print_problems("warning", report.warnings)
+    print_problems("error", report.errors)
+    say("All is well." if report.ok else "Mend these before you train.", "green" if report.ok else "red")

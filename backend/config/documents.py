@@ -86,6 +86,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Document:
 
 def parse_value(key: str, text: str) -> Any:
     """A value typed on the command line or in the form. A key that takes text gets it exactly as typed."""
+    if key == "lora" and not text:
+        return {}
     types = KEYS[key].types if key in KEYS else ()
     if text != "null" and (
         types == ("string",) or (key.startswith(("data.", "compute.slurm.")) and "array" in types and text[:1] != "[")
@@ -95,7 +97,7 @@ def parse_value(key: str, text: str) -> Any:
         text = f"[{text}]"
     try:
         return yaml.load(text, _Loader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError):
         return text
 
 

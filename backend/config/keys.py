@@ -12,6 +12,8 @@ _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at mo
 # Names from other tools that look nothing like ours.
 _SYNONYMS = {
     "lr": "train.learning_rate",
+    "base_model": "model.name",
+    "model_name_or_path": "model.name",
     "r": "lora.rank",
     "gradient_accumulation_steps": "train.batch_size",
     "gradient_checkpointing": "compute.activation_checkpointing",

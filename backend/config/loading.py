@@ -108,13 +108,15 @@ def _explain(key: str, value: Any, missing: bool) -> str:
         return f"is not a known key. Did you mean {nearest_key(key)}?"
     if missing:
         return f"is missing. Set it: {KEYS[key].help}"
+    if isinstance(value, float) and KEYS[key].types == ("string",):
+        return f"was read as the number {shown}. Put it in quotes."
     return f"{shown} is not allowed. Use {KEYS[key].accepts}."
 
 
 def _conflicts(config: RunConfig) -> list[Problem]:
     problems = []
     if config.train.epochs is not None and config.train.steps is not None:
-        problems.append(Problem("train.steps", "is set together with train.epochs. Keep one of the two."))
+        problems.append(Problem("train.steps", "cannot be set together with train.epochs. Clear one of the two."))
     if config.data.eval and config.data.eval_fraction not in ("auto", 0):
         problems.append(Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two."))
     if config.eval.metric not in ("auto", "loss") and config.task != "classify":

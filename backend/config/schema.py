@@ -11,6 +11,12 @@ def _not_a_switch(value: object) -> object:
     return value
 
 
+def _not_a_decimal(value: object) -> object:
+    if isinstance(value, float):
+        raise ValueError("1.10 has already become 1.1")
+    return value
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
@@ -23,7 +29,7 @@ Whole = Annotated[int, Field(ge=0), _NUMERIC]
 Positive = Annotated[float, Field(gt=0), _NUMERIC]
 NonNegative = Annotated[float, Field(ge=0), _NUMERIC]
 Fraction = Annotated[float, Field(ge=0, lt=1), _NUMERIC]
-Text = Annotated[str, Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_not_a_decimal)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)]
 
 TaskName = Literal["sft", "pretrain", "mlm", "classify"]
@@ -88,7 +94,7 @@ class TrainConfig(Section):
     epochs: Positive | None = Field(None, title="Epochs")
     """Passes over the data. One, unless this or `train.steps` is set."""
     steps: Count | None = Field(None, title="Steps")
-    """Optimiser steps, in place of `train.epochs`."""
+    """Optimiser steps, in place of `train.epochs`. An override of either replaces the file's other."""
     batch_size: Count = Field(16, title="Rows a step")
     """Rows in each optimiser step, over all processes."""
     learning_rate: Auto | NonNegative = Field("auto", title="Learning rate")

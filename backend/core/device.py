@@ -91,3 +91,13 @@ def varlen_attention(
     return cast(
         Tensor, varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=reach)
     )
+
+
+def cuda_facts() -> dict[str, Any]:
+    usable = torch.cuda.is_available()
+    return {
+        "cuda": torch.version.cuda,
+        "usable_gpus": torch.cuda.device_count() if usable else 0,
+        "architectures": torch.cuda.get_arch_list() if usable else [],
+        "nccl": dist.is_nccl_available(),
+    }

@@ -1,9 +1,17 @@
 """torchrun, tied to the supervisor's life. The arguments are torchrun's own."""
 
+import os
+import signal
+import sys
+
 from trainwright.backend.core.lifetime import die_with_parent
 
 if __name__ == "__main__":
     die_with_parent()
+    if "SLURM_JOB_ID" in os.environ:
+        # Slurm warns every process with SIGTERM. That leads to a save, which the ranks must live to make.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        sys.argv.insert(1, "--signals-to-handle=SIGINT")
 
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -130,10 +131,13 @@ class Loop:
         return loss.detach()
 
     def observe(self) -> None:
-        """One real row, forward and backward, by the path of every step. A whole step would swell the profiler."""
+        """A real row, forward and backward, by the path of every step. A whole step would swell the profiler."""
         self.reporter.enter("training", self.progress.step)
+        # Padding brings a mask, which can change the kernel, so a padded task gets a second row of another length.
+        longer = np.flatnonzero(self.data.lengths > self.data.lengths.min())[: int(self.task.padded)]
+        rows = [self.data.shortest, *longer.tolist()]
         with observation.operators_run() as operators:
-            self._accumulate(self._batch(self.data, [], 0), 0.0, last=True)
+            self._accumulate(self.task.batch(self.data, rows, 0), 0.0, last=True)
         self.strategy.drop_gradients()
         entries = observation.observe_first_pass(operators, self.strategy) | self.task.observations
         self.reporter.record(Observed(step=self.progress.step, entries=entries))

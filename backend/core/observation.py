@@ -17,6 +17,7 @@ from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.core.strategies.base import Strategy, local_part, whole_size
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation, Value
+from trainwright.backend.units import word
 
 BLOCK_MARK = "trainwright::block"
 BACKWARD_MARK = "trainwright::backward"
@@ -28,7 +29,7 @@ _KERNELS = {
     "cudnn_attention": "cudnn",
     "attention_math": "math",
 }
-_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "deepspeed")
+_LIBRARIES = ("transformers", "accelerate", "peft", "deepspeed")
 _SAMPLED_VALUES = 4096
 
 
@@ -94,7 +95,8 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
         ),
         "libraries": Observation(
             asked=None,
-            ran=", ".join(f"{name} {sys.modules[name].__version__}" for name in _LIBRARIES if name in sys.modules),
+            ran=f"torch {torch.__version__}",
+            note=", ".join(f"{name} {sys.modules[name].__version__}" for name in _LIBRARIES if name in sys.modules),
         ),
     }
 
@@ -131,6 +133,12 @@ def _attention(forward: list[Any], backward: list[Any]) -> tuple[str, str]:
 
 def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> None:
     """Whatever `auto` chose must have taken effect too, since the memory estimate stands on it."""
+    counts = entries["trainable_parameters"]
+    if counts.asked != counts.ran:
+        raise TrainwrightError(
+            f"{word(counts.ran)} parameters would be trained, where {word(counts.asked)} were asked for. With LoRA "
+            "on a mixture of experts, set lora.targets to the attention layers."
+        )
     for key in (key for key in entries if key in ComputeConfig.model_fields):
         wanted = getattr(strategy.spec.compute, key, entries[key].asked)
         if wanted not in ("auto", entries[key].ran):
@@ -155,6 +163,8 @@ def weights_must_move(strategy: Strategy, entries: dict[str, Observation]) -> It
     changes = torch.stack([(old != new).any() for old, new in zip(before, samples(), strict=True)])
     moved = sum(count > 0 for count in strategy.group.sum(changes))
     note = f"{moved:,} of {len(before):,} trainable tensors changed in the first update"
+    if strategy.spec.recipe.adapter and 0 < moved < len(before):
+        note += "; LoRA's A matrices get a gradient only once B has left zero"
     entries["weights_moved"] = Observation(asked=True, ran=moved > 0, note=note)
     if not moved:
         raise TrainwrightError(

@@ -76,8 +76,7 @@ def save_checkpoint(
         write_record(draft / MANIFEST_FILE, manifest)
         for folder in (model, draft / STATE_FOLDER, draft):
             sync(folder)
-        if target.exists():  # One that this attempt could not resume from.
-            discard(target)
+        discard(target)  # One that this attempt could not resume from, or only its verdict.
         draft.rename(target)
         sync(run.checkpoints)
     group.wait_for_all()

@@ -62,17 +62,17 @@ class ChatFormat:
         if not reply["content"].strip() and not reply.get("tool_calls"):
             return None
         earlier = chat.messages[:index]
-        marked = self._render(
-            [*earlier, {"role": "assistant", "content": _MARKER}, *chat.messages[index + 1 :]], chat.tools
-        )
+        later = chat.messages[index + 1 :]
+        without_calls = {"role": "assistant", "content": reply["content"]}
+        if reply.get("tool_calls") and self._render([*earlier, without_calls, *later], chat.tools) == text:
+            raise DataError("the chat template leaves out this row's tool calls. Use a model whose template has them.")
+        marked = self._render([*earlier, {"role": "assistant", "content": _MARKER}, *later], chat.tools)
         before, found, after = marked.partition(_MARKER)
         if not found:
             return None
         start = _shared_length(before, text)
         kept = _shared_length(after[::-1], text[start:][::-1])
         end = len(text) - kept
-        if end == start:
-            raise DataError("the chat template leaves out this row's tool calls. Use a model whose template has them.")
         if (
             self._writes_stop
             and kept == len(after)

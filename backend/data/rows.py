@@ -44,7 +44,11 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
         path = Path(pattern)
         try:
             if path.is_dir():
-                found = [file for file in path.rglob("[!.]*") if file.suffix.lower() in _READERS]
+                found = [
+                    file
+                    for file in path.rglob("*")
+                    if file.suffix.lower() in _READERS and "/." not in f"/{file.relative_to(path)}"
+                ]
             else:
                 found = [path] if path.exists() else [*map(Path, glob.glob(pattern, recursive=True))]  # noqa: PTH207
         except (OSError, ValueError) as error:
@@ -52,11 +56,13 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
         found = sorted(file for file in found if file.is_file())
         if not found:
             cause = "holds no data files" if path.is_dir() else "does not exist"
-            raise DataError(f"{pattern} {cause}. Check the path; in a config file it is relative to that file.")
+            raise DataError(
+                f"{pattern} {cause}. Give a path on this machine; in a config file it is relative to that file."
+            )
         files += found
     for file in files:
         if file.suffix.lower() not in _READERS:
-            raise DataError(f"{file.name} is not of a kind that can be read. Save it as {', '.join(SUFFIXES)}.")
+            raise DataError(f"{file.name} is not of a kind that can be read. Save it as one of {', '.join(SUFFIXES)}.")
     return files
 
 

@@ -51,6 +51,8 @@ class Shape:
         for name in self.fields:
             if name not in row:
                 raise DataError(f'"{name}" is missing, though the first row has it. Add it or remove the row.')
+        if "sft" in self.tasks and row.get("label") == 0:
+            raise DataError('"label" is false, which marks an unwanted reply that sft would teach. Remove such rows.')
         return self.read(row)
 
 
@@ -63,7 +65,12 @@ def recognise(value: Any, task: TaskName) -> Shape:
             return shape
     if fitting:
         raise DataError(
-            f"these are {fitting[0].name} rows, which {task} cannot use. Set task to {fitting[0].tasks[0]}."
+            f"these are {fitting[0].name} rows, which {task} cannot use. Choose other data, or set task to "
+            f"{fitting[0].tasks[0]}."
+        )
+    if "conversations" in row:
+        raise DataError(
+            'this is ShareGPT, which is not read. Convert it to "messages", each with "role" and "content".'
         )
     wanted = "; ".join(" + ".join(shape.fields) for shape in _SHAPES if task in shape.tasks)
     raise DataError(f"the fields are {', '.join(row):.200}, but {task} needs one of: {wanted}. Rename the fields.")
@@ -113,32 +120,34 @@ def _system(row: Fields) -> list[Message]:
 
 
 def _read_messages(row: Fields) -> Chat:
-    if row.get("label") is False:
-        raise DataError('"label" is false, which marks an unwanted reply that sft would teach. Remove such rows.')
     messages = _messages(row, "messages")
     if not any(message["role"] == "assistant" for message in messages):
         raise DataError(
             '"messages" has no assistant turn, so there is nothing to learn. Add the reply or remove the row.'
         )
+    return Chat(messages if messages[0]["role"] == "system" else _system(row) + messages, tools=_tools(row))
+
+
+def _tools(row: Fields) -> list[Any] | None:
     tools = row.get("tools") or None
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise DataError('"tools" must be a list of function schemas. Mend or remove it.')
-    return Chat(messages if messages[0]["role"] == "system" else _system(row) + messages, tools=tools)
+    return tools
 
 
 def _pair(prompt: str, reply: str) -> Callable[[Fields], Chat]:
     def read(row: Fields) -> Chat:
         before = _system(row) + _turns(row, prompt, "user")
-        return Chat(before + _turns(row, reply, "assistant"), first_learned=len(before))
+        return Chat(before + _turns(row, reply, "assistant"), first_learned=len(before), tools=_tools(row))
 
     return read
 
 
-def _instruction(reply: str) -> Callable[[Fields], Chat]:
+def _instruction(request: str, reply: str) -> Callable[[Fields], Chat]:
     def read(row: Fields) -> Chat:
         if row.get("history"):
             raise DataError('"history" holds earlier turns, which would be lost. Write the row as "messages".')
-        parts = [_text(row, "instruction"), *(_text(row, name, optional=True) for name in ("input", "context"))]
+        parts = [_text(row, request), *(_text(row, name, optional=True) for name in ("input", "context"))]
         prompt = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
         return Chat([*_system(row), prompt, {"role": "assistant", "content": _text(row, reply)}])
 
@@ -159,16 +168,25 @@ def _read_ids(row: Fields) -> list[int]:
     ids = row["input_ids"]
     if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < 2**31 for token in ids):
         raise DataError('"input_ids" must be a list of token ids, none negative. Mend or remove the row.')
-    return ids
+    if (mask := row.get("attention_mask")) is not None:
+        if not isinstance(mask, list) or len(mask) != len(ids):
+            raise DataError('"attention_mask" is not as long as "input_ids". Mend or remove the row.')
+        real = [at for at, shown in enumerate(mask) if shown]
+    else:
+        real = list(range(len(ids)))
+    labels = row.get("labels")
+    if isinstance(labels, list) and (len(labels) != len(ids) or any(labels[at] != ids[at] for at in real[1:])):
+        raise DataError('"labels" differ from "input_ids", and would be ignored. Remove them to learn every token.')
+    return [ids[at] for at in real]
 
 
 # In order of preference, for rows that fit several.
 _SHAPES = (
     Shape("messages", ("sft",), ("messages",), _read_messages),
     Shape("prompt/completion", ("sft",), ("prompt", "completion"), _pair("prompt", "completion")),
-    Shape("instruction", ("sft",), ("instruction", "output"), _instruction("output")),
-    Shape("instruction", ("sft",), ("instruction", "response"), _instruction("response")),
-    Shape("question/answer", ("sft",), ("question", "answer"), _pair("question", "answer")),
+    Shape("instruction", ("sft",), ("instruction", "output"), _instruction("instruction", "output")),
+    Shape("instruction", ("sft",), ("instruction", "response"), _instruction("instruction", "response")),
+    Shape("question/answer", ("sft",), ("question", "answer"), _instruction("question", "answer")),
     *(
         Shape("text with a label", ("classify",), (text, label), _labelled(text, label))
         for label in ("label", "labels", "category", "class", "intent", "sentiment")

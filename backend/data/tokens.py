@@ -101,6 +101,9 @@ class TokenRows:
     def shortest(self) -> int:
         return int(self.lengths.argmin())
 
+    def count_also_in(self, other: Self) -> int:
+        return int(np.isin(self.table["digest"], other.table["digest"]).sum())
+
     def place(self, index: int) -> str:
         return place(Path(self.summary.files[self.table[index]["file"]]), int(self.table[index]["line"]))
 

@@ -19,7 +19,7 @@ def diagnose(run: RunFolder, beats: Sequence[Heartbeat], status: int) -> str:
     lines = read_tail(run.log_file, 1 << 14).decode(errors="replace").strip().splitlines() or [""]
     if status < 0:
         return f"The launcher was killed by {signal.Signals(-status).name}. Resume to go on from the last checkpoint."
-    if killed := re.fullmatch(r"Rank (\d+) ended with status -(\d+)\.", lines[-1]):
+    if killed := re.search(r"^Rank (\d+) ended with status -(\d+)\.$", "\n".join(lines[-8:]), re.MULTILINE):
         name = signal.Signals(int(killed[2])).name
         place = next((f" while {beat.phase} at step {beat.step}" for beat in beats if beat.rank == int(killed[1])), "")
         hint = ", which is also how the kernel ends a process when memory runs out" if name == "SIGKILL" else ""

@@ -16,21 +16,40 @@ from trainwright.backend.telemetry.host import rank_process
 _OUTER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def launch(run: RunFolder, compute: Compute, gpus: Sequence[str]) -> subprocess.Popen[bytes]:
+def launch(
+    runs: Sequence[RunFolder],
+    compute: Compute,
+    gpus: Sequence[str],
+    node: int = 0,
+    master: tuple[str, int] | None = None,
+) -> subprocess.Popen[bytes]:
+    """The ranks of one node, which train `runs` in turn. Several nodes meet at `master`."""
+    run = runs[0]
+    # Port 0 has the system pick a free one, so that runs never collide.
+    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    if master:
+        meeting = [
+            f"--nnodes={compute.nodes}",
+            f"--node-rank={node}",
+            f"--master-addr={master[0]}",
+            f"--master-port={master[1]}",
+        ]
     command = [
-        *(sys.executable, "-m", "trainwright.backend.core.launch"),
-        *("--nproc-per-node", str(compute.processes)),
-        # Port 0 has the system pick a free one, so that runs never collide.
-        *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
-        *("--module", "trainwright.backend.core", str(run.path)),
+        sys.executable,
+        "-m",
+        "trainwright.backend.core.launch",
+        f"--nproc-per-node={compute.processes}",
+        *meeting,
     ]
+    command += ["--module", "trainwright.backend.core", *(str(each.path) for each in runs)]
     defaults = {
         "OMP_NUM_THREADS": str(compute.threads),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "KINETO_LOG_LEVEL": "6",
     }
+    if not master:
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     inherited = {name: value for name, value in os.environ.items() if name not in _OUTER_VARIABLES}
     fixed = {
         # By UUID, since CUDA and NVML may number the same GPUs differently.

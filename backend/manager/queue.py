@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from trainwright.backend.errors import InputError
+from trainwright.backend.manager import slurm
 from trainwright.backend.manager.launcher import kill_ranks
 from trainwright.backend.manager.locks import is_supervised, queue_lock, take_supervision
 from trainwright.backend.store.records import ACTIVE, Compute, RunState
@@ -34,18 +35,27 @@ def dispatch(root: Path) -> None:
         taken: set[str] = set()
         waiting = []
         for run, state in active_runs(root):
-            if state.status == "queued":
+            if state.slurm_job:
+                if not slurm.job_is_alive(state.slurm_job):
+                    _mark_interrupted(
+                        run, f"Slurm job {state.slurm_job} ended before the run did; the log may say why."
+                    )
+            elif state.status == "queued":
                 waiting.append(run)
             elif is_supervised(run):
                 taken.update(state.gpus or [_CPU])
             else:
-                _mark_interrupted(run)
+                _mark_interrupted(run, "The run's supervisor was killed, or the machine restarted.")
         for run in waiting:
             try:
-                compute = run.spec().compute
+                spec = run.spec()
+                if spec.config.compute.launcher == "slurm":
+                    run.update_state(slurm_job=slurm.submit(run, spec))
+                    continue
             except InputError as error:
                 run.update_state(status="failed", ended_at=time.time(), diagnosis=str(error))
                 continue
+            compute = spec.compute
             devices = _free_devices(compute, taken)
             taken.update(devices or compute.gpus or [_CPU])
             if devices:
@@ -57,6 +67,12 @@ def _free_devices(compute: Compute, taken: set[str]) -> list[str] | None:
     free = [device for device in compute.gpus or [_CPU] if device not in taken]
     needed = compute.processes if compute.gpus else 1
     return free[:needed] if len(free) >= needed else None
+
+
+def least_used_gpus(root: Path, compute: Compute) -> list[str]:
+    """For a run that skips the queue: free ones first."""
+    taken = {gpu for _, state in active_runs(root) if state.status == "running" for gpu in state.gpus}
+    return sorted(compute.gpus, key=lambda gpu: gpu in taken)[: compute.processes]
 
 
 def begin_attempt(run: RunFolder, gpus: list[str]) -> int:
@@ -88,14 +104,13 @@ def _start_supervisor(run: RunFolder, descriptor: int) -> None:
         os.close(descriptor)
 
 
-def _mark_interrupted(run: RunFolder) -> None:
+def _mark_interrupted(run: RunFolder, cause: str) -> None:
     state = run.state()  # Read again: the supervisor may have ended the run properly a moment ago.
-    if state.status == "running":
+    if state.status in ACTIVE:
         beats = run.heartbeats(state.attempt)
         kill_ranks(beats)
         run.update_state(
             status="interrupted",
             ended_at=max((beat.time for beat in beats), default=time.time()),
-            diagnosis="The run's supervisor was killed, or the machine restarted. Resume it to go on from its "
-            "last checkpoint.",
+            diagnosis=f"{cause} Resume it to go on from its last checkpoint.",
         )

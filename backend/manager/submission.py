@@ -7,15 +7,15 @@ from pathlib import Path
 
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.data.tokens import fingerprint
-from trainwright.backend.errors import InputError, Problem
+from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.preflight.check import Plan
 from trainwright.backend.preflight.compute import place, resolve_compute
 from trainwright.backend.preflight.data import blamed_on
-from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.preflight.machine import machine_for, this_machine
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.store.files import building, link_tree, write_record
 from trainwright.backend.store.model_description import read_description
-from trainwright.backend.store.records import RunSpec, RunState
+from trainwright.backend.store.records import Compute, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder
 
 
@@ -44,26 +44,41 @@ def create_run(root: Path, plan: Plan) -> RunFolder:
     return run
 
 
-def respecified(run: RunFolder, overrides: Sequence[str]) -> RunSpec:
-    """The run's spec with `compute` overrides applied, once it is known that the run can go on here."""
-    spec, machine = run.spec(), this_machine()
+def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) -> RunSpec:
+    """The run's spec with `compute` overrides applied, once it is known that the run can go on.
+
+    Inside a Slurm job, `auto` is resolved again for the node that the job was given.
+    """
+    spec = run.spec()
     allowed = [override for override in overrides if override.startswith("compute.")]
     message = "cannot change in a resume, which takes only compute keys. Start a new run to change it."
     problems = [Problem(override.partition("=")[0], message) for override in overrides if override not in allowed]
     loaded = load_config(spec.config.model_dump(), allowed)
     config = spec.config.model_copy(update={"compute": loaded.config.compute})
     # A precision that `auto` once chose stays, since another would change the numbers.
-    keep_precision = config.compute.precision == spec.config.compute.precision
+    keep_precision = bool(run.checkpoint_steps()) and config.compute.precision == spec.config.compute.precision
     asked = config.compute.model_copy(update={"precision": spec.compute.precision} if keep_precision else {})
+    machine = this_machine() if in_job else machine_for(asked)
     placement = place(asked, machine)
-    problems += loaded.problems + placement.errors + _changed_data(spec)
+    problems += loaded.problems + placement.errors + ([] if in_job else _changed_data(spec))
     if problems:
         raise InputError(*problems)
-    if not allowed and [gpu.uuid for gpu in placement.gpus] == spec.compute.gpus:
+    if not allowed and not in_job and [gpu.uuid for gpu in placement.gpus] == spec.compute.gpus:
         return spec
     work = Workload(config, read_description(run.base_model), spec.data, spec.recipe)
     compute, estimate = resolve_compute(work, placement, machine)
+    if run.checkpoint_steps():
+        _require_reshardable(spec.compute, compute)
     return spec.model_copy(update={"config": config, "compute": compute, "estimate": estimate})
+
+
+def _require_reshardable(old: Compute, new: Compute) -> None:
+    if {old.strategy, new.strategy} & {"zero2", "zero3"} and (old.strategy, old.ranks) != (new.strategy, new.ranks):
+        raise refusal(
+            "compute.processes" if old.strategy == new.strategy else "compute.strategy",
+            f"the optimiser state was saved by {old.ranks} under {old.strategy}, and DeepSpeed cannot reshard it for "
+            f"{new.ranks} under {new.strategy}. Resume as it was, or start a new run from its model folder.",
+        )
 
 
 def _changed_data(spec: RunSpec) -> list[Problem]:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -13,22 +12,17 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
 from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints, surplus, verify_and_record
 from trainwright.backend.checkpoints.manifest import STATE_FOLDER
+from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.diagnosis import diagnose
-from trainwright.backend.manager.launcher import kill_ranks, kill_tree, launch
-from trainwright.backend.manager.owners import gpus_with_owners
+from trainwright.backend.manager.node import AllNodes, Node
 from trainwright.backend.manager.queue import dispatch
 from trainwright.backend.manager.reports import open_index
-from trainwright.backend.store.files import LineWriter
+from trainwright.backend.preflight.models import weights_fingerprint
 from trainwright.backend.store.records import Status
 from trainwright.backend.store.run_folder import RunFolder
-from trainwright.backend.telemetry.host import HostMonitor
-from trainwright.backend.telemetry.readings import Sample
 
-_SAMPLE_SECONDS = 1.0
 _POLL_SECONDS = 0.2
 
 
@@ -37,23 +31,35 @@ class Supervisor:
         self.run = run
         self.spec = run.spec()
         self.state = run.state()
-        self._monitor = HostMonitor(run.path)
         self._killed = False
 
     def supervise(self) -> tuple[Status, str | None]:
-        self.state = self.run.update_state(**self._resume_point())
+        # Verifying takes as long as reading the files, so it has its own thread and a stop is not kept waiting.
+        points: list[dict[str, object]] = []
+        choosing = threading.Thread(target=lambda: points.append(self._resume_point()), daemon=True)
+        choosing.start()
+        while choosing.is_alive():
+            if self._must_kill():
+                return "stopped", None
+            choosing.join(_POLL_SECONDS)
+        self.state = self.run.update_state(**points[0])
+        self._require_same_base_model()
         self.run.ranks.mkdir(exist_ok=True)
-        launcher = launch(self.run, self.spec.compute, self.state.gpus)
+        work = Node(self.run, 0) if self.spec.compute.nodes == 1 else AllNodes(self.run)
         try:
-            self._watch(launcher)
+            self._watch(work)
         finally:
-            if launcher.poll() is None:
-                kill_tree(psutil.Process(launcher.pid))
-            launcher.wait()
-            kill_ranks(self.run.heartbeats(self.state.attempt))
+            status = work.end()
         shutil.rmtree(self.run.checkpoint_draft, ignore_errors=True)
         self._tend_checkpoints()
-        return self._outcome(launcher.returncode)
+        return self._outcome(status)
+
+    def _require_same_base_model(self) -> None:
+        source, is_read = self.spec.model, self.spec.recipe.adapter or not self.state.resume_step
+        if is_read and source.fingerprint and source.fingerprint != weights_fingerprint(Path(source.name)):
+            raise refusal(
+                "model.name", f"{source.name} no longer has the weights that this run began with. Put them back."
+            )
 
     def _resume_point(self) -> dict[str, object]:
         """The newest checkpoint that is whole now, and a notice for each newer one."""
@@ -69,25 +75,16 @@ class Supervisor:
             )
         return {"resume_step": 0, "notices": notices}
 
-    def _watch(self, launcher: subprocess.Popen[bytes]) -> None:
-        telemetry = LineWriter(self.run.telemetry_file)
-        next_sample = time.monotonic()
+    def _watch(self, work: Node | AllNodes) -> None:
         tended: list[int] = self.run.checkpoint_steps()
         tending: Future[None] | None = None
-        # Verifying takes as long as reading the files, so it has its own thread and telemetry keeps its beat.
         with ThreadPoolExecutor(1) as pool:
-            while launcher.poll() is None:
+            while work.goes_on():
                 if self._must_kill():
                     self._killed = True
-                    kill_tree(psutil.Process(launcher.pid))
-                    return
-                if time.monotonic() >= next_sample:
-                    next_sample = max(next_sample + _SAMPLE_SECONDS, time.monotonic())
-                    with contextlib.suppress(OSError):  # A full disk is the ranks' to report.
-                        telemetry.append(self._sample())
-                if (tending is None or tending.done()) and (steps := self.run.checkpoint_steps()) != tended:
+                    work.end()
+                elif (tending is None or tending.done()) and (steps := self.run.checkpoint_steps()) != tended:
                     tended, tending = steps, pool.submit(self._tend_checkpoints)
-                time.sleep(max(0, min(_POLL_SECONDS, next_sample - time.monotonic())))
 
     def _must_kill(self) -> bool:
         """A stop that comes before any step has nothing to save, so it need not wait for the model to load."""
@@ -96,14 +93,6 @@ class Supervisor:
         if not self.run.stop_file.exists():
             return False
         return all(beat.step == self.state.resume_step for beat in self.run.heartbeats(self.state.attempt))
-
-    def _sample(self) -> Sample:
-        return Sample(
-            time=time.time(),
-            host=self._monitor.host(),
-            ranks=self._monitor.ranks(self.run.heartbeats(self.state.attempt)),
-            gpus=gpus_with_owners([(self.run, self.state)]),
-        )
 
     def _tend_checkpoints(self) -> None:
         for info in list_checkpoints(self.run, self.spec):
@@ -114,7 +103,8 @@ class Supervisor:
         if any(info.created_at > (self.state.started_at or 0) for info in checkpoints):
             for info in surplus(checkpoints, self.spec.config.checkpoint.keep):
                 discard(Path(info.dir))
-        open_index(self.run.path.parent).refresh()
+        if not self.state.slurm_job:  # Only the submitting host opens SQLite.
+            open_index(self.run.path.parent).refresh()
 
     def _outcome(self, exit_status: int) -> tuple[Status, str | None]:
         checkpoints = list_checkpoints(self.run, self.spec)
@@ -123,6 +113,8 @@ class Supervisor:
             return "finished", None
         if self._killed or (exit_status == 0 and self.run.stop_file.exists() and not final):
             return "stopped", None
+        if exit_status == 0 and self.run.pause_file.exists() and not final:
+            return "queued", None
         if final and exit_status == 0:
             return (
                 "failed",
@@ -132,11 +124,11 @@ class Supervisor:
 
 
 @contextlib.contextmanager
-def _signals_ask_for_a_stop(run: RunFolder) -> Iterator[None]:
+def _signals_ask_for_a_stop(run: RunFolder, request: Path) -> Iterator[None]:
     """The first signal saves and stops; a second Ctrl-C does not wait."""
 
     def ask(number: int, _frame: object) -> None:
-        (run.kill_file if number == signal.SIGINT and run.stop_file.exists() else run.stop_file).touch()
+        (run.kill_file if number == signal.SIGINT and request.exists() else request).touch()
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if on_main_thread else ()
@@ -148,17 +140,26 @@ def _signals_ask_for_a_stop(run: RunFolder) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def supervise(run: RunFolder, descriptor: int) -> None:
-    """Run one attempt to its end, then hand the devices on. `descriptor` holds the run's supervision lock."""
-    with os.fdopen(descriptor), _signals_ask_for_a_stop(run):
+def run_attempt(run: RunFolder, descriptor: int) -> None:
+    """`descriptor` holds the run's supervision lock, which is let go once the outcome is recorded."""
+    request = run.pause_file if run.state().slurm_job else run.stop_file
+    with os.fdopen(descriptor), _signals_ask_for_a_stop(run, request):
         try:
             status, diagnosis = Supervisor(run).supervise()
+        except InputError as error:
+            status, diagnosis = "failed", str(error)
         except Exception as error:
             traceback.print_exc()
             status, diagnosis = "failed", f"The supervisor failed with {type(error).__name__}: {error}"
         state = run.state()
         peaks = [state.peak_bytes or 0, *(beat.peak_bytes for beat in run.heartbeats(state.attempt))]
-        run.update_state(status=status, diagnosis=diagnosis, ended_at=time.time(), peak_bytes=max(peaks) or None)
+        ended_at = None if status == "queued" else time.time()
+        run.update_state(status=status, diagnosis=diagnosis, ended_at=ended_at, peak_bytes=max(peaks) or None)
+
+
+def supervise(run: RunFolder, descriptor: int) -> None:
+    """Run one attempt to its end, then hand the devices on."""
+    run_attempt(run, descriptor)
     dispatch(run.path.parent)
     open_index(run.path.parent).refresh()
 

@@ -10,12 +10,15 @@ from trainwright.backend.checkpoints.catalogue import list_checkpoints, verify_a
 from trainwright.backend.checkpoints.verification import Verdict, verify_folder
 from trainwright.backend.config.loading import ConfigSource
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
+from trainwright.backend.manager import slurm
+from trainwright.backend.manager.doctor import DoctorReport, examine
 from trainwright.backend.manager.locks import is_supervised, queue_lock
-from trainwright.backend.manager.queue import begin_attempt, dispatch
+from trainwright.backend.manager.queue import begin_attempt, dispatch, least_used_gpus
 from trainwright.backend.manager.reports import open_index, read_history, read_run
 from trainwright.backend.manager.submission import create_run, respecified
 from trainwright.backend.manager.supervisor import supervise
 from trainwright.backend.preflight.check import CheckReport, Plan, preflight
+from trainwright.backend.preflight.models import fetch_weights
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.files import read_from, write_record
 from trainwright.backend.store.records import ACTIVE
@@ -78,6 +81,8 @@ class Workspace:
             state = folder.state()
             if state.status == "queued":
                 folder.update_state(status="stopped" if state.attempt else "cancelled", ended_at=time.time())
+                if state.slurm_job:
+                    slurm.cancel(state.slurm_job)
             elif state.status == "running":
                 (folder.kill_file if force else folder.stop_file).touch()
         dispatch(self.runs_dir)
@@ -95,8 +100,9 @@ class Workspace:
                 raise refusal(folder.id, f"is {status}, so there is nothing to resume.")
             write_record(folder.spec_file, spec)
             folder.stop_file.unlink(missing_ok=True)
+            folder.pause_file.unlink(missing_ok=True)
             folder.kill_file.unlink(missing_ok=True)
-            folder.update_state(status="queued", queued_at=time.time(), ended_at=None, diagnosis=None)
+            folder.update_state(status="queued", queued_at=time.time(), ended_at=None, diagnosis=None, slurm_job=None)
         dispatch(self.runs_dir)
         return self._report(folder)
 
@@ -115,7 +121,7 @@ class Workspace:
         elif os.fspath(target) and path.is_dir():
             return verify_folder(path)
         else:
-            folder = self._folder(os.fspath(target), "is neither a folder nor a run")
+            folder = self._folder(os.fspath(target), "no such folder, and no such run")
         verdicts = {
             each: verify_and_record(folder.checkpoint(each))
             for each in folder.checkpoint_steps()
@@ -132,15 +138,26 @@ class Workspace:
             verified_at=time.time(),
         )
 
+    def doctor(self, *, selftest: bool = False) -> DoctorReport:
+        """Examine the machine; with `selftest`, also prove on it that every strategy trains the same model."""
+        return examine(self.runs_dir, selftest)
+
     def _preflight(
         self, config: ConfigSource, overrides: Sequence[str] = (), glance: bool = False
     ) -> tuple[CheckReport, Plan | None]:
         return preflight(config, overrides, self.runs_dir, self._cache, glance)
 
     def _submit(self, plan: Plan, foreground: bool, announce: Callable[[str], None] | None = None) -> RunInfo:
+        on_slurm = plan.config.compute.launcher == "slurm"
+        if on_slurm and foreground:
+            raise refusal(
+                "compute.launcher", "slurm submits a job, but foreground trains here. Inside an allocation, use local."
+            )
+        if on_slurm and not plan.config.model.from_scratch:
+            fetch_weights(plan.source)
         with queue_lock(self.runs_dir):
             folder = create_run(self.runs_dir, plan)
-            descriptor = begin_attempt(folder, plan.compute.gpus[: plan.compute.processes]) if foreground else None
+            descriptor = begin_attempt(folder, least_used_gpus(self.runs_dir, plan.compute)) if foreground else None
         if announce:
             announce(folder.id)
         if descriptor is None:
@@ -155,7 +172,7 @@ class Workspace:
             dispatch(self.runs_dir)
         return read_run(folder)
 
-    def _folder(self, run: str, absent: str = "is not a run") -> RunFolder:
+    def _folder(self, run: str, absent: str = "no such run") -> RunFolder:
         # The text is only ever compared, never joined to a path.
         folders = run_folders(self.runs_dir)
         matches = [folder for folder in folders if folder.id == run]

@@ -11,7 +11,7 @@ from trainwright.backend.config.loading import ConfigSource, load_config
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.data.encoding import Encoder
 from trainwright.backend.data.rows import find_files
-from trainwright.backend.errors import InputError, Problem
+from trainwright.backend.errors import InputError, Problem, disk_problem
 from trainwright.backend.preflight.compute import memory_warnings, place, resolve_compute
 from trainwright.backend.preflight.data import (
     PreparedData,
@@ -25,6 +25,7 @@ from trainwright.backend.preflight.machine import machine_for
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
 from trainwright.backend.preflight.recipe import resolve_adapter, resolve_max_length, resolve_recipe
+from trainwright.backend.preflight.versions import version_problems
 from trainwright.backend.store.model_description import ModelSource, read_description
 from trainwright.backend.store.records import Compute, DataSummary, Estimate, Recipe
 from trainwright.backend.telemetry.host import free_disk_bytes
@@ -61,6 +62,8 @@ def _collected(report: CheckReport) -> Iterator[None]:
         yield
     except InputError as error:
         report.errors += error.problems
+    except OSError as error:
+        report.errors.append(disk_problem(error))
 
 
 def preflight(
@@ -88,7 +91,9 @@ def _plan(
     config = loaded.config
     machine = machine_for(config.compute)
     placement = place(config.compute, machine)
-    report.errors += loaded.problems + placement.errors
+    report.errors += (
+        loaded.problems + placement.errors + version_problems(config.compute.strategy in ("zero2", "zero3"))
+    )
     report.warnings += placement.warnings
 
     files: dict[str, list[Path]] = {}
@@ -98,7 +103,10 @@ def _plan(
                 found = find_files([pattern])
                 if loaded.usable("task"):
                     check_first_row(found[0], config.task)
-                files.setdefault(key, []).extend(found)
+                files[key] = list(dict.fromkeys([*files.get(key, ()), *found]))
+    for shared in sorted(set(files.get("data.train", ())) & set(files.get("data.eval", ())))[:1]:
+        message = f"{shared} is training data too, so its score would mean nothing. Keep it out of data.train."
+        report.errors.append(Problem("data.eval", message))
     template = None
     with _collected(report):
         template = read_template(config)
@@ -127,7 +135,13 @@ def _plan(
     recipe = resolve_recipe(config, model, adapter, encoder, data.summary)
     compute, estimate = resolve_compute(Workload(config, model, data.summary, recipe), placement, machine)
     report.data, report.recipe, report.compute, report.estimate = data.summary, recipe, compute, estimate
-    report.warnings += data_warnings(config, data.summary, max_length) + memory_warnings(estimate)
+    report.warnings += data_warnings(config, data, max_length) + memory_warnings(estimate)
+    if not recipe.learning_rate or (recipe.learning_rate > 0.05 and config.train.optimizer == "adamw"):
+        message = (
+            f"{recipe.learning_rate:g} will "
+            f"{'most likely diverge' if recipe.learning_rate else 'learn nothing'}. Try auto."
+        )
+        report.warnings.append(Problem("train.learning_rate", message))
     if recipe.warmup_steps >= recipe.steps and not data.partial:
         message = f"the run ends after {recipe.steps:,} steps, before the rate reaches its peak. Shorten the warm-up."
         report.warnings.append(Problem("train.warmup_steps", message))

@@ -121,8 +121,11 @@ def _first_rows(paths: Sequence[Path], encoder: Encoder) -> TokenRows:
         return TokenRows.open(Path(folder))  # Its maps outlive the files.
 
 
-def data_warnings(config: RunConfig, data: DataSummary, max_length: int) -> list[Problem]:
-    warnings = []
+def data_warnings(config: RunConfig, prepared: PreparedData, max_length: int) -> list[Problem]:
+    data, warnings = prepared.summary, []
+    if prepared.held_out and (shared := prepared.held_out.count_also_in(prepared.train)):
+        message = f"{counted(shared, 'row')} also in the training data, which flatters the held-out score. Remove them."
+        warnings.append(Problem("data.eval", message))
     if data.rows_cut:
         message = f"{counted(data.rows_cut, 'row')} cut at {max_length:,} tokens. Raise it to keep their ends."
         warnings.append(Problem("data.max_length", message))

@@ -21,12 +21,36 @@ def locate_model(model: ModelConfig) -> ModelSource:
         return ModelSource(name=model.name, revision=_hub_commit(model))
     if not (folder / "config.json").is_file():
         cause = "is not a folder" if not folder.is_dir() else "has no config.json"
+        if (folder / "model").is_dir():
+            raise refusal("model.name", f"{folder} has no config.json. Did you mean {folder / 'model'}?")
         if (folder / "adapter_config.json").is_file():
             raise refusal("model.name", f"{folder} holds only an adapter. Name its base model, or merge the two first.")
         raise refusal("model.name", f"{folder} {cause}. Give a model folder, or a hub id such as owner/model.")
     if not model.from_scratch and not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         raise refusal("model.name", f"{folder} has no weights. Add them, or set model.from_scratch.")
-    return ModelSource(name=model.name, revision=None)
+    return ModelSource(name=model.name, revision=None, fingerprint=weights_fingerprint(folder))
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """From samples throughout each file, which is quick at any size and tells two trainings of a model apart."""
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            for offset in range(0, path.stat().st_size, 1 + path.stat().st_size // 64):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
+
+
+def fetch_weights(source: ModelSource) -> None:
+    """For nodes that have no network. They must share the Hugging Face cache."""
+    from huggingface_hub import snapshot_download
+
+    if source.revision is not None:
+        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+            wanted = ["*.json", "*.py", weights]
+            if any(Path(snapshot_download(source.name, revision=source.revision, allow_patterns=wanted)).glob(weights)):
+                return
 
 
 def _hub_commit(model: ModelConfig) -> str:
@@ -47,7 +71,8 @@ def _hub_commit(model: ModelConfig) -> str:
         cause = "is neither a folder nor a model on the hub. Check the spelling; for a private one, run `hf auth login`"
     except OSError:
         cause = "is not a folder, and the hub did not provide it. Check the spelling, the network and `hf auth login`"
-    raise refusal("model.name", f"{model.name} {cause}.")
+    at_revision = f" (at model.revision {model.revision})" if model.revision else ""
+    raise refusal("model.name", f"{model.name}{at_revision} {cause}.")
 
 
 def description_folder(source: ModelSource, config: RunConfig, cache: Path) -> Path:

@@ -15,6 +15,8 @@ class ModelSource(BaseModel):
     """A hub id, or the absolute path of a folder."""
     revision: str | None
     """The commit of a hub model."""
+    fingerprint: str | None = None
+    """Of a folder's weights."""
 
 
 class Linear(BaseModel):

@@ -37,9 +37,8 @@ class RunFolder:
     def events_file(self) -> Path:
         return self.path / "events.jsonl"
 
-    @property
-    def telemetry_file(self) -> Path:
-        return self.path / "telemetry.jsonl"
+    def telemetry_file(self, node: int) -> Path:
+        return self.path / (f"telemetry-{node}.jsonl" if node else "telemetry.jsonl")
 
     @property
     def log_file(self) -> Path:

@@ -27,6 +27,13 @@ def nvml_fault() -> str | None:
     return None
 
 
+def driver_versions() -> tuple[str | None, int | None]:
+    """The driver's own version, and the newest major version of CUDA that it can run."""
+    if nvml_fault():
+        return None, None
+    return _ask(pynvml.nvmlSystemGetDriverVersion), _ask(lambda: pynvml.nvmlSystemGetCudaDriverVersion() // 1000)
+
+
 def read_gpus() -> list[GpuReading]:
     """Every GPU of the machine."""
     count = 0 if nvml_fault() else _ask(pynvml.nvmlDeviceGetCount) or 0

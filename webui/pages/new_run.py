@@ -12,7 +12,7 @@ from trainwright.backend.config.documents import Document, flattened, to_yaml
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.presets import load_presets
 from trainwright.backend.data.rows import SUFFIXES
-from trainwright.backend.errors import InputError
+from trainwright.backend.errors import InputError, disk_problem
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.preflight.check import CheckReport, Plan
 from trainwright.webui import form
@@ -34,8 +34,8 @@ def build(workspace: Workspace, blocks: gr.Blocks) -> None:
     NewRunPage(workspace).wire(blocks)
 
 
-def _panel(value: str = "", js_on_load: str | None = None) -> gr.HTML:
-    return gr.HTML(value, apply_default_css=False, js_on_load=js_on_load)
+def _panel(value: str = "", js_on_load: str | None = None, elem_id: str | None = None) -> gr.HTML:
+    return gr.HTML(value, apply_default_css=False, js_on_load=js_on_load, elem_id=elem_id)
 
 
 class NewRunPage:
@@ -52,7 +52,9 @@ class NewRunPage:
             with gr.Column(scale=5, min_width=320, elem_id="answer"):
                 with gr.Column(elem_classes="tw-card"):
                     waiting = render("verdict.html", report=None, plan=None)
-                    self.verdict = _panel(value=waiting, js_on_load="trainwright.mirrorProblems(element)")
+                    self.verdict = _panel(
+                        value=waiting, js_on_load="trainwright.form(element, () => trigger('submit'))"
+                    )
                     self.start = gr.Button("Start", variant="primary", elem_id="start")
                 with gr.Column(elem_classes="tw-card"):
                     self.preview = _panel(value=render("preview.html", row=None))
@@ -61,7 +63,7 @@ class NewRunPage:
 
     def _add(self, *names: str, **options: Any) -> None:
         for name in names:
-            self.controls[name] = form.control(name, **options)
+            self.controls[name] = form.control(name, visible=form.applies(name, form.FIRST_SWITCHES), **options)
 
     def _lay_out_essentials(self) -> None:
         with gr.Row():
@@ -70,6 +72,7 @@ class NewRunPage:
             )
             self._add("task", info=None)
         self._add("model.name")
+        _panel(render("models.html", names=form.suggested_models()), elem_id="suggestions")
         self._add("data.train", info="A file, folder or glob on this machine.")
         self.upload = gr.File(label=f"Upload {', '.join(SUFFIXES)}", show_label=False, height=52, elem_id="upload")
         with gr.Row():
@@ -88,19 +91,15 @@ class NewRunPage:
         controls = list(self.controls.values())
         answers = [self.verdict, self.preview, self.source]
         changes = [control.change for control in (*controls, self.row)]  # type: ignore[attr-defined]
-        gr.on(
-            changes,
-            self.check,
-            [self.row, *controls],
-            answers,
-            trigger_mode="always_last",
-            concurrency_limit=4,
-            **_QUIET,
-        )
+        # The browser waits for a pause in the changes, then asks for one check at a time, so answers come in order.
+        gr.on(changes, None, js="() => trainwright.changed()")
+        self.verdict.submit(
+            self.check, [self.row, *controls], answers, trigger_mode="always_last", concurrency_limit=4, **_QUIET
+        ).then(None, js="() => trainwright.checked()")
         blocks.load(self.open, None, [self.preset, *controls], **_QUIET)
         self.preset.input(self.apply_preset, [self.preset, *controls], controls, **_QUIET)
         self.upload.upload(self.take_upload, self.upload, [self.controls["data.train"], self.upload], **_QUIET)
-        switches = [self.controls["task"], self.controls[form.METHOD]]
+        switches = [self.controls[name] for name in form.SWITCHES]
         gr.on([each.change for each in switches], self.hide_what_does_not_apply, switches, controls, **_QUIET)  # type: ignore[attr-defined]
         (
             self.start.click(lambda: gr.Button("Starting…", interactive=False), None, self.start, **_QUIET)
@@ -123,7 +122,8 @@ class NewRunPage:
         except InputError:
             title, config = next(iter(self.presets.items()))
             return [title, *self._filled(config)]
-        return [None, *self._filled(flattened(spec.config.model_dump()))]
+        name = f"{spec.config.name:.190} (clone)" if spec.config.name else None
+        return [None, *self._filled(flattened(spec.config.model_dump()) | {"name": name})]
 
     def apply_preset(self, title: str, *values: Any) -> list[Any]:
         """What a preset does not name goes back to its default, but for the model, data and name."""
@@ -131,11 +131,17 @@ class NewRunPage:
         kept = {name: current[name] for name in ("name", "model.name", "data.train", "data.eval") if name in current}
         return self._filled(kept | self.presets[title])
 
-    def take_upload(self, upload: str) -> tuple[str, None]:
-        return str(keep_upload(Path(upload), self.workspace.runs_dir)), None
+    def take_upload(self, upload: str) -> tuple[Any, None]:
+        try:
+            return str(keep_upload(Path(upload), self.workspace.runs_dir)), None
+        except OSError as error:
+            # A toast renders markup, so it gets the system's words and never the file's name.
+            gr.Warning(f"The upload could not be kept in the workspace: {error.strerror}.")
+            return gr.skip(), None
 
-    def hide_what_does_not_apply(self, task: str, method: str) -> list[Any]:
-        return [gr.update(visible=form.applies(name, {"task": task, form.METHOD: method})) for name in self.controls]
+    def hide_what_does_not_apply(self, *switches: str) -> list[Any]:
+        values = dict(zip(form.SWITCHES, switches, strict=True))
+        return [gr.update(visible=form.applies(name, values)) for name in self.controls]
 
     def check(self, row: int | None, *values: Any) -> tuple[str, str, str]:
         config = form.to_config(self._named(values))
@@ -146,7 +152,10 @@ class NewRunPage:
 
     def submit(self, *values: Any) -> tuple[str, str]:
         report, plan = self.workspace._preflight(form.to_config(self._named(values)))
-        return self.workspace._submit(plan, foreground=False).id if plan else "", _verdict(report, plan)
+        try:
+            return self.workspace._submit(plan, foreground=False).id if plan else "", _verdict(report, plan)
+        except OSError as error:
+            return "", _verdict(CheckReport(errors=[disk_problem(error)]), None)
 
 
 def _verdict(report: CheckReport, plan: Plan | None) -> str:
@@ -163,5 +172,10 @@ def _preview(plan: Plan | None, number: int) -> str:
         for text, learned in plan.encoder.pieces(rows[index])
     ]
     return render(
-        "preview.html", row=rows[index], place=rows.place(index), learned=int(rows.targets[index]), pieces=pieces
+        "preview.html",
+        row=rows[index],
+        place=rows.place(index),
+        learned=int(rows.targets[index]),
+        verb="may be masked" if plan.config.task == "mlm" else "learned",
+        pieces=pieces,
     )

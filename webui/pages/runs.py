@@ -54,4 +54,6 @@ def _compare(workspace: Workspace, runs: Sequence[RunInfo]) -> dict[str, Any]:
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value))
     return MISSING if value is None else value if isinstance(value, str) else json.dumps(value)

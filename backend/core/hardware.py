@@ -1,0 +1,31 @@
+"""For `doctor`: prints what torch makes of this machine, as JSON. Given a folder, also writes a tiny model there."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from trainwright.backend.core.device import cuda_facts
+
+
+def write_tiny_model(folder: Path) -> None:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    symbols = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = AutoConfig.for_model(
+        "llama", vocab_size=len(symbols), num_key_value_heads=2, tie_word_embeddings=True, **shape
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        write_tiny_model(Path(sys.argv[1]))
+    print(json.dumps(cuda_facts()))

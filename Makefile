@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format docs bench-console
+.PHONY: run test test-slurm lint format docs bench-console bench-banking77
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -10,6 +10,10 @@ run: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	scripts/install-test-tools $(BIN)
 	$(BIN)/pytest $(ARGS)
+
+test-slurm: $(VENV)/.installed-dev
+	command -v slurmd || (apt-get update -qq && apt-get install -y -qq --no-install-recommends slurm-wlm munge)
+	$(BIN)/pytest tests/slurm/test_slurm.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -30,6 +34,9 @@ docs: $(VENV)/.installed
 bench-console: $(VENV)/.installed-dev
 	scripts/install-test-tools $(BIN)
 	PYTHONPATH=tests $(BIN)/python benchmarks/console.py
+
+bench-banking77: $(VENV)/.installed-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/banking77.py $(TRAIN) $(TEST)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) scripts/install.py $(VENV) .

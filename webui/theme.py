@@ -31,8 +31,8 @@ _COLOURS = {
 THEME = gr.themes.Base(
     primary_hue="blue",
     neutral_hue="slate",
-    font=[gr.themes.LocalFont("IBM Plex Sans", weights=(400, 600)), "system-ui", "sans-serif"],
-    font_mono=[gr.themes.LocalFont("IBM Plex Mono", weights=(400, 600)), "ui-monospace", "monospace"],
+    font=[gr.themes.LocalFont("IBM Plex Sans", weights=(400, 700)), "system-ui", "sans-serif"],
+    font_mono=[gr.themes.LocalFont("IBM Plex Mono", weights=(400, 700)), "ui-monospace", "monospace"],
 ).set(
     **_COLOURS,
     **{f"{name}_dark": value for name, value in _COLOURS.items()},

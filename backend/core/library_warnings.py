@@ -25,6 +25,7 @@ _EXPLANATIONS = {
     ),
     r"generation flags are not valid": "The model's sampling settings have no effect as they stand, and are not saved.",
     r"TensorFloat32 tensor cores": "TF32 is off on purpose, so that fp32 means fp32. Use bf16 for speed.",
+    r"is deprecated": "A library is called by a name that a later version will drop. The run is not affected.",
     r"recompile_limit": "Some of the model runs uncompiled from here on. Only speed is affected.",
     r"unauthenticated requests to the HF Hub": "Downloads may be slower. `hf auth login` lifts the limit.",
 }

@@ -65,7 +65,7 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
         return Observation(asked=getattr(asked, key), ran=ran, note=f"{note}; {reason}" if reason else note)
 
     compiled = sum(event.name().startswith("Torch-Compiled Region") for event in forward)
-    stepped = [parameter for group in strategy.optimizer.param_groups for parameter in group["params"]]
+    stepped = strategy.optimised()
     optimised = sum(local_part(parameter).numel() for parameter in stepped) / trained
     home = local_part(stepped[0]).device.type
     return {

@@ -24,7 +24,6 @@ def fill_in(page, console, model_dir, file):
     page.goto(console.address)
     expect(field(page, "data.train")).to_have_value(re.compile("lighthouse.jsonl$"))
     field(page, "model.name").fill(str(model_dir))
-    field(page, "model.name").press("Enter")
     page.locator("#upload input[type=file]").set_input_files(file)
     expect(field(page, "data.train")).to_have_value(re.compile(f"{file.name}$"))
     expect(page.locator("#preview")).to_contain_text(file.name)
@@ -128,7 +127,7 @@ def test_empty_pages_mistakes_in_the_form_and_a_failed_run(page, workspace, mode
         pages = {
             "runs": "No runs yet",
             "checkpoints": "No checkpoints yet",
-            "run?id=<b>": "<b>: is not a run",
+            "run?id=<b>": "<b>: no such run",
             "machine": "Nothing is training",
         }
         for path, text in pages.items():

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from contextlib import closing
+from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def test_refused_input_has_status_2_and_no_traceback(workspace, finished, config
         errors = command(workspace, verb, file, "seed=x", "data.train=gone.jsonl", "--json", status=2)["errors"]
         assert [error["key"] for error in errors] == ["seed", "data.train"]
     assert "cannot be read" in command(workspace, "train", tmp_path / "gone.yaml", status=2)
-    assert "is not a run" in command(workspace, "show", "../runs", status=2)
+    assert "no such run" in command(workspace, "show", "../runs", status=2)
     assert "nothing to resume" in command(workspace, "resume", finished.id, status=2)
     assert "train.steps: cannot change in a resume" in command(
         workspace, "resume", finished.id, "train.steps=99", status=2
@@ -88,3 +89,14 @@ def test_the_index_is_rebuilt_from_the_folders(workspace, finished, damage):
     assert (workspace.list(), workspace.checkpoints()) == before
     with closing(sqlite3.connect(index)) as db:
         assert db.execute("select step, ok from checkpoints order by step").fetchall() == [(4, 1), (8, 1), (12, 1)]
+
+
+def test_doctor_proves_on_this_machine_that_every_strategy_trains_the_same_model(workspace):
+    report = command(workspace, "doctor", "--selftest", "--json")
+    assert report["facts"]["torch"] == version("torch")
+    assert {trial["name"].split()[0] for trial in report["selftest"] if trial["ok"]} == {
+        "ddp",
+        "fsdp",
+        "zero2",
+        "zero3",
+    }

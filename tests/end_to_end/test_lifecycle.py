@@ -15,6 +15,7 @@ from support.commands import command, processes_of, until
 from support.console import TRAINWRIGHT
 from trainwright.backend import InputError
 from trainwright.backend.manager.reports import read_history
+from trainwright.backend.manager.submission import create_run
 
 ENDLESS = {"train.steps": 10**6, "eval.every_steps": 10**6}
 
@@ -144,3 +145,28 @@ def test_a_model_that_lacks_weights_fails_with_the_cause_and_status_1(workspace,
     assert "lacks 9 of the weights that LlamaForCausalLM needs" in command(
         workspace, "train", tmp_path / "run.json", status=1
     )
+
+
+def test_a_lora_run_does_not_go_on_over_other_base_weights(workspace, config, model):
+    folder = model(initializer_range=0.1)
+    run = create_run(workspace.runs_dir, workspace._preflight(config | {"model.name": folder, "lora.rank": 2})[1])
+    shutil.copy(model() / "model.safetensors", folder)
+    assert "no longer has the weights" in workspace.wait(run.id).diagnosis
+
+
+def test_evaluation_memory_does_not_grow_with_its_rows(workspace, config, model, tmp_path):
+    """Keeping the logits of the larger set would take gigabytes."""
+
+    def peak(rows):
+        held_out = tiny.write_jsonl(tmp_path / f"{rows}.jsonl", tiny.chats(3, seed=1)[1:2] * rows)
+        changes = {
+            "model.name": model(vocab_size=32_000),
+            "data.eval": held_out,
+            "train.steps": 1,
+            "compute.micro_batch_tokens": 256,
+        }
+        run = workspace.wait(workspace.train(config | changes).id)
+        assert run.status == "finished"
+        return run.peak_bytes
+
+    assert peak(1000) <= 1.05 * peak(100)

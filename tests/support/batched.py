@@ -6,13 +6,13 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 from safetensors.torch import load_file
 
 from trainwright.backend.config.documents import flattened, nested
 from trainwright.backend.manager.reports import read_history
 from trainwright.backend.manager.submission import create_run, respecified
+from trainwright.backend.preflight.machine import this_machine
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.run_folder import RunFolder
 
@@ -57,12 +57,15 @@ class Trained:
 class Launch:
     """Collects runs that have passed the real preflight, then trains them in order with the real core."""
 
-    def __init__(self, workspace, processes):
+    def __init__(self, workspace, processes, cpu=False):
         self.workspace, self.processes = workspace, processes
+        # On CUDA and NCCL wherever there are GPUs enough.
+        machine = this_machine()
+        self.devices = "auto" if not cpu and machine.torch_has_cuda and len(machine.gpus) >= processes else "cpu"
         self.jobs = []
 
     def add(self, config, sabotage=None):
-        config = flattened(nested(config)) | {"compute.processes": self.processes}
+        config = flattened(nested(config)) | {"compute.processes": self.processes, "compute.devices": self.devices}
         report, plan = self.workspace._preflight(config)
         assert plan, report.errors
         return self._queue(create_run(self.workspace.runs_dir, plan), sabotage)
@@ -74,7 +77,10 @@ class Launch:
         for later in copy.checkpoint_steps():
             if later > step:
                 shutil.rmtree(copy.checkpoint(later))
-        write_record(copy.spec_file, respecified(copy, [f"compute.processes={self.processes}", *overrides]))
+        write_record(
+            copy.spec_file,
+            respecified(copy, [f"compute.processes={self.processes}", f"compute.devices={self.devices}", *overrides]),
+        )
         copy.update_state(resume_step=step)
         return self._queue(copy, None)
 
@@ -85,10 +91,12 @@ class Launch:
         return Trained(folder)
 
     def run(self):
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(self.processes)]
-        command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
-        subprocess.run(
-            [*command, "-m", "support.ranks", json.dumps(self.jobs)], env=environment, check=True, timeout=900
-        )
+        torchrun(self.processes, "support.ranks", json.dumps(self.jobs), check=True)
         self.jobs = []
+
+
+def torchrun(processes, module, *arguments, **options):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes)]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.run([*command, "-m", module, *map(str, arguments)], env=environment, timeout=1200, **options)

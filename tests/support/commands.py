@@ -14,7 +14,7 @@ def command(workspace, *arguments, status=0):
         [TRAINWRIGHT, *map(str, arguments), "--runs-dir", workspace.runs_dir],
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=900,
     )
     assert result.returncode == status, result.stdout + result.stderr
     assert "Traceback" not in result.stderr

@@ -2,13 +2,16 @@
 
 import json
 import sys
-from contextlib import nullcontext
+import warnings
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 
-from trainwright.backend.core import models, rank, saving
+from support.naive import fuse_qkv
+from trainwright.backend.core import blocks, rank, saving
+from trainwright.backend.core.loop import Loop
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.causal import CausalTask
 from trainwright.backend.store.run_folder import RunFolder
@@ -51,7 +54,62 @@ def _steady_gradient():
     return patch.object(Strategy, "update", update)
 
 
+def _views_of_one_tensor():
+    real = rank.load_model
+
+    def load(*arguments):
+        model, network = real(*arguments)
+        fuse_qkv(network)
+        return model, network
+
+    return patch.object(rank, "load_model", load)
+
+
+@contextmanager
+def _foreign_default_device():
+    """As on a GPU, a tensor made without naming the rank's device lands elsewhere, and breaks what uses it."""
+
+    def elsewhere(method):
+        def wrapped(*arguments):
+            with torch.device("meta"):
+                return method(*arguments)
+
+        return wrapped
+
+    with ExitStack() as stack:
+        for name in ("observe", "step", "evaluate"):
+            stack.enter_context(patch.object(Loop, name, elsewhere(getattr(Loop, name))))
+        stack.enter_context(
+            patch.object(torch.distributed, "all_gather_object", on_cpu(torch.distributed.all_gather_object))
+        )
+        yield
+
+
+def on_cpu(function):
+    """For torch's own code that makes host tensors on purpose."""
+
+    def wrapped(*arguments):
+        with torch.device("cpu"):
+            return function(*arguments)
+
+    return wrapped
+
+
+def _warning_in_each_step():
+    real = Strategy.update
+
+    def update(self, rate, factor):
+        warnings.warn(f"cuDNN SDPA backward got grad_output.strides() != output.strides() at {rate}", stacklevel=1)
+        real(self, rate, factor)
+
+    return patch.object(Strategy, "update", update)
+
+
 SABOTAGE = {
+    "views": _views_of_one_tensor,
+    "foreign default device": _foreign_default_device,
+    "warning": _warning_in_each_step,
+    "no compile": lambda: patch.object(rank, "compile_block", lambda _: None),
     None: nullcontext,
     "one NaN": lambda: _nan_in({2}),
     "always NaN": lambda: _nan_in(range(2, 100)),
@@ -60,7 +118,7 @@ SABOTAGE = {
     "no autocast": lambda: patch.object(torch, "autocast", lambda *_, **__: nullcontext()),
     "kernel ignored": lambda: patch.object(rank, "only_kernel", lambda _: nullcontext()),
     "no recomputation": lambda: patch.object(
-        models,
+        blocks,
         "checkpoint",
         lambda forward, *args, use_reentrant, preserve_rng_state, **kwargs: forward(*args, **kwargs),
     ),

@@ -5,7 +5,7 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedTokenizerFast
 
 WORDS = "the a red small old river stone bird lamp sings falls waits near under over quietly today and but".split()  # noqa: SIM905
 
@@ -29,7 +29,16 @@ ARCHITECTURES = {
     "granite": ("granite", _LLAMA | {"logits_scaling": 4.0}),
     "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 3}),
     "gpt2": ("gpt2", _SMALL | {"n_positions": 256, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
+    "gpt_neox": ("gpt_neox", _SMALL | {"intermediate_size": 48, "max_position_embeddings": 256}),
     "bloom": ("bloom", _SMALL),
+}
+_BERT = _SMALL | {"intermediate_size": 48, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+ENCODERS = {
+    "bert": ("bert", _BERT),
+    "distilbert": (
+        "distilbert",
+        _SMALL | {"hidden_dim": 48, "dropout": 0, "attention_dropout": 0, "seq_classif_dropout": 0},
+    ),
 }
 
 
@@ -57,12 +66,18 @@ def make_tokenizer(template=CHATML):
 
 
 def make_model(folder, architecture="llama", template=CHATML, **changes):
-    kind, settings = ARCHITECTURES[architecture]
+    kind, settings = (ARCHITECTURES | ENCODERS)[architecture]
     tokenizer = make_tokenizer(template)
+    if architecture in ENCODERS:
+        tokenizer.mask_token = "<|start|>"
+        frame = processors.TemplateProcessing(single="<s> $A <|end|>", special_tokens=[("<s>", 0), ("<|end|>", 3)])
+        tokenizer.backend_tokenizer.post_processor = frame
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     config = AutoConfig.for_model(kind, **settings | ids | {"initializer_range": 0.15} | changes)
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    (AutoModelForMaskedLM if architecture in ENCODERS else AutoModelForCausalLM).from_config(config).save_pretrained(
+        folder
+    )
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -75,6 +90,14 @@ def chats(count, seed=0):
         turns = ["user", "assistant"] * (2 if number % 3 == 0 else 1)
         rows.append({"messages": [{"role": role, "content": sentence(rng)} for role in turns]})
     return rows
+
+
+def labelled(count, seed=0):
+    """The first word decides the label."""
+    rng, labels = random.Random(seed), {"red": "warm", "river": "wet, cold", "stone": "<hard>"}
+    return [
+        {"text": f"{word} {sentence(rng, 1, 9)}", "label": labels[word]} for word in rng.choices(list(labels), k=count)
+    ]
 
 
 def write_jsonl(path, rows):

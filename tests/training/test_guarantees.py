@@ -3,14 +3,16 @@
 import json
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
-from safetensors.torch import load_file
-from transformers import GenerationConfig
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer, GenerationConfig
 
 from support import reference, tiny
 from support.batched import Launch
-from trainwright.backend import Workspace
+from trainwright.backend import InputError, Workspace
+from trainwright.backend.manager.submission import respecified
 
 
 def spoil_generation_config(folder):
@@ -19,18 +21,30 @@ def spoil_generation_config(folder):
     )
 
 
+def untie_in_the_file(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].flip(0)}, folder / "model.safetensors")
+
+
+def add_tokens(folder):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|new|>"]})
+    tokenizer.save_pretrained(folder)
+
+
 def text_labels(tokenizer, row):
     ids = [*tokenizer.encode(row["text"]), tokenizer.eos_token_id]
     return ids, ids
 
 
+STRATEGIES = ["ddp", "fsdp", "zero2", "zero3"]
 TEXTS = [{"text": chat["messages"][0]["content"]} for chat in tiny.chats(8)]
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, config, model):
     folder = tmp_path_factory.mktemp("guarantees")
-    one, two = (Launch(Workspace(folder / "runs"), count) for count in (1, 2))
+    one, two = (Launch(Workspace(folder / "runs"), count, cpu=True) for count in (1, 2))
     short = config | {"train.steps": 4, "eval.every_steps": 4}
     in_order = short | {"data.shuffle": False, "data.eval_fraction": 0, "compute.micro_batch_tokens": 4096}
     # Nineteen training rows make epochs of five steps, so step 3 is inside one and step 5 at its end.
@@ -50,7 +64,7 @@ def runs(tmp_path_factory, config, model):
                 | ({"lora": {}, "lora.rank": 4} if lora else {})
             )
             for precision in ("bf16", "fp16")
-            for launch, strategy in ((one, "ddp"), (two, "fsdp"))
+            for launch, strategy in ((one, "ddp"), (two, "fsdp"), (two, "zero2"), (two, "zero3"))
             for lora in (False, True)
         },
         fp32_lora=one.add(short | {"lora.rank": 4}),
@@ -84,7 +98,32 @@ def runs(tmp_path_factory, config, model):
             kernel: one.add(short | {"compute.attention": kernel, "compute.activation_checkpointing": True})
             for kernel in ("flash", "math", "eager")
         },
-        one_nan=two.add(in_order | {"checkpoint.every_steps": 1}, "one NaN"),
+        one_nan={
+            name: two.add(in_order | {"checkpoint.every_steps": 1, "compute.strategy": name}, "one NaN")
+            for name in STRATEGIES
+        },
+        offloaded={name: two.add(short | {"compute": {"strategy": name, "offload": True}}) for name in STRATEGIES[1:]},
+        no_compile=one.add(short | {"compute.compile": True}, "no compile"),
+        warned=two.add(short, "warning"),
+        foreign={
+            name: two.add(
+                short | {"compute.strategy": name, "compute.activation_checkpointing": True}, "foreign default device"
+            )
+            for name in STRATEGIES[:2]
+        },
+        untied=one.add(short | {"model.name": model(prepare=untie_in_the_file)}),
+        grown={
+            lora: two.add(
+                short
+                | {
+                    "model.name": model(prepare=add_tokens),
+                    "compute.strategy": "fsdp",
+                    "model.chat_template": tiny.CHATML + "<|new|>",
+                }
+                | ({"lora.rank": 4} if lora else {})
+            )
+            for lora in (False, True)
+        },
         always_nan=two.add(in_order | {"train.steps": 20}, "always NaN"),
         stale=two.add(short | {"compute.strategy": "fsdp"}, "stale optimizer"),
         no_autocast=one.add(short | {"compute.precision": "fp16"}, "no autocast"),
@@ -96,6 +135,9 @@ def runs(tmp_path_factory, config, model):
             "full": one.add(dropout),
             "lora fp16": one.add(dropout | {"lora.dropout": 0.3, "compute.precision": "fp16"}),
             "ddp": two.add(dropout),
+            "zero2": two.add(dropout | {"compute.strategy": "zero2"}),
+            "zero3 lora": two.add(dropout | {"compute.strategy": "zero3", "lora.dropout": 0.3}),
+            "zero3": two.add(dropout | {"compute.strategy": "zero3"}),
             "fsdp": two.add(dropout | {"compute.strategy": "fsdp", "compute.activation_checkpointing": True}),
         },
         fsdp_without_recomputation=two.add(dropout | {"compute.strategy": "fsdp"}),
@@ -117,7 +159,7 @@ def runs(tmp_path_factory, config, model):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_really_runs_and_stays_near_fp32(runs, precision, strategy, lora):
     run, exact = runs.halves[precision, strategy, lora], runs.fp32_lora if lora else runs.fp32
@@ -153,8 +195,10 @@ def test_the_chosen_kernel_runs_forward_and_backward_and_changes_nothing(runs, k
     assert run.losses == pytest.approx(runs.fp32.losses, abs=1e-5)
 
 
-def test_a_nan_on_one_rank_is_shown_updates_nothing_and_names_its_rows(runs):
-    run = runs.one_nan
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_nan_on_one_rank_is_shown_updates_nothing_and_names_its_rows(runs, strategy):
+    run = runs.one_nan[strategy]
+    assert run.losses[2:] == pytest.approx(runs.one_nan["ddp"].losses[2:], abs=1e-5)
     assert [(step.loss is None, step.updated) for step in run.steps] == [
         (False, True),
         (True, False),
@@ -176,6 +220,7 @@ def test_a_lasting_nan_ends_the_run(runs):
 @pytest.mark.parametrize(
     ("name", "diagnosis"),
     [
+        ("no_compile", "compute.compile: true was asked for, but false ran"),
         ("stale", "The first update changed no weight"),
         ("no_autocast", "compute.precision: fp16 was asked for, but fp32 ran"),
         ("kernel_ignored", "compute.attention: math was asked for, but flash ran"),
@@ -203,7 +248,7 @@ def test_a_generation_config_that_cannot_be_saved_is_repaired_and_stops_on_the_t
 
 
 @pytest.mark.parametrize("step", [3, 5])
-@pytest.mark.parametrize("name", ["full", "lora fp16", "ddp", "fsdp"])
+@pytest.mark.parametrize("name", ["full", "lora fp16", "zero3 lora", *STRATEGIES])
 def test_resume_is_bit_exact_with_dropout_on(runs, name, step):
     whole, resumed = runs.whole[name], runs.resumed[name, step]
     assert [metrics.attempt for metrics in resumed.steps] == [1] * step + [2] * (8 - step)
@@ -223,3 +268,41 @@ def test_a_run_resumes_on_another_layout_within_rounding(runs):
     assert (runs.gathered.ran["processes"], runs.scattered.ran["strategy"]) == (1, "fsdp")
     assert runs.gathered.losses == pytest.approx(runs.sharded.losses, abs=1e-5)
     assert runs.scattered.losses == pytest.approx(runs.single.losses, abs=1e-5)
+
+
+def test_deepspeed_refuses_to_reshard_and_names_both_counts(runs, workspace, config):
+    with pytest.raises(InputError, match=r"saved by 2 under zero3.*for 1 under zero3"):
+        respecified(runs.whole["zero3"].folder, ["compute.processes=1"])
+    assert "cannot reshard" in workspace.check(config | {"compute.strategy": "zero2"}).warnings[0].message
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[1:])
+def test_offload_changes_nothing(runs, strategy):
+    assert runs.offloaded[strategy].losses == pytest.approx(runs.fp32.losses, abs=1e-5)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[:2])
+def test_no_tensor_or_collective_of_the_loop_is_off_the_ranks_device(runs, strategy):
+    assert runs.foreign[strategy].losses == pytest.approx(runs.fp32.losses, abs=1e-5)
+
+
+def test_a_warning_from_every_rank_and_step_is_counted_once_and_explained(runs):
+    (explanation,) = [text for message, text in runs.warned.history.warnings.items() if "cuDNN" in message]
+    assert "The result is right" in explanation
+
+
+def test_a_head_that_differs_from_the_embeddings_is_not_saved_as_tied(runs, model):
+    assert json.loads((model(prepare=untie_in_the_file) / "config.json").read_text())["tie_word_embeddings"]
+    assert not json.loads((runs.untied.model_dir / "config.json").read_text())["tie_word_embeddings"]
+    assert torch.equal(
+        reference.load_stock(runs.untied.model_dir).lm_head.weight, runs.untied.weights["lm_head.weight"]
+    )
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_added_tokens_get_embeddings_in_training_and_after_loading(runs, lora):
+    run = runs.grown[lora]
+    loaded = (peft.AutoPeftModelForCausalLM.from_pretrained if lora else reference.load_stock)(run.model_dir)
+    (saved,) = [tensor for name, tensor in run.weights.items() if "embed_tokens" in name]
+    assert len(saved) == len(AutoTokenizer.from_pretrained(run.model_dir)) == len(tiny.make_tokenizer()) + 1
+    assert torch.equal(loaded.get_input_embeddings().weight, saved)

@@ -22,6 +22,12 @@ CASES = [
         for layout, lora, tokens in product(LAYOUTS, (False, True), (1, 90, 4096))
     ),
     *(("llama", *layout, lora, 90, True) for layout, lora in product(LAYOUTS, (False, True))),
+    *(
+        ("llama", 2, zero, lora, 90, recompute)
+        for zero, lora, recompute in product(("zero2", "zero3"), *[(False, True)] * 2)
+    ),
+    ("llama", 4, "hsdp", False, 90, False),
+    ("llama", 4, "hsdp", True, 90, True),
     ("llama", 1, "fsdp", False, 90, False),
     *((name, 1, "ddp", False, 120, False) for name in tiny.ARCHITECTURES if "llama" not in name),
     *((name, 2, "fsdp", name != "mixtral", 120, True) for name in ("gemma2", "gpt2", "bloom", "mixtral")),
@@ -40,7 +46,7 @@ def runs(tmp_path_factory, model):
         "eval.every_steps": 7,
         "compute.precision": "fp32",
     }
-    launches = {count: Launch(Workspace(folder / "runs"), count) for count in (1, 2)}
+    launches = {count: Launch(Workspace(folder / "runs"), count) for count in (1, 2, 4)}
     runs = {}
     for case in CASES:
         architecture, processes, strategy, lora, tokens, recompute = case
@@ -83,9 +89,19 @@ class TestEveryLayout:
         assert ran["trainable_parameters"] == runs[case].folder.spec().recipe.trainable_parameters
 
 
-def test_sharded_ranks_hold_half_of_the_parameters_each(runs):
-    note = runs["llama", 2, "fsdp", False, 90, False].history.observed["strategy"].note
-    assert note.endswith("50%, 50%")
+@pytest.mark.parametrize(
+    ("processes", "strategy", "held", "optimised"),
+    [
+        (2, "ddp", "100%", "100%"),
+        (2, "fsdp", "50%", "50%"),
+        (2, "zero2", "100%", "50%"),
+        (2, "zero3", "50%", "50%"),
+        (4, "hsdp", "50%", "50%"),
+    ],
+)
+def test_each_rank_holds_the_share_that_its_strategy_promises(runs, processes, strategy, held, optimised):
+    note = runs["llama", processes, strategy, False, 90, False].history.observed["strategy"].note
+    assert note.endswith(f": {', '.join([held] * processes)}; optimiser state on rank 0: {optimised}")
 
 
 def test_tied_weights_are_saved_once_in_shards_and_tied_again_on_loading(runs):

@@ -135,3 +135,18 @@ def test_each_preset_is_valid_and_survives_the_form(preset):
     loaded = load_config({"model.name": "owner/model", "data.train": "x.jsonl"} | extras | preset.values)
     assert loaded.problems == []
     assert load_config(form.to_config(form.to_values(flattened(loaded.config.model_dump())))).config == loaded.config
+
+
+def test_slurm_keys_nest_three_deep(load):
+    text = MINIMAL + "compute: {launcher: slurm, slurm: {time: 12:00:00, acount: x}}"
+    loaded = load(text, ["compute.slurm.extra_args=--nodelist=a,b", "lora=", "seed=!!int x"])
+    assert [problem.key for problem in loaded.problems] == ["seed", "compute.slurm.acount"]
+    assert (loaded.config.compute.slurm.time, loaded.config.compute.slurm.extra_args) == (
+        "12:00:00",
+        ["--nodelist=a,b"],
+    )
+    assert loaded.config.lora is not None
+
+
+def test_a_revision_that_yaml_read_as_a_number_is_refused(load):
+    assert "Put it in quotes" in load(MINIMAL + "model.revision: 1.10").problems[0].message

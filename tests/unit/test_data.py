@@ -95,7 +95,7 @@ def test_a_base_model_gets_a_plain_template_that_ends_on_its_eos(prepare, model)
         {"prompt": [{"role": "user", "content": "red\n\nold"}], "completion": [{"role": "assistant", "content": "42"}]},
         {"instruction": "red", "input": "old", "output": 42, "prompt": "a template that says red again"},
         {"instruction": "red", "context": "old", "response": "42", "category": "x"},
-        {"question": "red\n\nold", "answer": "42"},
+        {"question": "red", "context": "old", "answer": "42"},
     ],
 )
 def test_every_shape_is_the_same_chat(prepare, row):
@@ -164,15 +164,20 @@ def test_bad_rows_are_all_named_by_file_line_and_field(prepare, tmp_path):
     ("content", "cause"),
     [
         (b"", "holds no rows"),
-        (b'{"text": "x"}', "Set task to pretrain"),
+        (b'{"text": "x"}', "set task to pretrain"),
         (b'{"a": 1}', "the fields are a, but sft needs one of: messages"),
         (b'{"prompt": "caf\xe9", "completion": "x"}', "line 1 is not UTF-8"),
         (b'{"prompt": "\\ud83d", "completion": "x"}', "half of a Unicode character"),
         (b'[{"prompt": "a", "completion": "b"},\n', "line 2: this is not valid JSON"),
+        (b'{"prompt": "a", "completion": "b", "label": 0}', "unwanted reply"),
+        (
+            json.dumps({"messages": [TALK[1], TALK[2] | {"tool_calls": [{"name": "f"}]}]}).encode(),
+            "leaves out this row's tool calls",
+        ),
         (b"[" * 100_000, "nested too deeply"),
         (json.dumps({"messages": TALK, "label": False}).encode(), "unwanted reply"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_file_that_cannot_be_used_is_refused_with_the_cause(prepare, tmp_path, content, cause):
     (tmp_path / "bad.json").write_bytes(content)
@@ -271,3 +276,44 @@ def test_the_split_is_seeded_and_keeps_copies_on_one_side(prepare):
 def test_public_files_are_read_whole(prepare, public_data, name, task, shape, rows):
     report, _ = prepare(public_data / name, task=task)
     assert (report.data.shape, report.data.rows_read) == (shape, rows)
+
+
+def test_padding_in_token_ids_is_not_learned_and_labels_are_not_ignored(prepare):
+    _, plan = prepare(
+        [{"input_ids": [5, 6, 1, 1], "attention_mask": [1, 1, 0, 0], "labels": [5, 6, -100, -100]}], task="pretrain"
+    )
+    assert plan.data.train[0].ids.tolist() == [5, 6]
+    assert (
+        "would be ignored"
+        in prepare([{"input_ids": [5, 6], "labels": [5, -100]}], task="pretrain")[0].errors[0].message
+    )
+
+
+def test_a_folder_is_read_once_without_its_hidden_files_or_the_evaluation_data(workspace, config, tmp_path):
+    (tmp_path / "data/.ipynb_checkpoints").mkdir(parents=True)
+    tiny.write_jsonl(tmp_path / "data/.ipynb_checkpoints/a.jsonl", tiny.chats(5))
+    file = tiny.write_jsonl(tmp_path / "data/a.jsonl", tiny.chats(3))
+    config = config | {"data.train": [tmp_path / "data", file]}
+    assert workspace.check(config).data.rows_read == 3
+    assert "is training data too" in workspace.check(config | {"data.eval": file}).errors[0].message
+    (warning,) = workspace.check(config | {"data.eval": tiny.write_jsonl(tmp_path / "b.jsonl", tiny.chats(9))}).warnings
+    assert warning.message.startswith("3 rows also in the training data")
+
+
+def test_a_csv_keeps_quoted_newlines_and_words_like_null_and_sorts_its_labels(prepare, model, tmp_path):
+    file, bert = tmp_path / "rows.csv", model("bert", "classify")
+    file.write_bytes(b'\xef\xbb\xbf Text ,LABEL\r\n"a,\nb",10\r\n\r\nnull,2\r\n')
+    report, plan = prepare(file, task="classify", model__name=bert)
+    rows = [plan.data.train[index] for index in (0, 1)]
+    assert [(plan.encoder.pieces(row)[0][0], row.label, row.line) for row in rows] == [
+        ("<s>a,\nb<|end|>", "10", 2),
+        ("<s>null<|end|>", "2", 5),
+    ]
+    assert report.data.labels == ["2", "10"]
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", [{"text": "a", "label": 3}])
+    assert (
+        "no training row has the label '3'"
+        in prepare(file, task="classify", model__name=bert, data__eval=other)[0].errors[0].message
+    )
+    file.write_text("text,label\na,1\nb,c,2\n")
+    assert "line 3: it has 3 cells" in prepare(file, task="classify", model__name=bert)[0].errors[0].message

@@ -2,9 +2,12 @@ from dataclasses import replace
 
 import pytest
 
+from support import tiny
 from trainwright.backend import InputError
 from trainwright.backend.config.schema import ComputeConfig
-from trainwright.backend.preflight import check
+from trainwright.backend.manager.doctor import known_bad
+from trainwright.backend.manager.slurm import warning_seconds
+from trainwright.backend.preflight import check, versions
 from trainwright.backend.preflight.compute import place
 from trainwright.backend.preflight.machine import Machine
 from trainwright.backend.telemetry.readings import GpuReading
@@ -77,6 +80,11 @@ def test_auto_follows_the_hardware(machine, expected):
 @pytest.mark.parametrize(
     ("machine", "asked", "key"),
     [
+        (CPU, {"strategy": "zero3"}, "strategy"),
+        (CPU, {"strategy": "ddp", "offload": True}, "offload"),
+        (CPU, {"compile": True}, "compile"),
+        (CPU, {"nodes": 2}, "nodes"),
+        (CPU, {"launcher": "slurm"}, "launcher"),
         (CPU, {"devices": [0]}, "devices"),
         (CPU, {"attention": "cudnn"}, "attention"),
         (with_gpus(), {"processes": 3}, "processes"),
@@ -96,7 +104,7 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence():
 
 def test_auto_turns_to_leaner_settings_only_when_memory_is_short(workspace, config, monkeypatch):
     def resolved(memory):
-        monkeypatch.setattr(check, "this_machine", lambda: with_gpus(memory=memory))
+        monkeypatch.setattr(check, "machine_for", lambda _: with_gpus(memory=memory))
         report = workspace.check(config)
         return report.compute.strategy, report.compute.activation_checkpointing, [item.key for item in report.warnings]
 
@@ -117,3 +125,36 @@ def test_epochs_and_intervals_become_steps(workspace, config):
         [20],
         20,
     )
+
+
+@pytest.mark.parametrize(("found", "refused"), [("2.11.0a0+nv", False), ("2.13.0+cpu", False), ("2.4.1", True)])
+def test_versions_are_checked_before_launch_and_vendor_builds_pass(monkeypatch, found, refused):
+    real = versions.version
+    monkeypatch.setattr(versions, "version", lambda name: found if name == "torch" else real(name))
+    assert [problem.key for problem in versions.version_problems.__wrapped__(False)] == ["torch"] * refused
+
+
+@pytest.mark.parametrize(
+    ("change", "driver", "cause"),
+    [
+        ({}, 13, None),
+        ({"architectures": ["sm_80", "compute_80"]}, 13, None),
+        ({"cuda": None}, 13, "built without CUDA"),
+        ({}, 12, "the driver runs only 12"),
+        ({"usable_gpus": 0}, 13, "can use 0 of the 1 GPUs"),
+        ({"architectures": ["sm_80", "sm_100"]}, 13, "Install a build for sm_90"),
+    ],
+)
+def test_doctor_knows_bad_combinations(change, driver, cause):
+    torch = {"cuda": "13.0", "usable_gpus": 1, "nccl": True, "architectures": ["sm_80", "sm_90"]} | change
+    assert [cause in problem.message for problem in known_bad(with_gpus(1), torch, driver)] == [True] * bool(cause)
+
+
+@pytest.mark.parametrize(("limit", "seconds"), [(None, 300), ("1-00", 300), ("02:00:00", 300), ("3", 60), ("1:30", 30)])
+def test_a_job_is_warned_in_time_to_save(limit, seconds):
+    assert warning_seconds(limit) == seconds
+
+
+def test_a_task_that_does_not_suit_the_model_is_refused(workspace, config, tmp_path):
+    (error,) = workspace.check(config | {"model.name": tiny.make_model(tmp_path / "bert", "bert")}).errors
+    assert "for an encoder, use mlm or classify" in error.message

@@ -53,8 +53,16 @@ def test_a_run_from_a_newer_release_is_refused_and_left_alone(workspace, config)
     [(1, 2, None, [4, 3, 1]), (1, 5, None, [4, 3, 2, 1]), (3, 1, None, [3, 2]), (9, 1, None, []), (1, 4, 5, [3, 2, 1])],
 )
 def test_the_best_and_the_newest_whole_checkpoint_are_always_kept(keep, best, damaged, deleted):
-    found = [CheckpointInfo.model_construct(step=n, best=n == best, ok=n != damaged) for n in range(1, 6)]
+    found = [CheckpointInfo.model_construct(step=n, created_at=n, best=n == best, ok=n != damaged) for n in range(1, 6)]
     assert [info.step for info in surplus(found, keep)] == deleted
+
+
+def test_a_new_checkpoint_is_kept_though_older_ones_are_of_later_steps():
+    found = [
+        CheckpointInfo.model_construct(step=n, created_at=at, best=False, ok=True)
+        for n, at in ((2, 9), (8, 1), (10, 2))
+    ]
+    assert [info.step for info in surplus(found, 2)] == [8]
 
 
 def test_the_queue_gives_each_run_gpus_of_its_own_in_order(workspace, config, monkeypatch):

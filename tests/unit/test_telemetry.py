@@ -9,7 +9,7 @@ import pytest
 
 from trainwright.backend.store.files import LineWriter
 from trainwright.backend.store.records import Heartbeat
-from trainwright.backend.telemetry.host import HostMonitor
+from trainwright.backend.telemetry.host import HOST, HostMonitor
 from trainwright.backend.telemetry.readings import Sample, spread_samples
 
 
@@ -60,7 +60,15 @@ def test_a_process_confined_to_a_gpu_gets_that_gpus_readings(gpus, setting, temp
 def test_a_rank_is_known_by_its_pid_and_its_birth_together(tmp_path):
     me = psutil.Process()
     beat = Heartbeat(
-        rank=0, pid=me.pid, pid_created_at=me.create_time(), attempt=1, time=0, step=0, phase="training", peak_bytes=0
+        rank=0,
+        host=HOST,
+        pid=me.pid,
+        pid_created_at=me.create_time(),
+        attempt=1,
+        time=0,
+        step=0,
+        phase="training",
+        peak_bytes=0,
     )
     monitor = HostMonitor(tmp_path)
     assert monitor.ranks([beat.model_copy(update={"pid_created_at": 1.0})]) == []

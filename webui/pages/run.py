@@ -1,6 +1,7 @@
 """The Run page: whether all is well, at a glance."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from starlette.datastructures import QueryParams
@@ -43,6 +44,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         run=run,
         spec=spec,
         history=history,
+        trend=_trend(history),
         stopping=run.status == "running" and folder.stop_file.exists(),
         latest=[next((sample for sample in reversed(samples) if sample.ranks), None) for samples in nodes],
         confusion=_confusion(history, spec.data.labels) if tab == "labels" else None,
@@ -54,6 +56,13 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         config=to_yaml(spec.config.model_dump(exclude_none=True)) if tab == "config" else "",
         log=read_tail(folder.log_file, _LOG_BYTES).decode(errors="replace") if tab == "log" else "",
     )
+
+
+def _trend(history: History) -> tuple[int, float, float] | None:
+    """A number of steps, with the mean loss of that many at the start and now: single steps are too noisy."""
+    losses = [step.loss for step in history.steps if step.loss is not None]
+    count = min(20, len(losses) // 2)
+    return (count, fmean(losses[:count]), fmean(losses[-count:])) if count else None
 
 
 def _step_charts(history: History, total_steps: int) -> list[Chart]:

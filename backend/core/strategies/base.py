@@ -98,6 +98,10 @@ class Strategy(ABC):
         self.recover()
         self.host.train()
 
+    def optimised(self) -> list[Tensor]:
+        """The tensors that this rank's optimiser updates."""
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
     def _gradients(self) -> list[Tensor]:
         return [local_part(value.grad) for value in self.trainable.values() if value.grad is not None]
 

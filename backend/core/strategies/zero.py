@@ -5,6 +5,7 @@ clipping and the refusal of a non-finite step are the loop's, as under every oth
 """
 
 import logging
+import os
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _TAG = "zero"
 
 class Zero(Strategy):
     def __init__(self, spec: RunSpec, group: Group, model: nn.Module, blocks: list[nn.Module]) -> None:
+        os.environ["DS_ACCELERATOR"] = group.device.type
         import deepspeed
 
         logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
@@ -60,6 +62,9 @@ class Zero(Strategy):
     def backward(self, loss: Tensor) -> None:
         self._pending = True
         self._engine.backward(loss)
+
+    def optimised(self) -> list[Tensor]:
+        return self._engine.optimizer.fp32_partitioned_groups_flat if self._stage == 3 else super().optimised()
 
     def squared_norm_share(self) -> Tensor:
         zero = self._engine.optimizer

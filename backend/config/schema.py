@@ -135,7 +135,7 @@ class SlurmConfig(Section):
 
 class ComputeConfig(Section):
     processes: Auto | Count = Field("auto", title="Processes")
-    """Training processes on each node. `auto` is one for each GPU; or one, on a CPU or under Slurm."""
+    """Training processes on each node. `auto` is one for each of its GPUs, or one on a CPU."""
     devices: Literal["auto", "cpu"] | Annotated[list[Whole], Field(min_length=1), BeforeValidator(_listed)] = Field(
         "auto", title="Devices"
     )

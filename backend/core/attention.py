@@ -40,7 +40,6 @@ class RowLayout:
     windows_met: set[int | None] = field(default_factory=set)
 
 
-@torch.compiler.disable  # Its loop over rows would be compiled anew for each batch.
 def row_attention(
     module: nn.Module,
     query: Tensor,
@@ -97,4 +96,5 @@ def _eager_attention(
     return nn.functional.dropout(weights, dropout) @ value
 
 
-AttentionInterface.register(ROW_ATTENTION, row_attention)
+# Never compiled: its loop over rows would be compiled anew for each batch.
+AttentionInterface.register(ROW_ATTENTION, torch.compiler.disable(row_attention))

@@ -56,7 +56,7 @@ class Loop:
             last = progress.step == recipe.steps
             evaluation_due = last or progress.step % recipe.eval_every_steps == 0
             save_due = last or any(progress.step % every == 0 for every in recipe.save_every_steps)
-            scores = self.evaluate() if evaluation_due else {}
+            scores = self.evaluate() if evaluation_due and (last or not requests.stop) else {}
             if save_due or requests.save or requests.stop:
                 self.save(scores)
             if requests.stop:
@@ -136,9 +136,15 @@ class Loop:
         # Padding brings a mask, which can change the kernel, so a padded task gets a second row of another length.
         longer = np.flatnonzero(self.data.lengths > self.data.lengths.min())[: int(self.task.padded)]
         rows = [self.data.shortest, *longer.tolist()]
-        with observation.operators_run() as operators:
+
+        def rehearse() -> None:
             self._accumulate(self.task.batch(self.data, rows, 0), 0.0, last=True)
-        self.strategy.drop_gradients()
+            self.strategy.drop_gradients()
+
+        if self.spec.compute.compile:
+            rehearse()  # Tracing calls operators too, and those would be taken for ones that ran.
+        with observation.operators_run() as operators:
+            rehearse()
         entries = observation.observe_first_pass(operators, self.strategy) | self.task.observations
         self.reporter.record(Observed(step=self.progress.step, entries=entries))
         observation.require_as_asked(entries, self.strategy)

@@ -83,7 +83,11 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
         "nodes": entry("nodes", len(nodes), ", ".join(name for _, name in nodes)),
         "compile": entry("compile", compiled > 0, f"{compiled} compiled regions ran"),
         **(
-            {"offload": entry("offload", home == "cpu", f"the optimiser's weights are on {home}")}
+            {
+                "offload": entry(
+                    "offload", home == "cpu" and strategy.offloads(), f"the optimiser's weights are on {home}"
+                )
+            }
             if asked.offload
             else {}
         ),
@@ -116,6 +120,7 @@ def _sharding(parameters: Sequence[Tensor]) -> str:
 def _precision(forward: list[Any]) -> tuple[str, str]:
     """The type of most matrix products. Models keep a few, such as a router's, in fp32 on purpose."""
     dtypes = Counter(event.dtypes()[0] for event in forward if event.name() in ("aten::mm", "aten::addmm"))
+    del dtypes[""]  # Products that a compiler only traced.
     ran, count = dtypes.most_common(1)[0]
     return _PRECISIONS.get(ran, ran), f"{count:,} of {dtypes.total():,} matrix products"
 

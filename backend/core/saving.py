@@ -44,10 +44,10 @@ def save_checkpoint(
     run: RunFolder, strategy: Strategy, network: PreTrainedModel, progress: Progress, scores: dict[str, float | None]
 ) -> None:
     group, target = strategy.group, run.checkpoint(progress.step)
-    draft = run.checkpoint_draft
+    # A name that is never used again, since another node's view of a shared disk can lag.
+    draft = run.drafts / f"{run.state().attempt}-{progress.step}"
     model = draft / MODEL_FOLDER
     if group.rank == 0:
-        shutil.rmtree(draft, ignore_errors=True)
         shutil.copytree(run.base_model / TOKENIZER_FOLDER, model, copy_function=shutil.copyfile)
         _write_configs(model, strategy, network)
     group.wait_for_all()
@@ -86,9 +86,15 @@ def _hash_the_rest(draft: Path, strategy: Strategy) -> dict[str, FileEntry]:
     """All but the weights, which were hashed as written. The ranks share the work: optimiser state is large."""
     group = strategy.group
     group.wait_for_all()
-    paths = sorted(path for path in draft.rglob("*") if path.is_file() and path.suffix != ".safetensors")
+    seen: list[Any] = [None] * group.size
+    dist.all_gather_object(
+        seen, [path for path in draft.rglob("*") if path.is_file() and path.suffix != ".safetensors"]
+    )
+    # Each file goes to a rank that has seen it, and surely the one that wrote it has.
+    holders = {path: [rank for rank, listed in enumerate(seen) if path in listed] for listed in seen for path in listed}
+    paths = [path for number, (path, ranks) in enumerate(holders.items()) if ranks[number % len(ranks)] == group.rank]
     mine = {}
-    for path in paths[group.rank :: group.size]:
+    for path in paths:
         sync(path)
         mine[path.relative_to(draft).as_posix()] = file_entry(path)
     shares: list[Any] = [None] * group.size
@@ -107,8 +113,7 @@ def _write_configs(folder: Path, strategy: Strategy, network: PreTrainedModel) -
         adapter.inference_mode = True
         adapter.save_pretrained(folder)
         if strategy.spec.data.labels:  # An adapter's folder cannot have a config.json, where they would otherwise be.
-            labels = {"id2label": network.config.id2label, "label2id": network.config.label2id}
-            (folder / "labels.json").write_text(json.dumps(labels, indent=2))
+            (folder / "labels.json").write_text(json.dumps(strategy.spec.data.labels, indent=2))
         return
     config: Any = copy.deepcopy(network.config)
     config.architectures, config.dtype = [type(network).__name__], "float32"

@@ -12,10 +12,15 @@ from trainwright.backend.store.run_folder import RunFolder
 _ECHOES = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 
+def own_failure(beats: Sequence[Heartbeat]) -> str | None:
+    """The first that a rank reported, other than the loss of another rank."""
+    failures = (beat.failure for beat in sorted(beats, key=lambda beat: beat.time) if beat.failure)
+    return next((failure for failure in failures if not any(echo in failure for echo in _ECHOES)), None)
+
+
 def diagnose(run: RunFolder, beats: Sequence[Heartbeat], status: int) -> str:
-    for beat in sorted(beats, key=lambda beat: beat.time):
-        if beat.failure and not any(echo in beat.failure for echo in _ECHOES):
-            return beat.failure
+    if failure := own_failure(beats):
+        return failure
     lines = read_tail(run.log_file, 1 << 14).decode(errors="replace").strip().splitlines() or [""]
     if status < 0:
         return f"The launcher was killed by {signal.Signals(-status).name}. Resume to go on from the last checkpoint."

@@ -36,11 +36,9 @@ class Node:
     def __init__(self, run: RunFolder, number: int) -> None:
         self._run, self._number = run, number
         self._compute, self._state = run.spec().compute, run.state()
-        master = None
-        if self._compute.nodes > 1:
-            master = self._meet()
-            if self._compute.device == "cuda":
-                self._state.gpus = [gpu.uuid for gpu in visible_gpus()[: self._compute.processes]]
+        master = self._meet() if self._compute.nodes > 1 else None
+        if master and self._compute.device == "cuda":
+            self._state.gpus = [gpu.uuid for gpu in visible_gpus()[: self._compute.processes]]
         self._monitor = HostMonitor(run.path)
         self._telemetry = LineWriter(run.telemetry_file(number))
         self._next_sample = time.monotonic()

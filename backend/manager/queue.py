@@ -36,10 +36,7 @@ def dispatch(root: Path) -> None:
         waiting = []
         for run, state in active_runs(root):
             if state.slurm_job:
-                if not slurm.job_is_alive(state.slurm_job):
-                    _mark_interrupted(
-                        run, f"Slurm job {state.slurm_job} ended before the run did; the log may say why."
-                    )
+                _follow_job(run, state.slurm_job)
             elif state.status == "queued":
                 waiting.append(run)
             elif is_supervised(run):
@@ -60,6 +57,14 @@ def dispatch(root: Path) -> None:
             taken.update(devices or compute.gpus or [_CPU])
             if devices:
                 _start_supervisor(run, begin_attempt(run, devices if compute.gpus else []))
+
+
+def _follow_job(run: RunFolder, job: str) -> None:
+    job_state = slurm.job_state(job)
+    if job_state is None:
+        _mark_interrupted(run, f"Slurm job {job} ended before the run did; the log may say why.")
+    elif job_state == "PENDING" and not is_supervised(run) and run.state().status == "running":
+        run.update_state(status="queued")  # Requeued after its supervisor was killed.
 
 
 def _free_devices(compute: Compute, taken: set[str]) -> list[str] | None:

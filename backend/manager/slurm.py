@@ -58,15 +58,17 @@ def submit(run: RunFolder, spec: RunSpec) -> str:
     return result.stdout.strip().partition(";")[0]
 
 
-def job_is_alive(job: str) -> bool:
-    return _job_is_alive(job, int(time.monotonic() // _ASK_EVERY_SECONDS))
+def job_state(job: str) -> str | None:
+    """Slurm's word for it, such as PENDING; None once the job has left the queue."""
+    return _job_state(job, int(time.monotonic() // _ASK_EVERY_SECONDS))
 
 
 @functools.lru_cache(maxsize=256)
-def _job_is_alive(job: str, _period: int) -> bool:
+def _job_state(job: str, _period: int) -> str | None:
     result = _call("squeue", "--noheader", f"--jobs={job}", "--format=%T")
-    # A controller that does not answer says nothing of the job.
-    return "Invalid job id" not in result.stderr if result.returncode else bool(result.stdout.strip())
+    if result.returncode and "Invalid job id" not in result.stderr:
+        return "UNKNOWN"  # A controller that does not answer says nothing of the job.
+    return result.stdout.strip() or None
 
 
 def cancel(job: str) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints, surplus, verify_and_record
 from trainwright.backend.checkpoints.manifest import STATE_FOLDER
 from trainwright.backend.errors import InputError, refusal
-from trainwright.backend.manager.diagnosis import diagnose
+from trainwright.backend.manager.diagnosis import diagnose, own_failure
 from trainwright.backend.manager.node import AllNodes, Node
 from trainwright.backend.manager.queue import dispatch
 from trainwright.backend.manager.reports import open_index
@@ -45,12 +45,13 @@ class Supervisor:
         self.state = self.run.update_state(**points[0])
         self._require_same_base_model()
         self.run.ranks.mkdir(exist_ok=True)
-        work = Node(self.run, 0) if self.spec.compute.nodes == 1 else AllNodes(self.run)
+        # A job of one node goes through srun too, since Slurm's warning of pre-emption reaches only job steps.
+        work = AllNodes(self.run) if self.spec.compute.nodes > 1 or self.state.slurm_job else Node(self.run, 0)
         try:
             self._watch(work)
         finally:
             status = work.end()
-        shutil.rmtree(self.run.checkpoint_draft, ignore_errors=True)
+        shutil.rmtree(self.run.drafts, ignore_errors=True)
         self._tend_checkpoints()
         return self._outcome(status)
 
@@ -113,14 +114,15 @@ class Supervisor:
             return "finished", None
         if self._killed or (exit_status == 0 and self.run.stop_file.exists() and not final):
             return "stopped", None
-        if exit_status == 0 and self.run.pause_file.exists() and not final:
+        beats = self.run.heartbeats(self.state.attempt)
+        if self.run.pause_file.exists() and not final and not own_failure(beats):
             return "queued", None
         if final and exit_status == 0:
             return (
                 "failed",
                 f"The final checkpoint did not verify. {final.problems[0]} Resume to train its steps again.",
             )
-        return "failed", diagnose(self.run, self.run.heartbeats(self.state.attempt), exit_status)
+        return "failed", diagnose(self.run, beats, exit_status)
 
 
 @contextlib.contextmanager

@@ -77,6 +77,8 @@ class Workspace:
     def stop(self, run: str, *, force: bool = False, wait: bool = True) -> RunInfo:
         """Save after the current step and stop; with `force`, kill the run at once. A queued run is cancelled."""
         folder = self._folder(run)
+        if folder.state().status == "running":
+            self._report(folder)  # Its supervisor may be gone.
         with queue_lock(self.runs_dir):
             state = folder.state()
             if state.status == "queued":

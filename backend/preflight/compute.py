@@ -119,6 +119,11 @@ def _caveats(asked: ComputeConfig, on_gpu: bool, processes: int) -> list[Problem
             "8 processes.",
         ),
         (
+            asked.launcher == "local" and asked.nodes > 1 and asked.devices == "auto" and not on_gpu,
+            "devices",
+            "this host has no GPU, so every node will train on its CPU. For GPUs, start on a node of the allocation.",
+        ),
+        (
             asked.offload and not on_gpu,
             "offload",
             "saves nothing on a CPU, where everything is in main memory already.",

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -49,10 +50,16 @@ def machine_for(asked: ComputeConfig) -> Machine:
     machine = this_machine()
     if asked.launcher != "slurm" or not machine.has_slurm:
         return machine
-    partition = [f"--partition={asked.slurm.partition}"] if asked.slurm.partition else []
-    offered = subprocess.run(["sinfo", "--noheader", "--format=%G", *partition], capture_output=True, text=True).stdout
-    processes = 1 if asked.processes == "auto" else asked.processes
-    gpus = [GpuReading(uuid=f"Slurm's GPU {number}") for number in range(processes)] if "gpu" in offered else []
+    listing = subprocess.run(["sinfo", "--noheader", "--format=%P %G"], capture_output=True, text=True).stdout
+    wanted = (asked.slurm.partition or "").split(",")
+    counts = [
+        sum(map(int, re.findall(r"gpu:(?:[^:,(]+:)?(\d+)(?![\w.])", resources)))
+        for name, _, resources in (line.partition(" ") for line in listing.splitlines())
+        if (name.rstrip("*") in wanted if asked.slurm.partition else name.endswith("*"))  # The default has a star.
+    ]
+    offered = min(filter(None, counts), default=0)
+    processes = offered or 1 if asked.processes == "auto" else asked.processes
+    gpus = [GpuReading(uuid=f"Slurm's GPU {number}") for number in range(processes if offered else 0)]
     return replace(machine, cores=max(machine.cores, processes), gpus=gpus)
 
 

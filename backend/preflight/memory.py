@@ -33,6 +33,9 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         in_blocks = sum(linear.inputs * linear.outputs for linear in inner)
         working = 2 * width * (model.parameters - in_blocks + 2 * in_blocks // model.layers)
 
+    if compute.strategy == "zero3" and not compute.activation_checkpointing:
+        working = width * model.parameters  # Autograd keeps each gathered weight for the backward pass.
+
     rows = -(-work.config.train.batch_size // compute.ranks)
     tokens = max(work.data.longest_row, min(compute.micro_batch_tokens, rows * work.data.longest_row))
     # The backward pass keeps about what each linear layer takes in and gives out, and each norm's input in fp32.
@@ -55,5 +58,6 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         peak_bytes=sum(parts.values()),
         available_bytes=available_bytes,
         parts=parts,
+        parameters=model.parameters,
         checkpoint_bytes=trained * 4 * (1 + moments),
     )

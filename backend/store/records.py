@@ -106,6 +106,7 @@ class Estimate(BaseModel):
     available_bytes: int | None
     parts: dict[str, int]
     checkpoint_bytes: int
+    parameters: int
 
 
 class RunSpec(Versioned):

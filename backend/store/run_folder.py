@@ -74,8 +74,8 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
-    def checkpoint_draft(self) -> Path:
-        return self.checkpoints / ".draft"
+    def drafts(self) -> Path:
+        return self.checkpoints / ".drafts"
 
     def data(self, split: Split) -> Path:
         return self.path / "data" / split

@@ -51,12 +51,12 @@ def test_a_run_stopped_then_killed_in_a_save_then_orphaned_ends_as_an_undisturbe
 
     workspace.resume(run.id)
     rank = psutil.Process(stepping(workspace, run.id, past=stopped.step).rank_pids[0])
-    draft = Path(run.dir) / "checkpoints/.draft"
+    draft = Path(run.dir) / "checkpoints/.drafts"
 
     def frozen_in_a_save():
         rank.suspend()
         until(lambda: rank.status() == psutil.STATUS_STOPPED)
-        return (draft / "model").exists() or rank.resume()
+        return any(draft.glob("*/model")) or rank.resume()
 
     until(frozen_in_a_save)
     rank.kill()

@@ -124,7 +124,7 @@ def test_two_nodes_stop_resume_are_pre_empted_and_learn_what_one_process_does(wo
 
 
 def test_a_time_limit_saves_and_requeues_and_a_cancelled_job_stays_ended(workspace, on_two_nodes):
-    run = workspace.train(on_two_nodes | ENDLESS | {"compute.slurm.time": "2"})
+    run = workspace.train(on_two_nodes | ENDLESS | {"compute.slurm.time": "2", "compute.nodes": 1})
     reaches(workspace, run, lambda now: now.step > 0)
     paused = reaches(workspace, run, lambda now: now.status == "queued")
     assert workspace.checkpoints(run.id)[-1].step == paused.step

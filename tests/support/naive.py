@@ -38,8 +38,9 @@ def checkpoint_with_the_cache_on(phi3):
 def save_under_zero3(bert, folder):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
+    import deepspeed.comm.torch
 
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     deepspeed.init_distributed("gloo")
     model = AutoModelForMaskedLM.from_pretrained(bert)
     deepspeed.zero.Init(module=model, dtype=torch.float32)

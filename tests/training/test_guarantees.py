@@ -278,6 +278,7 @@ def test_deepspeed_refuses_to_reshard_and_names_both_counts(runs, workspace, con
 
 @pytest.mark.parametrize("strategy", STRATEGIES[1:])
 def test_offload_changes_nothing(runs, strategy):
+    assert runs.offloaded[strategy].ran["offload"]
     assert runs.offloaded[strategy].losses == pytest.approx(runs.fp32.losses, abs=1e-5)
 
 

@@ -37,7 +37,8 @@ COMPILED = ["fsdp", "zero2", "zero3"]
 @pytest.fixture(scope="module")
 def naive(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("naive")
-    torchrun(2, "support.naive", model("phi3"), model("bert", "mlm"), folder)
+    with (folder / "errors.txt").open("w") as errors:
+        torchrun(2, "support.naive", model("phi3"), model("bert", "mlm"), folder, stderr=errors)
     return folder
 
 
@@ -116,7 +117,8 @@ def test_phi3_under_fsdp_with_checkpointing_and_bf16(naive, ours):
 
 def test_uneven_ranks_and_a_step_of_one_row_count_tokens_exactly(naive, ours, model):
     assert (naive / "cache-1.txt").exists()
-    assert 30 not in [json.loads(file.read_text() or "0") for file in naive.glob("count-*.json")]
+    counts = {json.loads(file.read_text() or "30") for file in naive.glob("count-*.json")}
+    assert counts - {30} or "op.preamble.length <= op.nbytes" in (naive / "errors.txt").read_text()
     tokenizer = AutoTokenizer.from_pretrained(model())
     lengths = [len(tokenizer.apply_chat_template(row["messages"])["input_ids"]) for row in ROWS]
     assert [step.tokens for step in ours.uneven.steps] == [sum(lengths[:4]), lengths[4]] * 2

@@ -73,7 +73,9 @@ def test_stock_libraries_reproduce_the_scores_and_know_the_label_names(runs, cas
     run = runs.sharded[case]
     if case[1]:
         names = json.loads((run.model_dir / "labels.json").read_text())
-        loaded = peft.AutoPeftModelForSequenceClassification.from_pretrained(run.model_dir, **names)
+        loaded = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+            run.model_dir, id2label=dict(enumerate(names))
+        )
     else:
         loaded = AutoModelForSequenceClassification.from_pretrained(run.model_dir)
     assert [loaded.config.id2label[number] for number in range(3)] == LABELS

@@ -22,7 +22,10 @@ class Host(nn.Module):
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model
-        self._autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
+        # Its cache would keep a 16-bit copy of every gathered weight until the pass ends.
+        self._autocast = partial(
+            torch.autocast, device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False
+        )
 
     def forward(self, compute: Callable[[], Tensor]) -> Tensor:
         with self._autocast():
@@ -78,7 +81,13 @@ class Strategy(ABC):
         groups = [
             {"params": members, "weight_decay": train.weight_decay if decayed else 0.0}
             for decayed in (True, False)
-            if (members := [value for value in self.trainable.values() if (value.ndim > 1) == decayed])
+            if (
+                members := [
+                    value
+                    for value in self.trainable.values()
+                    if (len(getattr(value, "ds_shape", value.shape)) > 1) == decayed
+                ]
+            )
         ]
         if train.optimizer == "sgd":
             return torch.optim.SGD(groups)
@@ -102,6 +111,10 @@ class Strategy(ABC):
         """The tensors that this rank's optimiser updates."""
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
+    def offloads(self) -> bool:
+        """By the wrapper's own state, since on a CPU the place of a tensor cannot tell."""
+        return False
+
     def _gradients(self) -> list[Tensor]:
         return [local_part(value.grad) for value in self.trainable.values() if value.grad is not None]
 
@@ -122,7 +135,8 @@ class Strategy(ABC):
 
     def whole(self, tensor: Tensor) -> Tensor:
         """One of the model's tensors at full shape. Every rank must call this, in the same order."""
-        return (tensor.to(self.group.device).full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+        tensor = tensor.detach().to(self.group.device)
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def save_state(self, folder: Path) -> None:
         """By parameter name, so that any number of processes can load it."""

@@ -30,6 +30,9 @@ class Sharded(Strategy):
         # Gradients are reduced in every micro-batch: holding them back would keep them unsharded.
         return nullcontext()
 
+    def offloads(self) -> bool:
+        return isinstance(fully_shard.state(self.host)._fsdp_param_group.offload_policy, CPUOffloadPolicy)  # type: ignore[attr-defined]
+
     def recover(self) -> None:
         for module in self.host.modules():
             if isinstance(module, FSDPModule):

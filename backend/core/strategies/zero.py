@@ -4,6 +4,7 @@ The engine only shards. It runs in its fp32 mode, with no clipping or loss scale
 clipping and the refusal of a non-finite step are the loop's, as under every other strategy.
 """
 
+import importlib
 import logging
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -27,7 +28,7 @@ class Zero(Strategy):
 
         logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
         # On a CPU it would spend minutes compiling a shared-memory reduction, where gloo does as well.
-        deepspeed.comm.torch.build_shm_op = lambda: None
+        vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
         deepspeed.init_distributed(torch.distributed.get_backend())
         self._stage = 3 if spec.compute.strategy == "zero3" else 2
         self._settings = _settings(spec, self._stage)
@@ -65,6 +66,9 @@ class Zero(Strategy):
 
     def optimised(self) -> list[Tensor]:
         return self._engine.optimizer.fp32_partitioned_groups_flat if self._stage == 3 else super().optimised()
+
+    def offloads(self) -> bool:
+        return bool(getattr(self._engine.optimizer, "offload_optimizer" if self._stage == 3 else "cpu_offload"))
 
     def squared_norm_share(self) -> Tensor:
         zero = self._engine.optimizer
@@ -118,6 +122,11 @@ def _settings(spec: RunSpec, stage: int) -> dict[str, Any]:
         zero |= {"offload_optimizer": memory} | ({"offload_param": memory} if stage == 3 else {})
     if stage == 3:
         zero["memory_efficient_linear"] = False  # It would replace torch's linear for the whole process.
+        # By default a billion values may stay gathered, which for a small model would be all of it.
+        size = spec.estimate.parameters
+        zero["stage3_param_persistence_threshold"] = min(100_000, size // 1000)
+        zero["stage3_max_live_parameters"] = zero["stage3_max_reuse_distance"] = min(10**9, size // 8)
+        zero["stage3_prefetch_bucket_size"] = min(50_000_000, size // 16)
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,

@@ -95,7 +95,9 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
             "activation_checkpointing", recomputed > 0, f"{recomputed} blocks ran again in the backward pass"
         ),
         "trainable_parameters": Observation(
-            asked=strategy.spec.recipe.trainable_parameters, ran=trained, note=f"{trained / total:.2%} of {total:,}"
+            asked=strategy.spec.recipe.trainable_parameters if strategy.spec.recipe.adapter else total,
+            ran=trained,
+            note=f"{trained / total:.2%} of {total:,}",
         ),
         "libraries": Observation(
             asked=None,

@@ -4,6 +4,7 @@ import json
 import sys
 import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -109,6 +110,8 @@ SABOTAGE = {
     "views": _views_of_one_tensor,
     "foreign default device": _foreign_default_device,
     "warning": _warning_in_each_step,
+    # Traced and differentiated as ever, but without the minutes that generating C++ takes.
+    "no code generation": lambda: patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")),
     "no compile": lambda: patch.object(rank, "compile_block", lambda _: None),
     None: nullcontext,
     "one NaN": lambda: _nan_in({2}),

@@ -91,7 +91,8 @@ def ours(tmp_path_factory, model):
                     "model.name": model(),
                     "lora.rank": 4,
                     "compute": {"strategy": name, "compile": True, "activation_checkpointing": True},
-                }
+                },
+                "no code generation",
             )
             for name in COMPILED
         },

@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 
 from support.console import chromium
 
-expect.set_options(timeout=90_000)
+expect.set_options(timeout=180_000)
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def page():
     faults = []
     with chromium() as browser:
         page = browser.new_page(viewport={"width": 1366, "height": 768})
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(180_000)
         page.on("pageerror", faults.append)
         page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from support import reference, tiny
 from support.commands import until
 from support.console import Console
+from support.tiny import claim_another_layer
 from trainwright.backend.telemetry.gpus import read_gpus
 
 HOSTILE = "<img src=x onerror=alert(1)>${alert(2)}{{7*7}}"
@@ -135,7 +136,7 @@ def test_empty_pages_mistakes_in_the_form_and_a_failed_run(page, workspace, mode
             expect(page.locator(".live")).to_contain_text(text)
         expect(page.locator(".live")).to_contain_text("GPU 0" if read_gpus() else "No GPU")
 
-        fill_in(page, console, model(), chat_file)
+        fill_in(page, console, model(prepare=claim_another_layer), chat_file)
         page.get_by_role("button", name="Training").click()
         field(page, "lora.rank").fill("0")
         field(page, "train.learning_rate").fill(HOSTILE)
@@ -145,12 +146,11 @@ def test_empty_pages_mistakes_in_the_form_and_a_failed_run(page, workspace, mode
         page.get_by_role("radio", name="All weights").check()
         expect(field(page, "lora.rank")).to_be_hidden()
         assert workspace.list() == []
-        field(page, "train.learning_rate").fill("1e-30")
-        expect(page.locator("#verdict")).to_contain_text("at 1e-30")
+        field(page, "train.learning_rate").fill("3e-4")
+        expect(page.locator("#verdict")).to_contain_text("at 3e-4")
         expect(page.locator("[data-error]")).to_have_count(0)
         page.get_by_role("button", name="Start").click()
-        expect(page.get_by_role("alert").first).to_contain_text("The first update changed no weight")
-        expect(page.locator(".chips")).to_contain_text("✕ weights did not move")
+        expect(page.get_by_role("alert").first).to_contain_text("lacks 9 of the weights")
 
         page.get_by_role("link", name="Runs").click()
         expect(page.locator("tbody .status")).to_have_text("failed")

@@ -137,10 +137,7 @@ def test_a_run_that_prints_ten_megabytes_finishes_with_nobody_reading(workspace,
 
 
 def test_a_model_that_lacks_weights_fails_with_the_cause_and_status_1(workspace, config, tmp_path):
-    folder = tiny.make_model(tmp_path / "model")
-    (folder / "config.json").write_text(
-        (folder / "config.json").read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3')
-    )
+    tiny.claim_another_layer(tiny.make_model(tmp_path / "model"))
     (tmp_path / "run.json").write_text(json.dumps(config | {"model.name": "model"}))
     assert "lacks 9 of the weights that LlamaForCausalLM needs" in command(
         workspace, "train", tmp_path / "run.json", status=1

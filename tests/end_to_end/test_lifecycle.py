@@ -98,6 +98,8 @@ def test_two_runs_at_once_a_forced_stop_and_a_signal(workspace, config, tmp_path
     (tmp_path / "json.py").write_text("raise SystemExit('the working folder shadowed a module')")
     train = [TRAINWRIGHT, "train", "run.json", "--json", "--runs-dir", workspace.runs_dir]
     options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "start_new_session": True}
+    # A background job inherits an ignored SIGINT, which a terminal's command never has.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
     following = subprocess.Popen([*train, "name=followed", "compute.processes=2"], **options)
     until(workspace.list)
     foreground = subprocess.Popen([*train, "name=foreground", "--foreground"], **options)

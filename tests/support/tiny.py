@@ -19,7 +19,7 @@ _LLAMA = _SMALL | {"intermediate_size": 48, "num_key_value_heads": 2, "max_posit
 ARCHITECTURES = {
     "llama": ("llama", _LLAMA | {"tie_word_embeddings": True}),
     "llama-dropout": ("llama", _LLAMA | {"attention_dropout": 0.2}),
-    "qwen2": ("qwen2", _LLAMA),
+    "qwen2": ("qwen2", _LLAMA | {"vocab_size": 384}),  # Its tokenizer class adds a token.
     "mistral": ("mistral", _LLAMA | {"sliding_window": 9}),
     "phi3": ("phi3", _LLAMA),
     "gemma2": (
@@ -73,7 +73,7 @@ def make_model(folder, architecture="llama", template=CHATML, **changes):
         frame = processors.TemplateProcessing(single="<s> $A <|end|>", special_tokens=[("<s>", 0), ("<|end|>", 3)])
         tokenizer.backend_tokenizer.post_processor = frame
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
-    config = AutoConfig.for_model(kind, **settings | ids | {"initializer_range": 0.15} | changes)
+    config = AutoConfig.for_model(kind, **ids | settings | {"initializer_range": 0.15} | changes)
     torch.manual_seed(0)
     (AutoModelForMaskedLM if architecture in ENCODERS else AutoModelForCausalLM).from_config(config).save_pretrained(
         folder

@@ -58,7 +58,8 @@ class Zero(Strategy):
         return nullcontext()
 
     def recover(self) -> None:
-        pass
+        if self._stage == 3:  # Weights that were fetched ahead for a backward pass are still on their way.
+            self._engine.empty_partition_cache()
 
     def backward(self, loss: Tensor) -> None:
         self._pending = True

@@ -50,7 +50,8 @@ window.trainwright = (() => {
     const name = control.dataset.param;
     if (control.type === "checkbox") control.checked ? query.append(name, control.value) : query.delete(name, control.value);
     else query.set(name, control.dataset.value ?? control.value);
-    history.replaceState(null, "", `?${query}`);
+    // With its path, since Gradio's <base> would send a bare query to the opening page.
+    history.replaceState(null, "", `${location.pathname}?${query}`);
   }
 
   function showReadings(event) {

@@ -81,14 +81,15 @@ def print_check(report: CheckReport) -> None:
         ("Data", f"{counted(data.train_rows, 'row')} ({data.shape}) and {data.eval_rows:,} held out"),
         (
             "Tokens",
-            f"{data.train_tokens:,} an epoch, with {counted(data.target_tokens, 'label' if data.labels else 'target')}",
+            f"{data.train_tokens:,} an epoch, with "
+            f"{counted(len(data.labels), 'label') if data.labels else counted(data.target_tokens, 'target')}",
         ),
         ("Training", f"{method} ({recipe.trainable_parameters:,} parameters), {counted(recipe.steps, 'step')}"),
         ("Rate", f"{number(recipe.learning_rate)} after {counted(recipe.warmup_steps, 'warm-up step')}"),
         (
             "Compute",
             f"{counted(compute.processes, 'process', 'processes')} on {compute.device}, {compute.strategy}, "
-            f"{compute.precision}",
+            f"{compute.precision}" + (f", on each of {compute.nodes} nodes" if compute.nodes > 1 else ""),
         ),
         ("Memory", f"about {size(estimate.peak_bytes)} of {size(estimate.available_bytes)} for each process"),
     ]
@@ -161,7 +162,8 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
         (
             info.run_id,
             str(info.step),
-            number(info.scores.get("loss")) + (" (best)" if info.best else ""),
+            ", ".join(f"{name} {number(score)}" for name, score in info.scores.items())
+            + (" (best)" if info.best else ""),
             size(info.size_bytes),
             {True: "ok", False: "damaged", None: "not verified"}[info.ok],
             time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created_at)),

@@ -66,7 +66,7 @@ def recognise(value: Any, task: TaskName) -> Shape:
     if fitting:
         raise DataError(
             f"these are {fitting[0].name} rows, which {task} cannot use. Choose other data, or set task to "
-            f"{fitting[0].tasks[0]}."
+            f"{' or '.join(fitting[0].tasks)}."
         )
     if "conversations" in row:
         raise DataError(

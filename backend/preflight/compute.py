@@ -177,6 +177,6 @@ def memory_warnings(estimate: Estimate) -> list[Problem]:
         return []
     message = (
         f"each process needs about {size(estimate.peak_bytes)} but has {size(estimate.available_bytes)}. "
-        "Use LoRA, a smaller model, a lower data.max_length or more GPUs."
+        "Use LoRA, a smaller model, more GPUs, or a lower data.max_length or compute.micro_batch_tokens."
     )
     return [Problem("compute", message)]

@@ -126,6 +126,12 @@ def data_warnings(config: RunConfig, prepared: PreparedData, max_length: int) ->
     if prepared.held_out and (shared := prepared.held_out.count_also_in(prepared.train)):
         message = f"{counted(shared, 'row')} also in the training data, which flatters the held-out score. Remove them."
         warnings.append(Problem("data.eval", message))
+    if len(data.labels) > max(10, data.train_rows // 2):
+        message = (
+            f"{counted(len(data.labels), 'label')} for {counted(data.train_rows, 'row')}: too few rows of each. "
+            "Check the label column."
+        )
+        warnings.append(Problem("data.train", message))
     if data.rows_cut:
         message = f"{counted(data.rows_cut, 'row')} cut at {max_length:,} tokens. Raise it to keep their ends."
         warnings.append(Problem("data.max_length", message))

@@ -16,8 +16,13 @@ import psutil
 from support.console import TRAINWRIGHT, Console, chromium
 from trainwright.backend import Workspace
 
-STARTS = 7
-EMPTY_APP = "import gradio as gr, sys; gr.Blocks(analytics_enabled=False).launch(server_port=int(sys.argv[1]))"
+STARTS = 5
+EMPTY_APP = """
+import sys, gradio as gr
+with gr.Blocks(analytics_enabled=False) as app:
+    pass
+app.launch(server_port=int(sys.argv[1]), ssr_mode=False)
+"""
 WATCH_STEPS = """() => {
     window.seen = {};
     const note = () => { window.seen[document.querySelector("#step").textContent.split(" ")[1]] ??= Date.now() / 1000 };
@@ -33,7 +38,7 @@ def seconds_to_first_page(command, folder):
         environment = os.environ | {"TRAINWRIGHT_TOKEN": "bench"}
         process = subprocess.Popen([*command, str(port)], cwd=folder, env=environment, stdout=subprocess.DEVNULL)
         try:
-            while time.perf_counter() - began < 60:
+            while process.poll() is None and time.perf_counter() - began < 60:
                 try:
                     client.get(f"http://127.0.0.1:{port}/", timeout=60).raise_for_status()
                     return time.perf_counter() - began

@@ -1,9 +1,11 @@
 """Putting the pages, the API and the gate together, and serving them."""
 
+import ctypes
 import errno
 import os
 import socket
 import threading
+import time
 import warnings
 import webbrowser
 from collections.abc import Collection
@@ -24,6 +26,7 @@ from trainwright.webui.pages import build_pages, live_routes
 from trainwright.webui.theme import THEME
 
 _FIRST_PORT = 7860
+_TRIM_SECONDS = 5
 MAX_UPLOAD = "20gb"
 
 
@@ -69,6 +72,14 @@ def _listen(host: str, port: int | None) -> socket.socket:
     raise refusal("--port", f"{port or _FIRST_PORT} is in use or not allowed. Choose another.")
 
 
+def _hand_back_freed_memory() -> None:
+    """glibc keeps what each worker thread has freed, and checking a form frees a whole tokenizer."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        time.sleep(_TRIM_SECONDS)
+        trim(0)
+
+
 def serve(
     workspace: Workspace, host: str, port: int | None, allowed_hosts: Collection[str], open_browser: bool
 ) -> None:
@@ -88,5 +99,6 @@ def serve(
         os.uname().sysname == "Darwin" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys()
     ):
         threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+    threading.Thread(target=_hand_back_freed_memory, daemon=True).start()
     config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=1)
     uvicorn.Server(config).run(sockets=[listener])

@@ -68,7 +68,7 @@ class NewRunPage:
     def _lay_out_essentials(self) -> None:
         with gr.Row():
             self.preset = gr.Dropdown(
-                list(self.presets), label="Preset", filterable=False, elem_id="preset", min_width=130
+                list(self.presets), label="Preset", filterable=False, elem_id="preset", min_width=240
             )
             self._add("task", info=None)
         self._add("model.name")

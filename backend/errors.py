@@ -9,6 +9,8 @@ class Problem:
 
     key: str
     message: str
+    fix: tuple[str, ...] = ()
+    """Overrides, each `key=value`, that would mend it."""
 
     def __str__(self) -> str:
         return f"{self.key}: {self.message}"
@@ -30,8 +32,8 @@ class RunNotFoundError(InputError):
     """No run, or no checkpoint of it, answers to the name given."""
 
 
-def refusal(key: str, message: str) -> InputError:
-    return InputError(Problem(key, message))
+def refusal(key: str, message: str, *fix: str) -> InputError:
+    return InputError(Problem(key, message, fix))
 
 
 def disk_problem(error: OSError) -> Problem:

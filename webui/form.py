@@ -1,6 +1,6 @@
 """The New run form's controls, made from the schema, and the config that their values spell."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from trainwright.backend.config.documents import Document, nested, parse_value
 from trainwright.backend.config.keys import KEYS
-from trainwright.backend.config.schema import TASK_TITLES
+from trainwright.backend.config.schema import CHAT_TASKS, PREFERENCE_TASKS, TASK_METRICS, TASK_TITLES
+from trainwright.backend.data.shapes import OPTIONAL_ROLES, UNUSED, roles_of
 
 METHOD = "method"
 """The one control that is no key: it says whether the config has a `lora` section."""
@@ -30,7 +31,12 @@ _WELL_KNOWN = (
     "distilbert/distilbert-base-uncased",
     "google-bert/bert-base-cased",
 )
-_TASKS_OF_KEY = {"model.chat_template": ("sft",), "eval.metric": ("classify",)}
+_TASKS_OF_KEY: dict[str, Collection[str]] = {
+    "model.chat_template": CHAT_TASKS,
+    "eval.metric": TASK_METRICS.keys(),
+    "preference.beta": PREFERENCE_TASKS,
+}
+COLUMNS = "data.columns."
 
 
 def suggested_models() -> list[str]:
@@ -48,6 +54,9 @@ def control(name: str, **options: Any) -> Component:
     options = {"label": key.title, "info": key.help, "elem_id": f"field-{name}", "min_width": 130, **options}
     if name == "task":
         return gr.Dropdown([(title, task) for task, title in TASK_TITLES.items()], filterable=False, **options)
+    if name.startswith(COLUMNS):
+        options["info"] = None
+        return gr.Dropdown(field_choices(name, ()), value="", allow_custom_value=True, **options)
     if key.types == ("boolean",) and not key.choices:
         return gr.Checkbox(key.default, **options)
     if key.types in ((), ("boolean",)):
@@ -57,8 +66,15 @@ def control(name: str, **options: Any) -> Component:
     return gr.Textbox(placeholder=_as_text(key.default), max_lines=lines, **options)
 
 
+def field_choices(name: str, fields: Collection[str]) -> list[tuple[str, str]]:
+    optional = [UNUSED] * (name.removeprefix(COLUMNS) in OPTIONAL_ROLES)
+    return [("auto", ""), *((field, field) for field in (*fields, *optional))]
+
+
 def applies(name: str, values: Mapping[str, Any]) -> bool:
-    if name.startswith("lora."):
+    if name.startswith(COLUMNS):
+        return name.removeprefix(COLUMNS) in roles_of(values["task"])
+    if name.startswith("lora.") or name == "model.quantize":
         return bool(values[METHOD] == "lora")
     if name.startswith("compute.slurm."):
         return bool(values["compute.launcher"] == "slurm")

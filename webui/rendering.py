@@ -32,6 +32,8 @@ _templates.filters |= {
     "number": units.number,
     "counted": units.counted,
     "percent": units.percent,
+    "score": units.score,
+    "metric": lambda name: {"macro_f1": "macro F1", "rouge_l": "ROUGE-L"}.get(name, name.replace("_", " ")),
     "word": units.word,
     "ago": _ago,
     "clock": lambda moment: time.strftime("%d %b %H:%M:%S", time.localtime(moment)),

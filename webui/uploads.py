@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from trainwright.backend.data.tokens import fingerprint
+from trainwright.backend.data.tokenising import fingerprint
 
 
 def keep_upload(upload: Path, runs_dir: Path) -> Path:

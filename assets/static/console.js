@@ -124,8 +124,11 @@ window.trainwright = (() => {
     if (checkTimer === null) document.getElementById("answer").classList.remove("stale");
   }
 
-  function form(element, askForCheck) {
-    check = askForCheck;
+  function form(element, trigger) {
+    check = () => trigger("submit");
+    element.addEventListener("click", ({ target }) => {
+      if (target.dataset.fix) trigger("apply", { overrides: JSON.parse(target.dataset.fix) });
+    });
     function mirror() {
       // The browser's own suggestions, which unlike Gradio's never replace what was typed.
       document.querySelector('[id="field-model.name"] input')?.setAttribute("list", "models");

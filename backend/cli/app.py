@@ -11,7 +11,8 @@ from typing import Annotated, TypeVar
 import typer
 
 from trainwright.backend.cli import output
-from trainwright.backend.cli.follow import follow
+from trainwright.backend.cli.data_output import print_data
+from trainwright.backend.cli.follow import follow, showing_progress
 from trainwright.backend.errors import InputError, disk_problem, refusal
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.summaries import RunInfo
@@ -69,11 +70,50 @@ def _conclude(run: RunInfo, as_json: bool) -> None:
 
 
 @app.command()
+def data(
+    context: typer.Context,
+    file: Annotated[str, typer.Argument(help="A file, folder or glob, or a data set on the hub.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.columns.text=body or data.eval=FILE."),
+    ] = None,
+    task: Annotated[str | None, typer.Option(help="Default: the one that the rows suit best.")] = None,
+    model: Annotated[str | None, typer.Option(help="Count in this model's tokens, and use its chat template.")] = None,
+    row: Annotated[int | None, typer.Option(min=1, help="Show this row, in place of the first three.")] = None,
+    whole: Annotated[
+        bool, typer.Option("--all", help="Examine every row of a large file, not only its start.")
+    ] = False,
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
+) -> None:
+    """Say how data is read: its rows, shape and lengths, and which tokens would be learned."""
+    settings = [f"{key}={value}" for key, value in (("task", task), ("model.name", model)) if value]
+    with opened(context, runs_dir, as_json) as workspace, showing_progress(workspace):
+        report = workspace.data(file, [*settings, *(overrides or ())], row=row, whole=whole)
+    _print(report, as_json, print_data)
+
+
+@app.command("import")
+def import_config(
+    context: typer.Context,
+    files: Annotated[
+        list[Path],
+        typer.Argument(help="A LLaMA-Factory, Axolotl or TRL config, with any accelerate or DeepSpeed file."),
+    ],
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
+) -> None:
+    """Print our YAML for another tool's config, with every key that was not carried over."""
+    with opened(context, runs_dir, as_json) as workspace:
+        _print(workspace.import_config(*files), as_json, lambda imported: print(output.inert(imported.yaml), end=""))
+
+
+@app.command()
 def check(
     context: typer.Context, config: Config, overrides: Overrides = None, runs_dir: RunsDir = None, as_json: Json = False
 ) -> None:
     """Report every problem of a config at once, before anything is spent."""
-    with opened(context, runs_dir, as_json) as workspace:
+    with opened(context, runs_dir, as_json) as workspace, showing_progress(workspace):
         report = workspace.check(config, overrides or ())
     _print(report, as_json, output.print_check)
     raise typer.Exit(0 if report.ok else 2)
@@ -95,7 +135,8 @@ def train(
     with opened(context, runs_dir, as_json) as workspace:
         if detach and foreground:
             raise refusal("--detach", "cannot be used with --foreground. Keep one of the two.")
-        report, plan = workspace._preflight(config, overrides or ())
+        with showing_progress(workspace):
+            report, plan = workspace._preflight(config, overrides or ())
         if plan is None:
             raise InputError(*report.errors)
         output.print_problems("warning", report.warnings)

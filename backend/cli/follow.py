@@ -1,8 +1,10 @@
-"""Following a run until it ends."""
+"""Following work that takes a while: tokenising, or a run until it ends."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from trainwright.backend.cli.output import console, say
 from trainwright.backend.manager.workspace import Workspace
@@ -11,6 +13,27 @@ from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import duration, number
 
 _PLAIN_LINE_SECONDS = 15
+
+
+@contextmanager
+def showing_progress(workspace: Workspace) -> Iterator[None]:
+    """Of the tokenising."""
+    screen, said_at = console(stderr=True), time.monotonic()
+    columns = (TextColumn("Tokenising"), BarColumn(bar_width=24), TaskProgressColumn(), TimeRemainingColumn())
+    with Progress(
+        *columns, console=screen, transient=True, disable=not screen.is_terminal, redirect_stdout=False
+    ) as progress:
+        bar = progress.add_task("", total=1, visible=False)
+
+        def show(share: float) -> None:
+            nonlocal said_at
+            progress.update(bar, completed=share, visible=True)
+            if not screen.is_terminal and time.monotonic() - said_at > _PLAIN_LINE_SECONDS:
+                said_at = time.monotonic()
+                say(f"Tokenising: {share:.0%}", stderr=True)
+
+        workspace._progress = show
+        yield
 
 
 def follow(workspace: Workspace, run_id: str) -> RunInfo:

@@ -1,6 +1,7 @@
 """How the commands print. Users' text is never read as markup, and cannot steer the terminal."""
 
 import re
+import shlex
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -16,7 +17,7 @@ from trainwright.backend.manager.doctor import DoctorReport
 from trainwright.backend.preflight.check import CheckReport
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
-from trainwright.backend.units import MISSING, counted, duration, number, percent, size, word
+from trainwright.backend.units import MISSING, counted, duration, number, score, size, word
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {
@@ -47,7 +48,7 @@ def print_json(value: object) -> None:
     print(to_json(value, indent=2).decode())
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*headers, box=None, pad_edge=False, show_header=any(headers), header_style="dim")
     table.columns[0].no_wrap = True
     for column in table.columns:
@@ -68,6 +69,8 @@ def _rendered(table: Table) -> list[str]:
 def print_problems(kind: str, problems: Sequence[Problem]) -> None:
     for problem in problems:
         say(f"{kind}: {problem}", "red" if kind == "error" else "yellow", stderr=True)
+        if problem.fix:
+            say(f"  try: {shlex.join(problem.fix)}", "dim", stderr=True)
 
 
 def print_check(report: CheckReport) -> None:
@@ -93,7 +96,7 @@ def print_check(report: CheckReport) -> None:
         ),
         ("Memory", f"about {size(estimate.peak_bytes)} of {size(estimate.available_bytes)} for each process"),
     ]
-    _table(("", ""), rows)
+    print_table(("", ""), rows)
     say("Ready to train.", "green")
 
 
@@ -113,7 +116,7 @@ def print_runs(runs: Sequence[RunInfo]) -> None:
         )
         for run in runs
     ]
-    _table(("Id", "Name", "Status", "Step", "Loss", "Held-out", "Left"), rows)
+    print_table(("Id", "Name", "Status", "Step", "Loss", "Held-out", "Left"), rows)
 
 
 def print_run(run: RunInfo) -> None:
@@ -127,16 +130,16 @@ def print_run(run: RunInfo) -> None:
         ),
         ("Loss", number(run.loss)),
         ("Held-out loss", f"{number(run.eval_loss)}, from {number(run.first_eval_loss)}" if run.eval_loss else MISSING),
-        *((f"Held-out {name}", percent(score)) for name, score in run.scores.items() if name != "loss"),
+        *((f"Held-out {name}", score(name, value)) for name, value in run.scores.items() if name != "loss"),
         ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} a second"),
         ("Peak memory", f"{size(run.peak_bytes)} (estimated {size(run.estimated_peak_bytes)})"),
         ("Model", run.model_dir or "no checkpoint yet"),
     ]
-    _table(("", ""), rows)
+    print_table(("", ""), rows)
     if run.observed:
         print()
         entries = [(key, word(entry.asked), word(entry.ran), entry.note) for key, entry in run.observed.items()]
-        _table(("Setting", "Asked", "Ran", "Evidence"), entries)
+        print_table(("Setting", "Asked", "Ran", "Evidence"), entries)
     for message, explanation in run.warnings.items():
         say(f"warning: {message}" + (f"\n  {explanation}" if explanation else ""), "dim")
     for alert in run.alerts:
@@ -162,7 +165,7 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
         (
             info.run_id,
             str(info.step),
-            ", ".join(f"{name} {number(score)}" for name, score in info.scores.items())
+            ", ".join(f"{name} {score(name, value)}" for name, value in info.scores.items())
             + (" (best)" if info.best else ""),
             size(info.size_bytes),
             {True: "ok", False: "damaged", None: "not verified"}[info.ok],
@@ -171,7 +174,7 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
         )
         for info in checkpoints
     ]
-    _table(("Run", "Step", "Held-out", "Size", "Verdict", "Saved", "Model"), rows)
+    print_table(("Run", "Step", "Held-out", "Size", "Verdict", "Saved", "Model"), rows)
 
 
 def print_verdict(verdict: Verdict) -> None:
@@ -183,11 +186,11 @@ def print_verdict(verdict: Verdict) -> None:
 
 
 def print_doctor(report: DoctorReport) -> None:
-    _table(("", ""), report.facts.items())
+    print_table(("", ""), report.facts.items())
     if report.selftest:
         print()
         rows = [(each.name, "ok" if each.ok else "failed", each.detail) for each in report.selftest]
-        _table(("Self-test", "Result", "Evidence"), rows)
+        print_table(("Self-test", "Result", "Evidence"), rows)
     print_problems("warning", report.warnings)
     print_problems("error", report.errors)
     say("All is well." if report.ok else "Mend these before you train.", "green" if report.ok else "red")

@@ -1,6 +1,7 @@
 """From a file or mapping, with overrides, to a `RunConfig` and every problem found on the way."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,21 @@ from pydantic import ValidationError
 
 from trainwright.backend.config.documents import Document, flattened, nested, parse_value, put, read_document, take
 from trainwright.backend.config.keys import KEYS, SECTIONS, nearest_key
-from trainwright.backend.config.schema import RunConfig, SlurmConfig
+from trainwright.backend.config.schema import (
+    CHAT_TASKS,
+    PREFERENCE_TASKS,
+    TASK_METRICS,
+    TEMPLATE_NAMES,
+    PreferenceConfig,
+    RunConfig,
+    SlurmConfig,
+)
 from trainwright.backend.errors import Problem
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _STAND_INS = {"task": "sft", "model.name": "?", "data.train": ["?"]}
+_HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.jsonl)(?<!\.[ct]sv)(?<!\.txt)(?<!\.gz)(:[\w.-]+)?(#\w+)?")
 _LENGTH_KEYS = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
 
 
@@ -66,16 +76,24 @@ def _override(document: Document, overrides: Sequence[str]) -> list[Problem]:
     return problems
 
 
+def is_hub_data(name: str) -> bool:
+    return bool(_HUB_DATA.fullmatch(name))
+
+
 def _anchored(document: Document, folder: Path) -> Document:
     def anchor(value: Any) -> Any:
         return os.path.normpath(folder / os.path.expanduser(value)) if isinstance(value, str) and value else value  # noqa: PTH111
 
+    def anchor_data(value: Any) -> Any:
+        on_hub = isinstance(value, str) and is_hub_data(value) and not os.path.exists(folder / value.split("/")[0])  # noqa: PTH110
+        return value if on_hub else anchor(value)
+
     for key, value in flattened(document).items():
         if key in ("data.train", "data.eval"):
-            put(document, key, [*map(anchor, value)] if isinstance(value, list) else anchor(value))
+            put(document, key, [*map(anchor_data, value)] if isinstance(value, list) else anchor_data(value))
         elif isinstance(value, str) and (
             (key == "model.name" and (value.startswith((".", "~")) or os.path.isdir(anchor(value))))  # noqa: PTH112
-            or (key == "model.chat_template" and "{" not in value)
+            or (key == "model.chat_template" and "{" not in value and value not in TEMPLATE_NAMES)
         ):
             put(document, key, anchor(value))
     return document
@@ -119,12 +137,19 @@ def _conflicts(config: RunConfig) -> list[Problem]:
         problems.append(Problem("train.steps", "cannot be set together with train.epochs. Clear one of the two."))
     if config.data.eval and config.data.eval_fraction not in ("auto", 0):
         problems.append(Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two."))
-    if config.eval.metric not in ("auto", "loss") and config.task != "classify":
-        problems.append(Problem("eval.metric", f"{config.eval.metric} is a score of classify alone. Use loss."))
+    metrics = ("loss", *TASK_METRICS.get(config.task, ()))
+    if config.eval.metric not in ("auto", *metrics):
+        message = f"{config.eval.metric} is no score of {config.task}. Use {' or '.join(metrics)}."
+        problems.append(Problem("eval.metric", message))
     if config.compute.launcher != "slurm" and config.compute.slurm != SlurmConfig():
         problems.append(Problem("compute.slurm", "would be ignored. Set compute.launcher to slurm, or remove it."))
-    if config.model.chat_template and config.task != "sft":
+    if config.model.chat_template and config.task not in CHAT_TASKS:
         problems.append(Problem("model.chat_template", f"would be ignored by {config.task}. Remove it."))
+    if config.preference != PreferenceConfig() and config.task not in PREFERENCE_TASKS:
+        problems.append(Problem("preference.beta", f"would be ignored by {config.task}. Remove it."))
+    if config.model.quantize != "none" and not config.lora:
+        message = "leaves weights that cannot be trained. Add a lora section, or set it to none."
+        problems.append(Problem("model.quantize", message, ("lora.rank=16",)))
     if config.model.from_scratch and config.lora:
         problems.append(
             Problem("model.from_scratch", "would leave LoRA adapting random, frozen weights. Remove the lora section.")

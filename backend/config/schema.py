@@ -32,11 +32,12 @@ Fraction = Annotated[float, Field(ge=0, lt=1), _NUMERIC]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_not_a_decimal)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)]
 
-TaskName = Literal["sft", "pretrain", "mlm", "classify"]
+TaskName = Literal["sft", "pretrain", "mlm", "classify", "seq2seq", "dpo", "orpo", "kto", "reward"]
 Precision = Literal["fp32", "bf16", "fp16"]
 StrategyName = Literal["ddp", "fsdp", "hsdp", "zero2", "zero3"]
 Attention = Literal["auto", "flash", "efficient", "cudnn", "math", "eager"]
-Metric = Literal["loss", "accuracy", "macro_f1"]
+Metric = Literal["loss", "accuracy", "macro_f1", "reward_accuracy", "reward_margin", "rouge_l"]
+Split = Literal["train", "eval"]
 Schedule = Literal["cosine", "linear", "constant"]
 
 TASK_TITLES: dict[TaskName, str] = {
@@ -44,7 +45,24 @@ TASK_TITLES: dict[TaskName, str] = {
     "pretrain": "Pre-training on text",
     "mlm": "Masked language modelling",
     "classify": "Text classification",
+    "seq2seq": "Sequence to sequence",
+    "dpo": "Preference tuning: DPO",
+    "orpo": "Preference tuning: ORPO",
+    "kto": "Thumbs up and down: KTO",
+    "reward": "Reward model",
 }
+TEMPLATE_NAMES = ("plain", "chatml")
+PREFERENCE_TASKS: tuple[TaskName, ...] = ("dpo", "orpo", "kto")
+CHAT_TASKS: tuple[TaskName, ...] = ("sft", *PREFERENCE_TASKS, "reward")
+HEADED_TASKS: tuple[TaskName, ...] = ("classify", "reward")
+"""Those that give the model a new head."""
+TASK_METRICS: dict[TaskName, tuple[Metric, ...]] = {
+    "classify": ("accuracy", "macro_f1"),
+    "seq2seq": ("rouge_l",),
+    "kto": ("reward_margin", "reward_accuracy"),
+    **dict.fromkeys(("dpo", "orpo", "reward"), ("reward_accuracy", "reward_margin")),
+}
+"""The held-out scores besides the loss."""
 
 
 class Section(BaseModel):
@@ -60,15 +78,46 @@ class ModelConfig(Section):
     """A branch, tag or commit of a hub model. The run records the commit it resolves to."""
     from_scratch: bool = Field(False, title="From scratch")
     """Take only the architecture and tokenizer, and start from random weights."""
+    quantize: Literal["none", "4bit", "8bit"] = Field("none", title="Quantise")
+    """With LoRA, hold the frozen linear layers in 4 bits (NF4) or 8, through bitsandbytes. It saves only memory."""
     chat_template: Text | None = Field(None, title="Chat template")
-    """A Jinja chat template, or a file that holds one, in place of the model's own."""
+    """In place of the model's own: `plain`, `chatml`, Jinja text, or a file that holds it."""
     trust_remote_code: bool = Field(False, title="Trust remote code")
     """Run the Python code that comes with the model. Read that code first."""
 
 
+class ColumnsConfig(Section):
+    messages: Text | None = Field(None, title="Chat")
+    """The field that holds a whole chat."""
+    prompt: Text | None = Field(None, title="Prompt")
+    """The field that holds the request, as text or as turns."""
+    input: Text | None = Field(None, title="Input")
+    """A field that follows the request after a blank line, or `none`."""
+    completion: Text | None = Field(None, title="Reply")
+    """The field that holds the reply to learn."""
+    chosen: Text | None = Field(None, title="Chosen reply")
+    """The field that holds the better reply of a pair."""
+    rejected: Text | None = Field(None, title="Rejected reply")
+    """The field that holds the worse reply of a pair."""
+    source: Text | None = Field(None, title="Source")
+    """The field to translate or summarise, such as `translation.en`."""
+    target: Text | None = Field(None, title="Target")
+    """The field that holds its translation or summary."""
+    text: Text | None = Field(None, title="Text")
+    """The field that holds the text. In a table with no header, the column's number."""
+    label: Text | None = Field(None, title="Label")
+    """The field that holds the class or, for `kto`, whether the reply is wanted."""
+    input_ids: Text | None = Field(None, title="Token ids")
+    """The field that holds token ids."""
+    system: Text | None = Field(None, title="System prompt")
+    """The field that holds a system prompt, or `none`."""
+    tools: Text | None = Field(None, title="Tools")
+    """The field that holds the tools on offer, or `none`."""
+
+
 class DataConfig(Section):
     train: Texts = Field(title="Training data")
-    """One or more files, folders or globs, relative to the config file."""
+    """Files, folders or globs, relative to the config file; or data sets on the hub, as `owner/name`."""
     eval: Texts | None = Field(None, title="Evaluation data")
     """Held-out files. Without them, a part of the training data is held out."""
     eval_fraction: Auto | Fraction = Field("auto", title="Held-out share")
@@ -77,6 +126,13 @@ class DataConfig(Section):
     """Longer rows are cut to this many tokens. `auto` is 2,048 for chats and 1,024 for text, within the model's own."""
     shuffle: bool = Field(True, title="Shuffle")
     """Reorder the rows in each epoch. When off, step k takes the file's k-th batch of rows."""
+    skip_bad_rows: bool = Field(False, title="Skip bad rows")
+    """Leave out the rows that cannot be read, and count them, in place of refusing the run."""
+    columns: ColumnsConfig = ColumnsConfig()
+
+    @property
+    def sources(self) -> dict[Split, list[str]]:
+        return {"train": self.train, "eval": self.eval} if self.eval else {"train": self.train}
 
 
 class LoraConfig(Section):
@@ -88,6 +144,17 @@ class LoraConfig(Section):
     """Dropout on each adapter's input."""
     targets: Literal["all-linear"] | Texts = Field("all-linear", title="LoRA targets")
     """The layers that get an adapter, such as `[q_proj, v_proj]`. `all-linear` is every one but the output head."""
+    dora: bool = Field(False, title="DoRA")
+    """Learn each output's magnitude apart from its direction. Slower."""
+    rslora: bool = Field(False, title="Rank-stabilised")
+    """Scale by alpha / √rank, in place of alpha / rank."""
+    train_embeddings: bool = Field(False, title="Train embeddings")
+    """Also train the token embeddings and the output head, whole. For tokens that the model has never learned."""
+
+
+class PreferenceConfig(Section):
+    beta: Positive = Field(0.1, title="Beta")
+    """For `dpo` and `kto`, how firmly the model is held to where it began; for `orpo`, the weight of the odds ratio."""
 
 
 class TrainConfig(Section):
@@ -98,17 +165,18 @@ class TrainConfig(Section):
     batch_size: Count = Field(16, title="Rows a step")
     """Rows in each optimiser step, over all processes."""
     learning_rate: Auto | NonNegative = Field("auto", title="Learning rate")
-    """The peak rate. `auto` is 2e-4 for LoRA, 5e-4 from scratch, else 2e-5 (5e-5 for `mlm` and `classify`)."""
+    """The peak rate. `auto` is 2e-4 for LoRA, 5e-4 from scratch, and else 2e-5 (5e-5 for `mlm` and `classify`,
+    2e-4 for `seq2seq`). For `dpo`, `orpo` and `kto` it is 5e-5 with LoRA and 2e-6 without."""
     schedule: Schedule = Field("cosine", title="Schedule")
     """How the rate falls after the warm-up."""
-    warmup_steps: Auto | Whole = Field("auto", title="Warm-up steps")
-    """Steps over which the rate climbs from 0. `auto` is 3% of the run, rounded down."""
+    warmup_steps: Auto | Whole | Fraction = Field("auto", title="Warm-up steps")
+    """Steps over which the rate climbs from 0, or their share, rounded up. `auto` is 3%, rounded down."""
     weight_decay: NonNegative = Field(0.0, title="Weight decay")
     """Decoupled decay of matrices. Biases and norms are spared."""
     max_grad_norm: NonNegative = Field(1.0, title="Gradient clipping")
     """The gradient is scaled down to this norm; 0 turns clipping off."""
-    optimizer: Literal["adamw", "sgd"] = Field("adamw", title="Optimiser")
-    """`sgd` is plain gradient descent, with no momentum."""
+    optimizer: Literal["adamw", "adamw_8bit", "sgd"] = Field("adamw", title="Optimiser")
+    """`adamw_8bit` keeps its state in 8 bits, through bitsandbytes. `sgd` is plain gradient descent, with no momentum."""
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = Field([0.9, 0.999], title="AdamW betas")
     """The decay rates of AdamW's two moving averages."""
 
@@ -178,10 +246,12 @@ class RunConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32), _NUMERIC] = Field(0, title="Seed")
     """Decides initial weights, the held-out rows, the order of rows and dropout."""
     task: TaskName = Field(title="Task")
-    """`sft` learns the replies of chats, `pretrain` all of a text, `mlm` its masked tokens, `classify` its label."""
+    """What is learned: `sft` replies, `pretrain` all text, `mlm` masked tokens, `classify` labels, `seq2seq` targets;
+    `dpo`, `orpo` and `reward` the better of two replies, and `kto` replies marked as wanted or not."""
     model: ModelConfig
     data: DataConfig
     lora: LoraConfig | None = None
+    preference: PreferenceConfig = PreferenceConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     compute: ComputeConfig = ComputeConfig()

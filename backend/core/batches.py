@@ -1,7 +1,7 @@
 """Rows as tensors: end to end, or padded for the architectures that need it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ class Batch:
     positions: Tensor
     """Where the targets are predicted, counted along the flattened batch."""
     targets: Tensor
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    """Whatever else a task's loss needs."""
 
 
 def unpadded_inputs(rows: Sequence[Ids], group: Group, eager: bool) -> tuple[dict[str, Any], list[int]]:

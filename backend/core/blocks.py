@@ -41,3 +41,4 @@ def recompute_in_backward(block: nn.Module) -> None:
 def compile_block(block: nn.Module) -> None:
     """Blocks share their code, so one compilation serves them all, for any number of tokens."""
     block.forward = torch.compile(block.forward, dynamic=True)
+    vars(block)["is_compiled"] = True

@@ -13,8 +13,8 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from trainwright.backend.config.schema import ModelConfig, TaskName
-from trainwright.backend.core.models import fit_embeddings
+from trainwright.backend.config.schema import HEADED_TASKS, ModelConfig, TaskName
+from trainwright.backend.core.models import embedding_weights, fit_embeddings
 from trainwright.backend.core.tasks import TASKS
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.files import write_record
@@ -46,7 +46,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         return network
 
     model, text = skeleton(2), config.get_text_config()
-    per_label = _count(skeleton(3)) - _count(model) if task == "classify" else 0
+    per_label = _count(skeleton(3)) - _count(model) if task in HEADED_TASKS else 0
     heads = {name: child for name, child in model.named_children() if child is not model.base_model and _count(child)}
     positions = getattr(text, "max_position_embeddings", None)
     if positions and task in ("mlm", "classify"):  # RoBERTa's first two positions cannot be used.
@@ -56,7 +56,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         if isinstance(module, nn.Linear | Conv1D):
             outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
             linears.append(Linear(name=name, inputs=inputs, outputs=outputs, is_head=name.split(".")[0] in heads))
-    template = tokenizer.chat_template
+    template, embeddings = tokenizer.chat_template, embedding_weights(model)
     description = ModelDescription(
         architecture=type(model).__name__,
         parameters=_count(model) - 2 * per_label,
@@ -66,6 +66,8 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         layers=text.num_hidden_layers,
         hidden_size=text.hidden_size,
         embedding_rows=len(model.get_input_embeddings().weight),
+        embedding_name=next(name for name, value in model.named_parameters() if value is embeddings[0]),
+        embedding_parameters=sum(weight.numel() for weight in embeddings),
         max_positions=positions,
         linears=linears,
         chat_template=template.get("default") if isinstance(template, dict) else template,

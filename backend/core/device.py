@@ -46,6 +46,9 @@ class Group:
         tensor = torch.from_numpy(values)
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
 
+    def upload_all(self, **named: NDArray[Any]) -> dict[str, Tensor]:
+        return {name: self.upload(values) for name, values in named.items()}
+
 
 def join_group(compute: Compute) -> Group:
     if compute.device == "cpu":

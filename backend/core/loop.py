@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from trainwright.backend.checkpoints.manifest import Progress
+from trainwright.backend.config.schema import Split
 from trainwright.backend.core import observation
 from trainwright.backend.core.batches import Batch
-from trainwright.backend.core.plan import Rows, micro_batches, step_rows, step_seed
+from trainwright.backend.core.plan import Rows, step_rows, step_seed
 from trainwright.backend.core.reporting import Reporter, finite
 from trainwright.backend.core.saving import save_checkpoint
 from trainwright.backend.core.schedule import adjust_loss_scale, learning_rate
@@ -48,6 +49,11 @@ class Loop:
 
     def train(self) -> None:
         recipe, progress = self.spec.recipe, self.progress
+        splits: dict[Split, TokenRows] = {"train": self.data}
+        if self.held_out:
+            splits["eval"] = self.held_out
+        self.reporter.enter("preparing", progress.step)
+        self.task.begin(self.run, progress.step, splits, self.reporter.beat)
         self.observe()
         if progress.step == 0:
             self.evaluate()
@@ -71,10 +77,12 @@ class Loop:
             step, len(self.data), config.train.batch_size, config.seed if config.data.shuffle else None
         )
 
+        self.task.prepare(self.data, rows)
+
         # One denominator for the whole step. Strategies average gradients over ranks, which the factor undoes.
         scale = progress.loss_scale
         weight = scale * self.group.size / self.task.count(self.data, rows, epoch)
-        shares = self._my_share(self.data, rows)
+        shares = self.task.my_share(self.data, rows)
         losses = [
             self._accumulate(self._batch(self.data, share, epoch), weight if share else 0.0, last=number == len(shares))
             for number, share in enumerate(shares, 1)
@@ -116,10 +124,6 @@ class Loop:
             self._alert_non_finite(rows, "gradient" if math.isfinite(loss) else "loss")
         return Requests(stop > 0, save > 0)
 
-    def _my_share(self, data: TokenRows, rows: Rows) -> list[Rows]:
-        budget = self.spec.compute.micro_batch_tokens
-        return micro_batches(rows, data.lengths, self.group.size, budget, self.task.padded)[self.group.rank]
-
     def _batch(self, data: TokenRows, share: Rows, epoch: int) -> Batch:
         return self.task.batch(data, share or [data.shortest], epoch)
 
@@ -136,6 +140,7 @@ class Loop:
         # Padding brings a mask, which can change the kernel, so a padded task gets a second row of another length.
         longer = np.flatnonzero(self.data.lengths > self.data.lengths.min())[: int(self.task.padded)]
         rows = [self.data.shortest, *longer.tolist()]
+        self.task.prepare(self.data, rows)
 
         def rehearse() -> None:
             self._accumulate(self.task.batch(self.data, rows, 0), 0.0, last=True)
@@ -179,13 +184,17 @@ class Loop:
             return {}
         data, rows = self.held_out, list(range(len(self.held_out)))
         totals: Tensor | float = 0.0
+        self.reporter.enter("evaluating", self.progress.step)
+        self.task.prepare(data, rows)
         with self.strategy.evaluating():
-            for share in self._my_share(data, rows):
-                self.reporter.enter("evaluating", self.progress.step)
+            for share in self.task.my_share(data, rows):
+                self.reporter.beat()
                 sums = self.strategy.forward(partial(self.task.totals, self._batch(data, share, _EVALUATION_EPOCH)))
                 totals = totals + sums.double() * bool(share)
         overall = self.group.sum(totals)
-        scores = self.task.scores(overall, self.task.count(data, rows, _EVALUATION_EPOCH))
+        scores = self.task.scores(overall, self.task.count(data, rows, _EVALUATION_EPOCH)) | self.task.generated_scores(
+            data
+        )
         reported = {name: finite(score) for name, score in scores.items()}
         self.reporter.record(
             Evaluation(step=self.progress.step, scores=reported, rows=len(rows), confusion=self.task.confusion(overall))

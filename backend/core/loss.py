@@ -1,5 +1,6 @@
-"""Cross-entropy through the output head, a chunk of positions at a time, so that full logits never exist."""
+"""Losses through the output head, a chunk of positions at a time, so that full logits never exist."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -7,6 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from trainwright.backend.store.records import LOGITS_AT_ONCE
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+"""Of the hidden states, the head's matrix and its bias."""
 
 
 @dataclass(frozen=True)
@@ -21,58 +25,93 @@ class LogitTransform:
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
 
-def head_cross_entropy(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, transform: LogitTransform, weight: float, dtype: torch.dtype
-) -> Tensor:
-    """`weight` times the summed loss of `targets`, given the (positions, hidden size) states that predict them."""
-    inputs = (hidden, head.weight, head.bias, targets, transform, weight, dtype, torch.is_grad_enabled())
-    return cast(Tensor, _HeadCrossEntropy.apply(*inputs))  # type: ignore[no-untyped-call]
+@dataclass(frozen=True)
+class _Head:
+    targets: Tensor
+    transform: LogitTransform
+    dtype: torch.dtype
+    training: bool
 
+    def _chunks(self, matrix: Tensor) -> Iterator[slice]:
+        size = max(1, LOGITS_AT_ONCE[matrix.device.type] // len(matrix))
+        return (slice(start, start + size) for start in range(0, len(self.targets), size))
 
-class _HeadCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits are at hand, which spares both storing and recomputing them."""
+    def losses(
+        self, hidden: Tensor, matrix: Tensor, bias: Tensor | None, weights: Tensor | float, wanted: tuple[bool, ...]
+    ) -> tuple[Tensor, Gradients]:
+        """Each target's cross-entropy, and the `wanted` gradients of their weighted sum.
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        matrix: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        transform: LogitTransform,
-        weight: float,
-        dtype: torch.dtype,
-        training: bool,
-    ) -> Tensor:
+        A chunk's gradient is taken while its logits are at hand, which spares both storing and recomputing them.
+        """
         grad_hidden, grad_matrix, grad_bias = (
-            torch.zeros_like(tensor) if training and tensor is not None and tensor.requires_grad else None
-            for tensor in (hidden, matrix, bias)
+            torch.zeros_like(tensor) if self.training and needed and tensor is not None else None
+            for tensor, needed in zip((hidden, matrix, bias), wanted, strict=False)
         )
-        matrix, bias = matrix.to(dtype), None if bias is None else bias.to(dtype)
-        total = torch.zeros((), dtype=torch.float32, device=hidden.device)
-        size = max(1, LOGITS_AT_ONCE[hidden.device.type] // len(matrix))
-        for start in range(0, len(hidden), size):
-            states, wanted = hidden[start : start + size].to(dtype), targets[start : start + size, None]
-            logits = transform(nn.functional.linear(states, matrix, bias).float())
+        matrix, bias = matrix.to(self.dtype), None if bias is None else bias.to(self.dtype)
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for chunk in self._chunks(matrix):
+            states, targets = hidden[chunk].to(self.dtype), self.targets[chunk, None]
+            logits = self.transform(nn.functional.linear(states, matrix, bias).float())
             log_probabilities = logits.log_softmax(-1)
-            total -= log_probabilities.gather(1, wanted).sum()
-            if not training:
+            losses[chunk] = -log_probabilities.gather(1, targets)[:, 0]
+            if not (self.training and any(wanted)):
                 continue
-            gradient = log_probabilities.exp_().scatter_add_(1, wanted, -torch.ones_like(wanted, dtype=torch.float32))
-            if transform.cap is not None:
-                gradient *= 1 - (logits / transform.cap) ** 2
+            gradient = log_probabilities.exp_().scatter_add_(1, targets, -torch.ones_like(targets, dtype=torch.float32))
+            if self.transform.cap is not None:
+                gradient *= 1 - (logits / self.transform.cap) ** 2
             # The weight holds the fp16 loss scale, so it must come in before the cast.
-            gradient = gradient.mul_(weight * transform.scale).to(dtype)
+            weight = weights[chunk, None] if isinstance(weights, Tensor) else weights
+            gradient = gradient.mul_(weight * self.transform.scale).to(self.dtype)
             if grad_hidden is not None:
-                grad_hidden[start : start + size] = gradient @ matrix
+                grad_hidden[chunk] = gradient @ matrix
             if grad_matrix is not None:
                 grad_matrix += gradient.T @ states
             if grad_bias is not None:
                 grad_bias += gradient.sum(0)
-        ctx.gradients = (grad_hidden, grad_matrix, grad_bias)
-        return total * weight
+        return losses, (grad_hidden, grad_matrix, grad_bias)
+
+
+def head_cross_entropy(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, transform: LogitTransform, weight: float, dtype: torch.dtype
+) -> Tensor:
+    """`weight` times the summed loss of `targets`, given the (positions, hidden size) states that predict them."""
+    settings = _Head(targets, transform, dtype, torch.is_grad_enabled())
+    return cast(Tensor, _SummedLoss.apply(hidden, head.weight, head.bias, settings, weight))  # type: ignore[no-untyped-call]
+
+
+def head_log_probabilities(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, transform: LogitTransform, dtype: torch.dtype
+) -> Tensor:
+    settings = _Head(targets, transform, dtype, torch.is_grad_enabled())
+    return -cast(Tensor, _EachLoss.apply(hidden, head.weight, head.bias, settings))  # type: ignore[no-untyped-call]
+
+
+class _SummedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, matrix: Tensor, bias: Tensor | None, head: _Head, weight: float) -> Tensor:
+        losses, ctx.gradients = head.losses(hidden, matrix, bias, weight, ctx.needs_input_grad)
+        return losses.sum() * weight
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if part is None else part.mul_(incoming[0]) for part in gradients), None, None, None, None, None
+        return *(None if part is None else part.mul_(incoming[0]) for part in gradients), None, None
+
+
+class _EachLoss(torch.autograd.Function):
+    """A state's gradient can be taken ahead and scaled later. The head's own mixes all targets, so it must wait."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, matrix: Tensor, bias: Tensor | None, head: _Head) -> Tensor:
+        frozen = not any(ctx.needs_input_grad[1:])
+        losses, (ctx.ahead, _, _) = head.losses(hidden, matrix, bias, 1.0, (frozen, False, False))
+        ctx.head = head
+        if not frozen:
+            ctx.save_for_backward(hidden, matrix, bias)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.ahead is not None:
+            return (ctx.ahead * incoming[0][:, None]).to(ctx.ahead.dtype), None, None, None
+        return *ctx.head.losses(*ctx.saved_tensors, incoming[0], ctx.needs_input_grad)[1], None

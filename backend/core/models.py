@@ -13,18 +13,21 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 
+from trainwright.backend.config.schema import HEADED_TASKS
+from trainwright.backend.core.device import DTYPES
+from trainwright.backend.core.quantization import keep_trainable, loading_options
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.records import RunSpec
 
 
 def load_model(
-    spec: RunSpec, task: type[Task], tokenizer: Any, resumed: Path | None
+    spec: RunSpec, task: type[Task], tokenizer: Any, resumed: Path | None, device: torch.device
 ) -> tuple[nn.Module, PreTrainedModel]:
     """The model to train and save, which is peft's wrapper under LoRA, and the transformers model inside it."""
     set_seed(spec.config.seed)
     adapter = spec.recipe.adapter
-    network = _load_network(spec, task, tokenizer, None if adapter else resumed)
+    network = _load_network(spec, task, tokenizer, None if adapter else resumed, device)
     fit_embeddings(network, len(tokenizer))
     _repair_generation_config(network, spec.recipe.stop_token_id)
     if adapter is None:
@@ -39,16 +42,22 @@ def load_model(
         lora_dropout=adapter.dropout,
         target_modules=adapter.targets,
         modules_to_save=adapter.new_modules or None,
+        use_dora=adapter.dora,
+        use_rslora=adapter.rslora,
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft notes that it has set this for GPT-2's layers.
         model = peft.get_peft_model(network, config, revision=spec.model.revision)
+    for weight in embedding_weights(network) if adapter.embeddings else ():
+        weight.requires_grad_()
     if resumed:
         peft.set_peft_model_state_dict(model, load_file(resumed / "adapter_model.safetensors"))
     return model, network
 
 
-def _load_network(spec: RunSpec, task: type[Task], tokenizer: Any, folder: Path | None) -> PreTrainedModel:
+def _load_network(
+    spec: RunSpec, task: type[Task], tokenizer: Any, folder: Path | None, device: torch.device
+) -> PreTrainedModel:
     trust = {"trust_remote_code": spec.config.model.trust_remote_code}
     options = trust | ({"attn_implementation": "eager"} if spec.config.compute.attention == "eager" else {})
     name, revision = (str(folder), None) if folder else (spec.model.name, spec.model.revision)
@@ -56,18 +65,18 @@ def _load_network(spec: RunSpec, task: type[Task], tokenizer: Any, folder: Path 
     task.configure(config, spec, tokenizer)
     if spec.config.model.from_scratch and not folder:
         return cast(PreTrainedModel, task.auto_class.from_config(config, dtype=torch.float32, **options))
+    heads = spec.recipe.adapter.new_modules if spec.recipe.adapter else []
     # In the stored type, the weights stay mapped from their files until the strategy places them.
     network, report = task.auto_class.from_pretrained(
         name,
         config=config,
         revision=revision,
-        dtype="auto",
         output_loading_info=True,
         ignore_mismatched_sizes=True,
-        **options,
+        **options | loading_options(spec.config.model.quantize, DTYPES[spec.compute.precision], device, heads),
     )
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
-    if spec.config.task == "classify" and not folder:
+    if spec.config.task in HEADED_TASKS and not folder:
         # A classifier's head is new, and so may BERT's pooler be, as long as it is trained.
         body = f"{network.base_model_prefix}."
         fresh = [key for key in fresh if key.startswith(body) and (spec.recipe.adapter or ".pooler." not in key)]
@@ -77,7 +86,14 @@ def _load_network(spec: RunSpec, task: type[Task], tokenizer: Any, folder: Path 
             "which would silently be random. Choose a complete model, or set model.from_scratch."
         )
     _widen_computed_buffers(network, task, trust)
+    keep_trainable(network)
     return cast(PreTrainedModel, network)
+
+
+def embedding_weights(network: Any) -> list[nn.Parameter]:
+    """Those of the input, and of an output head that is not tied to them."""
+    layers = filter(None, (network.get_input_embeddings(), network.get_output_embeddings()))
+    return list({id(layer.weight): layer.weight for layer in layers}.values())
 
 
 def fit_embeddings(network: Any, tokens: int) -> None:

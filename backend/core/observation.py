@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from trainwright.backend.config.schema import ComputeConfig
+from trainwright.backend.core.quantization import is_quantized, observe_quantization
 from trainwright.backend.core.strategies.base import Strategy, local_part, whole_size
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation, Value
@@ -29,7 +30,7 @@ _KERNELS = {
     "cudnn_attention": "cudnn",
     "attention_math": "math",
 }
-_LIBRARIES = ("transformers", "accelerate", "peft", "deepspeed")
+_LIBRARIES = ("transformers", "accelerate", "peft", "deepspeed", "bitsandbytes")
 _SAMPLED_VALUES = 4096
 
 
@@ -53,7 +54,7 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
     parameters = list(strategy.model.parameters())
     total = sum(whole_size(parameter) for parameter in parameters)
     trained = sum(whole_size(parameter) for parameter in parameters if parameter.requires_grad)
-    held = sum(local_part(parameter).numel() for parameter in parameters) / total
+    held = sum(whole_size(each) if is_quantized(each) else local_part(each).numel() for each in parameters) / total
     shares = strategy.group.sum(*(held * (rank == strategy.group.rank) for rank in range(strategy.group.size)))
 
     places: list[Any] = [None] * strategy.group.size
@@ -68,6 +69,7 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
     stepped = strategy.optimised()
     optimised = sum(local_part(parameter).numel() for parameter in stepped) / trained
     home = local_part(stepped[0]).device.type
+    quantize, (packing, evidence) = strategy.spec.config.model.quantize, observe_quantization(parameters)
     return {
         "precision": entry("precision", *_precision(forward)),
         "attention": entry("attention", *_attention(forward, backward)),
@@ -93,6 +95,11 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
         ),
         "activation_checkpointing": entry(
             "activation_checkpointing", recomputed > 0, f"{recomputed} blocks ran again in the backward pass"
+        ),
+        **(
+            {"quantize": Observation(asked=quantize, ran=packing, note=evidence)}
+            if {quantize, packing} != {"none"}
+            else {}
         ),
         "trainable_parameters": Observation(
             asked=strategy.spec.recipe.trainable_parameters if strategy.spec.recipe.adapter else total,
@@ -145,6 +152,11 @@ def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> Non
         raise TrainwrightError(
             f"{word(counts.ran)} parameters would be trained, where {word(counts.asked)} were asked for. With LoRA "
             "on a mixture of experts, set lora.targets to the attention layers."
+        )
+    if (packing := entries.get("quantize")) and packing.asked not in ("none", packing.ran):
+        raise TrainwrightError(
+            f"model.quantize: {packing.asked} was asked for, but {packing.ran} ran. Choose a model that is not already "
+            "quantised, and whose layers are plain linear ones."
         )
     for key in (key for key in entries if key in ComputeConfig.model_fields):
         wanted = getattr(strategy.spec.compute, key, entries[key].asked)

@@ -66,7 +66,7 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
     tokenizer = AutoTokenizer.from_pretrained(
         run.base_model / TOKENIZER_FOLDER, trust_remote_code=spec.config.model.trust_remote_code
     )
-    model, network = load_model(spec, kind, tokenizer, resumed / MODEL_FOLDER if resumed else None)
+    model, network = load_model(spec, kind, tokenizer, resumed / MODEL_FOLDER if resumed else None, group.device)
     blocks = repeated_blocks(network)
     strategy = STRATEGIES[spec.compute.strategy](spec, group, model, blocks)
     strategy.host.train()

@@ -43,13 +43,13 @@ class Reporter:
 
     def enter(self, phase: Phase, step: int) -> None:
         self._beat.phase, self._beat.step = phase, step
-        self._write()
+        self.beat()
 
     def fail(self, diagnosis: str) -> None:
         self._beat.failure = diagnosis
-        self._write()
+        self.beat()
 
-    def _write(self) -> None:
+    def beat(self) -> None:
         self._beat.time, self._beat.peak_bytes = time.time(), peak_bytes(self.device)
         write_record(self._file, self._beat, durable=False)
 

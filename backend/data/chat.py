@@ -4,35 +4,41 @@ Templates trim, wrap and rewrite what they are given, so nothing is searched for
 chat again with a marker in its place, and seeing what stayed the same around it.
 """
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from trainwright.backend.data.examples import Chat
 from trainwright.backend.data.rows import DataError
-from trainwright.backend.data.shapes import Chat, Message
+from trainwright.backend.data.turns import Message
 
 Span = tuple[int, int]
 
 _MARKER = "\ue000reply\ue001"
 
-# For base models. It uses no token that the model has not already learned.
-_PLAIN_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] }}"
-    "{{ eos_token + '\\n' if message['role'] == 'assistant' else '\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
-)
+_USE_PLAIN = "model.chat_template=plain"
+_OTHER_TEMPLATE = "Use a model whose template has them, or set model.chat_template to plain or chatml."
 
 
-def plain_template(with_bos: bool) -> str:
-    return ("{{ bos_token }}" if with_bos else "") + _PLAIN_TEMPLATE
+def without_template(chat: Chat) -> tuple[str, list[Span]]:
+    """As `ChatFormat.render`, to show a chat when no model has been named."""
+    text, spans = f"tools: {json.dumps(chat.tools, ensure_ascii=False)}\n" if chat.tools else "", []
+    for index, message in enumerate(chat.messages):
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+        said = "\n".join(filter(None, [message["content"], *calls]))
+        text += f"{message['role']}: {said}\n"
+        if said.strip() and index in chat.learned_replies:
+            spans.append((len(text) - len(said) - 1, len(text) - 1))
+    return text, spans
 
 
 class ChatFormat:
     def __init__(self, template: str, special_tokens: dict[str, str], control_tokens: Sequence[str]) -> None:
         self.template = template
         self._special_tokens = special_tokens
+        self._written = {"assistant"}
+        """What the template has been seen to write out."""
         longest_first = sorted(control_tokens, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         sample = self._render([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARKER}])
@@ -49,6 +55,7 @@ class ChatFormat:
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
         """The text that the model sees, and the characters of each reply with its end-of-turn token."""
         text = self._render(chat.messages, chat.tools)
+        self._require_all_of(chat, text)
         spans = [span for index in chat.learned_replies if (span := self._locate(chat, index, text))]
         if spans and not self._writes_stop and chat.learned_replies[-1] == len(chat.messages) - 1:
             # Otherwise the model would never learn to stop.
@@ -56,6 +63,19 @@ class ChatFormat:
             text = text[:end] + self.stop_token
             spans.append((start, len(text)))
         return text, spans
+
+    def _require_all_of(self, chat: Chat, text: str) -> None:
+        """Many templates pass over what they do not know, and the replies would then follow from nothing."""
+        if chat.tools and "tools" not in self._written:
+            if self._render(chat.messages) == text:
+                raise DataError(f"the chat template leaves out this row's tools. {_OTHER_TEMPLATE}", _USE_PLAIN)
+            self._written.add("tools")
+        for index, message in enumerate(chat.messages[: max(chat.learned_replies, default=0)]):
+            if (role := message["role"]) not in self._written:
+                marked = [*chat.messages[:index], message | {"content": "0" * 24}, *chat.messages[index + 1 :]]
+                if self._render(marked, chat.tools) == text:
+                    raise DataError(f"the chat template leaves out {role} turns. {_OTHER_TEMPLATE}", _USE_PLAIN)
+                self._written.add(role)
 
     def _locate(self, chat: Chat, index: int, text: str) -> Span | None:
         reply = chat.messages[index]
@@ -65,7 +85,7 @@ class ChatFormat:
         later = chat.messages[index + 1 :]
         without_calls = {"role": "assistant", "content": reply["content"]}
         if reply.get("tool_calls") and self._render([*earlier, without_calls, *later], chat.tools) == text:
-            raise DataError("the chat template leaves out this row's tool calls. Use a model whose template has them.")
+            raise DataError(f"the chat template leaves out this row's tool calls. {_OTHER_TEMPLATE}", _USE_PLAIN)
         marked = self._render([*earlier, {"role": "assistant", "content": _MARKER}, *later], chat.tools)
         before, found, after = marked.partition(_MARKER)
         if not found:
@@ -80,10 +100,9 @@ class ChatFormat:
         ):
             end += stop.end()
         # What the template puts between the generation prompt and the reply, the model must also write itself.
-        if earlier and text.startswith(prompt := self._render(earlier, chat.tools, prompt=True)):
-            bare = self._render(earlier, chat.tools)
-            if prompt != bare and len(prompt) < end:
-                start = len(prompt)
+        prompt = self._render(earlier, chat.tools, prompt=True) if earlier else text
+        if start != len(prompt) < end and text.startswith(prompt) and prompt != self._render(earlier, chat.tools):
+            start = len(prompt)
         return start, end
 
     def _render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:

@@ -2,206 +2,222 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
-from trainwright.backend.config.schema import TaskName
-from trainwright.backend.data.chat import ChatFormat, Span, plain_template
-from trainwright.backend.data.rows import DataError, Row, read_rows
-from trainwright.backend.data.shapes import Chat, Example, Labelled, recognise
-from trainwright.backend.store.model_description import TOKENIZER_FOLDER, ModelDescription
+from trainwright.backend.config.schema import CHAT_TASKS, TaskName
+from trainwright.backend.data.chat import ChatFormat, without_template
+from trainwright.backend.data.examples import Chat, Example, Labelled, Pair
+from trainwright.backend.data.rows import DataError, Row
+from trainwright.backend.data.templates import NAMED_TEMPLATES, named_template
+from trainwright.backend.data.vocabulary import Characters, Flags, Ids, Marked, Tokens
+from trainwright.backend.store.model_description import ModelDescription
 
-_BATCH_ROWS = 256
-_BATCH_CHARACTERS = 1 << 22
-_FAULTS_SHOWN = 5
+WANTED, UNWANTED = "wanted", "unwanted"
 
-_Targets = list[Span] | str | None
-"""The replies of a chat, or a label; None where every token is learned."""
-_Prepared = tuple[Row, str | list[int], _Targets]
+_CANONICAL = json.JSONEncoder(default=str, check_circular=False)
 
 
 @dataclass(frozen=True)
 class EncodedRow:
-    ids: NDArray[np.int32]
-    learned: NDArray[np.bool_]
+    ids: Ids
+    learned: Flags
     """Whether each token is a target or, for `mlm`, may be masked to become one."""
-    line: int
+    line: int = 0
     cut: bool = False
     label: str | None = None
+    split: int = 0
+    """Where a row's second sequence begins: the rejected chat of a pair, or the target of `seq2seq`."""
+    uncut_length: int = 0
+    digest: int = 0
+    prompt_digest: int = 0
 
     @property
     def targets(self) -> int:
-        return int(self.learned.sum()) if self.label is None else 1
+        return int(np.count_nonzero(self.learned)) or int(self.label is not None)
+
+    def sequences(self) -> list[Self]:
+        parts = [slice(self.split), slice(self.split, None)] if self.split else [slice(None)]
+        return [replace(self, ids=self.ids[part], learned=self.learned[part], split=0) for part in parts]
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """An example that is ready for the tokenizer."""
+
+    example: Example
+    texts: list[Marked]
+
+
+def _digest(content: object) -> int:
+    data = content.tobytes() if isinstance(content, np.ndarray) else _CANONICAL.encode(content).encode()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
 
 
 class Encoder:
-    def __init__(
-        self, model_folder: Path, model: ModelDescription, task: TaskName, max_length: int, template: str | None
-    ) -> None:
-        source = (model_folder / TOKENIZER_FOLDER / "tokenizer.json").read_text(encoding="utf-8")
-        self.tokenizer = Tokenizer.from_str(source)
-        self.tokenizer.no_padding()
-        self.tokenizer.no_truncation()
+    def __init__(self, vocabulary: Characters, task: TaskName, max_length: int, chat: ChatFormat | None = None) -> None:
+        self.vocabulary, self.max_length, self.chat = vocabulary, max_length, chat
         self.task: TaskName = task
-        self.max_length = max_length
-        self.shapes: dict[str, None] = {}
-        """The shapes met so far, in order."""
-        self._embedding_rows = model.embedding_rows
-        self._bos, self._eos = (self._special_ids(model, role) for role in ("bos_token", "eos_token"))
-        if self.tokenizer.encode("a").ids[:1] != self._bos:
-            self._bos = []
-        # For `mlm` and `classify` the tokenizer frames each row, as with [CLS] and [SEP].
-        self._causal = task in ("sft", "pretrain")
-        self._opening: list[int] = []
-        self._closing: list[int] = []
-        if not self._causal:
-            framed = self.tokenizer.encode("a")
-            content = [at for at, special in enumerate(framed.special_tokens_mask) if not special]
-            self._opening, self._closing = framed.ids[: content[0]], framed.ids[content[-1] + 1 :]
-            self._bos = self._eos = []
-        self._room = max(1, max_length - len(self._opening) - len(self._closing))
-        self._special = [number for number, token in self.tokenizer.get_added_tokens_decoder().items() if token.special]
-        self.chat: ChatFormat | None = None
-        if task == "sft":
-            control = [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
-            template = template or model.chat_template or plain_template(bool(self._bos))
-            self.chat = ChatFormat(template, model.special_tokens, [token for token in control if token.strip()])
-        settings = [task, max_length, template, model.special_tokens, model.embedding_rows]
-        self.fingerprint = hashlib.sha256((source + json.dumps(settings)).encode()).hexdigest()
-        """Covers all that decides the tokens and targets of a given file."""
+        self.special_met: Counter[str] = Counter()
+        """Special tokens that the data itself spells out."""
+        self._framed_task = task in ("mlm", "classify", "seq2seq")
+        frame = len(vocabulary.opening) + len(vocabulary.closing) if self._framed_task else 0
+        if max_length <= frame:
+            raise DataError(f"the tokenizer adds {frame} tokens of its own to each row. Use at least {frame + 1}.")
+        self._room = max_length - frame
+        self._carried: tuple[int, Ids] | None = None
 
-    def _special_ids(self, model: ModelDescription, role: str) -> list[int]:
-        token_id = self.tokenizer.token_to_id(model.special_tokens.get(role, ""))
-        return [] if token_id is None else [token_id]
+    @property
+    def fingerprint(self) -> list[object]:
+        """All that decides the tokens and targets of a given example."""
+        return [self.vocabulary.fingerprint, self.task, self.max_length, self.chat and self.chat.template]
 
-    def encode_file(self, file: Path, limit: int | None = None) -> Iterator[EncodedRow]:
-        """Raises one `DataError` for all bad rows, after the last good one."""
-        carried: tuple[int, NDArray[np.int32]] | None = None
-        for batch in _batches(self._prepared(file, limit)):
-            texts = [content for _, content, _ in batch if isinstance(content, str)]
-            # The template writes any BOS itself; the tokenizer must not add a second.
-            encodings = iter(self.tokenizer.encode_batch(texts, add_special_tokens=False))
-            for row, content, targets in batch:
-                encoding = next(encodings) if isinstance(content, str) else None
-                ids = np.array(encoding.ids if encoding is not None else content, dtype=np.int32)
-                self._check_ids(row, ids)
-                if encoding is None:
-                    yield self._limited(row.line, ids, np.ones(len(ids), dtype=np.bool_))
-                elif isinstance(targets, str):
-                    framed = self._framed(ids[: self._room]) if len(ids) else ids
-                    label = targets if len(ids) else None
-                    yield EncodedRow(
-                        framed, np.zeros(len(framed), dtype=np.bool_), row.line, len(ids) > self._room, label
-                    )
-                elif targets is not None:
-                    yield self._limited(row.line, ids, _within(encoding.offsets, targets))
-                else:
-                    if carried and not row.continues:
-                        yield self._end_text(*carried)
-                    *whole, rest = self._cut_text(ids, carried[1] if carried and row.continues else None)
-                    yield from (self._text_row(row.line, piece) for piece in whole)
-                    carried = row.line, rest
-        if carried:
-            yield self._end_text(*carried)
+    @property
+    def stop_token_id(self) -> int | None:
+        return int(self.vocabulary.encode([(self.chat.stop_token, None)])[0][0][-1]) if self.chat else None
 
-    def _prepared(self, file: Path, limit: int | None) -> Iterator[_Prepared]:
-        shape = None
-        faults: list[str] = []
-        for row in islice(read_rows(file), limit):
-            if limit and row.continues:
-                break
-            try:
-                if row.fault:
-                    raise DataError(row.fault)
-                shape = shape or recognise(row.value, self.task)
-                self.shapes[shape.name] = None
-                yield row, *self._rendered(shape.example(row.value))
-            except DataError as error:
-                faults.append(f"{row.place}: {error}")
-                if shape is None:
-                    break
-        if faults:
-            more = [f"{len(faults) - _FAULTS_SHOWN:,} more rows are bad."] if len(faults) > _FAULTS_SHOWN else []
-            raise DataError("\n".join(faults[:_FAULTS_SHOWN] + more))
-        if shape is None:
-            raise DataError(f"{file.name} holds no rows. Choose another file.")
-
-    def _rendered(self, example: Example) -> tuple[str | list[int], _Targets]:
-        if isinstance(example, Labelled):
-            return example.text, example.label
-        if not isinstance(example, Chat):
-            return example, None
-        assert self.chat is not None
-        return self.chat.render(example)
-
-    def _check_ids(self, row: Row, ids: NDArray[np.int32]) -> None:
-        if len(ids) and ids.max() >= self._embedding_rows:
+    def render(self, example: Example) -> Rendered:
+        texts = self._texts(example)
+        try:
+            "".join(text for text, _ in texts).encode()
+        except UnicodeEncodeError:
+            raise DataError("it holds half of a Unicode character. Mend or remove the row.") from None
+        if isinstance(example, list) and example and max(example) >= self.vocabulary.size:
             raise DataError(
-                f"{row.place}: token id {ids.max()} is past the model's {self._embedding_rows:,} embeddings. "
-                "Use the model that this data and tokenizer were made for."
+                f"token id {max(example)} is past the model's {self.vocabulary.size:,} embeddings. Use the model that "
+                "this data and tokenizer were made for."
             )
+        return Rendered(example, texts)
 
-    def _limited(self, line: int, ids: NDArray[np.int32], learned: NDArray[np.bool_]) -> EncodedRow:
-        if self._causal:
-            learned[:1] = False  # Nothing comes before it to predict it from.
-        else:
-            learned &= ~np.isin(ids, self._special)
-        return EncodedRow(ids[: self.max_length], learned[: self.max_length], line, cut=len(ids) > self.max_length)
+    def _texts(self, example: Example) -> list[Marked]:
+        if isinstance(example, list):
+            return []
+        if isinstance(example, Pair):
+            return self._texts(example.chosen) + self._texts(example.rejected)
+        if not isinstance(example, Chat):
+            text = example if isinstance(example, str) else example.text
+            self._note_special(text)
+            return [(text, None)]
+        for message in example.messages:
+            self._note_special(message["content"])
+        if self.task != "seq2seq":
+            return [self.chat.render(example) if self.chat else without_template(example)]
+        *source, target = (message["content"] for message in example.messages)
+        return [("\n\n".join(source), None), (target, None)]
 
-    def _framed(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
-        return np.array([*self._opening, *ids.tolist(), *self._closing], dtype=np.int32)
+    def _note_special(self, text: str) -> None:
+        for token in self.vocabulary.special_in(text):
+            self.special_met[token] += 1
 
-    def _cut_text(self, ids: NDArray[np.int32], carried: NDArray[np.int32] | None) -> list[NDArray[np.int32]]:
-        """Two texts never share a row, so neither can attend to the other."""
-        if carried is None:
-            carried = np.array([] if ids[:1].tolist() == self._bos else self._bos, dtype=np.int32)
-        ids = np.concatenate([carried, ids])
-        return np.split(ids, range(self._room, len(ids), self._room))
+    def encode(self, batch: Sequence[tuple[Row, Rendered]]) -> Iterator[EncodedRow]:
+        """The last row of a text waits for the next batch, or for `finish`, since the text may go on."""
+        encoded = iter(self.vocabulary.encode([text for _, item in batch for text in item.texts]))
+        for row, item in batch:
+            example, parts = item.example, [next(encoded) for _ in item.texts]
+            if isinstance(example, str):
+                yield from self._text_rows(row, parts[0][0])
+            elif isinstance(example, list):
+                yield self._run_of_tokens(row.line, np.array(example, dtype=np.int32))
+            elif isinstance(example, Labelled):
+                yield self._labelled(row.line, example, parts[0][0])
+            else:
+                yield self._chats(row.line, example, parts)
 
-    def _text_row(self, line: int, piece: NDArray[np.int32]) -> EncodedRow:
-        ids = self._framed(piece)
-        return self._limited(line, ids, np.ones(len(ids), dtype=np.bool_))
-
-    def _end_text(self, line: int, piece: NDArray[np.int32]) -> EncodedRow:
+    def finish(self) -> Iterator[EncodedRow]:
         """The last row of a text, closed with EOS if there is room and it is not empty."""
-        closed = piece[-1:].tolist() in ([], self._bos, self._eos) or len(piece) == self._room
-        return self._text_row(line, piece if closed else np.append(piece, np.array(self._eos, dtype=np.int32)))
+        if self._carried:
+            (line, piece), self._carried = self._carried, None
+            ends: tuple[list[int], ...] = ([], self.vocabulary.bos, self.vocabulary.eos)
+            closed = self._framed_task or piece[-1:].tolist() in ends or len(piece) == self._room
+            closing = np.array([] if closed else self.vocabulary.eos, dtype=np.int32)
+            yield self._run_of_tokens(line, self._framed(np.append(piece, closing)))
+
+    def _text_rows(self, row: Row, ids: Ids) -> Iterator[EncodedRow]:
+        """Two texts never share a row, so neither can attend to the other."""
+        if row.continues and self._carried:
+            before = self._carried[1]
+        else:
+            yield from self.finish()
+            bos = [] if self._framed_task or ids[:1].tolist() == self.vocabulary.bos else self.vocabulary.bos
+            before = np.array(bos, dtype=np.int32)
+        ids = np.concatenate([before, ids])
+        *whole, rest = np.split(ids, range(self._room, len(ids), self._room))
+        yield from (self._run_of_tokens(row.line, self._framed(piece)) for piece in whole)
+        self._carried = row.line, rest
+
+    def _run_of_tokens(self, line: int, ids: Ids) -> EncodedRow:
+        kept, digest = ids[: self.max_length], _digest(ids)
+        # In next-token prediction, nothing comes before the first token to predict it from.
+        learned = ~np.isin(kept, [*self.vocabulary.special]) if self._framed_task else np.arange(len(kept)) > 0
+        return EncodedRow(kept, learned, line, len(ids) > len(kept), None, 0, len(ids), digest, digest)
+
+    def _framed(self, ids: Ids) -> Ids:
+        if self._room == self.max_length:
+            return ids[: self._room]
+        return np.array([*self.vocabulary.opening, *ids[: self._room].tolist(), *self.vocabulary.closing], np.int32)
+
+    def _labelled(self, line: int, example: Labelled, ids: Ids) -> EncodedRow:
+        framed = self._framed(ids)
+        return EncodedRow(
+            framed,
+            np.zeros(len(framed), dtype=np.bool_),
+            line,
+            cut=len(ids) > self._room,
+            label=example.label if example.text.strip() and len(ids) else None,
+            uncut_length=len(ids) + self.max_length - self._room,
+            digest=_digest([example.text, example.label]),
+            prompt_digest=_digest(example.text.casefold().split()),
+        )
+
+    def _chats(self, line: int, example: Chat | Pair, parts: list[tuple[Ids, Flags]]) -> EncodedRow:
+        chats = [example] if isinstance(example, Chat) else [example.chosen, example.rejected]
+        longest = max(len(ids) for ids, _ in parts)
+        if self.task == "seq2seq":
+            usable = all(len(ids) for ids, _ in parts)
+            sequences = [self._framed(ids) for ids, _ in parts]
+            flags = [np.full(len(ids), usable and number == 1) for number, ids in enumerate(sequences)]
+        else:
+            sequences = [ids[: self.max_length] for ids, _ in parts]
+            flags = [(learned & (np.arange(len(learned)) > 0))[: self.max_length] for _, learned in parts]
+            # A pair teaches nothing unless both replies are there, and differ.
+            usable = all(each.any() for each in flags) and not (
+                len(parts) == 2 and np.array_equal(sequences[0], sequences[1])
+            )
+        wanted = chats[0].wanted
+        return EncodedRow(
+            np.concatenate(sequences),
+            np.concatenate(flags) & usable,
+            line,
+            cut=longest > self._room,
+            label=None if wanted is None or not usable else WANTED if wanted else UNWANTED,
+            split=len(sequences[0]) if len(parts) == 2 else 0,
+            uncut_length=longest + self.max_length - self._room,
+            digest=_digest([(chat.messages, chat.tools, chat.wanted) for chat in chats]),
+            prompt_digest=_digest([message["content"] for message in chats[0].prompt]),
+        )
 
     def pieces(self, row: EncodedRow) -> list[tuple[str, bool]]:
-        """The row as text, in runs that are learned or not."""
+        """One sequence as text, in runs that are learned or not."""
         ends = [*(np.flatnonzero(np.diff(row.learned)) + 1).tolist(), len(row.ids)]
         pieces, shown = [], 0
         for end in ends:
             # Decoding from the start keeps the spaces and characters that span a boundary.
-            text = self.tokenizer.decode(row.ids[:end].tolist(), skip_special_tokens=False)
+            text = self.vocabulary.decode(row.ids[:end])
             text = text if end == len(row.ids) else text.rstrip("\ufffd")
             pieces.append((text[shown:], bool(row.learned[end - 1 : end].any())))
             shown = len(text)
         return pieces
 
 
-def _batches(items: Iterable[_Prepared]) -> Iterator[list[_Prepared]]:
-    batch: list[_Prepared] = []
-    characters = 0
-    for item in items:
-        batch.append(item)
-        characters += len(item[1])
-        if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
-
-
-def _within(offsets: Sequence[Span], spans: Sequence[Span]) -> NDArray[np.bool_]:
-    starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
-    learned = np.zeros(len(offsets), dtype=np.bool_)
-    for start, end in spans:
-        learned |= (ends > start) & (starts < end)
-    return learned
+def chat_format(tokens: Tokens, model: ModelDescription, task: TaskName, template: str | None) -> ChatFormat | None:
+    """`template` is Jinja text, the name of one of ours, or None for the model's own."""
+    if task not in CHAT_TASKS:
+        return None
+    template = template or model.chat_template or "plain"
+    if template in NAMED_TEMPLATES:
+        template = named_template(template, bool(tokens.bos))
+    return ChatFormat(template, model.special_tokens, list(tokens.added.values()))

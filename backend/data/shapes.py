@@ -1,197 +1,266 @@
-"""Recognising what a row is, and reading it as a chat, a text or token ids."""
+"""Recognising which field of a file's rows plays which part."""
 
-import json
-from collections.abc import Callable
-from dataclasses import dataclass
+import difflib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any
 
 from trainwright.backend.config.schema import TaskName
-from trainwright.backend.data.rows import DataError
+from trainwright.backend.data import examples, fields
+from trainwright.backend.data.examples import Chat, Example, Parts
+from trainwright.backend.data.fields import Fields, Names, field_name, fields_of
+from trainwright.backend.data.rows import DataError, Row
+from trainwright.backend.data.turns import is_turns
 
-Fields = dict[str, Any]
-Message = dict[str, Any]
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[Message]
-    first_learned: int = 0
-    """Replies before this message belong to the prompt."""
-    tools: list[Any] | None = None
-
-    @property
-    def learned_replies(self) -> list[int]:
-        return [
-            index
-            for index, message in enumerate(self.messages)
-            if index >= self.first_learned and message["role"] == "assistant" and message.get("weight") != 0
-        ]
-
-
-@dataclass(frozen=True)
-class Labelled:
-    text: str
-    label: str
-
-
-Example = Chat | Labelled | str | list[int]
+UNUSED = "none"
+"""In `data.columns`, turns off the guess for a part that a row can do without."""
 
 
 @dataclass(frozen=True)
 class Shape:
     name: str
     tasks: tuple[TaskName, ...]
-    fields: tuple[str, ...]
-    read: Callable[[Fields], Example]
-
-    def example(self, value: Any) -> Example:
-        row = _fields(value)
-        for name in self.fields:
-            if name not in row:
-                raise DataError(f'"{name}" is missing, though the first row has it. Add it or remove the row.')
-        if "sft" in self.tasks and row.get("label") == 0:
-            raise DataError('"label" is false, which marks an unwanted reply that sft would teach. Remove such rows.')
-        return self.read(row)
+    read: Callable[[Parts], Example]
+    needs: dict[str, Names]
+    """For each part, the fields that may play it, the likeliest first. The last part is what is learned."""
+    may_have: dict[str, Names] = field(default_factory=dict)
 
 
-def recognise(value: Any, task: TaskName) -> Shape:
-    """The shape of a file, from its first row."""
-    row = _fields(value)
-    fitting = [shape for shape in _SHAPES if all(name in row for name in shape.fields)]
-    for shape in fitting:
-        if task in shape.tasks:
-            return shape
-    if fitting:
-        raise DataError(
-            f"these are {fitting[0].name} rows, which {task} cannot use. Choose other data, or set task to "
-            f"{' or '.join(fitting[0].tasks)}."
-        )
-    if "conversations" in row:
-        raise DataError(
-            'this is ShareGPT, which is not read. Convert it to "messages", each with "role" and "content".'
-        )
-    wanted = "; ".join(" + ".join(shape.fields) for shape in _SHAPES if task in shape.tasks)
-    raise DataError(f"the fields are {', '.join(row):.200}, but {task} needs one of: {wanted}. Rename the fields.")
+_AROUND: dict[str, Names] = {"system": fields.SYSTEMS, "tools": fields.TOOLS}
+_WITH_INPUT = _AROUND | {"input": fields.CONTEXTS}
+OPTIONAL_ROLES = tuple(_WITH_INPUT)
+_PROMPTS = (*fields.CHATS, "instruction", "prompt", *fields.QUESTIONS, "input")
+_REPLIED: tuple[TaskName, ...] = ("sft", "seq2seq")
+_RANKED: tuple[TaskName, ...] = ("dpo", "orpo", "reward")
 
 
-def _fields(value: Any) -> Fields:
-    if not isinstance(value, dict):
-        raise DataError(f"the row is {json.dumps(value):.40}, not an object with named fields. Mend or remove it.")
-    return value
+def _exchange(name: str, prompts: Names, replies: Names = fields.REPLIES) -> Shape:
+    return Shape(name, _REPLIED, examples.read_exchange, {"prompt": prompts, "completion": replies}, _WITH_INPUT)
 
 
-def _text(row: Fields, name: str, optional: bool = False) -> str:
-    value = row.get(name)
-    if value is None and optional:
-        return ""
-    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
-        return str(value)
-    if not isinstance(value, str):
-        raise DataError(f'"{name}" holds {json.dumps(value, default=str):.40}, not text. Mend or remove the row.')
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise DataError(f'"{name}" holds half of a Unicode character. Mend or remove the row.') from None
-    return value
+def _thumbed(shape: Shape) -> Shape:
+    def read(parts: Parts) -> Chat:
+        chat = shape.read(parts)
+        assert isinstance(chat, Chat)
+        return examples.with_thumb(chat, parts)
+
+    return Shape("thumbs up/down", ("kto",), read, {"label": fields.THUMBS} | shape.needs, shape.may_have)
 
 
-def _messages(row: Fields, name: str) -> list[Message]:
-    turns = row[name]
-    if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
-        raise DataError(f'"{name}" must be a list of turns, each with "role" and "content". Mend or remove the row.')
-    messages = []
-    for number, turn in enumerate(turns, 1):
-        if turn.get("role") not in _ROLES:
-            raise DataError(f'turn {number} of "{name}" has the role {turn.get("role")!r}. Use {", ".join(_ROLES)}.')
-        message = {key: value for key, value in turn.items() if value is not None}
-        messages.append(message | {"content": _text(turn, "content", optional="tool_calls" in message)})
-    return messages
-
-
-def _turns(row: Fields, name: str, role: str) -> list[Message]:
-    return _messages(row, name) if isinstance(row[name], list) else [{"role": role, "content": _text(row, name)}]
-
-
-def _system(row: Fields) -> list[Message]:
-    text = _text(row, "system", optional=True)
-    return [{"role": "system", "content": text}] if text else []
-
-
-def _read_messages(row: Fields) -> Chat:
-    messages = _messages(row, "messages")
-    if not any(message["role"] == "assistant" for message in messages):
-        raise DataError(
-            '"messages" has no assistant turn, so there is nothing to learn. Add the reply or remove the row.'
-        )
-    return Chat(messages if messages[0]["role"] == "system" else _system(row) + messages, tools=_tools(row))
-
-
-def _tools(row: Fields) -> list[Any] | None:
-    tools = row.get("tools") or None
-    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise DataError('"tools" must be a list of function schemas. Mend or remove it.')
-    return tools
-
-
-def _pair(prompt: str, reply: str) -> Callable[[Fields], Chat]:
-    def read(row: Fields) -> Chat:
-        before = _system(row) + _turns(row, prompt, "user")
-        return Chat(before + _turns(row, reply, "assistant"), first_learned=len(before), tools=_tools(row))
-
-    return read
-
-
-def _instruction(request: str, reply: str) -> Callable[[Fields], Chat]:
-    def read(row: Fields) -> Chat:
-        if row.get("history"):
-            raise DataError('"history" holds earlier turns, which would be lost. Write the row as "messages".')
-        parts = [_text(row, request), *(_text(row, name, optional=True) for name in ("input", "context"))]
-        prompt = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
-        return Chat([*_system(row), prompt, {"role": "assistant", "content": _text(row, reply)}])
-
-    return read
-
-
-def _labelled(text: str, label: str) -> Callable[[Fields], Labelled]:
-    def read(row: Fields) -> Labelled:
-        name = json.dumps(row[label]) if isinstance(row[label], bool) else _text(row, label).strip()
-        if not name:
-            raise DataError(f'"{label}" is empty. Give the row a label, or remove it.')
-        return Labelled(_text(row, text), name)
-
-    return read
-
-
-def _read_ids(row: Fields) -> list[int]:
-    ids = row["input_ids"]
-    if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < 2**31 for token in ids):
-        raise DataError('"input_ids" must be a list of token ids, none negative. Mend or remove the row.')
-    if (mask := row.get("attention_mask")) is not None:
-        if not isinstance(mask, list) or len(mask) != len(ids):
-            raise DataError('"attention_mask" is not as long as "input_ids". Mend or remove the row.')
-        real = [at for at, shown in enumerate(mask) if shown]
-    else:
-        real = list(range(len(ids)))
-    labels = row.get("labels")
-    if isinstance(labels, list) and (len(labels) != len(ids) or any(labels[at] != ids[at] for at in real[1:])):
-        raise DataError('"labels" differ from "input_ids", and would be ignored. Remove them to learn every token.')
-    return [ids[at] for at in real]
-
-
-# In order of preference, for rows that fit several.
-_SHAPES = (
-    Shape("messages", ("sft",), ("messages",), _read_messages),
-    Shape("prompt/completion", ("sft",), ("prompt", "completion"), _pair("prompt", "completion")),
-    Shape("instruction", ("sft",), ("instruction", "output"), _instruction("instruction", "output")),
-    Shape("instruction", ("sft",), ("instruction", "response"), _instruction("instruction", "response")),
-    Shape("question/answer", ("sft",), ("question", "answer"), _instruction("question", "answer")),
-    *(
-        Shape("text with a label", ("classify",), (text, label), _labelled(text, label))
-        for label in ("label", "labels", "category", "class", "intent", "sentiment")
-        for text in ("text", "sentence")
-    ),
-    Shape("token ids", ("pretrain", "mlm"), ("input_ids",), _read_ids),
-    Shape("text", ("pretrain", "mlm"), ("text",), lambda row: _text(row, "text")),
+_SIDES: dict[str, Names] = {"rejected": fields.REJECTED, "chosen": fields.CHOSEN}
+_CHATS = (
+    Shape("messages", ("sft",), examples.read_chat, {"messages": fields.CHATS}, _AROUND),
+    _exchange("prompt/completion", ("prompt",), ("completion",)),
+    _exchange("instruction", ("instruction",)),
+    _exchange("prompt/completion", ("prompt", *fields.CHATS)),
+    _exchange("question/answer", fields.QUESTIONS),
 )
+# The most particular first, for rows that fit several.
+_SHAPES = (
+    Shape("preference pairs", _RANKED, examples.read_pair, {"prompt": _PROMPTS} | _SIDES, _WITH_INPUT),
+    Shape("preference pairs", _RANKED, examples.read_pair, _SIDES, _AROUND),
+    *map(_thumbed, _CHATS),
+    *_CHATS,
+    Shape("text with a label", ("classify",), examples.read_labelled, {"text": fields.TEXTS, "label": fields.LABELS}),
+    Shape(
+        "source/target",
+        ("seq2seq", "sft"),
+        examples.read_exchange,
+        {"source": fields.SOURCES, "target": fields.TARGETS},
+        {"system": fields.SYSTEMS},
+    ),
+    Shape("token ids", ("pretrain", "mlm"), examples.read_ids, {"input_ids": ("input_ids",)}),
+    Shape("text", ("pretrain", "mlm"), examples.read_text, {"text": fields.TEXTS}),
+)
+
+
+def roles_of(task: TaskName) -> set[str]:
+    return {role for shape in _SHAPES if task in shape.tasks for role in (*shape.needs, *shape.may_have)}
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: Shape
+    names: dict[str, Names]
+    sample: "Sample"
+    question: DataError | None = None
+    """What must be answered before training, where the fields can be read in two ways."""
+    task: TaskName | None = None
+    other_tasks: tuple[TaskName, ...] = ()
+
+    @property
+    def name(self) -> str:
+        first = self.sample.values(self.names["messages"][0])[0] if self.shape.name == "messages" else None
+        return "ShareGPT" if isinstance(first, list) and first and "from" in first[0] else self.shape.name
+
+    @property
+    def learned(self) -> tuple[str, str]:
+        role = next(reversed(self.shape.needs))
+        return role, self.names[role][0]
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The field that plays each part, as `data.columns` would say it."""
+        needed = {self.names[role][0].partition(".")[0] for role in self.shape.needs}
+        found = {
+            role: [
+                name for name in names if name in self.sample.names and (role in self.shape.needs or name not in needed)
+            ]
+            for role, names in self.names.items()
+        }
+        return {role: ", ".join(names) for role, names in found.items() if names}
+
+    @property
+    def unused(self) -> list[str]:
+        used = {name for names in self.names.values() for name in names} | {"history", "attention_mask"}
+        parents = {name.partition(".")[0] for name in used if name in self.sample.names}
+        return [name for name in self.sample.names if "." not in name and name not in used | parents]
+
+    def example(self, read: Row) -> Example:
+        row = fields_of(read)
+        if self.task == "sft" and self.sample.has_thumbs and examples.thumb(row.get("label")) is False:
+            raise DataError('"label" is false, which marks an unwanted reply that would be taught. Set task to kto.')
+        return self.shape.read(Parts(row, self.names, self.sample.numeric))
+
+
+class Sample:
+    """The first rows of a file."""
+
+    def __init__(self, rows: Sequence[Fields]) -> None:
+        self._rows = rows
+        counts = Counter(name for row in rows for name in row)
+        self.names = list(counts)
+        self.usual = [name for name, count in counts.items() if 2 * count >= len(rows)]
+        self.numeric = frozenset(
+            name for name in counts if self.all_are(name, lambda value: type(value) in (int, float))
+        )
+        self.has_thumbs = self.all_are("label", lambda value: examples.thumb(value) is not None)
+
+    def values(self, name: str) -> list[Any]:
+        return [row[name] for row in self._rows if row.get(name) is not None] or [None]
+
+    def all_are(self, name: str, test: Callable[[Any], bool]) -> bool:
+        return all(map(test, self.values(name)))
+
+    def is_category(self, name: str) -> bool:
+        values = [str(value).strip() for value in self.values(name)]
+        return max(map(len, values)) <= 64 and 2 * len(set(values)) <= len(values)
+
+    def suits(self, shape: Shape, role: str, name: str) -> bool:
+        """Where one name is used for different things, the values tell them apart."""
+        if name in fields.CHATS and role in ("messages", "prompt"):
+            return any(is_turns(value) or str(value).lstrip()[:1] == "[" for value in self.values(name))
+        if shape.tasks == ("kto",) and role == "label":
+            return any(examples.thumb(value) is not None for value in self.values(name))
+        if (role, name) == ("label", "target"):
+            return self.is_category(name) or name in self.numeric
+        return role != "prompt" or not self.all_are(name, lambda value: isinstance(value, dict) and not is_turns(value))
+
+
+def _layouts(sample: Sample, chosen: Mapping[str, str]) -> Iterator[Layout]:
+    for shape in _SHAPES:
+        if not chosen.keys() <= shape.needs.keys() | shape.may_have.keys():
+            continue
+        candidates = [
+            [chosen[role]]
+            if role in chosen
+            else [
+                name
+                for pattern in patterns
+                for name in sample.usual
+                if fnmatchcase(name, pattern) and name not in chosen.values() and sample.suits(shape, role, name)
+            ]
+            for role, patterns in shape.needs.items()
+        ]
+        optional = {
+            role: (chosen[role],) if role in chosen else tuple(name for name in names if name not in chosen.values())
+            for role, names in shape.may_have.items()
+        }
+        for names in product(*candidates):
+            if len(set(names)) == len(names):
+                yield Layout(
+                    shape, {role: (name,) for role, name in zip(shape.needs, names, strict=True)} | optional, sample
+                )
+
+
+def _resolved(columns: Mapping[str, str], sample: Sample) -> dict[str, str]:
+    chosen = {}
+    for role, written in columns.items():
+        name = field_name(written)
+        name = f"column_{name}" if name.isdecimal() and name not in sample.names else name
+        if name not in sample.names and not (name == UNUSED and role in OPTIONAL_ROLES):
+            nearest = difflib.get_close_matches(name, sample.names, 1)
+            raise DataError(
+                f'data.columns.{role} names "{written}", but the fields are {_listed(sample)}. Choose one of them.',
+                *(f"data.columns.{role}={name}" for name in nearest),
+            )
+        chosen[role] = name
+    return chosen
+
+
+def _guessed_without_header(sample: Sample) -> dict[str, str]:
+    if len(sample.names) == 1:
+        return {"text": sample.names[0]}
+    categories = [name for name in sample.names if sample.is_category(name)]
+    texts = [name for name in sample.names if name not in categories]
+    return {"text": texts[0], "label": categories[0]} if len(texts) == len(categories) == 1 else {}
+
+
+def _listed(sample: Sample) -> str:
+    return f"{', '.join(sample.names):.300}"
+
+
+def recognise(sample: Sample, task: TaskName | None, columns: Mapping[str, str], headerless: bool) -> Layout:
+    """With no task, the most particular shape that fits."""
+    chosen = _resolved(columns, sample)
+    if headerless and not chosen:
+        chosen = _guessed_without_header(sample)
+        chosen = {"text": chosen["text"]} if chosen and task in ("pretrain", "mlm") else chosen
+    layouts = list(_layouts(sample, chosen))
+    if layouts and layouts[0].shape.tasks == _RANKED:
+        # The chat beside a pair is its prompt, and lacks the last reply.
+        layouts = [layout for layout in layouts if "messages" not in layout.names]
+    task = task or (layouts[0].shape.tasks[0] if layouts else None)
+    fitting = [layout for layout in layouts if task in layout.shape.tasks]
+    if not fitting:
+        raise _no_fit(sample, task, layouts, chosen)
+    others = dict.fromkeys(each for layout in layouts for each in layout.shape.tasks if each != task)
+    return replace(fitting[0], question=_question(fitting), task=task, other_tasks=tuple(others))
+
+
+def _question(fitting: Sequence[Layout]) -> DataError | None:
+    role, name = fitting[0].learned
+    for rival_role, rival in (layout.learned for layout in fitting[1:]):
+        settled = name == role and rival_role in (role, "text")  # A field that is named for its part wins.
+        if rival != name and not settled:
+            keys = " or ".join(dict.fromkeys(f"data.columns.{each}" for each in (role, rival_role)))
+            return DataError(
+                f'either "{name}" or "{rival}" could be what is learned. Say which in {keys}.',
+                f"data.columns.{role}={name}",
+            )
+    return None
+
+
+def _no_fit(sample: Sample, task: TaskName | None, layouts: Sequence[Layout], chosen: Mapping[str, str]) -> DataError:
+    needs = max(
+        (shape.needs for shape in _SHAPES if task in shape.tasks and "input_ids" not in shape.needs),
+        key=len,
+        default=(),
+    )
+    keys = " and ".join(f"data.columns.{role}" for role in needs) or "data.columns"
+    if layouts:
+        tasks = layouts[0].shape.tasks
+        return DataError(
+            f'these rows are of the shape "{layouts[0].name}", which {task} cannot use. Set task to '
+            f"{' or '.join(tasks)}, or name the fields to use in {keys}.",
+            f"task={tasks[0]}",
+        )
+    if task and (foreign := [role for role in chosen if role not in roles_of(task)]):
+        return DataError(f"{task} has no use for data.columns.{foreign[0]}. Remove it, and set {keys}.")
+    return DataError(
+        f"the fields are {_listed(sample)}, which fit no known shape. Say which is which in {keys}"
+        f"{'' if task else ', such as data.columns.text and data.columns.label'}."
+    )

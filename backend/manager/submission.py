@@ -1,16 +1,18 @@
 """Creating a run's folder from a plan, and readying an ended run to go on."""
 
+import contextlib
 import secrets
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainwright.backend.config.loading import load_config
-from trainwright.backend.data.tokens import fingerprint
+from trainwright.backend.config.loading import is_hub_data, load_config
+from trainwright.backend.data.rows import DataError
+from trainwright.backend.data.sources import find_files
+from trainwright.backend.data.tokenising import fingerprint
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.preflight.check import Plan
-from trainwright.backend.preflight.compute import place, resolve_compute
-from trainwright.backend.preflight.data import blamed_on
+from trainwright.backend.preflight.compute import packing_problems, place, resolve_compute
 from trainwright.backend.preflight.machine import machine_for, this_machine
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.store.files import building, link_tree, write_record
@@ -60,7 +62,9 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) 
     asked = config.compute.model_copy(update={"precision": spec.compute.precision} if keep_precision else {})
     machine = this_machine() if in_job else machine_for(asked)
     placement = place(asked, machine)
-    problems += loaded.problems + placement.errors + ([] if in_job else _changed_data(spec))
+    problems += (
+        loaded.problems + placement.errors + packing_problems(config, machine) + ([] if in_job else _changed_data(spec))
+    )
     if problems:
         raise InputError(*problems)
     if not allowed and not in_job and [gpu.uuid for gpu in placement.gpus] == spec.compute.gpus:
@@ -82,15 +86,17 @@ def _require_reshardable(old: Compute, new: Compute) -> None:
 
 
 def _changed_data(spec: RunSpec) -> list[Problem]:
-    """A file that is gone is no obstacle, as the run has its own tokens. One that was edited would be ignored."""
+    """A file that is gone is no obstacle, as the run has its own tokens. One edited or added would be ignored."""
     problems = []
-    for key, files in (("data.train", spec.data.train_files), ("data.eval", spec.data.eval_files)):
-        with blamed_on(key):
-            changed = [
-                file.path for file in files if Path(file.path).is_file() and fingerprint(Path(file.path)) != file
-            ]
-        message = (
-            "has changed since the run began. Start a new run to use it, or move it away to go on with the old rows."
-        )
-        problems += [Problem(key, f"{path} {message}") for path in changed]
+    for split, patterns in spec.config.data.sources.items():
+        known = {file.path: file for file in (spec.data.train_files if split == "train" else spec.data.eval_files)}
+        for pattern in patterns:
+            with contextlib.suppress(DataError):
+                for file in () if is_hub_data(pattern) else find_files(pattern, split, Path()):
+                    if str(file) not in known or fingerprint(file) != known[str(file)]:
+                        message = (
+                            f"{file} {'has changed' if str(file) in known else 'was added'} since the run began. "
+                            "Start a new run to use it, or move it away to go on with the old rows."
+                        )
+                        problems.append(Problem(f"data.{split}", message))
     return problems

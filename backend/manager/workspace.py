@@ -8,7 +8,9 @@ from pathlib import Path
 
 from trainwright.backend.checkpoints.catalogue import list_checkpoints, verify_and_record
 from trainwright.backend.checkpoints.verification import Verdict, verify_folder
+from trainwright.backend.config.importers import Imported, import_config
 from trainwright.backend.config.loading import ConfigSource
+from trainwright.backend.data.tokenising import Progress
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
 from trainwright.backend.manager import slurm
 from trainwright.backend.manager.doctor import DoctorReport, examine
@@ -19,6 +21,7 @@ from trainwright.backend.manager.submission import create_run, respecified
 from trainwright.backend.manager.supervisor import supervise
 from trainwright.backend.preflight.check import CheckReport, Plan, preflight
 from trainwright.backend.preflight.models import fetch_weights
+from trainwright.backend.preflight.survey import DataReport, examine_data
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.files import read_from, write_record
 from trainwright.backend.store.records import ACTIVE
@@ -38,10 +41,30 @@ class Workspace:
     def __init__(self, runs_dir: str | os.PathLike[str] | None = None) -> None:
         self.runs_dir = Path(runs_dir or os.environ.get("TRAINWRIGHT_RUNS") or "runs").expanduser().resolve()
         self._cache = Path(os.environ.get("TRAINWRIGHT_CACHE") or self.runs_dir / ".cache").expanduser().resolve()
+        self._progress: Progress | None = None
+        """Follows the tokenising."""
 
     def check(self, config: ConfigSource, overrides: Sequence[str] = ()) -> CheckReport:
         """Every problem at once. No weights are loaded and no run is created."""
         return self._preflight(config, overrides)[0]
+
+    def data(
+        self,
+        data: str | os.PathLike[str],
+        overrides: Sequence[str] = (),
+        *,
+        row: int | None = None,
+        whole: bool = False,
+    ) -> DataReport:
+        """How data would be read. `overrides` may set `task`, `model.name` and any `data` key.
+
+        Unless `whole`, only as much of a large file is examined as a moment allows.
+        """
+        return examine_data(os.fspath(data), overrides, self._cache, row, whole, self._progress)
+
+    def import_config(self, *files: str | os.PathLike[str]) -> Imported:
+        """Our config for those of another tool, with every key that was not carried over."""
+        return import_config([Path(file).expanduser() for file in files])
 
     def train(self, config: ConfigSource, overrides: Sequence[str] = (), *, foreground: bool = False) -> RunInfo:
         """Queue a run and return at once; or, with `foreground`, skip the queue and supervise it here to its end."""
@@ -147,7 +170,7 @@ class Workspace:
     def _preflight(
         self, config: ConfigSource, overrides: Sequence[str] = (), glance: bool = False
     ) -> tuple[CheckReport, Plan | None]:
-        return preflight(config, overrides, self.runs_dir, self._cache, glance)
+        return preflight(config, overrides, self.runs_dir, self._cache, glance, self._progress)
 
     def _submit(self, plan: Plan, foreground: bool, announce: Callable[[str], None] | None = None) -> RunInfo:
         on_slurm = plan.config.compute.launcher == "slurm"

@@ -5,28 +5,34 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
-from trainwright.backend.config.loading import ConfigSource, load_config
-from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.config.loading import ConfigSource, LoadedConfig, load_config
+from trainwright.backend.config.schema import RunConfig, Split
 from trainwright.backend.data.encoding import Encoder
-from trainwright.backend.data.rows import find_files
+from trainwright.backend.data.sources import find_files
+from trainwright.backend.data.tokenising import Progress
+from trainwright.backend.data.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, disk_problem
-from trainwright.backend.preflight.compute import memory_warnings, place, resolve_compute
+from trainwright.backend.preflight.compute import memory_warnings, packing_problems, place, resolve_compute
 from trainwright.backend.preflight.data import (
+    Files,
     PreparedData,
     blamed_on,
-    check_first_row,
-    data_warnings,
+    layout_of,
+    make_encoder,
     prepare_data,
     read_template,
 )
+from trainwright.backend.preflight.data_warnings import data_warnings
+from trainwright.backend.preflight.embeddings import untrained_tokens
 from trainwright.backend.preflight.machine import machine_for
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
-from trainwright.backend.preflight.recipe import resolve_adapter, resolve_max_length, resolve_recipe
+from trainwright.backend.preflight.recipe import resolve_adapter, resolve_recipe
 from trainwright.backend.preflight.versions import version_problems
-from trainwright.backend.store.model_description import ModelSource, read_description
+from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
 from trainwright.backend.store.records import Compute, DataSummary, Estimate, Recipe
 from trainwright.backend.telemetry.host import free_disk_bytes
 from trainwright.backend.units import size
@@ -49,6 +55,7 @@ class Plan:
     config: RunConfig
     source: ModelSource
     model_folder: Path
+    files: Files
     encoder: Encoder
     data: PreparedData
     recipe: Recipe
@@ -67,12 +74,17 @@ def _collected(report: CheckReport) -> Iterator[None]:
 
 
 def preflight(
-    source: ConfigSource, overrides: Sequence[str], runs_dir: Path, cache: Path, glance: bool = False
+    source: ConfigSource,
+    overrides: Sequence[str],
+    runs_dir: Path,
+    cache: Path,
+    glance: bool = False,
+    progress: Progress | None = None,
 ) -> tuple[CheckReport, Plan | None]:
     """A `glance` reads only the start of large files, and its plan must not be started."""
     report = CheckReport()
     with _collected(report):
-        plan = _plan(source, overrides, cache, glance, report)
+        plan = _plan(source, overrides, cache, glance, progress, report)
         if plan and (free := free_disk_bytes(runs_dir)) < plan.estimate.checkpoint_bytes:
             needed = size(plan.estimate.checkpoint_bytes)
             message = (
@@ -85,7 +97,12 @@ def preflight(
 
 
 def _plan(
-    source: ConfigSource, overrides: Sequence[str], cache: Path, glance: bool, report: CheckReport
+    source: ConfigSource,
+    overrides: Sequence[str],
+    cache: Path,
+    glance: bool,
+    progress: Progress | None,
+    report: CheckReport,
 ) -> Plan | None:
     loaded = load_config(source, overrides)
     config = loaded.config
@@ -94,22 +111,12 @@ def _plan(
     report.errors += (
         loaded.problems + placement.errors + version_problems(config.compute.strategy in ("zero2", "zero3"))
     )
+    report.errors += packing_problems(config, machine)
     report.warnings += placement.warnings
 
-    files: dict[str, list[Path]] = {}
-    for key, patterns in (("data.train", config.data.train), ("data.eval", config.data.eval)):
-        for pattern in patterns if patterns and loaded.usable(key) else ():
-            with _collected(report), blamed_on(key):
-                found = find_files([pattern])
-                if loaded.usable("task"):
-                    check_first_row(found[0], config.task)
-                files[key] = list(dict.fromkeys([*files.get(key, ()), *found]))
-    for shared in sorted(set(files.get("data.train", ())) & set(files.get("data.eval", ())))[:1]:
-        message = f"{shared} is training data too, so its score would mean nothing. Keep it out of data.train."
-        report.errors.append(Problem("data.eval", message))
-    template = None
+    files = _find_data(loaded, cache, glance, report)
     with _collected(report):
-        template = read_template(config)
+        read_template(config)
     if not loaded.usable("model.name"):
         return None
     model_source = locate_model(config.model)
@@ -123,20 +130,21 @@ def _plan(
     adapter = None
     with _collected(report):
         adapter = resolve_adapter(config.lora, model, config.task) if config.lora else None
-    max_length = resolve_max_length(config, model)
-    if "data.train" not in files or not loaded.usable("task"):
+    if not loaded.usable("task") or any(error.key == "model.chat_template" for error in report.errors):
         return None
-    with blamed_on("model.chat_template"):
-        encoder = Encoder(folder, model, config.task, max_length, template)
-    data = prepare_data(config, files, encoder, cache, glance or bool(report.errors))
+    encoder = make_encoder(config, folder, model)
+    if "train" not in files:
+        return None
+    data = prepare_data(config, files, encoder, cache, glance or bool(report.errors), progress)
     if report.errors:
         return None
 
     recipe = resolve_recipe(config, model, adapter, encoder, data.summary)
     compute, estimate = resolve_compute(Workload(config, model, data.summary, recipe), placement, machine)
     report.data, report.recipe, report.compute, report.estimate = data.summary, recipe, compute, estimate
-    report.warnings += data_warnings(config, data, max_length) + memory_warnings(estimate)
-    if not recipe.learning_rate or (recipe.learning_rate > 0.05 and config.train.optimizer == "adamw"):
+    report.warnings += data_warnings(config, data, encoder.max_length) + memory_warnings(estimate)
+    report.warnings += _frozen_blank_tokens(config, model_source, model, encoder, data)
+    if not recipe.learning_rate or (recipe.learning_rate > 0.05 and config.train.optimizer != "sgd"):
         message = (
             f"{recipe.learning_rate:g} will "
             f"{'most likely diverge' if recipe.learning_rate else 'learn nothing'}. Try auto."
@@ -145,4 +153,37 @@ def _plan(
     if recipe.warmup_steps >= recipe.steps and not data.partial:
         message = f"the run ends after {recipe.steps:,} steps, before the rate reaches its peak. Shorten the warm-up."
         report.warnings.append(Problem("train.warmup_steps", message))
-    return Plan(config, model_source, folder, encoder, data, recipe, compute, estimate)
+    return Plan(config, model_source, folder, files, encoder, data, recipe, compute, estimate)
+
+
+def _find_data(loaded: LoadedConfig, cache: Path, glance: bool, report: CheckReport) -> Files:
+    config = loaded.config
+    files: dict[Split, list[Path]] = {}
+    for split, patterns in config.data.sources.items():
+        for pattern in patterns if loaded.usable(f"data.{split}") else ():
+            with _collected(report), blamed_on(f"data.{split}"):
+                found = find_files(pattern, split, cache, excerpt=glance)
+                if loaded.usable("task") and (question := layout_of(found[0], config.task, config).question):
+                    raise question
+                files[split] = list(dict.fromkeys([*files.get(split, ()), *found]))
+    for shared in sorted(set(files.get("train", ())) & set(files.get("eval", ())))[:1]:
+        message = f"{shared} is training data too, so its score would mean nothing. Keep it out of data.train."
+        report.errors.append(Problem("data.eval", message))
+    return files
+
+
+def _frozen_blank_tokens(
+    config: RunConfig, source: ModelSource, model: ModelDescription, encoder: Encoder, data: PreparedData
+) -> list[Problem]:
+    tokens = encoder.vocabulary
+    if not (config.lora and encoder.chat and isinstance(tokens, Tokens)) or config.lora.train_embeddings:
+        return []
+    used = tokens.added.keys() & set(np.unique(data.train.ids[: 1 << 20]).tolist())
+    if not (blank := untrained_tokens(source, model, used, tokens.added)):
+        return []
+    message = (
+        f"this model has never learned {', '.join(tokens.added[token] for token in blank):.200}, which the chats use, "
+        "and LoRA leaves embeddings frozen, so it may not learn to write them. Train them too, or set "
+        "model.chat_template to plain."
+    )
+    return [Problem("lora.train_embeddings", message, ("lora.train_embeddings=true",))]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
-from trainwright.backend.config.schema import ComputeConfig, Precision, StrategyName
+from trainwright.backend.config.schema import ComputeConfig, Precision, RunConfig, StrategyName
 from trainwright.backend.errors import Problem
 from trainwright.backend.preflight.machine import Machine
 from trainwright.backend.preflight.memory import Workload, estimate_memory
@@ -104,6 +104,26 @@ def _unworkable(asked: ComputeConfig, machine: Machine) -> list[Problem]:
     return [Problem(f"compute.{key}", message) for applies, key, message in refusals if applies]
 
 
+def packing_problems(config: RunConfig, machine: Machine) -> list[Problem]:
+    """Of the settings that need bitsandbytes, whose packed tensors cannot be sharded."""
+    problems = []
+    for key in _packed(config):
+        if not machine.has_bitsandbytes:
+            problems.append(Problem(key, "needs bitsandbytes. Run `pip install '.[quantize]'` in the checkout."))
+        if config.compute.strategy not in ("auto", "ddp") or config.compute.offload:
+            message = f"{key} packs tensors in a way that cannot be sharded or offloaded. Use ddp."
+            problems.append(Problem("compute.strategy", message, ("compute.strategy=ddp", "compute.offload=false")))
+    return problems
+
+
+def _packed(config: RunConfig) -> list[str]:
+    packs = {
+        "model.quantize": config.model.quantize != "none",
+        "train.optimizer": config.train.optimizer == "adamw_8bit",
+    }
+    return [key for key, applies in packs.items() if applies]
+
+
 def _caveats(asked: ComputeConfig, on_gpu: bool, processes: int) -> list[Problem]:
     caveats = [
         (
@@ -139,7 +159,11 @@ def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> t
     available = min(sizes, default=None) if gpus else machine.memory_bytes // processes
     device = "cuda" if gpus else "cpu"
     simple_first: list[StrategyName] = (
-        ["fsdp"] if asked.offload else ["ddp", "fsdp"] if processes * asked.nodes > 1 else ["ddp"]
+        ["fsdp"]
+        if asked.offload
+        else ["ddp", "fsdp"]
+        if processes * asked.nodes > 1 and not _packed(work.config)
+        else ["ddp"]
     )
     for strategy, recompute, tokens in product(
         simple_first if asked.strategy == "auto" else [asked.strategy],

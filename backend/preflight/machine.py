@@ -25,6 +25,7 @@ class Machine:
     """Those that CUDA_VISIBLE_DEVICES allows."""
     torch_has_cuda: bool
     has_deepspeed: bool = False
+    has_bitsandbytes: bool = False
     has_compiler: bool = False
     has_slurm: bool = False
     allocated_nodes: int = 1
@@ -39,6 +40,7 @@ def this_machine() -> Machine:
         visible_gpus(),
         _torch_has_cuda(),
         has_deepspeed=importlib.util.find_spec("deepspeed") is not None,
+        has_bitsandbytes=importlib.util.find_spec("bitsandbytes") is not None,
         has_compiler=any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++"))),
         has_slurm=shutil.which("sbatch") is not None,
         allocated_nodes=int(os.environ.get("SLURM_JOB_NUM_NODES", "1")),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from trainwright.backend.config.schema import ModelConfig, RunConfig
+from trainwright.backend.config.schema import PREFERENCE_TASKS, ModelConfig, RunConfig
 from trainwright.backend.errors import refusal
 from trainwright.backend.store.files import FORMAT_VERSION, building
 from trainwright.backend.store.model_description import ModelSource
@@ -87,7 +87,7 @@ def description_folder(source: ModelSource, config: RunConfig, cache: Path) -> P
         source.revision,
         files,
         trust,
-        "sft" if config.task == "pretrain" else config.task,
+        "sft" if config.task in ("pretrain", *PREFERENCE_TASKS) else config.task,
     ]
     return cache / "models" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
@@ -109,4 +109,5 @@ def describe_into(folder: Path, source: ModelSource, config: RunConfig) -> None:
             )
             if result.returncode:
                 cause = (result.stderr.strip().splitlines() or [f"status {result.returncode}"])[-1].rstrip(".")
-                raise refusal("model.name", f"{source.name} cannot be used: {cause:.400}. Mend it or choose another.")
+                advice = ", or choose another model." if "Set task" in cause else ". Mend it or choose another."
+                raise refusal("model.name", f"{source.name} cannot be used: {cause:.400}{advice}")

@@ -3,19 +3,35 @@
 import math
 from fractions import Fraction
 
-from trainwright.backend.config.schema import LoraConfig, Metric, RunConfig, TaskName
+from trainwright.backend.config.schema import (
+    CHAT_TASKS,
+    HEADED_TASKS,
+    PREFERENCE_TASKS,
+    Auto,
+    LoraConfig,
+    Metric,
+    RunConfig,
+    TaskName,
+)
 from trainwright.backend.data.encoding import Encoder
 from trainwright.backend.errors import refusal
 from trainwright.backend.store.model_description import Linear, ModelDescription
 from trainwright.backend.store.records import Adapter, DataSummary, Recipe
 
 _EVALUATIONS = 5
+_RATES: dict[TaskName, tuple[float, float]] = {
+    "mlm": (2e-4, 5e-5),
+    "classify": (2e-4, 5e-5),
+    "seq2seq": (2e-4, 2e-4),
+    **dict.fromkeys(PREFERENCE_TASKS, (5e-5, 2e-6)),
+}
+"""With LoRA, and without."""
 
 
 def resolve_max_length(config: RunConfig, model: ModelDescription) -> int:
     asked, limit = config.data.max_length, model.max_positions or math.inf
     if asked == "auto":
-        return int(min(2048 if config.task == "sft" else 1024, limit))
+        return int(min(2048 if config.task in CHAT_TASKS else 1024, limit))
     if asked > limit:
         raise refusal("data.max_length", f"{asked:,} is past the model's {limit:,} positions. Use {limit} or less.")
     return asked
@@ -43,11 +59,28 @@ def resolve_adapter(lora: LoraConfig, model: ModelDescription, task: TaskName) -
         linear.is_head for name in targets for linear in model.linears_named(name)
     ):
         targets = [linear.name for linear in inner]  # The head shares its short name with an inner layer.
-    new_modules = model.head_modules if task == "classify" else []
+    new_modules = model.head_modules if task in HEADED_TASKS else []
     if new_modules and any(linear.is_head for name in targets for linear in model.linears_named(name)):
         raise refusal("lora.targets", "names a layer of the classifier's head, which is trained whole. Leave it out.")
     alpha = 2 * lora.rank if lora.alpha == "auto" else lora.alpha
-    return Adapter(rank=lora.rank, alpha=alpha, dropout=lora.dropout, targets=targets, new_modules=new_modules)
+    if lora.train_embeddings and any(linear.is_head for name in targets for linear in model.linears_named(name)):
+        raise refusal("lora.targets", "names the output head, which lora.train_embeddings trains whole. Leave it out.")
+    return Adapter(
+        rank=lora.rank,
+        alpha=alpha,
+        dropout=lora.dropout,
+        targets=targets,
+        new_modules=new_modules,
+        embeddings=lora.train_embeddings,
+        dora=lora.dora,
+        rslora=lora.rslora,
+    )
+
+
+def _warmup_steps(asked: Auto | float, steps: int) -> int:
+    if asked == "auto":
+        return steps * 3 // 100
+    return int(asked) if asked >= 1 else math.ceil(Fraction(str(asked)) * steps)
 
 
 def resolve_recipe(
@@ -56,24 +89,26 @@ def resolve_recipe(
     train, saving = config.train, config.checkpoint
     per_epoch = math.ceil(data.train_rows / train.batch_size)
     steps = train.steps or math.ceil(Fraction(str(train.epochs or 1)) * per_epoch)
-    full_rate = 5e-5 if config.task in ("mlm", "classify") else 2e-5
-    default_rate = 2e-4 if adapter else 5e-4 if config.model.from_scratch else full_rate
+    lora_rate, full_rate = _RATES.get(config.task, (2e-4, 2e-5))
+    default_rate = lora_rate if adapter else 5e-4 if config.model.from_scratch else full_rate
     default_metric: Metric = "accuracy" if config.task == "classify" else "loss"
     intervals = [every for every in (saving.every_steps, (saving.every_epochs or 0) * per_epoch) if every]
     eval_every = config.eval.every_steps
     if eval_every == "auto":
         eval_every = min(intervals, default=math.ceil(steps / _EVALUATIONS))
-    for_labels = len(data.labels) * model.parameters_per_label
+    for_labels = (len(data.labels) or 1) * model.parameters_per_label
     trainable = model.parameters + for_labels
     if adapter:
         adapted = {linear.name: linear for target in adapter.targets for linear in model.linears_named(target)}
         trainable = adapter.rank * sum(linear.inputs + linear.outputs for linear in adapted.values())
+        trainable += sum(linear.outputs for linear in adapted.values()) if adapter.dora else 0
         trainable += model.head_parameters + for_labels if adapter.new_modules else 0
+        trainable += model.embedding_parameters if adapter.embeddings else 0
     return Recipe(
         steps=steps,
         steps_per_epoch=per_epoch,
         learning_rate=default_rate if train.learning_rate == "auto" else train.learning_rate,
-        warmup_steps=steps * 3 // 100 if train.warmup_steps == "auto" else train.warmup_steps,
+        warmup_steps=_warmup_steps(train.warmup_steps, steps),
         max_length=encoder.max_length,
         eval_every_steps=eval_every,
         metric=default_metric if config.eval.metric == "auto" else config.eval.metric,
@@ -81,5 +116,5 @@ def resolve_recipe(
         adapter=adapter,
         trainable_parameters=trainable,
         chat_template=encoder.chat.template if encoder.chat else None,
-        stop_token_id=encoder.tokenizer.token_to_id(encoder.chat.stop_token) if encoder.chat else None,
+        stop_token_id=encoder.stop_token_id,
     )

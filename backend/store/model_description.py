@@ -34,6 +34,9 @@ class ModelDescription(Versioned):
     hidden_size: int
     embedding_rows: int
     """At least the tokenizer's length: a model with fewer is given more."""
+    embedding_name: str
+    embedding_parameters: int
+    """With those of an output head that is not tied to them."""
     head_modules: list[str]
     head_parameters: int
     parameters_per_label: int

@@ -9,7 +9,7 @@ from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.model_description import ModelSource
 
 Status = Literal["queued", "running", "finished", "stopped", "failed", "interrupted", "cancelled"]
-Phase = Literal["starting", "loading the model", "training", "evaluating", "saving", "done"]
+Phase = Literal["starting", "loading the model", "preparing", "training", "evaluating", "saving", "done"]
 
 ACTIVE: tuple[Status, ...] = ("queued", "running")
 
@@ -24,9 +24,15 @@ class DataFile(BaseModel):
 
 class DataSummary(BaseModel):
     shape: str
+    columns: dict[str, str]
     train_files: list[DataFile]
     eval_files: list[DataFile]
     rows_read: int
+    """In the files; of a plain text, its lines."""
+    rows_skipped: int
+    """Bad rows, left out because `data.skip_bad_rows` said so."""
+    skipped: list[str]
+    """The first few of those, each with its place and fault."""
     rows_cut: int
     rows_dropped: int
     """Rows left out because nothing in them could be learned."""
@@ -46,6 +52,9 @@ class Adapter(BaseModel):
     targets: list[str]
     new_modules: list[str]
     """Trained and saved whole, since the base model has no such head."""
+    embeddings: bool
+    dora: bool
+    rslora: bool
 
 
 class Recipe(BaseModel):

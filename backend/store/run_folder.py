@@ -4,13 +4,11 @@ import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
+from trainwright.backend.config.schema import Split
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.files import read_record, write_record
 from trainwright.backend.store.records import Heartbeat, RunSpec, RunState
-
-Split = Literal["train", "eval"]
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,11 @@ class RunFolder:
     def base_model(self) -> Path:
         """The base model's description and tokenizer."""
         return self.path / "base"
+
+    @property
+    def reference(self) -> Path:
+        """For `dpo` and `kto` of all weights: each row's log-probabilities under the model that the run began with."""
+        return self.path / "reference"
 
     @property
     def ranks(self) -> Path:

@@ -5,7 +5,13 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedTokenizerFast,
+)
 
 WORDS = "the a red small old river stone bird lamp sings falls waits near under over quietly today and but".split()  # noqa: SIM905
 
@@ -42,6 +48,31 @@ ENCODERS = {
 }
 
 
+SEQ2SEQ = {
+    "t5": (
+        "t5",
+        {
+            "d_model": 32,
+            "d_kv": 8,
+            "d_ff": 48,
+            "num_layers": 2,
+            "num_heads": 4,
+            "dropout_rate": 0.0,
+            "decoder_start_token_id": 0,
+        },
+    ),
+    "bart": (
+        "bart",
+        {"d_model": 32, "dropout": 0.0, "decoder_start_token_id": 1, "forced_eos_token_id": None, "pad_token_id": 2}
+        | {
+            f"{side}_{key}": value
+            for side in ("encoder", "decoder")
+            for key, value in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
+        },
+    ),
+}
+
+
 def sentence(rng, least=2, most=14):
     return " ".join(rng.choices(WORDS, k=rng.randint(least, most)))
 
@@ -66,18 +97,22 @@ def make_tokenizer(template=CHATML):
 
 
 def make_model(folder, architecture="llama", template=CHATML, **changes):
-    kind, settings = (ARCHITECTURES | ENCODERS)[architecture]
+    kind, settings = (ARCHITECTURES | ENCODERS | SEQ2SEQ)[architecture]
     tokenizer = make_tokenizer(template)
     if architecture in ENCODERS:
         tokenizer.mask_token = "<|start|>"
         frame = processors.TemplateProcessing(single="<s> $A <|end|>", special_tokens=[("<s>", 0), ("<|end|>", 3)])
         tokenizer.backend_tokenizer.post_processor = frame
+    if architecture in SEQ2SEQ:
+        tokenizer.pad_token = "<|start|>"
+        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+            single="$A </s>", special_tokens=[("</s>", 1)]
+        )
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     config = AutoConfig.for_model(kind, **ids | settings | {"initializer_range": 0.15} | changes)
     torch.manual_seed(0)
-    (AutoModelForMaskedLM if architecture in ENCODERS else AutoModelForCausalLM).from_config(config).save_pretrained(
-        folder
-    )
+    kinds = dict.fromkeys(ENCODERS, AutoModelForMaskedLM) | dict.fromkeys(SEQ2SEQ, AutoModelForSeq2SeqLM)
+    kinds.get(architecture, AutoModelForCausalLM).from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -98,6 +133,13 @@ def labelled(count, seed=0):
     return [
         {"text": f"{word} {sentence(rng, 1, 9)}", "label": labels[word]} for word in rng.choices(list(labels), k=count)
     ]
+
+
+def pairs(count, seed=0):
+    """They serve as preference pairs, as thumbs on the completion, and as sources with targets."""
+    rng = random.Random(seed)
+    rows = [{"prompt": sentence(rng), "chosen": sentence(rng), "rejected": sentence(rng)} for _ in range(count)]
+    return [row | {"completion": row["chosen"], "label": number % 3 > 0} for number, row in enumerate(rows)]
 
 
 def write_jsonl(path, rows):

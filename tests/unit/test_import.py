@@ -115,14 +115,14 @@ def test_deepspeed_may_state_the_whole_batch(imported):
         (TRL | {"warmup_steps": 7, "warmup_ratio": 0.5}, 7),
         (TRL | {"warmup_steps": 7, "lr_scheduler_type": "constant"}, 0),
         (TRL | {"warmup_steps": 7, "lr_scheduler_type": "constant_with_warmup"}, 7),
-        (TRL | {"warmup_ratio": 0.03}, "auto"),
-        (TRL | {"warmup_ratio": 0.1, "max_steps": -1}, None),
+        (TRL | {"warmup_ratio": 0.03}, 0.03),
+        (TRL | {"warmup_ratio": 0.1, "max_steps": -1}, 0.1),
     ],
 )
 def test_warm_up(imported, document, steps):
     result = imported(document)
     assert values(result, "train.warmup_steps") == [steps]
-    assert bool(note(result, "warmup_ratio")) == (steps is None)
+    assert not note(result, "warmup_ratio")
 
 
 @pytest.mark.parametrize(
@@ -169,6 +169,8 @@ def test_lora(imported, document, lora):
     ("document", "key", "value"),
     [
         (FACTORY | {"quantization_bit": 8}, "model.quantize", "8bit"),
+        (FACTORY | {"use_dora": True}, "lora.dora", True),
+        (AXOLOTL | {"optimizer": "adamw_bnb_8bit"}, "train.optimizer", "adamw_8bit"),
         (AXOLOTL | {"adapter": "qlora"}, "model.quantize", "4bit"),
         (TRL | {"load_in_4bit": False}, "model.quantize", None),
         (FACTORY | {"template": "chatml"}, "model.chat_template", "chatml"),
@@ -200,7 +202,7 @@ def test_a_setting_is_carried_whole(imported, document, key, value):
     [
         (FACTORY, "template", "llama3"),
         (FACTORY, "train_on_prompt", True),
-        (FACTORY, "use_dora", True),
+        (FACTORY, "pissa_init", True),
         (FACTORY, "finetuning_type", "freeze"),
         (FACTORY, "val_size", 500),
         (FACTORY, "deepspeed", "missing/zero3.json"),

@@ -1,33 +1,37 @@
 """The New run page: pick a model, drop a file, see what will be learned, press Start."""
 
+import copy
 import shlex
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from gradio.components import Component
 
-from trainwright.backend.config.documents import Document, flattened, to_yaml
+from trainwright.backend.config.documents import Document, flattened, parse_value, to_yaml
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.presets import load_presets
-from trainwright.backend.data.rows import SUFFIXES
-from trainwright.backend.errors import InputError, disk_problem
+from trainwright.backend.data.formats import SUFFIXES
+from trainwright.backend.errors import InputError, Problem, disk_problem
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.preflight.check import CheckReport, Plan
+from trainwright.backend.preflight.survey import DataReport, field_names, survey
 from trainwright.webui import form
 from trainwright.webui.rendering import render
 from trainwright.webui.uploads import keep_upload
 
 # The folded groups, and the keys that each takes from those not already in view.
 _GROUPS = {
-    "Training": ("train.", "lora.", "seed"),
+    "Which field is which": (form.COLUMNS,),
+    "Training": ("train.", "lora.", "preference.", "seed"),
     "Data and model": ("data.", "model."),
     "Evaluation and checkpoints": ("eval.", "checkpoint."),
     "Compute": ("compute.",),
 }
 _QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
-_PREVIEW_CHARACTERS = 4000
 
 
 def build(workspace: Workspace, blocks: gr.Blocks) -> None:
@@ -47,19 +51,26 @@ class NewRunPage:
             with gr.Column(scale=6, min_width=320, elem_classes="tw-card"):
                 self._lay_out_essentials()
                 self._lay_out_groups()
+                with gr.Accordion("From another tool's config", open=False):
+                    self.foreign = gr.File(
+                        label="LLaMA-Factory, Axolotl, TRL, accelerate or DeepSpeed",
+                        file_count="multiple",
+                        show_label=False,
+                        height=52,
+                        elem_id="foreign",
+                    )
+                    self.imported = _panel(render("imported.html", imported=None, problems=[]))
                 with gr.Accordion("As YAML and as a command", open=False):
                     self.source = _panel()
             with gr.Column(scale=5, min_width=320, elem_id="answer"):
                 with gr.Column(elem_classes="tw-card"):
-                    waiting = render("verdict.html", report=None, plan=None)
-                    self.verdict = _panel(
-                        value=waiting, js_on_load="trainwright.form(element, () => trigger('submit'))"
-                    )
+                    self.verdict = _panel(_verdict(None, None), js_on_load="trainwright.form(element, trigger)")
                     self.start = gr.Button("Start", variant="primary", elem_id="start")
                 with gr.Column(elem_classes="tw-card"):
-                    self.preview = _panel(value=render("preview.html", row=None))
+                    self.preview = _panel(value=render("preview.html", data=None, fault=None))
                     self.row = gr.Number(1, label="Row", minimum=1, precision=0, elem_id="preview-row")
         self.started = gr.Textbox(visible=False)
+        self.columns = {name: control for name, control in self.controls.items() if name.startswith(form.COLUMNS)}
 
     def _add(self, *names: str, **options: Any) -> None:
         for name in names:
@@ -73,7 +84,7 @@ class NewRunPage:
             self._add("task", info=None)
         self._add("model.name")
         _panel(render("models.html", names=form.suggested_models()), elem_id="suggestions")
-        self._add("data.train", info="A file, folder or glob on this machine.")
+        self._add("data.train", info="A file, folder or glob on this machine, or a data set on the hub.")
         self.upload = gr.File(label=f"Upload {', '.join(SUFFIXES)}", show_label=False, height=52, elem_id="upload")
         with gr.Row():
             self._add(form.METHOD, min_width=230)
@@ -99,6 +110,12 @@ class NewRunPage:
         blocks.load(self.open, None, [self.preset, *controls], **_QUIET)
         self.preset.input(self.apply_preset, [self.preset, *controls], controls, **_QUIET)
         self.upload.upload(self.take_upload, self.upload, [self.controls["data.train"], self.upload], **_QUIET)
+        self.foreign.upload(
+            self.take_foreign, [self.foreign, *controls], [self.foreign, self.imported, *controls], **_QUIET
+        )
+        self.verdict.apply(self.apply_fix, controls, controls, **_QUIET)
+        data = self.controls["data.train"]
+        self.verdict.submit(self.offer_fields, data, list(self.columns.values()), trigger_mode="always_last", **_QUIET)
         switches = [self.controls[name] for name in form.SWITCHES]
         gr.on([each.change for each in switches], self.hide_what_does_not_apply, switches, controls, **_QUIET)  # type: ignore[attr-defined]
         (
@@ -110,6 +127,13 @@ class NewRunPage:
 
     def _named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.controls, values, strict=True))
+
+    def _config(self, values: Sequence[Any]) -> Document:
+        """By dotted key."""
+        named = self._named(values)
+        return ({"lora.rank": KEYS["lora.rank"].default} if named[form.METHOD] == "lora" else {}) | flattened(
+            form.to_config(named)
+        )
 
     def _filled(self, config: Document) -> list[Any]:
         values = form.to_values(config)
@@ -127,7 +151,7 @@ class NewRunPage:
 
     def apply_preset(self, title: str, *values: Any) -> list[Any]:
         """What a preset does not name goes back to its default, but for the model, data and name."""
-        current = flattened(form.to_config(self._named(values)))
+        current = self._config(values)
         kept = {name: current[name] for name in ("name", "model.name", "data.train", "data.eval") if name in current}
         return self._filled(kept | self.presets[title])
 
@@ -143,39 +167,54 @@ class NewRunPage:
         values = dict(zip(form.SWITCHES, switches, strict=True))
         return [gr.update(visible=form.applies(name, values)) for name in self.controls]
 
+    def take_foreign(self, uploads: list[str], *values: Any) -> list[Any]:
+        """A config that names no model or data, as an accelerate file does, changes only what it sets."""
+        try:
+            imported = self.workspace.import_config(*uploads)
+        except InputError as error:
+            problems = [Problem(Path(each.key).name, each.message) for each in error.problems]
+            return [None, render("imported.html", imported=None, problems=problems), *[gr.skip()] * len(values)]
+        config = flattened(imported.config) | ({"lora.rank": 16} if imported.config.get("lora") == {} else {})
+        current = {} if "task" in config else self._config(values)
+        return [None, render("imported.html", imported=imported, problems=[]), *self._filled(current | config)]
+
+    def apply_fix(self, click: gr.EventData, *values: Any) -> list[Any]:
+        changes = (str(override).partition("=") for override in click.overrides)
+        return self._filled(self._config(values) | {key: parse_value(key, text) for key, _, text in changes})
+
+    def offer_fields(self, pattern: str) -> list[Any]:
+        fields = field_names(pattern.strip(), self.workspace._cache)
+        return [gr.update(choices=form.field_choices(name, fields)) for name in self.columns]
+
     def check(self, row: int | None, *values: Any) -> tuple[str, str, str]:
         config = form.to_config(self._named(values))
         report, plan = self.workspace._preflight(config, glance=True)
         command = shlex.join(["trainwright", "train", "run.yaml", "--runs-dir", str(self.workspace.runs_dir)])
         source = render("source.html", yaml=to_yaml(config), command=command)
-        return _verdict(report, plan), _preview(plan, row or 1), source
-
-    def submit(self, *values: Any) -> tuple[str, str]:
-        report, plan = self.workspace._preflight(form.to_config(self._named(values)))
+        data, fault = None, None
         try:
-            return self.workspace._submit(plan, foreground=False).id if plan else "", _verdict(report, plan)
+            data = survey(plan.config, plan.files, plan.encoder, plan.data, max(1, row or 1)) if plan else None
+        except InputError as error:
+            fault = error.problems[0].message
+        task = plan and plan.config.task
+        return _verdict(report, plan, data), render("preview.html", data=data, task=task, fault=fault), source
+
+    def submit(self, *values: Any) -> Iterator[tuple[str, str]]:
+        workspace, shares = copy.copy(self.workspace), deque[float](maxlen=1)
+        workspace._progress = shares.append
+        with ThreadPoolExecutor(1) as pool:
+            checking = pool.submit(workspace._preflight, form.to_config(self._named(values)))
+            while not wait([checking], 0.5).done:
+                if shares:
+                    yield "", render("tokenising.html", share=shares[-1])
+        report, plan = checking.result()
+        try:
+            yield workspace._submit(plan, foreground=False).id if plan else "", _verdict(report, plan)
+        except InputError as error:
+            yield "", _verdict(CheckReport(errors=error.problems), None)
         except OSError as error:
-            return "", _verdict(CheckReport(errors=[disk_problem(error)]), None)
+            yield "", _verdict(CheckReport(errors=[disk_problem(error)]), None)
 
 
-def _verdict(report: CheckReport, plan: Plan | None) -> str:
-    return render("verdict.html", report=report, plan=plan)
-
-
-def _preview(plan: Plan | None, number: int) -> str:
-    if plan is None:
-        return render("preview.html", row=None)
-    rows = plan.data.train
-    index = (number - 1) % len(rows)
-    pieces = [
-        (text[:_PREVIEW_CHARACTERS] + "…" * (len(text) > _PREVIEW_CHARACTERS), learned)
-        for text, learned in plan.encoder.pieces(rows[index])
-    ]
-    return render(
-        "preview.html",
-        row=rows[index],
-        place=rows.place(index),
-        learned=int(rows.targets[index]),
-        verb="may be masked" if plan.config.task == "mlm" else "learned",
-        pieces=pieces,
-    )
+def _verdict(report: CheckReport | None, plan: Plan | None, data: DataReport | None = None) -> str:
+    return render("verdict.html", report=report, plan=plan, seen=data)

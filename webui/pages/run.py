@@ -7,6 +7,7 @@ from typing import Any
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.documents import to_yaml
+from trainwright.backend.config.schema import TASK_METRICS
 from trainwright.backend.manager.reports import read_history
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import History
@@ -44,6 +45,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         run=run,
         spec=spec,
         history=history,
+        metrics=TASK_METRICS.get(spec.config.task, ()),
         trend=_trend(history),
         stopping=run.status == "running" and folder.stop_file.exists(),
         latest=[next((sample for sample in reversed(samples) if sample.ranks), None) for samples in nodes],

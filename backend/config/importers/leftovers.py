@@ -15,7 +15,7 @@ _CHANGES: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("max_samples|shards", (), "every row is used. Cut the file to use fewer"),
     ("mix_strategy", ("concat",), "data sets are joined, and each row is seen once an epoch"),
     ("interleave_probs", (), "data sets are joined, and each row is seen once an epoch"),
-    ("(peft_)?use_(dora|rslora)|pissa_init|loraplus_lr_ratio|relora(_steps)?", (False,), "adapters are plain LoRA"),
+    ("pissa_init|loraplus_lr_ratio|relora(_steps)?", (False,), "adapters are plain LoRA"),
     ("peft_layers_to_transform", (), "every block gets adapters"),
     ("use_(galore|apollo|badam|muon|adam_mini)", (False,), "the optimiser is the one in train.optimizer"),
     ("unfrozen_parameters|use_llama_pro", (False,), "without a lora section, all weights train"),

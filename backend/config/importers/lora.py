@@ -16,6 +16,9 @@ def carry_sizes(root: Entry, draft: Draft, rank_key: str, rank: int, alpha: int 
     draft.default("lora.alpha", alpha or 2 * draft.get("lora.rank"))
     draft.set("lora.dropout", root["lora_dropout"].number(), root["lora_dropout"])
     draft.default("lora.dropout", dropout)
+    for variant in ("dora", "rslora"):
+        entry = root.first(f"use_{variant}", f"peft_use_{variant}")
+        draft.set(f"lora.{variant}", entry.value if isinstance(entry.value, bool) else None, entry)
 
 
 def carry_targets(entry: Entry, draft: Draft) -> None:

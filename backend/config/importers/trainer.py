@@ -70,9 +70,8 @@ def _optimizer(root: Entry, draft: Draft, dialect: Dialect) -> None:
     word = optimizer.word()
     if word in _ADAMW or word == "sgd":
         draft.set("train.optimizer", "sgd" if word == "sgd" else "adamw", optimizer)
-    elif "adamw" in word and word.endswith(("8bit", "4bit")) and not word.startswith("galore"):
-        draft.set("train.optimizer", "adamw", optimizer)
-        draft.note(optimizer.name, f"{word} became AdamW with 32-bit state, which needs more memory.")
+    elif "adamw" in word and word.endswith("8bit") and not word.startswith("galore"):
+        draft.set("train.optimizer", "adamw_8bit", optimizer)
     else:
         draft.lose(optimizer, f"{optimizer.shown} has no counterpart, so AdamW is used. Check train.learning_rate.")
 
@@ -105,16 +104,7 @@ def _schedule(root: Entry, draft: Draft, dialect: Dialect) -> None:
 
 def _warmup_share(entry: Entry, draft: Draft, dialect: Dialect) -> None:
     share, total = entry.number() or 0, draft.get("train.steps")
-    if total:
-        draft.set("train.warmup_steps", dialect.round_warmup(share * total), entry)
-    elif share == _OUR_WARMUP_SHARE:
-        draft.set("train.warmup_steps", "auto", entry)
-    else:
-        draft.lose(
-            entry,
-            f"is a share of a step count that depends on the data, so the warm-up is our 3%. Set train.warmup_steps "
-            f"to {share:g} × the run's steps.",
-        )
+    draft.set("train.warmup_steps", dialect.round_warmup(share * total) if total else share, entry)
 
 
 def _intervals(root: Entry, draft: Draft) -> None:

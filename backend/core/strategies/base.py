@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from trainwright.backend.core.device import DTYPES, Group
+from trainwright.backend.core.quantization import is_quantized
 from trainwright.backend.store.records import RunSpec
 
 
@@ -38,7 +39,8 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def whole_size(tensor: Tensor) -> int:
-    return getattr(tensor, "ds_numel", tensor.numel())
+    packed = getattr(tensor, "quant_state", None)
+    return int(packed.shape.numel()) if packed else getattr(tensor, "ds_numel", tensor.numel())
 
 
 class Strategy(ABC):
@@ -69,7 +71,7 @@ class Strategy(ABC):
     def place(self, module: nn.Module) -> None:
         """Move to the device: trainable parameters as fp32 masters, frozen ones in the run's precision."""
         for parameter in module.parameters():
-            if local_part(parameter) is parameter:  # Not yet sharded.
+            if local_part(parameter) is parameter and not is_quantized(parameter):  # Neither sharded nor packed.
                 dtype = torch.float32 if parameter.requires_grad else self.dtype
                 # A copy, so that no parameter stays a view of a file or of another parameter.
                 parameter.data = parameter.data.to(self.group.device, dtype, copy=True)
@@ -91,7 +93,12 @@ class Strategy(ABC):
         ]
         if train.optimizer == "sgd":
             return torch.optim.SGD(groups)
-        return torch.optim.AdamW(groups, betas=(train.betas[0], train.betas[1]), fused=True)
+        betas = (train.betas[0], train.betas[1])
+        if train.optimizer == "adamw_8bit":
+            from bitsandbytes.optim.adamw import AdamW8bit
+
+            return AdamW8bit(groups, betas=betas)
+        return torch.optim.AdamW(groups, betas=betas, fused=True)
 
     def forward(self, compute: Callable[[], Tensor]) -> Tensor:
         return cast(Tensor, self.host(compute))
@@ -149,10 +156,16 @@ class Strategy(ABC):
 
     def load_state(self, folder: Path) -> None:
         # A fresh optimiser has no state to load into, so it is laid out from what was saved.
-        state = {}
-        for key in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata:  # type: ignore[attr-defined]
-            name, part = key.rsplit("/", 1)
-            parameter = self.trainable[name]
-            empty = torch.zeros((), device=parameter.device) if part == "step" else torch.zeros_like(parameter)
-            state[key] = self.optimizer.state[parameter][part] = empty
+        state: dict[str, Any] = {}
+        for key, saved in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items():  # type: ignore[attr-defined]
+            parameter = self.trainable[key.rpartition("/")[0]]
+            if not isinstance(saved, dcp.TensorStorageMetadata):  # type: ignore[attr-defined]
+                state[key] = None
+            elif saved.size == parameter.shape:
+                state[key] = torch.zeros_like(parameter, dtype=saved.properties.dtype)
+            else:
+                state[key] = torch.zeros(saved.size, dtype=saved.properties.dtype, device=parameter.device)
         dcp.load(state, checkpoint_id=folder)  # type: ignore[attr-defined]
+        for key, value in state.items():
+            name, _, part = key.rpartition("/")
+            self.optimizer.state[self.trainable[name]][part] = value

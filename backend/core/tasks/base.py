@@ -1,18 +1,24 @@
 """What the loop needs of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from trainwright.backend.config.schema import Split
 from trainwright.backend.core.batches import Batch
-from trainwright.backend.core.plan import Rows
+from trainwright.backend.core.plan import Rows, micro_batches
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.data.tokens import TokenRows
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.records import RunSpec
+from trainwright.backend.store.run_folder import RunFolder
 
 
 class Task(ABC):
@@ -37,6 +43,31 @@ class Task(ABC):
         self.padded = True
         self.observations: dict[str, Observation] = {}
 
+    def begin(self, run: RunFolder, step: int, splits: Mapping[Split, TokenRows], beat: Callable[[], None]) -> None:
+        """Before anything else, on the weights of `step`. `beat` shows that long work goes on."""
+        self.beat = beat
+
+    def prepare(self, data: TokenRows, rows: Rows) -> None:
+        """Before the batches of a step or an evaluation, for what spans all of them."""
+        return
+
+    def my_share(self, data: TokenRows, rows: Rows) -> list[Rows]:
+        budget = self.spec.compute.micro_batch_tokens
+        return micro_batches(rows, data.lengths, self.group.size, budget, self.padded)[self.group.rank]
+
+    def measure_rows(self, data: TokenRows, rows: Rows, measure: Callable[[Rows], Tensor]) -> NDArray[np.float64]:
+        """A line of values for each row, on every rank. The ranks share the work, and no gradient is kept."""
+        places, parts = {row: at for at, row in enumerate(rows)}, []
+        with self.strategy.evaluating():
+            for share in self.my_share(data, rows):
+                self.beat()
+                values = self.strategy.forward(partial(measure, share or [data.shortest]))
+                parts.append((share, values.double()[: len(share)]))
+        table = parts[0][1].new_zeros(len(rows), parts[0][1].shape[1])
+        order = self.group.upload(np.array([places[row] for share, _ in parts for row in share], dtype=np.int64))
+        table[order] = torch.cat([values for _, values in parts])
+        return np.reshape(self.group.sum(table), table.shape)
+
     def count(self, data: TokenRows, rows: Rows, epoch: int) -> int:
         """What the summed loss of these rows is divided by."""
         return int(data.targets[rows].sum())
@@ -55,5 +86,31 @@ class Task(ABC):
     def scores(self, totals: Sequence[float], count: int) -> dict[str, float]:
         return {"loss": totals[0] / count}
 
+    def generated_scores(self, data: TokenRows) -> dict[str, float]:
+        """Those that need text to be generated."""
+        return {}
+
     def confusion(self, totals: Sequence[float]) -> list[tuple[int, int, int]]:
         return []
+
+
+class Ranking(Task):
+    """A task whose rows are pairs, of which the first should come out ahead."""
+
+    @abstractmethod
+    def losses_and_margins(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Of each pair."""
+
+    def count(self, data: TokenRows, rows: Rows, epoch: int) -> int:
+        return len(rows)
+
+    def loss(self, batch: Batch, weight: float) -> Tensor:
+        return weight * self.losses_and_margins(batch)[0].sum()
+
+    def totals(self, batch: Batch) -> Tensor:
+        losses, margins = self.losses_and_margins(batch)
+        return torch.stack([losses, margins > 0, margins]).sum(1)
+
+    def scores(self, totals: Sequence[float], count: int) -> dict[str, float]:
+        names = ("loss", "reward_accuracy", "reward_margin")
+        return {name: total / count for name, total in zip(names, totals, strict=True)}

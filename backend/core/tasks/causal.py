@@ -1,5 +1,6 @@
 """Next-token prediction, for `sft` and `pretrain`. They differ only in which tokens the data marks as learned."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -10,10 +11,11 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, PreT
 from trainwright.backend.core.batches import Batch, padded_inputs, unpadded_inputs
 from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.exactness import find_logit_transform, try_unpadded
-from trainwright.backend.core.loss import head_cross_entropy
+from trainwright.backend.core.loss import head_cross_entropy, head_log_probabilities
 from trainwright.backend.core.plan import Rows
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.data.encoding import EncodedRow
 from trainwright.backend.data.tokens import TokenRows
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.records import RunSpec
@@ -28,7 +30,7 @@ class CausalTask(Task):
         # Encoders can be loaded as causal models too, and would then see the very tokens that they are to predict.
         encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         if encoder or config.is_encoder_decoder:
-            return "needs one that predicts the next token (for an encoder, use mlm or classify)"
+            return f"needs a decoder alone. Set task to {'seq2seq' if config.is_encoder_decoder else 'mlm or classify'}"
         return None
 
     def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
@@ -52,37 +54,44 @@ class CausalTask(Task):
         }
 
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
-        examples = [data[row] for row in rows]
-        ids = [example.ids for example in examples]
+        return self.batch_of([data[row] for row in rows])
+
+    def batch_of(self, sequences: Sequence[EncodedRow]) -> Batch:
+        ids = [each.ids for each in sequences]
         inputs, starts = (
             padded_inputs(ids, self.group) if self.padded else unpadded_inputs(ids, self.group, self._eager)
         )
         # Each target is predicted from the position before it.
-        positions = [
-            start + np.flatnonzero(example.learned) - 1 for start, example in zip(starts, examples, strict=True)
-        ]
-        targets = np.concatenate([example.ids[example.learned] for example in examples], dtype=np.int64)
+        positions = [start + np.flatnonzero(each.learned) - 1 for start, each in zip(starts, sequences, strict=True)]
+        targets = np.concatenate([each.ids[each.learned] for each in sequences], dtype=np.int64)
         return Batch(inputs, self.group.upload(np.concatenate(positions)), self.group.upload(targets))
 
     def loss(self, batch: Batch, weight: float) -> Tensor:
-        if self._transform is None:
-            return weight * self._loss_from_own_logits(batch)
+        if self._transform is not None:
+            return self._through_head(batch, partial(head_cross_entropy, weight=weight))
+        output = self.network(**batch.inputs, use_cache=False)
+        loss = _token_losses(output.logits, batch).sum()
+        if self.network.training and (balancing := getattr(output, "aux_loss", None)) is not None:
+            loss = loss + self.network.config.router_aux_loss_coef * balancing * len(batch.targets)
+        return weight * loss
+
+    def log_probabilities(self, batch: Batch) -> Tensor:
+        """Of each target."""
+        if self._transform is not None:
+            return self._through_head(batch, head_log_probabilities)
+        return -_token_losses(self.network(**batch.inputs, use_cache=False).logits, batch)
+
+    def _through_head(self, batch: Batch, function: Callable[..., Tensor]) -> Tensor:
         hidden = self.network.base_model(**batch.inputs, use_cache=False)[0].flatten(0, 1)[batch.positions]
         head: Any = self.network.get_output_embeddings()
         dtype = DTYPES[self.spec.compute.precision]
         # In place of the head's own forward, so that its hooks still run: ZeRO-3 gathers its weights in them.
-        head.forward = partial(
-            head_cross_entropy, head=head, targets=batch.targets, transform=self._transform, weight=weight, dtype=dtype
-        )
+        head.forward = partial(function, head=head, targets=batch.targets, transform=self._transform, dtype=dtype)
         try:
             return cast(Tensor, head(hidden))
         finally:
             del head.forward
 
-    def _loss_from_own_logits(self, batch: Batch) -> Tensor:
-        output = self.network(**batch.inputs, use_cache=False)
-        logits = output.logits.flatten(0, 1)[batch.positions].float()
-        loss = nn.functional.cross_entropy(logits, batch.targets, reduction="sum")
-        if self.network.training and (balancing := getattr(output, "aux_loss", None)) is not None:
-            loss = loss + self.network.config.router_aux_loss_coef * balancing * len(batch.targets)
-        return loss
+
+def _token_losses(logits: Tensor, batch: Batch) -> Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, 1)[batch.positions].float(), batch.targets, reduction="none")

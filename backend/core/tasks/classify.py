@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from trainwright.backend.core.batches import Batch, padded_inputs
 from trainwright.backend.core.plan import Rows
@@ -16,23 +16,33 @@ from trainwright.backend.data.tokens import TokenRows
 from trainwright.backend.store.records import RunSpec
 
 
+def give_pad_token(config: Any, tokenizer: Any) -> None:
+    """A decoder finds the end of a row by this id, so it must be one that the config knows."""
+    text = config.get_text_config()
+    if getattr(text, "pad_token_id", None) is None:
+        text.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
+def row_logits(network: PreTrainedModel, batch: Batch) -> Tensor:
+    caching = {"use_cache": False} if getattr(network.config, "use_cache", False) else {}
+    logits: Tensor = network(**batch.inputs, **caching).logits
+    return logits.float()
+
+
 class ClassifyTask(Task):
     auto_class = AutoModelForSequenceClassification
     peft_task = "SEQ_CLS"
 
     @staticmethod
     def obstacle(config: Any) -> str | None:
-        return "needs an encoder or a decoder, not both" if config.is_encoder_decoder else None
+        return "needs an encoder or a decoder, not both. Set task to seq2seq" if config.is_encoder_decoder else None
 
     @staticmethod
     def configure(config: Any, spec: RunSpec, tokenizer: Any) -> None:
         config.id2label = dict(enumerate(spec.data.labels))
         config.label2id = {label: number for number, label in config.id2label.items()}
         config.problem_type = "single_label_classification"
-        # A decoder finds the end of a row by this id, so it must be one that the config knows.
-        text = config.get_text_config()
-        if getattr(text, "pad_token_id", None) is None:
-            text.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        give_pad_token(config, tokenizer)
 
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
         examples, config = [data[row] for row in rows], self.network.config
@@ -43,17 +53,12 @@ class ClassifyTask(Task):
         labels = np.array([numbers[example.label] for example in examples], dtype=np.int64)
         return Batch(inputs, self.group.upload(np.arange(len(rows))), self.group.upload(labels))
 
-    def _logits(self, batch: Batch) -> Tensor:
-        caching = {"use_cache": False} if getattr(self.network.config, "use_cache", False) else {}
-        logits: Tensor = self.network(**batch.inputs, **caching).logits
-        return logits.float()
-
     def loss(self, batch: Batch, weight: float) -> Tensor:
-        return weight * nn.functional.cross_entropy(self._logits(batch), batch.targets, reduction="sum")
+        return weight * nn.functional.cross_entropy(row_logits(self.network, batch), batch.targets, reduction="sum")
 
     def totals(self, batch: Batch) -> Tensor:
         """The summed loss, then the confusion matrix."""
-        logits = self._logits(batch)
+        logits = row_logits(self.network, batch)
         cells = batch.targets * logits.shape[1] + logits.argmax(1)
         counts = logits.new_zeros(logits.shape[1] ** 2).index_add_(0, cells, logits.new_ones(len(cells)))
         return torch.cat([nn.functional.cross_entropy(logits, batch.targets, reduction="sum")[None], counts])

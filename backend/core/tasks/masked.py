@@ -27,7 +27,8 @@ class MaskedTask(Task):
     @staticmethod
     def obstacle(config: Any) -> str | None:
         suits = type(config) in MODEL_FOR_MASKED_LM_MAPPING or "AutoModelForMaskedLM" in getattr(config, "auto_map", ())
-        return None if suits and not config.is_encoder_decoder else "needs an encoder (for a decoder, use pretrain)"
+        other = "seq2seq" if config.is_encoder_decoder else "pretrain"
+        return None if suits and not config.is_encoder_decoder else f"needs an encoder alone. Set task to {other}"
 
     def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
         super().__init__(spec, network, strategy, tokenizer)

@@ -1,0 +1,3 @@
+# Prefer the better reply (DPO)
+task: dpo
+lora: {rank: 16}

@@ -1,0 +1,3 @@
+# Prefer the better reply, with no reference (ORPO)
+task: orpo
+lora: {rank: 16}

@@ -1,0 +1,3 @@
+# Learn from thumbs up and down (KTO)
+task: kto
+lora: {rank: 16}

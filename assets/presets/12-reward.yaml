@@ -1,0 +1,3 @@
+# Reward model
+task: reward
+lora: {rank: 16}

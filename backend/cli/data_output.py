@@ -1,0 +1,60 @@
+"""How `trainwright data` prints."""
+
+from rich.text import Text
+
+from trainwright.backend.cli.output import console, inert, print_problems, print_table, say
+from trainwright.backend.preflight.survey import DataReport, Preview
+from trainwright.backend.units import counted
+
+_BAR_WIDTH = 40
+_LABELS_SHOWN = 4
+
+
+def print_data(report: DataReport) -> None:
+    noun = "line" if report.counts_lines else "row"
+    amount = ("" if report.exact else "about ") + counted(report.rows, noun) + " of one text" * report.counts_lines
+    others = f"; also fits {', '.join(report.other_tasks)}" if report.other_tasks else ""
+    unused = f"; not used: {', '.join(report.unused_fields)}" if report.unused_fields else ""
+    facts = [
+        ("Size", amount),
+        ("Shape", f"{report.shape}, for {report.task}{others}"),
+        ("Fields", ", ".join(f"{role} = {name}" for role, name in report.columns.items()) + unused),
+        *([("Examined", f"the first {counted(report.rows_examined, noun)}; --all reads the rest")] * report.partial),
+        ("Duplicates", f"{report.duplicates:,}"),
+        ("Nothing to learn", f"{report.rows_dropped:,}"),
+        *([("Cut short", f"{report.rows_cut:,}, at {report.max_length:,} tokens")] if report.max_length else []),
+        *([("Labels", _balance(report.labels))] if report.labels else []),
+    ]
+    print_table(("", ""), facts)
+    print()
+    tallest = max(each.rows for each in report.histogram)
+    bars = [
+        (f"≤ {each.up_to:,}", f"{each.rows:,}", "█" * -(-_BAR_WIDTH * each.rows // tallest) + "  cut" * each.cut)
+        for each in report.histogram
+    ]
+    print_table((f"{report.unit.capitalize()}s", "Rows", ""), bars)
+    for preview in report.preview:
+        _print_preview(preview, report.unit)
+    if not report.max_length:
+        say("\nWith --model, lengths are in its tokens and chats are in its template.", "dim")
+    print_problems("warning", report.warnings)
+
+
+def _balance(labels: dict[str, int]) -> str:
+    entries = [f"{label} {count:,}" for label, count in labels.items()]
+    if len(entries) > 2 * _LABELS_SHOWN:
+        entries[_LABELS_SHOWN:-_LABELS_SHOWN] = ["…"]
+    return f"{len(labels):,}: {', '.join(entries)}"
+
+
+def _print_preview(preview: Preview, unit: str) -> None:
+    learned = f"{preview.learned:,} learned of " if preview.learned else ""
+    facts = [preview.part, preview.label and f"label {preview.label}", learned + counted(preview.length, unit)]
+    say(f"\n{preview.place}: {', '.join(filter(None, facts))}{', cut short' * preview.cut}", "bold")
+    screen = console()
+    # Where there is no colour, brackets mark what is learned.
+    marks = "{}" if screen.color_system else "⟦{}⟧"
+    pieces = [
+        (marks.format(inert(each.text)), "green") if each.learned else inert(each.text) for each in preview.pieces
+    ]
+    screen.print(Text.assemble(*pieces), soft_wrap=True)

@@ -1,0 +1,44 @@
+"""Frozen weights in 4 or 8 bits, through bitsandbytes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig
+
+_KINDS = {"Params4bit": "4bit", "Int8Params": "8bit"}
+
+
+def loading_options(quantize: str, dtype: torch.dtype, device: torch.device, heads: Sequence[str]) -> dict[str, Any]:
+    """For `from_pretrained`. Each layer is quantised as it is read, on the device; `heads` are left whole."""
+    if quantize == "none":
+        return {"dtype": "auto"}
+    config = BitsAndBytesConfig(
+        load_in_4bit=quantize == "4bit",
+        load_in_8bit=quantize == "8bit",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        # Its outliers are picked anew in each micro-batch, whose size would then change the result.
+        llm_int8_threshold=0.0,
+        llm_int8_skip_modules=list(heads) or None,
+    )
+    return {"dtype": dtype, "quantization_config": config, "device_map": {"": device}}
+
+
+def keep_trainable(network: nn.Module) -> None:
+    """On some CPUs an evaluation would repack the 4-bit weights, for good, into a form that has no backward pass."""
+    for module in network.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def is_quantized(parameter: Tensor) -> bool:
+    return type(parameter).__name__ in _KINDS and not parameter.is_floating_point()
+
+
+def observe_quantization(parameters: Iterable[Tensor]) -> tuple[str, str]:
+    packed = [parameter for parameter in parameters if is_quantized(parameter)]
+    ran = "+".join(sorted({_KINDS[type(parameter).__name__] for parameter in packed})) or "none"
+    return ran, f"{len(packed):,} matrices are held in {sum(parameter.nbytes for parameter in packed):,} bytes"

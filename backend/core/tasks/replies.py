@@ -1,0 +1,104 @@
+"""The log-probabilities of whole replies, which the preference tasks learn from."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trainwright.backend.config.schema import Split
+from trainwright.backend.core.batches import Batch
+from trainwright.backend.core.plan import Rows, step_rows
+from trainwright.backend.core.tasks.causal import CausalTask
+from trainwright.backend.data.encoding import EncodedRow
+from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.store.events import Observation
+from trainwright.backend.store.files import building
+from trainwright.backend.store.run_folder import RunFolder
+
+Table = NDArray[np.float32]
+
+
+class Replies(CausalTask):
+    """Two sequences to a row, and the log-probability of the reply in each."""
+
+    def pair(self, data: TokenRows, row: int) -> list[EncodedRow]:
+        return data[row].sequences()
+
+    def owned(self, sequences: Sequence[EncodedRow]) -> Batch:
+        owners = np.repeat(np.arange(len(sequences)), [each.targets for each in sequences])
+        zeros = np.zeros(len(sequences), dtype=np.float32)
+        return replace(self.batch_of(sequences), extras=self.group.upload_all(owners=owners, zeros=zeros))
+
+    def summed(self, batch: Batch) -> Tensor:
+        return batch.extras["zeros"].index_add(0, batch.extras["owners"], self.log_probabilities(batch))
+
+    def both_sums(self, data: TokenRows, rows: Rows) -> Tensor:
+        return self.summed(self.owned([each for row in rows for each in self.pair(data, row)])).view(-1, 2)
+
+    @property
+    def beta(self) -> float:
+        return self.spec.config.preference.beta
+
+
+class Referenced(Replies):
+    """Also knows them under the model that the run began with, though no second model is in memory."""
+
+    def reference(self, data: TokenRows) -> Table:
+        return self._tables["train" if data is self._train else "eval"]
+
+    def begin(self, run: RunFolder, step: int, splits: Mapping[Split, TokenRows], beat: Callable[[], None]) -> None:
+        super().begin(run, step, splits, beat)
+        adapter, self._train = self.spec.recipe.adapter, splits["train"]
+        self._recoverable = adapter is not None and not adapter.embeddings
+        self._tables = {split: np.zeros((len(data), 2), dtype=np.float32) for split, data in splits.items()}
+        note = "the same weights, asked at each step" if self._recoverable else "computed once, before the first step"
+        ran = "adapter off" if self._recoverable else "cached"
+        self.observations["reference"] = Observation(asked="auto", ran=ran, note=note)
+        if self._recoverable:
+            if "eval" in splits:
+                self._fill(splits["eval"], list(range(len(splits["eval"]))))
+        elif run.reference.exists():
+            self._tables = {split: np.load(run.reference / f"{split}.npy") for split in splits}
+        elif step:
+            raise TrainwrightError(f"{run.reference} is missing, and trained weights cannot give it again. Restore it.")
+        else:
+            self._fill_and_keep(run, splits)
+
+    def prepare(self, data: TokenRows, rows: Rows) -> None:
+        # Anew in each epoch: a kept value would differ in its last bits from one that a resumed run computes.
+        if self._recoverable and data is self._train:
+            self._fill(data, rows)
+
+    def _fill_and_keep(self, run: RunFolder, splits: Mapping[Split, TokenRows]) -> None:
+        config, recipe = self.spec.config, self.spec.recipe
+        self.group.wait_for_all()  # Every rank has seen that there is none.
+        for step in range(1, min(recipe.steps, recipe.steps_per_epoch) + 1):
+            seed = config.seed if config.data.shuffle else None
+            self._fill(self._train, step_rows(step, len(self._train), config.train.batch_size, seed)[1])
+        if "eval" in splits:
+            self._fill(splits["eval"], list(range(len(splits["eval"]))))
+        if self.group.rank == 0:
+            with building(run.reference) as draft:
+                for split, table in self._tables.items():
+                    np.save(draft / f"{split}.npy", table)
+
+    def _fill(self, data: TokenRows, rows: Rows) -> None:
+        with self._adapter_off():
+            self.reference(data)[rows] = self.measure_rows(data, rows, partial(self.both_sums, data))
+
+    @contextmanager
+    def _adapter_off(self) -> Iterator[None]:
+        """peft's own switch also freezes the adapter's parameters, which sharded ones must not undergo."""
+        layers = [vars(layer) for layer in self.network.modules() if hasattr(layer, "lora_A")]
+        for layer in layers:
+            layer["_disable_adapters"] = True
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer["_disable_adapters"] = False

@@ -1,0 +1,75 @@
+"""An encoder reads the source, and a decoder learns to write the target."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForSeq2SeqLM, PreTrainedModel
+
+from trainwright.backend.core.batches import Batch, padded_inputs
+from trainwright.backend.core.generation import generating, greedy
+from trainwright.backend.core.plan import Rows
+from trainwright.backend.core.strategies.base import Strategy
+from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.store.records import RunSpec
+
+_MOST_GENERATED_ROWS = 128
+
+
+class _Words:
+    """For ROUGE. Its own tokenizer drops every letter outside a to z."""
+
+    @staticmethod
+    def tokenize(text: str) -> list[str]:
+        return re.findall(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W_]+", text.lower())
+
+
+class Seq2SeqTask(Task):
+    auto_class = AutoModelForSeq2SeqLM
+    peft_task = "SEQ_2_SEQ_LM"
+
+    @staticmethod
+    def obstacle(config: Any) -> str | None:
+        return None if config.is_encoder_decoder else "needs an encoder and a decoder. Set task to sft for a decoder"
+
+    def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
+        super().__init__(spec, network, strategy, tokenizer)
+        self._tokenizer, self._pad = tokenizer, tokenizer.pad_token_id or 0
+
+    def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
+        sources, targets = zip(*([each.ids for each in data[row].sequences()] for row in rows), strict=True)
+        inputs, _ = padded_inputs(sources, self.group, self._pad)
+        labels, starts = padded_inputs(targets, self.group, -100)
+        # Each architecture has its own way to begin the decoder's input, and makes it from the labels.
+        shift: Callable[..., Tensor] | None = getattr(self.network, "prepare_decoder_input_ids_from_labels", None)
+        inputs |= {"decoder_input_ids": shift(labels=labels["input_ids"])} if shift else {"labels": labels["input_ids"]}
+        positions = np.concatenate([start + np.arange(len(ids)) for start, ids in zip(starts, targets, strict=True)])
+        return Batch(inputs, self.group.upload(positions), self.group.upload(np.concatenate(targets, dtype=np.int64)))
+
+    def loss(self, batch: Batch, weight: float) -> Tensor:
+        logits = self.network(**batch.inputs, use_cache=False).logits.flatten(0, 1)[batch.positions].float()
+        return weight * nn.functional.cross_entropy(logits, batch.targets, reduction="sum")
+
+    def generated_scores(self, data: TokenRows) -> dict[str, float]:
+        from rouge_score.rouge_scorer import RougeScorer
+
+        scorer = RougeScorer(["rougeL"], tokenizer=_Words)
+        rows = sorted({*np.linspace(0, len(data) - 1, _MOST_GENERATED_ROWS).round().astype(int).tolist()})
+        longest = int(data.targets[rows].max())
+
+        def rouge(share: Rows) -> Tensor:
+            sources, targets = zip(*([each.ids for each in data[row].sequences()] for row in share), strict=True)
+            written = greedy(self.network, self.strategy, padded_inputs(sources, self.group, self._pad)[0], longest)
+            wanted, found = (
+                self._tokenizer.batch_decode([ids.tolist() for ids in side], skip_special_tokens=True)
+                for side in (targets, written)
+            )
+            scores = [[scorer.score(*texts)["rougeL"].fmeasure] for texts in zip(wanted, found, strict=True)]
+            return torch.tensor(scores, device=self.group.device)
+
+        with generating(self.network):
+            return {"rouge_l": float(self.measure_rows(data, rows, rouge).mean())}

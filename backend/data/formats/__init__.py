@@ -1,0 +1,71 @@
+"""From a file to its rows, with one module for each family of formats."""
+
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from trainwright.backend.data.formats.columnar import read_arrow, read_parquet
+from trainwright.backend.data.formats.delimited import is_tabbed, read_delimited
+from trainwright.backend.data.formats.json_rows import is_json_lines, read_json
+from trainwright.backend.data.formats.long_text import read_long_text
+from trainwright.backend.data.formats.workbook import read_workbook
+from trainwright.backend.data.rows import DataError, Row, Source, kind_of
+from trainwright.backend.text import TextError
+
+Reader = Callable[[Source], Iterator[Row]]
+
+_BY_SUFFIX: dict[str, Reader] = {
+    ".jsonl": read_json,
+    ".json": read_json,
+    ".ndjson": read_json,
+    ".csv": read_delimited,
+    ".tsv": read_delimited,
+    ".parquet": read_parquet,
+    ".arrow": read_arrow,
+    ".xlsx": read_workbook,
+    ".txt": read_long_text,
+    ".md": read_long_text,
+    ".markdown": read_long_text,
+}
+_BY_MAGIC: dict[bytes, Reader] = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook}
+SUFFIXES = tuple(_BY_SUFFIX)
+
+
+def _reader(source: Source) -> Reader:
+    """The content overrules the suffix, which so often lies."""
+    kind, magic = kind_of(source.file), source.binary().read(4)
+    if magic in _BY_MAGIC:
+        return _BY_MAGIC[magic]
+    if kind not in _BY_SUFFIX:
+        raise DataError(
+            f"{source.file.name} is not of a kind that can be read. Save it as one of {', '.join(SUFFIXES)}."
+        )
+    if kind in (".txt", ".csv", ".tsv") and is_json_lines(source):
+        return read_json
+    return read_delimited if kind == ".txt" and is_tabbed(source) else _BY_SUFFIX[kind]
+
+
+def read_rows(source: Source) -> Iterator[Row]:
+    """A fault that leaves the rest of the file unreadable is raised; any other comes as a row."""
+    name = source.file.name
+    try:
+        yield from _reader(source)(source)
+    except TextError as error:
+        raise DataError(f"{name}, {error}. Save the file as UTF-8.") from None
+    except (EOFError, zlib.error):
+        raise DataError(f"{name} is a gzip file that is cut short or damaged. Copy it again.") from None
+    except OSError as error:
+        raise DataError(f"{source.file} cannot be read ({error.strerror or error}). Check the file.") from None
+
+
+def count_rows(file: Path, seconds: float) -> tuple[int, bool]:
+    """And whether that is exact. If time runs out, the count so far is scaled by the bytes still unread."""
+    deadline, count = time.monotonic() + seconds, 0
+    with Source(file) as source:
+        for count, _ in enumerate(read_rows(source), 1):
+            if source.stated_rows is not None:
+                return source.stated_rows, kind_of(file) != ".xlsx"  # A sheet's own count includes blank rows.
+            if time.monotonic() > deadline:
+                return round((source.lines_read or count) / source.share_read(count)), False
+        return source.lines_read or count, True

@@ -1,0 +1,92 @@
+"""From the cells of a table to rows with named fields: finding the header, or that there is none."""
+
+import ast
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from trainwright.backend.data.fields import KNOWN, field_name
+from trainwright.backend.data.rows import DataError, Row, Source
+from trainwright.backend.units import counted
+
+Cells = list[str]
+Record = tuple[int, Cells]
+"""With the line on which it begins."""
+
+SAMPLE_ROWS = 200
+_MOST_TITLE_ROWS = 20
+_NO_NAME = re.compile(r"[-+]?[\d.,]+|.{41,}|.*[.!?]|(\S+\s+){4}.*", re.DOTALL)
+_TURNS = re.compile(r"""\[\s*\{\s*["'](role|from|content|value)["']""")
+
+
+def _filled(cells: Cells) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def known_names(cells: Cells) -> int:
+    return sum(len(cell) < 64 and field_name(cell) in KNOWN for cell in cells)
+
+
+def _recurs(cells: Cells, later: Sequence[Cells]) -> bool:
+    """As a label does, and a column's name does not."""
+    return any(
+        cell.strip() and cell == below for row in later if row != cells for cell, below in zip(cells, row, strict=False)
+    )
+
+
+def _find_header(rows: Sequence[Cells]) -> tuple[int, bool]:
+    """The first row that is no title, and whether it names the columns."""
+    usual = Counter(map(_filled, reversed(rows))).most_common(1)[0][0]
+    start = next((at for at, cells in enumerate(rows[:_MOST_TITLE_ROWS]) if _filled(cells) >= min(2, usual)), 0)
+    for at in range(start, min(len(rows), _MOST_TITLE_ROWS)):
+        known, under_titles = known_names(rows[at]), all(_filled(cells) < max(2, usual) for cells in rows[:at])
+        if known > 1 or (known and under_titles and not _recurs(rows[at], rows[at + 1 :])):
+            return at, True
+    cells = rows[start]
+    return start, not (any(_NO_NAME.fullmatch(cell.strip()) for cell in cells) or _recurs(cells, rows[start + 1 :]))
+
+
+def _value(cell: str) -> Any:
+    """Text, but for a chat that was written into the cell as JSON or, as pandas does it, as Python."""
+    for parse in (json.loads, ast.literal_eval) if cell[:1] == "[" and _TURNS.match(cell) else ():
+        try:
+            return parse(cell)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return cell
+
+
+def table_rows(source: Source, records: Iterator[Record], ragged: bool) -> Iterator[Row]:
+    """With `ragged`, a record may leave out its empty last cells."""
+    records = (record for record in records if any(map(str.strip, record[1])))
+    sample = list(islice(records, SAMPLE_ROWS))
+    if not sample:
+        return
+    start, has_header = _find_header([cells for _, cells in sample])
+    line, header = sample[start]
+    if start:
+        source.note(f"{counted(start, 'line')} above line {line} left out, as a title.")
+    if not has_header:
+        source.headerless = True
+        source.note("it has no header, so its columns are named column_1, column_2 and so on.")
+        widths = [len(cells) for _, cells in sample[start:]]
+        header = [""] * (max(widths) if ragged else Counter(widths).most_common(1)[0][0])
+    names = [field_name(cell) or f"column_{number}" for number, cell in enumerate(header, 1)]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise DataError(f'{source.file.name} has two columns named "{repeated[0]}". Rename one.')
+    needed = max((number for number, cell in enumerate(header, 1) if cell.strip()), default=len(names))
+    for line, cells in chain(sample[start + has_header :], records):
+        if cells == header:
+            source.note("its header is repeated further down, and is left out there.")
+        elif ragged or (len(cells) >= needed and not _filled(cells[len(names) :])):
+            cells += [""] * (len(names) - len(cells))
+            yield Row(line, dict(zip(names, map(_value, cells), strict=False)))
+        else:
+            fault = (
+                f"it has {counted(len(cells), 'cell')}, but the table has {len(names)} columns. Put quotes around any "
+                "cell that holds the separator or a line break."
+            )
+            yield Row(line, None, fault=fault)

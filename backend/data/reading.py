@@ -1,0 +1,95 @@
+"""One pass over a file: its shape from its first rows, then each row's meaning, with the bad rows set aside."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import TypeVar
+
+from trainwright.backend.config.schema import TaskName
+from trainwright.backend.data.examples import Example
+from trainwright.backend.data.fields import fields_of, is_texts
+from trainwright.backend.data.formats import read_rows
+from trainwright.backend.data.rows import DataError, Row, Source, place
+from trainwright.backend.data.shapes import Layout, Sample, recognise
+
+Prepared = TypeVar("Prepared")
+
+_SAMPLE_ROWS = 200
+_SAMPLE_BYTES = 4 << 20
+_FAULTS_SHOWN = 5
+
+
+@dataclass
+class BadRows:
+    count: int = 0
+    first: list[str] = field(default_factory=list)
+    fix: tuple[str, ...] = ()
+
+    def add(self, where: str, error: DataError) -> None:
+        self.count += 1
+        self.fix = self.fix or error.fix
+        if len(self.first) < _FAULTS_SHOWN:
+            self.first.append(f"{where}: {error}")
+
+    def as_error(self, skippable: bool) -> DataError:
+        more = [f"{self.count - len(self.first):,} more rows are bad."] * (self.count > len(self.first))
+        lines = "\n".join(self.first + more)
+        if self.fix or not skippable:
+            return DataError(lines, *self.fix)
+        return DataError(f"{lines} To train without them, set data.skip_bad_rows.", "data.skip_bad_rows=true")
+
+
+class Reading(Source):
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        self.rows_read = 0
+        self._rows = read_rows(self)
+        self._first: list[Row] = []
+
+    def sample(self) -> Sample:
+        rows, bad = [], BadRows()
+        for row in self._rows:
+            self._first.append(row)
+            try:
+                rows.append(fields_of(row))
+            except DataError as error:
+                bad.add(place(self.file, row.line), error)
+            if len(self._first) == _SAMPLE_ROWS or row.continues or (rows and self.bytes_read > _SAMPLE_BYTES):
+                break
+        if not rows:
+            raise (
+                bad.as_error(False) if bad.count else DataError(f"{self.file.name} holds no rows. Choose another file.")
+            )
+        return Sample(rows)
+
+    def layout(self, task: TaskName | None, columns: Mapping[str, str]) -> Layout:
+        sample = self.sample()
+        try:
+            layout = recognise(sample, task, columns, self.headerless)
+        except DataError as error:
+            raise DataError(f"{self.file.name}: {error}", *error.fix) from None
+        role, name = layout.learned
+        if role in ("completion", "target") and any(
+            is_texts(value) and len(value) > 1 for value in sample.values(name)
+        ):
+            self.note(f'"{name}" lists alternatives, and the first of each row is learned.')
+        return layout
+
+    def rows(self) -> Iterator[Row]:
+        for row in chain(self._first, self._rows):
+            self.rows_read = self.lines_read or self.rows_read + 1
+            yield row
+
+    def examples(
+        self, layout: Layout, prepare: Callable[[Example], Prepared], bad: BadRows
+    ) -> Iterator[tuple[Row, Prepared | None]]:
+        """None stands for a bad row, so that a reader can keep its time in a file that has nothing else."""
+        for row in self.rows():
+            try:
+                prepared = prepare(layout.example(row))
+            except DataError as error:
+                bad.add(place(self.file, row.line), error)
+                yield row, None
+            else:
+                yield row, prepared

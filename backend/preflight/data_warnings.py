@@ -1,0 +1,79 @@
+"""What is doubtful about data that could be read."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.errors import Problem
+from trainwright.backend.preflight.data import PreparedData
+from trainwright.backend.units import counted
+
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.IGNORECASE)
+_PAIRED = {"chosen", "rejected"}
+
+
+def data_warnings(config: RunConfig, data: PreparedData, max_length: int) -> list[Problem]:
+    return [*_of_reading(config, data), *_of_rows(data, max_length), *_of_labels(data), *_of_the_split(config, data)]
+
+
+def _of_reading(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
+    for split, rows in data.read.items():
+        key, summary = f"data.{split}", rows.summary
+        yield from (Problem(key, note) for note in summary.notes[:5])
+        if summary.rows_skipped:
+            yield Problem(key, f"{counted(summary.rows_skipped, 'bad row')} skipped. The first is {summary.skipped[0]}")
+        if summary.special_tokens:
+            found = ", ".join(f"{token} {counted(count, 'time')}" for token, count in summary.special_tokens.items())
+            yield Problem(key, f"the text spells out {found}, which is read as the special token and not as letters.")
+    summary = data.train.summary
+    if _PAIRED.issubset(summary.unused_fields):
+        yield Problem(
+            "task", f'{config.task} leaves "chosen" and "rejected" unused. dpo learns from them.', ("task=dpo",)
+        )
+    held = [name for name in summary.files if _HELD_OUT_NAME.search(name)]
+    if 0 < len(held) < len(summary.files):
+        yield Problem("data.train", f"{held[0]} is named like held-out data, but is trained on. Move it to data.eval.")
+
+
+def _of_rows(data: PreparedData, max_length: int) -> Iterator[Problem]:
+    summary = data.summary
+    if summary.rows_cut:
+        message = f"{counted(summary.rows_cut, 'row')} cut at {max_length:,} tokens. Raise it to keep their ends."
+        yield Problem("data.max_length", message)
+    if summary.rows_dropped:
+        same = ", or the same on both sides" if "chosen" in summary.columns else ""
+        message = (
+            f"{counted(summary.rows_dropped, 'row')} left out with nothing to learn: empty, or cut too soon{same}."
+        )
+        yield Problem("data.train", message)
+
+
+def _of_labels(data: PreparedData) -> Iterator[Problem]:
+    labels, rows = data.train.summary.labels, data.summary.train_rows
+    if len(labels) > max(10, rows // 2) and not data.partial:
+        message = (
+            f"{counted(len(labels), 'label')} for {counted(rows, 'row')}: too few of each. Check data.columns.label."
+        )
+        yield Problem("data.train", message)
+    spellings = Counter(label.casefold() for label in labels)
+    if alike := [label for label in labels if spellings[label.casefold()] > 1]:
+        first, second = sorted(alike, key=str.casefold)[:2]
+        yield Problem("data.train", f"{first!r} and {second!r} are two labels. If they are one, spell them alike.")
+
+
+def _of_the_split(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
+    if data.held_out is None:
+        if config.data.eval_fraction != 0 and not data.partial:
+            message = (
+                "too few distinct rows to hold any out, so there will be no evaluation. Add rows, or set data.eval."
+            )
+            yield Problem("data.eval_fraction", message)
+        return
+    copies, alike = (data.held_out.count_also_in(data.train, by) for by in ("digest", "prompt_digest"))
+    found = [f"{counted(copies, 'row')} also in the training data"] * bool(copies)
+    found += [f"{counted(alike - copies, 'other row' if copies else 'row')} with a training row's prompt"] * (
+        alike > copies
+    )
+    if found:
+        yield Problem("data.eval", f"{', and '.join(found)}, which flatters the held-out score. Remove them.")

@@ -1,0 +1,105 @@
+"""Finding tokens that a model has never learned, from a few rows of its embeddings. No weights are downloaded."""
+
+import functools
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainwright.backend.store.model_description import ModelDescription, ModelSource
+
+_ORDINARY_ROWS = 128
+_NEIGHBOURS = 8
+_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+def untrained_tokens(
+    source: ModelSource, model: ModelDescription, used: Collection[int], added: Collection[int]
+) -> list[int]:
+    """Those of `used` that lie past the stored rows, are all but zero, or cannot be told from two unused tokens.
+
+    Training pushes every token that it never meets the same way, so such tokens end up alike.
+    """
+    spare = sorted(set(added) - set(used), key=lambda token: min(abs(token - each) for each in used)) if used else []
+    tokens = (tuple(sorted(used)), tuple(spare[:_NEIGHBOURS]))
+    return _judge(source.name, source.revision, source.fingerprint, model.embedding_name, *tokens) if used else []
+
+
+@functools.lru_cache(maxsize=32)
+def _judge(
+    name: str,
+    revision: str | None,
+    _fingerprint: str | None,
+    tensor: str,
+    used: tuple[int, ...],
+    spare: tuple[int, ...],
+) -> list[int]:
+    try:
+        table = _Table(name, revision, tensor)
+        known, others = ([token for token in tokens if token < table.rows] for tokens in (used, spare))
+        ordinary = table.read(table.rows // 8, min(_ORDINARY_ROWS, table.rows // 2))
+        rows, unused = table.some(known), table.some(others)
+    except (OSError, ValueError, KeyError, StopIteration):
+        return []  # Pickled weights, or no network: nothing can be said.
+    size = np.median(np.linalg.norm(ordinary, axis=1))
+    spread = np.median(np.linalg.norm(ordinary - np.roll(ordinary, 1, axis=0), axis=1))
+    twins = (np.linalg.norm(rows[:, None] - unused[None], axis=2) < 0.15 * spread).sum(1)
+    blank = (np.linalg.norm(rows, axis=1) < 0.02 * size) | (twins >= 2)
+    return [token for token in used if token not in known or blank[known.index(token)]]
+
+
+class _Table:
+    """One tensor of a safetensors file, here or on the hub."""
+
+    def __init__(self, name: str, revision: str | None, tensor: str) -> None:
+        self._name, self._revision = name, revision
+
+        def among(names: Collection[str]) -> str:  # Older files leave out the body's prefix.
+            return next(each for each in names if each == tensor or tensor.endswith(f".{each}"))
+
+        try:
+            homes = json.loads(self._bytes("model.safetensors.index.json", 0, 1 << 26))["weight_map"]
+            self._file = homes[among(homes)]
+        except OSError:
+            self._file = "model.safetensors"
+        length = int.from_bytes(self._bytes(self._file, 0, 8), "little")
+        header = json.loads(self._bytes(self._file, 8, min(length, 1 << 26)))
+        entry = header[among(header)]
+        self.rows, self._width = entry["shape"]
+        self._type, self._start = np.dtype(_TYPES[entry["dtype"]]), 8 + length + entry["data_offsets"][0]
+
+    def read(self, first: int, count: int) -> NDArray[np.float32]:
+        size = self._width * self._type.itemsize
+        values = np.frombuffer(self._bytes(self._file, self._start + first * size, count * size), self._type)
+        if self._type.kind == "u":  # bf16 is the upper half of fp32.
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32).reshape(count, self._width)
+
+    def some(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        if tokens and max(tokens) - min(tokens) < 512:
+            return self.read(min(tokens), max(tokens) - min(tokens) + 1).take(np.array(tokens) - min(tokens), axis=0)
+        return np.array([self.read(token, 1) for token in tokens], dtype=np.float32).reshape(-1, self._width)
+
+    def _bytes(self, file: str, start: int, count: int) -> bytes:
+        from huggingface_hub import get_session, hf_hub_url, try_to_load_from_cache
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        on_hub = self._revision is not None
+        path = try_to_load_from_cache(self._name, file, revision=self._revision) if on_hub else f"{self._name}/{file}"
+        if isinstance(path, str):
+            with Path(path).open("rb") as content:
+                content.seek(start)
+                return content.read(count)
+        if path is not None:  # The cache knows that there is no such file.
+            raise FileNotFoundError(file)
+        address = hf_hub_url(self._name, file, revision=self._revision)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+        try:
+            with get_session().stream("GET", address, headers=headers, follow_redirects=True, timeout=5) as response:
+                if response.status_code != 206 and not (response.status_code == 200 and file.endswith(".json")):
+                    raise OSError(f"{file}: status {response.status_code}")
+                return response.read()
+        except Exception as error:  # The HTTP client, and so its errors, differ between versions of the hub library.
+            raise OSError(str(error)) from None

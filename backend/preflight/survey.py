@@ -1,0 +1,230 @@
+"""Seeing data before anything is spent on it: its counts, its lengths, and any row as the model will see it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import islice, pairwise
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trainwright.backend.config.loading import load_config
+from trainwright.backend.config.schema import RunConfig, Split, TaskName
+from trainwright.backend.data.encoding import EncodedRow, Encoder
+from trainwright.backend.data.formats import count_rows
+from trainwright.backend.data.hub import is_excerpt
+from trainwright.backend.data.reading import Reading
+from trainwright.backend.data.rows import DataError, place
+from trainwright.backend.data.sources import find_files
+from trainwright.backend.data.tokenising import Progress
+from trainwright.backend.data.vocabulary import Characters
+from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.preflight.data import (
+    Files,
+    PreparedData,
+    blamed_on,
+    chosen_columns,
+    layout_of,
+    make_encoder,
+    prepare_data,
+)
+from trainwright.backend.preflight.data_warnings import data_warnings
+from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
+from trainwright.backend.store.model_description import read_description
+from trainwright.backend.units import counted
+
+_COUNTING_SECONDS = 0.3
+_PIECE_CHARACTERS = 4000
+_ROWS_SHOWN = 3
+_NO_LIMIT = 1 << 30
+_TEXT_CHARACTERS = 4096
+_TITLES: dict[TaskName, tuple[str, str]] = {"seq2seq": ("source", "target")}
+
+
+class Piece(BaseModel):
+    text: str
+    learned: bool
+
+
+class Preview(BaseModel):
+    """One sequence of a row. A pair has two, as has a source with its target."""
+
+    place: str
+    part: str | None
+    label: str | None
+    length: int
+    learned: int
+    cut: bool
+    pieces: list[Piece]
+
+
+class Bin(BaseModel):
+    up_to: int
+    rows: int
+    cut: bool
+
+
+class DataReport(BaseModel):
+    rows: int
+    exact: bool
+    """If not, `rows` is scaled up from the start of the data."""
+    counts_lines: bool
+    """One long text has lines in place of rows."""
+    partial: bool
+    rows_examined: int
+    """All counts below are of this many rows, from the start."""
+    shape: str
+    task: TaskName
+    other_tasks: list[TaskName] = []
+    columns: dict[str, str]
+    unused_fields: list[str]
+    unit: str
+    max_length: int | None
+    histogram: list[Bin]
+    rows_cut: int
+    rows_dropped: int
+    rows_skipped: int
+    duplicates: int
+    shared_with_eval: int
+    labels: dict[str, int]
+    preview: list[Preview]
+    warnings: list[Problem]
+
+
+def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData, row: int | None = None) -> DataReport:
+    """`row` counts from 1. Without it, the first few rows are shown."""
+    rows, summary = data.read["train"], data.train.summary
+    count, exact = _count(files["train"]) if summary.partial else (summary.rows_read, True)
+    limit = encoder.max_length if encoder.vocabulary.unit == "token" else None
+    if row is None or summary.long_text:
+        indices = range(min(_ROWS_SHOWN, len(rows))) if row is None else [min(row, len(rows)) - 1]
+        shown = [(rows.place(index), rows[index]) for index in indices]
+    else:
+        shown = [_find_row(config, files["train"], encoder, row)]
+    return DataReport(
+        rows=max(count, summary.rows_read),
+        exact=exact and not any(map(is_excerpt, files["train"])),
+        counts_lines=summary.long_text,
+        partial=data.partial,
+        rows_examined=summary.rows_read,
+        shape=summary.shape,
+        task=config.task,
+        columns=summary.columns,
+        unused_fields=summary.unused_fields,
+        unit=encoder.vocabulary.unit,
+        max_length=limit,
+        histogram=_histogram(summary.lengths, limit),
+        rows_cut=summary.rows_cut,
+        rows_dropped=summary.rows_dropped,
+        rows_skipped=summary.rows_skipped,
+        duplicates=rows.duplicates,
+        shared_with_eval=data.held_out.count_also_in(data.train, "digest") if data.held_out else 0,
+        labels=dict(sorted(rows.label_counts().items(), key=lambda entry: -entry[1])),
+        preview=[each for where, encoded in shown for each in _previews(encoder, where, encoded)],
+        warnings=data_warnings(config, data, encoder.max_length),
+    )
+
+
+def _count(files: Sequence[Path]) -> tuple[int, bool]:
+    some = files[:8]
+    counts = [count_rows(file, _COUNTING_SECONDS / len(some)) for file in some]
+    scale = sum(file.stat().st_size for file in files) / sum(file.stat().st_size for file in some)
+    return round(scale * sum(count for count, _ in counts)), some == files and all(exact for _, exact in counts)
+
+
+def _histogram(lengths: Mapping[int, int], max_length: int | None) -> list[Bin]:
+    """Two bins to each doubling, laid so that one ends at `max_length`."""
+    shortest, longest, limit = max(1, min(lengths)), max(1, *lengths), max_length or 1024
+    steps = range(math.floor(2 * math.log2(shortest / limit)), math.ceil(2 * math.log2(longest / limit)) + 2)
+    edges = sorted({round(limit * 2 ** (step / 2)) for step in steps})
+    edges = [-1, *(edge for before, edge in pairwise([0, *edges]) if edge >= shortest and before < longest)]
+    return [
+        Bin(
+            up_to=high,
+            rows=sum(count for length, count in lengths.items() if low < length <= high),
+            cut=high > (max_length or high),
+        )
+        for low, high in pairwise(edges)
+    ]
+
+
+def _find_row(config: RunConfig, files: Sequence[Path], encoder: Encoder, number: int) -> tuple[str, EncodedRow]:
+    """From the file itself, so that it may lie past what has been tokenised, or be one that is left out."""
+    passed = 0
+    for file in files:
+        with blamed_on("data.train"), Reading(file) as reading:
+            layout = reading.layout(config.task, chosen_columns(config))
+            for row in islice(reading.rows(), number - passed - 1, None):
+                try:
+                    rendered = encoder.render(layout.example(row))
+                except DataError as error:
+                    raise DataError(f"{place(file, row.line)}: {error}") from None
+                return place(file, row.line), [*encoder.encode([(row, rendered)]), *encoder.finish()][0]
+        passed += reading.rows_read
+    raise refusal("row", f"the data has {counted(passed, 'row')}. Choose one of those.")
+
+
+def _previews(encoder: Encoder, where: str, row: EncodedRow) -> list[Preview]:
+    parts = _TITLES.get(encoder.task, ("chosen", "rejected")) if row.split else [None]
+    return [
+        Preview(
+            place=where,
+            part=part,
+            label=row.label,
+            length=len(sequence.ids),
+            learned=int(sequence.learned.sum()),
+            cut=row.cut,
+            pieces=[
+                Piece(text=text[:_PIECE_CHARACTERS] + "…" * (len(text) > _PIECE_CHARACTERS), learned=learned)
+                for text, learned in encoder.pieces(sequence)
+            ],
+        )
+        for part, sequence in zip(parts, row.sequences(), strict=True)
+    ]
+
+
+def field_names(data: str, cache: Path) -> list[str]:
+    """Those of the first rows, whether or not they fit a shape; none if the data cannot be read."""
+    config = load_config({"task": "sft", "model.name": "none"}, [f"data.train={data}"]).config
+    try:
+        with Reading(find_files(config.data.train[0], "train", cache, excerpt=True)[0]) as reading:
+            return reading.sample().names
+    except DataError:
+        return []
+
+
+def examine_data(
+    data: str,
+    overrides: Sequence[str],
+    cache: Path,
+    row: int | None = None,
+    whole: bool = False,
+    progress: Progress | None = None,
+) -> DataReport:
+    """With no `task` among the overrides, the rows decide it; with no `model.name`, characters stand in for tokens."""
+    given = {override.partition("=")[0] for override in overrides}
+
+    def loaded(task: TaskName) -> RunConfig:
+        result = load_config({"task": task, "model.name": "none", "data.train": data}, overrides)
+        if result.problems:
+            raise InputError(*result.problems)
+        return result.config
+
+    config = loaded("sft")
+    files: dict[Split, list[Path]] = {}
+    for split, patterns in config.data.sources.items():
+        with blamed_on(f"data.{split}"):
+            files[split] = [file for pattern in patterns for file in find_files(pattern, split, cache, not whole)]
+    with blamed_on("data.train"):
+        layout = layout_of(files["train"][0], config.task if "task" in given else None, config)
+    config = config if "task" in given else loaded(layout.shape.tasks[0])
+    if "model.name" in given:
+        source = locate_model(config.model)
+        describe_into(folder := description_folder(source, config, cache), source, config)
+        encoder = make_encoder(config, folder, read_description(folder))
+    else:
+        encoder = Encoder(Characters(), config.task, _TEXT_CHARACTERS if layout.name == "text" else _NO_LIMIT)
+    report = survey(config, files, encoder, prepare_data(config, files, encoder, cache, not whole, progress), row)
+    report.other_tasks = list(layout.other_tasks)
+    if layout.question:
+        report.warnings.insert(0, Problem("data.columns", str(layout.question), layout.question.fix))
+    return report

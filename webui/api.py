@@ -2,10 +2,9 @@
 
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import quote
 
-from fastapi import APIRouter, Body, Request
-from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
+from fastapi import APIRouter, Body, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
 from pydantic_core import to_jsonable_python
 
 from trainwright.backend.checkpoints.archive import archive_of
@@ -14,6 +13,7 @@ from trainwright.backend.errors import InputError, Problem, RunNotFoundError, di
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
+from trainwright.webui.downloads import download_response
 
 
 def refused(_request: Request, error: Exception) -> JSONResponse:
@@ -63,17 +63,13 @@ def api_routes(workspace: Workspace) -> APIRouter:
         return workspace.verify(workspace.show(run).dir, step)
 
     @router.get("/runs/{run}/checkpoints/{step}/download")
-    def download(run: str, step: int) -> StreamingResponse:
+    @router.head("/runs/{run}/checkpoints/{step}/download", include_in_schema=False)
+    def download(run: str, step: int, request: Request) -> Response:
         found = next((info for info in workspace.checkpoints(run) if info.step == step), None)
         if found is None:
             raise RunNotFoundError(Problem(run, f"has no checkpoint of step {step}."))
         if found.ok is False:
             raise refusal(f"step {step}", f"is damaged, and is not offered. {found.problems[0]}")
-        archive = archive_of(Path(found.dir), f"{found.run_id}-step-{step}")
-        headers = {
-            "Content-Length": str(archive.size),
-            "Content-Disposition": f'attachment; filename="{quote(archive.name)}"',
-        }
-        return StreamingResponse(archive.stream(), media_type="application/x-tar", headers=headers)
+        return download_response(archive_of(Path(found.dir), f"{found.run_id}-step-{step}"), request)
 
     return router

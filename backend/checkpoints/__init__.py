@@ -1,1 +1,1 @@
-"""Manifests, verification, retention and archives."""
+"""Manifests, verification, repair, retention and archives."""

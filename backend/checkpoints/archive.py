@@ -1,5 +1,6 @@
 """A checkpoint's model folder as a tar archive that is never stored: its bytes come straight from the files."""
 
+import hashlib
 import io
 import tarfile
 from collections.abc import Iterator
@@ -7,7 +8,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MODEL_FOLDER, is_inside, read_manifest
+from trainwright.backend.checkpoints.manifest import (
+    CHECKSUMS_FILE,
+    DOWNLOAD_MANIFEST,
+    MODEL_FOLDER,
+    is_inside,
+    read_manifest,
+)
 from trainwright.backend.errors import refusal
 
 _CHUNK_BYTES = 1 << 20
@@ -15,20 +22,36 @@ _CHUNK_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Archive:
-    name: str
-    parts: list[bytes | Path]
-    size: int
+    """The same checkpoint always gives the same bytes, so any part of them can be asked for again."""
 
-    def stream(self) -> Iterator[bytes]:
+    name: str
+    parts: list[tuple[bytes | Path, int]]
+    """Each with its size."""
+    fingerprint: str
+    """Changes whenever the bytes may have."""
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size in self.parts)
+
+    def stream(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        stop = self.size if stop is None else stop
         with ExitStack() as stack:
             # All files are opened first, so that pruning the checkpoint cannot cut a download short.
             sources = [
-                io.BytesIO(part) if isinstance(part, bytes) else stack.enter_context(part.open("rb"))
-                for part in self.parts
+                (io.BytesIO(part) if isinstance(part, bytes) else stack.enter_context(part.open("rb")), size)
+                for part, size in self.parts
             ]
-            for source in sources:
-                while chunk := source.read(_CHUNK_BYTES):
+            offset = 0
+            for source, size in sources:
+                first, last = max(0, start - offset), min(size, stop - offset)
+                source.seek(min(first, size))
+                for at in range(first, last, _CHUNK_BYTES):
+                    chunk = source.read(wanted := min(_CHUNK_BYTES, last - at))
+                    if len(chunk) < wanted:
+                        raise OSError(f"A file of {self.name} was cut short during its download.")
                     yield chunk
+                offset += size
 
 
 def archive_of(checkpoint: Path, name: str) -> Archive:
@@ -42,7 +65,7 @@ def archive_of(checkpoint: Path, name: str) -> Archive:
         if not whole or path.stat().st_size != entry.size:
             raise refusal(file, "is not the file that was saved. Verify the checkpoint to see what changed.")
         members[file] = path
-    members["SHA256SUMS"] = "".join(f"{entry.sha256}  {file}\n" for file, entry in files.items()).encode()
+    members[CHECKSUMS_FILE] = "".join(f"{entry.sha256}  {file}\n" for file, entry in files.items()).encode()
     members[DOWNLOAD_MANIFEST] = manifest.model_copy(update={"files": files}).model_dump_json(indent=2).encode()
 
     parts: list[bytes | Path] = []
@@ -51,7 +74,11 @@ def archive_of(checkpoint: Path, name: str) -> Archive:
         header.size, header.mtime = _size(content), int(manifest.created_at)
         parts += [header.tobuf(), content, bytes(-header.size % tarfile.BLOCKSIZE)]
     parts.append(bytes(2 * tarfile.BLOCKSIZE))
-    return Archive(f"{name}.tar", parts, sum(map(_size, parts)))
+    # The checksums stand for the files' content, and their times for any change since.
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part if isinstance(part, bytes) else str(part.stat().st_mtime_ns).encode())
+    return Archive(f"{name}.tar", [(part, _size(part)) for part in parts], digest.hexdigest()[:32])
 
 
 def _size(part: bytes | Path) -> int:

@@ -6,10 +6,12 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from trainwright.backend.store.files import Versioned, read_record
+from trainwright.backend.store.model_description import ModelSource
 
 MANIFEST_FILE = "manifest.json"
 DOWNLOAD_MANIFEST = "trainwright-manifest.json"
 """The manifest inside a downloaded model folder."""
+CHECKSUMS_FILE = "SHA256SUMS"
 MODEL_FOLDER = "model"
 STATE_FOLDER = "state"
 
@@ -28,6 +30,20 @@ class Progress(BaseModel):
     steps_at_scale: int = 0
 
 
+class LiveModel(BaseModel):
+    """What was true of the model in memory, so that its files can be checked without building it again."""
+
+    embedding_rows: int
+    tied: bool | None
+    """Whether the embeddings and the output head were one tensor. None without such a head."""
+    stop_token_id: int | None
+    updated: bool
+    """Whether any step so far could move a weight. The first of a warm-up cannot, nor can a skipped one."""
+    base: ModelSource | None
+    """None from scratch."""
+    began_at: float
+
+
 class Manifest(Versioned):
     created_at: float
     progress: Progress
@@ -36,6 +52,7 @@ class Manifest(Versioned):
     """By path inside the checkpoint."""
     tensors: dict[str, list[int]]
     """The shape of each tensor in the model folder."""
+    live: LiveModel
 
     @property
     def model_files(self) -> dict[str, FileEntry]:

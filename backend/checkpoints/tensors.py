@@ -1,21 +1,32 @@
-"""Reading safetensors files without torch, a block at a time."""
+"""Reading and writing safetensors files without torch, a block at a time."""
 
+import hashlib
 import json
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-_BLOCK_BYTES = 1 << 22
+from trainwright.backend.checkpoints.manifest import FileEntry
 
-# A value is NaN or infinite when all of its exponent bits are set. Numpy has no bf16, but this needs none.
-_EXPONENTS = {
+# Small enough to stay in the processor's cache between being read, hashed and examined.
+_BLOCK_VALUES = 1 << 16
+
+# A value is NaN or infinite when all of these bits are set. Numpy has no bf16 or fp8, but this needs neither.
+_NOT_FINITE = {
     "F64": ("<u8", 0x7FF << 52),
     "F32": ("<u4", 0xFF << 23),
     "F16": ("<u2", 0x1F << 10),
     "BF16": ("<u2", 0xFF << 7),
+    "F8_E5M2": ("u1", 0x7C),
+    "F8_E4M3": ("u1", 0x7F),
 }
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
 
 @dataclass(frozen=True)
@@ -26,31 +37,101 @@ class StoredTensor:
     start: int
     end: int
 
-    def is_finite(self) -> bool:
-        if self.dtype not in _EXPONENTS:
-            return True
-        word, exponent = _EXPONENTS[self.dtype]
+    @property
+    def value_bytes(self) -> int:
+        return max(1, (self.end - self.start) // max(1, math.prod(self.shape)))
+
+    def blocks(self) -> Iterator[bytes]:
+        step = _BLOCK_VALUES * self.value_bytes
         with self.file.open("rb") as content:
             content.seek(self.start)
-            for offset in range(self.start, self.end, _BLOCK_BYTES):
-                words = np.frombuffer(content.read(min(_BLOCK_BYTES, self.end - offset)), dtype=word)
-                if (words & exponent).max() == exponent:
-                    return False
-        return True
+            for offset in range(self.start, self.end, step):
+                block = content.read(wanted := min(step, self.end - offset))
+                if len(block) < wanted:
+                    raise OSError(None, "it was cut short while being read", str(self.file))
+                yield block
 
 
-def stored_tensors(file: Path) -> dict[str, StoredTensor]:
-    """Raises ValueError for a file that safetensors itself would not open."""
+Stored = dict[str, StoredTensor]
+
+
+def stored_tensors(file: Path) -> Stored:
+    """In the order of their bytes. Raises ValueError for a file that safetensors itself would not open."""
     try:
         with safe_open(file, framework="numpy"):
             pass
     except (SafetensorError, OSError) as error:
         raise ValueError(str(error)) from None
-    with file.open("rb") as content:
-        length = int.from_bytes(content.read(8), "little")
-        header = json.loads(content.read(length))
+    head = _head(file)
+    header = json.loads(head[8:])
     header.pop("__metadata__", None)
     return {
-        name: StoredTensor(file, entry["dtype"], entry["shape"], *(8 + length + at for at in entry["data_offsets"]))
-        for name, entry in header.items()
+        name: StoredTensor(file, entry["dtype"], entry["shape"], *(len(head) + at for at in entry["data_offsets"]))
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"])
     }
+
+
+def _head(file: Path) -> bytes:
+    with file.open("rb") as content:
+        length = content.read(8)
+        return length + content.read(int.from_bytes(length, "little"))
+
+
+@dataclass
+class Scan:
+    """What one pass over each file showed."""
+
+    entries: dict[Path, FileEntry] = field(default_factory=dict)
+    not_finite: set[str] = field(default_factory=set)
+    not_zero: set[str] = field(default_factory=set)
+
+    def read(self, file: Path, tensors: Stored, hashed: bool) -> None:
+        """`tensors` are all of the file's. safetensors allows no gaps, so with the head they are its every byte."""
+        digest = hashlib.sha256(_head(file))
+        for name, tensor in tensors.items():
+            word, bits = _NOT_FINITE.get(tensor.dtype, ("u1", 0))
+            for block in tensor.blocks():
+                if hashed:
+                    digest.update(block)
+                words = np.frombuffer(block, dtype=word)
+                if bits and (words & bits).max() == bits:
+                    self.not_finite.add(name)
+                if name not in self.not_zero and words.any():
+                    self.not_zero.add(name)
+        if hashed:
+            self.entries[file] = FileEntry(size=file.stat().st_size, sha256=digest.hexdigest())
+
+
+def same_values(one: StoredTensor, other: StoredTensor) -> bool:
+    """Whatever floating type each is stored in. It reads no further than the first difference."""
+    if one.shape != other.shape:
+        return False
+    pairs = zip(one.blocks(), other.blocks(), strict=True)
+    if one.dtype == other.dtype:
+        return all(first == second for first, second in pairs)
+    return {one.dtype, other.dtype} <= {*_FLOATS, "BF16"} and all(
+        np.array_equal(_values(first, one.dtype), _values(second, other.dtype)) for first, second in pairs
+    )
+
+
+def _values(block: bytes, dtype: str) -> NDArray[Any]:
+    if dtype == "BF16":  # The upper half of an fp32 value.
+        block, dtype = (np.frombuffer(block, "<u2").astype("<u4") << 16).tobytes(), "F32"
+    return np.frombuffer(block, _FLOATS[dtype])
+
+
+def write_tensors(file: Path, tensors: Mapping[str, StoredTensor], like: Path) -> None:
+    """A new file of these tensors' bytes under these names, with the metadata of the file `like`."""
+    header: dict[str, Any] = {"__metadata__": json.loads(_head(like)[8:]).get("__metadata__") or {"format": "pt"}}
+    # The widest values first, so that each tensor is aligned to its own type.
+    ordered, offset = sorted(tensors.items(), key=lambda item: -item[1].value_bytes), 0
+    for name, tensor in ordered:
+        end = offset + tensor.end - tensor.start
+        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("xb") as content:
+        content.write(len(text).to_bytes(8, "little") + text)
+        for _, tensor in ordered:
+            content.writelines(tensor.blocks())

@@ -1,138 +1,201 @@
-"""Whether a checkpoint, or any tool's model folder, is whole. No code in the folder is run and nothing is unpickled."""
+"""Whether a checkpoint, or any tool's model folder, is whole. No code in the folder is run and nothing is unpickled.
 
-import json
-import time
-from collections.abc import Collection
+What a folder should hold is known from its manifest, which was counted against the live model, or else from its
+architecture. Only the second needs a core process.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
+from trainwright.backend.checkpoints.base_model import base_folder, check_adapter_trained, check_differs
+from trainwright.backend.checkpoints.fit import check_fit
+from trainwright.backend.checkpoints.layout import Layout, plain_name, read_layout
 from trainwright.backend.checkpoints.manifest import (
     DOWNLOAD_MANIFEST,
     MANIFEST_FILE,
     MODEL_FOLDER,
     STATE_FOLDER,
     FileEntry,
+    Manifest,
     file_entry,
     is_inside,
     read_manifest,
 )
-from trainwright.backend.checkpoints.tensors import StoredTensor, stored_tensors
+from trainwright.backend.checkpoints.tensors import Scan
+from trainwright.backend.checkpoints.verdict import Findings, Mend, Report, Verdict
+from trainwright.backend.checkpoints.vocabulary import check_rows, check_stop, end_of_turn, read_vocabulary
 from trainwright.backend.errors import InputError, refusal
-from trainwright.backend.store.files import Versioned
 from trainwright.backend.units import counted
 
-_WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+__all__ = ["Verdict", "examine", "file_fault", "locate", "verify_checkpoint", "verify_folder"]
+
+_USE_ANOTHER = "Restore the checkpoint from a copy, or use another."
 
 
-class Verdict(Versioned):
-    ok: bool
-    problems: list[str]
-    checked: list[str]
-    """What was looked at, and what could not be, in words."""
-    verified_at: float
+@dataclass(frozen=True)
+class Located:
+    model: Path
+    manifest: Path | None
 
 
-def verify_folder(folder: Path) -> Verdict:
+def locate(folder: Path) -> Located:
     """`folder` is a checkpoint, the model folder of one, an unpacked download, or a model folder from elsewhere."""
     if folder.name == MODEL_FOLDER and (folder.parent / MANIFEST_FILE).exists():
-        return verify_checkpoint(folder.parent)
+        return Located(folder, folder.parent / MANIFEST_FILE)
     if (folder / MANIFEST_FILE).exists() and (folder / MODEL_FOLDER).is_dir():
-        return verify_checkpoint(folder)
+        return Located(folder / MODEL_FOLDER, folder / MANIFEST_FILE)
     if (folder / DOWNLOAD_MANIFEST).exists():
-        return _verify_against(folder, DOWNLOAD_MANIFEST, folder)
-    if not any(folder.glob("*.safetensors*")) and any(folder.glob("*.bin")):
+        return Located(folder, folder / DOWNLOAD_MANIFEST)
+    if not any(folder.glob("*.safetensors*")) and any(folder.glob("*model*.bin")):
         raise refusal(str(folder), "holds pickled weights, which are never opened. Save the model as safetensors.")
     if not any(folder.glob("*config.json")) and not any(folder.glob("*.safetensors")):
         raise refusal(str(folder), "holds no model. Give a run, a checkpoint's folder or a model's.")
-    tensors, problems = _check_model(folder)
-    checked = [
-        f"{counted(len(tensors), 'tensor')} read in full",
-        "no manifest, so neither checksums nor the list of tensors could be compared",
-    ]
-    return _verdict(problems, checked)
+    return Located(folder, None)
+
+
+def verify_folder(folder: Path, cache: Path | None = None, base: Path | None = None) -> Verdict:
+    """`cache` keeps what an architecture needs. `base` is the model it was trained from, where no manifest says."""
+    place = locate(folder)
+    if place.manifest:
+        return _verify_against(place.manifest, place.model)
+    return examine(folder, cache, base)[1].verdict()
 
 
 def verify_checkpoint(checkpoint: Path) -> Verdict:
-    return _verify_against(checkpoint, MANIFEST_FILE, checkpoint / MODEL_FOLDER)
+    return _verify_against(checkpoint / MANIFEST_FILE, checkpoint / MODEL_FOLDER)
 
 
-def _verify_against(folder: Path, manifest_name: str, model: Path) -> Verdict:
+def examine(folder: Path, cache: Path | None, base: Path | None = None) -> tuple[Layout, Report]:
+    """A model folder by itself, without any manifest."""
+    report = Report()
+    found = report.tensors
+    report.files.unseen.append("sizes and checksums, since there is no manifest")
+    layout = read_layout(folder, report.files)
+    vocabulary = read_vocabulary(folder, report.files)
+    scan, config = _scan(layout, hashed=False), layout.config or {}
+    if layout.is_adapter:
+        base = base or base_folder(config.get("base_model_name_or_path"), config.get("revision"))
+
+    fit = check_fit(layout, base, cache, found)
+    _check_values(layout, scan, found, unused=set(fit.unused if fit else ()))
+    fills_masks = fit is not None and fit.architecture.endswith(("ForMaskedLM", "ForPreTraining"))
+    check_rows(vocabulary, fit.embedding_rows if fit else None, fills_masks, found)
+    declared = config.get("task_type") == "CAUSAL_LM" or "ForCausalLM" in str(config.get("architectures"))
+    generates = fit.generates if fit else declared
+    if generates and (token := end_of_turn(vocabulary, found)) is not None:
+        check_stop(token, vocabulary, [folder, base] if layout.is_adapter and base else [folder], found)
+    if layout.is_adapter:
+        check_adapter_trained(layout, scan, found)
+    elif base:
+        check_differs(layout, base, found)
+    else:
+        found.unseen.append("whether training changed the weights, since no base model is known")
+    return layout, report
+
+
+def _verify_against(manifest_file: Path, model: Path) -> Verdict:
+    report, folder = Report(), manifest_file.parent
     try:
-        manifest = read_manifest(folder, manifest_name)
-    except InputError as error:
-        return _verdict([str(error)], [])
+        manifest = read_manifest(folder, manifest_file.name)
+        layout = read_layout(model, report.files)
+        scan = _scan(layout, hashed=True)
+        _check_files(folder, manifest, scan, report.files)
+        _check_saved(manifest, layout, scan, report)
+    except (InputError, OSError) as error:  # A running run can prune it meanwhile.
+        unread = f"It could not be read to its end ({error.strerror})." if isinstance(error, OSError) else None
+        report.files.fault(unread or str(error))
+        report.tensors.stopped = "The files could not be read."
+    return report.verdict()
+
+
+def _scan(layout: Layout, hashed: bool) -> Scan:
+    scan = Scan()
+    for file, tensors in layout.files.items():
+        scan.read(file, tensors, hashed)
+    return scan
+
+
+def _check_files(folder: Path, manifest: Manifest, scan: Scan, found: Findings) -> None:
     # Resume state may be deleted to save room; the model is whole without it.
     pruned = not (folder / STATE_FOLDER).exists()
     files = {
         name: entry for name, entry in manifest.files.items() if not (pruned and name.startswith(f"{STATE_FOLDER}/"))
     }
-    problems = [problem for name, entry in files.items() if (problem := _check_file(folder, name, entry))]
-    try:
-        tensors, faults = _check_model(model)
-    except OSError as error:  # A running run can prune it meanwhile.
-        return _verdict([f"It could not be read to its end ({error.strerror})."], [])
-    missing = [name for name in manifest.tensors if name not in tensors]
-    changed = [name for name, tensor in tensors.items() if tensor.shape != manifest.tensors.get(name)]
-    problems += faults + _named(missing, "missing") + _named(changed, "not in the manifest, or not at its shape")
-    checked = [
-        f"{counted(len(files), 'file')} compared with the manifest by size and SHA-256",
-        f"{counted(len(manifest.tensors), 'tensor')} checked for name, shape and finite values",
-    ]
-    return _verdict(problems, checked)
+    for name, entry in files.items():
+        if fault := file_fault(folder, name, entry, scan.entries.get(folder / name)):
+            found.fault(fault)
+    found.seen.append(f"{counted(len(files), 'file')} compared with the manifest by size and SHA-256")
 
 
-def _verdict(problems: list[str], checked: list[str]) -> Verdict:
-    return Verdict(ok=not problems, problems=problems, checked=checked, verified_at=time.time())
-
-
-def _check_file(folder: Path, name: str, expected: FileEntry) -> str | None:
+def file_fault(folder: Path, name: str, expected: FileEntry, known: FileEntry | None = None) -> str | None:
+    """`known` spares a second pass over a file that has been hashed."""
     path = folder / name
     if not is_inside(path, folder):
         return f"{name} leads outside the checkpoint."
     try:
-        found = file_entry(path)
+        if (size := path.stat().st_size) != expected.size:
+            return f"{name} has {size:,} bytes, but {expected.size:,} were saved."
+        found = known or file_entry(path)
     except OSError as error:
         return f"{name} is missing or unreadable ({error.strerror})."
-    if found.size != expected.size:
-        return f"{name} has {found.size:,} bytes, but {expected.size:,} were saved."
     return None if found == expected else f"{name} has changed since it was saved: its SHA-256 differs."
 
 
-def _holds_settings(file: Path) -> bool:
-    try:
-        return isinstance(json.loads(file.read_bytes()), dict)
-    except (OSError, ValueError):
-        return False
+def _check_saved(manifest: Manifest, layout: Layout, scan: Scan, report: Report) -> None:
+    live, tensors, found = manifest.live, layout.tensors, report.tensors
+    found.blame(manifest.tensors.keys() - tensors.keys(), "missing", _USE_ANOTHER)
+    changed = [name for name, tensor in tensors.items() if tensor.shape != manifest.tensors.get(name)]
+    found.blame(changed, "not in the manifest, or not at its shape", _USE_ANOTHER)
+    found.seen.append(f"{counted(len(manifest.tensors), 'tensor')} compared with the live model's by name and shape")
+    _check_values(layout, scan, found, unused=set())
+
+    flag = (layout.config or {}).get("tie_word_embeddings")
+    if flag is not None and live.tied is not None:
+        if flag == live.tied:
+            found.seen.append("the config ties the head to the embeddings only if the live model did")
+        else:
+            were = "one tensor" if live.tied else "two tensors"
+            found.fault(
+                f"config.json has tie_word_embeddings {str(flag).lower()}, but the embeddings and the head were "
+                f"trained as {were}. {_USE_ANOTHER}"
+            )
+    vocabulary = read_vocabulary(layout.folder, report.files)
+    check_rows(vocabulary, live.embedding_rows, False, found)
+    if live.stop_token_id is not None:
+        check_stop(live.stop_token_id, vocabulary, [layout.folder], found)
+
+    if not live.updated:
+        found.unseen.append("whether training changed the weights, since no step so far had a rate and a gradient")
+    elif layout.is_adapter:
+        check_adapter_trained(layout, scan, found)
+    elif live.base:
+        check_differs(layout, base_folder(live.base.name, live.base.revision), found, since=live.began_at)
 
 
-def _check_model(folder: Path) -> tuple[dict[str, StoredTensor], list[str]]:
-    problems = []
-    if not any(_holds_settings(folder / name) for name in ("config.json", "adapter_config.json")):
-        problems.append("There is no readable config.json or adapter_config.json, so nothing can load this folder.")
-    if any(folder.glob("*-of-*.safetensors")) and not any(folder.glob("*.safetensors.index.json")):
-        problems.append("The weights are in shards, but their index file is missing.")
-    tensors: dict[str, StoredTensor] = {}
-    for file in sorted(folder.glob("*.safetensors")):
-        try:
-            tensors |= stored_tensors(file)
-        except ValueError as error:
-            problems.append(f"{file.name} is truncated or damaged ({error}).")
-    if not tensors:
-        problems.append("No weights could be read.")
-    for index in folder.glob("*.safetensors.index.json"):
-        try:
-            listed = json.loads(index.read_bytes())["weight_map"]
-            problems += _named([name for name in listed if name not in tensors], f"in {index.name} but in no shard")
-        except (ValueError, KeyError, TypeError):
-            problems.append(f"{index.name} is damaged.")
-    wrapped = [name for name in tensors if name.startswith("module.") or any(part in name for part in _WRAPPER_NAMES)]
-    problems += _named(wrapped, "named with a wrapper's prefix, which a plain model will not load")
-    problems += _named([name for name, tensor in tensors.items() if 0 in tensor.shape], "empty")
-    problems += _named([name for name, tensor in tensors.items() if not tensor.is_finite()], "NaN or infinite")
-    return tensors, problems
-
-
-def _named(names: Collection[str], fault: str) -> list[str]:
-    if not names:
-        return []
-    shown = ", ".join(sorted(names)[:3]) + (", …" if len(names) > 3 else "")
-    return [f"{counted(len(names), 'tensor')} {'is' if len(names) == 1 else 'are'} {fault}: {shown}"]
+def _check_values(layout: Layout, scan: Scan, found: Findings, unused: set[str]) -> None:
+    """What is wrong in any model. Tensors that are `unused` may hold anything: old attention masks hold infinities."""
+    stored = [(name, tensor) for tensors in layout.files.values() for name, tensor in tensors.items()]
+    used = {name: tensor for name, tensor in stored if plain_name(name) not in unused}
+    counts = Counter(plain_name(name) for name, _ in stored)
+    found.blame(
+        [name for name, count in counts.items() if count > 1],
+        "stored more than once",
+        "The folder mixes two saves; save the model again into an empty one.",
+    )
+    found.blame(
+        [name for name, _ in stored if plain_name(name) != name],
+        "named with a wrapper's prefix or part, which a plain model will not load",
+        "The model was saved while still compiled or wrapped.",
+        Mend("the wrappers' names were taken out of the tensors' names"),
+    )
+    found.blame(
+        [name for name, tensor in used.items() if 0 in tensor.shape],
+        "empty",
+        "A save under ZeRO-3 does this unless it gathers the weights first. Recover them with DeepSpeed's "
+        "zero_to_fp32.py, or save again.",
+    )
+    found.blame(
+        scan.not_finite & used.keys(), "NaN or infinite", "Training diverged or overflowed; use an earlier checkpoint."
+    )
+    found.seen.append(f"{counted(len(stored), 'tensor')} read in full for finite values")

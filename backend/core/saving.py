@@ -1,5 +1,6 @@
 """Writing a checkpoint. Every rank takes part, and it appears under its name only once it is complete and counted."""
 
+import contextlib
 import copy
 import hashlib
 import json
@@ -18,19 +19,24 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
+from trainwright.backend.checkpoints.card import CARD_FILE, Loading, model_card
 from trainwright.backend.checkpoints.catalogue import discard
+from trainwright.backend.checkpoints.layout import ADAPTER_FILE, INDEX_FILE
 from trainwright.backend.checkpoints.manifest import (
     MANIFEST_FILE,
     MODEL_FOLDER,
     STATE_FOLDER,
     FileEntry,
+    LiveModel,
     Manifest,
     Progress,
     file_entry,
 )
 from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.core.strategies.base import Strategy, whole_size
+from trainwright.backend.core.tasks import TASKS
 from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.files import sync, write_record
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
 from trainwright.backend.store.run_folder import RunFolder
@@ -50,6 +56,8 @@ def save_checkpoint(
     if group.rank == 0:
         shutil.copytree(run.base_model / TOKENIZER_FOLDER, model, copy_function=shutil.copyfile)
         _write_configs(model, strategy, network)
+        card = model_card(strategy.spec, progress, scores, _loading(strategy, network))
+        (model / CARD_FILE).write_text(card, encoding="utf-8")
     group.wait_for_all()
 
     files: dict[str, FileEntry] = {}
@@ -66,13 +74,16 @@ def save_checkpoint(
         homes |= dict.fromkeys(tensors, name)
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(entry.size for entry in files.values())}, "weight_map": homes}
-        (model / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        (model / INDEX_FILE).write_text(json.dumps(index, indent=2))
     strategy.save_state(draft / STATE_FOLDER)
     files |= _hash_the_rest(draft, strategy)
 
     if group.rank == 0:
         _require_every_value(model, strategy, network)
-        manifest = Manifest(created_at=time.time(), progress=progress, scores=scores, files=files, tensors=shapes)
+        live = _live_model(run, strategy, network, progress.step)
+        manifest = Manifest(
+            created_at=time.time(), progress=progress, scores=scores, files=files, tensors=shapes, live=live
+        )
         write_record(draft / MANIFEST_FILE, manifest)
         for folder in (model, draft / STATE_FOLDER, draft):
             sync(folder)
@@ -117,12 +128,53 @@ def _write_configs(folder: Path, strategy: Strategy, network: PreTrainedModel) -
         return
     config: Any = copy.deepcopy(network.config)
     config.architectures, config.dtype = [type(network).__name__], "float32"
-    head: Any = network.get_output_embeddings()
-    if head is not None and head.weight is not network.get_input_embeddings().weight:
-        config.tie_word_embeddings = False  # Or loading would overwrite one with the other.
+    if (tied := _is_tied(network)) is not None:
+        config.tie_word_embeddings = tied  # Or loading would overwrite one with the other, or make up a head.
     config.save_pretrained(folder)
     if network.is_remote_code():
         custom_object_save(network, folder, config=config)
+
+
+def _is_tied(network: Any) -> bool | None:
+    head = network.get_output_embeddings()
+    return None if head is None else head.weight is network.get_input_embeddings().weight
+
+
+def _embedding_rows(network: Any) -> int:
+    weight = network.get_input_embeddings().weight
+    return int(getattr(weight, "ds_shape", weight.shape)[0])
+
+
+def _loading(strategy: Strategy, network: PreTrainedModel) -> Loading:
+    return Loading(
+        auto_class=TASKS[strategy.spec.config.task].auto_class.__name__,
+        generates=network.can_generate(),
+        grown_rows=_embedding_rows(network) if hasattr(network, "embeddings_were_added") else None,
+        pad_token_id=getattr(network.config.get_text_config(), "pad_token_id", None),
+    )
+
+
+def _live_model(run: RunFolder, strategy: Strategy, network: PreTrainedModel, step: int) -> LiveModel:
+    spec = strategy.spec
+    return LiveModel(
+        embedding_rows=_embedding_rows(network),
+        tied=_is_tied(network),
+        stop_token_id=spec.recipe.stop_token_id,
+        updated=_was_updated(run, step),
+        base=None if spec.config.model.from_scratch else spec.model,
+        began_at=spec.created_at,
+    )
+
+
+def _was_updated(run: RunFolder, step: int) -> bool:
+    """The answer nearly always lies in the first few events, so the rest are not read."""
+    with run.events_file.open("rb") as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError):  # Another kind of event, or half a line.
+                event = StepMetrics.model_validate_json(line)
+                if event.step <= step and event.updated and event.learning_rate and event.grad_norm:
+                    return True
+    return False
 
 
 def _gathered(strategy: Strategy, tensors: Tensors) -> Tensors:
@@ -143,13 +195,21 @@ def _adapter_tensors(strategy: Strategy, network: PreTrainedModel) -> Tensors:
     return {name: value for name, value in named if value.requires_grad or any(value is weight for weight in grown)}
 
 
+def _embedding_names(strategy: Strategy, network: PreTrainedModel) -> list[str]:
+    """Every name of the input embeddings and the output head, which an adapter holds if they grew or were trained."""
+    layers = (network.get_input_embeddings(), network.get_output_embeddings())
+    own = {id(getattr(layer, part, None)) for layer in layers for part in ("weight", "bias")}
+    return [name for name, value in strategy.model.named_parameters(remove_duplicate=False) if id(value) in own]
+
+
 def _adapter_files(strategy: Strategy, network: PreTrainedModel) -> Iterator[tuple[str, Tensors]]:
     from peft import get_peft_model_state_dict
 
     if tensors := _gathered(strategy, _adapter_tensors(strategy, network)):
         named = get_peft_model_state_dict(strategy.model, tensors, save_embedding_layers=False)
-        named |= {name: tensor.clone() for name, tensor in tensors.items() if name not in strategy.trainable}
-        yield "adapter_model.safetensors", named
+        # peft leaves out the base model's own tensors. Each is a copy, since tied ones share their memory.
+        named |= {name: tensors[name].clone() for name in _embedding_names(strategy, network) if name in tensors}
+        yield ADAPTER_FILE, named
 
 
 def _distinct_tensors(network: PreTrainedModel) -> Tensors:

@@ -4,19 +4,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from support.commands import command
+from support.damage import add_a_token, rewrite, set_values
 from trainwright.backend import InputError
+from trainwright.backend.checkpoints import architecture
+from trainwright.backend.checkpoints.manifest import file_entry
+from trainwright.backend.checkpoints.repair import repair
+from trainwright.backend.checkpoints.verdict import combined
+from trainwright.backend.checkpoints.verification import verify_checkpoint
 
 NORM = "model.norm.weight"
-
-
-def rewrite(change):
-    def damage(file):
-        save_file(change({name: tensor.clone() for name, tensor in load_file(file).items()}), file)
-
-    return damage
 
 
 def flip_a_bit(file):
@@ -51,12 +50,85 @@ def test_damage_to_a_checkpoint_is_named_and_remembered(workspace, finished, nam
     assert "step-000008" in workspace.show(finished.id).model_dir
 
 
-@pytest.mark.parametrize("named", DAMAGE)
-def test_damage_to_another_tools_folder_is_named(workspace, model, tmp_path, named):
+@pytest.fixture
+def checkpoint(finished, monkeypatch):
+    """The supervisor verifies each one, so that must never wait for a core process."""
+    monkeypatch.setattr(architecture, "ask_core", lambda _: pytest.fail("a core process was started"))
+    return Path(finished.model_dir).parent
+
+
+def as_if_saved_so(checkpoint):
+    """The checksums then agree, and only the second level can see the fault."""
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    manifest["files"] = {name: file_entry(checkpoint / name).model_dump() for name in manifest["files"]}
+    (checkpoint / "manifest.json").write_text(json.dumps(manifest))
+
+
+def outcomes(verdict):
+    return [(level.number, level.name, level.outcome) for level in verdict.levels]
+
+
+def test_a_whole_checkpoint_passes_both_levels_and_says_what_was_seen(checkpoint, model):
+    verdict = verify_checkpoint(checkpoint)
+    assert outcomes(verdict) == [(1, "Files", "passed"), (2, "Tensors", "passed")]
+    before, after = (load_file(folder / "model.safetensors") for folder in (model(), checkpoint / "model"))
+    changed = sum(not torch.equal(before[name], after[name]) for name in before)
+    assert f"{changed} of the {len(before)} tensors that the base model also has differ" in verdict.levels[1].summary
+    assert "generation stops on <|end|> (3)" in verdict.levels[1].summary
+
+
+SAVED_WRONG = {
+    "The model is untrained": lambda folder, base: shutil.copy(base / "model.safetensors", folder),
+    "were trained as one tensor": lambda folder, _: set_values(folder / "config.json", tie_word_embeddings=False),
+    "The stop token disagrees": lambda folder, _: set_values(folder / "generation_config.json", eos_token_id=1),
+    "1 token beyond the": lambda folder, _: add_a_token(folder),
+}
+
+
+@pytest.mark.parametrize("named", SAVED_WRONG)
+def test_a_checkpoint_that_was_saved_wrong_passes_the_first_level_and_fails_the_second(checkpoint, model, named):
+    SAVED_WRONG[named](checkpoint / "model", model())
+    as_if_saved_so(checkpoint)
+    verdict = verify_checkpoint(checkpoint)
+    assert outcomes(verdict) == [(1, "Files", "passed"), (2, "Tensors", "failed")]
+    (problem,) = verdict.problems
+    assert named in problem
+
+
+def test_a_base_that_was_since_replaced_by_the_checkpoint_raises_no_alarm(checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint / "model", tmp_path / "base")
+    live = json.loads((checkpoint / "manifest.json").read_text())["live"]
+    set_values(checkpoint / "manifest.json", live=live | {"base": {"name": str(base), "revision": None}})
+    verdict = verify_checkpoint(checkpoint)
+    assert verdict.ok
+    assert verdict.levels[1].outcome == "passed in part"
+    assert "newer than the run" in verdict.levels[1].summary
+
+
+def test_each_level_of_a_run_is_as_bad_as_its_worst_checkpoint(checkpoint):
+    flip_a_bit(checkpoint.with_name("step-000008") / "model/model.safetensors")
+    verdict = combined({step: verify_checkpoint(checkpoint.with_name(f"step-{step:06d}")) for step in (4, 8, 12)})
+    assert outcomes(verdict) == [(1, "Files", "failed"), (2, "Tensors", "passed")]
+    assert verdict.levels[0].summary.startswith("Step 8: 1 problem found.")
+    assert not verdict.ok
+
+
+def test_a_changed_checkpoint_is_not_mended_since_a_copy_has_no_checksums(checkpoint, tmp_path):
+    flip_a_bit(checkpoint / "model/model.safetensors")
+    with pytest.raises(InputError, match=r"no longer what was saved.*SHA-256 differs"):
+        repair(checkpoint, tmp_path / "mended")
+    assert not (tmp_path / "mended").exists()
+
+
+def test_the_command_asks_a_real_core_process_and_runs_no_code_from_the_folder(workspace, model, tmp_path):
     folder = shutil.copytree(model(), tmp_path / "theirs")
-    assert workspace.verify(folder).ok
-    DAMAGE[named](folder / "model.safetensors")
-    assert any(named in problem for problem in workspace.verify(folder).problems)
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    set_values(folder / "config.json", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    SEEN_BY_MANIFEST[f"1 tensor is missing: {NORM}"](folder / "model.safetensors")
+    printed = command(workspace, "verify", folder, "--json", status=1)
+    assert printed["problems"][0].startswith(f"1 tensor is missing: {NORM}")
+    assert [level["outcome"] for level in printed["levels"]] == ["passed in part", "failed"]
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_failed_verification_has_status_1(workspace, finished):

@@ -53,7 +53,8 @@ class Fit(Versioned):
     """Stored tensors that the model does without, such as another task's head or an old mask."""
     ties: list[Tie] = []
     embedding_rows: int | None = None
-    generates: bool = False
+    chats: bool = False
+    """Whether it writes text that follows its chat template. An encoder-decoder's template shapes only its input."""
 
 
 def fit_of(question: Question, cache: Path | None) -> Fit:

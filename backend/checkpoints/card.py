@@ -16,6 +16,7 @@ from trainwright.backend.units import counted, number
 
 CARD_FILE = "README.md"
 
+_NOT_RECIPE = ("name", "eval", "compute", "checkpoint", "recovery")
 _LIBRARIES = ("trainwright", "torch", "transformers", "peft", "tokenizers", "safetensors")
 
 
@@ -27,6 +28,8 @@ class Loading:
     generates: bool
     grown_rows: int | None
     """The embeddings' rows, if the base model has fewer."""
+    labels: list[str]
+    """The outputs of a head that the base model lacks."""
     pad_token_id: int | None
 
 
@@ -68,9 +71,8 @@ def _recipe(spec: RunSpec) -> dict[str, Any]:
     """With each `auto` resolved. Cards get published, so the data's paths and the cluster's set-up stay out."""
     config, recipe, compute = spec.config.model_dump(mode="json", exclude_none=True), spec.recipe, spec.compute
     train = {key: value for key, value in config["train"].items() if key != "epochs"}
-    shown = {
-        "task": config["task"],
-        "seed": config["seed"],
+    shown = {key: value for key, value in config.items() if key not in _NOT_RECIPE} | {
+        "model": {key: value for key, value in config["model"].items() if key not in ("name", "chat_template")},
         "data": {"max_length": recipe.max_length, "shuffle": config["data"]["shuffle"]},
         "train": train | recipe.model_dump(include={"steps", "learning_rate", "warmup_steps"}),
     }
@@ -93,11 +95,11 @@ def _loading_code(spec: RunSpec, loading: Loading) -> str:
     if not adapter:
         return "\n".join([*lines, f"model = {auto}.from_pretrained(folder{trust})", ""])
     options = f", revision={spec.model.revision!r}" if spec.model.revision else ""
-    if spec.data.labels:
-        lines.append(f"labels = dict(enumerate({spec.data.labels!r}))")
+    if loading.labels:
+        lines.append(f"labels = dict(enumerate({loading.labels!r}))")
         options += ", id2label=labels, ignore_mismatched_sizes=True"
     lines.append(f"base = {auto}.from_pretrained({spec.model.name!r}{options}{trust})")
-    if spec.data.labels:
+    if loading.labels:
         lines.append(f"base.config.get_text_config().pad_token_id = {loading.pad_token_id}")
     if loading.grown_rows:
         lines.append(f"base.resize_token_embeddings({loading.grown_rows})")

@@ -82,8 +82,7 @@ def examine(folder: Path, cache: Path | None, base: Path | None = None) -> tuple
     fills_masks = fit is not None and fit.architecture.endswith(("ForMaskedLM", "ForPreTraining"))
     check_rows(vocabulary, fit.embedding_rows if fit else None, fills_masks, found)
     declared = config.get("task_type") == "CAUSAL_LM" or "ForCausalLM" in str(config.get("architectures"))
-    generates = fit.generates if fit else declared
-    if generates and (token := end_of_turn(vocabulary, found)) is not None:
+    if (fit.chats if fit else declared) and (token := end_of_turn(vocabulary, found)) is not None:
         check_stop(token, vocabulary, [folder, base] if layout.is_adapter and base else [folder], found)
     if layout.is_adapter:
         check_adapter_trained(layout, scan, found)

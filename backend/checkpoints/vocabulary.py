@@ -128,8 +128,9 @@ def check_stop(token: int, vocabulary: Vocabulary | None, folders: list[Path], f
         return
     whose = file.name if file.parent == folders[0] else f"the base model's {file.name}"
     mended = settings | {"eos_token_id": [token, *stops]}
+    by_hand = "" if (folders[0] / CONFIG_FILE).exists() else "; peft does not read it, so pass it to `generate`"
     found.fault(
         f"The stop token disagrees with the chat template: a reply ends with {shown(token)}, but {whose} stops on "
         f"{' and '.join(map(shown, stops)) or 'nothing'}, so generation would run on.",
-        Mend(f"{GENERATION_FILE} now stops on {shown(token)}", settings={GENERATION_FILE: mended}),
+        Mend(f"{GENERATION_FILE} now stops on {shown(token)}{by_hand}", settings={GENERATION_FILE: mended}),
     )

@@ -145,7 +145,7 @@ def _fit_model(settings: Settings, tensors: dict[str, Tensor]) -> Fit:
         unused=[name for name, place in places.items() if place not in needed and place not in spare],
         ties=[] if getattr(untied, "tie_word_embeddings", False) else _ties(groups, places),
         embedding_rows=rows,
-        generates=model.can_generate(),
+        chats=_chats(model),
     )
 
 
@@ -181,6 +181,10 @@ def _ties(groups: list[list[str]], places: dict[str, str]) -> list[Tie]:
     ]
 
 
+def _chats(model: Any) -> bool:
+    return model.can_generate() and not getattr(model.config, "is_encoder_decoder", False)
+
+
 def _embeddings(model: Any) -> nn.Embedding | None:
     try:
         layer = model.get_input_embeddings()
@@ -201,7 +205,7 @@ def _fit_adapter(settings: Settings, adapter: Settings, tensors: dict[str, Tenso
     if adapter.get("peft_type") != "LORA":
         return Fit(obstacle=f"only LoRA adapters are rebuilt, and this one is {adapter.get('peft_type')}")
     network = _base_for(settings, adapter, tensors)
-    rows, generates = _embedding_rows(network), network.can_generate()
+    rows = _embedding_rows(network)
     with _on_meta():
         # The other ways to begin an adapter read the base's values, or files that the config names.
         config = peft.LoraConfig.from_peft_type(**_without_code(adapter) | {"init_lora_weights": True})
@@ -227,7 +231,7 @@ def _fit_adapter(settings: Settings, adapter: Settings, tensors: dict[str, Tenso
         surplus=sorted(found.keys() - allowed.keys()),
         ties=_ties(_shared(state), {name: name for name in tensors}),
         embedding_rows=rows,
-        generates=generates,
+        chats=_chats(network),
     )
 
 
@@ -241,14 +245,15 @@ def _base_for(settings: Settings, adapter: Settings, tensors: dict[str, Tensor])
         mapping = adapter.get("auto_mapping")
         kind = _model_class(settings, mapping.get("base_model_class") if isinstance(mapping, dict) else None)
     # What depends on the number of labels shows in building the model with two of them and with three.
-    two, three = (_build(kind, settings, num_labels=count).state_dict() for count in (2, 3))
+    unlabelled = {key: value for key, value in settings.items() if key not in ("id2label", "label2id")}
+    two, three = (_build(kind, unlabelled, num_labels=count).state_dict() for count in (2, 3))
     labels = [
         len(stored)
         for name in two
         if two[name].shape != three[name].shape and (stored := tensors.get(_PEFT_PREFIX + name)) is not None
         if stored.dim() and len(stored)
     ]
-    network = _build(kind, settings, **({"num_labels": labels[0]} if labels else {}))
+    network = _build(kind, unlabelled, num_labels=labels[0]) if labels else _build(kind, settings)
     layer = _embeddings(network)
     for name in (name for name, module in network.named_modules() if module is layer):
         for ending in ("weight", "base_layer.weight"):

@@ -9,7 +9,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -146,11 +146,13 @@ def _embedding_rows(network: Any) -> int:
 
 
 def _loading(strategy: Strategy, network: PreTrainedModel) -> Loading:
+    adapter, config = strategy.spec.recipe.adapter, cast(Any, network.config)
     return Loading(
         auto_class=TASKS[strategy.spec.config.task].auto_class.__name__,
         generates=network.can_generate(),
         grown_rows=_embedding_rows(network) if hasattr(network, "embeddings_were_added") else None,
-        pad_token_id=getattr(network.config.get_text_config(), "pad_token_id", None),
+        labels=list(config.id2label.values()) if adapter and adapter.new_modules else [],
+        pad_token_id=getattr(config.get_text_config(), "pad_token_id", None),
     )
 
 
@@ -159,7 +161,7 @@ def _live_model(run: RunFolder, strategy: Strategy, network: PreTrainedModel, st
     return LiveModel(
         embedding_rows=_embedding_rows(network),
         tied=_is_tied(network),
-        stop_token_id=spec.recipe.stop_token_id,
+        stop_token_id=spec.recipe.stop_token_id if network.can_generate() else None,
         updated=_was_updated(run, step),
         base=None if spec.config.model.from_scratch else spec.model,
         began_at=spec.created_at,

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from support.commands import command
 from support.damage import add_a_token, rewrite, set_values
@@ -14,6 +15,7 @@ from trainwright.backend.checkpoints.manifest import file_entry
 from trainwright.backend.checkpoints.repair import repair
 from trainwright.backend.checkpoints.verdict import combined
 from trainwright.backend.checkpoints.verification import verify_checkpoint
+from trainwright.backend.core.dry_load import dry_load
 
 NORM = "model.norm.weight"
 
@@ -118,6 +120,23 @@ def test_a_changed_checkpoint_is_not_mended_since_a_copy_has_no_checksums(checkp
     with pytest.raises(InputError, match=r"no longer what was saved.*SHA-256 differs"):
         repair(checkpoint, tmp_path / "mended")
     assert not (tmp_path / "mended").exists()
+
+
+def test_a_checkpoint_that_lost_its_index_is_mended(checkpoint, tmp_path, monkeypatch):
+    folder = checkpoint / "model"
+    whole = AutoModelForCausalLM.from_pretrained(folder)
+    whole.save_pretrained(folder, max_shard_size="30KB")
+    (folder / "model.safetensors").unlink()
+    set_values(checkpoint / "manifest.json", files={f"model/{file.name}": None for file in folder.iterdir()})
+    as_if_saved_so(checkpoint)
+    assert verify_checkpoint(checkpoint).ok
+    (folder / "model.safetensors.index.json").unlink()
+    assert not verify_checkpoint(checkpoint).ok
+    monkeypatch.setattr(architecture, "ask_core", dry_load)
+    assert repair(checkpoint, tmp_path / "mended").ok
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "mended").state_dict(), whole.state_dict()
+    )
 
 
 def test_the_command_asks_a_real_core_process_and_runs_no_code_from_the_folder(workspace, model, tmp_path):

@@ -274,6 +274,14 @@ def test_a_head_that_left_its_embeddings_is_untied_in_the_copy(copy_of, tmp_path
     assert torch.equal(mended(IDS).logits, live(IDS).logits)
 
 
+def test_an_adapter_stops_as_its_base_does_until_it_has_a_generation_config(original, copy_of, tmp_path):
+    STOP_ON_EOS(base := shutil.copytree(original("llama"), tmp_path / "base"))
+    config("adapter_config.json", base_model_name_or_path=str(base))(folder := copy_of("llama lora"))
+    assert "the base model's generation_config.json stops on </s>" in verify_folder(folder).problems[0]
+    assert "peft does not read it" in repair(folder, tmp_path / "mended").checked[0]
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "mended").eos_token_id == [3, 1]
+
+
 def test_repair_overwrites_nothing_and_leaves_a_healthy_folder_alone(copy_of, tmp_path):
     folder = copy_of("llama")
     with pytest.raises(InputError, match="nothing to mend"):

@@ -63,6 +63,9 @@ def config(model, chat_file):
         "train.batch_size": 4,
         "train.learning_rate": 5e-3,
         "compute.precision": "fp32",
+        # Each costs time in every run, and has tests of its own.
+        "checkpoint.reload_check": False,
+        "eval.samples": 0,
     }
 
 

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from trainwright.backend.cli.app import RunsDir, app, opened
+from trainwright.backend.cli.app import app
+from trainwright.backend.cli.arguments import RunsDir, opened
 
 
 @app.command()

@@ -3,23 +3,11 @@
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
-
-from pydantic import BaseModel
+from typing import Any, get_args
 
 from trainwright.backend.store.files import Versioned
+from trainwright.backend.store.summaries import Level, Outcome
 from trainwright.backend.units import counted
-
-Outcome = Literal["passed", "passed in part", "not run", "failed"]
-"""From best to worst."""
-
-
-class Level(BaseModel):
-    number: int
-    name: str
-    outcome: Outcome
-    """`passed in part` means that nothing was wrong, but something could not be checked."""
-    summary: str
 
 
 class Verdict(Versioned):

@@ -2,31 +2,21 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
-from trainwright.backend.cli import output
+from trainwright.backend.cli import checkpoint_commands, output
+from trainwright.backend.cli.arguments import Config, Detach, Json, Overrides, Run, RunsDir, opened, tell
 from trainwright.backend.cli.data_output import print_data
 from trainwright.backend.cli.follow import follow, showing_progress
-from trainwright.backend.errors import InputError, disk_problem, refusal
-from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.store.summaries import RunInfo
 
-Result = TypeVar("Result")
-
-Config = Annotated[Path, typer.Argument(help="A YAML, JSON or TOML config file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=3.")]
-Run = Annotated[str, typer.Argument(help="A run's id, a unique start or end of it, or its name.")]
-RunsDir = Annotated[Path | None, typer.Option(help="The workspace. Default: TRAINWRIGHT_RUNS, or else ./runs.")]
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-Detach = Annotated[bool, typer.Option("--detach", help="Return as soon as the run is queued.")]
-
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(checkpoint_commands.app)
 
 
 def _print_version(asked: bool) -> None:
@@ -45,27 +35,8 @@ def options(
     context.obj = runs_dir
 
 
-@contextmanager
-def opened(context: typer.Context, runs_dir: Path | None, as_json: bool = False) -> Iterator[Workspace]:
-    """The workspace, with every fault of the user's turned into a message and status 2."""
-    try:
-        yield Workspace(runs_dir or context.obj)
-    except BrokenPipeError:
-        raise
-    except (InputError, OSError) as error:
-        problems = error.problems if isinstance(error, InputError) else [disk_problem(error)]
-        if as_json:
-            output.print_json({"ok": False, "errors": problems, "warnings": []})
-        output.print_problems("error", problems)
-        raise typer.Exit(2) from None
-
-
-def _print(result: Result, as_json: bool, in_words: Callable[[Result], None]) -> None:
-    (output.print_json if as_json else in_words)(result)
-
-
 def _conclude(run: RunInfo, as_json: bool) -> None:
-    _print(run, as_json, output.print_run)
+    tell(run, as_json, output.print_run)
     raise typer.Exit(1 if run.status in ("failed", "interrupted") else 0)
 
 
@@ -90,7 +61,7 @@ def data(
     settings = [f"{key}={value}" for key, value in (("task", task), ("model.name", model)) if value]
     with opened(context, runs_dir, as_json) as workspace, showing_progress(workspace):
         report = workspace.data(file, [*settings, *(overrides or ())], row=row, whole=whole)
-    _print(report, as_json, print_data)
+    tell(report, as_json, print_data)
 
 
 @app.command("import")
@@ -105,7 +76,7 @@ def import_config(
 ) -> None:
     """Print our YAML for another tool's config, with every key that was not carried over."""
     with opened(context, runs_dir, as_json) as workspace:
-        _print(workspace.import_config(*files), as_json, lambda imported: print(output.inert(imported.yaml), end=""))
+        tell(workspace.import_config(*files), as_json, lambda imported: print(output.inert(imported.yaml), end=""))
 
 
 @app.command()
@@ -115,7 +86,7 @@ def check(
     """Report every problem of a config at once, before anything is spent."""
     with opened(context, runs_dir, as_json) as workspace, showing_progress(workspace):
         report = workspace.check(config, overrides or ())
-    _print(report, as_json, output.print_check)
+    tell(report, as_json, output.print_check)
     raise typer.Exit(0 if report.ok else 2)
 
 
@@ -156,21 +127,21 @@ def train(
 def list_runs(context: typer.Context, runs_dir: RunsDir = None, as_json: Json = False) -> None:
     """List all runs, newest first."""
     with opened(context, runs_dir, as_json) as workspace:
-        _print(workspace.list(), as_json, output.print_runs)
+        tell(workspace.list(), as_json, output.print_runs)
 
 
 @app.command()
 def show(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
     """Show a run's progress, and what was asked beside what ran."""
     with opened(context, runs_dir, as_json) as workspace:
-        _print(workspace.show(run), as_json, output.print_run)
+        tell(workspace.show(run), as_json, output.print_run)
 
 
 @app.command()
 def metrics(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
     """Print each step's loss, rate, gradient norm, tokens and time."""
     with opened(context, runs_dir, as_json) as workspace:
-        _print(workspace.metrics(run), as_json, output.print_metrics)
+        tell(workspace.metrics(run), as_json, output.print_metrics)
 
 
 @app.command()
@@ -178,7 +149,7 @@ def logs(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Js
     """Print a run's log."""
     with opened(context, runs_dir, as_json) as workspace:
         lines = workspace.logs(run).splitlines()
-    _print(lines, as_json, lambda lines: sys.stdout.writelines(f"{output.inert(line)}\n" for line in lines))
+    tell(lines, as_json, lambda lines: sys.stdout.writelines(f"{output.inert(line)}\n" for line in lines))
 
 
 @app.command()
@@ -199,7 +170,7 @@ def stop(
 ) -> None:
     """Save after the current step, and stop. A queued run is cancelled."""
     with opened(context, runs_dir, as_json) as workspace:
-        _print(workspace.stop(run, force=force), as_json, output.print_run)
+        tell(workspace.stop(run, force=force), as_json, output.print_run)
 
 
 @app.command()
@@ -220,32 +191,6 @@ def resume(
 
 
 @app.command()
-def checkpoints(
-    context: typer.Context,
-    run: Annotated[str | None, typer.Argument(help="Only this run's.")] = None,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """List checkpoints, with their scores and verdicts."""
-    with opened(context, runs_dir, as_json) as workspace:
-        _print(workspace.checkpoints(run), as_json, output.print_checkpoints)
-
-
-@app.command()
-def verify(
-    context: typer.Context,
-    target: Annotated[str, typer.Argument(metavar="RUN|FOLDER", help="A run, or a model folder from any tool.")],
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Check that a run's checkpoints, or a model folder, are whole."""
-    with opened(context, runs_dir, as_json) as workspace:
-        verdict = workspace.verify(target)
-    _print(verdict, as_json, output.print_verdict)
-    raise typer.Exit(0 if verdict.ok else 1)
-
-
-@app.command()
 def doctor(
     context: typer.Context,
     selftest: Annotated[
@@ -257,5 +202,5 @@ def doctor(
     """Report versions, drivers, devices, and combinations of them that are known to be bad."""
     with opened(context, runs_dir, as_json) as workspace:
         report = workspace.doctor(selftest=selftest)
-    _print(report, as_json, output.print_doctor)
+    tell(report, as_json, output.print_doctor)
     raise typer.Exit(0 if report.ok else 1)

@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-import time
 from collections.abc import Iterable, Sequence
 
 from pydantic_core import to_json
@@ -11,12 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trainwright.backend.checkpoints.verification import Verdict
 from trainwright.backend.errors import Problem
 from trainwright.backend.manager.doctor import DoctorReport
 from trainwright.backend.preflight.check import CheckReport
 from trainwright.backend.store.events import StepMetrics
-from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
+from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import MISSING, counted, duration, number, score, size, word
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -155,34 +153,6 @@ def print_metrics(steps: Sequence[StepMetrics]) -> None:
         print(
             f"{step.step:>8}{loss:>12}{number(step.learning_rate):>12}{norm:>12}{step.tokens_seen:>16,}{step.step_seconds:>10.2f}"
         )
-
-
-def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
-    if not checkpoints:
-        say("No checkpoints yet.")
-        return
-    rows = [
-        (
-            info.run_id,
-            str(info.step),
-            ", ".join(f"{name} {score(name, value)}" for name, value in info.scores.items())
-            + (" (best)" if info.best else ""),
-            size(info.size_bytes),
-            {True: "ok", False: "damaged", None: "not verified"}[info.ok],
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created_at)),
-            info.model_dir,
-        )
-        for info in checkpoints
-    ]
-    print_table(("Run", "Step", "Held-out", "Size", "Verdict", "Saved", "Model"), rows)
-
-
-def print_verdict(verdict: Verdict) -> None:
-    for line in verdict.checked:
-        say(line)
-    for line in verdict.problems:
-        say(line, "red")
-    say("Verified." if verdict.ok else "Verification failed.", "green" if verdict.ok else "red")
 
 
 def print_doctor(report: DoctorReport) -> None:

@@ -27,6 +27,8 @@ _SYNONYMS = {
     "context": "data.columns.input",
     "gradient_accumulation_steps": "train.batch_size",
     "gradient_checkpointing": "compute.activation_checkpointing",
+    "report_to": "report.trackers",
+    "early_stopping_patience": "eval.patience",
     "bf16": "compute.precision",
     "fp16": "compute.precision",
 }
@@ -49,6 +51,8 @@ class Key:
 
 def _phrase(option: dict[str, Any]) -> str:
     kind = option["type"]
+    if "enum" in option:
+        return f"one of {', '.join(option['enum'])}"
     if kind == "array":
         count = f"{option['maxItems']} " if "maxItems" in option else ""
         return f"a list of {count}items, each {_phrase(option['items'])}"

@@ -150,6 +150,10 @@ def _conflicts(config: RunConfig) -> list[Problem]:
     if config.model.quantize != "none" and not config.lora:
         message = "leaves weights that cannot be trained. Add a lora section, or set it to none."
         problems.append(Problem("model.quantize", message, ("lora.rank=16",)))
+    if config.eval.patience and not config.data.eval and config.data.eval_fraction == 0:
+        problems.append(Problem("eval.patience", "needs held-out rows. Raise data.eval_fraction, or remove it."))
+    if config.report.webhook and not re.fullmatch(r"https?://[^\s/]+\S*", config.report.webhook):
+        problems.append(Problem("report.webhook", "is not an address. Begin it with https:// or http://."))
     if config.model.from_scratch and config.lora:
         problems.append(
             Problem("model.from_scratch", "would leave LoRA adapting random, frozen weights. Remove the lora section.")

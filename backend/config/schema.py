@@ -37,6 +37,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 StrategyName = Literal["ddp", "fsdp", "hsdp", "zero2", "zero3"]
 Attention = Literal["auto", "flash", "efficient", "cudnn", "math", "eager"]
 Metric = Literal["loss", "accuracy", "macro_f1", "reward_accuracy", "reward_margin", "rouge_l"]
+Tracker = Literal["tensorboard", "mlflow", "wandb"]
 Split = Literal["train", "eval"]
 Schedule = Literal["cosine", "linear", "constant"]
 
@@ -176,7 +177,7 @@ class TrainConfig(Section):
     max_grad_norm: NonNegative = Field(1.0, title="Gradient clipping")
     """The gradient is scaled down to this norm; 0 turns clipping off."""
     optimizer: Literal["adamw", "adamw_8bit", "sgd"] = Field("adamw", title="Optimiser")
-    """`adamw_8bit` keeps its state in 8 bits, through bitsandbytes. `sgd` is plain gradient descent, with no momentum."""
+    """`adamw_8bit` keeps its state in 8 bits, through bitsandbytes. `sgd` is gradient descent with no momentum."""
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = Field([0.9, 0.999], title="AdamW betas")
     """The decay rates of AdamW's two moving averages."""
 
@@ -186,6 +187,10 @@ class EvalConfig(Section):
     """Besides the start and the end. `auto` follows the checkpoint interval, or else evaluates five times."""
     metric: Literal[Auto, Metric] = Field("auto", title="Best checkpoint by")
     """The held-out score that decides which checkpoint is best. `auto` is accuracy for `classify`, else loss."""
+    patience: Count | None = Field(None, title="Stop early after (evaluations)")
+    """Finish early once this many evaluations in a row have not bettered that score."""
+    samples: Whole = Field(2, title="Sample answers")
+    """How many held-out prompts are answered at each evaluation, for the run's page."""
 
 
 class SlurmConfig(Section):
@@ -222,6 +227,10 @@ class ComputeConfig(Section):
     """Compile each block with `torch.compile`, which makes the first steps slow. `auto` does not."""
     micro_batch_tokens: Auto | Count = Field("auto", title="Micro-batch (tokens)")
     """The most tokens in one forward pass; a longer row goes alone. It changes speed and memory, never the result."""
+    deterministic: bool = Field(False, title="Deterministic")
+    """On CUDA, use only kernels that repeat bit for bit, so that a resume is exact. Slower. A CPU always repeats."""
+    share_devices: bool = Field(False, title="Share devices")
+    """Start even if another run or program is using the devices, in place of waiting for them."""
     launcher: Literal["local", "slurm"] = Field("local", title="Launcher")
     """`slurm` submits the run with `sbatch`. The workspace must be on a disk that the nodes share."""
     nodes: Count = Field(1, title="Nodes")
@@ -237,7 +246,23 @@ class CheckpointConfig(Section):
     every_minutes: Positive = Field(30, title="Save every (minutes)")
     """Also save when this long has passed since the last checkpoint."""
     keep: Count = Field(2, title="Checkpoints kept")
-    """Older ones are deleted. The best and the newest are always kept."""
+    """Older ones are deleted. The best, the newest and the pinned are always kept."""
+    reload_check: bool = Field(True, title="Reload the final model")
+    """When the run has finished, load its model in a fresh process, and compare its outputs with the trained one's."""
+
+
+class RecoveryConfig(Section):
+    stall_seconds: Auto | Positive = Field("auto", title="Stalled after (seconds)")
+    """A run with no progress for this long is stalled. `auto` is ten times its slowest recent step, at least 120."""
+    max_restarts: Whole = Field(3, title="Most restarts")
+    """How often the run may restart by itself from its last checkpoint, after a kill, a stall or lack of memory."""
+
+
+class ReportConfig(Section):
+    trackers: Annotated[list[Tracker], BeforeValidator(_listed)] = Field([], title="Trackers")
+    """Also send the metrics to `tensorboard`, `mlflow` or `wandb`. One that fails never stops the run."""
+    webhook: Text | None = Field(None, title="Webhook")
+    """An http or https address that is sent a POST, with the run as JSON, when the run ends."""
 
 
 class RunConfig(Section):
@@ -256,3 +281,5 @@ class RunConfig(Section):
     eval: EvalConfig = EvalConfig()
     compute: ComputeConfig = ComputeConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
+    report: ReportConfig = ReportConfig()

@@ -48,6 +48,8 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     model, text = skeleton(2), config.get_text_config()
     per_label = _count(skeleton(3)) - _count(model) if task in HEADED_TASKS else 0
     heads = {name: child for name, child in model.named_children() if child is not model.base_model and _count(child)}
+    if model.base_model is model:  # T5 has no wrapper around its body.
+        heads = {name: child for name, child in heads.items() if child is model.get_output_embeddings()}
     positions = getattr(text, "max_position_embeddings", None)
     if positions and task in ("mlm", "classify"):  # RoBERTa's first two positions cannot be used.
         positions = min(positions, tokenizer.model_max_length)

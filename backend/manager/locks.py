@@ -22,9 +22,14 @@ def take_supervision(run: RunFolder) -> int:
 
 
 def is_supervised(run: RunFolder) -> bool:
+    return is_held(run.lock_file, fcntl.LOCK_SH)
+
+
+def is_held(path: Path, probe: int = fcntl.LOCK_EX) -> bool:
+    """An exclusive `probe` sees shared holders too, but two such probes see each other: use it under the queue lock."""
     try:
-        with run.lock_file.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with path.open("rb") as file:
+            fcntl.flock(file, probe | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
     except FileNotFoundError:

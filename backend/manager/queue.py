@@ -1,6 +1,5 @@
 """Starting queued runs as their devices come free. There is no daemon: whoever changes anything calls `dispatch`."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -9,22 +8,11 @@ from pathlib import Path
 
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager import slurm
+from trainwright.backend.manager.devices import CPU, active_runs
 from trainwright.backend.manager.launcher import kill_ranks
 from trainwright.backend.manager.locks import is_supervised, queue_lock, take_supervision
-from trainwright.backend.store.records import ACTIVE, Compute, RunState
-from trainwright.backend.store.run_folder import RunFolder, run_folders
-
-_CPU = "cpu"
-
-
-def active_runs(root: Path) -> list[tuple[RunFolder, RunState]]:
-    """In the order in which they were queued."""
-    found = []
-    for run in run_folders(root):
-        with contextlib.suppress(InputError):  # One damaged folder must not hold up the others.
-            if (state := run.state()).status in ACTIVE:
-                found.append((run, state))
-    return sorted(found, key=lambda entry: entry[1].queued_at)
+from trainwright.backend.store.records import ACTIVE, Compute
+from trainwright.backend.store.run_folder import RunFolder
 
 
 def dispatch(root: Path) -> None:
@@ -40,7 +28,7 @@ def dispatch(root: Path) -> None:
             elif state.status == "queued":
                 waiting.append(run)
             elif is_supervised(run):
-                taken.update(state.gpus or [_CPU])
+                taken.update(state.gpus or [CPU])
             else:
                 _mark_interrupted(run, "The run's supervisor was killed, or the machine restarted.")
         for run in waiting:
@@ -54,7 +42,7 @@ def dispatch(root: Path) -> None:
                 continue
             compute = spec.compute
             devices = _free_devices(compute, taken)
-            taken.update(devices or compute.gpus or [_CPU])
+            taken.update(devices or compute.gpus or [CPU])
             if devices:
                 _start_supervisor(run, begin_attempt(run, devices if compute.gpus else []))
 
@@ -69,7 +57,7 @@ def _follow_job(run: RunFolder, job: str) -> None:
 
 def _free_devices(compute: Compute, taken: set[str]) -> list[str] | None:
     """A run on the CPU uses all of its cores."""
-    free = [device for device in compute.gpus or [_CPU] if device not in taken]
+    free = [device for device in compute.gpus or [CPU] if device not in taken]
     needed = compute.processes if compute.gpus else 1
     return free[:needed] if len(free) >= needed else None
 

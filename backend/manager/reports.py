@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.errors import InputError
-from trainwright.backend.store.events import Alert, History, HistoryReader, StepMetrics
+from trainwright.backend.store.events import Alert, Began, Saved, StepMetrics
+from trainwright.backend.store.history import History, HistoryReader
+from trainwright.backend.store.records import Notice, RunState
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
 from trainwright.backend.telemetry.host import HOST, rank_process
@@ -40,7 +42,8 @@ def read_run(run: RunFolder) -> RunInfo:
     seconds = sum(metrics.step_seconds for metrics in recent)
     usable = [info for info in list_checkpoints(run, spec) if info.ok is not False]
     losses = [evaluation.scores.get("loss") for evaluation in history.evaluations]
-    alerts = [f"Step {event.step}: {event.message}" for event in history.timeline if isinstance(event, Alert)]
+    alarming = [notice for notice in _timeline(state, history) if notice.kind in ("alert", "stall", "restart")]
+    pace = history.pace
     return RunInfo(
         id=run.id,
         name=spec.name,
@@ -57,14 +60,19 @@ def read_run(run: RunFolder) -> RunInfo:
         first_eval_loss=losses[0] if losses else None,
         tokens_per_second=sum(metrics.tokens for metrics in recent) / seconds if seconds else None,
         seconds_left=_pace(history.steps) * (spec.recipe.steps - step) if running and last else None,
+        share_of_peak=pace.flops_per_second / pace.peak_flops_per_second if pace else None,
+        step_parts=pace.parts if pace else {},
+        queued_at=state.queued_at,
+        waiting_for=state.waiting_for if state.status == "queued" else None,
         created_at=spec.created_at,
         ended_at=state.ended_at,
         dir=str(run.path),
         model_dir=usable[-1].model_dir if usable else None,
         rank_pids=[beat.pid for beat in beats if beat.host != HOST or rank_process(beat)],
-        restarts=max(0, state.attempt - 1),
+        restarts=state.restarts,
+        stall=state.stall,
         observed=history.observed,
-        alerts=state.notices + alerts[-_ALERTS_SHOWN:],
+        alerts=[f"Step {notice.step}: {notice.message}" for notice in alarming[-_ALERTS_SHOWN:]],
         warnings=history.warnings,
         slurm_job=state.slurm_job,
         scores=history.evaluations[-1].scores if history.evaluations else {},
@@ -72,6 +80,21 @@ def read_run(run: RunFolder) -> RunInfo:
         peak_bytes=max([state.peak_bytes or 0, *(beat.peak_bytes for beat in beats)]) or None,
         estimated_peak_bytes=spec.estimate.peak_bytes,
     )
+
+
+def read_timeline(run: RunFolder) -> list[Notice]:
+    return _timeline(run.state(), read_history(run))
+
+
+def _timeline(state: RunState, history: History) -> list[Notice]:
+    def notice(event: Began | Saved | Alert) -> Notice:
+        if isinstance(event, Began):
+            message = f"Went on from the checkpoint of step {event.step:,}." if event.step else "Began."
+        else:
+            message = event.message if isinstance(event, Alert) else f"Saved a checkpoint in {event.seconds:.1f} s."
+        return Notice(time=event.time, step=event.step, kind=event.kind, message=message)
+
+    return sorted([*state.notices, *map(notice, history.timeline)], key=lambda entry: entry.time)
 
 
 def _pace(steps: list[StepMetrics]) -> float:

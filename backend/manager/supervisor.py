@@ -20,7 +20,7 @@ from trainwright.backend.manager.node import AllNodes, Node
 from trainwright.backend.manager.queue import dispatch
 from trainwright.backend.manager.reports import open_index
 from trainwright.backend.preflight.models import weights_fingerprint
-from trainwright.backend.store.records import Status
+from trainwright.backend.store.records import Notice, Status
 from trainwright.backend.store.run_folder import RunFolder
 
 _POLL_SECONDS = 0.2
@@ -71,9 +71,8 @@ class Supervisor:
             if verdict.ok and (checkpoint / STATE_FOLDER).exists():
                 return {"resume_step": step, "notices": notices}
             cause = verdict.problems[0] if verdict.problems else "Its resume state was deleted."
-            notices.append(
-                f"The checkpoint of step {step} was passed over, and the run went on from before it. {cause}"
-            )
+            message = f"This checkpoint was passed over, and the run went on from before it. {cause}"
+            notices.append(Notice(time=time.time(), step=step, kind="alert", message=message))
         return {"resume_step": 0, "notices": notices}
 
     def _watch(self, work: Node | AllNodes) -> None:

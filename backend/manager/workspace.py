@@ -6,17 +6,16 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trainwright.backend.checkpoints.catalogue import list_checkpoints, verify_and_record
-from trainwright.backend.checkpoints.verification import Verdict, verify_folder
+from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.config.importers import Imported, import_config
 from trainwright.backend.config.loading import ConfigSource
-from trainwright.backend.data.tokenising import Progress
-from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
+from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager import slurm
+from trainwright.backend.manager.checkpoint_actions import CheckpointActions
 from trainwright.backend.manager.doctor import DoctorReport, examine
 from trainwright.backend.manager.locks import is_supervised, queue_lock
 from trainwright.backend.manager.queue import begin_attempt, dispatch, least_used_gpus
-from trainwright.backend.manager.reports import open_index, read_history, read_run
+from trainwright.backend.manager.reports import open_index, read_history, read_run, read_timeline
 from trainwright.backend.manager.submission import create_run, respecified
 from trainwright.backend.manager.supervisor import supervise
 from trainwright.backend.preflight.check import CheckReport, Plan, preflight
@@ -24,25 +23,19 @@ from trainwright.backend.preflight.models import fetch_weights
 from trainwright.backend.preflight.survey import DataReport, examine_data
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.files import read_from, write_record
-from trainwright.backend.store.records import ACTIVE
-from trainwright.backend.store.run_folder import RunFolder, run_folders
-from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
+from trainwright.backend.store.records import ACTIVE, Notice
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.summaries import RunInfo
 
 _POLL_SECONDS = 0.2
 
 
-class Workspace:
+class Workspace(CheckpointActions):
     """A folder of runs. It keeps nothing in memory, so any number of processes may use one folder at once.
 
     A `run` argument is a run's id, a unique start or end of it, or its name. A `config` is the path of a file or a
     mapping, and `overrides` are `key=value` texts. Refused input raises `InputError`.
     """
-
-    def __init__(self, runs_dir: str | os.PathLike[str] | None = None) -> None:
-        self.runs_dir = Path(runs_dir or os.environ.get("TRAINWRIGHT_RUNS") or "runs").expanduser().resolve()
-        self._cache = Path(os.environ.get("TRAINWRIGHT_CACHE") or self.runs_dir / ".cache").expanduser().resolve()
-        self._progress: Progress | None = None
-        """Follows the tokenising."""
 
     def check(self, config: ConfigSource, overrides: Sequence[str] = ()) -> CheckReport:
         """Every problem at once. No weights are loaded and no run is created."""
@@ -84,6 +77,10 @@ class Workspace:
     def metrics(self, run: str) -> builtins.list[StepMetrics]:
         """One entry a step. A step that was trained again after a resume appears once."""
         return read_history(self._folder(run)).steps
+
+    def timeline(self, run: str) -> builtins.list[Notice]:
+        """Each start, save, alert, stall, restart and end, oldest first."""
+        return read_timeline(self._folder(run))
 
     def logs(self, run: str) -> str:
         return read_from(self._folder(run).log_file, 0).decode(errors="replace")
@@ -131,38 +128,6 @@ class Workspace:
         dispatch(self.runs_dir)
         return self._report(folder)
 
-    def checkpoints(self, run: str | None = None) -> builtins.list[CheckpointInfo]:
-        """Those of one run, oldest first; or those of all runs, newest first."""
-        if run is None:
-            return open_index(self.runs_dir).checkpoints()
-        folder = self._folder(run)
-        return list_checkpoints(folder, folder.spec())
-
-    def verify(self, target: str | os.PathLike[str], step: int | None = None) -> Verdict:
-        """Check a model folder from any tool; or each checkpoint of a run, or that of one `step`."""
-        path = Path(target).expanduser().resolve()
-        if RunFolder(path).spec_file.exists():
-            folder = RunFolder(path)
-        elif os.fspath(target) and path.is_dir():
-            return verify_folder(path)
-        else:
-            folder = self._folder(os.fspath(target), "no such folder, and no such run")
-        verdicts = {
-            each: verify_and_record(folder.checkpoint(each))
-            for each in folder.checkpoint_steps()
-            if step in (None, each)
-        }
-        # A running run may have pruned one while it was being read.
-        verdicts = {each: verdict for each, verdict in verdicts.items() if folder.checkpoint(each).exists()}
-        if not verdicts:
-            raise RunNotFoundError(Problem(folder.id, "has no such checkpoint. See `trainwright checkpoints`."))
-        return Verdict(
-            ok=all(verdict.ok for verdict in verdicts.values()),
-            problems=[f"step {each}: {line}" for each, verdict in verdicts.items() for line in verdict.problems],
-            checked=[f"step {each}: {line}" for each, verdict in verdicts.items() for line in verdict.checked],
-            verified_at=time.time(),
-        )
-
     def doctor(self, *, selftest: bool = False) -> DoctorReport:
         """Examine the machine; with `selftest`, also prove on it that every strategy trains the same model."""
         return examine(self.runs_dir, selftest)
@@ -196,18 +161,3 @@ class Workspace:
         if status == "queued" or (status == "running" and not is_supervised(folder)):
             dispatch(self.runs_dir)
         return read_run(folder)
-
-    def _folder(self, run: str, absent: str = "no such run") -> RunFolder:
-        # The text is only ever compared, never joined to a path.
-        folders = run_folders(self.runs_dir)
-        matches = [folder for folder in folders if folder.id == run]
-        if not matches and run:
-            named = {info.id for info in open_index(self.runs_dir).runs() if info.name == run}
-            matches = [folder for folder in folders if folder.id in named] or [
-                folder for folder in folders if folder.id.startswith(run) or folder.id.endswith(run)
-            ]
-        if len(matches) > 1:
-            raise refusal(run, f"fits {len(matches)} runs. Give a whole id, such as {matches[0].id}.")
-        if not matches:
-            raise RunNotFoundError(Problem(run, f"{absent} in {self.runs_dir}. See `trainwright list`."))
-        return matches[0]

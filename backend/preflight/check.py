@@ -33,7 +33,7 @@ from trainwright.backend.preflight.models import describe_into, description_fold
 from trainwright.backend.preflight.recipe import resolve_adapter, resolve_recipe
 from trainwright.backend.preflight.versions import version_problems
 from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
-from trainwright.backend.store.records import Compute, DataSummary, Estimate, Recipe
+from trainwright.backend.store.records import Compute, DataSummary, Estimate, Recipe, Rehearsal
 from trainwright.backend.telemetry.host import free_disk_bytes
 from trainwright.backend.units import size
 
@@ -46,6 +46,8 @@ class CheckReport(BaseModel):
     recipe: Recipe | None = None
     compute: Compute | None = None
     estimate: Estimate | None = None
+    free_disk_bytes: int | None = None
+    rehearsal: Rehearsal | None = None
 
 
 @dataclass(frozen=True)

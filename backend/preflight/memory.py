@@ -60,4 +60,5 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         parts=parts,
         parameters=model.parameters,
         checkpoint_bytes=trained * 4 * (1 + moments),
+        disk_bytes=trained * 4 * (1 + moments) * 3,
     )

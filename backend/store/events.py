@@ -1,13 +1,8 @@
-"""The lines of `events.jsonl`, and the history that they add up to."""
+"""The lines of `events.jsonl`."""
 
-import threading
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
-
-from trainwright.backend.store.files import read_from
+from pydantic import BaseModel
 
 Value = str | bool | int | float | None
 
@@ -43,12 +38,33 @@ class StepMetrics(BaseEvent):
     loss_scale: float | None = None
 
 
+class Pace(BaseEvent):
+    """Where the time of the last few steps went."""
+
+    kind: Literal["pace"] = "pace"
+    parts: dict[str, float]
+    """Seconds a step on rank 0: batching, forward, backward, waiting and update."""
+    rank_seconds: list[float]
+    """Each rank's own work in a step, without its wait for the others at the end."""
+    flops_per_second: float
+    """Of the model's matrix products, on each device."""
+    peak_flops_per_second: float
+    """Of large matrix products in the run's precision, measured on rank 0's device."""
+
+
+class Answer(BaseModel):
+    prompt: str
+    wanted: str
+    written: str
+
+
 class Evaluation(BaseEvent):
     kind: Literal["evaluation"] = "evaluation"
     scores: dict[str, float | None]
     rows: int
     confusion: list[tuple[int, int, int]] = []
     """For `classify`: the true label, the predicted one and the count, wherever that is not 0."""
+    samples: list[Answer] = []
 
 
 class Observed(BaseEvent):
@@ -72,53 +88,4 @@ class LibraryWarning(BaseEvent):
     explanation: str | None
 
 
-Event = Began | StepMetrics | Evaluation | Observed | Saved | Alert | LibraryWarning
-
-_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
-
-
-@dataclass
-class History:
-    steps: list[StepMetrics] = field(default_factory=list)
-    evaluations: list[Evaluation] = field(default_factory=list)
-    timeline: list[Began | Saved | Alert] = field(default_factory=list)
-    observed: dict[str, Observation] = field(default_factory=dict)
-    warnings: dict[str, str | None] = field(default_factory=dict)
-
-    def add(self, event: Event) -> None:
-        match event:
-            case StepMetrics():
-                self.steps.append(event)
-            case Evaluation():
-                self.evaluations = [*(kept for kept in self.evaluations if kept.step < event.step), event]
-            case Observed():
-                self.observed = self.observed | event.entries
-            case LibraryWarning():
-                self.warnings = self.warnings | {event.message: event.explanation}
-            case Began():
-                self.steps = [kept for kept in self.steps if kept.step <= event.step]
-                self.evaluations = [kept for kept in self.evaluations if kept.step <= event.step]
-                self.timeline.append(event)
-            case _:
-                self.timeline.append(event)
-
-
-class HistoryReader:
-    """Follows an events file, parsing each line only once."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset = 0
-        self._history = History()
-        self._lock = threading.Lock()
-
-    def read(self) -> History:
-        with self._lock:
-            *lines, _unfinished = read_from(self._path, self._offset).split(b"\n")
-            for line in lines:
-                self._offset += len(line) + 1
-                try:
-                    self._history.add(_EVENT.validate_json(line))
-                except ValidationError:
-                    continue  # Half a line from a killed writer.
-            return replace(self._history, steps=self._history.steps[:], timeline=self._history.timeline[:])
+Event = Began | StepMetrics | Pace | Evaluation | Observed | Saved | Alert | LibraryWarning

@@ -113,8 +113,11 @@ class Estimate(BaseModel):
     peak_bytes: int
     """For each process."""
     available_bytes: int | None
+    """What each process can have, once the runs before it have ended."""
     parts: dict[str, int]
     checkpoint_bytes: int
+    disk_bytes: int
+    """For all the checkpoints that are kept, and one more being written."""
     parameters: int
 
 
@@ -129,6 +132,48 @@ class RunSpec(Versioned):
     estimate: Estimate
 
 
+class Rehearsal(BaseModel):
+    """A few real steps on the longest rows, then a save and its verification."""
+
+    ok: bool
+    diagnosis: str | None
+    steps: int
+    peak_bytes: int | None
+    tokens_per_second: float | None
+    seconds_to_finish: float | None
+    """Of the whole run, with its evaluations and saves."""
+    verified: bool
+
+
+class Notice(BaseModel):
+    """An entry of a run's timeline."""
+
+    time: float
+    step: int
+    kind: Literal["began", "saved", "alert", "stall", "restart", "ended"]
+    message: str
+
+
+class RankReport(BaseModel):
+    rank: int
+    host: str
+    step: int
+    phase: Phase
+    frozen: bool
+    """It gives no sign of life: stopped, swapped out, or stuck outside Python."""
+    collective: str | None
+    """The one that it waits in."""
+    line: str | None
+    """Its innermost line of Python."""
+    stack: str
+
+
+class Stall(BaseModel):
+    time: float
+    summary: str
+    ranks: list[RankReport]
+
+
 class RunState(Versioned):
     status: Status
     attempt: int = 0
@@ -139,7 +184,15 @@ class RunState(Versioned):
     """The checkpoint that this attempt starts from; 0 for none."""
     gpus: list[str] = []
     diagnosis: str | None = None
-    notices: list[str] = []
+    notices: list[Notice] = []
+    """What happened around the ranks, whose own events are in `events.jsonl`."""
+    restarts: int = 0
+    """Those that the run made by itself."""
+    restarts_forgiven: int = 0
+    """Those before the last resume, which no longer count against `recovery.max_restarts`."""
+    stall: Stall | None = None
+    """The last one."""
+    waiting_for: str | None = None
     slurm_job: str | None = None
     peak_bytes: int | None = None
 

@@ -5,7 +5,10 @@ from typing import Literal
 from pydantic import BaseModel
 
 from trainwright.backend.store.events import Observation
-from trainwright.backend.store.records import Status
+from trainwright.backend.store.records import Stall, Status
+
+Outcome = Literal["passed", "passed in part", "not run", "failed"]
+"""From best to worst."""
 
 
 class RunInfo(BaseModel):
@@ -24,7 +27,14 @@ class RunInfo(BaseModel):
     first_eval_loss: float | None
     scores: dict[str, float | None]
     tokens_per_second: float | None
+    share_of_peak: float | None
+    """Of the device's measured speed at matrix products."""
+    step_parts: dict[str, float]
+    """The seconds of a recent step, by where they went."""
     seconds_left: float | None
+    queued_at: float
+    """Queued runs start in this order."""
+    waiting_for: str | None
     created_at: float
     ended_at: float | None
     dir: str
@@ -32,6 +42,9 @@ class RunInfo(BaseModel):
     rank_pids: list[int]
     slurm_job: str | None
     restarts: int
+    """Those that the run made by itself."""
+    stall: Stall | None
+    """The last one, with each rank's stack."""
     observed: dict[str, Observation]
     alerts: list[str]
     warnings: dict[str, str | None]
@@ -39,6 +52,14 @@ class RunInfo(BaseModel):
     diagnosis: str | None
     peak_bytes: int | None
     estimated_peak_bytes: int
+
+
+class Level(BaseModel):
+    number: int
+    name: str
+    outcome: Outcome
+    """`passed in part` means that nothing was wrong, but something could not be checked."""
+    summary: str
 
 
 class CheckpointInfo(BaseModel):
@@ -56,3 +77,7 @@ class CheckpointInfo(BaseModel):
     """None until it has been verified."""
     problems: list[str]
     verified_at: float | None
+    levels: list[Level] = []
+    pinned: bool = False
+    disk_bytes: int = 0
+    """With the state for a resume."""

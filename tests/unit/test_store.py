@@ -9,8 +9,9 @@ from trainwright.backend.checkpoints.catalogue import surplus
 from trainwright.backend.manager import queue
 from trainwright.backend.manager.owners import gpus_with_owners
 from trainwright.backend.manager.submission import create_run
-from trainwright.backend.store.events import Began, Evaluation, HistoryReader, StepMetrics
+from trainwright.backend.store.events import Began, Evaluation, StepMetrics
 from trainwright.backend.store.files import LineWriter
+from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.summaries import CheckpointInfo
 from trainwright.backend.telemetry.readings import GpuReading
 from trainwright.webui.charts import thin

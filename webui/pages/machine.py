@@ -5,8 +5,8 @@ import socket
 
 from starlette.datastructures import QueryParams
 
+from trainwright.backend.manager.devices import active_runs
 from trainwright.backend.manager.owners import gpus_with_owners
-from trainwright.backend.manager.queue import active_runs
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.telemetry.gpus import nvml_fault
 from trainwright.backend.telemetry.host import HostMonitor

@@ -10,8 +10,8 @@ from trainwright.backend.config.documents import to_yaml
 from trainwright.backend.config.schema import TASK_METRICS
 from trainwright.backend.manager.reports import read_history
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.events import History
 from trainwright.backend.store.files import read_tail
+from trainwright.backend.store.history import History
 from trainwright.backend.telemetry.readings import Sample, spread_samples
 from trainwright.webui.charts import Chart, Series, chart
 from trainwright.webui.rendering import render

@@ -1,0 +1,40 @@
+"""What all commands share: their common arguments, the workspace, and printing a result."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+from trainwright.backend.cli import output
+from trainwright.backend.errors import InputError, disk_problem
+from trainwright.backend.manager.workspace import Workspace
+
+Result = TypeVar("Result")
+
+Config = Annotated[Path, typer.Argument(help="A YAML, JSON or TOML config file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=3.")]
+Run = Annotated[str, typer.Argument(help="A run's id, a unique start or end of it, or its name.")]
+RunsDir = Annotated[Path | None, typer.Option(help="The workspace. Default: TRAINWRIGHT_RUNS, or else ./runs.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return as soon as the run is queued.")]
+
+
+@contextmanager
+def opened(context: typer.Context, runs_dir: Path | None, as_json: bool = False) -> Iterator[Workspace]:
+    """The workspace, with every fault of the user's turned into a message and status 2."""
+    try:
+        yield Workspace(runs_dir or context.obj)
+    except BrokenPipeError:
+        raise
+    except (InputError, OSError) as error:
+        problems = error.problems if isinstance(error, InputError) else [disk_problem(error)]
+        if as_json:
+            output.print_json({"ok": False, "errors": problems, "warnings": []})
+        output.print_problems("error", problems)
+        raise typer.Exit(2) from None
+
+
+def tell(result: Result, as_json: bool, in_words: Callable[[Result], None]) -> None:
+    (output.print_json if as_json else in_words)(result)

@@ -12,6 +12,8 @@ from trainwright.backend.checkpoints.manifest import (
     CHECKSUMS_FILE,
     DOWNLOAD_MANIFEST,
     MODEL_FOLDER,
+    FileEntry,
+    Manifest,
     is_inside,
     read_manifest,
 )
@@ -54,6 +56,16 @@ class Archive:
                 offset += size
 
 
+def checksums(files: dict[str, FileEntry]) -> str:
+    """As `sha256sum -c` reads them."""
+    return "".join(f"{entry.sha256}  {file}\n" for file, entry in files.items())
+
+
+def travelling(manifest: Manifest) -> Manifest:
+    """For the model folder once it has left its checkpoint."""
+    return manifest.model_copy(update={"files": manifest.model_files})
+
+
 def archive_of(checkpoint: Path, name: str) -> Archive:
     """Only what the manifest lists, with checksums for `sha256sum -c` and a manifest for `verify`."""
     manifest = read_manifest(checkpoint)
@@ -65,8 +77,8 @@ def archive_of(checkpoint: Path, name: str) -> Archive:
         if not whole or path.stat().st_size != entry.size:
             raise refusal(file, "is not the file that was saved. Verify the checkpoint to see what changed.")
         members[file] = path
-    members[CHECKSUMS_FILE] = "".join(f"{entry.sha256}  {file}\n" for file, entry in files.items()).encode()
-    members[DOWNLOAD_MANIFEST] = manifest.model_copy(update={"files": files}).model_dump_json(indent=2).encode()
+    members[CHECKSUMS_FILE] = checksums(files).encode()
+    members[DOWNLOAD_MANIFEST] = travelling(manifest).model_dump_json(indent=2).encode()
 
     parts: list[bytes | Path] = []
     for file, content in members.items():

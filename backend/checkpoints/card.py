@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -10,32 +9,26 @@ from typing import Any
 import yaml
 
 from trainwright.backend.checkpoints.manifest import Progress
+from trainwright.backend.checkpoints.outputs import Loading
 from trainwright.backend.config.schema import TASK_TITLES
 from trainwright.backend.store.records import DataFile, RunSpec
 from trainwright.backend.units import counted, number
 
 CARD_FILE = "README.md"
 
-_NOT_RECIPE = ("name", "eval", "compute", "checkpoint", "recovery")
+# Named one by one, so that a section with a secret in it, such as a webhook's address, cannot slip in.
+_RECIPE = ("seed", "task", "model", "data", "lora", "preference", "train")
+_VERSIONS = "\n## Versions\n"
+_TORCH_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _LIBRARIES = ("trainwright", "torch", "transformers", "peft", "tokenizers", "safetensors")
 
 
-@dataclass(frozen=True)
-class Loading:
-    """What the code that loads the model must know, beyond the run's spec."""
-
-    auto_class: str
-    generates: bool
-    grown_rows: int | None
-    """The embeddings' rows, if the base model has fewer."""
-    labels: list[str]
-    """The outputs of a head that the base model lacks."""
-    pad_token_id: int | None
-
-
-def model_card(spec: RunSpec, progress: Progress, scores: dict[str, float | None], loading: Loading) -> str:
+def model_card(
+    spec: RunSpec, progress: Progress, scores: dict[str, float | None], loading: Loading, merged: bool = False
+) -> str:
     """Whatever a user typed appears only inside code, where no reader renders it as a link, an image or HTML."""
-    adapter, data = spec.recipe.adapter, spec.data
+    adapter, data = spec.recipe.adapter and not merged, spec.data
+    kind = "a LoRA adapter" if adapter else "a LoRA adapter merged into its base" if merged else "a whole model"
     front: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "tags": ["trainwright"]}
     if spec.model.revision and not spec.config.model.from_scratch:
         front["base_model"] = spec.model.name
@@ -46,11 +39,11 @@ def model_card(spec: RunSpec, progress: Progress, scores: dict[str, float | None
     sections = [
         f"---\n{yaml.safe_dump(front)}---",
         f"# {_code(spec.name)}",
-        f"{TASK_TITLES[spec.config.task]}: {'a LoRA adapter' if adapter else 'a whole model'}, trained {origin} "
+        f"{TASK_TITLES[spec.config.task]}: {kind}, trained {origin} "
         f"{_code(spec.model.name)}{commit}. Saved at step {progress.step:,} of {spec.recipe.steps:,}, after "
         f"{counted(progress.tokens_seen, 'token')}.",
         "## How to load it",
-        _block("python", _loading_code(spec, loading)),
+        _block("python", _loading_code(spec, loading, bool(adapter))),
         "## Scores",
         "\n".join([f"On {counted(data.eval_rows, 'held-out row')}:", "", *held_out])
         if held_out
@@ -67,11 +60,16 @@ def model_card(spec: RunSpec, progress: Progress, scores: dict[str, float | None
     return "\n\n".join(sections) + "\n"
 
 
+def with_export(card: str, saved: str, note: str) -> str:
+    """The versions stay those of the `saved` card, which trained the model."""
+    return f"{card.rpartition(_VERSIONS)[0]}\n## Export\n\n{note}\n{_VERSIONS}{saved.rpartition(_VERSIONS)[2]}"
+
+
 def _recipe(spec: RunSpec) -> dict[str, Any]:
     """With each `auto` resolved. Cards get published, so the data's paths and the cluster's set-up stay out."""
     config, recipe, compute = spec.config.model_dump(mode="json", exclude_none=True), spec.recipe, spec.compute
     train = {key: value for key, value in config["train"].items() if key != "epochs"}
-    shown = {key: value for key, value in config.items() if key not in _NOT_RECIPE} | {
+    shown = {key: value for key, value in config.items() if key in _RECIPE} | {
         "model": {key: value for key, value in config["model"].items() if key not in ("name", "chat_template")},
         "data": {"max_length": recipe.max_length, "shuffle": config["data"]["shuffle"]},
         "train": train | recipe.model_dump(include={"steps", "learning_rate", "warmup_steps"}),
@@ -81,10 +79,11 @@ def _recipe(spec: RunSpec) -> dict[str, Any]:
     return shown | {"compute": compute.model_dump(include={"precision", "strategy", "processes", "nodes"})}
 
 
-def _loading_code(spec: RunSpec, loading: Loading) -> str:
+def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
     trust = ", trust_remote_code=True" if spec.config.model.trust_remote_code else ""
-    adapter, auto = spec.recipe.adapter, loading.auto_class
+    auto, quantize = loading.auto_class, spec.config.model.quantize if adapter else "none"
     imported = [auto, "AutoTokenizer", *(["GenerationConfig"] if adapter and loading.generates else [])]
+    imported += ["BitsAndBytesConfig"] if quantize != "none" else []
     lines = ["from peft import PeftModel"] if adapter else []
     lines += [
         f"from transformers import {', '.join(imported)}",
@@ -98,6 +97,13 @@ def _loading_code(spec: RunSpec, loading: Loading) -> str:
     if loading.labels:
         lines.append(f"labels = dict(enumerate({loading.labels!r}))")
         options += ", id2label=labels, ignore_mismatched_sizes=True"
+    if quantize != "none":  # The adapter was trained to suit the rounded weights.
+        dtype = _TORCH_TYPES[spec.compute.precision]
+        nf4 = f"bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={dtype!r}"
+        whole = f", llm_int8_skip_modules={loading.new_modules!r}" if loading.new_modules else ""
+        kept = nf4 if quantize == "4bit" else "llm_int8_threshold=0.0"
+        lines.append(f"packing = BitsAndBytesConfig(load_in_{quantize}=True, {kept}{whole})")
+        options += f", dtype={dtype!r}, quantization_config=packing"
     lines.append(f"base = {auto}.from_pretrained({spec.model.name!r}{options}{trust})")
     if loading.labels:
         lines.append(f"base.config.get_text_config().pad_token_id = {loading.pad_token_id}")

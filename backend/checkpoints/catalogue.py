@@ -1,34 +1,29 @@
 """The checkpoints of one run: their verdicts, which is best, and which are kept."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, read_manifest
-from trainwright.backend.checkpoints.verification import Verdict, verify_checkpoint
+from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, STATE_FOLDER, read_manifest
+from trainwright.backend.checkpoints.side_files import (
+    behaviour_file,
+    kept_verdict,
+    pin_file,
+    verdict_file,
+    verify_and_record,
+    was_touched,
+)
 from trainwright.backend.errors import InputError
-from trainwright.backend.store.files import read_record, remove_folder, write_record
+from trainwright.backend.store.files import remove_folder
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
 
-
-def verdict_file(checkpoint: Path) -> Path:
-    """Beside the checkpoint, which never changes once it is published."""
-    return checkpoint.with_name(f"{checkpoint.name}.verdict.json")
+__all__ = ["discard", "list_checkpoints", "surplus", "verify_and_record"]
 
 
-def verify_and_record(checkpoint: Path) -> Verdict:
-    verdict = verify_checkpoint(checkpoint)
-    with contextlib.suppress(OSError):  # A read-only or full disk does not change the answer.
-        if checkpoint.exists():
-            write_record(verdict_file(checkpoint), verdict)
-    return verdict
-
-
-def list_checkpoints(run: RunFolder, spec: RunSpec) -> list[CheckpointInfo]:
-    """Oldest first."""
-    found = [info for step in run.checkpoint_steps() if (info := _describe(run, spec, step))]
+def list_checkpoints(run: RunFolder, spec: RunSpec, settle: bool = False) -> list[CheckpointInfo]:
+    """Oldest first. With `settle`, any whose files were touched since its verdict is verified again."""
+    found = [info for step in run.checkpoint_steps() if (info := _describe(run, spec, step, settle))]
     metric = spec.recipe.metric
     sign = 1 if metric == "loss" else -1
     scored = [
@@ -41,7 +36,7 @@ def list_checkpoints(run: RunFolder, spec: RunSpec) -> list[CheckpointInfo]:
     return found
 
 
-def _describe(run: RunFolder, spec: RunSpec, step: int) -> CheckpointInfo | None:
+def _describe(run: RunFolder, spec: RunSpec, step: int, settle: bool) -> CheckpointInfo | None:
     folder = run.checkpoint(step)
     info = CheckpointInfo(
         run_id=run.id,
@@ -56,9 +51,10 @@ def _describe(run: RunFolder, spec: RunSpec, step: int) -> CheckpointInfo | None
         ok=None,
         problems=[],
         verified_at=None,
+        pinned=pin_file(folder).exists(),
     )
-    with contextlib.suppress(InputError):
-        verdict = read_record(verdict_file(folder), Verdict)
+    if verdict := verify_and_record(folder) if settle and was_touched(folder) else kept_verdict(folder):
+        info.levels = verdict.levels
         info.ok, info.problems, info.verified_at = verdict.ok, verdict.problems, verdict.verified_at
     try:
         manifest = read_manifest(folder)
@@ -67,6 +63,8 @@ def _describe(run: RunFolder, spec: RunSpec, step: int) -> CheckpointInfo | None
         return info if folder.exists() else None
     info.created_at, info.scores = manifest.created_at, manifest.scores
     info.size_bytes = sum(entry.size for entry in manifest.model_files.values())
+    resumable = (folder / STATE_FOLDER).exists()
+    info.disk_bytes = sum(entry.size for entry in manifest.files.values()) if resumable else info.size_bytes
     return info
 
 
@@ -76,11 +74,12 @@ def surplus(checkpoints: Sequence[CheckpointInfo], keep: int) -> list[Checkpoint
     # After a resume from an earlier step, the last one saved is not the one furthest on.
     last_saved = max(good, key=lambda info: info.created_at, default=None)
     protected = [info for info in good if info is good[0] or info is last_saved or info.best]
-    others = [info for info in good if info not in protected]
+    others = [info for info in good if info not in protected and not info.pinned]
     return others[max(0, keep - len(protected)) :]
 
 
-def discard(checkpoint: Path) -> None:
+def discard(checkpoint: Path, keep_pin: bool = False) -> None:
     if checkpoint.exists():
         remove_folder(checkpoint)
-    verdict_file(checkpoint).unlink(missing_ok=True)
+    for file in (verdict_file(checkpoint), behaviour_file(checkpoint), *([] if keep_pin else [pin_file(checkpoint)])):
+        file.unlink(missing_ok=True)

@@ -22,6 +22,7 @@ from trainwright.backend.checkpoints.manifest import (
     is_inside,
     read_manifest,
 )
+from trainwright.backend.checkpoints.stopping import check_all_stop
 from trainwright.backend.checkpoints.tensors import Scan
 from trainwright.backend.checkpoints.verdict import Findings, Mend, Report, Verdict
 from trainwright.backend.checkpoints.vocabulary import check_rows, check_stop, end_of_turn, read_vocabulary
@@ -163,6 +164,7 @@ def _check_saved(manifest: Manifest, layout: Layout, scan: Scan, report: Report)
     check_rows(vocabulary, live.embedding_rows, False, found)
     if live.stop_token_id is not None:
         check_stop(live.stop_token_id, vocabulary, [layout.folder], found)
+        check_all_stop(live.stop_token_id, vocabulary, layout.folder, found)
 
     if not live.updated:
         found.unseen.append("whether training changed the weights, since no step so far had a rate and a gradient")

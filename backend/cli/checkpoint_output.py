@@ -5,8 +5,11 @@ from collections.abc import Sequence
 
 from trainwright.backend.checkpoints.verification import Verdict
 from trainwright.backend.cli.output import print_table, say
-from trainwright.backend.store.summaries import CheckpointInfo
-from trainwright.backend.units import score, size
+from trainwright.backend.manager.exporting import ExportReport
+from trainwright.backend.store.summaries import CheckpointInfo, Level
+from trainwright.backend.units import number, score, size
+
+_STYLES = {"passed": "green", "passed in part": "yellow", "not run": "dim", "failed": "red"}
 
 
 def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
@@ -16,22 +19,53 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
     rows = [
         (
             info.run_id,
-            str(info.step),
+            str(info.step) + (" (pinned)" if info.pinned else ""),
             ", ".join(f"{name} {score(name, value)}" for name, value in info.scores.items())
             + (" (best)" if info.best else ""),
             size(info.size_bytes),
+            size(info.disk_bytes),
             {True: "ok", False: "damaged", None: "not verified"}[info.ok],
+            _reloaded(info),
             time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created_at)),
             info.model_dir,
         )
         for info in checkpoints
     ]
-    print_table(("Run", "Step", "Held-out", "Size", "Verdict", "Saved", "Model"), rows)
+    print_table(("Run", "Step", "Held-out", "Size", "On disk", "Verdict", "Reloaded", "Saved", "Model"), rows)
+
+
+def _reloaded(info: CheckpointInfo) -> str:
+    return next((level.outcome for level in info.levels if level.number == 3), "not run")
+
+
+def print_status(status: str) -> None:
+    say(status, "dim", stderr=True)
+
+
+def _print_levels(levels: Sequence[Level], problems: Sequence[str]) -> None:
+    for level in levels:
+        say(f"Level {level.number}, {level.name.lower()}: {level.outcome}", _STYLES[level.outcome])
+        say(f"  {level.summary}")
+    for line in problems:
+        say(line, "red")
 
 
 def print_verdict(verdict: Verdict) -> None:
     for line in verdict.checked:
-        say(line)
-    for line in verdict.problems:
-        say(line, "red")
+        if line.startswith("mended: "):
+            say(line)
+    _print_levels(verdict.levels, verdict.problems)
     say("Verified." if verdict.ok else "Verification failed.", "green" if verdict.ok else "red")
+
+
+def print_export(report: ExportReport) -> None:
+    _print_levels(report.levels, report.problems)
+    if not report.ok:
+        say("Nothing was exported.", "red")
+        return
+    what = {"adapter": "The adapter", "merged": "The merged model", "model": "The model"}[report.kind]
+    say(f"{what} of step {report.step} is in {report.dir} ({report.dtype}, {size(report.size_bytes)}).", "green")
+    base = "" if report.base_drift is None else f" With the adapter off it is {number(report.base_drift)}."
+    say(f"Drift from the model as it was trained: {number(report.drift)} of the largest logit.{base}")
+    if report.pushed_to:
+        say(f"Pushed to {report.pushed_to}")

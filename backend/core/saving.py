@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from trainwright.backend.checkpoints.card import CARD_FILE, Loading, model_card
+from trainwright.backend.checkpoints.card import CARD_FILE, model_card
 from trainwright.backend.checkpoints.catalogue import discard
 from trainwright.backend.checkpoints.layout import ADAPTER_FILE, INDEX_FILE
 from trainwright.backend.checkpoints.manifest import (
@@ -32,7 +32,10 @@ from trainwright.backend.checkpoints.manifest import (
     Progress,
     file_entry,
 )
+from trainwright.backend.checkpoints.outputs import Loading, write_recorded
+from trainwright.backend.checkpoints.stopping import stop_config_on, stop_tokenizer_on
 from trainwright.backend.checkpoints.tensors import stored_tensors
+from trainwright.backend.core.recording import read_tokenizer, record_outputs
 from trainwright.backend.core.strategies.base import Strategy, whole_size
 from trainwright.backend.core.tasks import TASKS
 from trainwright.backend.errors import TrainwrightError
@@ -53,10 +56,16 @@ def save_checkpoint(
     # A name that is never used again, since another node's view of a shared disk can lag.
     draft = run.drafts / f"{run.state().attempt}-{progress.step}"
     model = draft / MODEL_FOLDER
+    tokenizer = read_tokenizer(run.base_model / TOKENIZER_FOLDER)
+    recorded = record_outputs(strategy, network, tokenizer, _loading(strategy, network))
     if group.rank == 0:
         shutil.copytree(run.base_model / TOKENIZER_FOLDER, model, copy_function=shutil.copyfile)
         _write_configs(model, strategy, network)
-        card = model_card(strategy.spec, progress, scores, _loading(strategy, network))
+        if (stop := _stop_token(strategy, network)) is not None:
+            stop_tokenizer_on(model, tokenizer.id_to_token(stop))
+            stop_config_on(model, stop)
+        write_recorded(model, recorded)
+        card = model_card(strategy.spec, progress, scores, recorded.loading)
         (model / CARD_FILE).write_text(card, encoding="utf-8")
     group.wait_for_all()
 
@@ -87,7 +96,7 @@ def save_checkpoint(
         write_record(draft / MANIFEST_FILE, manifest)
         for folder in (model, draft / STATE_FOLDER, draft):
             sync(folder)
-        discard(target)  # One that this attempt could not resume from, or only its verdict.
+        discard(target, keep_pin=True)  # One that this attempt could not resume from, or only its verdict.
         draft.rename(target)
         sync(run.checkpoints)
     group.wait_for_all()
@@ -135,6 +144,10 @@ def _write_configs(folder: Path, strategy: Strategy, network: PreTrainedModel) -
         custom_object_save(network, folder, config=config)
 
 
+def _stop_token(strategy: Strategy, network: PreTrainedModel) -> int | None:
+    return strategy.spec.recipe.stop_token_id if network.can_generate() else None
+
+
 def _is_tied(network: Any) -> bool | None:
     head = network.get_output_embeddings()
     return None if head is None else head.weight is network.get_input_embeddings().weight
@@ -152,6 +165,7 @@ def _loading(strategy: Strategy, network: PreTrainedModel) -> Loading:
         generates=network.can_generate(),
         grown_rows=_embedding_rows(network) if hasattr(network, "embeddings_were_added") else None,
         labels=list(config.id2label.values()) if adapter and adapter.new_modules else [],
+        new_modules=adapter.new_modules if adapter else [],
         pad_token_id=getattr(config.get_text_config(), "pad_token_id", None),
     )
 
@@ -161,7 +175,7 @@ def _live_model(run: RunFolder, strategy: Strategy, network: PreTrainedModel, st
     return LiveModel(
         embedding_rows=_embedding_rows(network),
         tied=_is_tied(network),
-        stop_token_id=spec.recipe.stop_token_id if network.can_generate() else None,
+        stop_token_id=_stop_token(strategy, network),
         updated=_was_updated(run, step),
         base=None if spec.config.model.from_scratch else spec.model,
         began_at=spec.created_at,

@@ -2,47 +2,210 @@
 
 import builtins
 import os
-import time
 from pathlib import Path
+from typing import Literal, get_args
 
-from trainwright.backend.checkpoints.catalogue import list_checkpoints, verify_and_record
-from trainwright.backend.checkpoints.verification import Verdict, verify_folder
-from trainwright.backend.errors import Problem, RunNotFoundError
+from filelock import FileLock
+
+from trainwright.backend.checkpoints.archive import travelling
+from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints
+from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MODEL_FOLDER, STATE_FOLDER, read_manifest
+from trainwright.backend.checkpoints.reloading import joined
+from trainwright.backend.checkpoints.repair import repair
+from trainwright.backend.checkpoints.side_files import (
+    identity_of,
+    kept_verdict,
+    pin_file,
+    verify_and_record,
+    was_touched,
+)
+from trainwright.backend.checkpoints.verdict import Verdict, combined
+from trainwright.backend.checkpoints.verification import locate, verify_folder
+from trainwright.backend.config.schema import Precision
+from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
+from trainwright.backend.manager.behaviour import check_folder, check_later, check_when_free, silent
+from trainwright.backend.manager.exporting import ExportReport, export
+from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.lookup import RunLookup
+from trainwright.backend.manager.publishing import push_folder, require_pushable
 from trainwright.backend.manager.reports import open_index
+from trainwright.backend.manager.side_process import Say
+from trainwright.backend.store.files import building, link_tree, write_record
+from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
+
+Step = int | Literal["best"] | None
+"""None is the newest checkpoint that is not damaged."""
+Place = str | os.PathLike[str]
+
+_SEE_LIST = "See `trainwright checkpoints`."
 
 
 class CheckpointActions(RunLookup):
     def checkpoints(self, run: str | None = None) -> builtins.list[CheckpointInfo]:
-        """Those of one run, oldest first; or those of all runs, newest first."""
-        if run is None:
-            return open_index(self.runs_dir).checkpoints()
-        folder = self._folder(run)
-        return list_checkpoints(folder, folder.spec())
+        """Those of one run, oldest first; or those of all runs, newest first.
 
-    def verify(self, target: str | os.PathLike[str], step: int | None = None) -> Verdict:
-        """Check a model folder from any tool; or each checkpoint of a run, or that of one `step`."""
-        path = Path(target).expanduser().resolve()
+        One whose files were touched since its verdict is hashed again. The list of all runs spares one that looks
+        merely copied, or its first use after copying a workspace would read every byte.
+        """
+        if run is not None:
+            folder = self._folder(run)
+            return list_checkpoints(folder, folder.spec(), settle=True)
+        index = open_index(self.runs_dir)
+        found = index.checkpoints()
+        touched = [Path(info.dir) for info in found if was_touched(Path(info.dir), copies_count=False)]
+        for checkpoint in touched:
+            verify_and_record(checkpoint)
+        return index.checkpoints() if touched else found
+
+    def verify(
+        self, target: Place, step: Step = None, *, behaviour: bool = False, base: Place | None = None, say: Say = silent
+    ) -> Verdict:
+        """Check a model folder from any tool; or each checkpoint of a run, or that of one `step`.
+
+        With `behaviour` it also waits for a device, and reloads the model in a fresh process. `base` is the folder of
+        the model that it was trained from, where that is unknown or has moved.
+        """
+        path, base_path = _absolute(target), None if base is None else _absolute(base)
+        if base_path and not (base_path / "config.json").is_file():
+            raise refusal(str(base_path), "has no config.json. Give the folder of the model that training began from.")
         if RunFolder(path).spec_file.exists():
             folder = RunFolder(path)
         elif os.fspath(target) and path.is_dir():
-            return verify_folder(path)
+            if step is not None:
+                raise refusal("step", f"chooses among a run's checkpoints, but {path} is one model. Leave it out.")
+            files = verify_folder(path, self._cache, base_path)
+            reloads = behaviour and files.ok
+            return joined(files, check_folder(self.runs_dir, locate(path).model, base_path, say) if reloads else None)
         else:
             folder = self._folder(os.fspath(target), "no such folder, and no such run")
-        verdicts = {
-            each: verify_and_record(folder.checkpoint(each))
-            for each in folder.checkpoint_steps()
-            if step in (None, each)
-        }
-        # A running run may have pruned one while it was being read.
-        verdicts = {each: verdict for each, verdict in verdicts.items() if folder.checkpoint(each).exists()}
+        verdicts = {}
+        for each in folder.checkpoint_steps() if step is None else [self._choose(folder, step).step]:
+            checkpoint = folder.checkpoint(each)
+            verdict = verify_and_record(checkpoint)
+            if behaviour:
+                check_when_free(self.runs_dir, checkpoint, base_path, say)
+                verdict = kept_verdict(checkpoint) or verdict
+            if checkpoint.exists():  # A running run may have pruned it while it was being read.
+                verdicts[each] = verdict
         if not verdicts:
-            raise RunNotFoundError(Problem(folder.id, "has no such checkpoint. See `trainwright checkpoints`."))
-        return Verdict(
-            ok=all(verdict.ok for verdict in verdicts.values()),
-            problems=[f"step {each}: {line}" for each, verdict in verdicts.items() for line in verdict.problems],
-            checked=[f"step {each}: {line}" for each, verdict in verdicts.items() for line in verdict.checked],
-            verified_at=time.time(),
+            raise RunNotFoundError(Problem(folder.id, f"has no such checkpoint. {_SEE_LIST}"))
+        return combined(verdicts)
+
+    def verify_later(self, run: str, step: Step) -> None:
+        """All three levels, in a detached process. The verdict shows in `checkpoints`."""
+        check_later(self.runs_dir, Path(self._choose(self._folder(run), step).dir))
+
+    def repair(self, folder: Place, to: Place) -> Verdict:
+        """Write a mended copy of a model folder, where nothing was lost, and return the verdict on the copy."""
+        if not _absolute(folder).is_dir():
+            raise refusal(os.fspath(folder), "is not a folder. Give that of a model or of one checkpoint.")
+        return joined(repair(_absolute(folder), Path(to).expanduser(), self._cache), None)
+
+    def pin(self, run: str, step: Step, pinned: bool = True) -> CheckpointInfo:
+        """A pinned checkpoint is neither pruned nor deleted, and does not count against `checkpoint.keep`."""
+        folder = self._folder(run)
+        info = self._choose(folder, step)
+        if pinned:
+            pin_file(Path(info.dir)).touch()
+        else:
+            pin_file(Path(info.dir)).unlink(missing_ok=True)
+        return self._choose(folder, info.step)
+
+    def delete_checkpoint(self, run: str, step: int) -> None:
+        folder = self._folder(run)
+        with queue_lock(self.runs_dir):
+            info = self._choose(folder, step)
+            if info.pinned:
+                raise refusal(folder.id, f"has step {step} pinned. Unpin it first: `trainwright pin --undo`.")
+            if step in _needed_steps(folder):
+                raise refusal(
+                    folder.id, f"is active, and would resume from step {step}. Stop it, or let it save again."
+                )
+        discard(Path(info.dir))
+
+    def export(
+        self,
+        run: str,
+        to: Place,
+        *,
+        step: Step = None,
+        merge: bool = False,
+        dtype: Precision | None = None,
+        push: str | None = None,
+        public: bool = False,
+        say: Say = silent,
+    ) -> ExportReport:
+        """Write a checkpoint's model, or its adapter merged into the base, to the new or empty folder `to`.
+
+        It waits for its turn on a device. An export that fails verification is not kept, and its report is not `ok`.
+        """
+        if dtype not in (None, *get_args(Precision)):
+            raise refusal("dtype", f"must be one of {', '.join(get_args(Precision))}.")
+        if public and not push:
+            raise refusal("public", "concerns only a push. Name a repository to push to, or leave it out.")
+        folder, target = self._folder(run), _absolute(to)
+        chosen = self._choose(folder, step).step
+        if push:
+            require_pushable(push, public)
+        report = export(self.runs_dir, folder, chosen, target, merge, dtype, say)
+        if push and report.ok:
+            say(f"Pushing to {push}.")
+            report.pushed_to = push_folder(target, push, public, f"Add step {chosen} of run {folder.id}")
+        return report
+
+    def starting_point(self, run: str, step: Step = None, *, say: Say = silent) -> str:
+        """A model folder for a new run's `model.name`, which outlives the checkpoint. An adapter is merged first."""
+        folder = self._folder(run)
+        info = self._choose(folder, step)
+        checkpoint = Path(info.dir)
+        target = (
+            self.runs_dir / ".starting-points" / f"{identity_of(checkpoint)!s:.12}" / f"{folder.id}-step-{info.step}"
         )
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.parent / ".lock"):
+            if target.exists():
+                problems = verify_folder(target).problems
+            elif folder.spec().recipe.adapter:
+                problems = export(self.runs_dir, folder, info.step, target, True, None, say).problems
+            elif not (problems := verify_and_record(checkpoint).problems):
+                with building(target) as draft:
+                    draft.rmdir()
+                    link_tree(checkpoint / MODEL_FOLDER, draft)
+                    write_record(draft / DOWNLOAD_MANIFEST, travelling(read_manifest(checkpoint)))
+        if problems:
+            where = str(target) if target.exists() else folder.id
+            raise InputError(
+                *(Problem(where, f"cannot start a run from step {info.step}. {each}") for each in problems)
+            )
+        return str(target)
+
+    def _choose(self, folder: RunFolder, step: Step) -> CheckpointInfo:
+        found = list_checkpoints(folder, folder.spec())
+        if step is None:
+            found, lack = [info for info in found if info.ok is not False], "has no whole checkpoint."
+        elif step == "best":
+            found, lack = [info for info in found if info.best], "has no best checkpoint, since none has a score."
+        else:
+            found, lack = [info for info in found if info.step == step], f"has no checkpoint of step {step}."
+        if not found:
+            raise RunNotFoundError(Problem(folder.id, f"{lack} {_SEE_LIST}"))
+        return found[-1]
+
+
+def _absolute(place: Place) -> Path:
+    return Path(place).expanduser().resolve()
+
+
+def _needed_steps(run: RunFolder) -> set[int]:
+    """Those that an active run would go on from, or may still be reading."""
+    state = run.state()
+    if state.status not in ACTIVE:
+        return set()
+    found = list_checkpoints(run, run.spec())
+    usable = [info for info in found if info.ok is not False and (Path(info.dir) / STATE_FOLDER).exists()]
+    # The newest may not have its verdict yet, and may fail it.
+    needed = {info.step for info in usable[-1:] + [info for info in usable if info.ok][-1:]}
+    has_saved = any(info.created_at > (state.started_at or 0) for info in found)
+    return needed | ({state.resume_step} if state.status == "running" and not has_saved else set())

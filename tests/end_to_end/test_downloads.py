@@ -75,12 +75,14 @@ def test_any_range_is_that_slice_of_the_whole(address, client):
         assert client.get(address, headers={"Range": ignored}).content == whole.content
 
 
-def test_a_download_starts_again_if_the_files_have_changed(address, client, finished):
+def test_a_download_starts_again_if_the_files_were_touched_and_ends_if_they_changed(address, client, finished):
     resume = {"Range": "bytes=100-", "If-Range": client.head(address).headers["etag"]}
     assert client.get(address, headers=resume).status_code == 206
     file = Path(finished.model_dir) / "config.json"
-    file.write_bytes(file.read_bytes().replace(b"silu", b"gelu"))
+    file.write_bytes(file.read_bytes())
     assert client.get(address, headers=resume).status_code == 200
+    file.write_bytes(file.read_bytes().replace(b"silu", b"gelu"))
+    assert client.get(address, headers=resume).is_error
 
 
 HOSTILE = "x` ![a](http://elsewhere.example/a.png) <img src=a> ``` \n# [b](c) \x1b[2J"

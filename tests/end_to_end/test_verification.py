@@ -146,7 +146,7 @@ def test_the_command_asks_a_real_core_process_and_runs_no_code_from_the_folder(w
     SEEN_BY_MANIFEST[f"1 tensor is missing: {NORM}"](folder / "model.safetensors")
     printed = command(workspace, "verify", folder, "--json", status=1)
     assert printed["problems"][0].startswith(f"1 tensor is missing: {NORM}")
-    assert [level["outcome"] for level in printed["levels"]] == ["passed in part", "failed"]
+    assert [level["outcome"] for level in printed["levels"]] == ["passed in part", "failed", "not run"]
     assert not (tmp_path / "ran").exists()
 
 

@@ -1,0 +1,104 @@
+"""What the live model answered when it was saved, and what a fresh process is asked to do with that."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from trainwright.backend.config.schema import Precision, TaskName
+from trainwright.backend.store.files import Versioned, read_record
+from trainwright.backend.store.model_description import ModelSource
+
+OUTPUTS_FILE = "trainwright-outputs.json"
+
+BOUNDS: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
+"""The most that a logit may differ, as a share of the largest one."""
+_MERGED_8BIT_BOUND = 0.25
+
+
+class Loading(BaseModel):
+    """What the code that loads the model must know, beyond the folder's own configs."""
+
+    auto_class: Literal[
+        "AutoModelForCausalLM", "AutoModelForMaskedLM", "AutoModelForSeq2SeqLM", "AutoModelForSequenceClassification"
+    ]
+    generates: bool
+    grown_rows: int | None
+    """The embeddings' rows, if the base model has fewer."""
+    labels: list[str]
+    """The outputs of a head that the base model lacks."""
+    new_modules: list[str]
+    pad_token_id: int | None
+
+
+class Probe(BaseModel):
+    """The input is one fixed text, so none of a user's rows travels with a download."""
+
+    text: str
+    text_ids: list[int]
+    rows: list[list[int]]
+    columns: list[list[int]]
+    """Which logits were kept, at each position."""
+    values: list[list[float]]
+    """Those logits, then the log of the summed exponentials of all."""
+
+
+class Recorded(Versioned):
+    task: TaskName
+    base: ModelSource | None
+    loading: Loading
+    precision: Precision
+    quantize: Literal["none", "4bit", "8bit"]
+    device: str
+    attention: Literal["eager", "sdpa"]
+    own_code: bool
+    probe: Probe | None
+    obstacle: str | None = None
+    """Why there is no probe, as the end of a sentence."""
+    exported_as: Precision | None = None
+    merged: bool = False
+
+    def bound(self, device: str) -> float:
+        """For a check on this kind of device."""
+        if self.quantize == "8bit" and self.merged:  # The trained model also rounded its activations to 8 bits.
+            return _MERGED_8BIT_BOUND
+        # Rounding to 8 bits magnifies any difference, and two kinds of device pack 4 bits a little differently.
+        if self.quantize == "8bit" or (self.quantize == "4bit" and device != self.device):
+            return BOUNDS["bf16"]
+        return max(BOUNDS[self.precision], BOUNDS[self.exported_as or "fp32"])
+
+
+def read_recorded(model: Path) -> Recorded:
+    return read_record(model / OUTPUTS_FILE, Recorded)
+
+
+def write_recorded(model: Path, recorded: Recorded) -> None:
+    (model / OUTPUTS_FILE).write_text(recorded.model_dump_json() + "\n", encoding="utf-8")
+
+
+class Conversion(BaseModel):
+    to: Path
+    merge: bool
+    dtype: Precision
+
+
+class Job(Versioned):
+    """Reload `model` and compare its outputs; or, with `conversion`, write its weights in another form."""
+
+    model: Path
+    base: Path | None
+    trust_code: bool = False
+    conversion: Conversion | None = None
+
+
+class Finding(Versioned):
+    obstacle: str | None = None
+    """Why nothing could be said, as the end of a sentence."""
+    faults: list[str] = []
+    difference: float | None = None
+    """The largest difference of a logit, as a share of the largest logit, or of 1 if that is more."""
+    bound: float | None = None
+    base_difference: float | None = None
+    """The same with the adapter off, which shows how much there was to lose."""
+    tied: bool | None = None
+    """Whether a merged model's embeddings and head are one tensor."""

@@ -1,0 +1,33 @@
+"""The playground's process. Questions arrive as lines of JSON, and an empty line ends the answer in progress."""
+
+import os
+import queue
+import threading
+
+from trainwright.backend.core.side_channel import open_channel
+
+if __name__ == "__main__":
+    requests, answers = open_channel()
+
+    from trainwright.backend.checkpoints.questions import Question, Update
+    from trainwright.backend.core.answers import Answerer
+
+    waiting: queue.SimpleQueue[tuple[Question, threading.Event]] = queue.SimpleQueue()
+
+    def listen() -> None:
+        halted = threading.Event()
+        for line in requests:
+            if line.strip():
+                waiting.put((Question.model_validate_json(line), halted := threading.Event()))
+            else:
+                halted.set()
+        os._exit(0)
+
+    def send(update: Update) -> None:
+        answers.write(update.model_dump_json().encode() + b"\n")
+        answers.flush()
+
+    threading.Thread(target=listen, daemon=True).start()
+    answerer = Answerer(send)
+    while True:
+        answerer.answer(*waiting.get())

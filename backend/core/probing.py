@@ -1,0 +1,33 @@
+"""Running a model on the fixed input whose outputs are kept with a checkpoint. Live and reloaded models share this."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainwright.backend.checkpoints.outputs import Probe
+
+
+def logits_of(network: Any, rows: list[list[int]], device: torch.device) -> Tensor:
+    """As (positions, outputs); a classifier has one position to a row."""
+    ids = torch.tensor(rows, device=device)
+    inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if network.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids.roll(1, 0)
+    if getattr(network.config.get_text_config(), "use_cache", False):
+        inputs["use_cache"] = False
+    logits: Tensor = network(**inputs).logits
+    return logits.flatten(0, -2).float()
+
+
+def kept_values(logits: Tensor, columns: Tensor) -> Tensor:
+    """The last column stands for all the logits that are not kept."""
+    return torch.cat([logits.gather(1, columns), logits.logsumexp(1, keepdim=True)], 1)
+
+
+def difference_from(probe: Probe, logits: Tensor) -> float:
+    expected = torch.tensor(probe.values)
+    found = kept_values(logits.cpu(), torch.tensor(probe.columns))
+    # A number that JSON can carry, and that no bound admits.
+    worst = (found - expected).abs().nan_to_num(1e9, 1e9).max()
+    return float(worst / expected.abs().max().clamp(min=1))

@@ -1,0 +1,170 @@
+"""The third level: a fresh process reproduces what the live model answered."""
+
+import json
+import shutil
+import threading
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from support.batched import Launch
+from support.commands import command, until
+from support.damage import rewrite, set_values
+from support.stock import by_its_card
+from trainwright.backend import Workspace
+from trainwright.backend.checkpoints import architecture
+from trainwright.backend.checkpoints.manifest import file_entry
+from trainwright.backend.checkpoints.outputs import read_recorded
+from trainwright.backend.core import comparing
+from trainwright.backend.core.dry_load import dry_load
+from trainwright.backend.manager import turns
+from trainwright.backend.manager.behaviour import check_when_free
+from trainwright.backend.manager.devices import CPU, turn_file
+from trainwright.backend.manager.locks import is_held
+
+
+def third(workspace, run):
+    return workspace.checkpoints(run.folder.id)[-1].levels[2]
+
+
+def as_if_saved_so(checkpoint):
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    set_values(
+        checkpoint / "manifest.json", files={n: file_entry(checkpoint / n).model_dump() for n in manifest["files"]}
+    )
+
+
+def test_every_kind_of_run_is_reproduced(kinds, in_process):
+    for name, run in kinds.items():
+        assert run.failure is None, name
+        verdict = Workspace(run.folder.path.parent).verify(run.model_dir, behaviour=True)
+        assert verdict.levels[2].outcome == "passed", (name, verdict.problems, verdict.levels[2].summary)
+
+
+def test_the_recorded_outputs_are_those_of_the_stock_model(kinds):
+    probe = read_recorded(kinds["whole"].model_dir).probe
+    logits = by_its_card(kinds["whole"].model_dir)[0](torch.tensor(probe.rows)).logits.flatten(0, 1)
+    expected = logits.gather(1, torch.tensor(probe.columns))
+    torch.testing.assert_close(torch.tensor(probe.values)[:, :-1], expected, atol=1e-4, rtol=0)
+
+
+def test_sharded_and_compiled_runs_are_reproduced(workspace, config, in_process):
+    launch = Launch(workspace, 2)
+    short = config | {"train.steps": 2, "checkpoint.every_steps": 1, "data.eval_fraction": 0}
+    lora = {"lora.rank": 2, "lora.train_embeddings": True}
+    runs = [
+        launch.add(short | {"compute.strategy": "ddp", "compute.precision": "fp16"}),
+        launch.add(short | {"compute.strategy": "fsdp", "compute.precision": "bf16"}),
+        launch.add(short | {"compute.strategy": "fsdp"} | lora),
+        launch.add(short | {"compute.strategy": "zero2"}),
+        launch.add(short | {"compute.strategy": "zero3"}),
+        launch.add(short | {"compute.strategy": "zero3"} | lora),
+    ]
+    launch.run()
+    for run in runs:
+        assert run.failure is None
+        verdict = workspace.verify(run.folder.id, behaviour=True)
+        assert (verdict.problems, verdict.levels[2].outcome) == ([], "passed"), run.folder.spec().compute
+
+
+SAVED_WRONG = {
+    "a weight": ("whole", "model.safetensors", rewrite(lambda all: all | {NORM: all[NORM] * 1.001})),
+    "the config": ("whole", "config.json", lambda file: set_values(file, hidden_act="gelu")),
+    "the adapter's scale": ("lora", "adapter_config.json", lambda file: set_values(file, lora_alpha=4)),
+    "what cannot load": ("whole", "config.json", lambda file: set_values(file, num_hidden_layers=3)),
+}
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize("fault", SAVED_WRONG)
+def test_what_only_the_third_level_can_see_is_damage(workspace, run_of, fault, in_process):
+    kind, file, spoil = SAVED_WRONG[fault]
+    run = run_of(kind)
+    spoil(run.model_dir / file)
+    as_if_saved_so(run.model_dir.parent)
+    assert workspace.verify(run.folder.id).ok
+    verdict = workspace.verify(run.folder.id, behaviour=True)
+    assert [level.outcome for level in verdict.levels] == ["passed", "passed", "failed"]
+    assert not workspace.verify(run.folder.id).ok
+    assert workspace.checkpoints(run.folder.id)[-1].ok is False
+
+
+def test_a_verdict_is_kept_until_the_step_is_saved_anew(workspace, run_of, in_process):
+    run = run_of("lora")
+    assert workspace.verify(run.folder.id).levels[2].outcome == "not run"
+    workspace.verify(run.folder.id, behaviour=True)
+    kept = third(workspace, run)
+    assert kept.outcome == "passed"
+    workspace.verify(run.folder.id)
+    (workspace.runs_dir / "index.db").unlink(missing_ok=True)
+    assert workspace.checkpoints()[0].levels[2] == kept
+    set_values(run.model_dir.with_name("manifest.json"), created_at=1.0)
+    assert third(workspace, run).outcome == "not run"
+
+
+def test_a_check_that_could_not_run_is_not_damage(workspace, run_of, model, tmp_path, in_process, monkeypatch):
+    run = run_of("lora")
+    file = run.model_dir / "trainwright-outputs.json"
+    set_values(file, base={"name": str(tmp_path / "moved"), "revision": None})
+    as_if_saved_so(run.model_dir.parent)
+    assert workspace.verify(run.folder.id, behaviour=True).ok
+    assert (third(workspace, run).outcome, "is not on this machine" in third(workspace, run).summary) == (
+        "not run",
+        True,
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(comparing, "add_adapter", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+        assert workspace.verify(run.folder.id, behaviour=True, base=model()).ok
+    assert (third(workspace, run).outcome, "not enough memory" in third(workspace, run).summary) == ("not run", True)
+    workspace.verify(run.folder.id, behaviour=True, base=model())
+    workspace.verify(run.folder.id, behaviour=True)
+    assert third(workspace, run).outcome == "passed"
+
+
+def reloaders():
+    return [
+        child for child in psutil.Process().children() if child.is_running() and "reload" in "".join(child.cmdline())
+    ]
+
+
+def test_the_check_makes_way_for_a_run_and_gives_up_on_a_deleted_checkpoint(workspace, run_of, monkeypatch):
+    run, claimed = run_of("lora"), set()
+    monkeypatch.setattr(turns, "devices_claimed", lambda _: claimed)
+    monkeypatch.setattr(turns, "this_machine", lambda: SimpleNamespace(torch_has_cuda=False))
+    checker = threading.Thread(target=check_when_free, args=(workspace.runs_dir, run.model_dir.parent), daemon=True)
+    checker.start()
+    (first,) = until(reloaders)
+    claimed.add(CPU)
+    until(lambda: not first.is_running() and not is_held(turn_file(workspace.runs_dir, CPU)), 10)
+    assert third(workspace, run).outcome == "not run"
+    claimed.clear()
+    (second,) = until(reloaders, 10)
+    workspace.delete_checkpoint(run.folder.id, 2)
+    checker.join(10)
+    assert not checker.is_alive()
+    assert not second.is_running()
+    assert list(run.folder.checkpoints.glob("step-*")) == []
+
+
+def test_a_detached_check_uses_a_real_process_and_runs_no_code_from_the_folder(workspace, run_of, tmp_path):
+    run = run_of("whole")
+    (run.model_dir / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    set_values(run.model_dir / "config.json", auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
+    as_if_saved_so(run.model_dir.parent)
+    workspace.verify(run.folder.id, 3)
+    workspace.verify_later(run.folder.id, 3)
+    assert "was asked for" in third(workspace, run).summary
+    until(lambda: time.sleep(0.3) or "was asked for" not in third(workspace, run).summary)
+    assert "Level 3, behaviour: passed" in command(workspace, "verify", run.folder.id, "--step", "3")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_another_tools_folder_has_nothing_to_reproduce(workspace, run_of, tmp_path, monkeypatch):
+
+    monkeypatch.setattr(architecture, "ask_core", dry_load)
+    folder = shutil.copytree(run_of("whole").model_dir, tmp_path / "theirs", ignore=shutil.ignore_patterns("trainw*"))
+    verdict = workspace.verify(folder, behaviour=True)
+    assert (verdict.ok, verdict.levels[2].outcome) == (True, "not run")

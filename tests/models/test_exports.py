@@ -1,0 +1,143 @@
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from support import tiny
+from support.commands import command
+from support.stock import by_its_card, logits
+from trainwright.backend import InputError
+from trainwright.backend.core import converting
+
+ADAPTERS = ["lora", "dora", "tied head", "embeddings", "grown", "4bit", "mlm", "classify", "seq2seq", "reward", "dpo"]
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_a_merged_export_is_its_base_plus_its_adapter(workspace, run_of, kind, tmp_path, in_process):
+    run, folder = run_of(kind), tmp_path / "out"
+    report = workspace.export(run.folder.id, folder, merge=True)
+    assert report.ok, report.problems
+    assert (report.kind, report.dtype, report.bound) == ("merged", "fp32", 1e-4)
+    merged, adapted = by_its_card(folder)[0], by_its_card(run.model_dir)[0]
+    assert isinstance(adapted, PeftModel)
+    assert not any("lora" in name for name in merged.state_dict())
+    assert not hasattr(merged.config, "quantization_config")
+    torch.testing.assert_close(logits(merged), logits(adapted), atol=1e-4, rtol=0)
+    with adapted.disable_adapter():
+        assert (logits(merged) - logits(adapted)).abs().max() > 1e-2
+    assert workspace.verify(folder, behaviour=True).levels[2].outcome == "passed"
+
+
+def test_a_merge_of_8_bit_weights_reports_its_drift(workspace, run_of, tmp_path, in_process):
+    run = run_of("8bit")
+    report = workspace.export(run.folder.id, tmp_path / "out", merge=True)
+    merged, trained = (logits(by_its_card(folder)[0]) for folder in (tmp_path / "out", run.model_dir))
+    drift = float((merged - trained).abs().max() / trained.abs().max())
+    assert drift / 5 < report.drift < drift * 5 < report.base_drift * 5
+    assert "merged into the 8bit weights" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize(("kind", "merge"), [("whole", False), ("lora", False), ("lora", True), ("bf16", True)])
+def test_an_export_in_16_bits_holds_only_that_type(workspace, run_of, kind, merge, tmp_path, in_process):
+    run, folder = run_of(kind), tmp_path / "out"
+    report = workspace.export(run.folder.id, folder, merge=merge, dtype=None if kind == "bf16" else "bf16")
+    assert 1e-4 < report.drift < report.bound == 5e-2
+    (file,) = folder.glob("*.safetensors")
+    assert {tensor.dtype for tensor in load_file(file).values()} == {torch.bfloat16}
+    if report.kind != "adapter":
+        assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
+
+
+def test_the_command_exports_through_real_processes(workspace, run_of, tmp_path):
+    run, folder = run_of("lora"), tmp_path / "empty"
+    folder.mkdir()
+    printed = command(workspace, "export", run.folder.id, "--to", folder, "--merge", "--json")
+    assert printed["drift"] < 1e-4 < printed["base_drift"]
+    assert [level["outcome"] for level in printed["levels"]] == ["passed"] * 3
+    subprocess.run(["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=folder, check=True)
+    assert "is not empty" in command(workspace, "export", run.folder.id, "--to", folder, status=2)
+    assert (
+        [path.name for path in tmp_path.glob(".*")] == [path.name for path in workspace.runs_dir.glob(".export*")] == []
+    )
+
+
+def test_a_merge_that_lost_the_adapter_is_not_offered(workspace, run_of, tmp_path, in_process, monkeypatch):
+    monkeypatch.setattr(PeftModel, "merge_and_unload", lambda model, **_: model.unload(), raising=False)
+    report = workspace.export(run_of("lora").folder.id, tmp_path / "out", merge=True)
+    assert (report.ok, report.dir) == (False, None)
+    assert "not the model that was trained" in report.problems[0]
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+def test_a_merge_into_a_head_that_stays_tied_is_not_offered(workspace, run_of, tmp_path, in_process, monkeypatch):
+    monkeypatch.setattr(converting, "_untie_if_adapted", lambda _: True)
+    monkeypatch.setattr(PeftModel, "merge_and_unload", lambda m, **_: (m.merge_adapter(), m.unload())[1], raising=False)
+    assert not workspace.export(run_of("tied head").folder.id, tmp_path / "out", merge=True).ok
+
+
+def test_the_best_step_is_exported_and_a_damaged_one_is_not(workspace, run_of, tmp_path, in_process):
+    run = run_of("whole")
+    losses = {each.step: each.scores["loss"] for each in run.history.evaluations if each.step}
+    report = workspace.export(run.folder.id, tmp_path / "best", step="best")
+    assert report.step == min(losses, key=losses.get)
+    saved = run.folder.checkpoint(report.step) / "model/model.safetensors"
+    assert saved.read_bytes() == (tmp_path / "best/model.safetensors").read_bytes()
+    assert not saved.samefile(tmp_path / "best/model.safetensors")
+    saved.write_bytes(saved.read_bytes()[:-1] + b"\1")
+    assert "SHA-256 differs" in workspace.export(run.folder.id, tmp_path / "bad", step=report.step).problems[0]
+    assert not (tmp_path / "bad").exists()
+
+
+@pytest.mark.parametrize("kind", ["whole", "lora"])
+def test_all_three_configs_stop_on_the_end_of_turn(workspace, run_of, model, kind, tmp_path, in_process):
+    run, base = run_of(kind), AutoTokenizer.from_pretrained(model())
+    end = base.convert_tokens_to_ids("<|end|>")
+    assert end != base.eos_token_id == AutoConfig.from_pretrained(model()).eos_token_id
+    assert workspace.export(run.folder.id, tmp_path / "out", merge=True).ok
+    chat = tiny.chats(1)[0]["messages"]
+    trained_on = base.apply_chat_template(chat, chat_template=run.folder.spec().recipe.chat_template)
+    for folder in (run.model_dir, tmp_path / "out"):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        assert tokenizer.eos_token_id == end
+        assert tokenizer.apply_chat_template(chat) == trained_on
+        assert end in GenerationConfig.from_pretrained(folder).eos_token_id
+        if (folder / "config.json").exists():
+            assert AutoConfig.from_pretrained(folder).eos_token_id == end
+
+
+def test_neither_the_webhook_nor_a_row_leaves_with_a_model(workspace, run_of, tmp_path, in_process):
+    run = run_of("lora")
+    assert workspace.export(run.folder.id, tmp_path / "out", merge=True).ok
+    secrets = [
+        run.folder.spec().config.report.webhook,
+        max((row["messages"][0]["content"] for row in tiny.chats(9)), key=len),
+    ]
+    for file in [*run.model_dir.iterdir(), run.model_dir.with_name("manifest.json"), *(tmp_path / "out").iterdir()]:
+        assert not any(secret.encode() in file.read_bytes() for secret in secrets), file
+    probe = json.loads((run.model_dir / "trainwright-outputs.json").read_text())["probe"]
+    assert AutoTokenizer.from_pretrained(run.model_dir).decode(probe["rows"][0]).startswith("The keep")
+
+
+@pytest.mark.parametrize("kind", ["whole", "lora"])
+def test_a_starting_point_outlives_its_run(workspace, run_of, kind, in_process):
+    run = run_of(kind)
+    expected, folder = logits(by_its_card(run.model_dir)[0]), Path(workspace.starting_point(run.folder.id))
+    assert workspace.starting_point(run.folder.id) == str(folder)
+    if kind == "whole":
+        assert (folder / "model.safetensors").samefile(run.model_dir / "model.safetensors")
+    shutil.rmtree(run.folder.path)
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(folder)), expected, atol=1e-4, rtol=0)
+    assert workspace.list() == []
+
+
+def test_a_damaged_checkpoint_is_no_starting_point(workspace, run_of):
+    run = run_of("whole")
+    (run.model_dir / "config.json").unlink()
+    with pytest.raises(InputError, match="cannot start a run from step 3"):
+        workspace.starting_point(run.folder.id, 3)

@@ -13,6 +13,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_NOT_TEXT = re.compile("[\x01-\x08\ufffd]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
 # What Cyrillic, Greek, East Asian, DOS and Mac encodings turn into when they are read as Windows-1252.
@@ -31,7 +32,8 @@ def _unicode_form(head: bytes) -> str:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) // 8 and min(even, odd) < max(even, odd) / 8:
         return "utf-16-le" if odd > even else "utf-16-be"
-    if even or odd:
+    # Fixed-width exports leave a NUL here and there in what is otherwise text.
+    if (even or odd) and (even + odd > len(head) // 4 or _NOT_TEXT.search(head.decode(errors="replace")[:-1])):
         raise TextError("line 1 is binary data, not text")
     return "utf-8-sig"
 
@@ -84,6 +86,19 @@ class TextStream:
     def _fault(self, text: str, position: int, cause: str) -> TextError:
         line = self.line + text.count("\n", 0, position)
         return TextError(f"line {line} {cause}")
+
+
+def likely_slip(line: str) -> str | None:
+    """Why a parser may have stopped at this line, where its own message would not say so."""
+    if line.lstrip().startswith("```"):
+        return "this is a Markdown fence. Remove it, and its partner"
+    if line.lstrip().startswith(("//", "/*", "#")):
+        return "this is a comment, which the format does not allow. Remove it"
+    if re.search(r"(^|[:=,])[ \t]*\xa0", line):
+        return "it has a no-break space, as text copied from a web page does. Type a plain space in its place"
+    if re.search(r"(^|[:=,{\[])\s*[\u201c\u201d]", line):
+        return "it has curly quotes, as a word processor writes them. Type straight ones in their place"
+    return None
 
 
 def decode(content: bytes) -> str:

@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,25 @@ import yaml
 
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.errors import refusal
-from trainwright.backend.text import decode
+from trainwright.backend.text import TextError, decode, likely_slip
 
 Document = dict[str, Any]
 
 MAX_CONFIG_BYTES = 1 << 20
+# A few lines of YAML aliases can stand for billions of keys, or for themselves.
+_MAX_VALUES = 20_000
+_MAX_DEPTH = 20
 
 
 class _Loader(yaml.SafeLoader):
     """YAML without its silent surprises."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        for position, (key, _) in enumerate(node.value):
-            if key.value in names[:position]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f'"{key.value}" is set twice', problem_mark=key.start_mark)
+            seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
         mapping = super().construct_mapping(node, deep)
         # A bare `lora:` asks for LoRA with its defaults. Read as null, it would train every weight.
         if any(key.value == "lora" and value.value == "" for key, value in node.value):
@@ -58,21 +63,42 @@ def read_document(path: Path) -> Document:
         raise refusal(key, "is over 1 MiB, too large for a config. Name data files under data.train instead.")
     try:
         text = decode(content)
-        suffix = path.suffix.lower()
-        if suffix == ".toml":
-            document = tomllib.loads(text)
-        elif suffix == ".json":
-            document = json.loads(text, object_pairs_hook=_without_repeats)
-        else:
-            document = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise refusal(key, f"{line}{error.problem}. Mend the YAML there.") from None
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise refusal(key, f"cannot be parsed: {error}. Mend the file.") from None
+    except TextError as error:
+        raise refusal(key, f"{error}. Save the file as UTF-8.") from None
+    document = _parsed(key, text, path.suffix.lower()) if text.strip() else None
     if not isinstance(document, dict):
         raise refusal(key, "holds no settings. A config needs at least task, model.name and data.train.")
+    level, count = [document], 0
+    for _ in range(_MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = list(islice(chain.from_iterable(inner), _MAX_VALUES + 1))
+        count += len(level)
+    if count > _MAX_VALUES or any(isinstance(each, dict | list) for each in level):
+        raise refusal(key, "has too many keys, or nests them too deeply, to be a config. Give another file.")
     return document
+
+
+def _parsed(key: str, text: str, suffix: str) -> Any:
+    try:
+        if suffix == ".toml":
+            return tomllib.loads(text)
+        return json.loads(text, object_pairs_hook=_without_repeats) if suffix == ".json" else yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        # YAML may notice a slip only on the line after it.
+        number = error.problem_mark.line + 1 if error.problem_mark else 1
+        suspects = [each for each in (number, number - 1) if each > 0]
+        cause = f"line {number}: {error.problem}. Mend the YAML there."
+        if "'\\t'" in str(error.problem):
+            cause = f"line {number}: it has a tab, which YAML does not allow there. Use spaces."
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        suspects = [int(number) for number in re.findall(r"line (\d+)", str(error))[:1]]
+        cause = f"cannot be parsed: {error}. Mend the file."
+    lines = dict(enumerate(text.split("\n"), 1))
+    for number in suspects:
+        line = lines.get(number, "")
+        if (suffix == ".json" or not line.lstrip().startswith("#")) and (slip := likely_slip(line)):
+            raise refusal(key, f"line {number}: {slip}.")
+    raise refusal(key, cause)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Document:

@@ -39,7 +39,8 @@ def test_a_path_in_an_override_is_relative_to_the_working_folder(load, tmp_path,
 @pytest.mark.parametrize("key", [name for name, key in KEYS.items() if "number" in key.types])
 @pytest.mark.parametrize("spelling", ["2e-5", "'2e-5'", "2.0E-05", ".00002"])
 def test_every_float_key_reads_scientific_notation(load, key, spelling):
-    for loaded in (load(f"{MINIMAL}{key}: {spelling}\n"), load(overrides=[f"{key}={spelling}"])):
+    text = MINIMAL.replace("sft", "dpo")  # Under which every such key applies.
+    for loaded in (load(f"{text}{key}: {spelling}\n"), load(text, [f"{key}={spelling}"])):
         assert loaded.problems == []
         assert flattened(loaded.config.model_dump())[key] == 0.00002
 
@@ -108,6 +109,24 @@ def test_json_toml_and_windows_files_give_the_same_config(load):
 def test_a_file_that_is_no_config_is_refused_with_the_cause(load, text, cause):
     with pytest.raises(InputError, match=cause):
         load(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("run.yaml", f"```yaml\n{MINIMAL}```", "line 1: this is a Markdown fence"),
+        ("run.yaml", MINIMAL.replace("task: ", "task:\xa0"), "line 1: it has a no-break space"),
+        ("run.yaml", MINIMAL + "train:\n\tsteps: 3", "line 5: it has a tab"),
+        ("run.yaml", "# A note\n}", "line 2: expected the node content"),
+        ("run.yaml", MINIMAL + "train: &again {steps: *again}", "nests them too deeply"),
+        ("run.toml", "task = \u201csft\u201d", "line 1: it has curly quotes"),
+        ("run.json", '{\n// A note\n"task": "sft"}', "line 2: this is a comment"),
+        ("run.json", " ", "holds no settings"),
+    ],
+)
+def test_a_slip_that_the_parser_would_not_name_is_named(load, name, text, cause):
+    with pytest.raises(InputError, match=cause):
+        load(text, name=name)
 
 
 VALUES = st.recursive(

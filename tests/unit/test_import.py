@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+from pathlib import Path
 
 import pytest
 import yaml
@@ -310,6 +312,10 @@ def test_deepspeeds_scheduler_replaces_the_trainers(imported):
     assert "lr_scheduler_type" in dropped(result)
 
 
+def test_early_stopping_is_carried(imported):
+    assert values(imported(AXOLOTL | {"early_stopping_patience": 3}), "eval.patience") == [3]
+
+
 def test_what_our_schema_refuses_becomes_a_note(imported):
     assert "is not allowed" in note(imported(FACTORY | {"lora_dropout": 1.5}), "lora.dropout")
 
@@ -364,8 +370,15 @@ def changed(document, path, value):
 
 
 @pytest.fixture
-def public_configs(public_data):
-    paths = sorted(path for path in (public_data.parent / "configs").iterdir() if "dataset_info" not in path.name)
+def configs_folder():
+    if "TRAINWRIGHT_TEST_CONFIGS" not in os.environ:
+        pytest.skip("TRAINWRIGHT_TEST_CONFIGS names no folder of public configs")
+    return Path(os.environ["TRAINWRIGHT_TEST_CONFIGS"])
+
+
+@pytest.fixture
+def public_configs(configs_folder):
+    paths = sorted(path for path in configs_folder.iterdir() if "dataset_info" not in path.name)
     assert len(paths) >= 14
     return paths
 
@@ -376,6 +389,12 @@ def test_public_configs_import_as_their_tools(public_configs):
         assert [tool.lower().replace("-", "") for tool in result.tools] == [path.name.split("_")[0]]
         assert yaml.safe_load(result.yaml) == result.config
         assert not {"trust_remote_code", "push_to_hub"} & {key.split(".")[-1] for key in flattened(result.config)}
+
+
+def test_public_training_configs_become_configs_that_load(public_configs):
+    for path in public_configs:
+        if not path.name.startswith(("accelerate", "deepspeed")):
+            assert load_config(import_config([path]).config).problems == [], path.name
 
 
 def test_every_key_of_a_public_config_is_listed_or_has_an_effect(public_configs, tmp_path):
@@ -421,13 +440,13 @@ def test_every_key_of_a_public_config_is_listed_or_has_an_effect(public_configs,
         ),
     ],
 )
-def test_public_configs_keep_their_meaning(public_data, names, expected):
-    result = import_config([public_data.parent / "configs" / name for name in names.split()])
+def test_public_configs_keep_their_meaning(configs_folder, names, expected):
+    result = import_config([configs_folder / name for name in names.split()])
     assert values(result, *expected) == [*expected.values()]
 
 
-def test_every_data_set_of_the_public_list_resolves(public_data, tmp_path):
-    info = public_data.parent / "configs/llamafactory_dataset_info.json"
+def test_every_data_set_of_the_public_list_resolves(configs_folder, tmp_path):
+    info = configs_folder / "llamafactory_dataset_info.json"
     names = list(json.loads(info.read_text()))
     result = import_config([write(tmp_path / "a.yaml", FACTORY | {"dataset": names}), info])
     assert len(result.config["data"]["train"]) == len(names)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,6 @@ from trainwright.backend.config.documents import read_document
 from trainwright.backend.errors import InputError, refusal
 
 KeyPath = tuple[str, ...]
-
-# A few lines of YAML aliases can stand for billions of keys, or for themselves.
-_MAX_ENTRIES = 20_000
-_MAX_DEPTH = 20
 
 
 def printable(text: str) -> str:
@@ -153,8 +148,4 @@ class Entry:
 
 
 def read_entries(path: Path) -> Entry:
-    root = Entry(path.absolute(), read_document(path))
-    for count, entry in enumerate(islice(root.walk(), _MAX_ENTRIES + 1)):
-        if count == _MAX_ENTRIES or len(entry.path) > _MAX_DEPTH:
-            raise refusal(str(path), "has too many keys, or nests them too deeply, to be a config. Give another file.")
-    return root
+    return Entry(path.absolute(), read_document(path))

@@ -1,12 +1,14 @@
 """Rendering a chat with its template, and finding the replies in the result.
 
-Templates trim, wrap and rewrite what they are given, so nothing is searched for. A reply is found by rendering the
-chat again with a marker in its place, and seeing what stayed the same around it.
+Templates trim, wrap and rewrite what they are given, so a row's text is never searched for. A reply is found by
+rendering the chat again with a marker in its place, and seeing what stayed the same around it.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from trainwright.backend.data.examples import Chat
@@ -41,12 +43,16 @@ class ChatFormat:
         """What the template has been seen to write out."""
         longest_first = sorted(control_tokens, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        sample = self._render([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARKER}])
+        request = [{"role": "user", "content": "Hello"}]
+        sample = self._render([*request, {"role": "assistant", "content": _MARKER}])
         if _MARKER not in sample:
             raise DataError("the chat template leaves out the assistant's reply, so no token could be learned.")
         self._closing = sample.rpartition(_MARKER)[2]
         end_of_turn = self._control.search(self._closing)
         self._writes_stop = end_of_turn is not None
+        self._after_stop = len(self._closing) - (end_of_turn.end() if end_of_turn else 0)
+        asked, prompted = self._render(request), self._render(request, prompt=True)
+        self._header = prompted[len(asked) :] if prompted.startswith(asked) else ""
         stop_token = end_of_turn[0] if end_of_turn else special_tokens.get("eos_token")
         if stop_token is None:
             raise DataError("neither the chat template nor the tokenizer has a token that ends a reply.")
@@ -56,7 +62,10 @@ class ChatFormat:
         """The text that the model sees, and the characters of each reply with its end-of-turn token."""
         text = self._render(chat.messages, chat.tools)
         self._require_all_of(chat, text)
-        spans = [span for index in chat.learned_replies if (span := self._locate(chat, index, text))]
+        spans: list[Span] = []
+        for index in chat.learned_replies:
+            if span := self._locate(chat, index, text, spans[-1][1] if spans else 0):
+                spans.append(span)
         if spans and not self._writes_stop and chat.learned_replies[-1] == len(chat.messages) - 1:
             # Otherwise the model would never learn to stop.
             start, end = spans.pop()
@@ -71,39 +80,65 @@ class ChatFormat:
                 raise DataError(f"the chat template leaves out this row's tools. {_OTHER_TEMPLATE}", _USE_PLAIN)
             self._written.add("tools")
         for index, message in enumerate(chat.messages[: max(chat.learned_replies, default=0)]):
-            if (role := message["role"]) not in self._written:
+            role = message["role"]
+            # Some write a system turn only if it comes first.
+            if (kind := f"later {role}" if index and role == "system" else role) not in self._written:
                 marked = [*chat.messages[:index], message | {"content": "0" * 24}, *chat.messages[index + 1 :]]
                 if self._render(marked, chat.tools) == text:
-                    raise DataError(f"the chat template leaves out {role} turns. {_OTHER_TEMPLATE}", _USE_PLAIN)
-                self._written.add(role)
+                    raise DataError(f"the chat template leaves out {kind} turns. {_OTHER_TEMPLATE}", _USE_PLAIN)
+                self._written.add(kind)
 
-    def _locate(self, chat: Chat, index: int, text: str) -> Span | None:
+    def _locate(self, chat: Chat, index: int, text: str, not_before: int) -> Span | None:
         reply = chat.messages[index]
-        if not reply["content"].strip() and not reply.get("tool_calls"):
-            return None
-        earlier = chat.messages[:index]
-        later = chat.messages[index + 1 :]
+        if not reply.get("tool_calls"):
+            if not reply["content"].strip():
+                return None
+            # Most rows end on a bare reply, straight after the generation prompt. Those need no second rendering.
+            ending, is_last = reply["content"] + self._closing, index == len(chat.messages) - 1
+            if is_last and len(reply) == 2 and self._header and text.endswith(self._header + ending):
+                return len(text) - len(ending), len(text) - self._after_stop
+            return self._by_marker(chat, index, text)[0]
+        so_far = replace(chat, messages=chat.messages[: index + 1])
+        text_so_far = self._render(so_far.messages, chat.tools)
         without_calls = {"role": "assistant", "content": reply["content"]}
-        if reply.get("tool_calls") and self._render([*earlier, without_calls, *later], chat.tools) == text:
+        if self._render([*chat.messages[:index], without_calls], chat.tools) == text_so_far:
             raise DataError(f"the chat template leaves out this row's tool calls. {_OTHER_TEMPLATE}", _USE_PLAIN)
+        with contextlib.suppress(DataError):
+            span, exact = self._by_marker(chat, index, text)
+            if exact:
+                return span
+        # The template refuses a result that follows no call, or writes it differently. So the call is found in the
+        # chat that ends with it, and then, as the template wrote it there, in the whole.
+        span, _ = self._by_marker(so_far, index, text_so_far)
+        call = text_so_far[slice(*span)] if span else ""
+        in_place = span and span[0] >= not_before and text.startswith(text_so_far[: span[1]])
+        start = span[0] if span and in_place else text.find(call, not_before)
+        if not call or start < 0:
+            message = "where the chat template writes a tool call cannot be told. Set model.chat_template to another."
+            raise DataError(message, _USE_PLAIN)
+        return start, start + len(call)
+
+    def _by_marker(self, chat: Chat, index: int, text: str) -> tuple[Span | None, bool]:
+        """And whether all that follows the reply stayed the same."""
+        earlier, later = chat.messages[:index], chat.messages[index + 1 :]
         marked = self._render([*earlier, {"role": "assistant", "content": _MARKER}, *later], chat.tools)
         before, found, after = marked.partition(_MARKER)
         if not found:
-            return None
+            return None, True
         start = _shared_length(before, text)
         kept = _shared_length(after[::-1], text[start:][::-1])
-        end = len(text) - kept
-        if (
-            self._writes_stop
-            and kept == len(after)
-            and (stop := self._control.search(after, 0, len(self._closing) + 32))
-        ):
+        end, exact = len(text) - kept, kept == len(after)
+        if self._writes_stop and exact and (stop := self._control.search(after, 0, len(self._closing) + 32)):
             end += stop.end()
+        elif not exact:  # A call may end on another token, of which only a part differs from the usual one.
+            end = next(
+                (each.end() for each in self._control.finditer(text, start) if each.start() < end < each.end()), end
+            )
         # What the template puts between the generation prompt and the reply, the model must also write itself.
         prompt = self._render(earlier, chat.tools, prompt=True) if earlier else text
         if start != len(prompt) < end and text.startswith(prompt) and prompt != self._render(earlier, chat.tools):
             start = len(prompt)
-        return start, end
+        return (start, end), exact
 
     def _render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         # Imported on use, since it takes a second. It is the renderer behind `apply_chat_template`, without torch.

@@ -1,6 +1,7 @@
 """What a row means, once it is known which field plays which part."""
 
 import json
+import unicodedata
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,6 +50,13 @@ class Labelled:
 
 
 Example = Chat | Pair | Labelled | str | list[int]
+
+
+def has_empty_request(example: Example) -> bool:
+    chat = example.chosen if isinstance(example, Pair) else example
+    return isinstance(chat, Chat) and any(
+        message["role"] == "user" and not message["content"].strip() for message in chat.messages
+    )
 
 
 def thumb(value: Any) -> bool | None:
@@ -168,7 +176,7 @@ def read_labelled(parts: Parts) -> Labelled:
         value = int(value)
     if isinstance(value, int | float) and value == value:
         value = json.dumps(value)
-    if not (label := checked_text(name, value).strip()):
+    if not (label := unicodedata.normalize("NFC", checked_text(name, value).strip())):
         raise DataError(f'"{name}" is empty. Give the row a label, or remove it.')
     return Labelled(parts.text("text"), label)
 

@@ -1,23 +1,42 @@
-"""Data sets on the Hugging Face hub. `datasets` is optional and large, so it runs in a process of its own."""
+"""Data sets on the Hugging Face hub. `datasets` is optional and large, so it runs in a process of its own.
+
+It is asked only which files make up a split. Those are read here like any others, since its own loaders read the word
+"null" as a missing value, stop at a column of mixed types, and give each tool call the arguments of all the others.
+"""
 
 import hashlib
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainwright.backend.data.rows import DataError
+from filelock import FileLock
+
+from trainwright.backend.data.rows import DataError, kind_of
 from trainwright.backend.store.files import building
 
-_EXCERPTS = "excerpts"
-_EXCERPT_ROWS = 500
+EXCERPT_ROWS = 500
+
+_PREVIEWS = "hub-previews"
+_ANSWER = "answer.json"
+_SMALL_BYTES = 16 << 20
+"""A split of up to this size is fetched whole, even for a preview."""
+_READ_HERE = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow")
+_READING_OPTIONS = ("field", "names", "column_names", "columns", "filters", "usecols", "skiprows", "encoding")
 
 
 def is_excerpt(file: Path) -> bool:
-    return file.parent.parent.name == _EXCERPTS and file.suffix == ".parquet"
+    return file.parent.parent.name == _PREVIEWS
+
+
+def rows_on_hub(excerpt: Path) -> int | None:
+    """Those of the whole split, if its card states them."""
+    rows: int | None = json.loads(excerpt.with_name(_ANSWER).read_bytes())["rows"]
+    return rows
 
 
 def fetch_data_set(name: str, splits: Sequence[str], cache: Path, excerpt: bool) -> list[Path]:
@@ -26,47 +45,94 @@ def fetch_data_set(name: str, splits: Sequence[str], cache: Path, excerpt: bool)
         raise DataError(
             f"{name} is no file here. If it is a data set on the hub, run `pip install '.[datasets]'` in the checkout."
         )
-    if not excerpt:
-        return _fetch(name, splits, "")
-    folder = cache / _EXCERPTS / hashlib.sha256(f"{name} {splits}".encode()).hexdigest()[:32]
-    if not folder.exists():
-        with building(folder) as draft:
-            _fetch(name, splits, str(draft))
-    return sorted(folder.iterdir())
+    # What was fetched last is remembered, which keeps previews quick and lets a run start with no network.
+    folder = cache / _PREVIEWS / hashlib.sha256(f"{name} {splits}".encode()).hexdigest()[:32]
+    latest = folder.with_suffix(".json")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if excerpt and not _remembered(latest) and not folder.exists():
+            with building(folder) as draft:
+                (draft / _ANSWER).write_text(json.dumps(_ask(name, splits, str(draft))), encoding="utf-8")
+        if excerpt and (files := _remembered(latest) or _remembered(folder / _ANSWER)):
+            return files
+        try:
+            latest.write_text(json.dumps(_ask(name, splits, "")), encoding="utf-8")
+        except _UnreachableError:
+            if not _remembered(latest):
+                raise
+        return _remembered(latest)
 
 
-def _fetch(name: str, splits: Sequence[str], excerpt_folder: str) -> list[Path]:
+class _UnreachableError(DataError):
+    pass
+
+
+def _remembered(answer: Path) -> list[Path]:
+    try:
+        files = [answer.parent / file for file in json.loads(answer.read_bytes())["files"]]
+    except (OSError, ValueError):
+        return []
+    return files if all(file.exists() for file in files) else []
+
+
+def _ask(name: str, splits: Sequence[str], excerpt_folder: str) -> dict[str, Any]:
     command = [sys.executable, "-P", "-m", __name__, name, excerpt_folder, *splits]
-    # Standard error is left alone, so that a download's progress shows.
-    lines = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    answer = json.loads(lines[-1]) if lines and lines[-1].startswith("{") else {"cause": "the download crashed"}
+    # Standard error is left alone, so that a download's progress shows. `datasets` would import torch to no purpose.
+    output = subprocess.run(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, env=os.environ | {"USE_TORCH": "0"}
+    ).stdout
+    last = "".join(output.splitlines()[-1:])
+    answer: dict[str, Any] = json.loads(last) if last.startswith("{") else {"cause": "the download crashed"}
     if "cause" in answer:
-        raise DataError(
+        raise (_UnreachableError if answer.get("unreachable") else DataError)(
             f"{name} is no file here, and the hub did not provide it: {answer['cause']}. A data set is named as "
             "owner/name[:config][#split]; for a private one, run `hf auth login`."
         )
-    return [*map(Path, answer["files"])]
+    return answer
 
 
-def _download(name: str, excerpt_folder: str, splits: Sequence[str]) -> list[str]:
+def _download(name: str, excerpt_folder: str, splits: Sequence[str]) -> dict[str, Any]:
     import datasets
+    from huggingface_hub import HfFileSystem, hf_hub_download
 
+    # Each of these would call a host other than the hub.
+    datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     name, _, asked = name.partition("#")
     name, _, config = name.partition(":")
-    # Streamed first, since that lists the splits without fetching any.
-    offered: Any = datasets.load_dataset(name, config or None, streaming=True)
-    if not (chosen := [split for split in ([asked] if asked else splits) if split in offered]):
+    builder: Any = datasets.load_dataset_builder(name, config or None)
+    offered = {str(split): files for split, files in (builder.config.data_files or {}).items()}
+    if not offered:  # It fell back on its own cache.
+        raise ConnectionError("it cannot be reached")
+    if not (split := next((each for each in ([asked] if asked else splits) if each in offered), None)):
         raise ValueError(f"its splits are {', '.join(offered)}")
-    if not excerpt_folder:
-        return [entry["filename"] for entry in datasets.load_dataset(name, config or None, split=chosen[0]).cache_files]
-    rows = offered[chosen[0]]
-    file = f"{excerpt_folder}/{Path(name).name}-{chosen[0]}.parquet"
-    datasets.Dataset.from_list(list(rows.take(_EXCERPT_ROWS)), features=rows.features).to_parquet(file)
-    return [file]
+    hub, addresses = HfFileSystem(), offered[split]
+    read_here = not any(getattr(builder.config, option, None) for option in _READING_OPTIONS) and all(
+        address.startswith("hf://") and kind_of(Path(address)) in _READ_HERE for address in addresses
+    )
+    if excerpt_folder and not (read_here and len(addresses) <= 8 and sum(map(hub.size, addresses)) <= _SMALL_BYTES):
+        rows = builder.as_streaming_dataset(split)
+        file = f"{Path(name).name}-{split}.parquet"
+        first = datasets.Dataset.from_list(list(rows.take(EXCERPT_ROWS)), features=rows.features)
+        first.to_parquet(f"{excerpt_folder}/{file}")
+        stated = (builder.info.splits or {}).get(split)
+        return {"files": [file], "rows": len(first) if len(first) < EXCERPT_ROWS else stated and stated.num_examples}
+    if not read_here:
+        builder.download_and_prepare()
+        return {"files": [entry["filename"] for entry in builder.as_dataset(split).cache_files]}
+    parts = map(hub.resolve_path, addresses)
+    return {
+        "files": [
+            hf_hub_download(part.repo_id, part.path_in_repo, repo_type="dataset", revision=part.revision)
+            for part in parts
+        ]
+    }
 
 
 if __name__ == "__main__":
     try:
-        print(json.dumps({"files": _download(sys.argv[1], sys.argv[2], sys.argv[3:])}), flush=True)
+        result = _download(sys.argv[1], sys.argv[2], sys.argv[3:])
     except Exception as error:
-        print(json.dumps({"cause": f"{' '.join(str(error).split()).rstrip('.'):.300}"}), flush=True)
+        cause = f"{' '.join(str(error).split()).rstrip('.'):.300}"
+        result = {"cause": cause, "unreachable": isinstance(error, ConnectionError)}
+    print(json.dumps(result), flush=True)
+    os._exit(0)  # A stream that was left unfinished can keep the interpreter from ending.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from trainwright.backend.config.schema import TaskName
-from trainwright.backend.data.examples import Example
+from trainwright.backend.data.examples import Example, has_empty_request
 from trainwright.backend.data.fields import fields_of, is_texts
 from trainwright.backend.data.formats import read_rows
 from trainwright.backend.data.rows import DataError, Row, Source, place
@@ -85,11 +85,16 @@ class Reading(Source):
         self, layout: Layout, prepare: Callable[[Example], Prepared], bad: BadRows
     ) -> Iterator[tuple[Row, Prepared | None]]:
         """None stands for a bad row, so that a reader can keep its time in a file that has nothing else."""
+        unasked = False
         for row in self.rows():
             try:
-                prepared = prepare(layout.example(row))
+                prepared = prepare(example := layout.example(row))
             except DataError as error:
                 bad.add(place(self.file, row.line), error)
                 yield row, None
             else:
+                if not unasked and (unasked := has_empty_request(example)):
+                    self.note(
+                        f"the request at {place(self.file, row.line)} is empty, as others may be. Check the rows."
+                    )
                 yield row, prepared

@@ -3,6 +3,7 @@
 import gzip
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +62,8 @@ class Source(ExitStack):
         self.lines_read: int | None = None
         """For one long text, which has lines in place of rows."""
         self.headerless = False
+        self.share_of_part: Callable[[], float] | None = None
+        """For rows that lie in one part of an archive, how much of that part has been read."""
         self._notes: dict[str, None] = {}
         self._raw: IO[bytes] | None = None
         self._stream: TextStream | None = None
@@ -105,4 +108,6 @@ class Source(ExitStack):
     def share_read(self, rows: int) -> float:
         if self.stated_rows:
             return min(1.0, rows / self.stated_rows)
+        if self.share_of_part:
+            return self.share_of_part()
         return self.bytes_read / max(1, self.file.stat().st_size)

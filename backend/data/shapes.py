@@ -155,6 +155,8 @@ class Sample:
             return any(is_turns(value) or str(value).lstrip()[:1] == "[" for value in self.values(name))
         if shape.tasks == ("kto",) and role == "label":
             return any(examples.thumb(value) is not None for value in self.values(name))
+        if (role, name) == ("text", "content") and "role" in self.names:
+            return False  # These rows are the turns of a chat.
         if (role, name) == ("label", "target"):
             return self.is_category(name) or name in self.numeric
         return role != "prompt" or not self.all_are(name, lambda value: isinstance(value, dict) and not is_turns(value))
@@ -202,10 +204,11 @@ def _resolved(columns: Mapping[str, str], sample: Sample) -> dict[str, str]:
 
 
 def _guessed_without_header(sample: Sample) -> dict[str, str]:
-    if len(sample.names) == 1:
-        return {"text": sample.names[0]}
-    categories = [name for name in sample.names if sample.is_category(name)]
-    texts = [name for name in sample.names if name not in categories]
+    filled = [name for name in sample.names if any(sample.values(name))]
+    if len(filled) == 1:
+        return {"text": filled[0]}
+    categories = [name for name in filled if sample.is_category(name)]
+    texts = [name for name in filled if name not in categories]
     return {"text": texts[0], "label": categories[0]} if len(texts) == len(categories) == 1 else {}
 
 

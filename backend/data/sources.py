@@ -13,7 +13,9 @@ from trainwright.backend.data.rows import DataError, kind_of
 
 SPLITS: dict[Split, tuple[str, ...]] = {"train": ("train",), "eval": ("validation", "valid", "dev", "eval", "test")}
 
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog|dataset_infos?\.json|~\$).*", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|changelog)\.(md|markdown|txt)|dataset_infos?\.json|~\$.*", re.IGNORECASE
+)
 
 
 def find_files(pattern: str, split: Split, cache: Path, excerpt: bool = False) -> list[Path]:

@@ -23,7 +23,7 @@ from trainwright.backend.store.records import DataFile
 Progress = Callable[[float], None]
 """Is told the share of the work that is done."""
 
-_MASKING_VERSION = 1
+_MASKING_VERSION = 2
 """Raised when the same inputs would be tokenised or masked differently, so that old cache entries are not reused."""
 _SMALL_BYTES = 2 << 20
 _BATCH_ROWS = 256
@@ -79,19 +79,20 @@ class Tokeniser:
         for number, file in enumerate(files):
             with Reading(file) as reading:
                 layout = reading.layout(encoder.task, self.columns)
-                deadline = min(deadline, time.monotonic() + seconds)
+                deadline, examined = min(deadline, time.monotonic() + seconds), 0
                 for batch in _batches(reading.examples(layout, encoder.render, bad)):
                     summary.partial = bool(writer.tokens or bad.count > _BATCH_ROWS) and time.monotonic() > deadline
                     if summary.partial:
                         break
                     # Past a bad row that will not be skipped, only the other bad rows are of interest.
                     writer.add(number, encoder.encode(batch if self.skip_bad_rows or not bad.count else ()))
+                    examined = reading.rows_read
                     if self.progress:
                         done = sum(sizes[:number]) + sizes[number] * reading.share_read(reading.rows_read)
                         self.progress(done / sum(sizes))
                 writer.add(number, encoder.finish())
             shapes[layout.name] = None
-            summary.rows_read += reading.rows_read
+            summary.rows_read += examined
             summary.long_text |= reading.lines_read is not None
             summary.notes += reading.notes
             summary.columns = layout.columns | summary.columns

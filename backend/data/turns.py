@@ -55,7 +55,9 @@ def _message(turn: dict[str, Any]) -> Message:
     content, calls = turn.get(key), turn.get("tool_calls") or turn.get(_CALL)
     if role == _CALL:
         role, content, calls = "assistant", "", content
-    message: Message = {"role": role, "content": "" if calls and content is None else _content(key, content)}
+    if content is None and not calls:
+        raise DataError(f'"{key}" is missing or null. Add the text or remove the row.')
+    message: Message = {"role": role, "content": "" if content is None else _content(key, content)}
     if calls:
         calls = unpacked("tool_calls", calls)
         message["tool_calls"] = [*map(_call, calls if isinstance(calls, list) else [calls])]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from trainwright.backend.config.schema import TEMPLATE_NAMES, RunConfig, Split, TaskName
@@ -90,7 +91,7 @@ def prepare_data(
     if problems:
         raise InputError(*problems)
     summaries = [rows.summary for rows in read.values()]
-    partial = any(each.partial for each in summaries) or any(map(is_excerpt, files["train"]))
+    partial = any(each.partial for each in summaries) or any(map(is_excerpt, chain(*files.values())))
     train, held_out = read["train"], read.get("eval")
     if held_out is None and (count := held_out_count(config, len(train))):
         train, held_out = hold_out(train, count, config.seed)

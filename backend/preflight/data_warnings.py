@@ -1,15 +1,20 @@
 """What is doubtful about data that could be read."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
+
 from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.data.tokens import TokenRows
 from trainwright.backend.errors import Problem
 from trainwright.backend.preflight.data import PreparedData
 from trainwright.backend.units import counted
 
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.IGNORECASE)
+_ROWS_COMPARED = 2000
 _PAIRED = {"chosen", "rejected"}
 
 
@@ -31,9 +36,9 @@ def _of_reading(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
         yield Problem(
             "task", f'{config.task} leaves "chosen" and "rejected" unused. dpo learns from them.', ("task=dpo",)
         )
-    held = [name for name in summary.files if _HELD_OUT_NAME.search(name)]
-    if 0 < len(held) < len(summary.files):
-        yield Problem("data.train", f"{held[0]} is named like held-out data, but is trained on. Move it to data.eval.")
+    if held := [name for name in summary.files if _HELD_OUT_NAME.search(name)]:
+        message = f"{held[0]} is named like held-out data. If a score is to be taken on it, keep it out of training."
+        yield Problem("data.train", message)
 
 
 def _of_rows(data: PreparedData, max_length: int) -> Iterator[Problem]:
@@ -56,10 +61,15 @@ def _of_labels(data: PreparedData) -> Iterator[Problem]:
             f"{counted(len(labels), 'label')} for {counted(rows, 'row')}: too few of each. Check data.columns.label."
         )
         yield Problem("data.train", message)
-    spellings = Counter(label.casefold() for label in labels)
-    if alike := [label for label in labels if spellings[label.casefold()] > 1]:
-        first, second = sorted(alike, key=str.casefold)[:2]
+    spellings = Counter(map(_loosely, labels))
+    if alike := [label for label in labels if spellings[_loosely(label)] > 1]:
+        first, second = sorted(alike, key=_loosely)[:2]
         yield Problem("data.train", f"{first!r} and {second!r} are two labels. If they are one, spell them alike.")
+
+
+def _loosely(label: str) -> str:
+    plain = " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())
+    return re.sub(r"(\.0+|\.)$", "", plain)
 
 
 def _of_the_split(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
@@ -77,3 +87,19 @@ def _of_the_split(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
     )
     if found:
         yield Problem("data.eval", f"{', and '.join(found)}, which flatters the held-out score. Remove them.")
+    elif config.task == "sft":
+        trained, held = set(_replies(data.train)), list(_replies(data.held_out))
+        if (known := sum(reply in trained for reply in held)) > max(10, 0.9 * len(held)):
+            message = (
+                f"{known:,} of {len(held):,} held-out replies are word for word in the training data, so a low "
+                "held-out loss will say little. Judge the model on other replies."
+            )
+            yield Problem("data.eval", message)
+
+
+def _replies(rows: TokenRows) -> Iterator[bytes]:
+    """Those of rows from throughout the data."""
+    for index in range(0, len(rows), 1 + len(rows) // _ROWS_COMPARED):
+        row = rows[index]
+        edges = np.flatnonzero(np.diff(row.learned, prepend=False, append=False))
+        yield from (row.ids[start:end].tobytes() for start, end in edges.reshape(-1, 2))

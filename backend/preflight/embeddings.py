@@ -12,6 +12,9 @@ from trainwright.backend.store.model_description import ModelDescription, ModelS
 
 _ORDINARY_ROWS = 128
 _NEIGHBOURS = 8
+_ALIKE = 0.05
+"""As a share of the distance between ordinary tokens. SmolLM2's chat tokens lie 0.02 from its unused ones in the base
+model, and 0.12 to 0.14 once they have been tuned."""
 _TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
@@ -45,7 +48,7 @@ def _judge(
         return []  # Pickled weights, or no network: nothing can be said.
     size = np.median(np.linalg.norm(ordinary, axis=1))
     spread = np.median(np.linalg.norm(ordinary - np.roll(ordinary, 1, axis=0), axis=1))
-    twins = (np.linalg.norm(rows[:, None] - unused[None], axis=2) < 0.15 * spread).sum(1)
+    twins = (np.linalg.norm(rows[:, None] - unused[None], axis=2) < _ALIKE * spread).sum(1)
     blank = (np.linalg.norm(rows, axis=1) < 0.02 * size) | (twins >= 2)
     return [token for token in used if token not in known or blank[known.index(token)]]
 

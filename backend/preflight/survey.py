@@ -11,7 +11,7 @@ from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.schema import RunConfig, Split, TaskName
 from trainwright.backend.data.encoding import EncodedRow, Encoder
 from trainwright.backend.data.formats import count_rows
-from trainwright.backend.data.hub import is_excerpt
+from trainwright.backend.data.hub import is_excerpt, rows_on_hub
 from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import DataError, place
 from trainwright.backend.data.sources import find_files
@@ -94,6 +94,13 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
     """`row` counts from 1. Without it, the first few rows are shown."""
     rows, summary = data.read["train"], data.train.summary
     count, exact = _count(files["train"]) if summary.partial else (summary.rows_read, True)
+    warnings = data_warnings(config, data, encoder.max_length)
+    for excerpt in filter(is_excerpt, files["train"]):
+        fetched, stated = count_rows(excerpt, _COUNTING_SECONDS)[0], rows_on_hub(excerpt)
+        count, exact = count + (stated or fetched) - fetched, exact and bool(stated)
+        if not stated:
+            message = f"only the first {fetched:,} rows were fetched, and the hub does not say how many there are."
+            warnings.append(Problem("data.train", message))
     limit = encoder.max_length if encoder.vocabulary.unit == "token" else None
     if row is None or summary.long_text:
         indices = range(min(_ROWS_SHOWN, len(rows))) if row is None else [min(row, len(rows)) - 1]
@@ -102,7 +109,7 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
         shown = [_find_row(config, files["train"], encoder, row)]
     return DataReport(
         rows=max(count, summary.rows_read),
-        exact=exact and not any(map(is_excerpt, files["train"])),
+        exact=exact,
         counts_lines=summary.long_text,
         partial=data.partial,
         rows_examined=summary.rows_read,
@@ -120,7 +127,7 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
         shared_with_eval=data.held_out.count_also_in(data.train, "digest") if data.held_out else 0,
         labels=dict(sorted(rows.label_counts().items(), key=lambda entry: -entry[1])),
         preview=[each for where, encoded in shown for each in _previews(encoder, where, encoded)],
-        warnings=data_warnings(config, data, encoder.max_length),
+        warnings=warnings,
     )
 
 

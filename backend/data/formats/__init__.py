@@ -29,14 +29,18 @@ _BY_SUFFIX: dict[str, Reader] = {
     ".markdown": read_long_text,
 }
 _BY_MAGIC: dict[bytes, Reader] = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook}
+_OTHER_ARCHIVES = (".zip", ".ods", ".docx", ".numbers")
+_POINTER = b"version https://git-lfs"
 SUFFIXES = tuple(_BY_SUFFIX)
 
 
 def _reader(source: Source) -> Reader:
     """The content overrules the suffix, which so often lies."""
-    kind, magic = kind_of(source.file), source.binary().read(4)
-    if magic in _BY_MAGIC:
-        return _BY_MAGIC[magic]
+    kind, head = kind_of(source.file), source.binary().read(len(_POINTER))
+    if head == _POINTER:
+        raise DataError(f"{source.file.name} is a Git LFS pointer, not the data itself. Run `git lfs pull` beside it.")
+    if head[:4] in _BY_MAGIC and kind not in _OTHER_ARCHIVES:
+        return _BY_MAGIC[head[:4]]
     if kind not in _BY_SUFFIX:
         raise DataError(
             f"{source.file.name} is not of a kind that can be read. Save it as one of {', '.join(SUFFIXES)}."
@@ -65,7 +69,7 @@ def count_rows(file: Path, seconds: float) -> tuple[int, bool]:
     with Source(file) as source:
         for count, _ in enumerate(read_rows(source), 1):
             if source.stated_rows is not None:
-                return source.stated_rows, kind_of(file) != ".xlsx"  # A sheet's own count includes blank rows.
+                return source.stated_rows, True
             if time.monotonic() > deadline:
                 return round((source.lines_read or count) / source.share_read(count)), False
         return source.lines_read or count, True

@@ -7,6 +7,7 @@ from typing import Any
 from trainwright.backend.data.rows import MOST_ROW_CHARACTERS, DataError, Row, Source, too_long
 
 _BATCH_ROWS = 128
+_DAMAGE = (OSError, ValueError, OverflowError)
 
 
 def read_parquet(source: Source) -> Iterator[Row]:
@@ -18,8 +19,10 @@ def read_parquet(source: Source) -> Iterator[Row]:
         file = pyarrow.parquet.ParquetFile(source.seekable(), buffer_size=1 << 20, pre_buffer=False)
         source.stated_rows = file.metadata.num_rows
         yield from _rows(source, file.schema_arrow, file.iter_batches(_BATCH_ROWS, use_threads=False))
-    except pyarrow.ArrowException as error:
-        raise DataError(f"{source.file.name} is not a whole Parquet file ({error}). Copy or export it again.") from None
+    except DataError:
+        raise
+    except (pyarrow.ArrowException, *_DAMAGE) as error:
+        raise _damaged(source, "Parquet", error) from None
 
 
 def read_arrow(source: Source) -> Iterator[Row]:
@@ -32,8 +35,15 @@ def read_arrow(source: Source) -> Iterator[Row]:
         else:
             batches = reader = pyarrow.ipc.open_stream(source.binary())
         yield from _rows(source, reader.schema, batches)
-    except pyarrow.ArrowException as error:
-        raise DataError(f"{source.file.name} is not a whole Arrow file ({error}). Save the data set again.") from None
+    except DataError:
+        raise
+    except (pyarrow.ArrowException, *_DAMAGE) as error:
+        raise _damaged(source, "Arrow", error) from None
+
+
+def _damaged(source: Source, kind: str, error: Exception) -> DataError:
+    cause = " ".join(str(error).split()).rstrip(".")
+    return DataError(f"{source.file.name} is not a whole {kind} file ({cause:.200}). Copy or export it again.")
 
 
 def _label_names(schema: Any) -> dict[str, list[str]]:

@@ -54,6 +54,11 @@ def _quotes_are_text(sample: str) -> bool:
     return bare > needed
 
 
+def _could_be_rows(cells: Cells, breaks: int) -> bool:
+    """Whether a quoted cell holds just the tabs that its lines would have as rows of their own."""
+    return len(cells) > 1 and sum(cell.count("\t") for cell in cells) == breaks * (len(cells) - 1)
+
+
 def read_delimited(source: Source) -> Iterator[Row]:
     sample = source.text().read(_SAMPLE_CHARACTERS)
     hint = _EXCEL_HINT.match(sample)
@@ -64,12 +69,14 @@ def read_delimited(source: Source) -> Iterator[Row]:
     elif separator != "\t":
         # As in `text, label`, where the space belongs to the separator.
         wide = [cells for cells in _sample_rows(sample, separator) if len(cells) > 1][:3]
-        dialect["skipinitialspace"] = len(wide) > 1 and all(cells[1].startswith(" ") for cells in wide)
+        dialect["skipinitialspace"] = len(wide) > 1 and all(
+            any(cell.startswith(" ") for cell in cells[1:]) for cells in wide
+        )
     return table_rows(source, _records(source, dialect, skip=bool(hint)), ragged=False)
 
 
 def _records(source: Source, dialect: dict[str, Any], skip: int) -> Iterator[Record]:
-    stream, end = source.text(), 0
+    stream, end, doubted = source.text(), 0, False
 
     def lines() -> Iterator[str]:
         while line := stream.readline(MOST_ROW_CHARACTERS + 1):
@@ -81,6 +88,9 @@ def _records(source: Source, dialect: dict[str, Any], skip: int) -> Iterator[Rec
     try:
         for cells in reader:
             line, end = end + 1, reader.line_num
+            if end > line and not doubted and dialect["delimiter"] == "\t" and _could_be_rows(cells, end - line):
+                doubted = True
+                source.note(f"quotes join lines {line} to {end} into one row. If each is a row, remove the quotes.")
             if line > skip:
                 yield line, cells
     except csv.Error as error:

@@ -2,13 +2,17 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from trainwright.backend.data.fields import shown
 from trainwright.backend.data.rows import MOST_NESTING, MOST_ROW_CHARACTERS, DataError, Row, Source, place, too_long
+from trainwright.backend.text import likely_slip
 
 _CHUNK_CHARACTERS = 1 << 18
 _SPACE = re.compile(r"[\s\ufeff]*")
+_BETWEEN = re.compile(r"\s*,?[\s\ufeff]*")
 _WRAPPER = re.compile(
     r'\{(?:\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*,)*\s*'
     r'"(data|rows|train|examples|items|records|instances|samples)"\s*:\s*(?=\[)',
@@ -17,21 +21,29 @@ _WRAPPER = re.compile(
 _TOO_DEEP = f"it is nested too deeply, past {MOST_NESTING} levels, to be training data. Check the file."
 
 
-class _Repeated(dict[str, Any]):
-    """An object that gave one name twice, of which a plain parser would silently keep the last."""
+class _Parser(json.JSONDecoder):
+    def __init__(self) -> None:
+        super().__init__(object_pairs_hook=self._object, strict=False)
+        self._repeated: str | None = None
 
-    name: str
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        value = dict(pairs)
+        if len(value) < len(pairs):  # A plain parser would silently keep the last.
+            self._repeated = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        return value
 
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    value = dict(pairs)
-    if len(value) < len(pairs):
-        value = _Repeated(pairs)
-        value.name = next(name for name, item in pairs if value[name] is not item or pairs.count((name, item)) > 1)
-    return value
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+    def row(self, line: int, text: str, start: int) -> tuple[Row, int]:
+        """And where it ends."""
+        self._repeated = None
+        value, end = self.raw_decode(text, start)
+        if self._repeated is not None:
+            return Row(line, None, fault=f"{shown(self._repeated)} is given twice. Keep one of the two."), end
+        brackets = text.count("[", start, end) + text.count("{", start, end)
+        level = [value] if brackets > MOST_NESTING and isinstance(value, dict | list) else []
+        for _ in range(MOST_NESTING if level else 0):
+            inner = (item.values() if isinstance(item, dict) else item for item in level)
+            level = [item for items in inner for item in items if isinstance(item, dict | list)]
+        return Row(line, None, fault=_TOO_DEEP) if level else Row(line, value), end
 
 
 def _first_lines(source: Source) -> list[str]:
@@ -40,7 +52,7 @@ def _first_lines(source: Source) -> list[str]:
 
 def _parses(text: str) -> bool:
     try:
-        _DECODER.decode(text)
+        json.loads(text, strict=False)
     except (ValueError, RecursionError):
         return False
     return True
@@ -57,64 +69,89 @@ def read_json(source: Source) -> Iterator[Row]:
     return _read_lines(source) if later and (_parses(first) or after_a_bad_one) else _Document(source).rows()
 
 
-def _row(line: int, value: Any, brackets: int) -> Row:
-    if isinstance(value, _Repeated):
-        return Row(line, None, fault=f'"{value.name}" is given twice. Keep one of the two.')
-    level = [value] if brackets > MOST_NESTING else []
-    for _ in range(MOST_NESTING if level else 0):
-        inner = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-    return Row(line, None, fault=_TOO_DEEP) if level else Row(line, value)
-
-
-def _invalid(error: ValueError, column: int | None) -> str:
-    cause = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "a number is far too long"
-    return f"this is not valid JSON ({cause}{f' at column {column}' if column else ''}). Mend or remove the row."
+def _invalid(error: ValueError, with_column: bool) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "it holds a number that is far too long. Mend or remove the row."
+    if slip := likely_slip(error.doc[error.pos : error.pos + 8]):
+        return f"{slip}."
+    column = f" at column {error.colno}" * with_column
+    return f"this is not valid JSON ({error.msg.removesuffix(' at')}{column}). Mend or remove the row."
 
 
 def _read_lines(source: Source) -> Iterator[Row]:
-    stream, number = source.text(), 0
+    stream, parser, number = source.text(), _Parser(), 0
     while line := stream.readline(MOST_ROW_CHARACTERS + 1):
         number += 1
         if len(line) > MOST_ROW_CHARACTERS:
             raise too_long(source.file, number)
-        # Files that were joined with `cat` keep their byte-order marks.
-        if text := line.lstrip("\ufeff").rstrip():
-            try:
-                value = _DECODER.decode(text)
-            except RecursionError:
-                yield Row(number, None, fault=_TOO_DEEP)
-            except ValueError as error:
-                yield Row(number, None, fault=_invalid(error, getattr(error, "colno", None)))
-            else:
-                yield _row(number, value, 0 if isinstance(value, str) else text.count("[") + text.count("{"))
+        # Files that were joined with `cat` keep their byte-order marks, and may lack a line ending between them.
+        text, rows = line.rstrip(), []
+        try:
+            end = _past(_SPACE, text, 0)
+            while end < len(text):
+                row, end = parser.row(number, text, end)
+                rows.append(row)
+                if (end := _past(_BETWEEN, text, end)) < len(text) and text[end] != "{":
+                    raise json.JSONDecodeError("Extra data", text, end)
+        except RecursionError:
+            rows = [Row(number, None, fault=_TOO_DEEP)]
+        except ValueError as error:
+            rows = [Row(number, None, fault=_invalid(error, with_column=True))]
+        yield from rows
+
+
+def _past(pattern: re.Pattern[str], text: str, start: int) -> int:
+    return match.end() if (match := pattern.match(text, start)) else start
+
+
+def _by_column(value: Any) -> list[dict[str, Any]] | None:
+    """The rows of an object that holds whole columns, as pandas and `Dataset.to_dict` write them."""
+    if not isinstance(value, dict) or not value:
+        return None
+    first, *others = columns = list(value.values())
+    if isinstance(first, dict) and first and all(key.isdecimal() for key in first):
+        if not all(isinstance(column, dict) and column.keys() == first.keys() for column in others):
+            return None
+        columns = [[column[key] for key in first] for column in columns]
+    elif not all(isinstance(column, list) and len(column) == len(first) > 1 for column in columns) or not any(
+        isinstance(column[0], str | list) for column in columns
+    ):
+        return None
+    return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
 
 
 class _Document:
     """Holds only the part of the file around the row that is being read."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._stream = source, source.text()
+        self._source, self._stream, self._parser = source, source.text(), _Parser()
         self._text, self._at, self._line = "", 0, 1
 
     def rows(self) -> Iterator[Row]:
         wrapper = _WRAPPER.match(self._text, self._at) if self._next() == "{" else None
         if wrapper:
             self._advance(wrapper.end())
-        in_array = self._take("[")
+        in_array, is_first = self._take("["), True
         while not self._take("]") if in_array else self._next():
-            yield self._item()
+            row = self._item()
+            if is_first and not in_array and not self._next() and (rows := _by_column(row.value)):
+                self._source.note("it holds one list for each field, and each place in those lists is read as a row.")
+                yield from (Row(row.line, value) for value in rows)
+            else:
+                yield row
+            is_first = False
             if not self._take(",") and in_array and self._next() != "]":
                 raise self._fault("this is not valid JSON (a comma or the closing bracket is missing). Mend the file.")
         if wrapper:
             self._source.note(f'the rows are those under "{wrapper[1]}"; anything else in the file is not used.')
         elif self._next():
-            raise self._fault("this is not valid JSON (there is text after the end of the array). Mend the file.")
+            slip = likely_slip(self._text[self._at : self._at + 8])
+            raise self._fault(f"{slip or 'there is text after the end of the array. Mend the file'}.")
 
     def _item(self) -> Row:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                row, end = self._parser.row(self._line, self._text, self._at)
             except RecursionError:
                 raise self._fault(_TOO_DEEP) from None
             except ValueError as error:
@@ -124,20 +161,17 @@ class _Document:
                     raise too_long(self._source.file, self._line) from None
                 if not (cut_short and self._more()):
                     self._advance(position)
-                    raise self._fault(_invalid(error, None)) from None
+                    raise self._fault(_invalid(error, with_column=False)) from None
             else:
                 if end - self._at > MOST_ROW_CHARACTERS:
                     raise too_long(self._source.file, self._line)
-                brackets = sum(self._text.count(bracket, self._at, end) for bracket in "[{")
-                row = _row(self._line, value, 0 if isinstance(value, str) else brackets)
                 self._advance(end)
                 return row
 
     def _next(self) -> str:
         """The next character that is not space; empty at the end of the file."""
         while True:
-            space = _SPACE.match(self._text, self._at)
-            self._advance(space.end() if space else self._at)
+            self._advance(_past(_SPACE, self._text, self._at))
             if self._at < len(self._text) or not self._more():
                 return self._text[self._at : self._at + 1]
 

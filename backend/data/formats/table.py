@@ -10,6 +10,7 @@ from typing import Any
 
 from trainwright.backend.data.fields import KNOWN, field_name
 from trainwright.backend.data.rows import DataError, Row, Source
+from trainwright.backend.text import likely_slip
 from trainwright.backend.units import counted
 
 Cells = list[str]
@@ -74,11 +75,14 @@ def table_rows(source: Source, records: Iterator[Record], ragged: bool) -> Itera
         source.note("it has no header, so its columns are named column_1, column_2 and so on.")
         widths = [len(cells) for _, cells in sample[start:]]
         header = [""] * (max(widths) if ragged else Counter(widths).most_common(1)[0][0])
+    elif ragged:  # A column may have cells and no name.
+        header = header + [""] * (max(len(cells) for _, cells in sample[start:]) - len(header))
     names = [field_name(cell) or f"column_{number}" for number, cell in enumerate(header, 1)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise DataError(f'{source.file.name} has two columns named "{repeated[0]}". Rename one.')
     needed = max((number for number, cell in enumerate(header, 1) if cell.strip()), default=len(names))
     for line, cells in chain(sample[start + has_header :], records):
+        cells += [""] * (len(names) - len(cells)) * ragged
         if cells == header:
             source.note("its header is repeated further down, and is left out there.")
         elif ragged or (len(cells) >= needed and not _filled(cells[len(names) :])):
@@ -89,4 +93,5 @@ def table_rows(source: Source, records: Iterator[Record], ragged: bool) -> Itera
                 f"it has {counted(len(cells), 'cell')}, but the table has {len(names)} columns. Put quotes around any "
                 "cell that holds the separator or a line break."
             )
-            yield Row(line, None, fault=fault)
+            slip = likely_slip(cells[0]) if len(cells) == 1 else None
+            yield Row(line, None, fault=f"{slip}." if slip else fault)

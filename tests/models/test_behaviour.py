@@ -6,13 +6,13 @@ import threading
 import time
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 
 from support.batched import Launch
 from support.commands import command, until
 from support.damage import rewrite, set_values
+from support.side_processes import side_processes
 from support.stock import by_its_card
 from trainwright.backend import Workspace
 from trainwright.backend.checkpoints import architecture
@@ -57,6 +57,7 @@ def test_sharded_and_compiled_runs_are_reproduced(workspace, config, in_process)
     lora = {"lora.rank": 2, "lora.train_embeddings": True}
     runs = [
         launch.add(short | {"compute.strategy": "ddp", "compute.precision": "fp16"}),
+        launch.add(short | {"compute.strategy": "ddp", "compute.compile": True}, "no code generation"),
         launch.add(short | {"compute.strategy": "fsdp", "compute.precision": "bf16"}),
         launch.add(short | {"compute.strategy": "fsdp"} | lora),
         launch.add(short | {"compute.strategy": "zero2"}),
@@ -125,9 +126,7 @@ def test_a_check_that_could_not_run_is_not_damage(workspace, run_of, model, tmp_
 
 
 def reloaders():
-    return [
-        child for child in psutil.Process().children() if child.is_running() and "reload" in "".join(child.cmdline())
-    ]
+    return side_processes("reload")
 
 
 def test_the_check_makes_way_for_a_run_and_gives_up_on_a_deleted_checkpoint(workspace, run_of, monkeypatch):

@@ -54,10 +54,10 @@ def test_an_export_in_16_bits_holds_only_that_type(workspace, run_of, kind, merg
         assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
 
 
-def test_the_command_exports_through_real_processes(workspace, run_of, tmp_path):
+def test_the_command_exports_through_a_real_process(workspace, run_of, tmp_path):
     run, folder = run_of("lora"), tmp_path / "empty"
     folder.mkdir()
-    printed = command(workspace, "export", run.folder.id, "--to", folder, "--merge", "--json")
+    printed = command(workspace, "export", run.folder.id, "--to", folder, "--json")
     assert printed["drift"] < 1e-4 < printed["base_drift"]
     assert [level["outcome"] for level in printed["levels"]] == ["passed"] * 3
     subprocess.run(["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=folder, check=True)

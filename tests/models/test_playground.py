@@ -1,0 +1,140 @@
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from support.commands import until
+from support.side_processes import side_processes
+from support.stock import by_its_card
+from trainwright.backend import InputError
+from trainwright.backend.core.answers import Answerer
+from trainwright.backend.manager import playground, turns
+from trainwright.backend.manager.devices import CPU, turn_file
+from trainwright.backend.manager.locks import is_held
+from trainwright.backend.manager.playground import Playground
+
+PROMPT = "the red bird"
+
+
+def answered(run, prompt=PROMPT, temperature=0.0):
+    """By the core's own code, in this process."""
+    updates = []
+    question = playground._question(run.model_dir.parent, prompt, 6, temperature)
+    Answerer(updates.append).answer(question, threading.Event())
+    return updates[-1]
+
+
+def greedy(model, tokenizer, chat=True):
+    turn = [{"role": "user", "content": PROMPT}]
+    ids = (tokenizer.apply_chat_template(turn, add_generation_prompt=True) if chat else tokenizer(PROMPT))["input_ids"]
+    written = model.generate(input_ids=torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0]
+    return tokenizer.decode(written if model.config.is_encoder_decoder else written[len(ids) :], True)
+
+
+@pytest.mark.parametrize("kind", ["whole", "lora", "embeddings"])
+def test_both_answers_are_those_of_stock_generation(kinds, model, kind):
+    trained, tokenizer = by_its_card(kinds[kind].model_dir)
+    last = answered(kinds[kind])
+    assert last.answer == greedy(trained, tokenizer) != last.base_answer
+    assert last.base_answer == greedy(AutoModelForCausalLM.from_pretrained(model()), tokenizer)
+
+
+@pytest.mark.parametrize("kind", ["pretrain", "seq2seq"])
+def test_plain_text_is_continued_or_translated(kinds, kind):
+    last = answered(kinds[kind])
+    assert (last.failed, last.answer) == (False, greedy(*by_its_card(kinds[kind].model_dir), chat=False))
+    assert ("from scratch" in last.base_answer) == (kind == "pretrain")
+
+
+@torch.no_grad()
+def test_labels_fill_ins_and_scores(kinds):
+    model, tokenizer = by_its_card(kinds["classify"].model_dir)
+    chances = model(torch.tensor([tokenizer.encode(PROMPT)])).logits[0].softmax(0)
+    last = answered(kinds["classify"])
+    assert last.answer.startswith(f"{model.config.id2label[int(chances.argmax())]}: {chances.max():.1%}")
+    assert "no head" in last.base_answer
+
+    model, tokenizer = by_its_card(kinds["mlm"].model_dir)
+    ids = tokenizer.encode(f"the {tokenizer.mask_token} bird")
+    best = model(torch.tensor([ids])).logits[0, ids.index(tokenizer.mask_token_id)].argmax()
+    assert answered(kinds["mlm"], "the [MASK] bird").answer.startswith(f"{tokenizer.decode(best).strip()} (")
+    assert "Put [MASK]" in answered(kinds["mlm"]).status
+
+    model, tokenizer = by_its_card(kinds["reward"].model_dir)
+    chat = [{"role": "user", "content": PROMPT}, {"role": "assistant", "content": "sings"}]
+    reward = float(model(torch.tensor([tokenizer.apply_chat_template(chat)["input_ids"]])).logits)
+    assert float(answered(kinds["reward"], f"{PROMPT}\n\nsings").answer.split()[-1]) == pytest.approx(reward, rel=1e-3)
+
+
+def test_bad_questions_are_refused_in_words(kinds, tmp_path):
+    checkpoint, place = kinds["lora"].model_dir.parent, Playground(tmp_path)
+    for folder, prompt, options in ((checkpoint, " ", {}), (checkpoint, "a", {"max_tokens": 0}), (tmp_path, "a", {})):
+        with pytest.raises(InputError):
+            place.ask(folder, prompt, **options)
+    assert "Shorten it" in answered(kinds["lora"], "bird " * 300).status
+    assert not answered(kinds["4bit"], temperature=0.7).failed
+
+
+def workers():
+    return side_processes("answering")
+
+
+def test_a_real_process_waits_streams_stays_and_leaves(workspace, run_of, monkeypatch):
+    run, claimed = run_of("lora"), {CPU}
+    monkeypatch.setattr(turns, "devices_claimed", lambda _: claimed)
+    monkeypatch.setattr(turns, "this_machine", lambda: SimpleNamespace(torch_has_cuda=False))
+    place, checkpoint = Playground(workspace.runs_dir), run.model_dir.parent
+
+    def has_left():
+        return not workers() and not is_held(turn_file(workspace.runs_dir, CPU))
+
+    try:
+        updates = place.ask(checkpoint, PROMPT, max_tokens=6)
+        until(lambda: "Waiting for a device" in next(updates).status)
+        assert not workers()
+        claimed.clear()
+        until(workers)
+        claimed.add(CPU)
+        assert "A run wanted the device" in list(updates)[-1].status
+        until(has_left, 10)
+
+        claimed.clear()
+        long = place.ask(checkpoint, PROMPT, max_tokens=200)
+        assert not until(lambda: (update := next(long)).answer and update).done
+        long.close()
+        (worker,) = workers()
+        *_, last = place.ask(checkpoint, PROMPT, max_tokens=6)
+        assert last == answered(run)
+        assert workers() == [worker]
+        place._idle_seconds = 0.2
+        list(place.ask(checkpoint, PROMPT, max_tokens=1))
+        until(has_left, 10)
+    finally:
+        place.close()
+    assert list(place.ask(checkpoint, PROMPT))[-1].failed
+
+
+def test_its_process_dies_with_a_killed_parent(kinds, tmp_path):
+    script = (
+        "import sys, pathlib; from trainwright.backend.manager.playground import Playground; "
+        "list(Playground(pathlib.Path(sys.argv[1])).ask(pathlib.Path(sys.argv[2]), 'a')); input()"
+    )
+    command = [sys.executable, "-c", script, tmp_path, kinds["lora"].model_dir.parent]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as parent:
+        (worker,) = until(lambda: side_processes("answering", parent.pid))
+        until(lambda: worker.cpu_times().user > 0.3)  # Past its first lines, where it would notice by itself.
+        worker.suspend()  # Nor may it notice that its input has ended.
+        parent.kill()
+
+    def is_dead():
+        try:
+            return worker.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    until(is_dead, 10)

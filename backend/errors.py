@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from trainwright.backend.units import size
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -38,3 +40,10 @@ def refusal(key: str, message: str, *fix: str) -> InputError:
 
 def disk_problem(error: OSError) -> Problem:
     return Problem(str(error.filename or "workspace"), f"{error.strerror or error}. Check the path and its disk.")
+
+
+def disk_full(needed_bytes: int, free_bytes: int) -> str:
+    return (
+        f"The disk is full: a checkpoint needs {size(needed_bytes)}, and {size(free_bytes)} is free. Earlier "
+        "checkpoints are whole: make room, then resume."
+    )

@@ -28,6 +28,9 @@ class Progress(BaseModel):
     tokens_seen: int = 0
     loss_scale: float = 1.0
     steps_at_scale: int = 0
+    best_score: float | None = None
+    evaluations_since_best: int = 0
+    ended_early: bool = False
 
 
 class LiveModel(BaseModel):

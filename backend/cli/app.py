@@ -81,11 +81,18 @@ def import_config(
 
 @app.command()
 def check(
-    context: typer.Context, config: Config, overrides: Overrides = None, runs_dir: RunsDir = None, as_json: Json = False
+    context: typer.Context,
+    config: Config,
+    overrides: Overrides = None,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Also train three real steps, one on the longest rows; save and verify.")
+    ] = False,
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
 ) -> None:
     """Report every problem of a config at once, before anything is spent."""
     with opened(context, runs_dir, as_json) as workspace, showing_progress(workspace):
-        report = workspace.check(config, overrides or ())
+        report = workspace.check(config, overrides or (), rehearse=rehearse)
     tell(report, as_json, output.print_check)
     raise typer.Exit(0 if report.ok else 2)
 
@@ -188,6 +195,26 @@ def resume(
         if not detach:
             info = follow(workspace, info.id)
     _conclude(info, as_json)
+
+
+@app.command()
+def move(
+    context: typer.Context,
+    run: Run,
+    position: Annotated[int, typer.Argument(help="1 is the next to start.")],
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
+) -> None:
+    """Give a queued run another place in the queue."""
+    with opened(context, runs_dir, as_json) as workspace:
+        tell(workspace.move(run, position), as_json, output.print_run)
+
+
+@app.command()
+def timeline(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
+    """Print each start, save, alert, restart and end of a run."""
+    with opened(context, runs_dir, as_json) as workspace:
+        tell(workspace.timeline(run), as_json, output.print_timeline)
 
 
 @app.command()

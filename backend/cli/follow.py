@@ -57,7 +57,7 @@ def follow(workspace: Workspace, run_id: str) -> RunInfo:
 
 def _line(run: RunInfo) -> str:
     if not run.step:
-        return run.phase or "queued: waiting for its devices"
+        return run.phase or f"queued: waiting for {run.waiting_for or 'its devices'}"
     return (
         f"step {run.step:,} of {run.total_steps:,}  loss {number(run.loss)}  {number(run.tokens_per_second)} tokens/s  "
         f"{duration(run.seconds_left)} left  {run.phase or run.status}"

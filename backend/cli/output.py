@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import time
 from collections.abc import Iterable, Sequence
 
 from pydantic_core import to_json
@@ -14,8 +15,9 @@ from trainwright.backend.errors import Problem
 from trainwright.backend.manager.doctor import DoctorReport
 from trainwright.backend.preflight.check import CheckReport
 from trainwright.backend.store.events import StepMetrics
+from trainwright.backend.store.records import Notice
 from trainwright.backend.store.summaries import RunInfo
-from trainwright.backend.units import MISSING, counted, duration, number, score, size, word
+from trainwright.backend.units import MISSING, counted, duration, number, percent, score, size, word
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {
@@ -93,7 +95,12 @@ def print_check(report: CheckReport) -> None:
             f"{compute.precision}" + (f", on each of {compute.nodes} nodes" if compute.nodes > 1 else ""),
         ),
         ("Memory", f"about {size(estimate.peak_bytes)} of {size(estimate.available_bytes)} for each process"),
+        ("", ", ".join(f"{part} {size(count)}" for part, count in estimate.parts.items() if count)),
+        ("Disk", f"about {size(estimate.disk_bytes)} of {size(report.free_disk_bytes)} free"),
     ]
+    if trial := report.rehearsal:
+        figures = f"{size(trial.peak_bytes)} at the peak, {number(trial.tokens_per_second)} tokens a second"
+        rows.append(("Rehearsal", f"{figures}, about {duration(trial.seconds_to_finish)} in all; the save verified"))
     print_table(("", ""), rows)
     say("Ready to train.", "green")
 
@@ -121,6 +128,7 @@ def print_run(run: RunInfo) -> None:
     rows = [
         ("Run", f"{run.id}  {run.name}"),
         ("Status", run.status),
+        *([("Waiting for", run.waiting_for)] if run.waiting_for else []),
         (
             "Step",
             f"{run.step:,} of {run.total_steps:,}"
@@ -130,6 +138,7 @@ def print_run(run: RunInfo) -> None:
         ("Held-out loss", f"{number(run.eval_loss)}, from {number(run.first_eval_loss)}" if run.eval_loss else MISSING),
         *((f"Held-out {name}", score(name, value)) for name, value in run.scores.items() if name != "loss"),
         ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} a second"),
+        *([("Share of peak", percent(run.share_of_peak))] if run.share_of_peak else []),
         ("Peak memory", f"{size(run.peak_bytes)} (estimated {size(run.estimated_peak_bytes)})"),
         ("Model", run.model_dir or "no checkpoint yet"),
     ]
@@ -142,8 +151,18 @@ def print_run(run: RunInfo) -> None:
         say(f"warning: {message}" + (f"\n  {explanation}" if explanation else ""), "dim")
     for alert in run.alerts:
         say(alert, "yellow")
+    for rank in run.stall.ranks if run.stall and run.stall.summary in (run.diagnosis or "") else ():
+        say(f"\nStack of rank {rank.rank}:\n{rank.stack or 'no answer'}", "dim")
     if run.diagnosis:
         say(f"\n{run.diagnosis}", "red")
+
+
+def print_timeline(notices: Sequence[Notice]) -> None:
+    rows = [
+        (time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.time)), f"{each.step:,}", each.message)
+        for each in notices
+    ]
+    print_table(("Time", "Step", "Event"), rows)
 
 
 def print_metrics(steps: Sequence[StepMetrics]) -> None:

@@ -253,7 +253,7 @@ class CheckpointConfig(Section):
 
 class RecoveryConfig(Section):
     stall_seconds: Auto | Positive = Field("auto", title="Stalled after (seconds)")
-    """A run with no progress for this long is stalled. `auto` is ten times its slowest recent step, at least 120."""
+    """A run with no progress for this long is stalled. `auto` is ten times its longest recent pause, at least 120."""
     max_restarts: Whole = Field(3, title="Most restarts")
     """How often the run may restart by itself from its last checkpoint, after a kill, a stall or lack of memory."""
 

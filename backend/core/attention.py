@@ -37,6 +37,10 @@ class RowLayout:
     lengths: list[int]
     bounds: Tensor
     eager: bool
+    spread: Tensor | None = None
+    """Where rows share tokens: for each token of the whole rows, its place among those that are computed."""
+    kept: Tensor | None = None
+    """For each token that is computed, its place in the whole rows."""
     windows_met: set[int | None] = field(default_factory=set)
 
 
@@ -61,24 +65,42 @@ def row_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # Rotary embeddings can leave the query and key wider than the value.
     query, key = query.to(value.dtype), key.to(value.dtype)
+    dtype, eager = value.dtype, row_layout.eager or softcap is not None
+    # As (tokens, heads, head size), which is how they lie in memory.
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    if row_layout.spread is not None:
+        query, key, value = (tensor.index_select(0, row_layout.spread) for tensor in (query, key, value))
     repeats = query.shape[1] // key.shape[1]
-    if repeats > 1:  # Not every kernel takes grouped heads, and one that does not would silently give way to math.
+    # Not every kernel takes grouped heads, and one that does not would silently give way to math.
+    if repeats > 1 and (eager or query.device.type != "cpu"):
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-    eager = row_layout.eager or softcap is not None
     if not eager and not dropout and key.shape == value.shape and has_varlen_attention(query):
-        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        longest = max(row_layout.lengths)
-        return varlen_attention(query, key, value, row_layout.bounds, longest, scale, sliding_window)[None], None
-    outputs = []
-    for q, k, v in zip(*(tensor.split(row_layout.lengths, dim=2) for tensor in (query, key, value)), strict=True):
-        windowed = sliding_window is not None and q.shape[2] > sliding_window
-        mask = _causal_mask(q, sliding_window) if windowed or eager else None
-        if mask is not None and eager:
-            output = _eager_attention(q, k, v, mask, dropout, scale, softcap)
-        else:
-            output = scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+        output = varlen_attention(query, key, value, row_layout.bounds, max(row_layout.lengths), scale, sliding_window)
+    else:
+        # A CPU's 16-bit attention is several times slower than its fp32.
+        wide = query.device.type == "cpu" and not eager
+        rows = zip(
+            *((each.float() if wide else each).split(row_layout.lengths) for each in (query, key, value)), strict=True
+        )
+        with torch.autocast("cpu", enabled=False) if wide else nullcontext():
+            outputs = [_one_row(row, eager, dropout, scale, sliding_window, softcap) for row in rows]
+        output = (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).to(dtype)
+    return (output if row_layout.kept is None else output.index_select(0, row_layout.kept))[None], None
+
+
+def _one_row(
+    row: tuple[Tensor, ...], eager: bool, dropout: float, scale: float, window: int | None, softcap: float | None
+) -> Tensor:
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in row)
+    mask = _causal_mask(query, window) if eager or (window is not None and query.shape[2] > window) else None
+    if mask is not None and eager:
+        output = _eager_attention(query, key, value, mask, dropout, scale, softcap)
+    else:
+        grouped = query.shape[1] > key.shape[1]
+        output = scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=grouped
+        )
+    return output.squeeze(0).transpose(0, 1)
 
 
 def _causal_mask(query: Tensor, window: int | None) -> Tensor:

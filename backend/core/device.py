@@ -3,9 +3,14 @@
 import os
 import resource
 import sys
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
+from itertools import groupby
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate.utils import check_cuda_p2p_ib_support
@@ -29,12 +34,12 @@ class Group:
 
     def sum(self, *values: Tensor | float) -> list[float]:
         """Totals over all ranks, in one reduction of fixed shape on the group's device and one wait for it."""
-        parts = [
-            value.detach().to(self.device, torch.float64).flatten()
-            if isinstance(value, Tensor)
-            else torch.full((1,), value, dtype=torch.float64, device=self.device)
-            for value in values
-        ]
+        parts = []
+        for are_tensors, group in groupby(values, key=lambda value: isinstance(value, Tensor)):
+            if are_tensors:
+                parts += [cast(Tensor, value).detach().to(self.device, torch.float64).flatten() for value in group]
+            else:
+                parts.append(self.upload(np.array(list(group), dtype=np.float64)))
         totals = torch.cat(parts)
         dist.all_reduce(totals)
         return totals.tolist()
@@ -44,13 +49,13 @@ class Group:
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(values)
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
 
     def upload_all(self, **named: NDArray[Any]) -> dict[str, Tensor]:
         return {name: self.upload(values) for name, values in named.items()}
 
 
-def join_group(compute: Compute) -> Group:
+def join_group(compute: Compute, deterministic: bool) -> Group:
     if compute.device == "cpu":
         device = torch.device("cpu")
     else:
@@ -61,6 +66,9 @@ def join_group(compute: Compute) -> Group:
             )
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
         if not check_cuda_p2p_ib_support():  # Consumer cards on which these transports hang.
             os.environ.setdefault("NCCL_P2P_DISABLE", "1")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
@@ -68,7 +76,14 @@ def join_group(compute: Compute) -> Group:
         torch.set_float32_matmul_precision("highest")
     if not dist.is_initialized():
         on_gpu = device.type == "cuda"
-        dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            device_id=device if on_gpu else None,
+            # The supervisor names a hang. torch's timeout could only end a slow download or save, and say nothing.
+            timeout=timedelta(days=1),
+            **alone if os.environ["WORLD_SIZE"] == "1" else {},
+        )
     return Group(device, dist.get_rank(), dist.get_world_size())
 
 
@@ -78,8 +93,35 @@ def peak_bytes(device: torch.device | None) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def moment(device: torch.device) -> Any:
+    """A point in the device's own stream of work. Taking it waits for nothing."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def seconds_between(earlier: Any, later: Any) -> float | None:
+    """None while the device has yet to reach the later moment."""
+    if isinstance(later, float):
+        return float(later - earlier)
+    return earlier.elapsed_time(later) / 1000 if later.query() else None
+
+
+def seconds_taken(device: torch.device, work: Callable[[], object]) -> float:
+    began = moment(device)
+    work()
+    ended = moment(device)
+    if device.type == "cuda":
+        ended.synchronize()
+    return seconds_between(began, ended) or 1e-9
+
+
 def has_varlen_attention(query: Tensor) -> bool:
     if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] % 8 or query.shape[-1] > 256:
+        return False
+    if torch.are_deterministic_algorithms_enabled():  # Its backward pass adds in no fixed order.
         return False
     return bool(torch.backends.cuda.flash_sdp_enabled()) and torch.cuda.get_device_capability(query.device) >= (8, 0)
 

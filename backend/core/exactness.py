@@ -111,3 +111,29 @@ def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, 
     if obstacle and original and network.config._attn_implementation != original:
         network.set_attn_implementation(original)
     return obstacle
+
+
+def try_sharing(network: PreTrainedModel, strategy: Strategy, eager: bool) -> str | None:
+    """Why rows laid end to end may not share the tokens that they begin with, if so."""
+    adapter, config = strategy.spec.recipe.adapter, network.config.get_text_config()
+    if getattr(config, "output_router_logits", False):
+        return "the loss that balances the experts counts every token"
+    start, first, second = _probe_rows(network, 3, 2, 3)
+
+    def states(share: bool) -> Tensor:
+        rows = [np.append(start, first), np.append(start, second)]
+        inputs, places = unpadded_inputs(rows, strategy.group, eager, share)
+        hidden = strategy.forward(lambda: network.base_model(**inputs, use_cache=False)[0][0])
+        return hidden[strategy.group.upload(np.concatenate(places))]
+
+    def probe() -> str | None:
+        if _difference(states(share=True), apart := states(share=False)) > _rounding(strategy):
+            return "shared tokens gave other outputs"
+        strategy.host.train()
+        try:
+            is_steady = torch.equal(states(share=False), apart) and not (adapter and adapter.dropout)
+        finally:
+            strategy.host.eval()
+        return None if is_steady else "with dropout, each row must draw its own noise"
+
+    return _agreed(strategy, probe)

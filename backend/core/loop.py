@@ -13,15 +13,20 @@ from trainwright.backend.checkpoints.manifest import Progress
 from trainwright.backend.config.schema import Split
 from trainwright.backend.core import observation
 from trainwright.backend.core.batches import Batch
+from trainwright.backend.core.fusion import Fusion
+from trainwright.backend.core.pace import Stopwatch
 from trainwright.backend.core.plan import Rows, step_rows, step_seed
 from trainwright.backend.core.reporting import Reporter, finite
+from trainwright.backend.core.samples import sample_answers
 from trainwright.backend.core.saving import save_checkpoint
-from trainwright.backend.core.schedule import adjust_loss_scale, learning_rate
+from trainwright.backend.core.schedule import adjust_loss_scale, judge_patience, learning_rate
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.data.tokens import TokenRows
-from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.errors import TrainwrightError, disk_full
 from trainwright.backend.store.events import Alert, Evaluation, Observation, Observed, Saved, StepMetrics
+from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.telemetry.host import free_disk_bytes
 
 _MOST_BAD_STEPS = 5
 _EVALUATION_EPOCH = 2**32 - 1
@@ -37,15 +42,17 @@ class Requests:
 
 
 class Loop:
-    def __init__(self, run: RunFolder, task: Task, reporter: Reporter, progress: Progress) -> None:
+    def __init__(self, run: RunFolder, task: Task, reporter: Reporter, progress: Progress, fusion: Fusion) -> None:
         self.run, self.task, self.reporter, self.progress = run, task, reporter, progress
         self.spec, self.strategy, self.group = task.spec, task.strategy, task.group
         self.data = TokenRows.open(run.data("train"))
         self.held_out = TokenRows.open(run.data("eval")) if self.spec.data.eval_rows else None
         # The end of a schedule can bring a rate too small to move anything, so a run resumed there is not judged.
         self._moved = progress.step > 0.9 * self.spec.recipe.steps
+        self._fusion = fusion
         self._bad_steps = 0
         self._saved_at = time.monotonic()
+        self._clock = Stopwatch(self.spec, read_description(run.base_model), self.group)
 
     def train(self) -> None:
         recipe, progress = self.spec.recipe, self.progress
@@ -57,20 +64,23 @@ class Loop:
         self.observe()
         if progress.step == 0:
             self.evaluate()
-        while progress.step < recipe.steps:
+        while progress.step < recipe.steps and not progress.ended_early:
             requests = self.step()
             last = progress.step == recipe.steps
             evaluation_due = last or progress.step % recipe.eval_every_steps == 0
             save_due = last or any(progress.step % every == 0 for every in recipe.save_every_steps)
-            scores = self.evaluate() if evaluation_due and (last or not requests.stop) else {}
-            if save_due or requests.save or requests.stop:
+            # A stop does not wait for an evaluation, unless one left out could change where the run ends.
+            needed = last or self.spec.config.eval.patience or not requests.stop
+            scores = self.evaluate() if evaluation_due and needed else {}
+            if save_due or requests.save or requests.stop or progress.ended_early:
                 self.save(scores)
             if requests.stop:
                 break
 
     def step(self) -> Requests:
-        config, progress, strategy = self.spec.config, self.progress, self.strategy
+        config, progress, strategy, clock = self.spec.config, self.progress, self.strategy, self._clock
         step, began = progress.step + 1, time.perf_counter()
+        clock.lap(None)
         self.reporter.enter("training", step)
         torch.manual_seed(step_seed(config.seed, step, self.group.rank))
         epoch, rows = step_rows(
@@ -78,27 +88,31 @@ class Loop:
         )
 
         self.task.prepare(self.data, rows)
+        clock.lap("forward")
 
         # One denominator for the whole step. Strategies average gradients over ranks, which the factor undoes.
         scale = progress.loss_scale
         weight = scale * self.group.size / self.task.count(self.data, rows, epoch)
         shares = self.task.my_share(self.data, rows)
         losses = [
-            self._accumulate(self._batch(self.data, share, epoch), weight if share else 0.0, last=number == len(shares))
-            for number, share in enumerate(shares, 1)
+            self._train_on(share, epoch, weight, last=number == len(shares)) for number, share in enumerate(shares, 1)
         ]
         overdue = time.monotonic() - self._saved_at >= 60 * config.checkpoint.every_minutes
-        total, squared_norm, stop, save = self.group.sum(
-            torch.stack(losses).sum(), strategy.squared_norm_share(), self.run.asked_to_stop(), overdue
+        total, squared_norm, stop, save, pace_due, *paces = self.group.sum(
+            torch.stack(losses).sum(),
+            strategy.squared_norm_share(),
+            *(self.run.asked_to_stop(), overdue, clock.is_due, *clock.own_pace()),
         )
+        clock.lap("waiting")
         loss, norm = total / (scale * self.group.size), math.sqrt(squared_norm) / scale
         rate = learning_rate(step, config.train.schedule, self.spec.recipe)
         sound = math.isfinite(loss) and math.isfinite(norm)
         if sound:
             self._update(step, rate, norm, scale)
         strategy.drop_gradients()
+        clock.lap("update")
 
-        tokens = int(self.data.lengths[rows].sum())
+        tokens, seconds = int(self.data.lengths[rows].sum()), time.perf_counter() - began
         progress.step, progress.tokens_seen = step, progress.tokens_seen + tokens
         scaled = self.spec.compute.precision == "fp16"
         self.reporter.record(
@@ -109,11 +123,13 @@ class Loop:
                 grad_norm=finite(norm),
                 tokens=tokens,
                 tokens_seen=progress.tokens_seen,
-                step_seconds=time.perf_counter() - began,
+                step_seconds=seconds,
                 updated=sound,
                 loss_scale=scale if scaled else None,
             )
         )
+        if pace := clock.end_step(step, seconds, paces, pace_due > 0):
+            self.reporter.record(pace)
         # Under fp16 a gradient that overflows is the scale finding its level, not a fault.
         overflowed = not sound and math.isfinite(loss) and scale > 1
         if scaled:
@@ -127,16 +143,26 @@ class Loop:
     def _batch(self, data: TokenRows, share: Rows, epoch: int) -> Batch:
         return self.task.batch(data, share or [data.shortest], epoch)
 
+    def _train_on(self, share: Rows, epoch: int, weight: float, last: bool) -> Tensor:
+        self.reporter.beat_if_due()
+        batch = self._batch(self.data, share, epoch)
+        if share:
+            self._clock.count(int(self.data.lengths[share].sum()) - batch.spared_tokens, len(batch.targets))
+        self._clock.lap("batching")
+        loss = self._accumulate(batch, weight if share else 0.0, last)
+        self._clock.lap("backward")
+        return loss
+
     def _accumulate(self, batch: Batch, weight: float, last: bool) -> Tensor:
         with self.strategy.accumulating(last):
             loss = self.strategy.forward(partial(self.task.loss, batch, weight))
+            self._clock.lap("forward" if weight else None)
             with torch.profiler.record_function(observation.BACKWARD_MARK):
                 self.strategy.backward(loss)
         return loss.detach()
 
     def observe(self) -> None:
         """A real row, forward and backward, by the path of every step. A whole step would swell the profiler."""
-        self.reporter.enter("training", self.progress.step)
         # Padding brings a mask, which can change the kernel, so a padded task gets a second row of another length.
         longer = np.flatnonzero(self.data.lengths > self.data.lengths.min())[: int(self.task.padded)]
         rows = [self.data.shortest, *longer.tolist()]
@@ -148,9 +174,11 @@ class Loop:
 
         if self.spec.compute.compile:
             rehearse()  # Tracing calls operators too, and those would be taken for ones that ran.
+        self._fusion.forget_calls()
         with observation.operators_run() as operators:
             rehearse()
         entries = observation.observe_first_pass(operators, self.strategy) | self.task.observations
+        entries["fused_layers"] = self._fusion.observation()
         self.reporter.record(Observed(step=self.progress.step, entries=entries))
         observation.require_as_asked(entries, self.strategy)
 
@@ -196,14 +224,22 @@ class Loop:
             data
         )
         reported = {name: finite(score) for name, score in scores.items()}
+        confusion, samples = self.task.confusion(overall), sample_answers(self.task, data)
         self.reporter.record(
-            Evaluation(step=self.progress.step, scores=reported, rows=len(rows), confusion=self.task.confusion(overall))
+            Evaluation(step=self.progress.step, scores=reported, rows=len(rows), confusion=confusion, samples=samples)
         )
+        if self.progress.step < self.spec.recipe.steps and (
+            cause := judge_patience(self.progress, reported, self.spec)
+        ):
+            self.reporter.record(Alert(step=self.progress.step, message=cause))
         return reported
 
     def save(self, scores: dict[str, float | None]) -> None:
         began = time.monotonic()
         self.reporter.enter("saving", self.progress.step)
+        needed = self.spec.estimate.checkpoint_bytes
+        if self.group.rank == 0 and (free := free_disk_bytes(self.run.path)) < needed:
+            raise TrainwrightError(disk_full(needed, free))
         save_checkpoint(self.run, self.strategy, self.task.network, self.progress, scores)
         self._saved_at = time.monotonic()
         self.reporter.record(Saved(step=self.progress.step, seconds=self._saved_at - began))

@@ -64,7 +64,9 @@ class _Head:
             gradient = gradient.mul_(weight * self.transform.scale).to(self.dtype)
             if grad_hidden is not None:
                 grad_hidden[chunk] = gradient @ matrix
-            if grad_matrix is not None:
+            if grad_matrix is not None and grad_matrix.dtype == self.dtype:
+                grad_matrix.addmm_(gradient.T, states)
+            elif grad_matrix is not None:
                 grad_matrix += gradient.T @ states
             if grad_bias is not None:
                 grad_bias += gradient.sum(0)

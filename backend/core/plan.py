@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Rows = list[int]
 
+_MOST_TRIED = 64
+
 
 @functools.lru_cache(maxsize=1)
 def _epoch_order(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -29,16 +31,21 @@ def micro_batches(rows: Rows, lengths: NDArray[np.int32], ranks: int, budget: in
     otherwise. An empty one stands for a filler of zero weight.
     """
     plans: list[list[Rows]] = [[] for _ in range(ranks)]
-    loads, room = [0] * ranks, [0] * ranks
+    loads = [0] * ranks
+    rooms: list[list[int]] = [[] for _ in range(ranks)]
     for row in sorted(rows, key=lambda row: -lengths[row]):
         rank = loads.index(min(loads))
-        plan, length = plans[rank], int(lengths[row])
+        plan, room, length = plans[rank], rooms[rank], int(lengths[row])
+        # The first with room for it. Padded, a row costs as much as the longest beside it, so only the last is tried.
         cost = int(lengths[plan[-1][0]]) if padded and plan else length
-        if cost > room[rank]:
+        tried = range(max(0, len(plan) - (1 if padded else _MOST_TRIED)), len(plan))
+        number = next((number for number in tried if room[number] >= cost), len(plan))
+        if number == len(plan):
             plan.append([])
-            room[rank], cost = budget, length
-        plan[-1].append(row)
-        room[rank] -= cost
+            room.append(budget)
+            cost = length
+        plan[number].append(row)
+        room[number] -= cost
         loads[rank] += length
     most = max(map(len, plans))
     return [plan + [[] for _ in range(most - len(plan))] for plan in plans]

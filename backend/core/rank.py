@@ -1,7 +1,6 @@
 """The life of one rank: join the others, build the model, train, and explain any failure."""
 
 import contextlib
-import errno
 import faulthandler
 import os
 import sys
@@ -9,7 +8,6 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
@@ -17,6 +15,8 @@ from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, STATE_FOLDER,
 from trainwright.backend.core.attention import only_kernel
 from trainwright.backend.core.blocks import compile_block, recompute_in_backward, repeated_blocks
 from trainwright.backend.core.device import join_group
+from trainwright.backend.core.faults import explain
+from trainwright.backend.core.fusion import Fusion
 from trainwright.backend.core.library_warnings import gathering_warnings
 from trainwright.backend.core.loop import Loop
 from trainwright.backend.core.models import load_model
@@ -24,6 +24,7 @@ from trainwright.backend.core.reporting import Reporter
 from trainwright.backend.core.schedule import FIRST_LOSS_SCALE
 from trainwright.backend.core.strategies import STRATEGIES
 from trainwright.backend.core.tasks import TASKS
+from trainwright.backend.core.watchdog import watched
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Began
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
@@ -43,12 +44,14 @@ def attempt(run: RunFolder) -> bool:
     state = run.state()
     reporter = Reporter(run, state.attempt, int(os.environ["RANK"]))
     try:
-        with gathering_warnings(reporter):
+        with gathering_warnings(reporter), watched(run, reporter, run.spec().compute.compile):
             _train(run, state.resume_step, reporter)
     except BaseException as error:  # torch's distributed checkpoints raise one that is no Exception.
         with contextlib.suppress(OSError):
-            reporter.fail(_diagnose(error))
-        print(error if isinstance(error, TrainwrightError) else traceback.format_exc(), file=sys.stderr, flush=True)
+            explanation = explain(error, run)
+            run.reserve_file.unlink(missing_ok=True)
+            reporter.fail(*explanation)
+            print(error if isinstance(error, TrainwrightError) else traceback.format_exc(), file=sys.stderr, flush=True)
         return False
     return True
 
@@ -57,7 +60,7 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
     spec = run.spec()
     reporter.record(Began(step=resume_step))
     reporter.enter("starting", resume_step)
-    group = join_group(spec.compute)
+    group = join_group(spec.compute, spec.config.compute.deterministic)
     reporter.device = group.device
 
     reporter.enter("loading the model", resume_step)
@@ -67,7 +70,7 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
         run.base_model / TOKENIZER_FOLDER, trust_remote_code=spec.config.model.trust_remote_code
     )
     model, network = load_model(spec, kind, tokenizer, resumed / MODEL_FOLDER if resumed else None, group.device)
-    blocks = repeated_blocks(network)
+    blocks, fusion = repeated_blocks(network), Fusion(network, spec)
     strategy = STRATEGIES[spec.compute.strategy](spec, group, model, blocks)
     strategy.host.train()
     progress = read_manifest(resumed).progress if resumed else Progress()
@@ -85,25 +88,5 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
         if spec.compute.activation_checkpointing:
             recompute_in_backward(block)
     with only_kernel(spec.config.compute.attention):
-        Loop(run, task, reporter, progress).train()
+        Loop(run, task, reporter, progress, fusion).train()
     reporter.enter("done", progress.step)
-
-
-def _diagnose(error: BaseException) -> str:
-    text = str(error)
-    if isinstance(error, TrainwrightError):
-        return text
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
-        return (
-            "The device ran out of memory. Resume with a smaller compute.micro_batch_tokens or with "
-            "compute.activation_checkpointing=true; neither changes what is learned."
-        )
-    if os.strerror(errno.ENOSPC) in text:
-        return "The disk is full. Earlier checkpoints are whole: make room, then resume."
-    if "No available kernel" in text or "No viable backend" in text:
-        return (
-            "compute.attention: that kernel cannot run this model on this device, with its dropout, mask and "
-            "precision. Resume with compute.attention=auto."
-        )
-    first_line = next((line for line in text.splitlines() if line.strip()), "")
-    return f"Training failed with {type(error).__name__}: {first_line:.400} The log has the full traceback."

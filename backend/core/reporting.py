@@ -3,15 +3,17 @@
 import math
 import os
 import socket
+import threading
 import time
 
 import psutil
 import torch
 
 from trainwright.backend.core.device import peak_bytes
+from trainwright.backend.core.trends import Trends
 from trainwright.backend.store.events import Alert, Evaluation, Event, Saved, StepMetrics
 from trainwright.backend.store.files import LineWriter, write_record
-from trainwright.backend.store.records import Heartbeat, Phase
+from trainwright.backend.store.records import Fault, Heartbeat, Phase
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.units import number
 
@@ -24,8 +26,10 @@ class Reporter:
     def __init__(self, run: RunFolder, attempt: int, rank: int) -> None:
         self.device: torch.device | None = None
         self._file = run.ranks / f"{rank}.json"
+        self._trends = Trends()
+        self._writing = threading.Lock()
         self._events = LineWriter(run.events_file) if rank == 0 else None
-        self._beat = Heartbeat(
+        self.heartbeat = Heartbeat(
             rank=rank,
             host=socket.gethostname(),
             pid=os.getpid(),
@@ -39,26 +43,34 @@ class Reporter:
 
     @property
     def step(self) -> int:
-        return self._beat.step
+        return self.heartbeat.step
 
     def enter(self, phase: Phase, step: int) -> None:
-        self._beat.phase, self._beat.step = phase, step
+        self.heartbeat.phase, self.heartbeat.step = phase, step
         self.beat()
 
-    def fail(self, diagnosis: str) -> None:
-        self._beat.failure = diagnosis
+    def fail(self, diagnosis: str, fault: Fault) -> None:
+        self.heartbeat.failure, self.heartbeat.fault = diagnosis, fault
         self.beat()
 
     def beat(self) -> None:
-        self._beat.time, self._beat.peak_bytes = time.time(), peak_bytes(self.device)
-        write_record(self._file, self._beat, durable=False)
+        with self._writing:
+            self.heartbeat.time, self.heartbeat.peak_bytes = time.time(), peak_bytes(self.device)
+            write_record(self._file, self.heartbeat, durable=False)
+
+    def beat_if_due(self) -> None:
+        """Between the micro-batches of a long step."""
+        if abs(time.time() - self.heartbeat.time) > 1:
+            self.beat()
 
     def record(self, event: Event) -> None:
         if self._events:
-            event.attempt, event.time = self._beat.attempt, time.time()
+            event.attempt, event.time = self.heartbeat.attempt, time.time()
             self._events.append(event)
             if line := _log_line(event):
                 print(f"{time.strftime('%H:%M:%S')}  step {event.step}  {line}", flush=True)
+            if warning := self._trends.warning(event):
+                self.record(Alert(step=event.step, message=warning))
 
 
 def _log_line(event: Event) -> str | None:

@@ -1,10 +1,11 @@
-"""The learning rate and the fp16 loss scale."""
+"""The learning rate, the fp16 loss scale, and ending early."""
 
 import math
 
 from trainwright.backend.checkpoints.manifest import Progress
 from trainwright.backend.config.schema import Schedule
-from trainwright.backend.store.records import Recipe
+from trainwright.backend.store.records import Recipe, RunSpec
+from trainwright.backend.units import counted
 
 FIRST_LOSS_SCALE = 2.0**14
 _STEPS_BEFORE_GROWTH = 2000
@@ -26,3 +27,17 @@ def adjust_loss_scale(progress: Progress, overflowed: bool) -> None:
     if overflowed or progress.steps_at_scale == _STEPS_BEFORE_GROWTH:
         progress.loss_scale = max(1.0, progress.loss_scale * (0.5 if overflowed else 2))
         progress.steps_at_scale = 0
+
+
+def judge_patience(progress: Progress, scores: dict[str, float | None], spec: RunSpec) -> str | None:
+    """Count an evaluation. If it ends the run, say why."""
+    metric, patience, best = spec.recipe.metric, spec.config.eval.patience, progress.best_score
+    score = scores.get(metric)
+    if score is not None and (best is None or (score < best if metric == "loss" else score > best)):
+        progress.best_score, progress.evaluations_since_best = score, 0
+    else:
+        progress.evaluations_since_best += 1
+    if not patience or progress.evaluations_since_best < patience:
+        return None
+    progress.ended_early = True
+    return f"Ended early: the held-out {metric} did not improve in {counted(patience, 'evaluation')}."

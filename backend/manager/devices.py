@@ -42,7 +42,7 @@ def gpus_in_use(root: Path) -> dict[str, str]:
     users = {}
     for gpu in read_gpus():
         if is_held(turn_file(root, gpu.uuid)):
-            users[gpu.uuid] = "the playground or a verification, which is making way"
+            users[gpu.uuid] = "a rehearsal, a verification or the playground"
         elif _in_use(gpu):
             users[gpu.uuid] = f"another program, on GPU {gpu.index}"
     return users

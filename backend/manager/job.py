@@ -11,7 +11,7 @@ from trainwright.backend.manager import slurm
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.queue import begin_attempt
 from trainwright.backend.manager.submission import respecified
-from trainwright.backend.manager.supervisor import run_attempt
+from trainwright.backend.manager.supervisor import announce_end, run_to_its_end
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder
@@ -38,7 +38,8 @@ def main(run: RunFolder, job: str) -> None:
             return
         write_record(run.spec_file, spec)
         descriptor = begin_attempt(run, spec.compute.gpus[: spec.compute.processes])
-    run_attempt(run, descriptor)
+    run_to_its_end(run, descriptor)
+    announce_end(run)
     # Slurm itself requeues a job that it pre-empts. One that was cancelled gets the same signal, and must stay ended.
     if out_of_time and run.state().status == "queued":
         slurm.requeue(job)

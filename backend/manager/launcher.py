@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,15 @@ from trainwright.backend.telemetry.host import rank_process
 
 # Left by an outer launcher, these would send the ranks to its rendezvous.
 _OUTER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# None of these holds a secret, since they are kept in the run's folder.
+_RECORDED = re.compile(r"(NCCL|GLOO|TORCH|PYTORCH|OMP|MKL|CUBLAS)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)")
+# glibc would hand each large tensor back to the kernel, and the next would fault every page in again.
+KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1099511627776:glibc.malloc.hugetlb=1"
+
+
+def training_environment() -> dict[str, str]:
+    """The variables of this process that bear on training."""
+    return {name: value for name, value in os.environ.items() if _RECORDED.fullmatch(name)}
 
 
 def launch(
@@ -50,7 +60,12 @@ def launch(
     }
     if not master:
         defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    if compute.device == "cpu":
+        defaults["GLIBC_TUNABLES"] = KEEP_FREED_MEMORY
     inherited = {name: value for name, value in os.environ.items() if name not in _OUTER_VARIABLES}
+    if not (state := run.state()).slurm_job:  # A job is handed the submitter's by Slurm, and then runs its set-up.
+        inherited = {name: value for name, value in inherited.items() if not _RECORDED.fullmatch(name)}
+        inherited |= state.environment
     fixed = {
         # By UUID, since CUDA and NVML may number the same GPUs differently.
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),

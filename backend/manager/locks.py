@@ -14,9 +14,9 @@ def queue_lock(root: Path) -> FileLock:
     return FileLock(root / ".queue.lock")
 
 
-def take_supervision(run: RunFolder) -> int:
-    """A descriptor that marks the run as supervised for as long as any process keeps it open."""
-    descriptor = os.open(run.lock_file, os.O_RDWR | os.O_CREAT, 0o644)
+def take_lock(path: Path) -> int:
+    """A descriptor that holds the lock for as long as any process keeps it open."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
     return descriptor
 

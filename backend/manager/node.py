@@ -70,6 +70,14 @@ class Node:
         time.sleep(max(0, min(_POLL_SECONDS, self._next_sample - time.monotonic())))
         return self._launcher.poll() is None
 
+    def any_stopped(self) -> bool:
+        """Whether a signal or a debugger has frozen one of its processes."""
+        with contextlib.suppress(psutil.Error):
+            launcher = psutil.Process(self._launcher.pid)
+            frozen = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            return any(each.status() in frozen for each in (launcher, *launcher.children(recursive=True)))
+        return False
+
     def end(self) -> int:
         """Kill whatever is left, and return the launcher's exit status."""
         if self._launcher.poll() is None:
@@ -98,9 +106,12 @@ class AllNodes:
         time.sleep(_POLL_SECONDS)
         return self._srun.poll() is None
 
+    def any_stopped(self) -> bool:
+        return False  # Other hosts' processes cannot be seen from here.
+
     def end(self) -> int:
         if self._srun.poll() is None:
-            self._run.kill_file.touch()
+            _end_file(self._run).touch()
             try:
                 return self._srun.wait(10)
             except subprocess.TimeoutExpired:
@@ -108,11 +119,15 @@ class AllNodes:
         return self._srun.wait()
 
 
+def _end_file(run: RunFolder) -> Path:
+    return run.ranks / f"end-{run.state().attempt}"
+
+
 def main(run: RunFolder, number: int) -> int:
-    request = run.pause_file if run.state().slurm_job else run.stop_file
+    request, end = run.signal_file(), _end_file(run)
     signal.signal(signal.SIGTERM, lambda *_: request.touch())
     node = Node(run, number)
-    while node.goes_on() and not run.kill_file.exists():
+    while node.goes_on() and not end.exists():
         pass
     return abs(node.end())
 

@@ -55,7 +55,7 @@ def run_selftest(folder: Path, model: Path, machine: Machine) -> list[Trial]:
             # A failure ends the launch, so the runs after it get another.
             reached = max(1, sum(bool(run.heartbeats(0)) for run in batch))
             if exit_status:
-                status[batch[reached - 1]] = diagnose(batch[0], batch[reached - 1].heartbeats(0), exit_status)
+                status[batch[reached - 1]] = diagnose(batch[0], batch[reached - 1].heartbeats(0), exit_status).cause
             batch = batch[reached:]
     plain = {
         lora: next(run for run in runs.values() if bool(run.spec().recipe.adapter) == lora) for lora in (False, True)

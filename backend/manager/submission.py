@@ -11,6 +11,8 @@ from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.sources import find_files
 from trainwright.backend.data.tokenising import fingerprint
 from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.manager.launcher import training_environment
+from trainwright.backend.manager.recovery import AFTER_OUT_OF_MEMORY, restarts_left
 from trainwright.backend.preflight.check import Plan
 from trainwright.backend.preflight.compute import packing_problems, place, resolve_compute
 from trainwright.backend.preflight.machine import machine_for, this_machine
@@ -42,7 +44,9 @@ def create_run(root: Path, plan: Plan) -> RunFolder:
         if plan.data.held_out:
             plan.data.held_out.copy_to(draft.data("eval"))
         write_record(draft.spec_file, spec)
-        write_record(draft.state_file, RunState(status="queued", queued_at=spec.created_at))
+        write_record(
+            draft.state_file, RunState(status="queued", queued_at=spec.created_at, environment=training_environment())
+        )
     return run
 
 
@@ -71,9 +75,41 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) 
         return spec
     work = Workload(config, read_description(run.base_model), spec.data, spec.recipe)
     compute, estimate = resolve_compute(work, placement, machine)
+    # What a lack of memory taught still holds, unless the user now says otherwise.
+    if not allowed:
+        learned = {key: reason for key, reason in spec.compute.reasons.items() if reason == AFTER_OUT_OF_MEMORY}
+        kept = {key: getattr(spec.compute, key) for key in learned}
+        compute = compute.model_copy(update=kept | {"reasons": compute.reasons | learned})
     if run.checkpoint_steps():
         _require_reshardable(spec.compute, compute)
     return spec.model_copy(update={"config": config, "compute": compute, "estimate": estimate})
+
+
+def requeue(run: RunFolder, spec: RunSpec, **changes: object) -> None:
+    """Under the queue lock."""
+    write_record(run.spec_file, spec)
+    for request in (run.stop_file, run.pause_file, run.kill_file):
+        request.unlink(missing_ok=True)
+    run.update_state(status="queued", ended_at=None, diagnosis=None, slurm_job=None, waiting_for=None, **changes)
+
+
+def revive(run: RunFolder) -> bool:
+    """Under the queue lock. A Slurm job that ended early is left alone, since somebody most likely cancelled it."""
+    try:
+        state = run.state()
+        if state.status != "interrupted" or state.slurm_job or restarts_left(run.spec(), state) <= 0:
+            return False
+    except InputError:
+        return False
+    try:
+        spec = respecified(run, ())
+    except InputError as error:
+        run.update_state(diagnosis=f"It was interrupted, and could not be resumed. {error}")
+        return False
+    step = max(run.checkpoint_steps(), default=0)
+    run.note("restart", step, "It had been interrupted, and was queued again when the console started.")
+    requeue(run, spec, restarts=state.restarts + 1)
+    return True
 
 
 def _require_reshardable(old: Compute, new: Compute) -> None:

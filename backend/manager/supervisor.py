@@ -1,127 +1,28 @@
-"""The process in charge of one attempt: it starts the ranks, samples telemetry, and looks after the checkpoints."""
+"""The process in charge of a run: it makes attempts until one ends the run, then hands the devices on."""
 
 import contextlib
+import errno
 import os
-import shutil
 import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints, surplus, verify_and_record
-from trainwright.backend.checkpoints.manifest import STATE_FOLDER
-from trainwright.backend.errors import InputError, refusal
-from trainwright.backend.manager.diagnosis import diagnose, own_failure
-from trainwright.backend.manager.node import AllNodes, Node
+from trainwright.backend.errors import InputError, disk_full
+from trainwright.backend.manager.attempt import Attempt
+from trainwright.backend.manager.diagnosis import Failure
+from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.queue import dispatch
-from trainwright.backend.manager.reports import open_index
-from trainwright.backend.preflight.models import weights_fingerprint
-from trainwright.backend.store.records import Notice, Status
+from trainwright.backend.manager.recovery import decide
+from trainwright.backend.manager.reports import open_index, read_run
+from trainwright.backend.manager.webhook import call_webhook
+from trainwright.backend.store.files import write_record
+from trainwright.backend.store.records import ACTIVE, Status
 from trainwright.backend.store.run_folder import RunFolder
-
-_POLL_SECONDS = 0.2
-
-
-class Supervisor:
-    def __init__(self, run: RunFolder) -> None:
-        self.run = run
-        self.spec = run.spec()
-        self.state = run.state()
-        self._killed = False
-
-    def supervise(self) -> tuple[Status, str | None]:
-        # Verifying takes as long as reading the files, so it has its own thread and a stop is not kept waiting.
-        points: list[dict[str, object]] = []
-        choosing = threading.Thread(target=lambda: points.append(self._resume_point()), daemon=True)
-        choosing.start()
-        while choosing.is_alive():
-            if self._must_kill():
-                return "stopped", None
-            choosing.join(_POLL_SECONDS)
-        self.state = self.run.update_state(**points[0])
-        self._require_same_base_model()
-        self.run.ranks.mkdir(exist_ok=True)
-        # A job of one node goes through srun too, since Slurm's warning of pre-emption reaches only job steps.
-        work = AllNodes(self.run) if self.spec.compute.nodes > 1 or self.state.slurm_job else Node(self.run, 0)
-        try:
-            self._watch(work)
-        finally:
-            status = work.end()
-        shutil.rmtree(self.run.drafts, ignore_errors=True)
-        self._tend_checkpoints()
-        return self._outcome(status)
-
-    def _require_same_base_model(self) -> None:
-        source, is_read = self.spec.model, self.spec.recipe.adapter or not self.state.resume_step
-        if is_read and source.fingerprint and source.fingerprint != weights_fingerprint(Path(source.name)):
-            raise refusal(
-                "model.name", f"{source.name} no longer has the weights that this run began with. Put them back."
-            )
-
-    def _resume_point(self) -> dict[str, object]:
-        """The newest checkpoint that is whole now, and a notice for each newer one."""
-        notices = list(self.state.notices)
-        for step in reversed(self.run.checkpoint_steps()):
-            checkpoint = self.run.checkpoint(step)
-            verdict = verify_and_record(checkpoint)
-            if verdict.ok and (checkpoint / STATE_FOLDER).exists():
-                return {"resume_step": step, "notices": notices}
-            cause = verdict.problems[0] if verdict.problems else "Its resume state was deleted."
-            message = f"This checkpoint was passed over, and the run went on from before it. {cause}"
-            notices.append(Notice(time=time.time(), step=step, kind="alert", message=message))
-        return {"resume_step": 0, "notices": notices}
-
-    def _watch(self, work: Node | AllNodes) -> None:
-        tended: list[int] = self.run.checkpoint_steps()
-        tending: Future[None] | None = None
-        with ThreadPoolExecutor(1) as pool:
-            while work.goes_on():
-                if self._must_kill():
-                    self._killed = True
-                    work.end()
-                elif (tending is None or tending.done()) and (steps := self.run.checkpoint_steps()) != tended:
-                    tended, tending = steps, pool.submit(self._tend_checkpoints)
-
-    def _must_kill(self) -> bool:
-        """A stop that comes before any step has nothing to save, so it need not wait for the model to load."""
-        if self.run.kill_file.exists():
-            return True
-        if not self.run.stop_file.exists():
-            return False
-        return all(beat.step == self.state.resume_step for beat in self.run.heartbeats(self.state.attempt))
-
-    def _tend_checkpoints(self) -> None:
-        for info in list_checkpoints(self.run, self.spec):
-            if info.ok is None:
-                verify_and_record(Path(info.dir))
-        # Nothing is pruned until this attempt has saved, by when it no longer reads the one it resumed from.
-        checkpoints = list_checkpoints(self.run, self.spec)
-        if any(info.created_at > (self.state.started_at or 0) for info in checkpoints):
-            for info in surplus(checkpoints, self.spec.config.checkpoint.keep):
-                discard(Path(info.dir))
-        if not self.state.slurm_job:  # Only the submitting host opens SQLite.
-            open_index(self.run.path.parent).refresh()
-
-    def _outcome(self, exit_status: int) -> tuple[Status, str | None]:
-        checkpoints = list_checkpoints(self.run, self.spec)
-        final = next((info for info in checkpoints if info.step == self.spec.recipe.steps), None)
-        if final and final.ok:
-            return "finished", None
-        if self._killed or (exit_status == 0 and self.run.stop_file.exists() and not final):
-            return "stopped", None
-        beats = self.run.heartbeats(self.state.attempt)
-        if self.run.pause_file.exists() and not final and not own_failure(beats):
-            return "queued", None
-        if final and exit_status == 0:
-            return (
-                "failed",
-                f"The final checkpoint did not verify. {final.problems[0]} Resume to train its steps again.",
-            )
-        return "failed", diagnose(self.run, beats, exit_status)
+from trainwright.backend.telemetry.host import free_disk_bytes
 
 
 @contextlib.contextmanager
@@ -141,27 +42,59 @@ def _signals_ask_for_a_stop(run: RunFolder, request: Path) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def run_attempt(run: RunFolder, descriptor: int) -> None:
+def _attempt(run: RunFolder) -> Status | Failure:
+    try:
+        return Attempt(run).make()
+    except InputError as error:
+        return Failure(str(error), "lasting")
+    except Exception as error:
+        run.reserve_file.unlink(missing_ok=True)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return Failure(disk_full(run.spec().estimate.checkpoint_bytes, free_disk_bytes(run.path)), "lasting")
+        traceback.print_exc()
+        return Failure(f"The supervisor failed with {type(error).__name__}: {error}", "lasting")
+
+
+def run_to_its_end(run: RunFolder, descriptor: int) -> None:
     """`descriptor` holds the run's supervision lock, which is let go once the outcome is recorded."""
-    request = run.pause_file if run.state().slurm_job else run.stop_file
-    with os.fdopen(descriptor), _signals_ask_for_a_stop(run, request):
-        try:
-            status, diagnosis = Supervisor(run).supervise()
-        except InputError as error:
-            status, diagnosis = "failed", str(error)
-        except Exception as error:
-            traceback.print_exc()
-            status, diagnosis = "failed", f"The supervisor failed with {type(error).__name__}: {error}"
-        state = run.state()
-        peaks = [state.peak_bytes or 0, *(beat.peak_bytes for beat in run.heartbeats(state.attempt))]
-        ended_at = None if status == "queued" else time.time()
-        run.update_state(status=status, diagnosis=diagnosis, ended_at=ended_at, peak_bytes=max(peaks) or None)
+    with os.fdopen(descriptor), _signals_ask_for_a_stop(run, run.signal_file()):
+        while _conclude(run, _attempt(run)):
+            pass
+
+
+def _conclude(run: RunFolder, outcome: Status | Failure) -> bool:
+    """Record how an attempt ended, and say whether another follows."""
+    spec, state = run.spec(), run.state()
+    beats = run.heartbeats(state.attempt)
+    step = max((beat.step for beat in beats), default=state.resume_step)
+    peak = max([state.peak_bytes or 0, *(beat.peak_bytes for beat in beats)]) or None
+    status, diagnosis = outcome, None
+    if isinstance(outcome, Failure):
+        decision = decide(outcome, spec, state)
+        if decision.restart_with and not run.asked_to_stop():
+            write_record(run.spec_file, spec.model_copy(update={"compute": decision.restart_with}))
+            counts = {"attempt": state.attempt + 1, "restarts": state.restarts + 1}
+            run.note("restart", step, decision.words, **counts, started_at=time.time(), diagnosis=None, peak_bytes=peak)
+            return True
+        status, diagnosis = ("stopped", outcome.cause) if decision.restart_with else ("failed", decision.words)
+    words = "Saved and queued again, since Slurm wants the nodes." if status == "queued" else f"{status}.".capitalize()
+    ended_at = None if status == "queued" else time.time()
+    run.note("ended", step, diagnosis or words, status=status, diagnosis=diagnosis, ended_at=ended_at, peak_bytes=peak)
+    return False
+
+
+def announce_end(run: RunFolder) -> None:
+    address = run.spec().config.report.webhook
+    if address and (info := read_run(run)).status not in ACTIVE and (fault := call_webhook(address, info)):
+        with queue_lock(run.path.parent):
+            if run.state().status not in ACTIVE:  # Or a new supervisor is the writer.
+                run.note("alert", info.step, f"The webhook was not told of the end: {fault}. Check report.webhook.")
 
 
 def supervise(run: RunFolder, descriptor: int) -> None:
-    """Run one attempt to its end, then hand the devices on."""
-    run_attempt(run, descriptor)
+    run_to_its_end(run, descriptor)
     dispatch(run.path.parent)
+    announce_end(run)
     open_index(run.path.parent).refresh()
 
 

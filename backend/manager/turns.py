@@ -3,14 +3,16 @@
 import fcntl
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainwright.backend.errors import refusal
 from trainwright.backend.manager.devices import CPU, devices_claimed, gpus_in_use, turn_file
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.queue import dispatch
 from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.store.records import Compute
 
 _POLL_SECONDS = 1.0
 
@@ -52,3 +54,20 @@ def device_turn(root: Path, give_up: Callable[[], bool] = lambda: False, cpu: bo
             return
         time.sleep(_POLL_SECONDS)
     yield None
+
+
+@contextmanager
+def devices_now(root: Path, compute: Compute, share: bool) -> Iterator[list[str]]:
+    """All the GPUs that a run would take, for a short while. Somebody is waiting for the answer, so this does not."""
+    dispatch(root)
+    with ExitStack() as held:
+        held.callback(dispatch, root)
+        with queue_lock(root):
+            taken = devices_claimed(root) | gpus_in_use(root).keys()
+            devices = sorted(compute.gpus or [CPU], key=taken.__contains__)[: compute.processes]
+            if taken.intersection(devices) and not share:
+                message = "the devices are in use, which would spoil the figures. Try again later, or share them."
+                raise refusal("compute.share_devices", message, "compute.share_devices=true")
+            for device in devices:
+                fcntl.flock(held.enter_context(turn_file(root, device).open("ab")), fcntl.LOCK_SH)
+        yield devices if compute.gpus else []

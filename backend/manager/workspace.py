@@ -6,25 +6,33 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.config.importers import Imported, import_config
 from trainwright.backend.config.loading import ConfigSource
-from trainwright.backend.errors import InputError, refusal
-from trainwright.backend.manager import slurm
+from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.manager import rehearsal, slurm
+from trainwright.backend.manager.attempt import final_checkpoint
 from trainwright.backend.manager.checkpoint_actions import CheckpointActions
 from trainwright.backend.manager.doctor import DoctorReport, examine
+from trainwright.backend.manager.launcher import training_environment
 from trainwright.backend.manager.locks import is_supervised, queue_lock
-from trainwright.backend.manager.queue import begin_attempt, dispatch, least_used_gpus
+from trainwright.backend.manager.queue import (
+    begin_attempt,
+    dispatch,
+    is_watched,
+    least_used_gpus,
+    mark_the_dead,
+    move_in_queue,
+)
 from trainwright.backend.manager.reports import open_index, read_history, read_run, read_timeline
-from trainwright.backend.manager.submission import create_run, respecified
+from trainwright.backend.manager.submission import create_run, requeue, respecified, revive
 from trainwright.backend.manager.supervisor import supervise
 from trainwright.backend.preflight.check import CheckReport, Plan, preflight
 from trainwright.backend.preflight.models import fetch_weights
 from trainwright.backend.preflight.survey import DataReport, examine_data
 from trainwright.backend.store.events import StepMetrics
-from trainwright.backend.store.files import read_from, write_record
+from trainwright.backend.store.files import read_from
 from trainwright.backend.store.records import ACTIVE, Notice
-from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder import RunFolder, run_folders
 from trainwright.backend.store.summaries import RunInfo
 
 _POLL_SECONDS = 0.2
@@ -37,9 +45,20 @@ class Workspace(CheckpointActions):
     mapping, and `overrides` are `key=value` texts. Refused input raises `InputError`.
     """
 
-    def check(self, config: ConfigSource, overrides: Sequence[str] = ()) -> CheckReport:
-        """Every problem at once. No weights are loaded and no run is created."""
-        return self._preflight(config, overrides)[0]
+    def check(self, config: ConfigSource, overrides: Sequence[str] = (), *, rehearse: bool = False) -> CheckReport:
+        """Every problem at once. No run is created, and no weights are loaded unless it is to `rehearse`.
+
+        A rehearsal trains three real steps, one on the longest rows, then saves and verifies.
+        """
+        report, plan = self._preflight(config, overrides)
+        if plan and rehearse:
+            try:
+                report.rehearsal = rehearsal.rehearse(self.runs_dir, plan)
+                report.errors += [Problem("rehearsal", cause) for cause in [report.rehearsal.diagnosis] if cause]
+            except InputError as error:
+                report.errors += error.problems
+            report.ok = not report.errors
+        return report
 
     def data(
         self,
@@ -101,7 +120,9 @@ class Workspace(CheckpointActions):
             self._report(folder)  # Its supervisor may be gone.
         with queue_lock(self.runs_dir):
             state = folder.state()
-            if state.status == "queued":
+            if state.status == "interrupted":  # So that the console does not resume it.
+                folder.update_state(status="stopped")
+            elif state.status == "queued":
                 folder.update_state(status="stopped" if state.attempt else "cancelled", ended_at=time.time())
                 if state.slurm_job:
                     slurm.cancel(state.slurm_job)
@@ -116,17 +137,32 @@ class Workspace(CheckpointActions):
         self._report(folder)
         spec = respecified(folder, overrides)
         with queue_lock(self.runs_dir):
-            status = folder.state().status
-            final_is_whole = any(info.ok and info.step == spec.recipe.steps for info in list_checkpoints(folder, spec))
-            if status in ACTIVE or (status == "finished" and final_is_whole):
-                raise refusal(folder.id, f"is {status}, so there is nothing to resume.")
-            write_record(folder.spec_file, spec)
-            folder.stop_file.unlink(missing_ok=True)
-            folder.pause_file.unlink(missing_ok=True)
-            folder.kill_file.unlink(missing_ok=True)
-            folder.update_state(status="queued", queued_at=time.time(), ended_at=None, diagnosis=None, slurm_job=None)
+            state, final = folder.state(), final_checkpoint(folder, spec)
+            if state.status in ACTIVE or (state.status == "finished" and final and final.ok):
+                raise refusal(folder.id, f"is {state.status}, so there is nothing to resume.")
+            anew = {"queued_at": time.time(), "restarts_forgiven": state.restarts}
+            requeue(folder, spec, **anew, environment=training_environment())
         dispatch(self.runs_dir)
         return self._report(folder)
+
+    def move(self, run: str, position: int) -> RunInfo:
+        """Give a queued run another place in the queue; 1 is the next to start."""
+        folder = self._folder(run)
+        if position < 1:
+            raise refusal("position", f"{position} is no place in the queue. Use 1 for the first.")
+        if not move_in_queue(self.runs_dir, folder, position):
+            raise refusal(folder.id, "is not waiting in this machine's queue, so it cannot be moved.")
+        return self._report(folder)
+
+    def recover(self) -> builtins.list[RunInfo]:
+        """Queue each interrupted run again, in its old place, as one of its restarts. The console does on starting."""
+        if not os.access(self.runs_dir, os.W_OK):
+            return []
+        with queue_lock(self.runs_dir):
+            mark_the_dead(self.runs_dir)
+            revived = [folder for folder in run_folders(self.runs_dir) if revive(folder)]
+        dispatch(self.runs_dir)
+        return [self._report(folder) for folder in revived]
 
     def doctor(self, *, selftest: bool = False) -> DoctorReport:
         """Examine the machine; with `selftest`, also prove on it that every strategy trains the same model."""
@@ -158,6 +194,8 @@ class Workspace(CheckpointActions):
 
     def _report(self, folder: RunFolder) -> RunInfo:
         status = folder.state().status
-        if status == "queued" or (status == "running" and not is_supervised(folder)):
+        if (status == "queued" and not is_watched(self.runs_dir)) or (
+            status == "running" and not is_supervised(folder)
+        ):
             dispatch(self.runs_dir)
         return read_run(folder)

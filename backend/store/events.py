@@ -45,7 +45,7 @@ class Pace(BaseEvent):
     parts: dict[str, float]
     """Seconds a step on rank 0: batching, forward, backward, waiting and update."""
     rank_seconds: list[float]
-    """Each rank's own work in a step, without its wait for the others at the end."""
+    """What each rank takes to batch a token and pass it forward."""
     flops_per_second: float
     """Of the model's matrix products, on each device."""
     peak_flops_per_second: float

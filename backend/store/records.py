@@ -10,6 +10,9 @@ from trainwright.backend.store.model_description import ModelSource
 
 Status = Literal["queued", "running", "finished", "stopped", "failed", "interrupted", "cancelled"]
 Phase = Literal["starting", "loading the model", "preparing", "training", "evaluating", "saving", "done"]
+NoticeKind = Literal["began", "saved", "alert", "stall", "restart", "ended"]
+Fault = Literal["memory", "passing", "lasting"]
+"""A lasting fault would only repeat; a passing one may be gone after a restart."""
 
 ACTIVE: tuple[Status, ...] = ("queued", "running")
 
@@ -150,11 +153,11 @@ class Notice(BaseModel):
 
     time: float
     step: int
-    kind: Literal["began", "saved", "alert", "stall", "restart", "ended"]
+    kind: NoticeKind
     message: str
 
 
-class RankReport(BaseModel):
+class RankReport(Versioned):
     rank: int
     host: str
     step: int
@@ -193,6 +196,8 @@ class RunState(Versioned):
     stall: Stall | None = None
     """The last one."""
     waiting_for: str | None = None
+    environment: dict[str, str] = {}
+    """The submitter's variables that bear on training, since a queued run is started by some other process."""
     slurm_job: str | None = None
     peak_bytes: int | None = None
 
@@ -208,3 +213,4 @@ class Heartbeat(Versioned):
     phase: Phase
     peak_bytes: int
     failure: str | None = None
+    fault: Fault | None = None

@@ -2,13 +2,14 @@
 
 import contextlib
 import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainwright.backend.config.schema import Split
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.files import read_record, write_record
-from trainwright.backend.store.records import Heartbeat, RunSpec, RunState
+from trainwright.backend.store.records import Heartbeat, Notice, NoticeKind, RunSpec, RunState
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class RunFolder:
         """As the stop file, but it is Slurm that wants the nodes back, and the run is to be queued again."""
         return self.path / "pause"
 
+    def signal_file(self) -> Path:
+        """What a SIGTERM asks for."""
+        return self.pause_file if self.state().slurm_job else self.stop_file
+
     def asked_to_stop(self) -> bool:
         return self.stop_file.exists() or self.pause_file.exists()
 
@@ -71,6 +76,22 @@ class RunFolder:
     @property
     def ranks(self) -> Path:
         return self.path / "ranks"
+
+    def roll_call_file(self, attempt: int) -> Path:
+        """Asks each rank where it is."""
+        return self.ranks / f"roll-call-{attempt}"
+
+    def answer_file(self, attempt: int, rank: int) -> Path:
+        return self.ranks / f"answer-{attempt}-{rank}.json"
+
+    def stack_file(self, rank: int) -> Path:
+        """For a rank that cannot answer in Python."""
+        return self.ranks / f"stack-{rank}.txt"
+
+    @property
+    def reserve_file(self) -> Path:
+        """Takes up a little room, which is given up so that a full disk can still be reported."""
+        return self.path / "reserve"
 
     @property
     def checkpoints(self) -> Path:
@@ -101,6 +122,11 @@ class RunFolder:
         state = self.state().model_copy(update=changes)
         write_record(self.state_file, state)
         return state
+
+    def note(self, kind: NoticeKind, step: int, message: str, **changes: object) -> RunState:
+        """Add to the timeline, along with any other change of state."""
+        notice = Notice(time=time.time(), step=step, kind=kind, message=message)
+        return self.update_state(notices=[*self.state().notices, notice], **changes)
 
     def heartbeats(self, attempt: int) -> list[Heartbeat]:
         beats = []

@@ -33,7 +33,21 @@ def usable_cores() -> int:
 
 
 def usable_memory_bytes() -> int:
-    return min([psutil.virtual_memory().total, *_cgroup_numbers("memory.max")])
+    limits = [*_cgroup_numbers("memory.max"), *_cgroup_numbers("memory/memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def spare_memory_bytes() -> int:
+    """What a new process could take now, without swapping."""
+    return min(psutil.virtual_memory().available, usable_memory_bytes())
+
+
+def kernel_memory_kills() -> int:
+    """How many processes the kernel has ended for lack of memory, in any container, since the machine started."""
+    try:
+        return int(dict(map(str.split, Path("/proc/vmstat").read_text().splitlines())).get("oom_kill", 0))
+    except (OSError, ValueError):
+        return 0
 
 
 def free_disk_bytes(path: Path) -> int:

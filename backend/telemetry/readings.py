@@ -5,6 +5,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from trainwright.backend.store.files import read_tail
+
+_THROTTLED_SAMPLES = 10
+
 
 class HostReading(BaseModel):
     cores: int
@@ -71,3 +75,18 @@ def spread_samples(path: Path, most: int = 240) -> list[Sample]:
             sample = Sample.model_validate_json(line)
             samples[sample.time] = sample
     return [samples[time] for time in sorted(samples)]
+
+
+def throttled_gpus(path: Path, run_id: str) -> list[GpuReading]:
+    """The run's GPUs that were slowed in each of the last few samples. A busy GPU at its power cap is healthy."""
+    samples = []
+    for line in read_tail(path, 1 << 16).splitlines()[-_THROTTLED_SAMPLES:]:
+        with contextlib.suppress(ValidationError):
+            samples.append(Sample.model_validate_json(line))
+    slowed = [
+        {gpu.uuid: gpu for gpu in sample.gpus if gpu.run_id == run_id and set(gpu.throttled_by or ()) - {"power cap"}}
+        for sample in samples
+    ]
+    if len(slowed) < _THROTTLED_SAMPLES:
+        return []
+    return [gpu for uuid, gpu in slowed[-1].items() if all(uuid in each for each in slowed)]

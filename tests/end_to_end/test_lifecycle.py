@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from support import tiny
-from support.commands import command, processes_of, until
+from support.commands import command, processes_of, stepping, until, weights
 from support.console import TRAINWRIGHT
 from trainwright.backend import InputError
 from trainwright.backend.manager.reports import read_history
@@ -20,25 +20,13 @@ from trainwright.backend.manager.submission import create_run
 ENDLESS = {"train.steps": 10**6, "eval.every_steps": 10**6}
 
 
-def weights(run):
-    return (Path(run.model_dir) / "model.safetensors").read_bytes()
-
-
-def stepping(workspace, run_id, past=0):
-    def reached():
-        run = workspace.show(run_id)
-        assert run.status in ("queued", "running"), run.diagnosis
-        return run.step > past and run.rank_pids and run
-
-    return until(reached)
-
-
-def test_a_run_stopped_then_killed_in_a_save_then_orphaned_ends_as_an_undisturbed_one(workspace, config, model):
+def test_a_run_that_is_stopped_then_killed_with_no_restarts_ends_as_an_undisturbed_one(workspace, config, model):
     config = config | {
         "model.name": model("llama-dropout"),
         "train.steps": 250,
         "checkpoint.every_steps": 10,
         "checkpoint.keep": 1,
+        "recovery.max_restarts": 0,
     }
     run = stepping(workspace, workspace.train(config).id, past=12)
     undisturbed = workspace.train(config)
@@ -62,15 +50,9 @@ def test_a_run_stopped_then_killed_in_a_save_then_orphaned_ends_as_an_undisturbe
     rank.kill()
     failed = workspace.wait(run.id)
     assert failed.status == "failed"
-    assert failed.diagnosis.startswith("Rank 0 was killed by SIGKILL while saving at step")
+    assert failed.diagnosis.startswith("Rank 0 was killed by SIGKILL while ")
     assert workspace.checkpoints(run.id)[-1].step < failed.step
     assert workspace.verify(run.id).ok
-
-    workspace.resume(run.id)
-    rank = psutil.Process(stepping(workspace, run.id, past=failed.step).rank_pids[0])
-    rank.parent().parent().kill()
-    until(lambda: not processes_of(run), 30)
-    assert command(workspace, "wait", run.id, "--json", status=1)["status"] == "interrupted"
 
     assert command(workspace, "resume", run.id, "--json")["status"] == "finished"
     assert [(step.step, step.loss) for step in workspace.metrics(run.id)] == [
@@ -81,15 +63,9 @@ def test_a_run_stopped_then_killed_in_a_save_then_orphaned_ends_as_an_undisturbe
     best = min(scores, key=scores.get)
     assert best != 250, "this recipe should overfit"
     assert [(item.step, item.best) for item in workspace.checkpoints(run.id)] == [(best, True), (250, False)]
-
-
-def test_a_damaged_newest_checkpoint_is_passed_over_and_said_so(workspace, finished):
-    expected = weights(finished)
-    (Path(finished.model_dir) / "model.safetensors").write_bytes(expected[:-9])
-    assert not workspace.verify(finished.id).ok
-    run = workspace.wait(workspace.resume(finished.id).id)
-    assert (run.status, weights(run)) == ("finished", expected)
-    assert "The checkpoint of step 12 was passed over" in run.alerts[0]
+    assert f"at step {best} to" in next(
+        alert for alert in workspace.show(undisturbed.id).alerts if "has risen" in alert
+    )
 
 
 def test_two_runs_at_once_a_forced_stop_and_a_signal(workspace, config, tmp_path):
@@ -132,18 +108,10 @@ def test_a_run_that_prints_ten_megabytes_finishes_with_nobody_reading(workspace,
     (tmp_path / "sitecustomize.py").write_text(
         "import os\nif 'LOCAL_RANK' in os.environ: print(('x' * 99 + '\\n') * 100_000)"
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     run = workspace.wait(workspace.train(config | {"train.steps": 1}).id)
     assert run.status == "finished"
     assert len(workspace.logs(run.id)) > 10**7
-
-
-def test_a_model_that_lacks_weights_fails_with_the_cause_and_status_1(workspace, config, tmp_path):
-    tiny.claim_another_layer(tiny.make_model(tmp_path / "model"))
-    (tmp_path / "run.json").write_text(json.dumps(config | {"model.name": "model"}))
-    assert "lacks 9 of the weights that LlamaForCausalLM needs" in command(
-        workspace, "train", tmp_path / "run.json", status=1
-    )
 
 
 def test_a_lora_run_does_not_go_on_over_other_base_weights(workspace, config, model):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 
@@ -21,14 +22,27 @@ def command(workspace, *arguments, status=0):
     return json.loads(result.stdout) if "--json" in arguments else result.stdout + result.stderr
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
 def processes_of(run):
     """Found by their command lines, not by anything that the run recorded."""
     return [process for process in psutil.process_iter(["cmdline"]) if run.dir in (process.info["cmdline"] or ())]
+
+
+def weights(run):
+    return (Path(run.model_dir) / "model.safetensors").read_bytes()
+
+
+def stepping(workspace, run_id, past=0):
+    def reached():
+        run = workspace.show(run_id)
+        assert run.status in ("queued", "running"), run.diagnosis
+        return run.step > past and run.rank_pids and run
+
+    return until(reached)

@@ -3,6 +3,7 @@
 import json
 import sys
 import warnings
+from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from support.naive import fuse_qkv
 from trainwright.backend.core import blocks, rank, saving
 from trainwright.backend.core.loop import Loop
+from trainwright.backend.core.observation import BACKWARD_MARK, operators_run
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.causal import CausalTask
 from trainwright.backend.store.run_folder import RunFolder
@@ -106,7 +108,37 @@ def _warning_in_each_step():
     return patch.object(Strategy, "update", update)
 
 
+@contextmanager
+def _counting():
+    """Writes down, for each step, the values that the host read from the device and the collectives."""
+    real = Loop.step
+
+    def step(loop):
+        reads = []
+        with ExitStack() as stack:
+            for name in ("item", "tolist", "__bool__", "__float__", "__int__", "__index__", "numpy", "cpu"):
+
+                def counted(tensor, *arguments, name=name, own=getattr(torch.Tensor, name)):  # noqa: B008
+                    reads.append(name)
+                    return own(tensor, *arguments)
+
+                stack.enter_context(patch.object(torch.Tensor, name, counted))
+            operators = stack.enter_context(operators_run())
+            requests = real(loop)
+        names = Counter(event.name() for event in operators)
+        # These wait for a GPU from inside torch.
+        reads += [name for name in ("aten::nonzero", "aten::masked_select", "aten::equal") if name in names]
+        collectives = {name[6:].strip("_"): count for name, count in names.items() if name.startswith("c10d::")}
+        counts = {"reads": reads, "collectives": collectives, "passes": names[BACKWARD_MARK]}
+        (loop.run.path / f"counts-{loop.group.rank}.json").write_text(json.dumps(counts))
+        return requests
+
+    with patch.object(Loop, "step", step):
+        yield
+
+
 SABOTAGE = {
+    "counting": _counting,
     "views": _views_of_one_tensor,
     "foreign default device": _foreign_default_device,
     "warning": _warning_in_each_step,

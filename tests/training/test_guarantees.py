@@ -12,7 +12,10 @@ from transformers import AutoTokenizer, GenerationConfig
 from support import reference, tiny
 from support.batched import Launch
 from trainwright.backend import InputError, Workspace
+from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.manager.attempt import final_checkpoint
 from trainwright.backend.manager.submission import respecified
+from trainwright.backend.store.events import Pace
 
 
 def spoil_generation_config(folder):
@@ -103,6 +106,16 @@ def runs(tmp_path_factory, config, model):
             for name in STRATEGIES
         },
         offloaded={name: two.add(short | {"compute": {"strategy": name, "offload": True}}) for name in STRATEGIES[1:]},
+        counted={
+            name: two.add(
+                short | {"train.batch_size": 8, "compute": {"strategy": name, "micro_batch_tokens": 90}}, "counting"
+            )
+            for name in STRATEGIES[:2]
+        },
+        impatient=one.add(config | {"train.steps": 200, "eval": {"every_steps": 5, "patience": 2}}),
+        answering={
+            name: two.add(short | {"eval.samples": 2, "compute.strategy": name}) for name in ("ddp", "fsdp", "zero3")
+        },
         no_compile=one.add(short | {"compute.compile": True}, "no compile"),
         warned=two.add(short, "warning"),
         foreign={
@@ -151,6 +164,7 @@ def runs(tmp_path_factory, config, model):
         for name, run in runs.whole.items()
         for step in (3, 5)
     }
+    runs.impatient_resumed = one.add_resumed(runs.impatient, runs.impatient.folder.checkpoint_steps()[-2])
     runs.gathered = one.add_resumed(runs.sharded, 3, ["compute.strategy=ddp", "compute.micro_batch_tokens=500"])
     runs.scattered = two.add_resumed(runs.single, 3, ["compute.strategy=fsdp"])
     one.run()
@@ -260,6 +274,7 @@ def test_resume_is_bit_exact_with_dropout_on(runs, name, step):
 
 
 def test_dropout_is_on_and_recomputation_repeats_it(runs):
+    assert [runs.whole["full"].ran["shared_prefixes"], runs.fp32.ran["shared_prefixes"]] == [False, True]
     assert runs.whole["full"].losses[0] != pytest.approx(runs.whole["ddp"].losses[0], abs=1e-4)
     assert runs.whole["fsdp"].losses == pytest.approx(runs.fsdp_without_recomputation.losses, abs=1e-5)
 
@@ -285,6 +300,53 @@ def test_offload_changes_nothing(runs, strategy):
 @pytest.mark.parametrize("strategy", STRATEGIES[:2])
 def test_no_tensor_or_collective_of_the_loop_is_off_the_ranks_device(runs, strategy):
     assert runs.foreign[strategy].losses == pytest.approx(runs.fp32.losses, abs=1e-5)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[:2])
+def test_a_step_waits_for_the_device_once_and_reduces_gradients_no_more_than_it_must(runs, strategy):
+    assert runs.counted[strategy].failure is None
+    counts = json.loads((runs.counted[strategy].folder.path / "counts-0.json").read_text())
+    assert counts["reads"] == ["tolist"]
+    assert counts["passes"] > 1
+    if strategy == "ddp":  # The gradients, DDP's list of unused parameters, and the step's totals.
+        assert counts["collectives"] == {"allreduce": 3}
+    else:  # Two blocks and the root.
+        assert (counts["collectives"]["reduce_scatter_base"], counts["collectives"]["allreduce"]) == (
+            3 * counts["passes"],
+            1,
+        )
+
+
+def test_a_run_ends_early_when_its_patience_is_spent_and_a_resume_ends_there_too(runs):
+    scores = [each.scores["loss"] for each in runs.impatient.history.evaluations]
+    ends = [5 * at for at in range(2, len(scores)) if min(scores[: at - 1]) <= min(scores[at - 1 : at + 1])]
+    assert ends[0] == len(runs.impatient.steps) == len(runs.impatient_resumed.steps) < 200
+    assert final_checkpoint(runs.impatient.folder, runs.impatient.folder.spec()).step == ends[0]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero3"])
+def test_sample_answers_are_the_saved_models_own_and_change_nothing(runs, strategy):
+    run = runs.answering[strategy]
+    assert run.losses == pytest.approx(runs.fp32.losses, abs=1e-5)
+    tokenizer, loaded = AutoTokenizer.from_pretrained(run.model_dir), reference.load_stock(run.model_dir)
+    held_out = TokenRows.open(run.folder.data("eval"))
+    expected = {}
+    for row in map(held_out.__getitem__, range(2)):
+        prompt = torch.tensor(row.ids[None, : row.learned.argmax()]).long()
+        ids = loaded.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=48)[0]
+        texts = tokenizer.batch_decode([prompt[0], ids[prompt.shape[1] :]], skip_special_tokens=True)
+        expected[texts[0].strip()] = texts[1].strip()
+    assert {each.prompt: each.written for each in run.history.evaluations[-1].samples} == expected
+
+
+def test_the_time_of_a_step_is_accounted_for(runs):
+    first = next(line for line in runs.fp32.folder.events_file.read_text().splitlines() if '"pace"' in line)
+    pace = Pace.model_validate_json(first)
+    assert sum(pace.parts.values()) == pytest.approx(runs.fp32.steps[0].step_seconds, rel=0.2)
+    # Two layers of attention (q, k, v, o) and MLP, and the head; each weight in three products.
+    body, head = 2 * 32 * (32 + 16 + 16 + 32 + 3 * 48), 32 * 330
+    flops = pace.flops_per_second * runs.fp32.steps[0].step_seconds
+    assert 0.7 * body < flops / 6 / runs.fp32.steps[0].tokens < body + head
 
 
 def test_a_warning_from_every_rank_and_step_is_counted_once_and_explained(runs):

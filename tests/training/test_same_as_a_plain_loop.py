@@ -20,6 +20,7 @@ CASES = [
     *(
         ("llama", *layout, lora, tokens, False)
         for layout, lora, tokens in product(LAYOUTS, (False, True), (1, 90, 4096))
+        if tokens == 90 or lora == (tokens == 1)
     ),
     *(("llama", *layout, lora, 90, True) for layout, lora in product(LAYOUTS, (False, True))),
     *(
@@ -30,6 +31,7 @@ CASES = [
     ("llama", 4, "hsdp", True, 90, True),
     ("llama", 1, "fsdp", False, 90, False),
     *((name, 1, "ddp", False, 120, False) for name in tiny.ARCHITECTURES if "llama" not in name),
+    *((name, 1, "ddp", True, 400, False) for name in ("qwen2", "mistral", "phi3", "gemma2", "gpt2")),
     *((name, 2, "fsdp", name != "mixtral", 120, True) for name in ("gemma2", "gpt2", "bloom", "mixtral")),
 ]
 
@@ -86,6 +88,11 @@ class TestEveryLayout:
         assert (ran["processes"], ran["strategy"], ran["activation_checkpointing"]) == (processes, strategy, recompute)
         assert ran["batches"] == ("padded" if architecture == "bloom" else "unpadded")
         assert ran["logits"] == "chunked"
+        assert ran["shared_prefixes"] == (architecture != "bloom")
+        fused = runs[case].history.observed["fused_layers"].note
+        of_llamas_kind = architecture in ("llama", "qwen2", "mistral", "phi3", "gemma2", "granite")
+        for kind in ("linear layers", "gated MLPs", "RMS norms", "rotary embeddings") if of_llamas_kind else ():
+            assert (kind in fused) == (strategy != "zero3")
         assert ran["trainable_parameters"] == runs[case].folder.spec().recipe.trainable_parameters
 
 

@@ -3,23 +3,13 @@ from dataclasses import replace
 import pytest
 
 from support import tiny
+from support.machines import CPU, with_gpus
 from trainwright.backend import InputError
 from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.manager.doctor import known_bad
 from trainwright.backend.manager.slurm import warning_seconds
 from trainwright.backend.preflight import check, versions
 from trainwright.backend.preflight.compute import place
-from trainwright.backend.preflight.machine import Machine
-from trainwright.backend.telemetry.readings import GpuReading
-
-CPU = Machine(cores=4, memory_bytes=16 << 30, cpu_has_bf16=False, gpus=[], torch_has_cuda=False)
-
-
-def with_gpus(count=2, capability=(9, 0), memory=80 << 30):
-    gpus = [
-        GpuReading(uuid=f"GPU-{n}", index=n, capability=capability, memory_total_bytes=memory) for n in range(count)
-    ]
-    return replace(CPU, gpus=gpus, torch_has_cuda=True)
 
 
 def test_problems_of_every_kind_come_together_and_no_run_is_created(workspace, config):
@@ -157,4 +147,4 @@ def test_a_job_is_warned_in_time_to_save(limit, seconds):
 
 def test_a_task_that_does_not_suit_the_model_is_refused(workspace, config, tmp_path):
     (error,) = workspace.check(config | {"model.name": tiny.make_model(tmp_path / "bert", "bert")}).errors
-    assert "for an encoder, use mlm or classify" in error.message
+    assert "Set task to mlm or classify" in error.message

@@ -39,6 +39,7 @@ class Task(ABC):
         self.spec = spec
         self.network = network
         self.strategy = strategy
+        self.tokenizer = tokenizer
         self.group = strategy.group
         self.padded = True
         self.observations: dict[str, Observation] = {}

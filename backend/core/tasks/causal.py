@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, PreT
 
 from trainwright.backend.core.batches import Batch, padded_inputs, unpadded_inputs
 from trainwright.backend.core.device import DTYPES
-from trainwright.backend.core.exactness import find_logit_transform, try_unpadded
+from trainwright.backend.core.exactness import find_logit_transform, try_sharing, try_unpadded
 from trainwright.backend.core.loss import head_cross_entropy, head_log_probabilities
 from trainwright.backend.core.plan import Rows
 from trainwright.backend.core.strategies.base import Strategy
@@ -39,12 +39,18 @@ class CausalTask(Task):
         with strategy.evaluating():
             self._transform, head_obstacle = find_logit_transform(network, strategy)
             obstacle = try_unpadded(network, strategy, spec.recipe.max_length, self._eager)
-        self.padded = obstacle is not None
+            sharing_obstacle = "rows are padded" if obstacle else try_sharing(network, strategy, self._eager)
+        self.padded, self._share = obstacle is not None, sharing_obstacle is None
         self.observations = {
             "batches": Observation(
                 asked="auto",
                 ran="padded" if self.padded else "unpadded",
                 note=obstacle or "rows laid end to end gave the same outputs as each row alone",
+            ),
+            "shared_prefixes": Observation(
+                asked="auto",
+                ran=self._share,
+                note=sharing_obstacle or "tokens that begin several rows are computed once, with the same outputs",
             ),
             "logits": Observation(
                 asked="auto",
@@ -58,11 +64,13 @@ class CausalTask(Task):
 
     def batch_of(self, sequences: Sequence[EncodedRow]) -> Batch:
         ids = [each.ids for each in sequences]
-        inputs, starts = (
-            padded_inputs(ids, self.group) if self.padded else unpadded_inputs(ids, self.group, self._eager)
+        inputs, places = (
+            padded_inputs(ids, self.group)
+            if self.padded
+            else unpadded_inputs(ids, self.group, self._eager, self._share)
         )
         # Each target is predicted from the position before it.
-        positions = [start + np.flatnonzero(each.learned) - 1 for start, each in zip(starts, sequences, strict=True)]
+        positions = [row[np.flatnonzero(each.learned) - 1] for row, each in zip(places, sequences, strict=True)]
         targets = np.concatenate([each.ids[each.learned] for each in sequences], dtype=np.int64)
         return Batch(inputs, self.group.upload(np.concatenate(positions)), self.group.upload(targets))
 
@@ -82,16 +90,18 @@ class CausalTask(Task):
         return -_token_losses(self.network(**batch.inputs, use_cache=False).logits, batch)
 
     def _through_head(self, batch: Batch, function: Callable[..., Tensor]) -> Tensor:
-        hidden = self.network.base_model(**batch.inputs, use_cache=False)[0].flatten(0, 1)[batch.positions]
+        hidden = self.network.base_model(**batch.inputs, use_cache=False)[0].flatten(0, 1)
         head: Any = self.network.get_output_embeddings()
         dtype = DTYPES[self.spec.compute.precision]
         # In place of the head's own forward, so that its hooks still run: ZeRO-3 gathers its weights in them.
         head.forward = partial(function, head=head, targets=batch.targets, transform=self._transform, dtype=dtype)
         try:
-            return cast(Tensor, head(hidden))
+            return cast(Tensor, head(hidden.index_select(0, batch.positions)))
         finally:
             del head.forward
 
 
 def _token_losses(logits: Tensor, batch: Batch) -> Tensor:
-    return nn.functional.cross_entropy(logits.flatten(0, 1)[batch.positions].float(), batch.targets, reduction="none")
+    # A position may be shared, and plain indexing would add its gradients in no fixed order.
+    logits = logits.flatten(0, 1).index_select(0, batch.positions)
+    return nn.functional.cross_entropy(logits.float(), batch.targets, reduction="none")

@@ -50,8 +50,8 @@ class MaskedTask(Task):
             shown.append(ids)
             chosen.append(places)
             targets.append(example.ids[places])
-        inputs, starts = padded_inputs(shown, self.group, self._pad)
-        positions = np.concatenate([start + places for start, places in zip(starts, chosen, strict=True)])
+        inputs, flat = padded_inputs(shown, self.group, self._pad)
+        positions = np.concatenate([row[places] for row, places in zip(flat, chosen, strict=True)])
         return Batch(inputs, self.group.upload(positions), self.group.upload(np.concatenate(targets, dtype=np.int64)))
 
     def loss(self, batch: Batch, weight: float) -> Tensor:

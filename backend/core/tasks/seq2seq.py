@@ -38,16 +38,16 @@ class Seq2SeqTask(Task):
 
     def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
         super().__init__(spec, network, strategy, tokenizer)
-        self._tokenizer, self._pad = tokenizer, tokenizer.pad_token_id or 0
+        self._pad = tokenizer.pad_token_id or 0
 
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
         sources, targets = zip(*([each.ids for each in data[row].sequences()] for row in rows), strict=True)
         inputs, _ = padded_inputs(sources, self.group, self._pad)
-        labels, starts = padded_inputs(targets, self.group, -100)
+        labels, places = padded_inputs(targets, self.group, -100)
         # Each architecture has its own way to begin the decoder's input, and makes it from the labels.
         shift: Callable[..., Tensor] | None = getattr(self.network, "prepare_decoder_input_ids_from_labels", None)
         inputs |= {"decoder_input_ids": shift(labels=labels["input_ids"])} if shift else {"labels": labels["input_ids"]}
-        positions = np.concatenate([start + np.arange(len(ids)) for start, ids in zip(starts, targets, strict=True)])
+        positions = np.concatenate(places)
         return Batch(inputs, self.group.upload(positions), self.group.upload(np.concatenate(targets, dtype=np.int64)))
 
     def loss(self, batch: Batch, weight: float) -> Tensor:
@@ -65,7 +65,7 @@ class Seq2SeqTask(Task):
             sources, targets = zip(*([each.ids for each in data[row].sequences()] for row in share), strict=True)
             written = greedy(self.network, self.strategy, padded_inputs(sources, self.group, self._pad)[0], longest)
             wanted, found = (
-                self._tokenizer.batch_decode([ids.tolist() for ids in side], skip_special_tokens=True)
+                self.tokenizer.batch_decode([ids.tolist() for ids in side], skip_special_tokens=True)
                 for side in (targets, written)
             )
             scores = [[scorer.score(*texts)["rougeL"].fmeasure] for texts in zip(wanted, found, strict=True)]

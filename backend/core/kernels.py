@@ -1,0 +1,149 @@
+"""Layers written as one autograd function each: fewer passes over memory, and less kept for the backward pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Gradients = tuple[Tensor | None, ...]
+
+
+@dataclass(frozen=True)
+class Activation:
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor], Tensor]
+    """Of the output's gradient and the input."""
+
+
+ACTIVATIONS = (
+    Activation(functional.silu, torch.ops.aten.silu_backward),
+    Activation(partial(functional.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
+)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+@dataclass(frozen=True)
+class _Settings:
+    scale: float
+    activation: Activation | None
+    master: Tensor | None
+    """A weight whose gradient, once it has one, is added to in place."""
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    adapter: Adapter | None,
+    gated: tuple[Activation, Tensor] | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """With `gated`, the layer's input is `activation(x) * other`, which is computed again and not kept."""
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    activation, other = gated or (None, None)
+    flat = [None if each is None else each.reshape(-1, x.shape[-1]) for each in (x, other)]
+    tensors = (*flat, weight, bias, *((adapter.a, adapter.b) if adapter else (None, None)))
+    settings = _Settings(adapter.scale if adapter else 0, activation, weight if accumulate else None)
+    output = _Linear.apply(settings, *(None if each is None else each.to(dtype) for each in tensors))  # type: ignore[no-untyped-call]
+    return cast(Tensor, output.view(*x.shape[:-1], -1))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: _Settings, *tensors: Any) -> Tensor:
+        x, other, weight, bias, a, b = tensors
+        inputs = settings.activation.forward(x).mul_(other) if settings.activation else x
+        output = torch.mm(inputs, weight.T) if bias is None else torch.addmm(bias, inputs, weight.T)
+        inner = None
+        if a is not None:
+            inner = torch.mm(inputs, a.T).mul_(settings.scale)
+            output.addmm_(inner, b.T)
+        ctx.settings = settings
+        needs_inputs = settings.activation or ctx.needs_input_grad[3] or ctx.needs_input_grad[5]
+        ctx.save_for_backward(x if needs_inputs else None, other, weight, a, b, inner)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> Gradients:
+        (x, other, weight, a, b, inner), settings, gradient = ctx.saved_tensors, ctx.settings, incoming[0].contiguous()
+        _, for_x, for_other, for_weight, for_bias, for_a, for_b = ctx.needs_input_grad
+        activated = settings.activation.forward(x) if settings.activation else None
+        inputs = x if activated is None else activated * other
+        grad_inner = None if a is None else torch.mm(gradient, b).mul_(settings.scale)
+        grad_x = grad_other = grad_weight = None
+        if for_x or for_other:
+            grad_x = torch.mm(gradient, weight)
+            if grad_inner is not None:
+                grad_x.addmm_(grad_inner, a)
+            if activated is not None:
+                grad_other = activated.mul_(grad_x)
+                grad_x = settings.activation.backward(grad_x.mul_(other), x)
+        if for_weight:
+            total = None if settings.master is None else settings.master.grad
+            if total is not None and total.dtype == gradient.dtype:
+                total.addmm_(gradient.T, inputs)
+            else:
+                grad_weight = torch.mm(gradient.T, inputs)
+        grad_a = torch.mm(grad_inner.T, inputs) if for_a and grad_inner is not None else None
+        grad_b = torch.mm(gradient.T, inner) if for_b else None
+        return None, grad_x, grad_other, grad_weight, gradient.sum(0) if for_bias else None, grad_a, grad_b
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    """Scaled by `offset + weight`, in fp32."""
+    scale = weight.float() + offset if offset else weight.float()
+    return cast(Tensor, _RmsNorm.apply(x, scale, epsilon))  # type: ignore[no-untyped-call]
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        inverse = norms.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, scale, inverse)
+        return cast(Tensor, (x * inverse).mul_(scale).to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> Gradients:
+        (x, scale, inverse), gradient = ctx.saved_tensors, incoming[0]
+        scaled = gradient * inverse
+        products = (scaled * x).reshape(-1, x.shape[-1])
+        along = torch.mv(products, scale).view_as(inverse).mul_(inverse.square()).div_(x.shape[-1])
+        grad_x = scaled.mul_(scale).addcmul_(x, along, value=-1).to(x.dtype)
+        return grad_x, products.sum(0) if ctx.needs_input_grad[1] else None, None
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary position embedding, which pairs the two halves of the last dimension."""
+    return cast(Tensor, _Rotation.apply(x, cos, sin))  # type: ignore[no-untyped-call]
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        output = x * cos
+        (first, second), (low, high), (sin_low, sin_high) = (each.chunk(2, -1) for each in (output, x, sin))
+        first.addcmul_(high, sin_low, value=-1)
+        second.addcmul_(low, sin_high)
+        return output.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> Gradients:
+        (cos, sin), gradient = ctx.saved_tensors, incoming[0]
+        output = gradient * cos
+        (first, second), (low, high), (sin_low, sin_high) = (each.chunk(2, -1) for each in (output, gradient, sin))
+        first.addcmul_(high, sin_high)
+        second.addcmul_(low, sin_low, value=-1)
+        return output, None, None

@@ -1,0 +1,92 @@
+"""Where the time of a step goes, and what share of the device's speed the model gets. It adds no wait to a step."""
+
+import time
+from collections import Counter, deque
+from functools import partial
+from typing import Any
+
+import torch
+
+from trainwright.backend.core.device import DTYPES, Group, moment, seconds_between, seconds_taken
+from trainwright.backend.store.events import Pace
+from trainwright.backend.store.model_description import ModelDescription
+from trainwright.backend.store.records import RunSpec
+
+_PARTS = ("batching", "forward", "backward", "waiting", "update")
+_REPORT_SECONDS = 5
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best rate of square products, grown until one takes long enough to time."""
+    best, random = 0.0, torch.Generator(device).manual_seed(0)
+    for side in (128, 256, 512, 1024, 2048, 4096):
+        matrix = torch.randn(side, side, generator=random, device=device, dtype=dtype)
+        seconds = min(seconds_taken(device, partial(torch.mm, matrix, matrix.T)) for _ in range(5))
+        best = max(best, 2 * side**3 / seconds)
+        if seconds > 0.003:
+            break
+    return best
+
+
+class Stopwatch:
+    def __init__(self, spec: RunSpec, model: ModelDescription, group: Group) -> None:
+        self._group, self._dtype = group, DTYPES[spec.compute.precision]
+        body, head = (
+            sum(each.inputs * each.outputs for each in model.linears if each.is_head == is_head)
+            for is_head in (False, True)
+        )
+        # A frozen weight takes part in two products, a trained one in three. Attention and recomputation do not count.
+        each, added = (4, 6 * spec.recipe.trainable_parameters) if spec.recipe.adapter else (6, 0)
+        added -= 6 * model.embedding_parameters if spec.recipe.adapter and spec.recipe.adapter.embeddings else 0
+        # A token of seq2seq passes through the encoder or the decoder, not both.
+        self._per_token = (each * body + added) / (2 if spec.config.task == "seq2seq" else 1)
+        self._per_target = each * head
+        self._laps: deque[tuple[str | None, Any]] = deque()
+        self._peak: float | None = None
+        self._reset()
+        self._due_at = 0.0
+
+    def _reset(self) -> None:
+        self._seconds: Counter[str] = Counter()
+        self._steps, self._tokens, self._flops, self._step_seconds = 0, 0, 0.0, 0.0
+        self._due_at = time.monotonic() + _REPORT_SECONDS
+
+    def lap(self, part: str | None) -> None:
+        """The time since the last lap went to `part`; None is time outside a step."""
+        self._laps.append((part, moment(self._group.device)))
+
+    def count(self, tokens: int, targets: int) -> None:
+        self._tokens += tokens
+        self._flops += tokens * self._per_token + targets * self._per_target
+
+    def _read(self) -> None:
+        while len(self._laps) > 1 and (seconds := seconds_between(self._laps[0][1], self._laps[1][1])) is not None:
+            self._laps.popleft()
+            if part := self._laps[0][0]:
+                self._seconds[part] += seconds  # type: ignore[assignment]
+
+    def own_pace(self) -> list[float]:
+        """Summed over ranks: each one's seconds a token, without the backward pass, in which they all wait."""
+        self._read()
+        own = (self._seconds["batching"] + self._seconds["forward"]) / max(1, self._tokens)
+        return [own * (rank == self._group.rank) for rank in range(self._group.size)]
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    def end_step(self, step: int, seconds: float, paces: list[float], due: bool) -> Pace | None:
+        self._steps, self._step_seconds = self._steps + 1, self._step_seconds + seconds
+        if not due:
+            return None
+        self._read()
+        self._peak = self._peak or peak_flops(self._group.device, self._dtype)
+        pace = Pace(
+            step=step,
+            parts={part: self._seconds[part] / self._steps for part in _PARTS},
+            rank_seconds=paces,
+            flops_per_second=self._flops / self._step_seconds,
+            peak_flops_per_second=self._peak,
+        )
+        self._reset()
+        return pace

@@ -1,0 +1,63 @@
+"""What follows a failed attempt. Only what was left to `auto` may change, and never the recipe."""
+
+from dataclasses import dataclass
+
+from trainwright.backend.manager.diagnosis import Failure
+from trainwright.backend.store.records import Compute, RunSpec, RunState
+from trainwright.backend.units import counted
+
+AFTER_OUT_OF_MEMORY = "changed after memory ran out"
+
+
+@dataclass(frozen=True)
+class Decision:
+    words: str
+    restart_with: Compute | None = None
+
+
+def restarts_left(spec: RunSpec, state: RunState) -> int:
+    return spec.config.recovery.max_restarts - (state.restarts - state.restarts_forgiven)
+
+
+def decide(failure: Failure, spec: RunSpec, state: RunState) -> Decision:
+    left, limit = restarts_left(spec, state), spec.config.recovery.max_restarts
+    if failure.fault == "lasting":
+        return Decision(failure.cause)
+    spent = f" It had used its {counted(limit, 'restart')}." if limit and left <= 0 else ""
+    if failure.fault == "passing":
+        if left <= 0:
+            return Decision(f"{failure.cause}{spent} Resume to go on from the last checkpoint.")
+        return Decision(f"{failure.cause} Restart {limit - left + 1} of {limit}.", spec.compute)
+    if left > 0 and (changes := _leaner(spec, last_chance=left == 1)):
+        reasons = spec.compute.reasons | dict.fromkeys(changes, AFTER_OUT_OF_MEMORY)
+        settings = " and ".join(f"compute.{key}={str(value).lower()}" for key, value in changes.items())
+        words = f"{failure.cause} Restart {limit - left + 1} of {limit}, with {settings}; the recipe is unchanged."
+        return Decision(words, spec.compute.model_copy(update={**changes, "reasons": reasons}))
+    return Decision(f"{failure.cause}{spent} {_memory_advice(spec)}")
+
+
+def _micro_batch_in_effect(spec: RunSpec) -> int:
+    """A budget that no step fills must first come down to what the steps hold."""
+    rows = -(-spec.config.train.batch_size // spec.compute.ranks)
+    return min(spec.compute.micro_batch_tokens, rows * spec.data.longest_row)
+
+
+def _leaner(spec: RunSpec, last_chance: bool) -> dict[str, int | bool]:
+    asked, floor, tokens = spec.config.compute, spec.data.longest_row, _micro_batch_in_effect(spec)
+    changes: dict[str, int | bool] = {}
+    if asked.micro_batch_tokens == "auto" and tokens > floor:
+        changes["micro_batch_tokens"] = floor if last_chance else max(floor, tokens // 4)
+    may_recompute = asked.activation_checkpointing == "auto" and not spec.compute.activation_checkpointing
+    if may_recompute and (last_chance or not changes):
+        changes["activation_checkpointing"] = True
+    return changes
+
+
+def _memory_advice(spec: RunSpec) -> str:
+    settings = [f"compute.micro_batch_tokens={spec.data.longest_row}"] * (
+        _micro_batch_in_effect(spec) > spec.data.longest_row
+    )
+    settings += ["compute.activation_checkpointing=true"] * (not spec.compute.activation_checkpointing)
+    if settings:
+        return f"Resume with {' and '.join(settings)}; what is learned stays the same."
+    return "Resume on more devices with compute.strategy=fsdp, or start a run with LoRA or a lower data.max_length."

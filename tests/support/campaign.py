@@ -1,0 +1,99 @@
+"""Killing the processes of runs at seeded random moments, and checking that no trace of it is left."""
+
+import contextlib
+import random
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from support.commands import processes_of, until, weights
+from support.console import Console
+from trainwright.backend.checkpoints.verification import verify_checkpoint
+
+TARGETS = ("rank", "launcher", "supervisor", "console")
+STEPS = 120
+
+
+class Campaign:
+    def __init__(self, workspace, config, seed):
+        self.workspace, self.rng, self.kills = workspace, random.Random(seed), Counter()
+        schedule = {"train.steps": STEPS, "checkpoint.every_steps": 6, "eval.every_steps": 30}
+        self.config = config | schedule | {"recovery.max_restarts": 100}
+        self.console, self.undisturbed = Console(workspace.runs_dir), {}
+
+    def __enter__(self):
+        self.console.start()
+        return self
+
+    def __exit__(self, *_):
+        self.console.kill()
+
+    def disturb(self, compute, blows):
+        """One run. Each blow is a target and a moment: `starting`, `training` or `saving`."""
+        config, workspace = self.config | {"compute": compute}, self.workspace
+        if str(compute) not in self.undisturbed:
+            self.undisturbed[str(compute)] = workspace.wait(workspace.train(config).id)
+        expected, run = self.undisturbed[str(compute)], workspace.train(config)
+        for target, moment in blows:
+            self._strike(run, target, moment)
+        ended = workspace.wait(run.id, timeout=600)
+
+        assert ended.status == "finished", ended.diagnosis
+        assert weights(ended) == weights(expected)
+        losses, wanted = ([(step.step, step.loss) for step in workspace.metrics(each.id)] for each in (ended, expected))
+        assert losses == wanted
+        until(lambda: not processes_of(ended), 30)
+        indexed = workspace.checkpoints()
+        assert run.id in {info.run_id for info in indexed}
+        assert all(info.ok and verify_checkpoint(Path(info.dir)).ok for info in indexed)
+        assert not list(Path(ended.dir).glob("checkpoints/.*"))
+        return ended
+
+    def _strike(self, run, target, moment):
+        folder = self.workspace._folder(run.id)
+        ranks = folder.spec().compute.ranks
+        until(lambda: len(self._processes(run)["rank"]) == ranks or folder.state().status == "finished")
+        attempt = folder.state().attempt
+        if moment == "starting":
+            time.sleep(self.rng.uniform(0, 3))
+        else:
+            past = folder.state().resume_step + self.rng.randint(1, 14)
+
+            def reached():
+                beats = folder.heartbeats(attempt)
+                is_over = folder.state().status == "finished"
+                return is_over or any(beat.step >= past and beat.phase == moment for beat in beats)
+
+            until(reached, pause=0.002)
+            time.sleep(self.rng.uniform(0, 0.015))
+        if target == "console":
+            self.console.kill()
+            self.kills[target, moment] += 1
+            self.console.start()
+            return
+        if not (candidates := self._processes(run)[target]):
+            return  # The run has finished.
+        doomed = processes_of(run)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.rng.choice(candidates).kill()
+            self.kills[target, moment] += 1
+        if target == "supervisor":
+            until(lambda: not set(doomed) & set(processes_of(run)), 30)
+            assert self.workspace.show(run.id).status in ("interrupted", "finished")
+            self.console.kill()
+            self.console.start()  # As after a reboot.
+        until(lambda: folder.state().attempt > attempt or folder.state().status == "finished")
+
+    def _processes(self, run):
+        modules = {"rank": "core", "launcher": "core.launch", "supervisor": "manager.supervisor"}
+        commands = {process: process.info["cmdline"] for process in processes_of(run)}
+        return {
+            target: [
+                process
+                for process, command in commands.items()
+                if "-m" in command and command[command.index("-m") + 1] == f"trainwright.backend.{module}"
+            ]
+            for target, module in modules.items()
+        }

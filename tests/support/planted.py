@@ -1,0 +1,77 @@
+"""Faults for real ranks, planted as each one starts. `plant` names a function of this file."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def plant(monkeypatch, folder, name):
+    (folder / "planted").mkdir()
+    (folder / "planted/sitecustomize.py").write_text(
+        f"import os\nif 'LOCAL_RANK' in os.environ:\n    from support import planted\n    planted.{name}()\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder / "planted"), *sys.path]))
+
+
+def _before(method, action):
+    from trainwright.backend.core.loop import Loop
+
+    real = getattr(Loop, method)
+
+    def wrapped(loop, *arguments):
+        action(loop, *arguments)
+        return real(loop, *arguments)
+
+    setattr(Loop, method, wrapped)
+
+
+def sleeps_for_ever():
+    time.sleep(1000)
+
+
+def stalls():
+    """A slow save, then a rank that hangs; in the next attempt, one that is frozen."""
+    from trainwright.backend.core.strategies.base import Strategy
+
+    def step(loop):
+        place = (loop.reporter.heartbeat.attempt, loop.group.rank, loop.progress.step)
+        if place == (1, 1, 5):
+            sleeps_for_ever()
+        if place == (2, 0, 9):
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    def slow_save(strategy, folder, real=Strategy.save_state):
+        time.sleep(5 * (Path(folder).parent.name == "1-4"))
+        real(strategy, folder)
+
+    _before("step", step)
+    Strategy.save_state = slow_save
+
+
+def short_of_memory():
+    """From step 3, the allocator really refuses, until the rows go one by one and blocks are recomputed."""
+    import torch
+
+    def step(loop):
+        compute = loop.spec.compute
+        fits = compute.activation_checkpointing and compute.micro_batch_tokens <= loop.spec.data.longest_row
+        if loop.progress.step >= 2 and not fits:
+            torch.empty(1 << 60, dtype=torch.uint8)
+
+    _before("step", step)
+
+
+def disk_fills_in_a_save():
+    """Somebody else takes the last of the room after the run has seen that there is enough."""
+    from trainwright.backend.core.strategies.base import Strategy
+
+    def save(strategy, folder, real=Strategy.save_state):
+        if Path(folder).parent.name == "1-8":
+            with (Path(folder).parents[4] / "hog").open("wb", buffering=0) as hog:
+                while hog.write(bytes(1 << 16)) == 1 << 16 and os.statvfs(hog.fileno()).f_bavail:
+                    pass
+        real(strategy, folder)
+
+    Strategy.save_state = save

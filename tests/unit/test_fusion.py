@@ -1,0 +1,73 @@
+"""A fused layer must equal the layer's own code, and anything that differs must be left alone."""
+
+import copy
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from trainwright.backend.core.batches import unpadded_inputs
+from trainwright.backend.core.device import Group
+from trainwright.backend.core.fusion import Fusion
+
+ONE_PROCESS = SimpleNamespace(compute=SimpleNamespace(strategy="ddp", ranks=1, compile=False))
+
+
+def clamp_the_gate(layer):
+    class Clamped(type(layer.mlp)):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
+
+    layer.mlp.__class__ = Clamped
+
+
+def centre_the_norms(layer):
+    class CentredRMSNorm(type(layer.input_layernorm)):
+        def forward(self, x):
+            return super().forward(x - x.mean(-1, keepdim=True))
+
+    layer.input_layernorm.__class__ = layer.post_attention_layernorm.__class__ = CentredRMSNorm
+
+
+@pytest.mark.parametrize(
+    ("change", "calls"),
+    [
+        (lambda _: None, {"gated MLPs": 4, "RMS norms": 10}),
+        (lambda layer: setattr(layer.mlp, "act_fn", nn.GELU()), {"RMS norms": 10}),
+        (clamp_the_gate, {"RMS norms": 10}),
+        (centre_the_norms, {"gated MLPs": 4, "RMS norms": 2}),
+    ],
+)
+def test_only_what_is_exact_is_fused(model, change, calls):
+    plain = AutoModelForCausalLM.from_pretrained(model(mlp_bias=True))
+    for layer in plain.model.layers:
+        change(layer)
+    torch.manual_seed(0)
+    for parameter in plain.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    fused, batches = copy.deepcopy(plain), torch.randint(300, (2, 3, 11))
+    for network in (plain, fused):
+        fusion = Fusion(fused, ONE_PROCESS) if network is fused else None
+        for ids in batches:
+            network(ids, labels=ids).loss.backward()
+    assert {kind: count for kind, count in fusion._ran.items() if kind in ("gated MLPs", "RMS norms")} == calls
+    for expected, found in zip(plain.parameters(), fused.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, expected.grad, atol=1e-5, rtol=1e-4)
+
+
+@given(st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=6), min_size=1, max_size=8))
+def test_each_distinct_beginning_is_computed_once_and_every_row_can_be_read_back(rows):
+    arrays = [np.array(row, dtype=np.int32) for row in rows]
+    inputs, places = unpadded_inputs(arrays, Group(torch.device("cpu"), 0, 1), eager=False, share=True)
+    standing_for = {}
+    for row, where in zip(rows, places, strict=True):
+        assert inputs["input_ids"][0, where].tolist() == row
+        assert inputs["position_ids"][0, where].tolist() == list(range(len(row)))
+        for length, place in enumerate(where, 1):
+            assert standing_for.setdefault(place, row[:length]) == row[:length]
+    assert inputs["input_ids"].numel() == len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)})

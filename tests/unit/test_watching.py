@@ -1,0 +1,103 @@
+"""Stalls, what follows a failure, and warnings of trends."""
+
+import math
+import random
+
+import pytest
+
+from trainwright.backend.core.trends import Trends
+from trainwright.backend.manager.diagnosis import Failure, diagnose
+from trainwright.backend.manager.recovery import decide
+from trainwright.backend.manager.stalls import StallClock
+from trainwright.backend.manager.submission import create_run
+from trainwright.backend.store.events import Pace, StepMetrics
+from trainwright.backend.store.files import LineWriter
+from trainwright.backend.store.records import Heartbeat
+from trainwright.backend.telemetry.host import HostMonitor
+from trainwright.backend.telemetry.readings import GpuReading, Sample, throttled_gpus
+
+
+def beat(time, step=0, phase="training"):
+    return Heartbeat(
+        rank=0, host="", pid=0, pid_created_at=0, attempt=1, time=time, step=step, phase=phase, peak_bytes=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("asked", "pace", "phase", "stopped", "limit"),
+    [
+        ("auto", 1, "training", False, 120),
+        ("auto", 60, "training", False, 600),
+        (30, 1, "evaluating", False, 30),
+        (30, 1, "saving", False, 900),
+        (30, 1, "saving", True, 30),
+    ],
+)
+def test_the_limit_follows_the_runs_pace_and_phase(asked, pace, phase, stopped, limit):
+    now = [0]
+    clock = StallClock(asked, lambda: now[0])
+    for step in range(1, 5):
+        now[0] += pace
+        beats = [beat(-now[0], step, phase if step == 4 else "training")]  # The rank's own clock means nothing.
+        assert clock.stalled_for(beats, lambda: stopped) is None
+    now[0] += limit
+    assert clock.stalled_for(beats, lambda: stopped) is None
+    now[0] += 1
+    assert clock.stalled_for(beats, lambda: stopped) == limit + 1
+
+
+def test_memory_that_runs_out_changes_only_what_was_auto(workspace, config):
+    def after(changes):
+        run = create_run(workspace.runs_dir, workspace._preflight(config | changes)[1])
+        run.log_file.write_text("Rank 0 ended with status -9.\n")
+        failure = diagnose(run, [beat(0, 7)], 1, kernel_killed=True)
+        assert failure == Failure(
+            "Rank 0 was killed by the kernel while training at step 7, because memory ran out.", "memory"
+        )
+        return decide(failure, run.spec(), run.state()), run.spec().data.longest_row
+
+    decision, _ = after({"compute.micro_batch_tokens": 999})
+    assert (decision.restart_with.micro_batch_tokens, decision.restart_with.activation_checkpointing) == (999, True)
+    decision, longest = after({"recovery.max_restarts": 1})
+    assert (decision.restart_with.micro_batch_tokens, decision.restart_with.activation_checkpointing) == (longest, True)
+    decision, longest = after({"compute": {"micro_batch_tokens": 999, "activation_checkpointing": False}})
+    assert decision.restart_with is None
+    assert (
+        f"Resume with compute.micro_batch_tokens={longest} and compute.activation_checkpointing=true" in decision.words
+    )
+
+
+@pytest.mark.parametrize(
+    ("curve", "warnings"),
+    [
+        (lambda step: 1 + 2 * math.exp(-step / 30), 0),
+        (lambda step: 3 * math.exp(-step / 20) + 0.01 * (step > 200), 0),
+        (lambda step: 40 if step in (90, 91) else 2, 0),
+        (lambda step: 2 + max(0, step - 150) / 20, 1),
+    ],
+)
+def test_a_diverging_loss_is_warned_of_once_and_a_noisy_one_never(curve, warnings):
+    trends, rng = Trends(), random.Random(0)
+    others = {"learning_rate": 0, "grad_norm": 1, "tokens": 1, "tokens_seen": 1, "step_seconds": 1}
+    steps = [StepMetrics(step=step, loss=curve(step) * rng.uniform(0.7, 1.3), **others) for step in range(300)]
+    assert len(list(filter(None, map(trends.warning, steps)))) == warnings
+
+
+def test_a_rank_is_a_straggler_only_if_it_stays_slow():
+    trends, rates = Trends(), {"flops_per_second": 1, "peak_flops_per_second": 1}
+    reports = [[1, 3, 1], [3, 1, 1], [1, 1, 0], *[[1, 1, 2]] * 4]
+    said = [trends.warning(Pace(step=1, parts={}, rank_seconds=each, **rates)) for each in reports]
+    assert [number for number, words in enumerate(said) if words] == [5]
+    assert said[5].startswith("Rank 2 takes 2.0 times as long")
+
+
+def test_a_gpu_is_throttled_only_if_it_is_ours_and_stays_hot(tmp_path):
+    file, host = tmp_path / "telemetry.jsonl", HostMonitor(tmp_path).host()
+    for second in range(12):
+        causes = {"hot": ["heat"], "busy": ["power cap"], "once": ["heat"] * (second == 11), "theirs": ["heat"]}
+        gpus = [
+            GpuReading(uuid=name, throttled_by=each, run_id=None if name == "theirs" else "run")
+            for name, each in causes.items()
+        ]
+        LineWriter(file).append(Sample(time=second, host=host, ranks=[], gpus=gpus))
+    assert [gpu.uuid for gpu in throttled_gpus(file, "run")] == ["hot"]

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -102,6 +103,10 @@ def train(
     context: typer.Context,
     config: Config,
     overrides: Overrides = None,
+    start: Annotated[
+        str | None,
+        typer.Option("--from", metavar="RUN[:STEP]", help="Start from a checkpoint's model, in place of model.name."),
+    ] = None,
     detach: Detach = False,
     foreground: Annotated[
         bool, typer.Option("--foreground", help="Skip the queue and run in this process. A signal saves and stops.")
@@ -113,6 +118,11 @@ def train(
     with opened(context, runs_dir, as_json) as workspace:
         if detach and foreground:
             raise refusal("--detach", "cannot be used with --foreground. Keep one of the two.")
+        if start:
+            name, _, step = start.rpartition(":")
+            chosen = (name, "best") if step == "best" else (name, int(step)) if name and step.isdecimal() else (start,)
+            folder = workspace.starting_point(*chosen, say=partial(output.say, stderr=True))
+            overrides = [f"model.name={folder}", "model.revision=null", *(overrides or ())]
         with showing_progress(workspace):
             report, plan = workspace._preflight(config, overrides or ())
         if plan is None:

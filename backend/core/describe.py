@@ -20,6 +20,11 @@ from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.model_description import DESCRIPTION_FILE, TOKENIZER_FOLDER, Linear, ModelDescription
 
+# Configs have several names for each of these. They feed only the memory estimate.
+_ACTIVATION_KEYS = ("dense_act_fn", "hidden_activation", "hidden_act", "activation_function", "activation")
+_ATTENTION_DROPOUT_KEYS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "dropout_rate")
+_WHOLE_SCORE_KEYS = ("attn_logit_softcapping", "relative_attention_num_buckets")
+
 
 def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
@@ -28,7 +33,7 @@ def _count(module: nn.Module) -> int:
 def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     trust = source.trust_remote_code
     config = AutoConfig.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
-    kind = TASKS[task]
+    kind, stored_bytes = TASKS[task], getattr(config.dtype, "itemsize", 4)
     if obstacle := kind.obstacle(config):
         raise TrainwrightError(f"it is a {config.model_type} model, but {task} {obstacle}")
     tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
@@ -67,6 +72,14 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         parameters_per_label=per_label,
         layers=text.num_hidden_layers,
         hidden_size=text.hidden_size,
+        heads=getattr(text, "num_attention_heads", None) or 0,
+        activation=str(next(filter(None, (getattr(text, key, None) for key in _ACTIVATION_KEYS)), "")),
+        hidden_dropout=any(isinstance(each, nn.Dropout) and each.p > 0 for each in model.modules())
+        or bool(getattr(text, "dropout", 0)),
+        attention_dropout=any(getattr(text, key, 0) for key in _ATTENTION_DROPOUT_KEYS),
+        whole_scores=not model._supports_sdpa or any(getattr(text, key, None) for key in _WHOLE_SCORE_KEYS),
+        stored_bytes=stored_bytes,
+        tokenizer_bytes=(folder / TOKENIZER_FOLDER / "tokenizer.json").stat().st_size,
         embedding_rows=len(model.get_input_embeddings().weight),
         embedding_name=next(name for name, value in model.named_parameters() if value is embeddings[0]),
         embedding_parameters=sum(weight.numel() for weight in embeddings),

@@ -76,7 +76,7 @@ def join_group(compute: Compute, deterministic: bool) -> Group:
         torch.set_float32_matmul_precision("highest")
     if not dist.is_initialized():
         on_gpu = device.type == "cuda"
-        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             device_id=device if on_gpu else None,

@@ -60,6 +60,8 @@ class Fusion:
             for part in module.modules()
             if part is not module
         }
+        key: object
+        prove: Callable[..., Forward | None]
         for module in network.modules():
             if module is head or module in inside_adapters:
                 continue

@@ -53,6 +53,9 @@ def attempt(run: RunFolder) -> bool:
             reporter.fail(*explanation)
             print(error if isinstance(error, TrainwrightError) else traceback.format_exc(), file=sys.stderr, flush=True)
         return False
+    finally:
+        with contextlib.suppress(OSError):
+            reporter.close()
     return True
 
 

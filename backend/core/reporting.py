@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from trainwright.backend.core.device import peak_bytes
+from trainwright.backend.core.tracking import Trackers
 from trainwright.backend.core.trends import Trends
 from trainwright.backend.store.events import Alert, Evaluation, Event, Saved, StepMetrics
 from trainwright.backend.store.files import LineWriter, write_record
@@ -27,6 +28,7 @@ class Reporter:
         self.device: torch.device | None = None
         self._file = run.ranks / f"{rank}.json"
         self._trends = Trends()
+        self._trackers = Trackers(run, run.spec(), self._warn) if rank == 0 else None
         self._writing = threading.Lock()
         self._events = LineWriter(run.events_file) if rank == 0 else None
         self.heartbeat = Heartbeat(
@@ -44,6 +46,13 @@ class Reporter:
     @property
     def step(self) -> int:
         return self.heartbeat.step
+
+    def _warn(self, message: str) -> None:
+        self.record(Alert(step=self.step, message=message))
+
+    def close(self) -> None:
+        if self._trackers:
+            self._trackers.close()
 
     def enter(self, phase: Phase, step: int) -> None:
         self.heartbeat.phase, self.heartbeat.step = phase, step
@@ -69,8 +78,10 @@ class Reporter:
             self._events.append(event)
             if line := _log_line(event):
                 print(f"{time.strftime('%H:%M:%S')}  step {event.step}  {line}", flush=True)
+            if self._trackers:
+                self._trackers.record(event)
             if warning := self._trends.warning(event):
-                self.record(Alert(step=event.step, message=warning))
+                self._warn(warning)
 
 
 def _log_line(event: Event) -> str | None:

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainwright.backend.errors import InputError, disk_full
-from trainwright.backend.manager.attempt import Attempt
+from trainwright.backend.manager.attempt import Attempt, final_checkpoint
+from trainwright.backend.manager.behaviour import check_later
 from trainwright.backend.manager.diagnosis import Failure
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.queue import dispatch
@@ -95,6 +96,13 @@ def supervise(run: RunFolder, descriptor: int) -> None:
     run_to_its_end(run, descriptor)
     dispatch(run.path.parent)
     announce_end(run)
+    spec = run.spec()
+    if (
+        run.state().status == "finished"
+        and spec.config.checkpoint.reload_check
+        and (final := final_checkpoint(run, spec))
+    ):
+        check_later(run.path.parent, Path(final.dir))
     open_index(run.path.parent).refresh()
 
 

@@ -15,7 +15,7 @@ from trainwright.backend.data.sources import find_files
 from trainwright.backend.data.tokenising import Progress
 from trainwright.backend.data.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, disk_problem
-from trainwright.backend.preflight.compute import memory_warnings, packing_problems, place, resolve_compute
+from trainwright.backend.preflight.compute import packing_problems, place, resolve_compute
 from trainwright.backend.preflight.data import (
     Files,
     PreparedData,
@@ -27,6 +27,7 @@ from trainwright.backend.preflight.data import (
 )
 from trainwright.backend.preflight.data_warnings import data_warnings
 from trainwright.backend.preflight.embeddings import untrained_tokens
+from trainwright.backend.preflight.fitting import memory_warnings
 from trainwright.backend.preflight.machine import machine_for
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
@@ -87,7 +88,14 @@ def preflight(
     report = CheckReport()
     with _collected(report):
         plan = _plan(source, overrides, cache, glance, progress, report)
-        if plan and (free := free_disk_bytes(runs_dir)) < plan.estimate.checkpoint_bytes:
+        free = report.free_disk_bytes = free_disk_bytes(runs_dir)
+        if plan and plan.estimate.checkpoint_bytes <= free < plan.estimate.disk_bytes:
+            message = (
+                f"those that are kept take {size(plan.estimate.disk_bytes)} with the next one, but the disk has "
+                f"{size(free)} free, so the run would stop on the way. Make room, or keep fewer."
+            )
+            report.warnings.append(Problem("checkpoint", message))
+        if plan and free < plan.estimate.checkpoint_bytes:
             needed = size(plan.estimate.checkpoint_bytes)
             message = (
                 f"one takes {needed}, but the disk of {runs_dir} has {size(free)} free. Make room, or use --runs-dir."
@@ -142,9 +150,12 @@ def _plan(
         return None
 
     recipe = resolve_recipe(config, model, adapter, encoder, data.summary)
-    compute, estimate = resolve_compute(Workload(config, model, data.summary, recipe), placement, machine)
+    work = Workload(config, model, data.summary, recipe)
+    compute, estimate = resolve_compute(work, placement, machine)
     report.data, report.recipe, report.compute, report.estimate = data.summary, recipe, compute, estimate
-    report.warnings += data_warnings(config, data, encoder.max_length) + memory_warnings(estimate)
+    report.warnings += data_warnings(config, data, encoder.max_length) + memory_warnings(
+        work, encoder, machine, estimate
+    )
     report.warnings += _frozen_blank_tokens(config, model_source, model, encoder, data)
     if not recipe.learning_rate or (recipe.learning_rate > 0.05 and config.train.optimizer != "sgd"):
         message = (

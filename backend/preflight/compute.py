@@ -9,9 +9,9 @@ from trainwright.backend.preflight.machine import Machine
 from trainwright.backend.preflight.memory import Workload, estimate_memory
 from trainwright.backend.store.records import Compute, Estimate
 from trainwright.backend.telemetry.readings import GpuReading
-from trainwright.backend.units import counted, size
+from trainwright.backend.units import counted
 
-_MICRO_BATCH_TOKENS = {"cpu": (1024, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024)}
+_MICRO_BATCH_TOKENS = {"cpu": (512, 256), "cuda": (16384, 8192, 4096, 2048, 1024)}
 _SAFE_SHARE = 0.85
 _MOST_PROCESSES_PER_CORE = 4
 
@@ -194,13 +194,3 @@ def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> t
         if available is None or estimate.peak_bytes <= _SAFE_SHARE * available:
             break
     return compute, estimate
-
-
-def memory_warnings(estimate: Estimate) -> list[Problem]:
-    if estimate.available_bytes is None or estimate.peak_bytes <= estimate.available_bytes:
-        return []
-    message = (
-        f"each process needs about {size(estimate.peak_bytes)} but has {size(estimate.available_bytes)}. "
-        "Use LoRA, a smaller model, more GPUs, or a lower data.max_length or compute.micro_batch_tokens."
-    )
-    return [Problem("compute", message)]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.telemetry.gpus import visible_gpus
-from trainwright.backend.telemetry.host import usable_cores, usable_memory_bytes
+from trainwright.backend.telemetry.host import memory_of_ranks, spare_memory_bytes, usable_cores, usable_memory_bytes
 from trainwright.backend.telemetry.readings import GpuReading
 
 
@@ -20,6 +20,7 @@ from trainwright.backend.telemetry.readings import GpuReading
 class Machine:
     cores: int
     memory_bytes: int
+    """Main memory that is free, or held by training that a new run would wait for."""
     cpu_has_bf16: bool
     gpus: list[GpuReading]
     """Those that CUDA_VISIBLE_DEVICES allows."""
@@ -35,7 +36,7 @@ class Machine:
 def this_machine() -> Machine:
     return Machine(
         usable_cores(),
-        usable_memory_bytes(),
+        min(usable_memory_bytes(), spare_memory_bytes() + memory_of_ranks()),
         _cpu_has_bf16(),
         visible_gpus(),
         _torch_has_cuda(),

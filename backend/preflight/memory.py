@@ -1,12 +1,19 @@
-"""A rough estimate of each process's peak memory, from the model's shapes."""
+"""Each process's peak memory and the run's disk, from the model's shapes. `benchmarks/memory.py` measures its error."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from trainwright.backend.config.schema import RunConfig
-from trainwright.backend.store.model_description import ModelDescription
+from trainwright.backend.config.schema import HEADED_TASKS, PREFERENCE_TASKS, RunConfig
+from trainwright.backend.store.model_description import Linear, ModelDescription
 from trainwright.backend.store.records import LOGITS_AT_ONCE, Compute, DataSummary, Estimate, Recipe
 
-_RUNTIME_BYTES = {"cpu": 600 << 20, "cuda": 1200 << 20}
+_RUNTIME_BYTES = {"cpu": 520 << 20, "cuda": 1200 << 20}
+"""The libraries in main memory; or CUDA's context, with the buffers of NCCL and cuBLAS."""
+_TOKENIZER_SWELLING = 12
+_GAPS = 1.2
+"""An allocator cannot fill every gap between tensors that come and go."""
+_PACKED_BYTES = {"4bit": 0.52, "8bit": 1.0}
+_OPTIMISER_BYTES = {"adamw": 8, "adamw_8bit": 2.1, "sgd": 0}
 
 
 @dataclass(frozen=True)
@@ -16,49 +23,112 @@ class Workload:
     data: DataSummary
     recipe: Recipe
 
+    @cached_property
+    def body(self) -> list[Linear]:
+        return [linear for linear in self.model.linears if not linear.is_head]
+
+    @cached_property
+    def body_parameters(self) -> int:
+        return sum(linear.inputs * linear.outputs for linear in self.body)
+
 
 def estimate_memory(work: Workload, compute: Compute, available_bytes: int | None) -> Estimate:
-    model, trained = work.model, work.recipe.trainable_parameters
-    width = 4 if compute.precision == "fp32" else 2
-    frozen = model.parameters if work.recipe.adapter else 0
-    moments = 2 if work.config.train.optimizer == "adamw" else 0
-    shards = compute.shards
-    weight_shards = 1 if compute.strategy == "zero2" else shards
-    offloaded = work.config.compute.offload and compute.device == "cuda"
-    inner = [linear for linear in model.linears if not linear.is_head]
-
-    # Held whole for a while: autocast's copies of the masters, or a sharded model's embeddings and two blocks.
-    working = trained * 2 * (width == 2)
-    if weight_shards > 1:
-        in_blocks = sum(linear.inputs * linear.outputs for linear in inner)
-        working = 2 * width * (model.parameters - in_blocks + 2 * in_blocks // model.layers)
-
-    if compute.strategy == "zero3" and not compute.activation_checkpointing:
-        working = width * model.parameters  # Autograd keeps each gathered weight for the backward pass.
-
-    rows = -(-work.config.train.batch_size // compute.ranks)
+    config, model, trained = work.config, work.model, work.recipe.trainable_parameters
+    # On a CPU, offloading moves nothing.
+    on_device = not (config.compute.offload and compute.device == "cuda")
+    state = trained * _OPTIMISER_BYTES[config.train.optimizer]
+    rows = -(-config.train.batch_size // compute.ranks)
     tokens = max(work.data.longest_row, min(compute.micro_batch_tokens, rows * work.data.longest_row))
-    # The backward pass keeps about what each linear layer takes in and gives out, and each norm's input in fp32.
-    per_token = width * sum(linear.inputs + linear.outputs for linear in inner) + 8 * model.hidden_size * model.layers
-    if compute.activation_checkpointing:
-        per_token = 2 * per_token // model.layers + 4 * model.hidden_size * model.layers
-
-    logits = tokens * model.embedding_rows
     parts = {
-        "weights": working
-        + (0 if offloaded and weight_shards > 1 else (frozen * width + trained * 4) // weight_shards),
-        "gradients": 0 if offloaded else trained * 4 // shards,
-        "optimiser": 0 if offloaded else trained * 4 * moments // shards,
-        "activations": tokens * per_token,
-        "logits": 12
-        * {"classify": 0, "mlm": logits}.get(work.config.task, min(logits, LOGITS_AT_ONCE[compute.device])),
+        "weights": _weights(work, compute, on_device),
+        "gradients": on_device * trained * 4 / compute.shards + _passing_gradients(work, compute),
+        "optimiser": on_device * state / compute.shards,
+        "activations": _GAPS * _activations(work, compute, tokens),
+        "logits": _logits(work, compute, tokens),
         "runtime": _RUNTIME_BYTES[compute.device],
     }
+    if compute.device == "cpu":
+        parts["runtime"] += _TOKENIZER_SWELLING * model.tokenizer_bytes
+        # The files stay mapped while the weights are copied from them.
+        loading = model.parameters * model.stored_bytes * (not config.model.from_scratch)
+        parts["weights"] += max(0, loading - sum(parts[name] for name in parts if name not in ("weights", "runtime")))
+    whole = {name: round(count) for name, count in parts.items()}
+    checkpoint, saves = round(trained * 4 + state), -(-work.recipe.steps // min(work.recipe.save_every_steps))
     return Estimate(
-        peak_bytes=sum(parts.values()),
+        peak_bytes=sum(whole.values()),
         available_bytes=available_bytes,
-        parts=parts,
+        parts=whole,
         parameters=model.parameters,
-        checkpoint_bytes=trained * 4 * (1 + moments),
-        disk_bytes=trained * 4 * (1 + moments) * 3,
+        checkpoint_bytes=checkpoint,
+        # The best and the newest are both kept, whatever `keep` says.
+        disk_bytes=checkpoint * min(saves, max(2, config.checkpoint.keep) + 1),
     )
+
+
+def _width(compute: Compute) -> int:
+    return 4 if compute.precision == "fp32" else 2
+
+
+def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
+    model, width, trained = work.model, _width(compute), work.recipe.trainable_parameters
+    held: float = trained * 4 + (model.parameters * width if work.recipe.adapter else 0)
+    if packed := _PACKED_BYTES.get(work.config.model.quantize):
+        held -= work.body_parameters * (width - packed)
+    if compute.shards == 1 or compute.strategy == "zero2":
+        # Each product keeps a 16-bit copy of its fp32 master for the backward pass.
+        copies = trained * 2 * (width == 2) / (model.layers if compute.activation_checkpointing else 1)
+        return held + copies
+    # Gathered for a while: the embeddings and two blocks, each beside the buffer that it arrived in.
+    gathered = 2 * width * (model.parameters - work.body_parameters + 2 * work.body_parameters / model.layers)
+    if compute.strategy == "zero3" and not compute.activation_checkpointing:
+        gathered = width * model.parameters  # Autograd keeps each gathered weight for the backward pass.
+    return on_device * held / compute.shards + gathered
+
+
+def _passing_gradients(work: Workload, compute: Compute) -> float:
+    """Those of the embeddings and the head are made whole in each pass, before they are added to the total."""
+    model, adapter = work.model, work.recipe.adapter
+    if adapter and not adapter.embeddings:
+        return 0
+    return 4 * model.embedding_rows * model.hidden_size * (1 if work.config.task in HEADED_TASKS else 2)
+
+
+def _activations(work: Workload, compute: Compute, tokens: int) -> float:
+    """What the backward pass needs of a micro-batch."""
+    model, adapter, width = work.model, work.recipe.adapter, _width(compute)
+    taken, given = sum(each.inputs for each in work.body), sum(each.outputs for each in work.body)
+    wide = sum(each.inputs for each in work.body if each.inputs > model.hidden_size)
+    residual = model.hidden_size * model.layers
+    gated = any(each.name.endswith(("gate_proj", "gate_up_proj", "wi_0")) for each in work.body)
+    plain_layers = work.config.model.quantize == "none" and not (adapter and (adapter.dropout or adapter.dora))
+    fused = gated and plain_layers and not compute.compile and compute.strategy != "zero3" and not model.hidden_dropout
+
+    # Each linear layer's output, and about four values of the residual stream's width in each block.
+    values = given + 4 * residual
+    if not fused:  # The activation's result and the gate's product; `gelu_new` is a chain of small operations.
+        values += wide * (1 + gated + 3 * (model.activation == "gelu_new"))
+    if model.hidden_dropout:
+        values += 2 * residual
+    if adapter:
+        values += taken * 2 * bool(adapter.dropout) + given * 2 * adapter.dora
+    per_token = width * values + (4 - width) * 2 * residual * (not adapter)
+    kernel_has_none = compute.device == "cpu" and model.attention_dropout
+    if model.whole_scores or kernel_has_none or work.config.compute.attention in ("math", "eager"):
+        longest = work.data.longest_row / (2 if work.config.task in (*PREFERENCE_TASKS, "reward") else 1)
+        per_token += 4 * model.heads * model.layers * round(longest) * (3 if model.attention_dropout else 1)
+    if work.config.task == "seq2seq":  # A token passes through the encoder or the decoder, not both.
+        per_token = per_token * 2 // 3
+    if compute.activation_checkpointing:
+        return tokens * (3 * per_token / model.layers + 4 * residual)
+    return tokens * per_token * (1 + 1 / model.layers)
+
+
+def _logits(work: Workload, compute: Compute, tokens: int) -> float:
+    task, vocabulary = work.config.task, work.model.embedding_rows
+    if task in HEADED_TASKS:
+        return 0
+    if task == "mlm":  # Of every position, and their gradient.
+        return 2 * _width(compute) * tokens * vocabulary
+    if task == "seq2seq":
+        return 16 * min(1, 2 * work.data.target_tokens / work.data.train_tokens) * tokens * vocabulary
+    return 8 * min(tokens * vocabulary, LOGITS_AT_ONCE[compute.device])

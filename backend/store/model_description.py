@@ -32,6 +32,15 @@ class ModelDescription(Versioned):
     parameters: int
     layers: int
     hidden_size: int
+    heads: int
+    activation: str
+    hidden_dropout: bool
+    attention_dropout: bool
+    whole_scores: bool
+    """Whether its attention makes the whole matrix of scores on any device."""
+    stored_bytes: int
+    """Of each weight in the files."""
+    tokenizer_bytes: int
     embedding_rows: int
     """At least the tokenizer's length: a model with fewer is given more."""
     embedding_name: str

@@ -1,5 +1,6 @@
 """Readings of the host and of each rank, through psutil."""
 
+import contextlib
 import math
 import os
 import socket
@@ -40,6 +41,16 @@ def usable_memory_bytes() -> int:
 def spare_memory_bytes() -> int:
     """What a new process could take now, without swapping."""
     return min(psutil.virtual_memory().available, usable_memory_bytes())
+
+
+def memory_of_ranks() -> int:
+    """Of every run on this machine. It is free again when they end."""
+    total = 0
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if "trainwright.backend.core" in process.cmdline():
+                total += process.memory_info().rss
+    return total
 
 
 def kernel_memory_kills() -> int:

@@ -102,6 +102,23 @@ def test_auto_turns_to_leaner_settings_only_when_memory_is_short(workspace, conf
     assert resolved(1 << 20) == ("fsdp", True, ["compute"])
 
 
+@pytest.mark.parametrize(
+    ("changes", "fix"),
+    [
+        ({"compute.micro_batch_tokens": 10**6, "train.batch_size": 4000}, ("compute.micro_batch_tokens=auto",)),
+        ({}, ("lora.rank=16",)),
+    ],
+)
+def test_a_run_that_does_not_fit_is_offered_the_smallest_change_that_does(
+    workspace, config, model, monkeypatch, changes, fix
+):
+    config = config | {"model.name": model(hidden_size=512, intermediate_size=1024)} | changes
+    memory = workspace.check(config, fix).estimate.peak_bytes
+    monkeypatch.setattr(check, "machine_for", lambda _: replace(CPU, memory_bytes=memory))
+    assert [each.fix for each in workspace.check(config).warnings if each.key == "compute"] == [fix]
+    assert "compute" not in [each.key for each in workspace.check(config, fix).warnings]
+
+
 def test_a_disk_too_small_for_one_checkpoint_is_refused(workspace, config, monkeypatch):
     monkeypatch.setattr(check, "free_disk_bytes", lambda _: 1000)
     assert [error.key for error in workspace.check(config).errors] == ["checkpoint"]

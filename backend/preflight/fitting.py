@@ -1,0 +1,87 @@
+"""When a run will not fit: the smallest change with which it would."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from trainwright.backend.config.loading import load_config
+from trainwright.backend.data.encoding import Encoder
+from trainwright.backend.errors import InputError, Problem
+from trainwright.backend.preflight.compute import packing_problems, place, resolve_compute
+from trainwright.backend.preflight.machine import Machine
+from trainwright.backend.preflight.memory import Workload
+from trainwright.backend.preflight.recipe import resolve_adapter, resolve_recipe
+from trainwright.backend.store.records import Estimate
+from trainwright.backend.units import size
+
+Change = tuple[str, ...]
+
+_SHORTEST_LIMIT = 128
+
+
+def _fits(estimate: Estimate) -> bool:
+    return estimate.available_bytes is None or estimate.peak_bytes <= estimate.available_bytes
+
+
+def memory_warnings(work: Workload, encoder: Encoder, machine: Machine, estimate: Estimate) -> list[Problem]:
+    if _fits(estimate):
+        return []
+    short = f"each process needs about {size(estimate.peak_bytes)} but has {size(estimate.available_bytes)}."
+    for change, effect in _changes(work):
+        if (after := _with(change, work, encoder, machine)) and _fits(after):
+            message = f"{short} With {' and '.join(change)} it needs {size(after.peak_bytes)}; {effect}."
+            return [Problem("compute", message, change)]
+    return [Problem("compute", f"{short} No setting makes it fit. Choose a smaller model, or a larger machine.")]
+
+
+def _changes(work: Workload) -> Iterator[tuple[Change, str]]:
+    """The mildest first: those that cost only speed, then those that change what is learned."""
+    config = work.config
+    knobs = (
+        "micro_batch_tokens",
+        "activation_checkpointing",
+        "attention",
+        "precision",
+        "strategy",
+        "processes",
+        "devices",
+    )
+    freed = tuple(f"compute.{key}=auto" for key in knobs if getattr(config.compute, key) not in ("auto", "cpu"))
+    same = "what is learned stays the same"
+    yield from (((each,), same) for each in freed)
+    yield from ((freed[:count], same) for count in range(2, len(freed) + 1))
+    yield (*freed, "compute.offload=true"), f"{same}, but it is slower and needs main memory"
+    lora = () if config.lora else ("lora.rank=16",)
+    methods: list[tuple[Change, str]] = [
+        ((), "longer rows are cut"),
+        (("train.optimizer=adamw_8bit",), "the optimiser's state is rounded"),
+        (lora, "only an adapter is trained"),
+        ((*lora, "model.quantize=8bit"), "an adapter is trained over rounded weights"),
+        ((*lora, "model.quantize=4bit"), "an adapter is trained over rounded weights"),
+    ]
+    for change, effect in methods[1:]:
+        yield from (((*others, *change), effect) for others in dict.fromkeys([(), freed]) if change)
+    limit = 1 << (work.data.longest_row - 1).bit_length()
+    while (limit := limit // 2) >= _SHORTEST_LIMIT:
+        for change, effect in methods:
+            yield (*freed, *change, f"data.max_length={limit}"), f"{effect}{', and longer rows are cut' * bool(change)}"
+
+
+def _with(change: Change, work: Workload, encoder: Encoder, machine: Machine) -> Estimate | None:
+    """None if the change would be refused."""
+    loaded = load_config(work.config.model_dump(), change)
+    config = loaded.config
+    placement = place(config.compute, machine)
+    if loaded.problems or placement.errors or packing_problems(config, machine):
+        return None
+    if config.compute.offload and not (placement.gpus and work.recipe.trainable_parameters * 16 < machine.memory_bytes):
+        return None
+    try:
+        adapter = resolve_adapter(config.lora, work.model, config.task) if config.lora else None
+    except InputError:
+        return None
+    data = work.data
+    if config.data.max_length != "auto":  # A row of a pair, or of seq2seq, has two sequences of up to that length.
+        sequences = 2 if config.task in ("dpo", "orpo", "reward", "seq2seq") else 1
+        data = data.model_copy(update={"longest_row": min(data.longest_row, sequences * config.data.max_length)})
+    recipe = resolve_recipe(config, work.model, adapter, encoder, data)
+    return resolve_compute(replace(work, config=config, data=data, recipe=recipe), placement, machine)[1]

@@ -1,8 +1,11 @@
 """Line charts as geometry for a template to draw. Points are thinned here, so a long run costs a browser no more."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from trainwright.backend.units import number
 
@@ -15,7 +18,9 @@ _MOST_MARKS = 60
 @dataclass(frozen=True)
 class Series:
     name: str
-    points: Iterable[tuple[float, float | None]]
+    x: ArrayLike
+    y: ArrayLike
+    """None and NaN are left out."""
     dots: bool = False
 
 
@@ -28,6 +33,10 @@ class Line:
     dots: bool
     readings: list[str]
 
+    @property
+    def path(self) -> str:
+        return " ".join([f"{x},{y}" for x, y in self.points])
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -39,16 +48,18 @@ class Chart:
     marks: list[float]
 
 
-def thin(points: Sequence[Point]) -> list[Point]:
+def thin(series: Series) -> list[Point]:
     """The ends, and the lowest and highest point of each bucket, so that a spike survives."""
-    if len(points) <= 2 * _BUCKETS:
-        return list(points)
-    width = math.ceil(len(points) / _BUCKETS)
-    kept = {points[0], points[-1]}
-    for start in range(0, len(points), width):
-        bucket = points[start : start + width]
-        kept |= {min(bucket, key=lambda point: point[1]), max(bucket, key=lambda point: point[1])}
-    return sorted(kept)
+    x, y = np.asarray(series.x, np.float64), np.ascontiguousarray(series.y, np.float64)
+    if not (finite := np.isfinite(y)).all():
+        x, y = x[finite], y[finite]
+    if len(y) > 2 * _BUCKETS:
+        width = math.ceil(len(y) / _BUCKETS)
+        buckets = np.pad(y, (0, -len(y) % width), "edge").reshape(-1, width)
+        starts = width * np.arange(len(buckets))
+        kept = np.unique([0, *(starts + buckets.argmin(1)), *(starts + buckets.argmax(1)), len(y) - 1])
+        x, y = x[kept], y[kept]
+    return list(zip(x.tolist(), y.tolist(), strict=True))
 
 
 def _round_ticks(low: float, high: float, most: int, least_gap: float = 0) -> list[float]:
@@ -69,12 +80,12 @@ def chart(
     marks: Sequence[float] = (),
     from_zero: bool = False,
 ) -> Chart:
-    drawn = [(each, thin([(x, y) for x, y in each.points if y is not None])) for each in series]
+    drawn = [(each, thin(each)) for each in series]
     everything = [point for _, points in drawn for point in points]
     if not everything:
         return Chart(title, x_unit, [], [], [], [])
     values = [y for _, y in everything]
-    y_ticks = _round_ticks(0 if from_zero else min(values), max(values), 4)
+    y_ticks = _round_ticks(0 if from_zero else min(values), max(values), 4 if from_zero else 5)
     right = max(x_end, *(x for x, _ in everything)) or 1
     across, down = _scale(0, right), _scale(y_ticks[-1], y_ticks[0])
     lines = [
@@ -83,7 +94,7 @@ def chart(
             [(across(x), down(y)) for x, y in points],
             (each.dots and len(points) <= _MOST_MARKS) or len(points) == 1,
             [
-                f"{x_unit} {x:,.0f}: {number(y)}" if x_unit == "step" else f"{x:,.1f} {x_unit}: {number(y)}"
+                f"{x_unit} {x:,.0f}: {number(y)}" if x_unit == "step" else f"{number(x)} {x_unit}: {number(y)}"
                 for x, y in points
             ],
         )
@@ -96,7 +107,7 @@ def chart(
         lines,
         [(across(tick), number(tick)) for tick in x_ticks],
         [(down(tick), number(tick)) for tick in y_ticks],
-        [across(mark) for mark in marks[-_MOST_MARKS:]],
+        [across(mark) for mark in marks[-_MOST_MARKS:] if mark <= right],
     )
 
 

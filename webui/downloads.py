@@ -11,6 +11,10 @@ from trainwright.backend.checkpoints.archive import Archive
 _RANGE = re.compile(r"bytes=([0-9]{0,20})-([0-9]{0,20})", re.IGNORECASE)
 
 
+class TarResponse(Response):
+    media_type = "application/x-tar"
+
+
 def download_response(archive: Archive, request: Request) -> Response:
     tag = f'"{archive.fingerprint}"'
     headers = {"ETag": tag, "Accept-Ranges": "bytes"}
@@ -27,7 +31,7 @@ def download_response(archive: Archive, request: Request) -> Response:
         "Content-Disposition": f'attachment; filename="{quote(archive.name)}"',
     }
     content = iter(()) if request.method == "HEAD" else archive.stream(sent.start, sent.stop)
-    return StreamingResponse(content, 206 if part else 200, headers, "application/x-tar")
+    return StreamingResponse(content, 206 if part else 200, headers, TarResponse.media_type)
 
 
 def _part(header: str, size: int) -> range | None:

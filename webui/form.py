@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import gradio as gr
 import yaml
@@ -11,7 +11,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from trainwright.backend.config.documents import Document, nested, parse_value
 from trainwright.backend.config.keys import KEYS
-from trainwright.backend.config.schema import CHAT_TASKS, PREFERENCE_TASKS, TASK_METRICS, TASK_TITLES
+from trainwright.backend.config.schema import CHAT_TASKS, PREFERENCE_TASKS, TASK_METRICS, TASK_TITLES, Tracker
 from trainwright.backend.data.shapes import OPTIONAL_ROLES, UNUSED, roles_of
 
 METHOD = "method"
@@ -34,8 +34,10 @@ _WELL_KNOWN = (
 _TASKS_OF_KEY: dict[str, Collection[str]] = {
     "model.chat_template": CHAT_TASKS,
     "eval.metric": TASK_METRICS.keys(),
+    "eval.samples": ("sft", "pretrain", "seq2seq", *PREFERENCE_TASKS),
     "preference.beta": PREFERENCE_TASKS,
 }
+_TRACKERS = "report.trackers"
 COLUMNS = "data.columns."
 
 
@@ -57,6 +59,8 @@ def control(name: str, **options: Any) -> Component:
     if name.startswith(COLUMNS):
         options["info"] = None
         return gr.Dropdown(field_choices(name, ()), value="", allow_custom_value=True, **options)
+    if name == _TRACKERS:
+        return gr.CheckboxGroup(list(get_args(Tracker)), **options)
     if key.types == ("boolean",) and not key.choices:
         return gr.Checkbox(key.default, **options)
     if key.types in ((), ("boolean",)):
@@ -102,7 +106,9 @@ def to_values(config: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {METHOD: "lora" if has_lora else "full"}
     for name, key in KEYS.items():
         value = config.get(name, key.default)
-        if key.types == ("boolean",) and not key.choices:
+        if name == _TRACKERS:
+            values[name] = [value] if isinstance(value, str) else value
+        elif key.types == ("boolean",) and not key.choices:
             values[name] = value
         else:
             typed = key.types not in ((), ("boolean",))

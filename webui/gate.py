@@ -45,8 +45,8 @@ def host_names(bound: str, extra: Collection[str]) -> set[str]:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, token: str, hosts: Collection[str]) -> None:
-        self._app, self._token, self._hosts = app, token, hosts
+    def __init__(self, app: ASGIApp, token: str, hosts: Collection[str], root_path: str = "") -> None:
+        self._app, self._token, self._hosts, self._root_path = app, token, hosts, root_path
         # Browsers share cookies between ports, so each token has a cookie of its own.
         digest = hashlib.sha256(b"cookie " + token.encode()).hexdigest()
         self._cookie, self._session = f"trainwright-{digest[:8]}", digest[8:]
@@ -65,11 +65,13 @@ class Gate:
 
     def _intercept(self, request: HTTPConnection) -> Response | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
-        if not self._is_ours(host):
+        # The name that the browser used, if a proxy put its own in Host. Another site's page cannot set this header.
+        public = request.headers.get("x-forwarded-host", host).split(",")[0].strip()
+        if not (self._is_ours(host) and self._is_ours(public)):
             return _refuse(
                 request, 403, "This console does not answer to that host name. Start it with --allow-host NAME."
             )
-        if origin is not None and origin.partition("://")[2].lower() != host.lower():
+        if origin is not None and origin.partition("://")[2].lower() not in (host.lower(), public.lower()):
             return _refuse(request, 403, "Requests from other sites are refused.")
         if _same(request.query_params.get("token"), self._token) and request.scope.get("method") == "GET":
             return self._sign_in(request)
@@ -91,10 +93,17 @@ class Gate:
     def _sign_in(self, request: HTTPConnection) -> Response:
         """Swap the token for a cookie, so that it does not stay in the address bar."""
         query = urlencode([(name, value) for name, value in request.query_params.multi_items() if name != "token"])
-        response = RedirectResponse(
-            "/" + quote(request.scope["path"].lstrip("/")) + (f"?{query}" if query else ""), 303
+        path = f"{self._root_path}/{quote(request.scope['path'].lstrip('/'))}"
+        response = RedirectResponse(path + (f"?{query}" if query else ""), 303)
+        response.set_cookie(
+            self._cookie,
+            self._session,
+            max_age=_COOKIE_SECONDS,
+            path=self._root_path or "/",
+            secure=request.headers.get("x-forwarded-proto") == "https",
+            httponly=True,
+            samesite="lax",
         )
-        response.set_cookie(self._cookie, self._session, max_age=_COOKIE_SECONDS, httponly=True, samesite="lax")
         return response
 
 

@@ -16,6 +16,9 @@ def ui(
     allow_host: Annotated[
         list[str] | None, typer.Option(help="Another host name to answer to; may be repeated.")
     ] = None,
+    root_path: Annotated[
+        str, typer.Option(help="The sub-path under which a reverse proxy serves the console, such as /trainwright.")
+    ] = "",
     open_browser: Annotated[bool, typer.Option("--open", help="Open the console in a browser.")] = False,
     runs_dir: RunsDir = None,
 ) -> None:
@@ -23,7 +26,7 @@ def ui(
     with opened(context, runs_dir) as workspace:
         from trainwright.webui.server import serve  # Gradio takes seconds to import, which no other command needs.
 
-        serve(workspace, host, port, allow_host or (), open_browser)
+        serve(workspace, host, port, allow_host or (), root_path, open_browser)
 
 
 def main() -> None:

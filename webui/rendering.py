@@ -1,17 +1,38 @@
 """HTML from templates. They escape every value, so that names, data and logs stay text."""
 
+import re
 import time
 from pathlib import Path
+from typing import get_args
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from trainwright.assets import ASSETS
 from trainwright.backend import units
+from trainwright.backend.config.schema import Metric
+
+METRICS: tuple[str, ...] = get_args(Metric)
 
 
 def _ago(moment: float) -> str:
     seconds = time.time() - moment
-    return "just now" if seconds < 90 else f"{units.duration(seconds)} ago"
+    if seconds < 90:
+        return "just now"
+    return f"{seconds / 3600:.0f} h ago" if 3 * 3600 < seconds < 48 * 3600 else f"{units.duration(seconds)} ago"
+
+
+def _prose(message: str) -> Markup:
+    """A message of the backend, which marks commands with backticks."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(message))))
+
+
+def _brief_time(seconds: float) -> str:
+    return f"{1000 * seconds:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"
+
+
+def metric_title(name: str) -> str:
+    return {"macro_f1": "macro F1", "rouge_l": "ROUGE-L"}.get(name, name.replace("_", " "))
 
 
 def _model_name(name: str) -> str:
@@ -33,9 +54,11 @@ _templates.filters |= {
     "counted": units.counted,
     "percent": units.percent,
     "score": units.score,
-    "metric": lambda name: {"macro_f1": "macro F1", "rouge_l": "ROUGE-L"}.get(name, name.replace("_", " ")),
+    "metric": metric_title,
+    "brief_time": _brief_time,
     "word": units.word,
     "ago": _ago,
+    "prose": _prose,
     "clock": lambda moment: time.strftime("%d %b %H:%M:%S", time.localtime(moment)),
     "model_name": _model_name,
 }

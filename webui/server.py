@@ -2,6 +2,8 @@
 
 import ctypes
 import errno
+import gc
+import logging
 import os
 import socket
 import threading
@@ -17,35 +19,38 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from trainwright.assets import ASSETS
-from trainwright.backend.errors import InputError, refusal
-from trainwright.backend.manager.queue import dispatch
+from trainwright.backend.errors import TrainwrightError, refusal
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.webui.api import api_routes, refused
+from trainwright.webui.api import REFUSALS, api_routes, refused
 from trainwright.webui.gate import Gate, console_token, host_names
 from trainwright.webui.pages import build_pages, live_routes
+from trainwright.webui.proxy import WithoutPrefix, as_root_path
 from trainwright.webui.theme import THEME
+from trainwright.webui.uploads import MAX_UPLOAD_BYTES
 
 _FIRST_PORT = 7860
 _TRIM_SECONDS = 5
-MAX_UPLOAD = "20gb"
+_SCRIPTS = ("live.js", "actions.js", "form.js")
+
+log = logging.getLogger(__name__)
 
 
-def create_app(workspace: Workspace, token: str, hosts: Collection[str]) -> ASGIApp:
+def create_app(workspace: Workspace, token: str, hosts: Collection[str], root_path: str = "") -> ASGIApp:
     app = FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
-    app.add_exception_handler(InputError, refused)
-    app.add_exception_handler(OSError, refused)
+    for kind in REFUSALS:
+        app.add_exception_handler(kind, refused)
     app.include_router(api_routes(workspace))
     app.include_router(live_routes(workspace))
     warnings.filterwarnings("ignore", "SSR mode is not supported")  # Gradio says so even when it is turned off.
     static = ASSETS / "static"
-    style, script = ((static / name).read_text(encoding="utf-8") for name in ("console.css", "console.js"))
+    style, *scripts = ((static / name).read_text(encoding="utf-8") for name in ("console.css", *_SCRIPTS))
     gr.mount_gradio_app(
         app,
         build_pages(workspace),
         "/",
         theme=THEME,
         # As a plain style element, since Gradio rewrites the selectors of a stylesheet that it is given.
-        head=f"<style>{style}</style><script>{script}</script>",
+        head=f"<style>{style}</style><script>window.trainwright = {{}};{''.join(scripts)}</script>",
         favicon_path=str(static / "logo.svg"),
         footer_links=[],
         run_history=False,
@@ -53,10 +58,11 @@ def create_app(workspace: Workspace, token: str, hosts: Collection[str]) -> ASGI
         show_error=False,
         ssr_mode=False,
         mcp_server=False,
-        max_file_size=MAX_UPLOAD,
+        max_file_size=MAX_UPLOAD_BYTES,
+        root_path=root_path or None,
         app_kwargs={"docs_url": None, "redoc_url": None},
     )
-    return Gate(app, token, hosts)
+    return WithoutPrefix(Gate(app, token, hosts, root_path), root_path)
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
@@ -80,17 +86,31 @@ def _hand_back_freed_memory() -> None:
         trim(0)
 
 
+def _recover(workspace: Workspace) -> None:
+    """The pages are of use even if the workspace cannot be written."""
+    try:
+        workspace.recover()
+    except (TrainwrightError, OSError) as error:
+        log.warning("Interrupted runs were not resumed: %s", error)
+
+
 def serve(
-    workspace: Workspace, host: str, port: int | None, allowed_hosts: Collection[str], open_browser: bool
+    workspace: Workspace,
+    host: str,
+    port: int | None,
+    allowed_hosts: Collection[str],
+    root_path: str,
+    open_browser: bool,
 ) -> None:
+    root_path = as_root_path(root_path)
     listener = _listen(host, port)
     # Accepted connections inherit this; without it each small answer waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     token = console_token(workspace.runs_dir)
-    dispatch(workspace.runs_dir)
-    app = create_app(workspace, token, host_names(host, allowed_hosts))
+    app = create_app(workspace, token, host_names(host, allowed_hosts), root_path)
+    gc.freeze()  # Or each full collection walks all of Gradio, in the middle of someone's page.
     shown = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-    address = f"http://{shown}:{listener.getsockname()[1]}/?token={quote(token, safe='')}"
+    address = f"http://{shown}:{listener.getsockname()[1]}{root_path}/?token={quote(token, safe='')}"
     print(
         f"Trainwright is at {address}\nRuns are kept in {workspace.runs_dir}, and go on if this is closed.", flush=True
     )
@@ -99,6 +119,7 @@ def serve(
         os.uname().sysname == "Darwin" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys()
     ):
         threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+    threading.Thread(target=_recover, args=[workspace], daemon=True).start()
     threading.Thread(target=_hand_back_freed_memory, daemon=True).start()
     config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=1)
     uvicorn.Server(config).run(sockets=[listener])

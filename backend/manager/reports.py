@@ -1,16 +1,19 @@
 """Reading a run's folder into what the workspace reports."""
 
+import contextlib
 import functools
 import logging
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.errors import InputError
-from trainwright.backend.store.events import Alert, Began, Saved, StepMetrics
-from trainwright.backend.store.history import History, HistoryReader
+from trainwright.backend.store.events import Alert, Began, Saved
+from trainwright.backend.store.history import History, HistoryReader, as_steps
 from trainwright.backend.store.records import Notice, RunState
-from trainwright.backend.store.run_folder import RunFolder, run_folders
+from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
 from trainwright.backend.telemetry.host import HOST, rank_process
 
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 
 _RECENT_STEPS = 20
 _ALERTS_SHOWN = 20
+_SHORT_HISTORY_BYTES = 1 << 15
 
 log = logging.getLogger(__name__)
 
@@ -29,22 +33,32 @@ def _history_reader(events: Path, _stamp: float) -> HistoryReader:
 
 
 def read_history(run: RunFolder) -> History:
-    return _history_reader(run.events_file, run.spec_file.stat().st_mtime).read()
+    # A short one is read afresh, so that a list of many runs does not push the long ones out of the cache.
+    events = run.events_file
+    if not events.exists() or events.stat().st_size < _SHORT_HISTORY_BYTES:
+        return HistoryReader(events).read()
+    return _history_reader(events, run.spec_file.stat().st_mtime).read()
 
 
 def read_run(run: RunFolder) -> RunInfo:
+    return _summarise(run)[0]
+
+
+def _summarise(run: RunFolder) -> tuple[RunInfo, list[CheckpointInfo]]:
     # The state first: if it says that the run has ended, all that is read after it is final.
     state, spec, history = run.state(), run.spec(), read_history(run)
     running = state.status == "running"
     beats = run.heartbeats(state.attempt) if running else []
-    last = history.steps[-1] if history.steps else None
-    step, recent = last.step if last else 0, history.steps[-_RECENT_STEPS:]
-    seconds = sum(metrics.step_seconds for metrics in recent)
-    usable = [info for info in list_checkpoints(run, spec) if info.ok is not False]
+    last = next(iter(as_steps(history.table[-1:])), None)
+    step = last.step if last else 0
+    tokens, seconds = (float(history.column(name)[-_RECENT_STEPS:].sum()) for name in ("tokens", "step_seconds"))
+    checkpoints = list_checkpoints(run, spec)
+    usable = [info for info in checkpoints if info.ok is not False]
     losses = [evaluation.scores.get("loss") for evaluation in history.evaluations]
-    alarming = [notice for notice in _timeline(state, history) if notice.kind in ("alert", "stall", "restart")]
+    alerts = [event for event in history.timeline if isinstance(event, Alert)][-_ALERTS_SHOWN:]
+    alarming = [notice for notice in _timeline(state, alerts) if notice.kind in ("alert", "stall", "restart")]
     pace = history.pace
-    return RunInfo(
+    info = RunInfo(
         id=run.id,
         name=spec.name,
         status=state.status,
@@ -58,8 +72,8 @@ def read_run(run: RunFolder) -> RunInfo:
         loss=last.loss if last else None,
         eval_loss=losses[-1] if losses else None,
         first_eval_loss=losses[0] if losses else None,
-        tokens_per_second=sum(metrics.tokens for metrics in recent) / seconds if seconds else None,
-        seconds_left=_pace(history.steps) * (spec.recipe.steps - step) if running and last else None,
+        tokens_per_second=tokens / seconds if seconds else None,
+        seconds_left=_pace(history) * (spec.recipe.steps - step) if running and last else None,
         share_of_peak=pace.flops_per_second / pace.peak_flops_per_second if pace else None,
         step_parts=pace.parts if pace else {},
         queued_at=state.queued_at,
@@ -80,13 +94,14 @@ def read_run(run: RunFolder) -> RunInfo:
         peak_bytes=max([state.peak_bytes or 0, *(beat.peak_bytes for beat in beats)]) or None,
         estimated_peak_bytes=spec.estimate.peak_bytes,
     )
+    return info, checkpoints
 
 
 def read_timeline(run: RunFolder) -> list[Notice]:
-    return _timeline(run.state(), read_history(run))
+    return _timeline(run.state(), read_history(run).timeline)
 
 
-def _timeline(state: RunState, history: History) -> list[Notice]:
+def _timeline(state: RunState, events: Sequence[Began | Saved | Alert]) -> list[Notice]:
     def notice(event: Began | Saved | Alert) -> Notice:
         if isinstance(event, Began):
             message = f"Went on from the checkpoint of step {event.step:,}." if event.step else "Began."
@@ -94,13 +109,34 @@ def _timeline(state: RunState, history: History) -> list[Notice]:
             message = event.message if isinstance(event, Alert) else f"Saved a checkpoint in {event.seconds:.1f} s."
         return Notice(time=event.time, step=event.step, kind=event.kind, message=message)
 
-    return sorted([*state.notices, *map(notice, history.timeline)], key=lambda entry: entry.time)
+    return sorted([*state.notices, *map(notice, events)], key=lambda entry: entry.time)
 
 
-def _pace(steps: list[StepMetrics]) -> float:
+def _pace(history: History) -> float:
     """Seconds a step by the clock, so that evaluations and saves count."""
-    recent = [metrics for metrics in steps[-500:] if metrics.attempt == steps[-1].attempt]
-    return (recent[-1].time - recent[0].time + recent[0].step_seconds) / len(recent)
+    attempts = history.column("attempt")[-500:]
+    count = int((attempts == attempts[-1]).sum())
+    times = history.column("time")
+    return float(times[-1] - times[-count] + history.column("step_seconds")[-count]) / count
+
+
+def _stamps(root: Path) -> dict[str, str]:
+    """Records are replaced, never edited, so each change shows in a file's identity or its folder's time."""
+    layout = RunFolder(Path())
+    spec, *others = (path.name for path in (layout.spec_file, layout.state_file, layout.checkpoints))
+
+    def stamp(path: str) -> str:
+        # On text, since pathlib would take several times as long as the system calls.
+        with contextlib.suppress(OSError):
+            found = os.stat(path)  # noqa: PTH116
+            return f"{found.st_ino}:{found.st_mtime_ns}"
+        return ""
+
+    stamps = {}
+    for entry in os.scandir(root) if root.is_dir() else ():
+        if not entry.name.startswith(".") and (first := stamp(f"{entry.path}/{spec}")):
+            stamps[entry.name] = " ".join([entry.path, first, *(stamp(f"{entry.path}/{name}") for name in others)])
+    return stamps
 
 
 def open_index(root: Path) -> "Index":
@@ -108,17 +144,11 @@ def open_index(root: Path) -> "Index":
         Index,  # sqlite-utils brings pandas, half a second that `show` can spare.
     )
 
-    def stamp(run: RunFolder) -> str:
-        # Records are replaced, never edited, so each change shows in a file's identity or its folder's time.
-        found = [path.stat() for path in (run.spec_file, run.state_file, run.checkpoints) if path.exists()]
-        return f"{root} {[(entry.st_ino, entry.st_mtime_ns) for entry in found]}"
-
     def summarise(run_id: str) -> tuple[RunInfo, list[CheckpointInfo]] | None:
-        run = RunFolder(root / run_id)
         try:
-            return read_run(run), list_checkpoints(run, run.spec())
+            return _summarise(RunFolder(root / run_id))
         except (InputError, FileNotFoundError) as error:
             log.warning("Left out of the list: %s", error)
             return None
 
-    return Index(root, lambda: {run.id: stamp(run) for run in run_folders(root)}, summarise)
+    return Index(root, lambda: _stamps(root), summarise)

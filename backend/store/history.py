@@ -1,11 +1,18 @@
 """The history that a run's events add up to."""
 
+import contextlib
+import math
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field, TypeAdapter, ValidationError
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, TypeAdapter
+from pydantic_core import from_json
 
 from trainwright.backend.store.events import (
     Alert,
@@ -19,26 +26,52 @@ from trainwright.backend.store.events import (
     Saved,
     StepMetrics,
 )
-from trainwright.backend.store.files import read_from
 
+Numbers = NDArray[np.float64]
+
+COLUMNS = tuple(name for name in StepMetrics.model_fields if name != "kind")
+_ROW = itemgetter(*COLUMNS)
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
+_CHUNK_BYTES = 1 << 17
+
+
+def as_steps(table: Numbers) -> list[StepMetrics]:
+    return [
+        StepMetrics.model_validate(
+            {name: None if math.isnan(value) else value for name, value in zip(COLUMNS, row, strict=True)}
+        )
+        for row in table.tolist()
+    ]
 
 
 @dataclass
 class History:
-    steps: list[StepMetrics] = field(default_factory=list)
+    table: Numbers = field(default_factory=lambda: np.empty((0, len(COLUMNS))))
+    """A row of `COLUMNS` for each step, with NaN for null. As objects, steps take over ten times the memory."""
     evaluations: list[Evaluation] = field(default_factory=list)
     timeline: list[Began | Saved | Alert] = field(default_factory=list)
     observed: dict[str, Observation] = field(default_factory=dict)
     warnings: dict[str, str | None] = field(default_factory=dict)
     pace: Pace | None = None
+    _objects: list[StepMetrics] = field(default_factory=list, repr=False)
+    """The first rows of the table, as far as anyone has asked for them. Successive readings share this list."""
+
+    @property
+    def steps(self) -> list[StepMetrics]:
+        made, wanted = len(self._objects), len(self.table)
+        self._objects[made:wanted] = as_steps(self.table[made:])
+        return self._objects[:wanted]
+
+    def column(self, name: str) -> Numbers:
+        return self.table[:, COLUMNS.index(name)]
 
     def add(self, event: Event) -> None:
         match event:
             case StepMetrics():
-                self.steps.append(event)
+                self.table = np.concatenate([self.table, _as_table([_ROW(vars(event))])])
             case Evaluation():
-                self.evaluations = [*(kept for kept in self.evaluations if kept.step < event.step), event]
+                self._drop_evaluations_after(event.step - 1)
+                self.evaluations.append(event)
             case Pace():
                 self.pace = event
             case Observed():
@@ -46,11 +79,30 @@ class History:
             case LibraryWarning():
                 self.warnings = self.warnings | {event.message: event.explanation}
             case Began():
-                self.steps = [kept for kept in self.steps if kept.step <= event.step]
-                self.evaluations = [kept for kept in self.evaluations if kept.step <= event.step]
+                self.table, self._objects = self.table[self.column("step") <= event.step], []
+                self._drop_evaluations_after(event.step)
                 self.timeline.append(event)
             case _:
                 self.timeline.append(event)
+
+    def _drop_evaluations_after(self, step: int) -> None:
+        while self.evaluations and self.evaluations[-1].step > step:
+            self.evaluations.pop()
+
+
+def _as_table(rows: list[tuple[Any, ...]]) -> Numbers:
+    return np.array(rows, np.float64).reshape(-1, len(COLUMNS))
+
+
+def _parsed(lines: bytes) -> list[Any]:
+    try:
+        return list(from_json(b"[%b]" % lines.replace(b"\n", b",")))
+    except ValueError:  # Half a line from a killed writer is among them.
+        whole = []
+        for line in lines.split(b"\n"):
+            with contextlib.suppress(ValueError):
+                whole.append(from_json(line))
+        return whole
 
 
 class HistoryReader:
@@ -60,15 +112,55 @@ class HistoryReader:
         self._path = path
         self._offset = 0
         self._history = History()
+        self._blocks: list[Numbers] = []
+        """Steps that are yet to be joined to the table, which is copied each time."""
         self._lock = threading.Lock()
 
     def read(self) -> History:
         with self._lock:
-            *lines, _unfinished = read_from(self._path, self._offset).split(b"\n")
-            for line in lines:
-                self._offset += len(line) + 1
-                try:
-                    self._history.add(_EVENT.validate_json(line))
-                except ValidationError:
-                    continue  # Half a line from a killed writer.
-            return replace(self._history, steps=self._history.steps[:], timeline=self._history.timeline[:])
+            for lines in self._new_lines():
+                self._take(_parsed(lines))
+            self._join()
+            return replace(self._history, evaluations=self._history.evaluations[:], timeline=self._history.timeline[:])
+
+    def _new_lines(self) -> Iterator[bytes]:
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            while (end := (chunk := file.read(_CHUNK_BYTES) + file.readline()).rfind(b"\n")) >= 0:
+                self._offset += end + 1
+                yield chunk[:end]
+                file.seek(self._offset)
+
+    def _take(self, records: list[Any]) -> None:
+        steps = []
+        for record in records:
+            kind = record.get("kind") if isinstance(record, dict) else None
+            if kind == "step":
+                steps.append(record)
+                continue
+            if kind == "began":
+                self._blocks.append(_steps_table(steps))
+                steps = []
+                self._join()
+            if event := _validated(record):
+                self._history.add(event)
+        self._blocks.append(_steps_table(steps))
+
+    def _join(self) -> None:
+        if any(map(len, self._blocks)):
+            self._history.table = np.concatenate([self._history.table, *self._blocks])
+        self._blocks = []
+
+
+def _validated(record: Any) -> Event | None:
+    try:
+        return _EVENT.validate_python(record)
+    except ValueError:
+        return None
+
+
+def _steps_table(records: list[Any]) -> Numbers:
+    try:
+        return _as_table(list(map(_ROW, records)))
+    except (KeyError, TypeError, ValueError):  # A line leaves a field to its default, or is damaged.
+        return _as_table([_ROW(vars(event)) for record in records if (event := _validated(record))])

@@ -1,24 +1,47 @@
 """The SQLite index of runs and finished checkpoints. It holds nothing that the run folders do not."""
 
+import json
 import logging
+import math
 import os
 import sqlite3
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from filelock import FileLock
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from sqlite_utils import Database, Migrations
 
 from trainwright.backend.store.files import Record
+from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
 
 Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 migrations = Migrations("trainwright")
+
+_SCORE = "json_extract(scores, :score_path)"
+_SORTS = {
+    "saved": "created_at",
+    "run": "words",
+    "step": "step",
+    "score": _SCORE,
+    "size": "size_bytes",
+    "verdict": "coalesce(ok, 0.5)",
+}
+_KINDS = {
+    "all": "true",
+    "verified": "ok",
+    "unverified": "ok is null",
+    "damaged": "not ok",
+    "best": "best",
+    "pinned": "pinned",
+}
 
 
 @migrations()
@@ -29,6 +52,53 @@ def create_runs_and_checkpoints(db: Database) -> None:
     db.table("checkpoints").create(
         {"run_id": str, "step": int, "created_at": float, "ok": int, "info": str}, pk=("run_id", "step")
     )
+
+
+@migrations()
+def search_and_sort_without_reading_the_records(db: Database) -> None:
+    # `info` goes last, so that a scan of the other columns need not step over it.
+    run = {"id": str, "name": str, "status": str, "created_at": float, "words": str, "stamp": str, "info": str}
+    db.table("runs").create(run, pk="id", replace=True)
+    checkpoint = {"run_id": str, "step": int, "created_at": float, "ok": int, "best": int, "pinned": int}
+    checkpoint |= {"size_bytes": int, "disk_bytes": int, "scores": str, "words": str, "info": str}
+    db.table("checkpoints").create(checkpoint, pk=("run_id", "step"), replace=True)
+
+
+@dataclass(frozen=True)
+class Page(Generic[Record]):
+    items: list[Record]
+    start: int
+    """How many matches come before these."""
+    found: int
+    total: int
+    unread: int
+    """Runs that there was no time to bring into the index."""
+
+
+@dataclass(frozen=True)
+class RunPage(Page[RunInfo]):
+    active: list[str]
+    """The ids of all queued and running runs, whether or not they match."""
+
+
+@dataclass(frozen=True)
+class CheckpointPage(Page[CheckpointInfo]):
+    disk_bytes: int
+    found_disk_bytes: int
+    metrics: list[str]
+    """The scores that any checkpoint has."""
+
+
+@dataclass(frozen=True)
+class CheckpointQuery:
+    words: str = ""
+    kind: str = "all"
+    metric: str = "loss"
+    worst_score: float | None = None
+    least_step: float | None = None
+    most_bytes: float | None = None
+    sort: str = "saved"
+    descending: bool = True
 
 
 class Index:
@@ -52,48 +122,115 @@ class Index:
         return self._newest_first("checkpoints", CheckpointInfo)
 
     def refresh(self) -> None:
-        self._use(lambda _db: None)
+        self._use(lambda _db, _unread: None)
+
+    def find_runs(self, words: str, start: int, most: int, seconds: float = math.inf) -> RunPage:
+        """Newest first. After `seconds`, the runs that are not yet in the index are left for the next use."""
+
+        def read(db: Database, unread: int) -> RunPage:
+            where, values = _having(words)
+            page = _page(db, "runs", RunInfo, where, "created_at desc", values, start, most)
+            active = [row[0] for row in db.execute("select id from runs where status in (?, ?)", ACTIVE)]
+            return RunPage(*page, unread, active)
+
+        return self._use(read, seconds)
+
+    def find_checkpoints(
+        self, query: CheckpointQuery, start: int, most: int, seconds: float = math.inf
+    ) -> CheckpointPage:
+        where, values = _having(query.words)
+        where += f" and {_KINDS[query.kind]}"
+        values["score_path"] = f"$.{query.metric}"
+        for name, test in (
+            ("worst_score", f"{_SCORE} {'<=' if query.metric == 'loss' else '>='}"),
+            ("least_step", "step >="),
+            ("most_bytes", "size_bytes <="),
+        ):
+            if (bound := getattr(query, name)) is not None:
+                where += f" and {test} :{name}"
+                values[name] = bound
+        order = f"{_SORTS[query.sort]} {'desc' if query.descending else 'asc'} nulls last, created_at desc"
+
+        def read(db: Database, unread: int) -> CheckpointPage:
+            page = _page(db, "checkpoints", CheckpointInfo, where, order, values, start, most)
+            sums = f"select total(disk_bytes), total(disk_bytes) filter (where {where}) from checkpoints"
+            everything, found = db.execute(sums, values).fetchone()
+            metrics = [row[0] for row in db.execute("select distinct key from checkpoints, json_each(scores)")]
+            return CheckpointPage(*page, unread, int(everything), int(found), metrics)
+
+        return self._use(read, seconds)
 
     def _newest_first(self, table: str, kind: type[Record]) -> list[Record]:
-        def read(db: Database) -> list[Record]:
-            rows = db.query(f"select info from {table} order by created_at desc")
-            return [kind.model_validate_json(row["info"]) for row in rows]
+        def read(db: Database, _unread: int) -> list[Record]:
+            rows = db.execute(f"select info from {table} order by created_at desc")
+            return [kind.model_validate_json(info) for (info,) in rows]
 
         return self._use(read)
 
-    def _use(self, read: Callable[[Database], Result]) -> Result:
-        def attempt(db: Database) -> Result:
+    def _use(self, read: Callable[[Database, int], Result], seconds: float = math.inf) -> Result:
+        def attempt(db: Database, seconds: float) -> Result:
             with closing(db):
                 migrations.apply(db)
-                self._catch_up(db)
-                return read(db)
+                return read(db, self._catch_up(db, time.monotonic() + seconds))
 
         if not os.access(self._file.parent, os.W_OK):  # No workspace yet, or someone else's.
-            return attempt(Database(memory=True))
+            return attempt(Database(memory=True), math.inf)
         # A lock of our own, since SQLite's cannot cover deleting a damaged file.
         with FileLock(self._file.with_name(".index.lock")):
             try:
-                return attempt(Database(self._file))
+                return attempt(Database(self._file), seconds)
             except (sqlite3.DatabaseError, ValidationError) as error:
                 log.warning("The index was damaged (%s), and is being rebuilt from the run folders.", error)
                 for suffix in ("", "-journal"):
                     Path(f"{self._file}{suffix}").unlink(missing_ok=True)
-                return attempt(Database(self._file))
+                return attempt(Database(self._file), seconds)
 
-    def _catch_up(self, db: Database) -> None:
+    def _catch_up(self, db: Database, deadline: float) -> int:
+        """Returns how many runs are left. The newest go first, and at least one does."""
         stamps = self._stamps()
         known = dict(db.execute("select id, stamp from runs").fetchall())
+        changed = sorted(run_id for run_id in known.keys() | stamps.keys() if known.get(run_id) != stamps.get(run_id))
         with db.atomic():
-            for run_id in known.keys() | stamps.keys():
-                if known.get(run_id) == stamps.get(run_id):
-                    continue
+            while changed:
+                run_id = changed.pop()
                 db.execute("delete from runs where id = ?", [run_id])
                 db.execute("delete from checkpoints where run_id = ?", [run_id])
                 if run_id in stamps and (summary := self._summarise(run_id)):
-                    run, checkpoints = summary
-                    db.table("runs").insert(_row(run, "id", "name", "status") | {"stamp": stamps[run_id]})
-                    db.table("checkpoints").insert_all(_row(item, "run_id", "step", "ok") for item in checkpoints)
+                    _insert(db, stamps[run_id], *summary)
+                    if time.monotonic() > deadline:
+                        break
+        return len(changed)
 
 
-def _row(info: BaseModel, *columns: str) -> dict[str, Any]:
-    return info.model_dump(include={"created_at", *columns}) | {"info": info.model_dump_json()}
+def _insert(db: Database, stamp: str, run: RunInfo, checkpoints: Sequence[CheckpointInfo]) -> None:
+    # Plain SQL, since sqlite-utils reads a table's schema again for each insert.
+    def insert(table: str, info: RunInfo | CheckpointInfo, columns: set[str], **derived: str) -> None:
+        row = info.model_dump(include={"created_at", *columns}) | derived | {"info": info.model_dump_json()}
+        db.execute(f"insert into {table} ({', '.join(row)}) values (:{', :'.join(row)})", row)
+
+    words = f"{run.name} {run.id} {run.model} {run.task} {run.method}".casefold()
+    insert("runs", run, {"id", "name", "status"}, words=f"{words} {run.status}", stamp=stamp)
+    for info in checkpoints:
+        columns = {"run_id", "step", "ok", "best", "pinned", "size_bytes", "disk_bytes"}
+        insert("checkpoints", info, columns, words=words, scores=json.dumps(_finite(info.scores)))
+
+
+def _finite(scores: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: score for name, score in scores.items() if score is not None and math.isfinite(score)}
+
+
+def _having(words: str) -> tuple[str, dict[str, Any]]:
+    """A condition that each of the words is somewhere in a row's own, with its values."""
+    values = {f"word{number}": word for number, word in enumerate(words.casefold().split()[:20])}
+    return " and ".join(["true", *(f"instr(words, :{name})" for name in values)]), values
+
+
+def _page(
+    db: Database, table: str, kind: type[Record], where: str, order: str, values: dict[str, Any], start: int, most: int
+) -> tuple[list[Record], int, int, int]:
+    """A `start` past the end gives the last page."""
+    total, found = db.execute(f"select count(*), count(*) filter (where {where}) from {table}", values).fetchone()
+    start = max(0, min(start, (found - 1) // most * most)) if most else 0
+    chosen = f"select rowid from {table} where {where} order by {order} limit {most:d} offset {start:d}"
+    rows = db.execute(f"select info from {table} where rowid in ({chosen}) order by {order}", values)
+    return [kind.model_validate_json(info) for (info,) in rows], start, found, total

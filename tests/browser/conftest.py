@@ -1,20 +1,39 @@
+import os
+
 import pytest
 from playwright.sync_api import expect
 
 from support.console import chromium
 
-expect.set_options(timeout=180_000)
+PATIENCE_MS = 1000 * float(os.environ.get("BROWSER_PATIENCE_SECONDS", 180))
+
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="module")
+def context():
+    """Shared, so that Gradio's scripts are fetched and compiled once."""
+    with chromium() as browser:
+        yield browser.new_context(viewport={"width": 1366, "height": 768})
 
 
 @pytest.fixture
-def page():
-    """A page that fails its test on a script error, a dialog, or an attempt to reach another host."""
+def page(context):
+    """A page that fails its test on a script error, an alert, or an attempt to reach another host.
+
+    It says no to a request for confirmation, unless `page.confirms` is set.
+    """
     faults = []
-    with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1366, "height": 768})
-        page.set_default_timeout(180_000)
+
+    def answer(dialog):
+        (page.questions if dialog.type == "confirm" else faults).append(dialog.message)
+        dialog.accept() if page.confirms else dialog.dismiss()
+
+    with context.new_page() as page:
+        page.confirms, page.questions = False, []
+        page.set_default_timeout(PATIENCE_MS)
         page.on("pageerror", faults.append)
-        page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
+        page.on("dialog", answer)
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
         page.on(
             "request",

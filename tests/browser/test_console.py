@@ -1,4 +1,4 @@
-"""The console in Chromium, used as a person would."""
+"""One real run in Chromium, from an uploaded file to a model that loads."""
 
 import re
 import tarfile
@@ -10,24 +10,7 @@ from playwright.sync_api import expect
 
 from support import reference, tiny
 from support.commands import until
-from support.console import Console
-from support.tiny import claim_another_layer
-from trainwright.backend.telemetry.gpus import read_gpus
-
-HOSTILE = "<img src=x onerror=alert(1)>${alert(2)}{{7*7}}"
-
-
-def field(page, key):
-    return page.locator(f'[id="field-{key}"]').locator("input, textarea")
-
-
-def fill_in(page, console, model_dir, file):
-    page.goto(console.address)
-    expect(field(page, "data.train")).to_have_value(re.compile("lighthouse.jsonl$"))
-    field(page, "model.name").fill(str(model_dir))
-    page.locator("#upload input[type=file]").set_input_files(file)
-    expect(field(page, "data.train")).to_have_value(re.compile(f"{file.name}$"))
-    expect(page.locator("#preview")).to_contain_text(file.name)
+from support.console import HOSTILE, Console, field, fill_in
 
 
 def shown_step(page):
@@ -41,12 +24,20 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
     ]
     # Hidden from CUDA, the stand-in's GPUs are read but never trained on, whichever torch is installed.
     with Console(workspace.runs_dir, stand_in_nvml | {"CUDA_VISIBLE_DEVICES": ""}) as console:
-        fill_in(page, console, model(), tiny.write_jsonl(tmp_path / "my chats.jsonl", rows))
+        fill_in(page, console.address, model(), tiny.write_jsonl(tmp_path / "my chats.jsonl", rows))
         expect(page.locator("#verdict")).to_contain_text("200 rows (messages), 10 held out")
         expect(page.locator("#preview pre mark")).to_have_text(HOSTILE + "<|end|>")
-        field(page, "name").fill(HOSTILE)
         field(page, "train.epochs").fill("10")
-        expect(page.locator("#verdict")).to_contain_text("240 steps")
+        page.get_by_role("radio", name="All weights").check()
+        field(page, "train.learning_rate").fill("2e-3")
+        expect(page.locator("#verdict")).to_contain_text("240 steps at 0.002")
+        page.get_by_role("button", name="Rehearse").click()
+        expect(page.locator("#rehearsal")).to_contain_text(
+            re.compile(r"passed.*iB measured, against .*iB estimated.*tokens/s.*saved and verified", re.S)
+        )
+        assert workspace.list() == []
+        field(page, "name").fill(HOSTILE)
+        expect(page.locator("#rehearsal")).to_be_hidden()
         page.get_by_role("button", name="Start").click()
 
         expect(page.locator("h1")).to_have_text(HOSTILE)
@@ -86,7 +77,9 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         assert shown_step(page) == 240
         for tab, text in {
             "Asked / ran": "matrix products",
-            "Timeline": "Resumed from step",
+            "Charts": "Where a step's time goes",
+            "Samples": "At step 240",
+            "Timeline": "Went on from the checkpoint",
             "Config": HOSTILE,
             "Log": "step 240",
         }.items():
@@ -96,18 +89,29 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         expect(page.locator("#tab-log")).to_be_visible()
 
         page.get_by_role("link", name="Checkpoints").click()
-        page.get_by_role("button", name="Verify").first.click()
+        page.get_by_role("link", name="Open").first.click()
+        expect(page.locator("#levels [data-outcome]")).to_have_text(["passed"] * 3)
+        page.get_by_role("button", name="Verify files and tensors").click()
         expect(page.locator("#tw-toast")).to_contain_text("Verified.")
+
+        page.get_by_label("Prompt").fill("the red bird")
+        page.get_by_label("At most").fill("6")
+        page.get_by_role("button", name="Ask").click()
+        expect(page.locator("[data-part=base_answer]")).not_to_be_empty()
+        expect(page.get_by_role("button", name="Ask")).to_be_enabled()
+        trained, base = page.locator("[data-part]").all_inner_texts()
+        assert trained != base
+
+        page.get_by_role("button", name="Export").click()
+        expect(page.locator("#export output")).to_contain_text("✓ Verified in fp32")
         with page.expect_download() as download:
-            page.get_by_role("link", name="Download").first.click()
+            page.locator("#exports").get_by_role("link", name="Download").click()
         with tarfile.open(download.value.path()) as archive:
             archive.extractall(tmp_path / "download", filter="data")
 
-        page.set_viewport_size({"width": 390, "height": 844})
-        for path in (f"run?id={run.id}", f"runs?compare={run.id}", "checkpoints", "machine", f"?clone={run.id}"):
-            page.goto(f"{console.origin}/{path}")
-            expect(page.locator(".live .card, #verdict .good").first).to_be_visible()
-            assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
+        page.get_by_role("button", name="New run from this").click()
+        expect(field(page, "model.name")).to_have_value(re.compile(f"{run.id}-step-240$"))
+        assert workspace.verify(field(page, "model.name").input_value()).ok
         expect(field(page, "train.epochs")).to_have_value("10")
 
     (folder,) = (tmp_path / "download").iterdir()
@@ -117,43 +121,3 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
     loss = reference.chat_loss(reference.load_stock(folder), folder, held_out)
     assert loss == pytest.approx(workspace.show(run.id).eval_loss, abs=0.02)
     assert loss < reference.chat_loss(reference.load_stock(model()), folder, held_out) - 0.1
-
-
-def test_empty_pages_mistakes_in_the_form_and_a_failed_run(page, workspace, model, chat_file):
-    with Console(workspace.runs_dir) as console:
-        page.goto(console.origin)
-        page.get_by_label("Token").fill(console.token)
-        page.get_by_role("button", name="Open").click()
-        expect(page.get_by_role("button", name="Start")).to_be_in_viewport()
-        pages = {
-            "runs": "No runs yet",
-            "checkpoints": "No checkpoints yet",
-            "run?id=<b>": "<b>: no such run",
-            "machine": "Nothing is training",
-        }
-        for path, text in pages.items():
-            page.goto(f"{console.origin}/{path}")
-            expect(page.locator(".live")).to_contain_text(text)
-        expect(page.locator(".live")).to_contain_text("GPU 0" if read_gpus() else "No GPU")
-
-        fill_in(page, console, model(prepare=claim_another_layer), chat_file)
-        page.get_by_role("button", name="Training").click()
-        field(page, "lora.rank").fill("0")
-        field(page, "train.learning_rate").fill(HOSTILE)
-        expect(page.locator("#verdict")).to_contain_text("2 things to mend")
-        expect(page.locator('[id="field-lora.rank"]')).to_have_attribute("data-error", re.compile("^0 is not allowed"))
-        page.get_by_role("button", name="Start").click()
-        page.get_by_role("radio", name="All weights").check()
-        expect(field(page, "lora.rank")).to_be_hidden()
-        assert workspace.list() == []
-        field(page, "train.learning_rate").fill("3e-4")
-        expect(page.locator("#verdict")).to_contain_text("at 3e-4")
-        expect(page.locator("[data-error]")).to_have_count(0)
-        page.get_by_role("button", name="Start").click()
-        expect(page.get_by_role("alert").first).to_contain_text("lacks 9 of the weights")
-
-        page.get_by_role("link", name="Runs").click()
-        expect(page.locator("tbody .status")).to_have_text("failed")
-        page.get_by_label("Search").press_sequentially("finished")
-        expect(page.locator(".live")).to_contain_text("No run matches")
-        expect(page.get_by_label("Search")).to_have_value("finished")

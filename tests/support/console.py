@@ -8,21 +8,21 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 TRAINWRIGHT = str(Path(sys.executable).with_name("trainwright"))
 
 
 class Console:
-    def __init__(self, runs_dir, environment=None):
-        self.runs_dir, self.environment, self.port = runs_dir, environment or {}, 0
+    def __init__(self, runs_dir, environment=None, arguments=()):
+        self.runs_dir, self.environment, self.arguments, self.port = runs_dir, environment or {}, arguments, 0
 
     def start(self):
         """On the same port as before, if it has run before."""
-        command = [TRAINWRIGHT, "ui", "--port", str(self.port), "--runs-dir", self.runs_dir]
+        command = [TRAINWRIGHT, "ui", "--port", str(self.port), "--runs-dir", self.runs_dir, *self.arguments]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | self.environment)
         self.address, self.origin, self.port, self.token = re.search(
-            r"((http://127\.0\.0\.1:(\d+))/\?token=(\S+))", self.process.stdout.readline()
+            r"((http://127\.0\.0\.1:(\d+))\S*/\?token=(\S+))", self.process.stdout.readline()
         ).groups()
         return self
 
@@ -47,3 +47,19 @@ def chromium():
         browser = playwright.chromium.launch(executable_path=path, args=flags)
         yield browser
         browser.close()
+
+
+HOSTILE = "<img src=x onerror=alert(1)>${alert(2)}{{7*7}}"
+
+
+def field(page, key):
+    return page.locator(f'[id="field-{key}"]').locator("input, textarea")
+
+
+def fill_in(page, address, model_dir, file):
+    """The New run form, with a model and an uploaded file."""
+    page.goto(address)
+    expect(field(page, "data.train")).to_have_value(re.compile("lighthouse.jsonl$"))
+    field(page, "model.name").fill(str(model_dir))
+    page.locator("#upload input[type=file]").set_input_files(file)
+    expect(field(page, "data.train")).to_have_value(re.compile(f"{file.name}$"))

@@ -14,7 +14,7 @@ from trainwright.backend.store.files import LineWriter
 from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.summaries import CheckpointInfo
 from trainwright.backend.telemetry.readings import GpuReading
-from trainwright.webui.charts import thin
+from trainwright.webui.charts import Series, thin
 
 
 def step(number, attempt):
@@ -98,7 +98,7 @@ def test_the_queue_gives_each_run_gpus_of_its_own_in_order(workspace, config, mo
 def test_thinning_a_chart_keeps_its_ends_and_its_spike(count, place):
     spike = int(place * (count - 1))
     points = [(x, 50.0 if x == spike else x % 7) for x in range(count)]
-    kept = thin(points)
+    kept = thin(Series("loss", *zip(*points, strict=True)))
     assert len(kept) <= 302
     assert {points[0], points[spike], points[-1]} <= set(kept)
     assert all(left[0] < right[0] for left, right in pairwise(kept))

@@ -1,33 +1,64 @@
-"""The Checkpoints page: find a model, verify it, download it."""
+"""The Checkpoints page: find a model by run, score, step, size or verdict; or verify anyone's folder."""
 
-import math
-from collections.abc import Callable
+import shutil
 
 from starlette.datastructures import QueryParams
 
+from trainwright.backend.manager.reports import open_index
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.summaries import CheckpointInfo
-from trainwright.webui.rendering import render
-from trainwright.webui.search import MOST_ROWS, matches
+from trainwright.backend.store.index import CheckpointQuery
+from trainwright.webui import queries
+from trainwright.webui.curves import is_share
+from trainwright.webui.exports import kept_exports
+from trainwright.webui.lookup import recheck_touched
+from trainwright.webui.rendering import METRICS, render
 
-_ORDERS: dict[str, Callable[[CheckpointInfo], float]] = {
-    "Newest first": lambda info: -info.created_at,
-    "Lowest held-out loss": lambda info: math.inf if (loss := info.scores.get("loss")) is None else loss,
-    "Largest first": lambda info: -info.size_bytes,
+_KINDS = {
+    "all": "All",
+    "verified": "Verified",
+    "unverified": "Not verified yet",
+    "damaged": "Damaged",
+    "best": "Best of each run",
+    "pinned": "Pinned",
 }
+_ORDERS = [sign + name for sign in ("", "-") for name in ("saved", "run", "step", "score", "size", "verdict")]
+_MIB = 1 << 20
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
-    checkpoints, text = workspace.checkpoints(), query.get("q", "")
-    order = query["order"] if query.get("order") in _ORDERS else next(iter(_ORDERS))
-    found = sorted((info for info in checkpoints if matches(text, info.run_id, info.run_name)), key=_ORDERS[order])
+    root, asked = workspace.runs_dir, _asked(query)
+    page = open_index(root).find_checkpoints(
+        asked, queries.whole(query, "start"), queries.PAGE_ROWS, queries.INDEXING_SECONDS
+    )
     return render(
         "checkpoints.html",
-        total=len(checkpoints),
-        total_bytes=sum(info.size_bytes for info in checkpoints),
-        found=len(found),
-        checkpoints=found[:MOST_ROWS],
-        text=text,
-        orders=list(_ORDERS),
-        order=order,
+        page=page,
+        rows=queries.PAGE_ROWS,
+        touched=recheck_touched(page.items),
+        exports=kept_exports(root),
+        free_bytes=shutil.disk_usage(root).free if page.total else None,
+        query=query,
+        asked=asked,
+        in_percent=is_share(asked.metric),
+        kinds=_KINDS,
+        order=queries.choice(query, "sort", _ORDERS),
+        metrics=[name for name in METRICS if name in (*page.metrics, asked.metric)],
+    )
+
+
+def _asked(query: QueryParams) -> CheckpointQuery:
+    """Each order begins with what a person most likely looks for; a leading `-` turns it round."""
+    metric = queries.choice(query, "metric", METRICS)
+    order = queries.choice(query, "sort", _ORDERS)
+    sort, score, size = order.lstrip("-"), queries.amount(query, "score"), queries.amount(query, "size")
+    largest_first = sort in ("saved", "step", "size") or (sort == "score" and metric != "loss")
+    return CheckpointQuery(
+        words=query.get("q", ""),
+        kind=queries.choice(query, "kind", _KINDS),
+        metric=metric,
+        worst_score=score and score / (100 if is_share(metric) else 1),
+        least_step=queries.amount(query, "step"),
+        most_bytes=size and size * _MIB,
+        sort=sort,
+        descending=largest_first != order.startswith("-"),
     )

@@ -5,20 +5,24 @@ import socket
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.manager.devices import active_runs
 from trainwright.backend.manager.owners import gpus_with_owners
+from trainwright.backend.manager.reports import open_index
 from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.gpus import nvml_fault
 from trainwright.backend.telemetry.host import HostMonitor
+from trainwright.webui.queries import INDEXING_SECONDS
 from trainwright.webui.rendering import render
 
 _monitor = functools.cache(HostMonitor)
 
 
 def view(workspace: Workspace, _query: QueryParams) -> str:
-    monitor, active = _monitor(workspace.runs_dir), active_runs(workspace.runs_dir)
+    root, monitor = workspace.runs_dir, _monitor(workspace.runs_dir)
+    folders = [RunFolder(root / run_id) for run_id in open_index(root).find_runs("", 0, 0, INDEXING_SECONDS).active]
+    active = sorted(((folder, folder.state()) for folder in folders), key=lambda entry: entry[1].queued_at)
     runs = {
-        folder.id: (workspace.show(folder.id), monitor.ranks(folder.heartbeats(state.attempt)))
+        folder.id: (workspace._report(folder), monitor.ranks(folder.heartbeats(state.attempt)))
         for folder, state in active
     }
     return render(

@@ -1,7 +1,9 @@
 """The New run page: pick a model, drop a file, see what will be learned, press Start."""
 
 import copy
+import os
 import shlex
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -19,7 +21,7 @@ from trainwright.backend.errors import InputError, Problem, disk_problem
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.preflight.check import CheckReport, Plan
 from trainwright.backend.preflight.survey import DataReport, field_names, survey
-from trainwright.webui import form
+from trainwright.webui import form, webhooks
 from trainwright.webui.rendering import render
 from trainwright.webui.uploads import keep_upload
 
@@ -30,6 +32,7 @@ _GROUPS = {
     "Data and model": ("data.", "model."),
     "Evaluation and checkpoints": ("eval.", "checkpoint."),
     "Compute": ("compute.",),
+    "Recovery and reporting": ("recovery.", "report."),
 }
 _QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
 
@@ -65,7 +68,10 @@ class NewRunPage:
             with gr.Column(scale=5, min_width=320, elem_id="answer"):
                 with gr.Column(elem_classes="tw-card"):
                     self.verdict = _panel(_verdict(None, None), js_on_load="trainwright.form(element, trigger)")
-                    self.start = gr.Button("Start", variant="primary", elem_id="start")
+                    self.rehearsal = _panel(elem_id="rehearsal-panel")
+                    with gr.Row(elem_id="launch"):
+                        self.rehearse = gr.Button("Rehearse", scale=1, min_width=110, elem_id="rehearse")
+                        self.start = gr.Button("Start", variant="primary", scale=2, min_width=110, elem_id="start")
                 with gr.Column(elem_classes="tw-card"):
                     self.preview = _panel(value=render("preview.html", data=None, fault=None))
                     self.row = gr.Number(1, label="Row", minimum=1, precision=0, elem_id="preview-row")
@@ -90,7 +96,8 @@ class NewRunPage:
             self._add(form.METHOD, min_width=230)
             self._add("name", info=None, min_width=200)
         with gr.Row():
-            self._add("train.epochs", "train.batch_size", "train.learning_rate", min_width=150)
+            self._add("train.epochs", "train.batch_size", min_width=150)
+            self._add("train.learning_rate", info="The peak rate. `auto` suits the task and the method.", min_width=150)
 
     def _lay_out_groups(self) -> None:
         for title, prefixes in _GROUPS.items():
@@ -101,9 +108,10 @@ class NewRunPage:
     def wire(self, blocks: gr.Blocks) -> None:
         controls = list(self.controls.values())
         answers = [self.verdict, self.preview, self.source]
-        changes = [control.change for control in (*controls, self.row)]  # type: ignore[attr-defined]
+        changes = [control.change for control in controls]  # type: ignore[attr-defined]
         # The browser waits for a pause in the changes, then asks for one check at a time, so answers come in order.
-        gr.on(changes, None, js="() => trainwright.changed()")
+        gr.on(changes, None, js="() => trainwright.changed(true)")
+        self.row.change(None, js="() => trainwright.changed(false)")
         self.verdict.submit(
             self.check, [self.row, *controls], answers, trigger_mode="always_last", concurrency_limit=4, **_QUIET
         ).then(None, js="() => trainwright.checked()")
@@ -113,11 +121,14 @@ class NewRunPage:
         self.foreign.upload(
             self.take_foreign, [self.foreign, *controls], [self.foreign, self.imported, *controls], **_QUIET
         )
+        self.foreign.upload(None, None, self.preset, js="() => null")
         self.verdict.apply(self.apply_fix, controls, controls, **_QUIET)
         data = self.controls["data.train"]
         self.verdict.submit(self.offer_fields, data, list(self.columns.values()), trigger_mode="always_last", **_QUIET)
         switches = [self.controls[name] for name in form.SWITCHES]
         gr.on([each.change for each in switches], self.hide_what_does_not_apply, switches, controls, **_QUIET)  # type: ignore[attr-defined]
+        self.rehearse.click(None, js="() => trainwright.rehearsing()")
+        self.rehearse.click(self.run_rehearsal, controls, [self.rehearsal, self.rehearse], **_QUIET)
         (
             self.start.click(lambda: gr.Button("Starting…", interactive=False), None, self.start, **_QUIET)
             .then(self.submit, controls, [self.started, self.verdict], concurrency_limit=4, **_QUIET)
@@ -127,6 +138,10 @@ class NewRunPage:
 
     def _named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.controls, values, strict=True))
+
+    def _runnable(self, values: Sequence[Any]) -> Document:
+        named = self._named(values)
+        return form.to_config(named | {webhooks.KEY: webhooks.restored(named[webhooks.KEY] or "", self.workspace)})
 
     def _config(self, values: Sequence[Any]) -> Document:
         """By dotted key."""
@@ -140,14 +155,20 @@ class NewRunPage:
         return [values[name] for name in self.controls]
 
     def open(self, request: gr.Request) -> list[Any]:
-        """The run to clone, or else the first preset."""
+        """The run to clone, perhaps with one of its checkpoints as the model; or else the first preset."""
+        query = dict(request.query_params)
         try:
-            spec = self.workspace._folder(dict(request.query_params).get("clone", "")).spec()
+            folder = self.workspace._folder(query.get("clone", ""))
+            spec = folder.spec()
         except InputError:
             title, config = next(iter(self.presets.items()))
             return [title, *self._filled(config)]
-        name = f"{spec.config.name:.190} (clone)" if spec.config.name else None
-        return [None, *self._filled(flattened(spec.config.model_dump()) | {"name": name})]
+        config, model = webhooks.cloned_config(spec.config, folder.id), Path(os.path.normpath(query.get("model", "")))
+        # Only a folder of our own, since a link must not choose whose code a cloned `trust_remote_code` runs.
+        if onward := model.is_relative_to(self.workspace.runs_dir):
+            config |= {"model.name": str(model), "model.revision": None, "model.from_scratch": False}
+        name = spec.config.name and f"{spec.config.name:.180} ({'continued' if onward else 'clone'})"
+        return [None, *self._filled(config | {"name": name})]
 
     def apply_preset(self, title: str, *values: Any) -> list[Any]:
         """What a preset does not name goes back to its default, but for the model, data and name."""
@@ -188,7 +209,7 @@ class NewRunPage:
 
     def check(self, row: int | None, *values: Any) -> tuple[str, str, str]:
         config = form.to_config(self._named(values))
-        report, plan = self.workspace._preflight(config, glance=True)
+        report, plan = self.workspace._preflight(self._runnable(values), glance=True)
         command = shlex.join(["trainwright", "train", "run.yaml", "--runs-dir", str(self.workspace.runs_dir)])
         source = render("source.html", yaml=to_yaml(config), command=command)
         data, fault = None, None
@@ -199,11 +220,26 @@ class NewRunPage:
         task = plan and plan.config.task
         return _verdict(report, plan, data), render("preview.html", data=data, task=task, fault=fault), source
 
+    def run_rehearsal(self, *values: Any) -> Iterator[tuple[str, gr.Button]]:
+        began = time.monotonic()
+        with ThreadPoolExecutor(1) as pool:
+            rehearsing = pool.submit(self.workspace.check, self._runnable(values), rehearse=True)
+            while not rehearsing.done():
+                yield render("rehearsal.html", seconds=time.monotonic() - began), gr.Button(interactive=False)
+                wait([rehearsing], 1)
+        try:
+            report = rehearsing.result()
+        except InputError as error:
+            report = CheckReport(errors=error.problems)
+        except OSError as error:
+            report = CheckReport(errors=[disk_problem(error)])
+        yield render("rehearsal.html", seconds=None, report=report), gr.Button(interactive=True)
+
     def submit(self, *values: Any) -> Iterator[tuple[str, str]]:
         workspace, shares = copy.copy(self.workspace), deque[float](maxlen=1)
         workspace._progress = shares.append
         with ThreadPoolExecutor(1) as pool:
-            checking = pool.submit(workspace._preflight, form.to_config(self._named(values)))
+            checking = pool.submit(workspace._preflight, self._runnable(values))
             while not wait([checking], 0.5).done:
                 if shares:
                     yield "", render("tokenising.html", share=shares[-1])

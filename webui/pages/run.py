@@ -1,45 +1,49 @@
 """The Run page: whether all is well, at a glance."""
 
-from collections.abc import Sequence
-from statistics import fmean
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.config.documents import to_yaml
+from trainwright.backend.checkpoints.catalogue import list_checkpoints
+from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
+from trainwright.backend.config.documents import nested, to_yaml
 from trainwright.backend.config.schema import TASK_METRICS
-from trainwright.backend.manager.reports import read_history
+from trainwright.backend.manager.reports import read_history, read_timeline
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.files import read_tail
 from trainwright.backend.store.history import History
+from trainwright.backend.store.records import RunSpec
+from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.readings import Sample, spread_samples
-from trainwright.webui.charts import Chart, Series, chart
+from trainwright.webui import curves, queries
+from trainwright.webui.lookup import find_folder, recheck_touched
 from trainwright.webui.rendering import render
+from trainwright.webui.webhooks import shown_config
 
-_TABS = {
-    "charts": "Charts",
-    "labels": "Labels",
-    "observed": "Asked / ran",
-    "checkpoints": "Checkpoints",
-    "timeline": "Timeline",
-    "config": "Config",
-    "log": "Log",
-}
 _LOG_BYTES = 1 << 15
-_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What every tab starts from."""
+
+    folder: RunFolder
+    spec: RunSpec
+    history: History
+    nodes: list[list[Sample]]
+    query: QueryParams
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
-    run = workspace.show(query.get("id", ""))
-    folder = workspace._folder(run.id)
-    spec, history = folder.spec(), read_history(folder)
+    folder = find_folder(workspace, query.get("id", ""))
+    run, spec, history = workspace._report(folder), folder.spec(), read_history(folder)
     nodes = [spread_samples(folder.telemetry_file(node)) for node in range(spec.compute.nodes)]
-    tabs = {name: title for name, title in _TABS.items() if name != "labels" or spec.data.labels}
-    tab = query["tab"] if query.get("tab") in tabs else "charts"
-    losses = [
-        Series("training", ((step.step, step.loss) for step in history.steps)),
-        Series("held-out", ((each.step, each.scores.get("loss")) for each in history.evaluations), dots=True),
-    ]
+    present = {"labels": bool(spec.data.labels), "samples": any(each.samples for each in history.evaluations)}
+    tabs = {name: title for name, (title, _) in _TABS.items() if present.get(name, True)}
+    tab = queries.choice(query, "tab", tabs)
+    saved = folder.checkpoint_steps()
     return render(
         "run.html",
         run=run,
@@ -48,61 +52,89 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         metrics=TASK_METRICS.get(spec.config.task, ()),
         trend=_trend(history),
         stopping=run.status == "running" and folder.stop_file.exists(),
+        stalled=run.stall is not None and run.stall.time > history.column("time")[-1:].max(initial=0),
         latest=[next((sample for sample in reversed(samples) if sample.ranks), None) for samples in nodes],
-        confusion=_confusion(history, spec.data.labels) if tab == "labels" else None,
-        checkpoints=workspace.checkpoints(run.id)[::-1],
-        loss_chart=chart("Loss", losses, x_end=run.total_steps, marks=folder.checkpoint_steps()),
+        newest=next((step for step in saved if str(folder.checkpoint(step) / MODEL_FOLDER) == run.model_dir), None),
+        loss_chart=curves.loss_chart(history, run.total_steps, saved),
         tabs=tabs,
         tab=tab,
-        charts=[*_step_charts(history, run.total_steps), _memory_chart(nodes)] if tab == "charts" else [],
-        config=to_yaml(spec.config.model_dump(exclude_none=True)) if tab == "config" else "",
-        log=read_tail(folder.log_file, _LOG_BYTES).decode(errors="replace") if tab == "log" else "",
+        **_TABS[tab][1](Reading(folder, spec, history, nodes, query)),
     )
 
 
 def _trend(history: History) -> tuple[int, float, float] | None:
     """A number of steps, with the mean loss of that many at the start and now: single steps are too noisy."""
-    losses = [step.loss for step in history.steps if step.loss is not None]
+    losses = history.column("loss")
+    losses = losses[np.isfinite(losses)]
     count = min(20, len(losses) // 2)
-    return (count, fmean(losses[:count]), fmean(losses[-count:])) if count else None
+    return (count, float(losses[:count].mean()), float(losses[-count:].mean())) if count else None
 
 
-def _step_charts(history: History, total_steps: int) -> list[Chart]:
-    steps = history.steps
-    curves: dict[str, Sequence[float | None]] = {
-        "Learning rate": [step.learning_rate for step in steps],
-        "Gradient norm": [step.grad_norm for step in steps],
-        "Tokens a second": [step.tokens / step.step_seconds for step in steps],
-    }
-    numbers = [step.step for step in steps]
-    return [
-        chart(title, [Series(title, zip(numbers, values, strict=True))], x_end=total_steps, from_zero=True)
-        for title, values in curves.items()
-    ]
+def _charts(run: Reading) -> dict[str, Any]:
+    return {"charts": [*curves.run_charts(run.history, run.spec.recipe.steps), curves.memory_chart(run.nodes)]}
 
 
-def _memory_chart(nodes: Sequence[Sequence[Sample]]) -> Chart:
-    """Of the run's GPUs if it has any, or else of its ranks."""
-    samples = [
-        (f"node {node} " if len(nodes) > 1 else "", sample) for node, each in enumerate(nodes) for sample in each
-    ]
-    on_gpu = any(gpu.run_id for _, sample in samples for gpu in sample.gpus)
-    began = min((sample.time for _, sample in samples), default=0)
-    curves: dict[str, list[tuple[float, float | None]]] = {}
-    for node, sample in samples:
-        gpus = {f"{node}GPU {gpu.index}": gpu.memory_used_bytes for gpu in sample.gpus if gpu.run_id}
-        ranks = {f"rank {rank.rank}": rank.memory_bytes for rank in sample.ranks}
-        for name, amount in (gpus if on_gpu else ranks).items():
-            curves.setdefault(name, []).append(((sample.time - began) / 60, amount and amount / _GIB))
-    return chart("Memory (GiB)", [Series(*curve) for curve in curves.items()], x_unit="min", from_zero=True)
-
-
-def _confusion(history: History, labels: Sequence[str]) -> dict[str, Any] | None:
-    if not history.evaluations:
-        return None
-    last = history.evaluations[-1]
-    totals = [0] * len(labels)
+def _labels(run: Reading) -> dict[str, Any]:
+    if not run.history.evaluations:
+        return {"confusion": None}
+    last = run.history.evaluations[-1]
+    totals = [0] * len(run.spec.data.labels)
     for true, _, count in last.confusion:
         totals[true] += count
     mistakes = sorted((cell for cell in last.confusion if cell[0] != cell[1]), key=lambda cell: -cell[2])
-    return {"step": last.step, "cells": last.confusion, "totals": totals, "mistakes": mistakes[:12]}
+    return {"confusion": {"step": last.step, "cells": last.confusion, "totals": totals, "mistakes": mistakes[:12]}}
+
+
+def _samples(run: Reading) -> dict[str, Any]:
+    """The newest unless another is chosen, beside the first."""
+    answered = {each.step: each for each in run.history.evaluations if each.samples}
+    chosen = answered.get(queries.whole(run.query, "at", -1))
+    return {
+        "steps": list(answered),
+        "first": answered[min(answered)],
+        "shown": chosen or answered[max(answered)],
+        "follows": chosen is None,
+    }
+
+
+def _checkpoints(run: Reading) -> dict[str, Any]:
+    found = list_checkpoints(run.folder, run.spec)[::-1]
+    return {"checkpoints": found, "touched": recheck_touched(found)}
+
+
+def _timeline(run: Reading) -> dict[str, Any]:
+    entries = read_timeline(run.folder)[::-1]
+    start = min(queries.whole(run.query, "start"), max(0, len(entries) - 1))
+    rows = queries.PAGE_ROWS
+    return {"entries": entries[start : start + rows], "start": start, "found": len(entries), "rows": rows}
+
+
+def _config(run: Reading) -> dict[str, Any]:
+    values = {key: value for key, value in shown_config(run.spec.config).items() if value is not None}
+    return {"config": to_yaml(nested(values))}
+
+
+def _log(run: Reading) -> dict[str, Any]:
+    """A window of whole lines, which follows the log's end unless the address says where it stops."""
+    path = run.folder.log_file
+    size = path.stat().st_size if path.exists() else 0
+    end = min(size, max(_LOG_BYTES, queries.whole(run.query, "until", size)))
+    start, text = max(0, end - _LOG_BYTES), b""
+    if size:
+        with path.open("rb") as file:
+            file.seek(start)
+            start += len(file.readline(_LOG_BYTES // 4)) if start else 0
+            text = file.read(end - start) + (file.readline(_LOG_BYTES // 4) if end < size else b"")
+    return {"log": text.decode(errors="replace"), "start": start, "end": end, "size": size, "window": _LOG_BYTES}
+
+
+_TABS: dict[str, tuple[str, Callable[[Reading], dict[str, Any]]]] = {
+    "charts": ("Charts", _charts),
+    "labels": ("Labels", _labels),
+    "samples": ("Samples", _samples),
+    "observed": ("Asked / ran", lambda _run: {}),
+    "checkpoints": ("Checkpoints", _checkpoints),
+    "timeline": ("Timeline", _timeline),
+    "config": ("Config", _config),
+    "log": ("Log", _log),
+}

@@ -1,0 +1,124 @@
+"""The New run form, and the pages of an empty workspace. Nothing is trained."""
+
+import re
+
+import pytest
+import yaml
+from playwright.sync_api import expect
+
+from support import tiny
+from support.console import HOSTILE, Console, field, fill_in
+from trainwright.backend import Workspace
+from trainwright.backend.config.documents import flattened
+from trainwright.backend.config.presets import load_presets
+from trainwright.backend.config.schema import TASK_TITLES
+from trainwright.backend.telemetry.gpus import read_gpus
+
+
+@pytest.fixture(scope="module")
+def console(tmp_path_factory):
+    with Console(tmp_path_factory.mktemp("form") / "runs") as console:
+        yield console
+
+
+def choose(page, control, option):
+    page.locator(f'[id="{control}"] input').click()
+    page.get_by_role("option", name=option, exact=True).click()
+
+
+def unfold(page, *groups):
+    for group in groups:
+        page.get_by_role("button", name=re.compile(f"^{group}")).click()
+
+
+def spelled(page):
+    """The config that the form spells, by dotted key, once it has been checked."""
+    expect(page.locator("#answer.stale")).to_have_count(0)
+    return flattened(yaml.safe_load(page.locator("#source pre").first.inner_text()))
+
+
+def test_the_token_opens_pages_that_say_they_are_empty(page, console):
+    page.context.clear_cookies()
+    page.goto(console.origin)
+    page.get_by_label("Token").fill(console.token)
+    page.get_by_role("button", name="Open").click()
+    expect(page.get_by_role("button", name="Start")).to_be_in_viewport()
+    page.goto(f"{console.origin}/run?id=<b>")
+    expect(page.locator(".live")).to_contain_text("<b>: no such run")
+    for link, text in {"Runs": "No runs yet", "Checkpoints": "No checkpoints yet", "Machine": "Nothing is"}.items():
+        page.locator(".top").get_by_role("link", name=link).click()
+        expect(page.locator(".live")).to_contain_text(text)
+        expect(page.locator(".top [aria-current]")).to_have_text(link)
+    expect(page.locator(".live")).to_contain_text("GPU 0" if read_gpus() else "No GPU")
+    page.go_back()
+    expect(page.locator(".live")).to_contain_text("No checkpoints yet")
+
+
+def test_mistakes_show_under_their_fields_and_start_nothing(page, console, model, chat_file):
+    fill_in(page, console.address, model(), chat_file)
+    unfold(page, "Training")
+    field(page, "lora.rank").fill("0")
+    field(page, "train.learning_rate").fill(HOSTILE)
+    expect(page.locator("#verdict")).to_contain_text("2 things to mend")
+    expect(page.locator('[id="field-lora.rank"]')).to_have_attribute("data-error", re.compile("^0 is not allowed"))
+    page.get_by_role("button", name="Start").click()
+    page.get_by_role("radio", name="All weights").check()
+    expect(field(page, "lora.rank")).to_be_hidden()
+    field(page, "train.learning_rate").fill("3e-4")
+    expect(page.locator("#verdict")).to_contain_text("at 3e-4")
+    expect(page.locator("[data-error]")).to_have_count(0)
+    expect(page.locator("#estimate")).to_contain_text(re.compile(r"iB of .*iB free.*weights .*activations ", re.S))
+    expect(page.locator("#disk")).to_have_text(re.compile("iB for checkpoints, of .*iB free"))
+    assert Workspace(console.runs_dir).list() == []
+    page.set_viewport_size({"width": 390, "height": 844})
+    page.wait_for_function("document.documentElement.scrollWidth <= 390")
+
+
+def test_a_fix_takes_one_click_and_any_row_and_column_can_be_chosen(page, console, model, tmp_path):
+    rows = [row | {"note": f"note {number}"} for number, row in enumerate(tiny.labelled(60), 1)]
+    fill_in(page, console.address, model("llama", "classify"), tiny.write_jsonl(tmp_path / "labels.jsonl", rows))
+    page.get_by_role("button", name="Set task=").click()
+    expect(field(page, "task")).to_have_value("Text classification")
+    counts = {label: sum(row["label"] == label for row in rows) for label in ("warm", "wet, cold", "<hard>")}
+    for label, count in counts.items():
+        expect(page.locator(".balance .gauge", has_text=label).locator("b")).to_have_text(str(count))
+    assert sum(int(text or 0) for text in page.locator("#lengths small:first-child").all_inner_texts()) == 60
+
+    page.get_by_label("Row", exact=True).fill("57")
+    expect(page.locator("#preview")).to_contain_text(re.compile(f"line 57.*{rows[56]['text']}", re.S))
+    unfold(page, "Which field")
+    expect(field(page, "data.columns.chosen")).to_be_hidden()
+    choose(page, "field-data.columns.text", "note")
+    expect(page.locator("#preview pre")).to_contain_text("note 57")
+    page.get_by_label("Row", exact=True).fill("61")
+    expect(page.locator("#preview")).to_contain_text("The data has 60 rows")
+
+
+def test_presets_tasks_and_an_import_fill_in_the_form(page, console, tmp_path):
+    # With no such model, each check is over at once.
+    fill_in(page, console.address, tmp_path / "absent", tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(4)))
+    unfold(page, "As YAML", "From another", "Recovery")
+    preset = load_presets()[-1]
+    choose(page, "preset", preset.title)
+    expect(page.locator("#source")).to_contain_text("4bit")
+    field(page, "recovery.max_restarts").fill("7")
+    page.get_by_role("checkbox", name="mlflow").check()
+    expect(page.locator("#source")).to_contain_text("mlflow")
+    config = spelled(page)
+    assert (config["recovery.max_restarts"], config["report.trackers"]) == (7, ["mlflow"])
+    assert config["data.train"].endswith("pairs.jsonl")
+
+    unfold(page, "Training")
+    expect(field(page, "lora.rank")).to_be_visible()
+    expect(field(page, "preference.beta")).to_be_hidden()
+    choose(page, "field-task", TASK_TITLES["dpo"])
+    expect(field(page, "preference.beta")).to_be_visible()
+
+    foreign = {"stage": "sft", "finetuning_type": "lora", "model_name_or_path": str(tmp_path / "other"), "lora_rank": 4}
+    (tmp_path / "factory.yaml").write_text(yaml.safe_dump(foreign | {"learning_rate": 0.003, HOSTILE: 1}))
+    page.locator("#foreign input[type=file]").set_input_files(tmp_path / "factory.yaml")
+    expect(page.locator("#imported dl")).to_contain_text(HOSTILE)
+    expect(field(page, "lora.rank")).to_have_value("4")
+    expect(field(page, "train.learning_rate")).to_have_value("0.003")
+    expect(field(page, "preference.beta")).to_be_hidden()
+    expect(page.locator("#preset input")).to_have_value("")

@@ -1,0 +1,116 @@
+"""The console's parts that need neither a server nor a browser."""
+
+import asyncio
+
+import pytest
+from starlette.datastructures import QueryParams
+
+from support.written import step_line, write_run
+from trainwright.backend import InputError, Workspace
+from trainwright.backend.config.documents import flattened, nested
+from trainwright.backend.config.loading import load_config
+from trainwright.backend.config.presets import load_presets
+from trainwright.backend.manager.reports import open_index, read_history
+from trainwright.backend.store.history import HistoryReader
+from trainwright.backend.store.index import CheckpointQuery
+from trainwright.webui import form, uploads, webhooks
+from trainwright.webui.pages import _LIVE_PAGES, run
+from trainwright.webui.proxy import as_root_path
+from trainwright.webui.rendering import render
+
+
+@pytest.mark.parametrize("preset", load_presets(), ids=lambda preset: preset.title)
+def test_a_preset_comes_out_of_the_form_as_it_went_in(preset):
+    values = {"model.name": "owner/model", "data.train": "/rows.jsonl"} | preset.values
+    wanted, got = load_config(nested(values)), load_config(form.to_config(form.to_values(values)))
+    assert (got.problems, got.config) == ([], wanted.config)
+
+
+def test_a_clone_keeps_its_webhook_without_showing_it(tmp_path):
+    address = "https://me:secret@hooks.example:8443?key=secret"
+    folder = write_run(tmp_path, "run", 1, config={"report.webhook": address})
+    values = form.to_values(webhooks.cloned_config(folder.spec().config, folder.id))
+    assert "secret" not in str(flattened(form.to_config(values)))
+    assert webhooks.restored(values["report.webhook"], Workspace(tmp_path)) == address
+
+
+def test_a_long_history_is_read_whole_and_its_spike_reaches_the_page(tmp_path):
+    folder = write_run(tmp_path, "long", 3000, total=6000)
+    before = read_history(folder)
+    with folder.events_file.open("a") as events:
+        events.writelines(step_line(step, {4321: 99.0, 4400: None}.get(step, 1.0), 0) for step in range(3001, 6001))
+    for history in (read_history(folder), HistoryReader(folder.events_file).read()):
+        assert [step.step for step in history.steps] == list(range(1, 6001))
+        assert history.steps[4399].loss is None
+    assert len(before.steps) == 3000
+    page = run.view(Workspace(tmp_path), QueryParams({"id": folder.id}))
+    assert "step 4,321: 99|" in page
+    assert len(page) < 100_000
+
+
+@pytest.fixture
+def many(tmp_path):
+    for number in range(7):
+        write_run(tmp_path, f"Run {'Émile' if number % 2 else '100%'}", 10, saves=(2, 10))
+    return tmp_path
+
+
+def test_the_index_pages_and_searches(many):
+    index = open_index(many)
+    ids = [info.id for info in index.runs()]
+    pages = [index.find_runs("", start, 3) for start in (0, 3, 6, 60)]
+    assert [[info.id for info in page.items] for page in pages] == [ids[:3], ids[3:6], ids[6:], ids[6:]]
+    assert [index.find_runs(words, 0, 9).found for words in ("ÉMILE run", "%", "_", "finished")] == [3, 4, 0, 7]
+
+
+def test_the_index_sorts_and_filters_checkpoints_as_python_would(many):
+    index = open_index(many)
+    everything = index.checkpoints()
+    found = index.find_checkpoints(CheckpointQuery(worst_score=2.1, sort="score", descending=False), 0, 50)
+    losses = sorted(info.scores["loss"] for info in everything if info.scores["loss"] <= 2.1)
+    assert [info.scores["loss"] for info in found.items] == losses
+    assert 7 < len(losses) < 14
+    small = index.find_checkpoints(CheckpointQuery(words="émile", most_bytes=2048), 0, 50)
+    assert (small.found, small.found_disk_bytes, small.disk_bytes) == (3, 3 * 2048, 7 * 12 * 1024)
+
+
+def test_a_lost_index_gives_the_newest_runs_first_and_says_how_many_are_left(many):
+    first, second = (open_index(many).find_runs("", 0, 9, seconds=0) for _ in range(2))
+    assert [(page.total, page.unread) for page in (first, second)] == [(1, 6), (2, 5)]
+    assert second.items == open_index(many).runs()[:2]
+
+
+@pytest.mark.parametrize("page", _LIVE_PAGES)
+@pytest.mark.parametrize("junk", ["", "-1", "nan", "1e99", "'\"<x>"])
+def test_nonsense_in_an_address_gives_a_page(many, page, junk):
+    names = ("start", "q", "at", "until", "by", "sort", "kind", "metric", "score", "size")
+    folder = next(many.glob("2*")).name
+    query = dict.fromkeys(names, junk) | {"id": folder, "run": folder, "step": 2 if page == "checkpoint" else junk}
+    for tab in ("timeline", "log", junk) if page == "run" else (junk,):
+        html = _LIVE_PAGES[page].view(Workspace(many), QueryParams(query | {"tab": tab}))
+        assert "<h1>" in html
+        assert "<x>" not in html
+
+
+def test_a_command_in_a_message_is_set_as_code_and_nothing_else_is_markup():
+    html = render("not_found.html", message="<i> See `trainwright <b>`.", section="runs")
+    assert "&lt;i&gt; See <code>trainwright &lt;b&gt;</code>." in html
+
+
+@pytest.mark.parametrize("announced", [0, 12])
+def test_an_upload_past_the_limit_leaves_nothing_behind(tmp_path, monkeypatch, announced):
+    async def chunks():
+        for _ in range(3):
+            yield b"rows"
+
+    monkeypatch.setattr(uploads, "MAX_UPLOAD_BYTES", 10)
+    with pytest.raises(InputError, match="is over 10 B"):
+        asyncio.run(uploads.receive_upload("big.jsonl", announced, chunks(), tmp_path))
+    assert list((tmp_path / "uploads").iterdir()) == []
+
+
+def test_a_root_path_is_tidied_or_refused():
+    assert [as_root_path(text) for text in ("", "/", "a/b/", "/a")] == ["", "", "/a/b", "/a"]
+    for text in ("https://example.com/a", "/a/../b", "/a b", *(f"/{page}" for page in _LIVE_PAGES)):
+        with pytest.raises(InputError, match="--root-path"):
+            as_root_path(text)

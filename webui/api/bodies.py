@@ -1,0 +1,70 @@
+"""What requests send as JSON."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from trainwright.backend.config.schema import Precision
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class Overrides(Body):
+    overrides: list[str] = []
+    """Each is `key=value`, as on the command line."""
+
+
+class Submission(Overrides):
+    config: dict[str, Any] | str
+    """The config itself, or the path of its file on the console's machine."""
+
+
+class Check(Submission):
+    rehearse: bool = False
+    """Also train a few real steps on the longest rows, save and verify. Slow."""
+
+
+class DataRequest(Overrides):
+    data: str = Field(min_length=1)
+    """A file, folder or glob on the console's machine, or a data set on the hub."""
+    row: int | None = Field(None, ge=1)
+    """Show this row, in place of the first three."""
+    whole: bool = False
+    """Examine every row of a large file, not only its start."""
+
+
+class FolderCheck(Body):
+    folder: str = Field(min_length=1)
+    """A model folder from any tool, on the console's machine."""
+    base: str | None = None
+    """The folder of the model that it was trained from, where that is unknown or has moved."""
+    behaviour: bool = False
+    """Also wait for a device, and reload the model in a fresh process."""
+
+
+class Repair(Body):
+    folder: str = Field(min_length=1)
+    to: str = Field(min_length=1)
+    """A new folder for the mended copy."""
+
+
+class ExportRequest(Body):
+    step: int | Literal["best"] | None = None
+    """Default: the newest checkpoint that is not damaged."""
+    to: str | None = Field(None, min_length=1)
+    """A new folder on the console's machine. Without one, the export stays in the workspace, to be downloaded."""
+    merge: bool = False
+    """Merge an adapter into its base model."""
+    dtype: Precision | None = None
+    push: str | None = None
+    """A repository on the Hub, as `owner/name`. The console's own Hub token is used."""
+    public: bool = False
+
+
+class Prompt(Body):
+    prompt: str
+    max_tokens: int = 128
+    temperature: float = 0
+    """0 always takes the likeliest token."""

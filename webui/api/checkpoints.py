@@ -1,0 +1,114 @@
+"""The routes that list, verify, keep, download and try checkpoints."""
+
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import iterate_in_threadpool
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
+
+from trainwright.backend.checkpoints.archive import archive_of
+from trainwright.backend.checkpoints.verdict import Verdict
+from trainwright.backend.errors import refusal
+from trainwright.backend.manager.playground import Playground, Update
+from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.store.summaries import CheckpointInfo
+from trainwright.webui.api.bodies import FolderCheck, Prompt, Repair
+from trainwright.webui.downloads import TarResponse, download_response
+from trainwright.webui.lookup import of_step
+
+_ONE = "/runs/{run}/checkpoints/{step}"
+
+
+class StartingPoint(BaseModel):
+    model: str
+    """A folder for a new run's `model.name`."""
+
+
+class LinesResponse(Response):
+    media_type = "application/x-ndjson"
+
+
+def add_routes(router: APIRouter, workspace: Workspace) -> None:
+    playground = Playground(workspace.runs_dir)
+
+    def whole(run: str, step: int) -> CheckpointInfo:
+        found = of_step(workspace.checkpoints(run), run, step)
+        if found.ok is False:
+            raise refusal(f"step {step}", f"is damaged, and is not offered. {found.problems[0]}")
+        return found
+
+    @router.get("/checkpoints")
+    def all_checkpoints() -> list[CheckpointInfo]:
+        """Those of all runs, newest first."""
+        return workspace.checkpoints()
+
+    @router.get("/runs/{run}/checkpoints")
+    def checkpoints(run: str) -> list[CheckpointInfo]:
+        """Oldest first."""
+        return workspace.checkpoints(run)
+
+    @router.post("/runs/{run}/verify")
+    def verify(run: str, step: int | None = None, behaviour: bool = False) -> Verdict:
+        """Files and tensors of each checkpoint, or of one. With `behaviour` it waits for a device, and reloads too."""
+        return workspace.verify(workspace.show(run).dir, step, behaviour=behaviour)
+
+    @router.post(f"{_ONE}/verify-later", status_code=202)
+    def verify_later(run: str, step: int) -> CheckpointInfo:
+        """All three levels, in the background. The verdict shows in the run's checkpoints."""
+        workspace.verify_later(run, step)
+        return of_step(workspace.checkpoints(run), run, step)
+
+    @router.post("/verify")
+    def verify_folder(asked: FolderCheck) -> Verdict:
+        """Check a model folder from any tool."""
+        return workspace.verify(asked.folder, behaviour=asked.behaviour, base=asked.base)
+
+    @router.post("/repair")
+    def repair(asked: Repair) -> Verdict:
+        """Write a mended copy of a model folder, where nothing was lost. The verdict is on the copy."""
+        return workspace.repair(asked.folder, asked.to)
+
+    @router.put(f"{_ONE}/pin")
+    def pin(run: str, step: int) -> CheckpointInfo:
+        """Keep it from being pruned or deleted."""
+        return workspace.pin(run, step)
+
+    @router.delete(f"{_ONE}/pin")
+    def unpin(run: str, step: int) -> CheckpointInfo:
+        """Let it be pruned or deleted again."""
+        return workspace.pin(run, step, pinned=False)
+
+    @router.delete(_ONE, status_code=204)
+    def delete_checkpoint(run: str, step: int) -> None:
+        """Refused if it is pinned, or if an active run would resume from it."""
+        workspace.delete_checkpoint(run, step)
+
+    @router.get(f"{_ONE}/download", response_class=TarResponse)
+    @router.head(f"{_ONE}/download", include_in_schema=False)
+    def download(run: str, step: int, request: Request) -> Response:
+        """The model folder as a tar archive. A `Range` header resumes it."""
+        found = whole(run, step)
+        return download_response(archive_of(Path(found.dir), f"{found.run_id}-step-{step}"), request)
+
+    @router.post(f"{_ONE}/starting-point")
+    def starting_point(run: str, step: int) -> StartingPoint:
+        """A model folder to start a new run from, which outlives the checkpoint. An adapter is merged first."""
+        return StartingPoint(model=workspace.starting_point(run, step))
+
+    @router.post(f"{_ONE}/ask", response_class=LinesResponse)
+    def ask(run: str, step: int, asked: Prompt) -> Response:
+        """The checkpoint's answer beside its base model's, as lines of JSON that each hold all written so far."""
+        checkpoint = Path(whole(run, step).dir)
+        updates = playground.ask(checkpoint, asked.prompt, max_tokens=asked.max_tokens, temperature=asked.temperature)
+        # Or nginx would hold the lines back until it had a buffer full.
+        return StreamingResponse(_lines(updates), 200, {"X-Accel-Buffering": "no"}, LinesResponse.media_type)
+
+
+async def _lines(updates: Iterator[Update]) -> AsyncIterator[str]:
+    try:
+        async for update in iterate_in_threadpool(updates):
+            yield update.model_dump_json() + "\n"
+    finally:
+        updates.close()  # type: ignore[attr-defined]  # A caller that has left ends the answer.

@@ -1,0 +1,48 @@
+"""The routes that come before a run: upload, data, import and check."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from fastapi import APIRouter, Request, UploadFile
+
+from trainwright.backend.config.importers import Imported
+from trainwright.backend.errors import InputError, Problem
+from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.preflight.check import CheckReport
+from trainwright.backend.preflight.survey import DataReport
+from trainwright.webui.api.bodies import Check, DataRequest
+from trainwright.webui.uploads import Upload, plain_name, receive_upload
+
+_RAW_BODY = {"requestBody": {"required": True, "content": {"application/octet-stream": {}}}}
+
+
+def add_routes(router: APIRouter, workspace: Workspace) -> None:
+    @router.put("/uploads/{name}", status_code=201, openapi_extra=_RAW_BODY)
+    async def upload(name: str, request: Request) -> Upload:
+        """Keep the request's body as a file in the workspace, where a config can name it."""
+        announced = int(request.headers.get("content-length", 0))
+        return await receive_upload(name, announced, request.stream(), workspace.runs_dir)
+
+    @router.post("/data")
+    def data(asked: DataRequest) -> DataReport:
+        """How data would be read. The overrides may set `task`, `model.name` and any `data` key."""
+        return workspace.data(asked.data, asked.overrides, row=asked.row, whole=asked.whole)
+
+    @router.post("/import")
+    def import_config(files: list[UploadFile]) -> Imported:
+        """Our config for those of another tool, with every key that was not carried over."""
+        with tempfile.TemporaryDirectory() as folder:
+            paths = [Path(folder, plain_name(file.filename or "")) for file in files]
+            for file, path in zip(files, paths, strict=True):
+                with path.open("xb") as copy:
+                    shutil.copyfileobj(file.file, copy)
+            try:
+                return workspace.import_config(*paths)
+            except InputError as error:
+                raise InputError(*(Problem(Path(each.key).name, each.message) for each in error.problems)) from None
+
+    @router.post("/check")
+    def check(asked: Check) -> CheckReport:
+        """Every problem of a config at once. The answer is 200 whether or not `ok` is true."""
+        return workspace.check(asked.config, asked.overrides, rehearse=asked.rehearse)

@@ -1,0 +1,133 @@
+"""The routes that start, follow and steer runs."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import PlainTextResponse, Response, StreamingResponse
+
+from trainwright.backend.manager.reports import read_history
+from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.store.events import StepMetrics
+from trainwright.backend.store.history import COLUMNS, History, as_steps
+from trainwright.backend.store.records import ACTIVE, Notice
+from trainwright.backend.store.summaries import RunInfo
+from trainwright.webui.api.bodies import Overrides, Submission
+from trainwright.webui.lookup import find_folder
+
+_WAIT_POLL_SECONDS = 0.25
+_CHUNK_BYTES = 1 << 20
+_CHUNK_STEPS = 2000
+
+
+class CsvResponse(Response):
+    media_type = "text/csv"
+
+
+def add_routes(router: APIRouter, workspace: Workspace) -> None:
+    @router.get("/runs")
+    def list_runs() -> list[RunInfo]:
+        """All runs, newest first."""
+        return workspace.list()
+
+    @router.post("/runs", status_code=201)
+    def train(asked: Submission) -> RunInfo:
+        """Check a config and queue its run."""
+        return workspace.train(asked.config, asked.overrides)
+
+    @router.get("/runs/{run}")
+    def show(run: str) -> RunInfo:
+        """`run` is an id, a unique start or end of one, or a name."""
+        return workspace.show(run)
+
+    @router.get("/runs/{run}/wait")
+    async def wait(run: str, timeout: Annotated[float, Query(ge=0, le=3600)] = 50) -> RunInfo:
+        """The run once it has ended, or as it is after `timeout` seconds."""
+        folder, deadline = await run_in_threadpool(find_folder, workspace, run), time.monotonic() + timeout
+        while (info := await run_in_threadpool(workspace._report, folder)).status in ACTIVE:
+            if time.monotonic() >= deadline:
+                break
+            await asyncio.sleep(_WAIT_POLL_SECONDS)
+        return info
+
+    @router.get("/runs/{run}/metrics", response_model=list[StepMetrics])
+    def metrics(run: str, after: Annotated[int, Query(ge=0, le=2**53)] = 0) -> Response:
+        """One entry for each step past `after`."""
+        history = read_history(find_folder(workspace, run))
+        return StreamingResponse(_json_steps(history, after), media_type="application/json")
+
+    @router.get("/runs/{run}/metrics.csv", response_class=CsvResponse)
+    def metrics_csv(run: str) -> Response:
+        """One row a step, with the held-out scores at the steps that have them."""
+        folder = find_folder(workspace, run)
+        headers = {"Content-Disposition": f'attachment; filename="{folder.id}-metrics.csv"'}
+        return StreamingResponse(_csv_steps(read_history(folder)), headers=headers, media_type="text/csv")
+
+    @router.get("/runs/{run}/timeline")
+    def timeline(run: str) -> list[Notice]:
+        """Each start, save, alert, stall, restart and end, oldest first."""
+        return workspace.timeline(run)
+
+    @router.get("/runs/{run}/logs", response_class=PlainTextResponse)
+    def logs(run: str, offset: int = 0) -> Response:
+        """From byte `offset`, or that far before the end if it is negative. `X-Log-Size` is the next offset."""
+        path = find_folder(workspace, run).log_file
+        size = path.stat().st_size if path.exists() else 0
+        part = range(size)[offset:]
+        headers = {"X-Log-Size": str(size), "Content-Length": str(len(part))}
+        return StreamingResponse(_chunks(path, part) if part else iter(()), headers=headers, media_type="text/plain")
+
+    @router.post("/runs/{run}/stop")
+    def stop(run: str, force: bool = False) -> RunInfo:
+        """Save and stop, or with `force` kill at once; a queued run is cancelled. It does not wait for the end."""
+        return workspace.stop(run, force=force, wait=False)
+
+    @router.post("/runs/{run}/resume")
+    def resume(run: str, asked: Overrides | None = None) -> RunInfo:
+        """Go on from the newest whole checkpoint. Only `compute` keys may change."""
+        return workspace.resume(run, asked.overrides if asked else ())
+
+    @router.post("/runs/{run}/move")
+    def move(run: str, position: int) -> RunInfo:
+        """Give a queued run another place in the queue, where 1 is first."""
+        return workspace.move(run, position)
+
+
+def _chunks(path: Path, part: range) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(part.start)
+        for start in part[::_CHUNK_BYTES]:
+            yield file.read(min(_CHUNK_BYTES, part.stop - start))
+
+
+def _json_steps(history: History, after: int) -> Iterator[str]:
+    table = history.table[history.column("step") > after]
+    yield "["
+    for start in range(0, len(table), _CHUNK_STEPS):
+        steps = as_steps(table[start : start + _CHUNK_STEPS])
+        yield "," * bool(start) + ",".join(step.model_dump_json() for step in steps)
+    yield "]"
+
+
+def _csv_steps(history: History) -> Iterator[str]:
+    """A value that is unknown or not finite is empty. The scores from before training are on a row for step 0."""
+    columns = sorted(COLUMNS, key=lambda name: (name != "step", name in ("attempt", "time")))
+    scores = {each.step: each.scores for each in history.evaluations}
+    metrics = list(dict.fromkeys(name for each in scores.values() for name in each))
+
+    def line(row: list[float]) -> str:
+        values = [*row, *map(scores.get(int(row[0]), {}).get, metrics)]
+        cells = ("" if value is None or math.isnan(value) else repr(value).removesuffix(".0") for value in values)
+        return ",".join(cells) + "\n"
+
+    yield ",".join([*columns, *(f"eval_{name}" for name in metrics)]) + "\n"
+    if 0 in scores:
+        yield line([0, *[math.nan] * (len(columns) - 1)])
+    order = [COLUMNS.index(name) for name in columns]
+    for start in range(0, len(history.table), _CHUNK_STEPS):
+        yield "".join(map(line, history.table[start : start + _CHUNK_STEPS, order].tolist()))

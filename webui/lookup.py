@@ -1,0 +1,49 @@
+"""Finding runs and checkpoints for pages that ask twice a second, at a cost that does not grow with the workspace."""
+
+import re
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from trainwright.backend.checkpoints.side_files import verify_and_record, was_touched
+from trainwright.backend.errors import Problem, RunNotFoundError
+from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.summaries import CheckpointInfo
+
+PLAIN_NAME = re.compile(r"\w[\w-]{0,199}", re.ASCII)
+
+_rechecking = threading.Lock()
+
+
+def find_folder(workspace: Workspace, run: str) -> RunFolder:
+    """A whole id needs no search through the workspace."""
+    if PLAIN_NAME.fullmatch(run) and (folder := RunFolder(workspace.runs_dir / run)).spec_file.is_file():
+        return folder
+    return workspace._folder(run)
+
+
+def of_step(checkpoints: Iterable[CheckpointInfo], run: str, step: int) -> CheckpointInfo:
+    found = next((info for info in checkpoints if info.step == step), None)
+    if found is None:
+        raise RunNotFoundError(Problem(run, f"has no checkpoint of step {step}. It may have made way for a newer one."))
+    return found
+
+
+def recheck_touched(checkpoints: Iterable[CheckpointInfo]) -> set[str]:
+    """The folders of those whose files changed after their verdict, which no longer holds.
+
+    They are verified again in the background: hashing takes minutes for a large model, and a page cannot wait.
+    """
+    touched = [info.dir for info in checkpoints if was_touched(Path(info.dir))]
+
+    def recheck() -> None:
+        try:
+            for checkpoint in filter(was_touched, map(Path, touched)):
+                verify_and_record(checkpoint)
+        finally:
+            _rechecking.release()
+
+    if touched and _rechecking.acquire(blocking=False):
+        threading.Thread(target=recheck, daemon=True).start()
+    return set(touched)

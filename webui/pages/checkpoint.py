@@ -1,0 +1,39 @@
+"""One checkpoint's page: its verdict in words, getting it out, and trying it beside its base model."""
+
+from starlette.datastructures import QueryParams
+
+from trainwright.backend.checkpoints.catalogue import list_checkpoints
+from trainwright.backend.config.schema import TaskName
+from trainwright.backend.manager.playground import MOST_TOKENS
+from trainwright.backend.manager.workspace import Workspace
+from trainwright.webui import queries
+from trainwright.webui.exports import kept_exports
+from trainwright.webui.lookup import find_folder, of_step, recheck_touched
+from trainwright.webui.rendering import render
+
+_PROMPTS: dict[TaskName, str] = {
+    "pretrain": "The start of a text, to be continued",
+    "mlm": "A text with [MASK] where a word is to be filled in",
+    "classify": "A text to label",
+    "seq2seq": "A text to translate or summarise",
+    "reward": "A message, then a blank line, then a reply to score",
+}
+_WRITES_NOTHING = ("mlm", "classify", "reward")
+
+
+def view(workspace: Workspace, query: QueryParams) -> str:
+    folder = find_folder(workspace, query.get("run", ""))
+    spec = folder.spec()
+    item = of_step(list_checkpoints(folder, spec), folder.id, queries.whole(query, "step"))
+    name = f"{folder.id}-step-{item.step}"
+    return render(
+        "checkpoint.html",
+        item=item,
+        spec=spec,
+        name=name,
+        touched=recheck_touched([item]),
+        exports=[each for each in kept_exports(workspace.runs_dir) if f"{each.name}-".startswith(f"{name}-")],
+        hint=_PROMPTS.get(spec.config.task, "A message to answer"),
+        writes=spec.config.task not in _WRITES_NOTHING,
+        most_tokens=MOST_TOKENS,
+    )

@@ -1,0 +1,34 @@
+"""Living under a sub-path of a reverse proxy's site."""
+
+import re
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from trainwright.backend.errors import refusal
+
+# Under one of these, a path that still has its prefix could not be told from one that has lost it.
+_OWN_PATHS = {"api", "live", "run", "runs", "compare", "checkpoint", "checkpoints", "machine", "config"}
+_OWN_PATHS |= {"assets", "static", "gradio_api", "svelte"}
+
+
+def as_root_path(text: str) -> str:
+    """With a leading slash and no trailing one; empty for the site's root."""
+    path = f"/{text.strip('/')}".rstrip("/")
+    if not re.fullmatch(r"(/[\w~-][\w.~-]*)*", path, re.ASCII):
+        raise refusal("--root-path", "must be a path of letters, digits and dashes, such as /trainwright.")
+    if path and path.split("/")[1] in _OWN_PATHS:
+        raise refusal("--root-path", f"/{path.split('/')[1]} is one of the console's own paths. Choose another.")
+    return path
+
+
+class WithoutPrefix:
+    """Some proxies take the sub-path off a request and some leave it on. The app gets it the first way."""
+
+    def __init__(self, app: ASGIApp, root_path: str) -> None:
+        self._app, self._root_path = app, root_path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._root_path and f"{scope.get('path')}/".startswith(f"{self._root_path}/"):
+            cut = len(self._root_path)
+            scope = {**scope, "path": scope["path"][cut:] or "/", "raw_path": scope["raw_path"][cut:] or b"/"}
+        await self._app(scope, receive, send)

@@ -1,0 +1,28 @@
+"""Reading a page's state from its address, which a person may have typed: nonsense gives the default."""
+
+import math
+from collections.abc import Collection
+
+from starlette.datastructures import QueryParams
+
+PAGE_ROWS = 50
+INDEXING_SECONDS = 0.3
+"""How long a list may spend on runs that are new to the index, before it shows those that it has."""
+
+
+def choice(query: QueryParams, name: str, options: Collection[str]) -> str:
+    """The first option is the default."""
+    return query[name] if query.get(name) in options else next(iter(options))
+
+
+def amount(query: QueryParams, name: str) -> float | None:
+    try:
+        value = float(query.get(name, ""))
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def whole(query: QueryParams, name: str, default: int = 0) -> int:
+    value = amount(query, name)
+    return default if value is None else max(0, int(value))

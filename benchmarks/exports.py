@@ -66,6 +66,7 @@ def measure(folder: Path, chats: Path, case: str) -> None:
         began, merged = time.monotonic(), folder / f"{case}-{dtype}"
         report = workspace.export(run, merged, merge=True, dtype=dtype)
         figures = report.model_dump(include={"ok", "problems", "dtype", "drift", "bound", "base_drift"})
+        figures["level 3"] = report.levels[-1].summary if report.levels else None
         figures["seconds"] = round(time.monotonic() - began)
         if report.ok and report.dtype == "fp32":
             figures["answer"] = stock_answer(merged)

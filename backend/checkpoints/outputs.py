@@ -11,8 +11,11 @@ from trainwright.backend.store.model_description import ModelSource
 
 OUTPUTS_FILE = "trainwright-outputs.json"
 
-BOUNDS: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
-"""The most that a logit may differ, as a share of the largest one."""
+BOUNDS: dict[Precision, float] = {"fp32": 1e-4, "fp16": 0.0125, "bf16": 0.1}
+"""The most that a logit may differ, as a share of the largest one.
+
+Those for 16 bits are three times what that arithmetic alone does to an unchanged SmolLM2-135M.
+"""
 _MERGED_8BIT_BOUND = 0.25
 
 
@@ -100,5 +103,7 @@ class Finding(Versioned):
     bound: float | None = None
     base_difference: float | None = None
     """The same with the adapter off, which shows how much there was to lose."""
+    merge_difference: float | None = None
+    """Of a merged model from its base plus adapter, both in fp32, before any rounding."""
     tied: bool | None = None
     """Whether a merged model's embeddings and head are one tensor."""

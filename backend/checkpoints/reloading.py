@@ -31,6 +31,10 @@ def judged(finding: Finding) -> Verdict:
             )
     if finding.base_difference is not None:
         found.seen.append(f"with the adapter off they differ by {number(finding.base_difference)}")
+        if not found.faults and finding.base_difference <= 2 * (finding.difference or 0):
+            found.unseen.append("the adapter's own part, since rounding moves these outputs about as much as it does")
+    if finding.merge_difference is not None:
+        found.seen.append(f"in fp32 the merge equalled its base plus adapter within {number(finding.merge_difference)}")
     return _verdict(found)
 
 

@@ -9,10 +9,11 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from trainwright.backend.checkpoints.layout import CONFIG_FILE, GENERATION_FILE, INDEX_FILE, read_settings
-from trainwright.backend.checkpoints.outputs import Conversion, Finding, Job, Recorded
+from trainwright.backend.checkpoints.outputs import BOUNDS, Conversion, Finding, Job, Recorded
 from trainwright.backend.core.device import DTYPES
-from trainwright.backend.core.probing import difference_from, logits_of
+from trainwright.backend.core.probing import difference, difference_from, logits_of
 from trainwright.backend.core.stock import add_adapter, load_base
+from trainwright.backend.units import number
 
 _SHARD_SIZE = "2GB"
 
@@ -35,21 +36,28 @@ def cast_files(source: Path, conversion: Conversion) -> Finding:
 
 
 def merge(job: Job, conversion: Conversion, recorded: Recorded, device: torch.device) -> Finding:
-    assert job.base is not None
+    """Always in fp32, where a fault cannot hide behind rounding. Only the result is rounded, and once."""
+    assert job.base and recorded.probe
     trained_in, wanted = DTYPES[recorded.precision], DTYPES[conversion.dtype]
     network = load_base(job.base, recorded, device, trained_in, job.trust_code)
     if recorded.quantize != "none":
         # The adapter was trained to suit the rounded weights, so it goes into those and not into the originals.
         network = _unpacked(network, trained_in)
-    if wanted != trained_in:
-        _cast_parameters(network, torch.float32)
-    model = add_adapter(network, job.model)
-    base_difference = None
-    if recorded.probe and not recorded.loading.labels:
+    _cast_parameters(network, torch.float32)
+    model, rows, found = add_adapter(network, job.model), recorded.probe.rows, Finding()
+    if not recorded.loading.labels:
         with model.disable_adapter():
-            base_difference = difference_from(recorded.probe, logits_of(network, recorded.probe.rows, device))
-    tied = _untie_if_adapted(network)
+            found.base_difference = difference_from(recorded.probe, logits_of(network, rows, device))
+    adapted = logits_of(network, rows, device)
+    found.tied = _untie_if_adapted(network)
     merged = model.merge_and_unload(safe_merge=True)
+    found.merge_difference = difference(logits_of(merged, rows, device), adapted)
+    if found.merge_difference > BOUNDS["fp32"]:
+        found.faults.append(
+            f"Merged, this is not the model that was trained: its outputs differ from those of base plus adapter by "
+            f"{number(found.merge_difference)} of the largest logit. Export the adapter without merging it."
+        )
+        return found
     _cast_parameters(merged, wanted)
     merged.config.dtype = wanted
     for stale in conversion.to.glob("model*.safetensors*"):  # From a try that made way for a run.
@@ -57,7 +65,7 @@ def merge(job: Job, conversion: Conversion, recorded: Recorded, device: torch.de
     merged.save_pretrained(conversion.to, max_shard_size=_SHARD_SIZE)
     if (job.model / GENERATION_FILE).exists():
         (conversion.to / GENERATION_FILE).write_bytes((job.model / GENERATION_FILE).read_bytes())
-    return Finding(tied=tied, base_difference=base_difference)
+    return found
 
 
 def _unpacked(network: Any, dtype: torch.dtype) -> Any:

@@ -25,9 +25,11 @@ def kept_values(logits: Tensor, columns: Tensor) -> Tensor:
     return torch.cat([logits.gather(1, columns), logits.logsumexp(1, keepdim=True)], 1)
 
 
-def difference_from(probe: Probe, logits: Tensor) -> float:
-    expected = torch.tensor(probe.values)
-    found = kept_values(logits.cpu(), torch.tensor(probe.columns))
+def difference(found: Tensor, expected: Tensor) -> float:
     # A number that JSON can carry, and that no bound admits.
     worst = (found - expected).abs().nan_to_num(1e9, 1e9).max()
-    return float(worst / expected.abs().max().clamp(min=1))
+    return float(worst / expected.abs().nan_to_num(0, 0).max().clamp(min=1))
+
+
+def difference_from(probe: Probe, logits: Tensor) -> float:
+    return difference(kept_values(logits.cpu(), torch.tensor(probe.columns)), torch.tensor(probe.values))

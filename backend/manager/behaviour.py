@@ -1,6 +1,5 @@
 """The third level of verification: a fresh process loads a model, in its turn for a device."""
 
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from trainwright.backend.checkpoints.side_files import (
 from trainwright.backend.checkpoints.verdict import Verdict
 from trainwright.backend.errors import InputError, TrainwrightError
 from trainwright.backend.manager import side_process
+from trainwright.backend.manager.detached import start_detached
 from trainwright.backend.manager.side_process import Say
 from trainwright.backend.preflight.models import weights_fingerprint
 
@@ -89,16 +89,7 @@ def check_when_free(root: Path, checkpoint: Path, base: Path | None = None, say:
 
 def check_later(root: Path, checkpoint: Path) -> None:
     _note_asked(checkpoint)
-    command = [sys.executable, "-P", "-m", "trainwright.backend.manager.behaviour", str(root), str(checkpoint)]
-    # Through a shell that leaves at once, so that the check is nobody's child.
-    subprocess.run(
-        ["/bin/sh", "-c", '"$@" &', "sh", *command],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-        check=True,
-    )
+    start_detached("trainwright.backend.manager.behaviour", root, checkpoint)
 
 
 def _note_asked(checkpoint: Path) -> None:

@@ -66,6 +66,8 @@ def export(
 ) -> ExportReport:
     spec, checkpoint = run.spec(), run.checkpoint(step)
     _require_free(target)
+    if target.is_mount() or target == Path.cwd():  # The finished draft takes its place.
+        raise refusal(str(target), "is a mount point or the current folder. Name a new folder inside it.")
     if target.is_relative_to(run.checkpoints):
         raise refusal(str(target), "lies among the run's checkpoints, which get pruned. Choose a place outside them.")
     merge = merge and spec.recipe.adapter is not None
@@ -133,6 +135,7 @@ class _Export:
         found = self._ask(self.draft, None if self.merges else base)
         report.drift, report.bound = found.difference, found.bound
         report.base_drift = made.base_difference if self.merges else found.base_difference
+        found.merge_difference = made.merge_difference
         behaviour = judged(found)
         report.levels = behaviour.levels
         if found.obstacle or not behaviour.ok:

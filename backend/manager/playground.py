@@ -49,6 +49,7 @@ class Playground:
     def __init__(self, root: Path, idle_seconds: float = 120) -> None:
         self._root, self._idle_seconds = root, idle_seconds
         self._waiting: queue.SimpleQueue[_Asked] = queue.SimpleQueue()
+        self._current: _Asked | None = None
         self._closed = False
         self._starting = threading.Lock()
         # A process dies with the thread that started it, so that must be one which outlives each request.
@@ -92,8 +93,8 @@ class Playground:
             if asked := self._next():
                 try:
                     self._take_turn(asked)
-                except OSError as error:
-                    asked.fail(f"The playground could not start ({error.strerror}). Check the workspace and its disk.")
+                except Exception as error:  # Or whoever asked, now or later, would wait for ever.
+                    (self._current or asked).fail(f"The playground failed ({error}). Check the workspace and its disk.")
         while not self._waiting.empty():
             self._waiting.get().fail("The playground was closed.")
 
@@ -102,7 +103,8 @@ class Playground:
             asked = self._waiting.get(timeout=POLL_SECONDS)
         except queue.Empty:
             return None
-        return None if asked.abandoned else asked
+        self._current = None if asked.abandoned else asked
+        return self._current
 
     def _take_turn(self, first: _Asked) -> None:
         first.tell(Update(status=WAITING))

@@ -54,6 +54,7 @@ def kinds(tmp_path_factory, model, config):
         "orpo": of("orpo", "llama", pairs),
         "kto": LORA | of("kto", "llama", pairs),
     }
+    settings["dora, saved often"] = settings["dora"] | {"checkpoint.every_steps": 1}
     runs = {name: launch.add(short | changes) for name, changes in settings.items()}
     launch.run()
     return runs

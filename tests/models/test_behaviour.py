@@ -51,6 +51,12 @@ def test_the_recorded_outputs_are_those_of_the_stock_model(kinds):
     torch.testing.assert_close(torch.tensor(probe.values)[:, :-1], expected, atol=1e-4, rtol=0)
 
 
+def test_recording_outputs_leaves_no_trace_on_training_with_dropout(kinds):
+    often, once = kinds["dora, saved often"], kinds["dora"]
+    assert (often.folder.checkpoint_steps(), once.folder.checkpoint_steps()) == ([1, 2], [2])
+    torch.testing.assert_close(often.weights, once.weights, atol=0, rtol=0)
+
+
 def test_sharded_and_compiled_runs_are_reproduced(workspace, config, in_process):
     launch = Launch(workspace, 2)
     short = config | {"train.steps": 2, "checkpoint.every_steps": 1, "data.eval_fraction": 0}

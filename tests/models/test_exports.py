@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from support import tiny
@@ -47,7 +47,7 @@ def test_a_merge_of_8_bit_weights_reports_its_drift(workspace, run_of, tmp_path,
 def test_an_export_in_16_bits_holds_only_that_type(workspace, run_of, kind, merge, tmp_path, in_process):
     run, folder = run_of(kind), tmp_path / "out"
     report = workspace.export(run.folder.id, folder, merge=merge, dtype=None if kind == "bf16" else "bf16")
-    assert 1e-4 < report.drift < report.bound == 5e-2
+    assert 1e-4 < report.drift < report.bound == 0.1
     (file,) = folder.glob("*.safetensors")
     assert {tensor.dtype for tensor in load_file(file).values()} == {torch.bfloat16}
     if report.kind != "adapter":
@@ -67,12 +67,23 @@ def test_the_command_exports_through_a_real_process(workspace, run_of, tmp_path)
     )
 
 
-def test_a_merge_that_lost_the_adapter_is_not_offered(workspace, run_of, tmp_path, in_process, monkeypatch):
+@pytest.mark.parametrize("kind", ["lora", "bf16"])
+def test_a_merge_that_lost_the_adapter_is_not_offered(workspace, run_of, kind, tmp_path, in_process, monkeypatch):
     monkeypatch.setattr(PeftModel, "merge_and_unload", lambda model, **_: model.unload(), raising=False)
-    report = workspace.export(run_of("lora").folder.id, tmp_path / "out", merge=True)
+    report = workspace.export(run_of(kind).folder.id, tmp_path / "out", merge=True)
     assert (report.ok, report.dir) == (False, None)
     assert "not the model that was trained" in report.problems[0]
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+def test_weights_that_were_spoiled_in_the_writing_are_not_offered(workspace, run_of, tmp_path, in_process, monkeypatch):
+    def save_reversed(tensors, *arguments, **options):
+        save_file({name: tensor.flip(0) for name, tensor in tensors.items()}, *arguments, **options)
+
+    monkeypatch.setattr(converting, "save_file", save_reversed)
+    report = workspace.export(run_of("whole").folder.id, tmp_path / "out", dtype="bf16")
+    assert "Loaded in a fresh process, this is not the model" in report.problems[0]
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_merge_into_a_head_that_stays_tied_is_not_offered(workspace, run_of, tmp_path, in_process, monkeypatch):

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 
-.PHONY: run test test-slurm lint format docs bench-console bench-banking77
+.PHONY: run test test-slurm lint format docs bench bench-memory bench-learning bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -31,12 +32,35 @@ format: $(VENV)/.installed-dev
 docs: $(VENV)/.installed
 	$(BIN)/python scripts/write_reference.py
 
+bench: $(VENV)/.installed-dev
+	$(BENCH)/speed.py $(DATA) $(ARGS)
+
+bench-memory: $(VENV)/.installed-dev
+	$(BENCH)/memory.py $(DATA) $(ARGS)
+
+bench-learning: $(VENV)/.installed-dev
+	$(BENCH)/learning.py $(TASK) $(DATA)
+
+bench-data: $(VENV)/.installed-dev
+	$(BENCH)/data.py $(ARGS)
+
+bench-checkpoints: $(VENV)/.installed-dev
+	$(BENCH)/verification.py
+	$(BENCH)/exports.py
+
+faults: $(VENV)/.installed-dev
+	$(BENCH)/faults.py $(ARGS)
+
+bench-load: $(VENV)/.installed-dev
+	scripts/install-test-tools $(BIN)
+	$(BENCH)/console_load.py
+
 bench-console: $(VENV)/.installed-dev
 	scripts/install-test-tools $(BIN)
-	PYTHONPATH=tests $(BIN)/python benchmarks/console.py
+	$(BENCH)/console.py
 
 bench-banking77: $(VENV)/.installed-dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/banking77.py $(TRAIN) $(TEST)
+	$(BENCH)/banking77.py $(TRAIN) $(TEST)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) scripts/install.py $(VENV) .

@@ -1,5 +1,6 @@
 """Line charts as geometry for a template to draw. Points are thinned here, so a long run costs a browser no more."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -93,10 +94,7 @@ def chart(
             each.name,
             [(across(x), down(y)) for x, y in points],
             (each.dots and len(points) <= _MOST_MARKS) or len(points) == 1,
-            [
-                f"{x_unit} {x:,.0f}: {number(y)}" if x_unit == "step" else f"{number(x)} {x_unit}: {number(y)}"
-                for x, y in points
-            ],
+            [_reading(x, y, x_unit) for x, y in points],
         )
         for each, points in drawn
     ]
@@ -111,5 +109,10 @@ def chart(
     )
 
 
+@functools.lru_cache(maxsize=4096)  # From one poll to the next, nearly all of a chart's points are the same.
+def _reading(x: float, y: float, x_unit: str) -> str:
+    return f"step {x:,.0f}: {number(y)}" if x_unit == "step" else f"{number(x)} {x_unit}: {number(y)}"
+
+
 def _scale(start: float, end: float) -> Callable[[float], float]:
-    return lambda value: round(100 * (value - start) / (end - start), 2)
+    return lambda value: round(10_000 * (value - start) / (end - start)) / 100

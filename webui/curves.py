@@ -12,7 +12,7 @@ from trainwright.webui.rendering import metric_title
 
 AXES = {"step": "Step", "tokens": "Tokens", "time": "Training time"}
 
-_UNITS = {
+_UNITS: dict[str, dict[str, float]] = {
     "step": {"step": 1},
     "tokens": {"tokens": 1, "k tokens": 1e3, "M tokens": 1e6, "G tokens": 1e9},
     "time": {"s": 1, "min": 60, "h": 3600},

@@ -1,5 +1,6 @@
 """Finding runs and checkpoints for pages that ask twice a second, at a cost that does not grow with the workspace."""
 
+import os
 import re
 import threading
 from collections.abc import Iterable
@@ -37,13 +38,16 @@ def recheck_touched(checkpoints: Iterable[CheckpointInfo]) -> set[str]:
     """
     touched = [info.dir for info in checkpoints if was_touched(Path(info.dir))]
 
+    # Where the verdict cannot be kept, each poll would only hash them once more.
+    writable = [Path(each) for each in touched if os.access(Path(each).parent, os.W_OK)]
+
     def recheck() -> None:
         try:
-            for checkpoint in filter(was_touched, map(Path, touched)):
+            for checkpoint in filter(was_touched, writable):
                 verify_and_record(checkpoint)
         finally:
             _rechecking.release()
 
-    if touched and _rechecking.acquire(blocking=False):
+    if writable and _rechecking.acquire(blocking=False):
         threading.Thread(target=recheck, daemon=True).start()
     return set(touched)

@@ -2,6 +2,7 @@
 
 import re
 
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trainwright.backend.errors import refusal
@@ -28,7 +29,9 @@ class WithoutPrefix:
         self._app, self._root_path = app, root_path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._root_path and f"{scope.get('path')}/".startswith(f"{self._root_path}/"):
-            cut = len(self._root_path)
-            scope = {**scope, "path": scope["path"][cut:] or "/", "raw_path": scope["raw_path"][cut:] or b"/"}
-        await self._app(scope, receive, send)
+        app, root = self._app, self._root_path
+        if root and scope["type"] == "http" and scope["path"] == root:  # Relative links need the last slash.
+            app = RedirectResponse(f"{root}/?{scope['query_string'].decode('latin-1')}".removesuffix("?"))
+        elif root and scope.get("path", "").startswith(f"{root}/"):
+            scope = {**scope, "path": scope["path"][len(root) :], "raw_path": scope["raw_path"][len(root) :]}
+        await app(scope, receive, send)

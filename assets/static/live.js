@@ -92,7 +92,7 @@
       float("tw-offline", html === null ? fault : "");
       if (html !== null) draw(page, html);
       const indexing = html !== null && element.querySelector("#indexing") !== null;
-      const pause = document.hidden ? 10 * pages[page].every : indexing ? 0 : pages[page].every;
+      const pause = document.hidden ? 10 * pages[page].everyMs : indexing ? 0 : pages[page].everyMs;
       timer = setTimeout(refresh, Math.max(100, pause - (performance.now() - began)), !indexing);
     }
 

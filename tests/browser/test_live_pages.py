@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shutil
 import tarfile
 import time
 from pathlib import Path
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
+from safetensors.torch import load_file, save_file
 
 from support.console import HOSTILE, Console, field, fill_in
 from support.proxy import PREFIX, reverse_proxy
@@ -17,6 +19,10 @@ from trainwright.backend import Workspace
 from trainwright.backend.store.events import Answer
 from trainwright.backend.store.records import Notice, RankReport, Stall
 
+FOLLOW_LINK = """href => {
+    const link = Object.assign(document.createElement("a"), {id: "link", href});
+    document.querySelector(".live").appendChild(link).click();
+}"""
 WEBHOOK = "https://name:password@hooks.example/T0/password"
 
 
@@ -162,16 +168,18 @@ def test_every_page_fits_a_phone(page, visit, site):
     chat, both = site.chat.id, f"id={site.chat.id}&id={site.labels.id}"
     tabs = [f"run?id={chat}&tab={tab}" for tab in ("charts", "samples", "checkpoints", "timeline", "config", "log")]
     others = [f"run?id={site.stalled.id}", f"compare?{both}", "checkpoints", f"checkpoint?run={chat}&step=50"]
+    visit("runs")
     for path in ("runs", "machine", *tabs, *others):
-        visit(path)
+        page.evaluate(FOLLOW_LINK, path)
+        expect(page.locator("#link")).to_have_count(0)
+        expect(page.locator("h1")).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
 
 
-def test_checkpoints_are_sorted_filtered_pinned_deleted_and_seen_to_change(page, visit, site, model):
+def test_checkpoints_are_sorted_filtered_pinned_deleted_and_seen_to_change(page, visit, site):
     visit("checkpoints")
     steps = page.locator("#checkpoints [data-label=Step]")
     expect(page.locator("#disk-use")).to_contain_text("5 checkpoints, taking 146 KiB")
-    page.get_by_role("button", name="Size").click()
     page.get_by_role("button", name="Step").click()
     expect(steps).to_contain_text(["80", "50", "20", "16", "10"])
     page.get_by_role("button", name="Step").click()
@@ -202,21 +210,22 @@ def test_checkpoints_are_sorted_filtered_pinned_deleted_and_seen_to_change(page,
 
 
 def test_anyones_folder_is_verified_and_repaired(page, visit, model, tmp_path):
-    def add_prefix(folder):
-        from safetensors.torch import load_file, save_file
-
-        file = folder / "model.safetensors"
-        save_file({f"_orig_mod.{name}": each.clone() for name, each in load_file(file).items()}, file, {"format": "pt"})
-
+    file = shutil.copytree(model(), tmp_path / "compiled") / "model.safetensors"
+    save_file({f"_orig_mod.{name}": each.clone() for name, each in load_file(file).items()}, file, {"format": "pt"})
     visit("checkpoints")
     page.get_by_text("Verify any folder").click()
-    page.get_by_label("Model folder").fill(str(model(prepare=add_prefix)))
+    page.get_by_label("Model folder").fill(str(file.parent))
     page.get_by_role("button", name="Verify", exact=True).click()
     expect(page.locator("#any-folder output")).to_contain_text(re.compile(r"damaged.*_orig_mod\.", re.S))
     page.get_by_label("New folder").fill(str(tmp_path / "mended"))
     page.get_by_role("button", name="Repair").click()
     expect(page.locator("#any-folder output")).to_contain_text(f"The copy in {tmp_path / 'mended'} is whole.")
     assert b"_orig_mod" not in (tmp_path / "mended/model.safetensors").read_bytes()
+
+
+def test_the_sub_path_without_its_last_slash_leads_to_the_opening_page(page, site):
+    answer = page.request.get(f"{site.console.origin}{PREFIX}?token={site.console.token}")
+    assert (answer.status, answer.url) == (200, f"{site.console.origin}{PREFIX}/")
 
 
 @pytest.mark.parametrize("rewrites", [True, False], ids=["prefix taken off", "prefix left on"])

@@ -70,6 +70,14 @@ def test_mistakes_show_under_their_fields_and_start_nothing(page, console, model
     expect(page.locator("#estimate")).to_contain_text(re.compile(r"iB of .*iB free.*weights .*activations ", re.S))
     expect(page.locator("#disk")).to_have_text(re.compile("iB for checkpoints, of .*iB free"))
     assert Workspace(console.runs_dir).list() == []
+
+    unfold(page, "Compute")
+    field(page, "train.batch_size").fill("1000000000")
+    field(page, "compute.micro_batch_tokens").fill("100000000000")
+    expect(page.locator("#verdict h2")).to_have_text("It is unlikely to fit")
+    page.get_by_role("button", name="Set compute.micro_batch_tokens=auto").click()
+    expect(page.locator("#verdict h2")).to_have_text("✓ Ready")
+    expect(field(page, "compute.micro_batch_tokens")).to_have_value("")
     page.set_viewport_size({"width": 390, "height": 844})
     page.wait_for_function("document.documentElement.scrollWidth <= 390")
 

@@ -1,6 +1,7 @@
 """The console's parts that need neither a server nor a browser."""
 
 import asyncio
+import json
 
 import pytest
 from starlette.datastructures import QueryParams
@@ -14,7 +15,7 @@ from trainwright.backend.manager.reports import open_index, read_history
 from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.index import CheckpointQuery
 from trainwright.webui import form, uploads, webhooks
-from trainwright.webui.pages import _LIVE_PAGES, run
+from trainwright.webui.pages import _LIVE_PAGES, build_pages, run
 from trainwright.webui.proxy import as_root_path
 from trainwright.webui.rendering import render
 
@@ -114,3 +115,8 @@ def test_a_root_path_is_tidied_or_refused():
     for text in ("https://example.com/a", "/a/../b", "/a b", *(f"/{page}" for page in _LIVE_PAGES)):
         with pytest.raises(InputError, match="--root-path"):
             as_root_path(text)
+
+
+def test_the_pages_give_gradio_only_plain_values(tmp_path):
+    """It copies them for each visit. One that holds a function drags the whole app along, and a traceback with it."""
+    json.dumps(build_pages(Workspace(tmp_path)).get_config_file()["components"])

@@ -36,6 +36,8 @@ def _malformed(detail: dict[str, Any]) -> Problem:
     place, *path = detail["loc"]
     if detail["type"] == "json_invalid" or (place == "body" and not path):
         return Problem("body", "must be a JSON object, sent with Content-Type: application/json.")
+    if detail["type"] == "missing":
+        return Problem(str(path[0]), "is missing. Give it a value.")
     return Problem(str(path[0]), f"{detail['msg']}. See api/openapi.json.")
 
 

@@ -4,6 +4,7 @@ New run is a Gradio form. The other pages only show the workspace: each is a fun
 HTML, which `live.js` asks for again and again. They hold no state, so they outlive a reload or a new console.
 """
 
+import contextlib
 import json
 import threading
 import time
@@ -13,9 +14,11 @@ from functools import lru_cache
 
 import gradio as gr
 from fastapi import APIRouter, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse
 from gradio.components.navbar import Navbar
 from starlette.datastructures import QueryParams
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager.workspace import Workspace
@@ -52,13 +55,30 @@ def build_pages(workspace: Workspace) -> gr.Blocks:
     with blocks:
         _header("./")
         new_run.build(workspace, blocks)
-    table = json.dumps({path: {"every": page.every_ms, "section": page.section} for path, page in _LIVE_PAGES.items()})
+    # Gradio takes any quoted word in the script for an event, so none may be the name of one of `gr.HTML`'s arguments.
+    table = json.dumps(
+        {path: {"everyMs": page.every_ms, "section": page.section} for path, page in _LIVE_PAGES.items()}
+    )
     for path, page in _LIVE_PAGES.items():
         with blocks.route(page.title, path):
             _header(page.section)
             script = f"trainwright.live(element.querySelector('.live'), {table})"
             gr.HTML("<div class='tw live'></div>", apply_default_css=False, js_on_load=script)
     return blocks
+
+
+class ReadAhead:
+    """Reads a long run's history, or the index, while the browser is still starting Gradio for the page."""
+
+    def __init__(self, app: ASGIApp, workspace: Workspace) -> None:
+        self._app, self._workspace = app, workspace
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        page, query = _LIVE_PAGES.get(scope.get("path", "")[1:]), scope.get("query_string", b"")
+        await self._app(scope, receive, send)
+        if page:
+            with contextlib.suppress(InputError, OSError):  # The page's own request will report it.
+                await run_in_threadpool(page.view, self._workspace, QueryParams(query))
 
 
 @dataclass

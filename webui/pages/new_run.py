@@ -5,10 +5,10 @@ import os
 import shlex
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import gradio as gr
 from gradio.components import Component
@@ -24,6 +24,8 @@ from trainwright.backend.preflight.survey import DataReport, field_names, survey
 from trainwright.webui import form, webhooks
 from trainwright.webui.rendering import render
 from trainwright.webui.uploads import keep_upload
+
+Result = TypeVar("Result")
 
 # The folded groups, and the keys that each takes from those not already in view.
 _GROUPS = {
@@ -222,11 +224,10 @@ class NewRunPage:
 
     def run_rehearsal(self, *values: Any) -> Iterator[tuple[str, gr.Button]]:
         began = time.monotonic()
-        with ThreadPoolExecutor(1) as pool:
-            rehearsing = pool.submit(self.workspace.check, self._runnable(values), rehearse=True)
-            while not rehearsing.done():
-                yield render("rehearsal.html", seconds=time.monotonic() - began), gr.Button(interactive=False)
-                wait([rehearsing], 1)
+        rehearsing = _in_background(lambda: self.workspace.check(self._runnable(values), rehearse=True))
+        while not rehearsing.done():
+            yield render("rehearsal.html", seconds=time.monotonic() - began), gr.Button(interactive=False)
+            wait([rehearsing], 1)
         try:
             report = rehearsing.result()
         except InputError as error:
@@ -238,11 +239,10 @@ class NewRunPage:
     def submit(self, *values: Any) -> Iterator[tuple[str, str]]:
         workspace, shares = copy.copy(self.workspace), deque[float](maxlen=1)
         workspace._progress = shares.append
-        with ThreadPoolExecutor(1) as pool:
-            checking = pool.submit(workspace._preflight, self._runnable(values))
-            while not wait([checking], 0.5).done:
-                if shares:
-                    yield "", render("tokenising.html", share=shares[-1])
+        checking = _in_background(lambda: workspace._preflight(self._runnable(values)))
+        while not wait([checking], 0.5).done:
+            if shares:
+                yield "", render("tokenising.html", share=shares[-1])
         report, plan = checking.result()
         try:
             yield workspace._submit(plan, foreground=False).id if plan else "", _verdict(report, plan)
@@ -250,6 +250,14 @@ class NewRunPage:
             yield "", _verdict(CheckReport(errors=error.problems), None)
         except OSError as error:
             yield "", _verdict(CheckReport(errors=[disk_problem(error)]), None)
+
+
+def _in_background(work: Callable[[], Result]) -> Future[Result]:
+    """Nothing waits for the thread: when a browser leaves, Gradio closes its generator on the server's event loop."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future
 
 
 def _verdict(report: CheckReport | None, plan: Plan | None, data: DataReport | None = None) -> str:

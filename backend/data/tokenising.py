@@ -30,6 +30,10 @@ _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 1 << 18
 
 
+def is_small(files: Sequence[Path]) -> bool:
+    return sum(file.stat().st_size for file in files) <= _SMALL_BYTES
+
+
 def fingerprint(file: Path) -> DataFile:
     try:
         with file.open("rb") as content:
@@ -50,11 +54,12 @@ class Tokeniser:
         """From the cache, if the files' bytes and all settings are as they were."""
         return self._cached([Path(file.path) for file in files], [file.sha256 for file in files], math.inf)
 
-    def glance(self, files: Sequence[Path]) -> TokenRows:
+    def glance(self, files: Sequence[Path], spent: float = 0) -> TokenRows:
         """As many rows as a moment allows. Hashing a large file would take longer, so its size and time stand in."""
         stamps = [(str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
         # Small data gets longer, since it may well be read to its end, and then needs no counting.
-        return self._cached(files, stamps, 1.5 if sum(size for _, size, _ in stamps) <= _SMALL_BYTES else 0.3)
+        # The seconds that the caller has `spent` already come out of that.
+        return self._cached(files, stamps, max(0.4, 1.5 - spent) if is_small(files) else 0.2)
 
     def _cached(self, files: Sequence[Path], identity: object, seconds: float) -> TokenRows:
         settings = [_MASKING_VERSION, self.encoder.fingerprint, self.columns, self.skip_bad_rows]

@@ -114,11 +114,12 @@ class TokenRows:
     @property
     def duplicates(self) -> int:
         """Rows that equal an earlier one."""
-        return len(self) - len(np.unique(self.table["digest"]))
+        return int(np.count_nonzero(np.diff(np.sort(self.table["digest"])) == 0))
 
     def count_also_in(self, other: Self, by: str) -> int:
         """`by` is `digest`, or `prompt_digest` for rows that may differ in what is learned from them."""
-        return int(np.isin(self.table[by], other.table[by]).sum())
+        known, asked = np.sort(other.table[by]), self.table[by]
+        return int(np.count_nonzero(np.searchsorted(known, asked, "right") > np.searchsorted(known, asked)))
 
     def label_counts(self) -> dict[str, int]:
         labels = self.table["label"]

@@ -1,6 +1,7 @@
 """Reading a run's data through to tokens."""
 
 import math
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -75,8 +76,16 @@ def layout_of(file: Path, task: TaskName | None, config: RunConfig) -> Layout:
 
 
 def prepare_data(
-    config: RunConfig, files: Files, encoder: Encoder, cache: Path, glance: bool, progress: Progress | None = None
+    config: RunConfig,
+    files: Files,
+    encoder: Encoder,
+    cache: Path,
+    glance: bool,
+    progress: Progress | None = None,
+    began: float | None = None,
 ) -> PreparedData:
+    """A `glance` is kept shorter by the time that has passed since `began`, on the monotonic clock."""
+    began = began or time.monotonic()
     tokeniser = Tokeniser(encoder, chosen_columns(config), config.data.skip_bad_rows, cache, progress)
     read: dict[Split, TokenRows] = {}
     records: dict[Split, list[DataFile]] = {}
@@ -84,8 +93,9 @@ def prepare_data(
     for split, paths in files.items():
         try:
             with blamed_on(f"data.{split}"):
+                spent = time.monotonic() - began
                 records[split] = [] if glance else [fingerprint(path) for path in paths]
-                read[split] = tokeniser.glance(paths) if glance else tokeniser.whole(records[split])
+                read[split] = tokeniser.glance(paths, spent) if glance else tokeniser.whole(records[split])
         except InputError as error:
             problems += error.problems
     if problems:

@@ -1,6 +1,7 @@
 """Seeing data before anything is spent on it: its counts, its lengths, and any row as the model will see it."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from itertools import islice, pairwise
 from pathlib import Path
@@ -15,7 +16,7 @@ from trainwright.backend.data.hub import is_excerpt, rows_on_hub
 from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import DataError, place
 from trainwright.backend.data.sources import find_files
-from trainwright.backend.data.tokenising import Progress
+from trainwright.backend.data.tokenising import Progress, is_small
 from trainwright.backend.data.vocabulary import Characters
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.preflight.data import (
@@ -32,7 +33,8 @@ from trainwright.backend.preflight.models import describe_into, description_fold
 from trainwright.backend.store.model_description import read_description
 from trainwright.backend.units import counted
 
-_COUNTING_SECONDS = 0.3
+_COUNTING_SECONDS = 0.2
+_SECONDS_FOR_AN_EXACT_COUNT = 1.5
 _PIECE_CHARACTERS = 4000
 _ROWS_SHOWN = 3
 _NO_LIMIT = 1 << 30
@@ -96,7 +98,7 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
     count, exact = _count(files["train"]) if summary.partial else (summary.rows_read, True)
     warnings = data_warnings(config, data, encoder.max_length)
     for excerpt in filter(is_excerpt, files["train"]):
-        fetched, stated = count_rows(excerpt, _COUNTING_SECONDS)[0], rows_on_hub(excerpt)
+        fetched, stated = count_rows(excerpt, math.inf)[0], rows_on_hub(excerpt)
         count, exact = count + (stated or fetched) - fetched, exact and bool(stated)
         if not stated:
             message = f"only the first {fetched:,} rows were fetched, and the hub does not say how many there are."
@@ -133,7 +135,8 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
 
 def _count(files: Sequence[Path]) -> tuple[int, bool]:
     some = files[:8]
-    counts = [count_rows(file, _COUNTING_SECONDS / len(some)) for file in some]
+    seconds = _SECONDS_FOR_AN_EXACT_COUNT if is_small(files) else _COUNTING_SECONDS
+    counts = [count_rows(file, seconds / len(some)) for file in some]
     scale = sum(file.stat().st_size for file in files) / sum(file.stat().st_size for file in some)
     return round(scale * sum(count for count, _ in counts)), some == files and all(exact for _, exact in counts)
 
@@ -208,6 +211,7 @@ def examine_data(
     progress: Progress | None = None,
 ) -> DataReport:
     """With no `task` among the overrides, the rows decide it; with no `model.name`, characters stand in for tokens."""
+    began = time.monotonic()
     given = {override.partition("=")[0] for override in overrides}
 
     def loaded(task: TaskName) -> RunConfig:
@@ -230,7 +234,8 @@ def examine_data(
         encoder = make_encoder(config, folder, read_description(folder))
     else:
         encoder = Encoder(Characters(), config.task, _TEXT_CHARACTERS if layout.name == "text" else _NO_LIMIT)
-    report = survey(config, files, encoder, prepare_data(config, files, encoder, cache, not whole, progress), row)
+    prepared = prepare_data(config, files, encoder, cache, not whole, progress, began)
+    report = survey(config, files, encoder, prepared, row)
     report.other_tasks = list(layout.other_tasks)
     if layout.question:
         report.warnings.insert(0, Problem("data.columns", str(layout.question), layout.question.fix))

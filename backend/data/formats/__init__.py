@@ -9,6 +9,7 @@ from trainwright.backend.data.formats.columnar import read_arrow, read_parquet
 from trainwright.backend.data.formats.delimited import is_tabbed, read_delimited
 from trainwright.backend.data.formats.json_rows import is_json_lines, read_json
 from trainwright.backend.data.formats.long_text import read_long_text
+from trainwright.backend.data.formats.table import SAMPLE_ROWS
 from trainwright.backend.data.formats.workbook import read_workbook
 from trainwright.backend.data.rows import DataError, Row, Source, kind_of
 from trainwright.backend.text import TextError
@@ -31,6 +32,8 @@ _BY_SUFFIX: dict[str, Reader] = {
 _BY_MAGIC: dict[bytes, Reader] = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook}
 _OTHER_ARCHIVES = (".zip", ".ods", ".docx", ".numbers")
 _POINTER = b"version https://git-lfs"
+_ENOUGH_ROWS = 5000
+_ENOUGH_BYTES = 4 << 20
 SUFFIXES = tuple(_BY_SUFFIX)
 
 
@@ -70,6 +73,8 @@ def count_rows(file: Path, seconds: float) -> tuple[int, bool]:
         for count, _ in enumerate(read_rows(source), 1):
             if source.stated_rows is not None:
                 return source.stated_rows, True
-            if time.monotonic() > deadline:
+            # Readers run ahead of the rows that they have given, so an estimate from too few would be far too low.
+            enough = count > _ENOUGH_ROWS or (count > SAMPLE_ROWS and source.bytes_read > _ENOUGH_BYTES)
+            if time.monotonic() > deadline and enough:
                 return round((source.lines_read or count) / source.share_read(count)), False
         return source.lines_read or count, True

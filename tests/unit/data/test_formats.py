@@ -155,6 +155,12 @@ def test_a_damaged_file_gives_rows_or_a_message_never_a_crash(tmp_path_factory, 
         assert all(name in line or "more rows" in line for line in str(error).split("\n"))
 
 
+def test_a_count_that_has_no_time_at_all_is_still_near(saved):
+    count, exact = count_rows(saved("rows.csv", delimited(HEADED) + delimited(TABLE) * 5000), seconds=0)
+    assert not exact
+    assert count == pytest.approx(40_008, rel=0.1)
+
+
 def archive():
     with zipfile.ZipFile(content := io.BytesIO(), "w") as file:
         file.writestr("rows.csv", delimited(HEADED))

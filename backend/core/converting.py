@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from trainwright.backend.checkpoints.layout import CONFIG_FILE, GENERATION_FILE, INDEX_FILE, read_settings
+from trainwright.backend.checkpoints.layout import CONFIG_FILE, GENERATION_FILE, INDEX_FILE, Settings, read_settings
 from trainwright.backend.checkpoints.outputs import BOUNDS, Conversion, Finding, Job, Recorded
 from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.probing import difference, difference_from, logits_of
@@ -25,7 +25,7 @@ def cast_files(source: Path, conversion: Conversion) -> Finding:
         tensors = {name: each.to(dtype) if each.is_floating_point() else each for name, each in load_file(file).items()}
         save_file(tensors, conversion.to / file.name, metadata={"format": "pt"})
         total += sum(tensor.nbytes for tensor in tensors.values())
-    changes = {
+    changes: dict[str, Settings] = {
         CONFIG_FILE: {"dtype": str(dtype).removeprefix("torch.")},
         INDEX_FILE: {"metadata": {"total_size": total}},
     }

@@ -107,7 +107,7 @@ def _download(name: str, excerpt_folder: str, splits: Sequence[str]) -> dict[str
         raise ValueError(f"its splits are {', '.join(offered)}")
     hub, addresses = HfFileSystem(), offered[split]
     read_here = not any(getattr(builder.config, option, None) for option in _READING_OPTIONS) and all(
-        address.startswith("hf://") and kind_of(Path(address)) in _READ_HERE for address in addresses
+        address.startswith("hf://datasets/") and kind_of(Path(address)) in _READ_HERE for address in addresses
     )
     if excerpt_folder and not (read_here and len(addresses) <= 8 and sum(map(hub.size, addresses)) <= _SMALL_BYTES):
         rows = builder.as_streaming_dataset(split)
@@ -119,7 +119,7 @@ def _download(name: str, excerpt_folder: str, splits: Sequence[str]) -> dict[str
     if not read_here:
         builder.download_and_prepare()
         return {"files": [entry["filename"] for entry in builder.as_dataset(split).cache_files]}
-    parts = map(hub.resolve_path, addresses)
+    parts: list[Any] = [hub.resolve_path(address) for address in addresses]
     return {
         "files": [
             hf_hub_download(part.repo_id, part.path_in_repo, repo_type="dataset", revision=part.revision)

@@ -82,7 +82,8 @@ class _Table:
 
     def some(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         if tokens and max(tokens) - min(tokens) < 512:
-            return self.read(min(tokens), max(tokens) - min(tokens) + 1).take(np.array(tokens) - min(tokens), axis=0)
+            span = self.read(min(tokens), max(tokens) - min(tokens) + 1)
+            return np.array([span[token - min(tokens)] for token in tokens], dtype=np.float32)
         return np.array([self.read(token, 1) for token in tokens], dtype=np.float32).reshape(-1, self._width)
 
     def _bytes(self, file: str, start: int, count: int) -> bytes:

@@ -10,7 +10,7 @@ run: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	scripts/install-test-tools $(BIN)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slurm: $(VENV)/.installed-dev
 	command -v slurmd || (apt-get update -qq && apt-get install -y -qq --no-install-recommends slurm-wlm munge)

@@ -31,6 +31,7 @@ class Fusion:
         # Any other strategy learns of a gradient through autograd, and so must be handed each one.
         self._accumulate = compute.strategy == "ddp" and compute.ranks == 1
         self._ran: Counter[str] = Counter()
+        self._forwards: dict[nn.Module, Forward] = {}
         self._obstacle = None
         if compute.compile:
             self._obstacle = "the compiler fuses them"
@@ -40,6 +41,12 @@ class Fusion:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
                 self._fuse(network)
+        self.apply()
+
+    def apply(self) -> None:
+        """Before each pass too, since transformers puts some layers' own code back when their attention is changed."""
+        for module, forward in self._forwards.items():
+            vars(module)["forward"] = forward
 
     def forget_calls(self) -> None:
         self._ran.clear()
@@ -76,7 +83,7 @@ class Fusion:
             if key not in proven:
                 proven[key] = prove(module)
             if forward := proven[key]:
-                module.forward = partial(self._counted, kind, partial(forward, module), module.forward)
+                self._forwards[module] = partial(self._counted, kind, partial(forward, module), module.forward)
         for source in {sys.modules[type(module).__module__] for module in network.modules()}:
             self._fuse_rotation(vars(source))
 

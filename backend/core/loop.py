@@ -16,9 +16,10 @@ from trainwright.backend.core.batches import Batch
 from trainwright.backend.core.fusion import Fusion
 from trainwright.backend.core.pace import Stopwatch
 from trainwright.backend.core.plan import Rows, step_rows, step_seed
+from trainwright.backend.core.publishing import Publisher
 from trainwright.backend.core.reporting import Reporter, finite
 from trainwright.backend.core.samples import sample_answers
-from trainwright.backend.core.saving import save_checkpoint
+from trainwright.backend.core.saving import write_draft
 from trainwright.backend.core.schedule import adjust_loss_scale, judge_patience, learning_rate
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.data.tokens import TokenRows
@@ -29,6 +30,7 @@ from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.host import free_disk_bytes
 
 _MOST_BAD_STEPS = 5
+_LAST_SAVE_SECONDS = 60
 _EVALUATION_EPOCH = 2**32 - 1
 """No training epoch has this number, and every evaluation does: they all see the same masks."""
 
@@ -49,12 +51,20 @@ class Loop:
         self.held_out = TokenRows.open(run.data("eval")) if self.spec.data.eval_rows else None
         # The end of a schedule can bring a rate too small to move anything, so a run resumed there is not judged.
         self._moved = progress.step > 0.9 * self.spec.recipe.steps
-        self._fusion = fusion
+        self._fusion, self._publisher = fusion, Publisher()
         self._bad_steps = 0
         self._saved_at = time.monotonic()
         self._clock = Stopwatch(self.spec, read_description(run.base_model), self.group)
 
     def train(self) -> None:
+        try:
+            self._train()
+        except BaseException:
+            self._publisher.wait(_LAST_SAVE_SECONDS)  # A restart would go on from it.
+            raise
+        self._publisher.wait()
+
+    def _train(self) -> None:
         recipe, progress = self.spec.recipe, self.progress
         splits: dict[Split, TokenRows] = {"train": self.data}
         if self.held_out:
@@ -65,6 +75,7 @@ class Loop:
         if progress.step == 0:
             self.evaluate()
         while progress.step < recipe.steps and not progress.ended_early:
+            self._publisher.wait(0)
             requests = self.step()
             last = progress.step == recipe.steps
             evaluation_due = last or progress.step % recipe.eval_every_steps == 0
@@ -237,9 +248,11 @@ class Loop:
     def save(self, scores: dict[str, float | None]) -> None:
         began = time.monotonic()
         self.reporter.enter("saving", self.progress.step)
+        self._publisher.wait()
         needed = self.spec.estimate.checkpoint_bytes
         if self.group.rank == 0 and (free := free_disk_bytes(self.run.path)) < needed:
             raise TrainwrightError(disk_full(needed, free))
-        save_checkpoint(self.run, self.strategy, self.task.network, self.progress, scores)
+        draft = write_draft(self.run, self.strategy, self.task.network, self.progress, scores)
         self._saved_at = time.monotonic()
-        self.reporter.record(Saved(step=self.progress.step, seconds=self._saved_at - began))
+        saved = Saved(step=self.progress.step, seconds=self._saved_at - began)
+        self._publisher.start(draft, partial(self.reporter.record, saved))

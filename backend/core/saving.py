@@ -1,8 +1,7 @@
-"""Writing a checkpoint. Every rank takes part, and it appears under its name only once it is complete and counted."""
+"""Writing a checkpoint's files under a hidden name, and counting their values. Every rank takes part."""
 
 import contextlib
 import copy
-import hashlib
 import json
 import math
 import shutil
@@ -20,27 +19,23 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from trainwright.backend.checkpoints.card import CARD_FILE, model_card
-from trainwright.backend.checkpoints.catalogue import discard
 from trainwright.backend.checkpoints.layout import ADAPTER_FILE, INDEX_FILE
 from trainwright.backend.checkpoints.manifest import (
-    MANIFEST_FILE,
     MODEL_FOLDER,
     STATE_FOLDER,
-    FileEntry,
     LiveModel,
     Manifest,
     Progress,
-    file_entry,
 )
 from trainwright.backend.checkpoints.outputs import Loading, write_recorded
 from trainwright.backend.checkpoints.stopping import stop_config_on, stop_tokenizer_on
 from trainwright.backend.checkpoints.tensors import stored_tensors
+from trainwright.backend.core.publishing import Draft
 from trainwright.backend.core.recording import read_tokenizer, record_outputs
 from trainwright.backend.core.strategies.base import Strategy, whole_size
 from trainwright.backend.core.tasks import TASKS
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import StepMetrics
-from trainwright.backend.store.files import sync, write_record
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
 from trainwright.backend.store.run_folder import RunFolder
 
@@ -49,10 +44,10 @@ SHARD_BYTES = 2 << 30
 Tensors = dict[str, Tensor]
 
 
-def save_checkpoint(
+def write_draft(
     run: RunFolder, strategy: Strategy, network: PreTrainedModel, progress: Progress, scores: dict[str, float | None]
-) -> None:
-    group, target = strategy.group, run.checkpoint(progress.step)
+) -> Draft:
+    group = strategy.group
     # A name that is never used again, since another node's view of a shared disk can lag.
     draft = run.drafts / f"{run.state().attempt}-{progress.step}"
     model = draft / MODEL_FOLDER
@@ -69,57 +64,38 @@ def save_checkpoint(
         (model / CARD_FILE).write_text(card, encoding="utf-8")
     group.wait_for_all()
 
-    files: dict[str, FileEntry] = {}
     shapes: dict[str, list[int]] = {}
     homes: dict[str, str] = {}
     for name, tensors in (
         _adapter_files(strategy, network) if strategy.spec.recipe.adapter else _model_files(strategy, network)
     ):
-        content = safetensors.torch.save(tensors, metadata={"format": "pt"})
-        (model / name).write_bytes(content)
-        sync(model / name)
-        files[f"{MODEL_FOLDER}/{name}"] = FileEntry(size=len(content), sha256=hashlib.sha256(content).hexdigest())
+        safetensors.torch.save_file(tensors, model / name, metadata={"format": "pt"})
+        shutil.copymode(model / CARD_FILE, model / name)  # It would be readable by its owner alone.
         shapes |= {key: list(tensor.shape) for key, tensor in tensors.items()}
         homes |= dict.fromkeys(tensors, name)
-    if len(files) > 1:
-        index = {"metadata": {"total_size": sum(entry.size for entry in files.values())}, "weight_map": homes}
-        (model / INDEX_FILE).write_text(json.dumps(index, indent=2))
+    if len(shards := set(homes.values())) > 1:
+        total = sum((model / name).stat().st_size for name in shards)
+        (model / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": homes}, indent=2))
     strategy.save_state(draft / STATE_FOLDER)
-    files |= _hash_the_rest(draft, strategy)
-
+    mine, manifest = _my_files(draft, strategy), None
     if group.rank == 0:
         _require_every_value(model, strategy, network)
         live = _live_model(run, strategy, network, progress.step)
         manifest = Manifest(
-            created_at=time.time(), progress=progress, scores=scores, files=files, tensors=shapes, live=live
+            created_at=time.time(), progress=progress.model_copy(), scores=scores, files={}, tensors=shapes, live=live
         )
-        write_record(draft / MANIFEST_FILE, manifest)
-        for folder in (model, draft / STATE_FOLDER, draft):
-            sync(folder)
-        discard(target, keep_pin=True)  # One that this attempt could not resume from, or only its verdict.
-        draft.rename(target)
-        sync(run.checkpoints)
-    group.wait_for_all()
+    return Draft(draft, run.checkpoint(progress.step), group.rank, group.size, mine, manifest)
 
 
-def _hash_the_rest(draft: Path, strategy: Strategy) -> dict[str, FileEntry]:
-    """All but the weights, which were hashed as written. The ranks share the work: optimiser state is large."""
+def _my_files(draft: Path, strategy: Strategy) -> list[Path]:
+    """Those that this rank is to sync and hash."""
     group = strategy.group
     group.wait_for_all()
     seen: list[Any] = [None] * group.size
-    dist.all_gather_object(
-        seen, [path for path in draft.rglob("*") if path.is_file() and path.suffix != ".safetensors"]
-    )
+    dist.all_gather_object(seen, [path for path in draft.rglob("*") if path.is_file()])
     # Each file goes to a rank that has seen it, and surely the one that wrote it has.
     holders = {path: [rank for rank, listed in enumerate(seen) if path in listed] for listed in seen for path in listed}
-    paths = [path for number, (path, ranks) in enumerate(holders.items()) if ranks[number % len(ranks)] == group.rank]
-    mine = {}
-    for path in paths:
-        sync(path)
-        mine[path.relative_to(draft).as_posix()] = file_entry(path)
-    shares: list[Any] = [None] * group.size
-    dist.all_gather_object(shares, mine)
-    return {name: entry for share in shares for name, entry in share.items()}
+    return [path for number, (path, ranks) in enumerate(holders.items()) if ranks[number % len(ranks)] == group.rank]
 
 
 def _write_configs(folder: Path, strategy: Strategy, network: PreTrainedModel) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -10,9 +11,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from trainwright.backend.config.schema import PREFERENCE_TASKS, ModelConfig, RunConfig
-from trainwright.backend.errors import refusal
+from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.store.files import FORMAT_VERSION, building
-from trainwright.backend.store.model_description import ModelSource
+from trainwright.backend.store.model_description import ModelSource, read_description
 
 
 def locate_model(model: ModelConfig) -> ModelSource:
@@ -96,8 +97,11 @@ def describe_into(folder: Path, source: ModelSource, config: RunConfig) -> None:
     pinned = config.model.model_copy(update={"revision": source.revision, "chat_template": None})
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if folder.exists():
+        try:
+            read_description(folder)
             return
+        except InputError:  # Not there yet, or damaged: it is only a cache.
+            shutil.rmtree(folder, ignore_errors=True)
         with building(folder) as draft:
             command = [sys.executable, "-P", "-m", "trainwright.backend.core.describe"]
             result = subprocess.run(

@@ -75,6 +75,7 @@ class Observed(BaseEvent):
 class Saved(BaseEvent):
     kind: Literal["saved"] = "saved"
     seconds: float
+    """For which training was held up. The files are synced and hashed while it goes on."""
 
 
 class Alert(BaseEvent):

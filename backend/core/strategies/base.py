@@ -152,7 +152,7 @@ class Strategy(ABC):
             for name, parameter in self.trainable.items()
             for part, value in self.optimizer.state.get(parameter, {}).items()
         }
-        dcp.save(state, checkpoint_id=folder)  # type: ignore[attr-defined]
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))  # type: ignore[attr-defined]
 
     def load_state(self, folder: Path) -> None:
         # A fresh optimiser has no state to load into, so it is laid out from what was saved.

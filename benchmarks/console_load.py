@@ -173,11 +173,13 @@ def an_hour(console, trainer):
 
     tabs = itertools.cycle(("charts", "log", "timeline", "config"))
     with client_of(console) as client:
-        before = megabytes()
-        for _ in range(POLLS_AN_HOUR):
+        held = [megabytes()]
+        for poll in range(1, POLLS_AN_HOUR + 1):
             trainer.advance()
             client.get(f"/live/run?id={trainer.run.id}&tab={next(tabs)}").raise_for_status()
-    return {"an_hour_replayed": {"polls": POLLS_AN_HOUR, "mb_before": before, "mb_after": megabytes()}}
+            if poll in (POLLS_AN_HOUR // 6, POLLS_AN_HOUR):
+                held.append(megabytes())
+    return {"an_hour_replayed": dict(zip(("mb_before", "mb_after_10_min", "mb_after_60_min"), held, strict=True))}
 
 
 def without_an_index(console):

@@ -112,15 +112,14 @@ class HistoryReader:
         self._path = path
         self._offset = 0
         self._history = History()
-        self._blocks: list[Numbers] = []
-        """Steps that are yet to be joined to the table, which is copied each time."""
+        self._room = self._history.table
+        """The table is the start of this, so that a new step does not copy all those before it."""
         self._lock = threading.Lock()
 
     def read(self) -> History:
         with self._lock:
             for lines in self._new_lines():
                 self._take(_parsed(lines))
-            self._join()
             return replace(self._history, evaluations=self._history.evaluations[:], timeline=self._history.timeline[:])
 
     def _new_lines(self) -> Iterator[bytes]:
@@ -139,17 +138,21 @@ class HistoryReader:
                 steps.append(record)
                 continue
             if kind == "began":
-                self._blocks.append(_steps_table(steps))
+                self._append(_steps_table(steps))
                 steps = []
-                self._join()
             if event := _validated(record):
                 self._history.add(event)
-        self._blocks.append(_steps_table(steps))
+        self._append(_steps_table(steps))
 
-    def _join(self) -> None:
-        if any(map(len, self._blocks)):
-            self._history.table = np.concatenate([self._history.table, *self._blocks])
-        self._blocks = []
+    def _append(self, rows: Numbers) -> None:
+        """Rows that an earlier reading holds are never written over: a `Began` gives the table new memory."""
+        table = self._history.table
+        end = len(table) + len(rows)
+        if table.base is not self._room or end > len(self._room):
+            self._room = np.empty((2 * end, len(COLUMNS)))
+            self._room[: len(table)] = table
+        self._room[len(table) : end] = rows
+        self._history.table = self._room[:end]
 
 
 def _validated(record: Any) -> Event | None:

@@ -14,6 +14,12 @@ from trainwright.backend.config.presets import load_presets
 from trainwright.backend.config.schema import TASK_TITLES
 from trainwright.backend.telemetry.gpus import read_gpus
 
+START_AND_WAIT = """() => new Promise((answered) => {
+    const start = document.getElementById("start");
+    new MutationObserver(() => start.disabled || answered()).observe(start, {attributeFilter: ["disabled"]});
+    start.click();
+})"""
+
 
 @pytest.fixture(scope="module")
 def console(tmp_path_factory):
@@ -61,7 +67,7 @@ def test_mistakes_show_under_their_fields_and_start_nothing(page, console, model
     field(page, "train.learning_rate").fill(HOSTILE)
     expect(page.locator("#verdict")).to_contain_text("2 things to mend")
     expect(page.locator('[id="field-lora.rank"]')).to_have_attribute("data-error", re.compile("^0 is not allowed"))
-    page.get_by_role("button", name="Start").click()
+    page.evaluate(START_AND_WAIT)  # Mended any sooner, the form could still be started.
     page.get_by_role("radio", name="All weights").check()
     expect(field(page, "lora.rank")).to_be_hidden()
     field(page, "train.learning_rate").fill("3e-4")

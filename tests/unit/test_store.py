@@ -30,13 +30,14 @@ def test_history_drops_superseded_steps_and_survives_half_a_line(tmp_path):
         writer.append(event)
     with file.open("a") as killed:
         killed.write('{"kind": "step", "ste')
-    assert len(reader.read().steps) == 3
+    earlier = reader.read()
     writer = LineWriter(file)
     writer.append(Began(step=1, attempt=2))
     writer.append(step(2, 2))
     for history in (reader.read(), HistoryReader(file).read()):
         assert [(each.step, each.attempt) for each in history.steps] == [(1, 1), (2, 2)]
         assert history.evaluations == []
+    assert [(each.step, each.attempt) for each in earlier.steps] == [(1, 1), (2, 1), (3, 1)]
 
 
 def test_a_run_from_a_newer_release_is_refused_and_left_alone(workspace, config):
@@ -68,7 +69,7 @@ def test_a_new_checkpoint_is_kept_though_older_ones_are_of_later_steps():
 
 def test_the_queue_gives_each_run_gpus_of_its_own_in_order(workspace, config, monkeypatch):
     locks = []
-    monkeypatch.setattr(queue, "_start_supervisor", lambda _run, descriptor: locks.append(open(descriptor)))  # noqa: PTH123, SIM115
+    monkeypatch.setattr(queue, "start_detached", lambda *_, descriptor, **__: locks.append(open(descriptor)))  # noqa: PTH123, SIM115
     plan, names = workspace._preflight(config)[1], ["GPU-a", "GPU-b", "GPU-c"]
 
     def submit(processes):
@@ -78,7 +79,7 @@ def test_the_queue_gives_each_run_gpus_of_its_own_in_order(workspace, config, mo
     runs = [submit(2), submit(2), submit(1)]
     queue.dispatch(workspace.runs_dir)
     assert [run.state().gpus for run in runs] == [["GPU-a", "GPU-b"], [], []]
-    locks.pop().close()
+    locks.pop(0).close()  # The first run's supervisor dies.
     queue.dispatch(workspace.runs_dir)
     assert [(run.state().status, run.state().gpus) for run in runs[1:]] == [
         ("running", names[:2]),

@@ -14,7 +14,7 @@ from trainwright.backend import Workspace
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 CASES = {
     "SmolLM2, LoRA": ("sft", SMOL, "lora.rank=16"),
-    "SmolLM2, all weights": ("sft", SMOL),
+    "SmolLM2, all weights": ("sft", SMOL, "train.batch_size=4"),
     "SmolLM2, LoRA, checkpointing, long rows": (
         "sft", SMOL, "lora.rank=16", "compute.activation_checkpointing=true", "data.max_length=768",
         "train.batch_size=1",

@@ -141,6 +141,14 @@ def show(name, measure):
     return measure
 
 
+def other_settings(contest, best, steps):
+    others = {name: show(f"TRL, {name}", contest.trl(name, steps)) for name in (LEANEST, DEFAULTS)}
+    if contest.plan.compute.device == "cpu":
+        tuned = contest.trl(best, steps, {"GLIBC_TUNABLES": KEEP_FREED_MEMORY})
+        others["best with our allocator settings"] = show(f"TRL, {best}, our allocator settings", tuned)
+    return others
+
+
 def compare(contest, options):
     best = options.best
     if not best:
@@ -151,12 +159,7 @@ def compare(contest, options):
     for number in range(options.rounds):
         ours.append(show(f"Trainwright, {'warm' if number else 'cold'} cache", contest.ours(cold=not number)))
         theirs.append(show(f"TRL, {best}", contest.trl(best, options.steps)))
-    others = {name: show(f"TRL, {name}", contest.trl(name, options.steps)) for name in (LEANEST, DEFAULTS)}
-    if contest.plan.compute.device == "cpu":
-        tuned = contest.trl(best, options.steps, {"GLIBC_TUNABLES": KEEP_FREED_MEMORY})
-        others["best, with our allocator settings"] = show(f"TRL, {best}, our allocator settings", tuned)
-
-    # TRL's DPO averages its micro-batches, and logs that: with equal micro-batches it is the same loss.
+    others = {} if options.only_best else other_settings(contest, best, options.steps)
     gap = max(
         abs(a - b) for other in (*theirs, *others.values()) for a, b in zip(ours[0].losses, other.losses, strict=True)
     )
@@ -164,7 +167,8 @@ def compare(contest, options):
     ratios = {"best": statistics.median(each.tokens_per_second for each in theirs)}
     ratios |= {name: each.tokens_per_second for name, each in others.items() if name != LEANEST}
     print("  " + "; ".join(f"{speed / theirs:.2f} times its {name}" for name, theirs in ratios.items()))
-    print(f"  {max(each.peak_bytes for each in ours) / others[LEANEST].peak_bytes:.2f} times its leanest memory")
+    if others:
+        print(f"  {max(each.peak_bytes for each in ours) / others[LEANEST].peak_bytes:.2f} times its leanest memory")
     print(f"  losses differ by at most {gap:.1e}")
     return gap <= (1e-3 if contest.plan.compute.precision == "fp32" else 5e-2)
 
@@ -193,11 +197,12 @@ def main():
     parser.add_argument("--task", choices=("sft", "dpo"), default="sft")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--methods", nargs="+", choices=("lora", "full"), default=["lora", "full"])
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument(
         "--best", choices=list(trl_settings("sft")), help="Skip the trials, and take this as TRL's best."
     )
+    parser.add_argument("--only-best", action="store_true", help="Skip its defaults and its leanest setting.")
     options, agreed = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as name:
         if not options.data:

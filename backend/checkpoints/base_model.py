@@ -47,11 +47,20 @@ def check_differs(layout: Layout, base: Path | None, found: Findings, since: flo
         found.unseen.append(f"{_QUESTION}, since no tensor has the name and shape of one in the base model")
     elif changed:
         found.seen.append(f"{changed:,} of the {len(pairs):,} tensors that the base model also has differ from it")
+    elif any(
+        _is_new_head(name) for name, tensor in layout.tensors.items() if all(tensor is not new for new, _ in pairs)
+    ):
+        found.unseen.append(f"{_QUESTION}, since the body is the base model's, and only its new head can have trained")
     else:
         found.fault(
             f"The model is untrained: all {len(pairs):,} tensors that the base model also has are the same as there. "
             "The wrong copy may have been saved; use another checkpoint."
         )
+
+
+def _is_new_head(name: str) -> bool:
+    """Not an output head that the base model ties to its embeddings, and so does not store."""
+    return name.endswith(".weight") and name.partition(".")[0] not in ("lm_head", "cls", "embed_out")
 
 
 def check_adapter_trained(layout: Layout, scan: Scan, found: Findings) -> None:

@@ -103,15 +103,25 @@ class Scan:
 
 
 def same_values(one: StoredTensor, other: StoredTensor) -> bool:
-    """Whatever floating type each is stored in. It reads no further than the first difference."""
+    """`one` may be `other` rounded to a narrower type. It reads no further than the first difference."""
     if one.shape != other.shape:
         return False
     pairs = zip(one.blocks(), other.blocks(), strict=True)
     if one.dtype == other.dtype:
         return all(first == second for first, second in pairs)
     return {one.dtype, other.dtype} <= {*_FLOATS, "BF16"} and all(
-        np.array_equal(_values(first, one.dtype), _values(second, other.dtype)) for first, second in pairs
+        np.array_equal(_values(first, one.dtype), _rounded(_values(second, other.dtype), one.dtype))
+        for first, second in pairs
     )
+
+
+def _rounded(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """To the nearest that `dtype` holds, ties to even, as torch does it."""
+    if dtype != "BF16":
+        with np.errstate(over="ignore"):
+            return values.astype(_FLOATS[dtype])
+    bits = values.astype("<f4").view("<u4")
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view("<f4")
 
 
 def _values(block: bytes, dtype: str) -> NDArray[Any]:

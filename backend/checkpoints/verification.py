@@ -4,6 +4,7 @@ What a folder should hold is known from its manifest, which was counted against 
 architecture. Only the second needs a core process.
 """
 
+import json
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,7 @@ from trainwright.backend.units import counted
 
 __all__ = ["Verdict", "examine", "file_fault", "locate", "verify_checkpoint", "verify_folder"]
 
+_READ_BY_LOADERS = ("*.safetensors*", "*model*.bin", "*config.json", "*.jinja", "*token*_map.json", "tokenizer.json")
 _USE_ANOTHER = "Restore the checkpoint from a copy, or use another."
 
 
@@ -42,9 +44,9 @@ class Located:
 
 def locate(folder: Path) -> Located:
     """`folder` is a checkpoint, the model folder of one, an unpacked download, or a model folder from elsewhere."""
-    if folder.name == MODEL_FOLDER and (folder.parent / MANIFEST_FILE).exists():
+    if folder.name == MODEL_FOLDER and _has_our_manifest(folder.parent):
         return Located(folder, folder.parent / MANIFEST_FILE)
-    if (folder / MANIFEST_FILE).exists() and (folder / MODEL_FOLDER).is_dir():
+    if _has_our_manifest(folder) and (folder / MODEL_FOLDER).is_dir():
         return Located(folder / MODEL_FOLDER, folder / MANIFEST_FILE)
     if (folder / DOWNLOAD_MANIFEST).exists():
         return Located(folder, folder / DOWNLOAD_MANIFEST)
@@ -53,6 +55,15 @@ def locate(folder: Path) -> Located:
     if not any(folder.glob("*config.json")) and not any(folder.glob("*.safetensors")):
         raise refusal(str(folder), "holds no model. Give a run, a checkpoint's folder or a model's.")
     return Located(folder, None)
+
+
+def _has_our_manifest(folder: Path) -> bool:
+    """One that cannot be read counts, since it may be ours and damaged."""
+    try:
+        content = json.loads((folder / MANIFEST_FILE).read_bytes())
+    except (OSError, ValueError):
+        return (folder / MANIFEST_FILE).exists()
+    return isinstance(content, dict) and ("format_version" in content or {"files", "tensors"} <= content.keys())
 
 
 def verify_folder(folder: Path, cache: Path | None = None, base: Path | None = None) -> Verdict:
@@ -101,6 +112,9 @@ def _verify_against(manifest_file: Path, model: Path) -> Verdict:
         layout = read_layout(model, report.files)
         scan = _scan(layout, hashed=True)
         _check_files(folder, manifest, scan, report.files)
+        for path in sorted(path for pattern in _READ_BY_LOADERS for path in model.glob(pattern)):
+            if path.relative_to(folder).as_posix() not in manifest.files:
+                report.files.fault(f"{path.name} was added since the save, and a loader would read it. Move it away.")
         _check_saved(manifest, layout, scan, report)
     except (InputError, OSError) as error:  # A running run can prune it meanwhile.
         unread = f"It could not be read to its end ({error.strerror})." if isinstance(error, OSError) else None

@@ -91,6 +91,8 @@ def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, 
     def probe() -> str | None:
         if not network._can_set_attn_implementation():
             return "the architecture has attention code of its own"
+        if getattr(config, "attn_temperature_tuning", False):
+            return "its attention scales a query by its place in the batch"
         alone = torch.cat([states(padded_inputs([row], strategy.group)[0]) for row in (first, second)])
         network.set_attn_implementation(ROW_ATTENTION)
         inputs, _ = unpadded_inputs([first, second], strategy.group, eager)

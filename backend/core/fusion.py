@@ -21,6 +21,7 @@ from trainwright.backend.store.records import RunSpec
 Forward = Callable[..., Tensor]
 
 _WIDTH = 16
+_SETTINGS = (int, float, str, type(None))
 _MLP_PARTS = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
 
 
@@ -80,6 +81,8 @@ class Fusion:
                 kind, key, prove = "RMS norms", (type(module), _epsilon(module)), _prove_norm
             else:
                 continue
+            if kind != "linear layers":  # A setting may differ from layer to layer, as a clamp's limit does.
+                key = (key, *((name, value) for name, value in vars(module).items() if isinstance(value, _SETTINGS)))
             if key not in proven:
                 proven[key] = prove(module)
             if forward := proven[key]:
@@ -158,7 +161,7 @@ def _is_gated_mlp(module: Any) -> bool:
     parts = _MLP_PARTS & module._modules.keys()
     others = [child for name, child in module.named_children() if name not in parts]
     # Another layer with weights, or a setting such as a clamp, could matter in ways that one trial does not show.
-    settings = [value for name, value in vars(module).items() if isinstance(value, float)]
+    settings = [name for name, value in vars(module).items() if isinstance(value, float) or ("limit" in name and value)]
     return (
         parts in ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"})
         and _is_fusable_linear(module.down_proj)

@@ -1,13 +1,13 @@
 """Generating text from the model that is being trained."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, StoppingCriteriaList
 
 from trainwright.backend.core.attention import ROW_ATTENTION
 from trainwright.backend.core.strategies.base import Strategy
@@ -29,8 +29,15 @@ def generating(network: PreTrainedModel) -> Iterator[None]:
             network.set_attn_implementation(ROW_ATTENTION)
 
 
-def greedy(network: Any, strategy: Strategy, inputs: dict[str, Any], most_tokens: int) -> Tensor:
+def greedy(
+    network: Any, strategy: Strategy, inputs: dict[str, Any], most_tokens: int, beat: Callable[[], None]
+) -> Tensor:
     """Every rank must call this together: a sharded model needs them all for each token."""
+
+    def never_stop(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        beat()
+        return ids.new_zeros(len(ids), dtype=torch.bool)
+
     in_step = strategy.spec.compute.shards > 1
     settings = {
         "do_sample": False,
@@ -38,5 +45,6 @@ def greedy(network: Any, strategy: Strategy, inputs: dict[str, Any], most_tokens
         "max_length": None,
         "max_new_tokens": most_tokens,
         "use_cache": True,
+        "stopping_criteria": StoppingCriteriaList([never_stop]),
     }
     return cast(Tensor, network.generate(**inputs, **settings, synced_gpus=in_step))

@@ -70,7 +70,7 @@ class Loop:
         if self.held_out:
             splits["eval"] = self.held_out
         self.reporter.enter("preparing", progress.step)
-        self.task.begin(self.run, progress.step, splits, self.reporter.beat)
+        self.task.begin(self.run, progress.step, splits, self.reporter.beat_if_due)
         self.observe()
         if progress.step == 0:
             self.evaluate()
@@ -227,7 +227,7 @@ class Loop:
         self.task.prepare(data, rows)
         with self.strategy.evaluating():
             for share in self.task.my_share(data, rows):
-                self.reporter.beat()
+                self.reporter.beat_if_due()
                 sums = self.strategy.forward(partial(self.task.totals, self._batch(data, share, _EVALUATION_EPOCH)))
                 totals = totals + sums.double() * bool(share)
         overall = self.group.sum(totals)

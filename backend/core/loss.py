@@ -49,13 +49,15 @@ class _Head:
         )
         matrix, bias = matrix.to(self.dtype), None if bias is None else bias.to(self.dtype)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-        for chunk in self._chunks(matrix):
+
+        def take(chunk: slice) -> None:
+            """A function, so that one chunk's logits are gone before the next are made."""
             states, targets = hidden[chunk].to(self.dtype), self.targets[chunk, None]
             logits = self.transform(nn.functional.linear(states, matrix, bias).float())
             log_probabilities = logits.log_softmax(-1)
             losses[chunk] = -log_probabilities.gather(1, targets)[:, 0]
             if not (self.training and any(wanted)):
-                continue
+                return
             gradient = log_probabilities.exp_().scatter_add_(1, targets, -torch.ones_like(targets, dtype=torch.float32))
             if self.transform.cap is not None:
                 gradient *= 1 - (logits / self.transform.cap) ** 2
@@ -67,9 +69,12 @@ class _Head:
             if grad_matrix is not None and grad_matrix.dtype == self.dtype:
                 grad_matrix.addmm_(gradient.T, states)
             elif grad_matrix is not None:
-                grad_matrix += gradient.T @ states
+                grad_matrix.add_(gradient.T @ states)
             if grad_bias is not None:
-                grad_bias += gradient.sum(0)
+                grad_bias.add_(gradient.sum(0))
+
+        for chunk in self._chunks(matrix):
+            take(chunk)
         return losses, (grad_hidden, grad_matrix, grad_bias)
 
 

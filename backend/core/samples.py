@@ -29,9 +29,8 @@ def sample_answers(task: Task, data: TokenRows) -> list[Answer]:
         prompt, wanted = _prompt_and_reply(task, data, row)
         inputs, _ = padded_inputs([prompt], task.group)
         room = max(1, min(_MOST_TOKENS, spec.recipe.max_length - len(prompt)))
-        task.beat()
         with task.strategy.evaluating(), generating(network):
-            ids = task.strategy.forward(partial(greedy, network, task.strategy, inputs, room))[0].tolist()
+            ids = task.strategy.forward(partial(greedy, network, task.strategy, inputs, room, task.beat))[0].tolist()
         written = ids if network.config.is_encoder_decoder else ids[len(prompt) :]
         answers.append(Answer(prompt=_text(task, prompt), wanted=_text(task, wanted), written=_text(task, written)))
     return answers

@@ -19,7 +19,8 @@ from trainwright.backend.store.records import RankReport
 from trainwright.backend.store.run_folder import RunFolder
 
 _LOOK_SECONDS = 0.5
-_LEAST_BYTES = 1 << 16
+_LEAST_BYTES = 1 << 13
+"""In one look. Looking and beating move a little themselves."""
 _COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")
 
 
@@ -44,13 +45,13 @@ def _watch(run: RunFolder, reporter: Reporter, compiles: bool, done: threading.E
     beat, moved = reporter.heartbeat, _bytes_moved()
     call, answer = run.roll_call_file(beat.attempt), run.answer_file(beat.attempt, beat.rank)
     while not done.wait(_LOOK_SECONDS):
+        before, moved = moved, _bytes_moved()
         with contextlib.suppress(OSError):
             if call.exists() and not answer.exists():
                 write_record(answer, _report(reporter), durable=False)
-            elif beat.phase in ("loading the model", "saving") and (now := _bytes_moved()) > moved + _LEAST_BYTES:
-                moved = now
-                reporter.beat()
-            elif compiles and _is_compiling():
+            elif (beat.phase in ("loading the model", "saving") and moved > before + _LEAST_BYTES) or (
+                compiles and _is_compiling()
+            ):
                 reporter.beat()
 
 

@@ -1,13 +1,14 @@
 """What a row means, once it is known which field plays which part."""
 
 import json
+import re
 import unicodedata
 from dataclasses import dataclass, replace
 from typing import Any
 
 from trainwright.backend.data.fields import Fields, Names, checked_text, is_texts, shown
 from trainwright.backend.data.rows import DataError
-from trainwright.backend.data.turns import Message, is_turns, read_tools, read_turns, unpacked
+from trainwright.backend.data.turns import WRITTEN_TURNS, Message, is_turns, read_tools, read_turns, unpacked
 
 _THUMBS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "up", "good"), True),
@@ -71,6 +72,8 @@ class Parts:
     names: dict[str, Names]
     numeric: frozenset[str]
     """Fields that hold numbers throughout, and are read as their digits."""
+    inside_prompt: frozenset[str]
+    """Inputs that this file's prompts already hold."""
 
     def name(self, role: str) -> str | None:
         return next((name for name in self.names.get(role, ()) if self.fields.get(name) not in (None, "")), None)
@@ -96,13 +99,17 @@ class Parts:
 
     def turns(self, role: str, speaker: str) -> list[Message]:
         name, value = self.required(role)
-        return read_turns(name, value) if is_turns(value) else [{"role": speaker, "content": self.text(role)}]
+        if is_turns(value) or (isinstance(value, str) and WRITTEN_TURNS.match(value)):
+            return read_turns(name, value)
+        return [{"role": speaker, "content": self.text(role)}]
 
     def chat(self, messages: list[Message], first_learned: int) -> Chat:
         system, tools = self.name("system"), self.name("tools")
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.as_text(system)}, *messages]
             first_learned += 1
+        elif system and not messages[0]["content"].strip():
+            messages = [messages[0] | {"content": self.as_text(system)}, *messages[1:]]
         return Chat(messages, first_learned, read_tools(tools, self.fields[tools]) if tools else None)
 
 
@@ -137,8 +144,7 @@ def _prompt(parts: Parts, role: str) -> list[Message]:
         if value is None or value != value or isinstance(value, dict) or name == parts.names[role][0]:
             continue
         context, request = parts.as_text(name), turns[-1]["content"]
-        # A field named `prompt` is most often the finished prompt, with the input already in it.
-        if context.strip() and not (parts.names[role][0] == "prompt" and context in request):
+        if context.strip() and not (name in parts.inside_prompt and context in request):
             turns[-1]["content"] = f"{request}\n\n{context}" if request.strip() else context
     return turns
 
@@ -178,6 +184,8 @@ def read_labelled(parts: Parts) -> Labelled:
         value = json.dumps(value)
     if not (label := unicodedata.normalize("NFC", checked_text(name, value).strip())):
         raise DataError(f'"{name}" is empty. Give the row a label, or remove it.')
+    if re.fullmatch(r"\[.*,.*\]", label):
+        raise DataError(f'"{name}" holds the list {label:.40}, but a row has one label. Keep one, or remove the row.')
     return Labelled(parts.text("text"), label)
 
 

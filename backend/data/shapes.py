@@ -90,6 +90,7 @@ class Layout:
     """What must be answered before training, where the fields can be read in two ways."""
     task: TaskName | None = None
     other_tasks: tuple[TaskName, ...] = ()
+    inside_prompt: frozenset[str] = frozenset()
 
     @property
     def name(self) -> str:
@@ -121,9 +122,12 @@ class Layout:
 
     def example(self, read: Row) -> Example:
         row = fields_of(read)
-        if self.task == "sft" and self.sample.has_thumbs and examples.thumb(row.get("label")) is False:
-            raise DataError('"label" is false, which marks an unwanted reply that would be taught. Set task to kto.')
-        return self.shape.read(Parts(row, self.names, self.sample.numeric))
+        for name in self.sample.thumbs if self.task in _REPLIED else ():
+            if examples.thumb(row.get(name)) is False:
+                raise DataError(
+                    f'"{name}" is false, which marks an unwanted reply that would be taught. Set task to kto.'
+                )
+        return self.shape.read(Parts(row, self.names, self.sample.numeric, self.inside_prompt))
 
 
 class Sample:
@@ -137,7 +141,17 @@ class Sample:
         self.numeric = frozenset(
             name for name in counts if self.all_are(name, lambda value: type(value) in (int, float))
         )
-        self.has_thumbs = self.all_are("label", lambda value: examples.thumb(value) is not None)
+        self.thumbs = [
+            name for name in fields.THUMBS if self.all_are(name, lambda value: examples.thumb(value) is not None)
+        ]
+
+    def inputs_inside(self, prompt: str) -> frozenset[str]:
+        """The inputs that every row has already written into this field."""
+        return frozenset(
+            name
+            for name in fields.CONTEXTS
+            if all(row[name] in str(row.get(prompt)) for row in self._rows if isinstance(row.get(name), str))
+        )
 
     def values(self, name: str) -> list[Any]:
         return [row[name] for row in self._rows if row.get(name) is not None] or [None]
@@ -231,7 +245,10 @@ def recognise(sample: Sample, task: TaskName | None, columns: Mapping[str, str],
     if not fitting:
         raise _no_fit(sample, task, layouts, chosen)
     others = dict.fromkeys(each for layout in layouts for each in layout.shape.tasks if each != task)
-    return replace(fitting[0], question=_question(fitting), task=task, other_tasks=tuple(others))
+    # A field named `prompt` is often the finished prompt, with the input already in it.
+    finished = fitting[0].names.get("prompt") == ("prompt",) and "input" not in chosen
+    inside = sample.inputs_inside("prompt") if finished else frozenset()
+    return replace(fitting[0], question=_question(fitting), task=task, other_tasks=tuple(others), inside_prompt=inside)
 
 
 def _question(fitting: Sequence[Layout]) -> DataError | None:
@@ -243,6 +260,14 @@ def _question(fitting: Sequence[Layout]) -> DataError | None:
             return DataError(
                 f'either "{name}" or "{rival}" could be what is learned. Say which in {keys}.',
                 f"data.columns.{role}={name}",
+            )
+    asking = fitting[0].names.get("prompt", ("",))[0]
+    for other in (layout.names["prompt"][0] for layout in fitting[1:] if "prompt" in layout.names):
+        if asking == "instruction" and other in fields.QUESTIONS and other in fitting[0].unused:
+            return DataError(
+                f'either "instruction" or "{other}" could be the request. Name one in data.columns.prompt, and the '
+                "other, if it is wanted, in data.columns.input or data.columns.system.",
+                *("data.columns.prompt=instruction", f"data.columns.input={other}"),
             )
     return None
 

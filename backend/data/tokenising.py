@@ -81,9 +81,13 @@ class Tokeniser:
         encoder.special_met.clear()
         sizes, deadline = [file.stat().st_size for file in files], math.inf
         shapes: dict[str, None] = {}
+        asked = False
         for number, file in enumerate(files):
             with Reading(file) as reading:
                 layout = reading.layout(encoder.task, self.columns)
+                # The first file's question is the caller's to ask, who may want to show the rows beside it.
+                if layout.question and not (asked := asked or not number):
+                    raise DataError(f"{file.name}: {layout.question}", *layout.question.fix)
                 deadline, examined = min(deadline, time.monotonic() + seconds), 0
                 for batch in _batches(reading.examples(layout, encoder.render, bad)):
                     summary.partial = bool(writer.tokens or bad.count > _BATCH_ROWS) and time.monotonic() > deadline

@@ -1,6 +1,7 @@
 """The turns and tools of a chat, in any dialect, as the messages that chat templates take."""
 
 import json
+import re
 from typing import Any
 
 from trainwright.backend.data.fields import checked_text, field_name, shown
@@ -8,6 +9,12 @@ from trainwright.backend.data.rows import DataError
 
 Message = dict[str, Any]
 
+WRITTEN_TURNS = re.compile(
+    r"""\[\s*\{\s*["'](role|from)["']|\[\s*\{\s*["'](content|value)["'].*["'](role|from)["']\s*:""", re.DOTALL
+)
+"""The start of a chat that was written into a text."""
+
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _CALL = "function_call"
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", _CALL)},
@@ -73,7 +80,8 @@ def _content(name: str, content: Any) -> str:
         return checked_text(name, content)
     parts = [{"text": part} if isinstance(part, str) else part for part in content]
     for part in parts:
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+        is_text = isinstance(part, dict) and str(part.get("type") or "text").endswith("text")
+        if not is_text or not isinstance(part.get("text"), str):
             kind = part.get("type", part) if isinstance(part, dict) else part
             raise DataError(f'"{name}" has a part that is {shown(kind)}, and only text is trained. Remove the row.')
     return "".join(part["text"] for part in parts)
@@ -83,8 +91,12 @@ def _call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise DataError(f'the tool call {shown(call)} has no "name". Mend or remove the row.')
+    known = (*_ARGUMENTS, "name", "id", "type", "index")
+    given = next(filter(None, map(function.get, _ARGUMENTS)), {})
+    if not given and (others := [key for key, value in function.items() if value and key not in known]):
+        raise DataError(f'a tool call has "{others[0]}" and no "arguments". Rename it.')
     # Templates write the arguments as JSON themselves, so a string would be quoted twice.
-    arguments = unpacked("arguments", function.get("arguments") or function.get("parameters") or {})
+    arguments = unpacked("arguments", given)
     identity = {"id": call["id"]} if call.get("id") else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 

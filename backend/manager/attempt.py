@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints, surplus, verify_and_record
@@ -47,16 +47,21 @@ class Attempt:
 
     def make(self) -> Status | Failure:
         # Verifying takes as long as reading the files, so it has its own thread and a stop is not kept waiting.
-        points: list[tuple[int, dict[int, str]]] = []
-        choosing = threading.Thread(target=lambda: points.append(self._resume_point()), daemon=True)
-        choosing.start()
-        while choosing.is_alive():
+        point: Future[tuple[int, dict[int, str]]] = Future()
+
+        def choose() -> None:
+            try:
+                point.set_result(self._resume_point())
+            except Exception as error:
+                point.set_exception(error)
+
+        threading.Thread(target=choose, daemon=True).start()
+        while not wait([point], _POLL_SECONDS).done:
             if self._must_kill():
                 return "stopped"
-            choosing.join(_POLL_SECONDS)
-        step, passed_over = points[0]
+        step, passed_over = point.result()
         for each, cause in passed_over.items():
-            self.run.note("alert", each, f"This checkpoint was passed over, for the one before it. {cause}")
+            self.run.note("alert", each, f"This checkpoint was passed over, to go on from step {step:,}. {cause}")
         self.state = self.run.update_state(resume_step=step)
         self._require_same_base_model()
         self.run.ranks.mkdir(exist_ok=True)

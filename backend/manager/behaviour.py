@@ -19,7 +19,7 @@ from trainwright.backend.checkpoints.side_files import (
     was_touched,
 )
 from trainwright.backend.checkpoints.verdict import Verdict
-from trainwright.backend.errors import InputError, TrainwrightError
+from trainwright.backend.errors import InputError, TrainwrightError, refusal
 from trainwright.backend.manager import side_process
 from trainwright.backend.manager.detached import start_detached
 from trainwright.backend.manager.side_process import Say
@@ -82,6 +82,8 @@ def check_when_free(root: Path, checkpoint: Path, base: Path | None = None, say:
 
     _note_asked(checkpoint)
     behaviour = check_folder(root, checkpoint / MODEL_FOLDER, base, say, is_needless)
+    if base and not behaviour.ok:  # Recorded, it would count as damage, and a resume would pass the checkpoint over.
+        raise refusal(str(base), "did not give the trained model's outputs. Give the model that training began from.")
     # A failure that came from files changing meanwhile is the first level's to name, and ends with their return.
     if behaviour.ok or not was_touched(checkpoint):
         record_behaviour(checkpoint, identity, behaviour)

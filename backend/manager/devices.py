@@ -37,9 +37,9 @@ def _in_use(gpu: GpuReading) -> bool:
     return gpu.memory_used_bytes > _IDLE_BYTES or (bool(gpu.pids) and (gpu.load_percent or 0) > 10)
 
 
-def gpus_in_use(root: Path) -> dict[str, str]:
+def devices_in_use(root: Path) -> dict[str, str]:
     """Each with its user in words. A run's GPUs are among them, so ask the runs first."""
-    users = {}
+    users = {CPU: "a rehearsal"} if is_held(turn_file(root, CPU)) else {}
     for gpu in read_gpus():
         if is_held(turn_file(root, gpu.uuid)):
             users[gpu.uuid] = "a rehearsal, a verification or the playground"

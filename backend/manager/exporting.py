@@ -1,7 +1,6 @@
 """Writing a checkpoint's model to a folder of its own. It appears only once a fresh process has vouched for it."""
 
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -29,6 +28,7 @@ from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager import side_process
 from trainwright.backend.manager.behaviour import NoBaseError, base_of
+from trainwright.backend.manager.scratch import scratch_folder, tie_to
 from trainwright.backend.manager.side_process import Say
 from trainwright.backend.store.files import building, link_tree, sync, write_record
 from trainwright.backend.store.records import RunSpec
@@ -83,9 +83,10 @@ def export(
         return report.model_copy(update={"problems": verdict.problems, "levels": verdict.levels})
     manifest = read_manifest(checkpoint)
     try:
-        with tempfile.TemporaryDirectory(dir=root, prefix=".export-") as scratch, building(target) as draft:
+        with scratch_folder(root) as scratch, building(target) as draft:
+            tie_to(scratch, draft)
             # Links of its own, since a running run may prune the checkpoint while the export waits its turn.
-            source = Path(scratch) / MODEL_FOLDER
+            source = scratch / MODEL_FOLDER
             link_tree(checkpoint / MODEL_FOLDER, source)
             _Export(root, spec, manifest, read_recorded(source), source, draft, report, say).build()
             _require_free(target)
@@ -135,7 +136,7 @@ class _Export:
         found = self._ask(self.draft, None if self.merges else base)
         report.drift, report.bound = found.difference, found.bound
         report.base_drift = made.base_difference if self.merges else found.base_difference
-        found.merge_difference = made.merge_difference
+        found.merge_difference, found.base_difference = made.merge_difference, report.base_drift
         behaviour = judged(found)
         report.levels = behaviour.levels
         if found.obstacle or not behaviour.ok:

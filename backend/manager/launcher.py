@@ -17,8 +17,11 @@ from trainwright.backend.telemetry.host import rank_process
 _OUTER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # None of these holds a secret, since they are kept in the run's folder.
 _RECORDED = re.compile(r"(NCCL|GLOO|TORCH|PYTORCH|OMP|MKL|CUBLAS)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)")
-# glibc would hand each large tensor back to the kernel, and the next would fault every page in again.
-KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1099511627776:glibc.malloc.hugetlb=1"
+# glibc would hand freed tensors back to the kernel, and the next would fault every page in again. Those over 32 MiB
+# still go back, since they would leave wide gaps, and come in huge pages where the kernel has them.
+KEEP_FREED_MEMORY = (
+    "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=1099511627776:glibc.malloc.hugetlb=1"
+)
 
 
 def training_environment() -> dict[str, str]:

@@ -29,8 +29,8 @@ def require_pushable(repository: str, public: bool) -> None:
     if bool(found.private) == public:
         state, flag = ("private", "Leave out") if found.private else ("public", "Add")
         raise refusal(repository, f"exists and is {state}. {flag} --public, or name another repository.")
-    if any(file.rfilename.endswith((".safetensors", ".bin")) for file in found.siblings or ()):
-        raise refusal(repository, "already holds a model, and nothing is overwritten. Name another repository.")
+    if any(file.rfilename != ".gitattributes" for file in found.siblings or ()):
+        raise refusal(repository, "already holds files, and nothing is overwritten. Name another repository.")
 
 
 def push_folder(folder: Path, repository: str, public: bool, message: str) -> str:

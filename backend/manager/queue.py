@@ -12,7 +12,7 @@ from pathlib import Path
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager import slurm
 from trainwright.backend.manager.detached import start_detached
-from trainwright.backend.manager.devices import CPU, active_runs, gpus_in_use
+from trainwright.backend.manager.devices import CPU, active_runs, devices_in_use
 from trainwright.backend.manager.launcher import kill_ranks
 from trainwright.backend.manager.locks import is_held, is_supervised, queue_lock, take_lock
 from trainwright.backend.store.records import ACTIVE, Compute, RunSpec, RunState
@@ -53,7 +53,7 @@ def mark_the_dead(root: Path) -> list[tuple[RunFolder, RunState]]:
 def _start_what_fits(root: Path) -> bool:
     """No run overtakes one that waits for the same devices. Returns whether any is left waiting."""
     alive, waiting = mark_the_dead(root), False
-    users = gpus_in_use(root) if any(state.status == "queued" for _, state in alive) else {}
+    users = devices_in_use(root) if any(state.status == "queued" for _, state in alive) else {}
     users |= {
         each: f"run {run.id}" for run, state in alive if state.status == "running" for each in state.gpus or [CPU]
     }
@@ -118,7 +118,7 @@ def move_in_queue(root: Path, run: RunFolder, position: int) -> bool:
 def least_used_gpus(root: Path, compute: Compute) -> list[str]:
     """For a run that skips the queue: free ones first."""
     taken = {gpu for _, state in active_runs(root) if state.status == "running" for gpu in state.gpus}
-    return sorted(compute.gpus, key=(taken | gpus_in_use(root).keys()).__contains__)[: compute.processes]
+    return sorted(compute.gpus, key=(taken | devices_in_use(root).keys()).__contains__)[: compute.processes]
 
 
 def begin_attempt(run: RunFolder, gpus: list[str]) -> int:

@@ -1,6 +1,5 @@
 """A rehearsal: the real run for a few steps, one of them on the longest rows, with a save and its verification."""
 
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from trainwright.backend.data.tokens import TokenRows
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.queue import begin_attempt
 from trainwright.backend.manager.reports import read_history
+from trainwright.backend.manager.scratch import scratch_folder
 from trainwright.backend.manager.submission import create_run
 from trainwright.backend.manager.supervisor import run_to_its_end
 from trainwright.backend.manager.turns import devices_now
@@ -32,9 +32,9 @@ def rehearse(root: Path, plan: Plan) -> Rehearsal:
     # On the workspace's own disk, so that the save is timed where it will be made.
     with (
         devices_now(root, plan.compute, plan.config.compute.share_devices) as gpus,
-        tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=root) as folder,
+        scratch_folder(root) as folder,
     ):
-        run = create_run(Path(folder), _shortened(plan))
+        run = create_run(folder, _shortened(plan))
         run_to_its_end(run, begin_attempt(run, gpus))
         return _findings(run, plan)
 

@@ -56,9 +56,12 @@ def _attempt(run: RunFolder) -> Status | Failure:
         return Failure(f"The supervisor failed with {type(error).__name__}: {error}", "lasting")
 
 
-def run_to_its_end(run: RunFolder, descriptor: int) -> None:
-    """`descriptor` holds the run's supervision lock, which is let go once the outcome is recorded."""
-    with os.fdopen(descriptor), _signals_ask_for_a_stop(run, run.signal_file()):
+def run_to_its_end(run: RunFolder, descriptor: int, detached: bool = False) -> None:
+    """`descriptor` holds the run's supervision lock, which is let go once the outcome is recorded.
+
+    A signal to a `detached` supervisor is most likely the machine shutting down, and no wish to stop the run.
+    """
+    with os.fdopen(descriptor), _signals_ask_for_a_stop(run, run.pause_file if detached else run.signal_file()):
         while _conclude(run, _attempt(run)):
             pass
 
@@ -78,6 +81,8 @@ def _conclude(run: RunFolder, outcome: Status | Failure) -> bool:
             run.note("restart", step, decision.words, **counts, started_at=time.time(), diagnosis=None, peak_bytes=peak)
             return True
         status, diagnosis = ("stopped", outcome.cause) if decision.restart_with else ("failed", decision.words)
+    elif outcome == "queued" and not state.slurm_job:
+        status, diagnosis = "interrupted", "The supervisor was told to end, as in a shutdown. Resume the run to go on."
     words = "Saved and queued again, since Slurm wants the nodes." if status == "queued" else f"{status}.".capitalize()
     ended_at = None if status == "queued" else time.time()
     run.note("ended", step, diagnosis or words, status=status, diagnosis=diagnosis, ended_at=ended_at, peak_bytes=peak)
@@ -92,8 +97,10 @@ def announce_end(run: RunFolder) -> None:
                 run.note("alert", info.step, f"The webhook was not told of the end: {fault}. Check report.webhook.")
 
 
-def supervise(run: RunFolder, descriptor: int) -> None:
-    run_to_its_end(run, descriptor)
+def supervise(run: RunFolder, descriptor: int, detached: bool = False) -> None:
+    run_to_its_end(run, descriptor, detached)
+    if run.state().status == "interrupted":
+        return  # The next run would only be killed too.
     dispatch(run.path.parent)
     announce_end(run)
     spec = run.spec()
@@ -107,4 +114,4 @@ def supervise(run: RunFolder, descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    supervise(RunFolder(Path(sys.argv[1])), int(sys.argv[2]))
+    supervise(RunFolder(Path(sys.argv[1])), int(sys.argv[2]), detached=True)

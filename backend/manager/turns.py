@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainwright.backend.errors import refusal
-from trainwright.backend.manager.devices import CPU, devices_claimed, gpus_in_use, turn_file
+from trainwright.backend.manager.devices import CPU, devices_claimed, devices_in_use, turn_file
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.queue import dispatch
 from trainwright.backend.preflight.machine import this_machine
@@ -40,11 +40,12 @@ def device_turn(root: Path, give_up: Callable[[], bool] = lambda: False, cpu: bo
     while not give_up():
         dispatch(root)  # A run whose supervisor has died holds nothing.
         with queue_lock(root):
-            taken = devices_claimed(root) | gpus_in_use(root).keys()
+            taken = devices_claimed(root) | devices_in_use(root).keys()
             device = next((device for device in gpus or [CPU] if device not in taken), None)
             if device:
                 lock = turn_file(root, device).open("ab")
-                fcntl.flock(lock, fcntl.LOCK_SH)
+                if device != CPU:  # Cores can be shared for the moment that it takes to make way.
+                    fcntl.flock(lock, fcntl.LOCK_SH)
         if device:
             try:
                 with lock:
@@ -63,7 +64,7 @@ def devices_now(root: Path, compute: Compute, share: bool) -> Iterator[list[str]
     with ExitStack() as held:
         held.callback(dispatch, root)
         with queue_lock(root):
-            taken = devices_claimed(root) | gpus_in_use(root).keys()
+            taken = devices_claimed(root) | devices_in_use(root).keys()
             devices = sorted(compute.gpus or [CPU], key=taken.__contains__)[: compute.processes]
             if taken.intersection(devices) and not share:
                 message = "the devices are in use, which would spoil the figures. Try again later, or share them."

@@ -47,7 +47,13 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         "logits": _logits(work, compute, tokens),
         "runtime": _RUNTIME_BYTES[compute.device],
     }
+    if rows * work.data.longest_row <= compute.micro_batch_tokens:
+        # In a step of one pass, most gradients come only as the activations go.
+        parts["activations"] -= 0.75 * min(parts["activations"], on_device * trained * 4 / compute.shards)
     if compute.device == "cpu":
+        # Weights that are unpacked or gathered for one block leave gaps in the heap, which small tensors then split.
+        passing = config.model.quantize != "none" or (compute.shards > 1 and compute.strategy != "zero2")
+        parts["runtime"] += 0.6 * passing * _width(compute) * work.body_parameters
         parts["runtime"] += _TOKENIZER_SWELLING * model.tokenizer_bytes
         # The files stay mapped while the weights are copied from them.
         loading = model.parameters * model.stored_bytes * (not config.model.from_scratch)
@@ -88,9 +94,11 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
 def _passing_gradients(work: Workload, compute: Compute) -> float:
     """Those of the embeddings and the head are made whole in each pass, before they are added to the total."""
     model, adapter = work.model, work.recipe.adapter
+    # DDP keeps its buckets beside the gradients that the micro-batches add up.
+    buckets = 4 * work.recipe.trainable_parameters * (compute.strategy == "ddp" and compute.ranks > 1)
     if adapter and not adapter.embeddings:
-        return 0
-    return 4 * model.embedding_rows * model.hidden_size * (1 if work.config.task in HEADED_TASKS else 2)
+        return buckets
+    return buckets + 4 * model.embedding_rows * model.hidden_size * (1 if work.config.task in HEADED_TASKS else 2)
 
 
 def _activations(work: Workload, compute: Compute, tokens: int) -> float:
@@ -129,6 +137,9 @@ def _logits(work: Workload, compute: Compute, tokens: int) -> float:
         return 0
     if task == "mlm":  # Of every position, and their gradient.
         return 2 * _width(compute) * tokens * vocabulary
+    adapter = work.recipe.adapter
+    if adapter and any(each.is_head for name in adapter.targets for each in work.model.linears_named(name)):
+        return 16 * tokens * vocabulary  # With an adapter on the head, the logits are whole.
     if task == "seq2seq":
         return 16 * min(1, 2 * work.data.target_tokens / work.data.train_tokens) * tokens * vocabulary
     return 8 * min(tokens * vocabulary, LOGITS_AT_ONCE[compute.device])

@@ -16,7 +16,7 @@ Fault = Literal["memory", "passing", "lasting"]
 
 ACTIVE: tuple[Status, ...] = ("queued", "running")
 
-LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}
+LOGITS_AT_ONCE = {"cpu": (1 << 23) - 4096, "cuda": 1 << 27}
 """The size of one chunk of the loss, by device: the core keeps to it, and the memory estimate counts on it."""
 
 

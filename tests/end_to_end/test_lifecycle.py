@@ -54,6 +54,11 @@ def test_a_run_that_is_stopped_then_killed_with_no_restarts_ends_as_an_undisturb
     assert workspace.checkpoints(run.id)[-1].step < failed.step
     assert workspace.verify(run.id).ok
 
+    workspace.resume(run.id)
+    psutil.Process(stepping(workspace, run.id, past=failed.step).rank_pids[0]).parent().parent().terminate()
+    shut_down = command(workspace, "wait", run.id, "--json", status=1)
+    assert (shut_down["status"], shut_down["step"]) == ("interrupted", workspace.checkpoints(run.id)[-1].step)
+
     assert command(workspace, "resume", run.id, "--json")["status"] == "finished"
     assert [(step.step, step.loss) for step in workspace.metrics(run.id)] == [
         (step.step, step.loss) for step in workspace.metrics(undisturbed.id)

@@ -169,3 +169,10 @@ def test_a_manifest_cannot_point_outside_and_pickles_are_not_opened(workspace, f
     (tmp_path / "pytorch_model.bin").write_bytes(b"x")
     with pytest.raises(InputError, match="never opened"):
         workspace.verify(tmp_path)
+
+
+def test_a_file_that_was_added_and_would_be_loaded_is_named(workspace, finished):
+    (Path(finished.model_dir) / "adapter_config.json").write_text("{}")
+    assert any(
+        "adapter_config.json was added since the save" in each for each in workspace.verify(finished.id).problems
+    )

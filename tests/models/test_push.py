@@ -74,7 +74,7 @@ def test_a_push_sends_the_export_and_is_private_unless_asked(workspace, run_of, 
     assert hub.repository["private"] is not public
     assert hub.files == {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
     assert not any(TOKEN.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
-    with pytest.raises(InputError, match="already holds a model"):
+    with pytest.raises(InputError, match="already holds files"):
         workspace.export(run, tmp_path / "again", push="me/model", **options)
     assert not (tmp_path / "again").exists()
 

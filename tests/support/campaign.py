@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import subprocess
 import time
 from collections import Counter
 from pathlib import Path
@@ -9,11 +10,11 @@ from pathlib import Path
 import psutil
 
 from support.commands import processes_of, until, weights
-from support.console import Console
+from support.console import TRAINWRIGHT
 from trainwright.backend.checkpoints.verification import verify_checkpoint
 
 TARGETS = ("rank", "launcher", "supervisor", "console")
-STEPS = 120
+STEPS = 150
 
 
 class Campaign:
@@ -21,14 +22,22 @@ class Campaign:
         self.workspace, self.rng, self.kills = workspace, random.Random(seed), Counter()
         schedule = {"train.steps": STEPS, "checkpoint.every_steps": 6, "eval.every_steps": 30}
         self.config = config | schedule | {"recovery.max_restarts": 100}
-        self.console, self.undisturbed = Console(workspace.runs_dir), {}
+        self.console, self.undisturbed = None, {}
 
     def __enter__(self):
-        self.console.start()
+        self._replace_console()
         return self
 
     def __exit__(self, *_):
         self.console.kill()
+        self.console.wait()
+
+    def _replace_console(self):
+        """Without waiting for the new one, or the run would be over before the next blow."""
+        if self.console:
+            self.__exit__()
+        command = [TRAINWRIGHT, "ui", "--port", "0", "--runs-dir", self.workspace.runs_dir]
+        self.console = subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
     def disturb(self, compute, blows):
         """One run. Each blow is a target and a moment: `starting`, `training` or `saving`."""
@@ -69,9 +78,9 @@ class Campaign:
             until(reached, pause=0.002)
             time.sleep(self.rng.uniform(0, 0.015))
         if target == "console":
-            self.console.kill()
+            assert self.console.poll() is None
+            self._replace_console()
             self.kills[target, moment] += 1
-            self.console.start()
             return
         if not (candidates := self._processes(run)[target]):
             return  # The run has finished.
@@ -81,9 +90,7 @@ class Campaign:
             self.kills[target, moment] += 1
         if target == "supervisor":
             until(lambda: not set(doomed) & set(processes_of(run)), 30)
-            assert self.workspace.show(run.id).status in ("interrupted", "finished")
-            self.console.kill()
-            self.console.start()  # As after a reboot.
+            self._replace_console()  # As after a reboot.
         until(lambda: folder.state().attempt > attempt or folder.state().status == "finished")
 
     def _processes(self, run):

@@ -15,15 +15,20 @@ from trainwright.backend.core.batches import unpadded_inputs
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.fusion import Fusion
 
+_CLASSES = {}
 ONE_PROCESS = SimpleNamespace(compute=SimpleNamespace(strategy="ddp", ranks=1, compile=False))
 
 
 def clamp_the_gate(layer):
+    """Only in the second layer, though both are of one class."""
+
     class Clamped(type(layer.mlp)):
         def forward(self, x):
-            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
+            gate = self.gate_proj(x)
+            return self.down_proj(self.act_fn(gate.clamp(max=self.most) if self.most else gate) * self.up_proj(x))
 
-    layer.mlp.__class__ = Clamped
+    layer.mlp.__class__ = _CLASSES.setdefault("clamped", Clamped)
+    layer.mlp.most = layer.self_attn.layer_idx or None
 
 
 def centre_the_norms(layer):
@@ -39,7 +44,7 @@ def centre_the_norms(layer):
     [
         (lambda _: None, {"gated MLPs": 4, "RMS norms": 10}),
         (lambda layer: setattr(layer.mlp, "act_fn", nn.GELU()), {"RMS norms": 10}),
-        (clamp_the_gate, {"RMS norms": 10}),
+        (clamp_the_gate, {"gated MLPs": 2, "RMS norms": 10}),
         (centre_the_norms, {"gated MLPs": 4, "RMS norms": 2}),
     ],
 )

@@ -400,3 +400,17 @@ def test_one_pass_gives_the_checksum_and_finds_a_last_bad_value_in_flat_memory(t
     assert scan.not_zero == ends.keys() - {"zero"}
     assert scan.entries[file].sha256 == hashlib.sha256(file.read_bytes()).hexdigest()
     assert peak < file.stat().st_size / 10
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_base_that_was_only_rounded_is_untrained(original, tmp_path, dtype):
+    shutil.copytree(original("llama"), tmp_path / "model")
+    stock(original("llama")).to(dtype).save_pretrained(tmp_path / "model")
+    (tmp_path / "manifest.json").write_text('{"name": "of some other tool"}')
+    (problem,) = verify_folder(tmp_path / "model", base=original("llama")).problems
+    assert "The model is untrained" in problem
+
+
+def test_a_new_head_on_a_frozen_body_is_no_false_alarm(original, tmp_path):
+    AutoModelForSequenceClassification.from_pretrained(original("llama")).save_pretrained(tmp_path)
+    assert verify_folder(tmp_path, base=original("llama")).problems == []

@@ -2,9 +2,12 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from trainwright.backend.core import watchdog
+from trainwright.backend.core.reporting import Reporter
 from trainwright.backend.core.trends import Trends
 from trainwright.backend.manager.diagnosis import Failure, diagnose
 from trainwright.backend.manager.recovery import decide
@@ -49,6 +52,7 @@ def test_the_limit_follows_the_runs_pace_and_phase(asked, pace, phase, stopped, 
 def test_memory_that_runs_out_changes_only_what_was_auto(workspace, config):
     def after(changes):
         run = create_run(workspace.runs_dir, workspace._preflight(config | changes)[1])
+        run.update_state(status="cancelled")
         run.log_file.write_text("Rank 0 ended with status -9.\n")
         failure = diagnose(run, [beat(0, 7)], 1, kernel_killed=True)
         assert failure == Failure(
@@ -101,3 +105,21 @@ def test_a_gpu_is_throttled_only_if_it_is_ours_and_stays_hot(tmp_path):
         ]
         LineWriter(file).append(Sample(time=second, host=host, ranks=[], gpus=gpus))
     assert [gpu.uuid for gpu in throttled_gpus(file, "run")] == ["hot"]
+
+
+def test_the_watchdog_takes_moving_bytes_for_progress_and_never_its_own(workspace, config, monkeypatch):
+    run = create_run(workspace.runs_dir, workspace._preflight(config)[1])
+    run.ranks.mkdir()
+    run.update_state(status="cancelled")
+    reporter, looks = Reporter(run, 1, 0), iter(range(400))
+    reporter.enter("saving", 1)
+    beats = []
+    monkeypatch.setattr(reporter, "beat", lambda: beats.append(1))
+
+    def wait(_seconds):
+        if (look := next(looks)) == 300:
+            (run.path / "shard").write_bytes(bytes(1 << 20))
+        return look == 399
+
+    watchdog._watch(run, reporter, False, SimpleNamespace(wait=wait))
+    assert len(beats) == 1

@@ -63,7 +63,9 @@ class Seq2SeqTask(Task):
 
         def rouge(share: Rows) -> Tensor:
             sources, targets = zip(*([each.ids for each in data[row].sequences()] for row in share), strict=True)
-            written = greedy(self.network, self.strategy, padded_inputs(sources, self.group, self._pad)[0], longest)
+            written = greedy(
+                self.network, self.strategy, padded_inputs(sources, self.group, self._pad)[0], longest, self.beat
+            )
             wanted, found = (
                 self.tokenizer.batch_decode([ids.tolist() for ids in side], skip_special_tokens=True)
                 for side in (targets, written)

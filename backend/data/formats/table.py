@@ -5,11 +5,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 from trainwright.backend.data.fields import KNOWN, field_name
 from trainwright.backend.data.rows import DataError, Row, Source
+from trainwright.backend.data.turns import WRITTEN_TURNS
 from trainwright.backend.text import likely_slip
 from trainwright.backend.units import counted
 
@@ -20,7 +22,20 @@ Record = tuple[int, Cells]
 SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 20
 _NO_NAME = re.compile(r"[-+]?[\d.,]+|.{41,}|.*[.!?]|(\S+\s+){4}.*", re.DOTALL)
-_TURNS = re.compile(r"""\[\s*\{\s*["'](role|from|content|value)["']""")
+
+
+class ErrorCell(str):
+    """One in which a spreadsheet shows an error, such as #REF!."""
+
+
+@dataclass(frozen=True)
+class _Unusable:
+    """Being no text, it makes a bad row of any that would use it."""
+
+    shown: str
+
+    def __str__(self) -> str:
+        return f"the spreadsheet error {self.shown}"
 
 
 def _filled(cells: Cells) -> int:
@@ -42,6 +57,8 @@ def _find_header(rows: Sequence[Cells]) -> tuple[int, bool]:
     """The first row that is no title, and whether it names the columns."""
     usual = Counter(map(_filled, reversed(rows))).most_common(1)[0][0]
     start = next((at for at, cells in enumerate(rows[:_MOST_TITLE_ROWS]) if _filled(cells) >= min(2, usual)), 0)
+    if start and len(above := rows[start - 1]) == usual and not above[0].strip() and known_names(above):
+        return start - 1, True  # pandas gives its index no name.
     for at in range(start, min(len(rows), _MOST_TITLE_ROWS)):
         known, under_titles = known_names(rows[at]), all(_filled(cells) < max(2, usual) for cells in rows[:at])
         if known > 1 or (known and under_titles and not _recurs(rows[at], rows[at + 1 :])):
@@ -52,7 +69,9 @@ def _find_header(rows: Sequence[Cells]) -> tuple[int, bool]:
 
 def _value(cell: str) -> Any:
     """Text, but for a chat that was written into the cell as JSON or, as pandas does it, as Python."""
-    for parse in (json.loads, ast.literal_eval) if cell[:1] == "[" and _TURNS.match(cell) else ():
+    if isinstance(cell, ErrorCell):
+        return _Unusable(str(cell))
+    for parse in (json.loads, ast.literal_eval) if cell[:1] == "[" and WRITTEN_TURNS.match(cell) else ():
         try:
             return parse(cell)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

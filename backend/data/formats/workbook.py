@@ -13,7 +13,7 @@ from typing import IO, Any
 from xml.etree.ElementTree import ParseError, iterparse
 from zipfile import BadZipFile
 
-from trainwright.backend.data.formats.table import Record, known_names, table_rows
+from trainwright.backend.data.formats.table import ErrorCell, Record, known_names, table_rows
 from trainwright.backend.data.rows import DataError, Row, Source
 
 _XML = "{http://schemas.openxmlformats.org/spreadsheetml/2006/main}"
@@ -78,7 +78,11 @@ class _Book:
         self._source.share_of_part = lambda: part.tell() / size
         parser = WorkSheetParser(part, strings, True, book.epoch, book._date_formats, book._timedelta_formats)
         for number, cells in parser.parse():
-            texts = {cell["column"]: _text(cell["value"]) for cell in cells if cell["value"] is not None}
+            texts = {
+                cell["column"]: (ErrorCell if cell["data_type"] == "e" else _text)(cell["value"])
+                for cell in cells
+                if cell["value"] is not None
+            }
             parser.row_dimensions.clear()
             if texts:
                 yield number, [texts.get(column, "") for column in range(1, max(texts) + 1)]

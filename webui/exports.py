@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MANIFEST_FILE, MODEL_FOLDER, read_manifest
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
+from trainwright.backend.manager.lookup import PLAIN_NAME
 from trainwright.backend.store.files import write_record
-from trainwright.webui.lookup import PLAIN_NAME
 
 
 class KeptExport(BaseModel):

@@ -1,27 +1,15 @@
-"""Finding runs and checkpoints for pages that ask twice a second, at a cost that does not grow with the workspace."""
+"""Finding checkpoints for pages that ask twice a second, at a cost that does not grow with the workspace."""
 
 import os
-import re
 import threading
 from collections.abc import Iterable
 from pathlib import Path
 
 from trainwright.backend.checkpoints.side_files import verify_and_record, was_touched
 from trainwright.backend.errors import Problem, RunNotFoundError
-from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
 
-PLAIN_NAME = re.compile(r"\w[\w-]{0,199}", re.ASCII)
-
 _rechecking = threading.Lock()
-
-
-def find_folder(workspace: Workspace, run: str) -> RunFolder:
-    """A whole id needs no search through the workspace."""
-    if PLAIN_NAME.fullmatch(run) and (folder := RunFolder(workspace.runs_dir / run)).spec_file.is_file():
-        return folder
-    return workspace._folder(run)
 
 
 def of_step(checkpoints: Iterable[CheckpointInfo], run: str, step: int) -> CheckpointInfo:

@@ -75,7 +75,8 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
     model, network = load_model(spec, kind, tokenizer, resumed / MODEL_FOLDER if resumed else None, group.device)
     blocks, fusion = repeated_blocks(network), Fusion(network, spec)
     strategy = STRATEGIES[spec.compute.strategy](spec, group, model, blocks)
-    strategy.host.train().register_forward_pre_hook(lambda *_: fusion.apply())
+    strategy.host.train()
+    strategy.host.register_forward_pre_hook(lambda *_: fusion.apply())
     progress = read_manifest(resumed).progress if resumed else Progress()
     if resumed:
         strategy.load_state(resumed / STATE_FOLDER)

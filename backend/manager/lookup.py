@@ -1,12 +1,15 @@
 """Where a workspace is, and finding a run in it."""
 
 import os
+import re
 from pathlib import Path
 
 from trainwright.backend.data.tokenising import Progress
 from trainwright.backend.errors import Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.reports import open_index
 from trainwright.backend.store.run_folder import RunFolder, run_folders
+
+PLAIN_NAME = re.compile(r"\w[\w-]{0,199}", re.ASCII)
 
 
 class RunLookup:
@@ -17,7 +20,9 @@ class RunLookup:
         """Follows the tokenising."""
 
     def _folder(self, run: str, absent: str = "no such run") -> RunFolder:
-        # The text is only ever compared, never joined to a path.
+        if PLAIN_NAME.fullmatch(run) and (whole := RunFolder(self.runs_dir / run)).spec_file.is_file():
+            return whole
+        # Any other text is only ever compared, never joined to a path.
         folders = run_folders(self.runs_dir)
         matches = [folder for folder in folders if folder.id == run]
         if not matches and run:

@@ -12,7 +12,6 @@ from trainwright.backend.store.files import remove_folder
 from trainwright.webui.api.bodies import ExportRequest
 from trainwright.webui.downloads import TarResponse, download_response
 from trainwright.webui.exports import KeptExport, export_folder, keeping, kept_exports
-from trainwright.webui.lookup import find_folder
 
 
 class Exported(ExportReport):
@@ -24,7 +23,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     @router.post("/runs/{run}/export")
     def export(run: str, asked: ExportRequest) -> Exported:
         """It waits for its turn on a device. An export that fails verification is not kept, and is not `ok`."""
-        folder = find_folder(workspace, run)
+        folder = workspace._folder(run)
         step, merge = workspace._choose(folder, asked.step).step, asked.merge and bool(folder.spec().recipe.adapter)
         name = "-".join(filter(None, [f"{folder.id}-step-{step}", "merged" * merge, asked.dtype]))
         with nullcontext(Path(asked.to)) if asked.to else keeping(workspace.runs_dir, name) as target:

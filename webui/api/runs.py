@@ -18,7 +18,6 @@ from trainwright.backend.store.history import COLUMNS, History, as_steps
 from trainwright.backend.store.records import ACTIVE, Notice
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.webui.api.bodies import Overrides, Submission
-from trainwright.webui.lookup import find_folder
 
 _WAIT_POLL_SECONDS = 0.25
 _CHUNK_BYTES = 1 << 20
@@ -48,7 +47,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     @router.get("/runs/{run}/wait")
     async def wait(run: str, timeout: Annotated[float, Query(ge=0, le=3600)] = 50) -> RunInfo:
         """The run once it has ended, or as it is after `timeout` seconds."""
-        folder, deadline = await run_in_threadpool(find_folder, workspace, run), time.monotonic() + timeout
+        folder, deadline = await run_in_threadpool(workspace._folder, run), time.monotonic() + timeout
         while (info := await run_in_threadpool(workspace._report, folder)).status in ACTIVE:
             if time.monotonic() >= deadline:
                 break
@@ -58,13 +57,13 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     @router.get("/runs/{run}/metrics", response_model=list[StepMetrics])
     def metrics(run: str, after: Annotated[int, Query(ge=0, le=2**53)] = 0) -> Response:
         """One entry for each step past `after`."""
-        history = read_history(find_folder(workspace, run))
+        history = read_history(workspace._folder(run))
         return StreamingResponse(_json_steps(history, after), media_type="application/json")
 
     @router.get("/runs/{run}/metrics.csv", response_class=CsvResponse)
     def metrics_csv(run: str) -> Response:
         """One row a step, with the held-out scores at the steps that have them."""
-        folder = find_folder(workspace, run)
+        folder = workspace._folder(run)
         headers = {"Content-Disposition": f'attachment; filename="{folder.id}-metrics.csv"'}
         return StreamingResponse(_csv_steps(read_history(folder)), headers=headers, media_type="text/csv")
 
@@ -76,7 +75,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     @router.get("/runs/{run}/logs", response_class=PlainTextResponse)
     def logs(run: str, offset: int = 0) -> Response:
         """From byte `offset`, or that far before the end if it is negative. `X-Log-Size` is the next offset."""
-        path = find_folder(workspace, run).log_file
+        path = workspace._folder(run).log_file
         size = path.stat().st_size if path.exists() else 0
         part = range(size)[offset:]
         headers = {"X-Log-Size": str(size), "Content-Length": str(len(part))}

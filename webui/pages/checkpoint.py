@@ -8,7 +8,7 @@ from trainwright.backend.manager.playground import MOST_TOKENS
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.exports import kept_exports
-from trainwright.webui.lookup import find_folder, of_step, recheck_touched
+from trainwright.webui.lookup import of_step, recheck_touched
 from trainwright.webui.rendering import render
 
 _PROMPTS: dict[TaskName, str] = {
@@ -22,7 +22,7 @@ _WRITES_NOTHING = ("mlm", "classify", "reward")
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
-    folder = find_folder(workspace, query.get("run", ""))
+    folder = workspace._folder(query.get("run", ""))
     spec = folder.spec()
     item = of_step(list_checkpoints(folder, spec), folder.id, queries.whole(query, "step"))
     name = f"{folder.id}-step-{item.step}"

@@ -10,7 +10,6 @@ from trainwright.backend.manager.reports import read_history
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.units import MISSING
 from trainwright.webui import curves, queries
-from trainwright.webui.lookup import find_folder
 from trainwright.webui.rendering import render
 from trainwright.webui.webhooks import shown_config
 
@@ -18,7 +17,7 @@ MOST_COMPARED = 6
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
-    folders = list(dict.fromkeys(find_folder(workspace, run) for run in query.getlist("id")[:MOST_COMPARED]))
+    folders = list(dict.fromkeys(workspace._folder(run) for run in query.getlist("id")[:MOST_COMPARED]))
     if not folders:
         raise refusal("Compare", "no run is chosen. Tick some on the Runs page.")
     runs = [workspace._report(folder) for folder in folders]

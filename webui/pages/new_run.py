@@ -194,10 +194,13 @@ class NewRunPage:
         """A config that names no model or data, as an accelerate file does, changes only what it sets."""
         try:
             imported = self.workspace.import_config(*uploads)
+            if "task" not in imported.config and imported.config.keys() & {"model", "data"}:
+                raise InputError(*imported.notes)  # The form's own task must not stand in for a method that we lack.
         except InputError as error:
             problems = [Problem(Path(each.key).name, each.message) for each in error.problems]
             return [None, render("imported.html", imported=None, problems=problems), *[gr.skip()] * len(values)]
-        config = flattened(imported.config) | ({"lora.rank": 16} if imported.config.get("lora") == {} else {})
+        rank = {"lora.rank": KEYS["lora.rank"].default} if imported.config.get("lora") == {} else {}
+        config = flattened(imported.config) | rank
         current = {} if "task" in config else self._config(values)
         return [None, render("imported.html", imported=imported, problems=[]), *self._filled(current | config)]
 

@@ -18,7 +18,7 @@ from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.readings import Sample, spread_samples
 from trainwright.webui import curves, queries
-from trainwright.webui.lookup import find_folder, recheck_touched
+from trainwright.webui.lookup import recheck_touched
 from trainwright.webui.rendering import render
 from trainwright.webui.webhooks import shown_config
 
@@ -37,7 +37,7 @@ class Reading:
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
-    folder = find_folder(workspace, query.get("id", ""))
+    folder = workspace._folder(query.get("id", ""))
     run, spec, history = workspace._report(folder), folder.spec(), read_history(folder)
     nodes = [spread_samples(folder.telemetry_file(node)) for node in range(spec.compute.nodes)]
     present = {"labels": bool(spec.data.labels), "samples": any(each.samples for each in history.evaluations)}

@@ -122,7 +122,7 @@ class Layout:
 
     def example(self, read: Row) -> Example:
         row = fields_of(read)
-        for name in self.sample.thumbs if self.task in _REPLIED else ():
+        for name in self.sample.thumbs if self.task == "sft" else ():
             if examples.thumb(row.get(name)) is False:
                 raise DataError(
                     f'"{name}" is false, which marks an unwanted reply that would be taught. Set task to kto.'

@@ -26,6 +26,11 @@ CASES = {
     "DistilBERT, classify": ("classify", "distilbert/distilbert-base-uncased"),
     "BERT, masked, 8-bit optimiser": ("mlm", "google-bert/bert-base-cased", "train.optimizer=adamw_8bit"),
     "Flan-T5 small, seq2seq": ("seq2seq", "google/flan-t5-small"),
+    # The estimate's allowances were set from the cases above, and not from these.
+    "Unseen: GPT-2, LoRA": ("pretrain", "openai-community/gpt2", "lora.rank=16"),
+    "Unseen: RoBERTa, classify, checkpointing": (
+        "classify", "FacebookAI/roberta-base", "compute.activation_checkpointing=true"
+    ),
 }  # fmt: skip
 
 

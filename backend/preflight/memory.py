@@ -98,6 +98,9 @@ def _passing_gradients(work: Workload, compute: Compute) -> float:
     buckets = 4 * work.recipe.trainable_parameters * (compute.strategy == "ddp" and compute.ranks > 1)
     if adapter and not adapter.embeddings:
         return buckets
+    if compute.shards > 1:  # Those outside the blocks, and one block's, are copied to be reduced; gloo copies again.
+        unit = model.parameters - work.body_parameters + work.body_parameters // model.layers
+        buckets = 4 * unit * (1 + (compute.device == "cpu"))
     return buckets + 4 * model.embedding_rows * model.hidden_size * (1 if work.config.task in HEADED_TASKS else 2)
 
 
@@ -127,7 +130,8 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
     if work.config.task == "seq2seq":  # A token passes through the encoder or the decoder, not both.
         per_token = per_token * 2 // 3
     if compute.activation_checkpointing:
-        return tokens * (3 * per_token / model.layers + 4 * residual)
+        # In a CPU's heap, what each block keeps splits the room that it frees, and much of that is not used again.
+        return tokens * (3 * per_token / model.layers + 4 * residual + per_token / 3 * (compute.device == "cpu"))
     return tokens * per_token * (1 + 1 / model.layers)
 
 

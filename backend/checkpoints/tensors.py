@@ -121,7 +121,7 @@ def _rounded(values: NDArray[Any], dtype: str) -> NDArray[Any]:
         with np.errstate(over="ignore"):
             return values.astype(_FLOATS[dtype])
     bits = values.astype("<f4").view("<u4")
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view("<f4")
+    return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view("<f4")
 
 
 def _values(block: bytes, dtype: str) -> NDArray[Any]:

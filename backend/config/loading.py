@@ -134,7 +134,11 @@ def _explain(key: str, value: Any, missing: bool) -> str:
 def _conflicts(config: RunConfig) -> list[Problem]:
     problems = []
     if config.train.epochs is not None and config.train.steps is not None:
-        problems.append(Problem("train.steps", "cannot be set together with train.epochs. Clear one of the two."))
+        problems.append(
+            Problem(
+                "train.steps", "cannot be set together with train.epochs. Clear one of the two.", ("train.epochs=null",)
+            )
+        )
     if config.data.eval and config.data.eval_fraction not in ("auto", 0):
         problems.append(Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two."))
     metrics = ("loss", *TASK_METRICS.get(config.task, ()))

@@ -63,6 +63,7 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
     spec = run.spec()
     reporter.record(Began(step=resume_step))
     reporter.enter("starting", resume_step)
+    reporter.recall(run)
     group = join_group(spec.compute, spec.config.compute.deterministic)
     reporter.device = group.device
 

@@ -14,6 +14,7 @@ from trainwright.backend.core.tracking import Trackers
 from trainwright.backend.core.trends import Trends
 from trainwright.backend.store.events import Alert, Evaluation, Event, Saved, StepMetrics
 from trainwright.backend.store.files import LineWriter, write_record
+from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.records import Fault, Heartbeat, Phase
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.units import number
@@ -46,6 +47,13 @@ class Reporter:
     @property
     def step(self) -> int:
         return self.heartbeat.step
+
+    def recall(self, run: RunFolder) -> None:
+        """After a restart, so that trends go on from where they were."""
+        if self._events:
+            history = HistoryReader(run.events_file).read()
+            for event in (*history.steps, *history.evaluations):
+                self._trends.warning(event)
 
     def _warn(self, message: str) -> None:
         self.record(Alert(step=self.step, message=message))

@@ -92,7 +92,7 @@ def _call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise DataError(f'the tool call {shown(call)} has no "name". Mend or remove the row.')
     known = (*_ARGUMENTS, "name", "id", "type", "index")
-    given = next(filter(None, map(function.get, _ARGUMENTS)), {})
+    given: Any = next(filter(None, map(function.get, _ARGUMENTS)), {})
     if not given and (others := [key for key, value in function.items() if value and key not in known]):
         raise DataError(f'a tool call has "{others[0]}" and no "arguments". Rename it.')
     # Templates write the arguments as JSON themselves, so a string would be quoted twice.

@@ -196,6 +196,8 @@ class _Export:
             changes["tensors"] = {name: tensor.shape for tensors in stored for name, tensor in tensors.items()}
         (self.draft / CHECKSUMS_FILE).write_text(checksums(files), encoding="utf-8")
         write_record(self.draft / DOWNLOAD_MANIFEST, self.manifest.model_copy(update=changes))
+        for path in paths:  # safetensors writes files that only their owner can read.
+            shutil.copymode(self.draft / CHECKSUMS_FILE, path)
         for path in (*self.draft.rglob("*"), self.draft):
             sync(path)
         self.report.size_bytes = sum(entry.size for entry in files.values())

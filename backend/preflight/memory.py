@@ -49,15 +49,19 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
     }
     if rows * work.data.longest_row <= compute.micro_batch_tokens:
         # In a step of one pass, most gradients come only as the activations go.
-        parts["activations"] -= 0.75 * min(parts["activations"], on_device * trained * 4 / compute.shards)
+        parts["activations"] -= 0.5 * min(parts["activations"], on_device * trained * 4 / compute.shards)
     if compute.device == "cpu":
         # Weights that are unpacked or gathered for one block leave gaps in the heap, which small tensors then split.
         passing = config.model.quantize != "none" or (compute.shards > 1 and compute.strategy != "zero2")
         parts["runtime"] += 0.6 * passing * _width(compute) * work.body_parameters
+        if (
+            config.train.optimizer == "adamw_8bit" and not work.recipe.adapter
+        ):  # It unpacks a tensor's state to update it.
+            parts["optimiser"] += 8 * model.embedding_rows * model.hidden_size
         parts["runtime"] += _TOKENIZER_SWELLING * model.tokenizer_bytes
         # The files stay mapped while the weights are copied from them.
         loading = model.parameters * model.stored_bytes * (not config.model.from_scratch)
-        parts["weights"] += max(0, loading - sum(parts[name] for name in parts if name not in ("weights", "runtime")))
+        parts["runtime"] += max(0, loading - sum(parts[name] for name in parts if name not in ("weights", "runtime")))
     whole = {name: round(count) for name, count in parts.items()}
     checkpoint, saves = round(trained * 4 + state), -(-work.recipe.steps // min(work.recipe.save_every_steps))
     return Estimate(

@@ -68,9 +68,11 @@ def test_a_run_that_is_stopped_then_killed_with_no_restarts_ends_as_an_undisturb
     best = min(scores, key=scores.get)
     assert best != 250, "this recipe should overfit"
     assert [(item.step, item.best) for item in workspace.checkpoints(run.id)] == [(best, True), (250, False)]
-    assert f"at step {best} to" in next(
-        alert for alert in workspace.show(undisturbed.id).alerts if "has risen" in alert
+    found, expected = (
+        {alert for alert in workspace.show(each.id).alerts if "has risen" in alert} for each in (run, undisturbed)
     )
+    assert found == expected
+    assert f"at step {best} to" in min(expected)
 
 
 def test_two_runs_at_once_a_forced_stop_and_a_signal(workspace, config, tmp_path):

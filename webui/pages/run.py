@@ -55,6 +55,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         stalled=run.stall is not None and run.stall.time > history.column("time")[-1:].max(initial=0),
         latest=[next((sample for sample in reversed(samples) if sample.ranks), None) for samples in nodes],
         newest=next((step for step in saved if str(folder.checkpoint(step) / MODEL_FOLDER) == run.model_dir), None),
+        best=next((info.step for info in list_checkpoints(folder, spec) if info.best), None) if run.ended_at else None,
         loss_chart=curves.loss_chart(history, run.total_steps, saved),
         tabs=tabs,
         tab=tab,

@@ -27,6 +27,7 @@ def test_a_run_that_is_stopped_then_killed_with_no_restarts_ends_as_an_undisturb
         "checkpoint.every_steps": 10,
         "checkpoint.keep": 1,
         "recovery.max_restarts": 0,
+        "eval.patience": 1000,  # So that a stop leaves out no evaluation.
     }
     run = stepping(workspace, workspace.train(config).id, past=12)
     undisturbed = workspace.train(config)

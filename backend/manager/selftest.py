@@ -70,7 +70,7 @@ def _create(folder: Path, model: Path, compute: dict[str, Any], lora: bool) -> R
         "data.train": ASSETS / "samples" / "lighthouse.jsonl",
         "lora": {"rank": 4} if lora else None,
         "train": {"steps": _STEPS, "batch_size": 5, "learning_rate": 2e-3, "weight_decay": 0.5},
-        "eval.every_steps": _STEPS,
+        "eval": {"every_steps": _STEPS, "samples": 0},
         "compute": compute | {"micro_batch_tokens": 256},
     }
     report, plan = preflight(config, (), folder, folder / ".cache")

@@ -65,7 +65,9 @@ class Launch:
         self.jobs = []
 
     def add(self, config, sabotage=None):
-        config = flattened(nested(config)) | {"compute.processes": self.processes, "compute.devices": self.devices}
+        # Writing sample answers would take longer than all else in a tiny run.
+        config = {"eval.samples": 0} | flattened(nested(config))
+        config |= {"compute.processes": self.processes, "compute.devices": self.devices}
         report, plan = self.workspace._preflight(config)
         assert plan, report.errors
         return self._queue(create_run(self.workspace.runs_dir, plan), sabotage)

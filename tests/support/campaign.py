@@ -21,7 +21,7 @@ class Campaign:
     def __init__(self, workspace, config, seed):
         self.workspace, self.rng, self.kills = workspace, random.Random(seed), Counter()
         schedule = {"train.steps": STEPS, "checkpoint.every_steps": 6, "eval.every_steps": 30}
-        self.config = config | schedule | {"recovery.max_restarts": 100}
+        self.config = config | schedule | {"recovery.max_restarts": 100, "eval.samples": 0}
         self.console, self.undisturbed = None, {}
 
     def __enter__(self):

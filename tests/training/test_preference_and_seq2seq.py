@@ -32,6 +32,7 @@ RANKED = [
     ("reward", False),
 ]
 CASES = [*RANKED, ("reward", True), ("t5", False), ("t5", True), ("bart", False)]
+SAMPLED = [("dpo", True), ("t5", False)]
 VARIANTS = {
     "4bit": {"model.quantize": "4bit"},
     "8bit": {"model.quantize": "8bit"},
@@ -88,7 +89,7 @@ def runs(tmp_path_factory, model):
     variant |= {"data.eval": tiny.write_jsonl(folder / "other.jsonl", tiny.chats(4, seed=1)), "eval.every_steps": 2}
     variant |= {"train": {"steps": 4, "batch_size": 4, "learning_rate": 5e-3}, "compute.precision": "fp32"}
     runs = SimpleNamespace(
-        plain={case: one.add(config) for case, config in configs.items()},
+        plain={case: one.add(config | {"eval.samples": int(case in SAMPLED)}) for case, config in configs.items()},
         fsdp={case: two.add(config | small | {"compute.strategy": "fsdp"}) for case, config in configs.items()},
         ddp={case: two.add(config | small) for case, config in configs.items() if case[1]},
         variants={name: one.add(variant | changes) for name, changes in VARIANTS.items()},
@@ -132,6 +133,12 @@ def test_a_resume_is_exact(runs, key):
     whole, resumed = (runs.plain | runs.variants)[key], runs.resumed[key]
     assert resumed.losses == whole.losses
     assert all(torch.equal(value, resumed.weights[name]) for name, value in whole.weights.items())
+
+
+@pytest.mark.parametrize("case", SAMPLED, ids=str)
+def test_a_sample_is_a_held_out_prompt_with_its_own_reply(runs, case):
+    (sample,) = runs.plain[case].history.evaluations[-1].samples
+    assert any(row["prompt"] in sample.prompt and row["chosen"] == sample.wanted for row in HELD_OUT)
 
 
 def test_the_reference_is_the_adapter_off_or_a_cache_that_must_not_be_lost(runs):

@@ -52,7 +52,8 @@ class Reporter:
         """After a restart, so that trends go on from where they were."""
         if self._events:
             history = HistoryReader(run.events_file).read()
-            for event in (*history.steps, *history.evaluations):
+            events: list[Event] = [*history.steps, *history.evaluations]
+            for event in events:
                 self._trends.warning(event)
 
     def _warn(self, message: str) -> None:

@@ -165,6 +165,7 @@ def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> t
         if processes * asked.nodes > 1 and not _packed(work.config)
         else ["ddp"]
     )
+    tried = []
     for strategy, recompute, tokens in product(
         simple_first if asked.strategy == "auto" else [asked.strategy],
         [False, True] if asked.activation_checkpointing == "auto" else [asked.activation_checkpointing],
@@ -192,5 +193,6 @@ def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> t
         )
         estimate = estimate_memory(work, compute, available)
         if available is None or estimate.peak_bytes <= _SAFE_SHARE * available:
-            break
-    return compute, estimate
+            return compute, estimate
+        tried.append((compute, estimate))
+    return min(tried, key=lambda each: each[1].peak_bytes)

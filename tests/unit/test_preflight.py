@@ -92,7 +92,9 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence():
     assert "built without CUDA" in warning.message
 
 
-def test_auto_turns_to_leaner_settings_only_when_memory_is_short(workspace, config, monkeypatch):
+def test_auto_turns_to_leaner_settings_only_when_memory_is_short(workspace, config, model, monkeypatch):
+    config = config | {"model.name": model(num_hidden_layers=24), "train.batch_size": 32}
+
     def resolved(memory):
         monkeypatch.setattr(check, "machine_for", lambda _: with_gpus(memory=memory))
         report = workspace.check(config)

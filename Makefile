@@ -46,7 +46,7 @@ bench-data: $(VENV)/.installed-dev
 
 bench-checkpoints: $(VENV)/.installed-dev
 	$(BENCH)/verification.py
-	$(BENCH)/exports.py
+	$(BENCH)/exports.py $(DATA)
 
 faults: $(VENV)/.installed-dev
 	$(BENCH)/faults.py $(ARGS)

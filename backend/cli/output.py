@@ -102,7 +102,7 @@ def print_check(report: CheckReport) -> None:
         figures = f"{size(trial.peak_bytes)} at the peak, {number(trial.tokens_per_second)} tokens a second"
         rows.append(("Rehearsal", f"{figures}, about {duration(trial.seconds_to_finish)} in all; the save verified"))
     print_table(("", ""), rows)
-    if estimate.available_bytes is not None and estimate.peak_bytes > estimate.available_bytes:
+    if not estimate.fits:
         say("It can be started, but is unlikely to fit in memory. See the warning above.", "yellow")
     else:
         say("Ready to train.", "green")

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager import slurm
-from trainwright.backend.manager.attempt import final_checkpoint
 from trainwright.backend.manager.behaviour import check_when_free
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.queue import begin_attempt
 from trainwright.backend.manager.submission import respecified
-from trainwright.backend.manager.supervisor import announce_end, run_to_its_end
+from trainwright.backend.manager.supervisor import announce_end, due_for_reload, run_to_its_end
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder
@@ -42,13 +41,9 @@ def main(run: RunFolder, job: str) -> None:
         descriptor = begin_attempt(run, spec.compute.gpus[: spec.compute.processes])
     run_to_its_end(run, descriptor)
     announce_end(run)
-    if (
-        run.state().status == "finished"
-        and spec.config.checkpoint.reload_check
-        and (final := final_checkpoint(run, spec))
-    ):
+    if final := due_for_reload(run):
         # Here, since the job's end would kill a detached check; and on the job's devices, which no queue governs.
-        check_when_free(run.ranks, Path(final.dir))
+        check_when_free(run.ranks, final)
     # Slurm itself requeues a job that it pre-empts. One that was cancelled gets the same signal, and must stay ended.
     if out_of_time and run.state().status == "queued":
         slurm.requeue(job)

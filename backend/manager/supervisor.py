@@ -97,19 +97,21 @@ def announce_end(run: RunFolder) -> None:
                 run.note("alert", info.step, f"The webhook was not told of the end: {fault}. Check report.webhook.")
 
 
+def due_for_reload(run: RunFolder) -> Path | None:
+    """The final checkpoint of a finished run, unless `checkpoint.reload_check` is off."""
+    spec = run.spec()
+    is_due = run.state().status == "finished" and spec.config.checkpoint.reload_check
+    return Path(final.dir) if is_due and (final := final_checkpoint(run, spec)) else None
+
+
 def supervise(run: RunFolder, descriptor: int, detached: bool = False) -> None:
     run_to_its_end(run, descriptor, detached)
     if run.state().status == "interrupted":
         return  # The next run would only be killed too.
     dispatch(run.path.parent)
     announce_end(run)
-    spec = run.spec()
-    if (
-        run.state().status == "finished"
-        and spec.config.checkpoint.reload_check
-        and (final := final_checkpoint(run, spec))
-    ):
-        check_later(run.path.parent, Path(final.dir))
+    if final := due_for_reload(run):
+        check_later(run.path.parent, final)
     open_index(run.path.parent).refresh()
 
 

@@ -18,16 +18,12 @@ Change = tuple[str, ...]
 _SHORTEST_LIMIT = 128
 
 
-def _fits(estimate: Estimate) -> bool:
-    return estimate.available_bytes is None or estimate.peak_bytes <= estimate.available_bytes
-
-
 def memory_warnings(work: Workload, encoder: Encoder, machine: Machine, estimate: Estimate) -> list[Problem]:
-    if _fits(estimate):
+    if estimate.fits:
         return []
     short = f"each process needs about {size(estimate.peak_bytes)} but has {size(estimate.available_bytes)}."
     for change, effect in _changes(work):
-        if (after := _with(change, work, encoder, machine)) and _fits(after):
+        if (after := _with(change, work, encoder, machine)) and after.fits:
             message = f"{short} With {' and '.join(change)} it needs {size(after.peak_bytes)}; {effect}."
             return [Problem("compute", message, change)]
     return [Problem("compute", f"{short} No setting makes it fit. Choose a smaller model, or a larger machine.")]

@@ -123,6 +123,10 @@ class Estimate(BaseModel):
     """For all the checkpoints that are kept, and one more being written."""
     parameters: int
 
+    @property
+    def fits(self) -> bool:
+        return self.available_bytes is None or self.peak_bytes <= self.available_bytes
+
 
 class RunSpec(Versioned):
     name: str

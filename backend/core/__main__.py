@@ -4,10 +4,12 @@ import sys
 from pathlib import Path
 
 from trainwright.backend.core.lifetime import die_with_parent
+from trainwright.backend.core.quick_imports import quick_imports
 
 if __name__ == "__main__":
     die_with_parent()
 
-    from trainwright.backend.core.rank import run_rank
+    with quick_imports():
+        from trainwright.backend.core.rank import run_rank
 
     run_rank([Path(argument) for argument in sys.argv[1:]])

@@ -4,13 +4,15 @@ import os
 import queue
 import threading
 
+from trainwright.backend.core.quick_imports import quick_imports
 from trainwright.backend.core.side_channel import open_channel
 
 if __name__ == "__main__":
     requests, answers = open_channel()
 
-    from trainwright.backend.checkpoints.questions import Question, Update
-    from trainwright.backend.core.answers import Answerer
+    with quick_imports():
+        from trainwright.backend.checkpoints.questions import Question, Update
+        from trainwright.backend.core.answers import Answerer
 
     waiting: queue.SimpleQueue[tuple[Question, threading.Event]] = queue.SimpleQueue()
 

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from trainwright.backend.config.schema import Attention
+from trainwright.backend.core.cpu_attention import Span, flash_rows
 from trainwright.backend.core.device import has_varlen_attention, varlen_attention
 
 ROW_ATTENTION = "trainwright_rows"
@@ -37,6 +38,8 @@ class RowLayout:
     lengths: list[int]
     bounds: Tensor
     eager: bool
+    spans: list[Span]
+    """Of each row that has a token of its own."""
     spread: Tensor | None = None
     """Where rows share tokens: for each token of the whole rows, its place among those that are computed."""
     kept: Tensor | None = None
@@ -68,13 +71,18 @@ def row_attention(
     dtype, eager = value.dtype, row_layout.eager or softcap is not None
     # As (tokens, heads, head size), which is how they lie in memory.
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    plain = not eager and not dropout and key.shape == value.shape
+    within_window = sliding_window is None or max(row_layout.lengths) <= sliding_window
+    # Despite its place, the switch is that of the CPU's kernel too.
+    if plain and within_window and query.device.type == "cpu" and torch.backends.cuda.flash_sdp_enabled():
+        return flash_rows(query, key, value, row_layout.spans, scale)[None], None
     if row_layout.spread is not None:
         query, key, value = (tensor.index_select(0, row_layout.spread) for tensor in (query, key, value))
     repeats = query.shape[1] // key.shape[1]
     # Not every kernel takes grouped heads, and one that does not would silently give way to math.
     if repeats > 1 and (eager or query.device.type != "cpu"):
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-    if not eager and not dropout and key.shape == value.shape and has_varlen_attention(query):
+    if plain and has_varlen_attention(query):
         output = varlen_attention(query, key, value, row_layout.bounds, max(row_layout.lengths), scale, sliding_window)
     else:
         # A CPU's 16-bit attention is several times slower than its fp32.

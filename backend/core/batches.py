@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainwright.backend.core.attention import RowLayout
+from trainwright.backend.core.cpu_attention import Span
 from trainwright.backend.core.device import Group
 
 Ids = NDArray[np.int32]
@@ -45,13 +46,21 @@ def unpadded_inputs(
     lengths = [len(row) for row in rows]
     bounds = np.cumsum([0, *lengths], dtype=np.int32)
     ids, positions = np.concatenate(rows, dtype=np.int64), np.concatenate([np.arange(length) for length in lengths])
-    layout = RowLayout(lengths, group.upload(bounds), eager)
+    layout = RowLayout(
+        lengths, group.upload(bounds), eager, [Span(slice(*ends), None) for ends in pairwise(bounds.tolist())]
+    )
     spread = np.arange(len(ids))
     if share:
         kept, shared = np.unique(_first_appearances(rows, bounds), return_inverse=True)
         if len(kept) < _WORTH_SHARING * len(ids):
             ids, positions, spread = ids[kept], positions[kept], shared
             layout.spread, layout.kept = group.upload(spread), group.upload(kept)
+            own = pairwise(np.searchsorted(kept, bounds).tolist())
+            layout.spans = [
+                Span(slice(start, end), whole if end - start < len(whole) else None)
+                for (start, end), whole in zip(own, layout.spread.split(lengths), strict=True)
+                if start < end
+            ]
     inputs = {"input_ids": group.upload(ids[None]), "position_ids": group.upload(positions[None]), "row_layout": layout}
     return inputs, np.split(spread, bounds[1:-1])
 

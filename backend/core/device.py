@@ -40,9 +40,12 @@ class Group:
                 parts += [cast(Tensor, value).detach().to(self.device, torch.float64).flatten() for value in group]
             else:
                 parts.append(self.upload(np.array(list(group), dtype=np.float64)))
-        totals = torch.cat(parts)
-        dist.all_reduce(totals)
-        return totals.tolist()
+        return self.sum_in_place(torch.cat(parts)).tolist()
+
+    def sum_in_place(self, tensor: Tensor) -> Tensor:
+        """The host does not wait for it."""
+        dist.all_reduce(tensor)
+        return tensor
 
     def wait_for_all(self) -> None:
         self.sum(0)
@@ -50,6 +53,9 @@ class Group:
     def upload(self, values: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(values)
         return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+
+    def upload_indices(self, indices: list[int]) -> Tensor:
+        return self.upload(np.array(indices, dtype=np.int64))
 
     def upload_all(self, **named: NDArray[Any]) -> dict[str, Tensor]:
         return {name: self.upload(values) for name, values in named.items()}

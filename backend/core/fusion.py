@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from trainwright.backend.core import kernels
+from trainwright.backend.core.quantization import without_idle_bitsandbytes
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.records import RunSpec
 
@@ -29,8 +30,7 @@ class Fusion:
     def __init__(self, network: nn.Module, spec: RunSpec) -> None:
         """Before the strategy wraps the model."""
         compute = spec.compute
-        # Any other strategy learns of a gradient through autograd, and so must be handed each one.
-        self._accumulate = compute.strategy == "ddp" and compute.ranks == 1
+        self._accumulate = compute.unwrapped
         self._ran: Counter[str] = Counter()
         self._forwards: dict[nn.Module, Forward] = {}
         self._obstacle = None
@@ -79,6 +79,8 @@ class Fusion:
                 kind, key, prove = "gated MLPs", (type(module), *map(type, module.children())), self._prove_mlp
             elif _epsilon(module) is not None:
                 kind, key, prove = "RMS norms", (type(module), _epsilon(module)), _prove_norm
+            elif self._accumulate and _is_plain_embedding(module):
+                kind, key, prove = "embeddings", nn.Embedding, _prove_embedding
             else:
                 continue
             if kind != "linear layers":  # A setting may differ from layer to layer, as a clamp's limit does.
@@ -116,7 +118,8 @@ class Fusion:
             import peft
 
             config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["0"])
-            small = peft.inject_adapter_in_model(config, nn.Sequential(small))[0]  # type: ignore[index]
+            with without_idle_bitsandbytes():
+                small = peft.inject_adapter_in_model(config, nn.Sequential(small))[0]  # type: ignore[index]
         return _first_exact(small, [self._linear]) if type(small) is type(layer) else None
 
     def _prove_mlp(self, module: nn.Module) -> Forward | None:
@@ -168,6 +171,23 @@ def _is_gated_mlp(module: Any) -> bool:
         and len(others) == 1
         and not [*others[0].parameters(), *module.parameters(recurse=False), *settings]
     )
+
+
+def _is_plain_embedding(module: Any) -> bool:
+    is_trained = type(module) is nn.Embedding and module.weight.requires_grad
+    return is_trained and not (module.max_norm or module.scale_grad_by_freq or module.sparse)
+
+
+def _prove_embedding(module: nn.Module) -> Forward | None:
+    def fused(layer: Any, ids: Tensor) -> Tensor:
+        return kernels.embedding(ids, layer.weight, layer.padding_idx)
+
+    own, ids, pull = nn.Embedding(5, _WIDTH, padding_idx=1), torch.tensor([[0, 1, 3, 3]]), torch.randn(1, 4, _WIDTH)
+    twin = copy.deepcopy(own)
+    expected, found = own(ids), fused(twin, ids)
+    torch.autograd.backward([expected, found], [pull, pull])
+    same_gradients = torch.allclose(kernels.total_gradient(own.weight), kernels.total_gradient(twin.weight))
+    return fused if torch.equal(expected, found) and same_gradients else None
 
 
 def _epsilon(module: Any) -> float | None:

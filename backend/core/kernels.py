@@ -96,8 +96,37 @@ class _Linear(torch.autograd.Function):
             else:
                 grad_weight = torch.mm(gradient.T, inputs)
         grad_a = torch.mm(grad_inner.T, inputs) if for_a and grad_inner is not None else None
-        grad_b = torch.mm(gradient.T, inner) if for_b else None
+        grad_b = torch.mm(inner.T, gradient).T if for_b else None  # Twice as fast as the other way round.
         return None, grad_x, grad_other, grad_weight, gradient.sum(0) if for_bias else None, grad_a, grad_b
+
+
+def total_gradient(weight: Tensor) -> Tensor:
+    """The sum over the step's passes so far, to be added to in place."""
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
+def embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    """Its gradient goes straight to the rows that were read. Autograd would make a whole matrix in every pass."""
+    return cast(Tensor, _Embedding.apply(ids, weight, padding))  # type: ignore[no-untyped-call]
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.weight, ctx.padding = weight, padding
+        return functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> Gradients:
+        ids = ctx.saved_tensors[0].flatten()
+        gradient = incoming[0].reshape(len(ids), -1)
+        if ctx.padding is not None:
+            gradient = gradient.masked_fill((ids == ctx.padding)[:, None], 0)
+        total_gradient(ctx.weight).index_add_(0, ids, gradient)
+        return None, None, None
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:

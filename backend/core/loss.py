@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from trainwright.backend.core.kernels import total_gradient
 from trainwright.backend.store.records import LOGITS_AT_ONCE
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -31,6 +32,8 @@ class _Head:
     transform: LogitTransform
     dtype: torch.dtype
     training: bool
+    master: Tensor | None
+    """The matrix, if its gradient is to be added to in place."""
 
     def _chunks(self, matrix: Tensor) -> Iterator[slice]:
         size = max(1, LOGITS_AT_ONCE[matrix.device.type] // len(matrix))
@@ -44,8 +47,12 @@ class _Head:
         A chunk's gradient is taken while its logits are at hand, which spares both storing and recomputing them.
         """
         grad_hidden, grad_matrix, grad_bias = (
-            torch.zeros_like(tensor) if self.training and needed and tensor is not None else None
-            for tensor, needed in zip((hidden, matrix, bias), wanted, strict=False)
+            (total_gradient if tensor is self.master else torch.zeros_like)(tensor)
+            if self.training and needed and tensor is not None
+            else None
+            for tensor, needed in zip(
+                (hidden, matrix if self.master is None else self.master, bias), wanted, strict=False
+            )
         )
         matrix, bias = matrix.to(self.dtype), None if bias is None else bias.to(self.dtype)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
@@ -54,7 +61,8 @@ class _Head:
             """A function, so that one chunk's logits are gone before the next are made."""
             states, targets = hidden[chunk].to(self.dtype), self.targets[chunk, None]
             logits = self.transform(nn.functional.linear(states, matrix, bias).float())
-            log_probabilities = logits.log_softmax(-1)
+            reusable = logits.is_cpu and self.transform.cap is None
+            log_probabilities = torch.log_softmax(logits, -1, dtype=None, out=logits if reusable else None)
             losses[chunk] = -log_probabilities.gather(1, targets)[:, 0]
             if not (self.training and any(wanted)):
                 return
@@ -75,21 +83,30 @@ class _Head:
 
         for chunk in self._chunks(matrix):
             take(chunk)
-        return losses, (grad_hidden, grad_matrix, grad_bias)
+        return losses, (grad_hidden, grad_matrix if self.master is None else None, grad_bias)
 
 
 def head_cross_entropy(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, transform: LogitTransform, weight: float, dtype: torch.dtype
+    hidden: Tensor,
+    head: nn.Linear,
+    targets: Tensor,
+    transform: LogitTransform,
+    weight: float,
+    dtype: torch.dtype,
+    accumulate: bool = False,
 ) -> Tensor:
-    """`weight` times the summed loss of `targets`, given the (positions, hidden size) states that predict them."""
-    settings = _Head(targets, transform, dtype, torch.is_grad_enabled())
+    """`weight` times the summed loss of `targets`, given the (positions, hidden size) states that predict them.
+
+    With `accumulate` the matrix gets its gradient at once, so the backward pass must start from this very loss.
+    """
+    settings = _Head(targets, transform, dtype, torch.is_grad_enabled(), head.weight if accumulate else None)
     return cast(Tensor, _SummedLoss.apply(hidden, head.weight, head.bias, settings, weight))  # type: ignore[no-untyped-call]
 
 
 def head_log_probabilities(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, transform: LogitTransform, dtype: torch.dtype
+    hidden: Tensor, head: nn.Linear, targets: Tensor, transform: LogitTransform, dtype: torch.dtype, accumulate: bool
 ) -> Tensor:
-    settings = _Head(targets, transform, dtype, torch.is_grad_enabled())
+    settings = _Head(targets, transform, dtype, torch.is_grad_enabled(), head.weight if accumulate else None)
     return -cast(Tensor, _EachLoss.apply(hidden, head.weight, head.bias, settings))  # type: ignore[no-untyped-call]
 
 

@@ -15,7 +15,7 @@ from transformers import AutoConfig, PreTrainedModel
 
 from trainwright.backend.config.schema import HEADED_TASKS
 from trainwright.backend.core.device import DTYPES
-from trainwright.backend.core.quantization import keep_trainable, loading_options
+from trainwright.backend.core.quantization import keep_trainable, loading_options, without_idle_bitsandbytes
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.records import RunSpec
@@ -33,7 +33,7 @@ def load_model(
     if adapter is None:
         return network, network
 
-    import peft  # Two seconds that a run without LoRA need not spend.
+    import peft  # A run without LoRA need not spend the time.
 
     config = peft.LoraConfig(
         task_type=task.peft_task,
@@ -45,7 +45,7 @@ def load_model(
         use_dora=adapter.dora,
         use_rslora=adapter.rslora,
     )
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), without_idle_bitsandbytes():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft notes that it has set this for GPT-2's layers.
         model = peft.get_peft_model(network, config, revision=spec.model.revision)
     for weight in embedding_weights(network) if adapter.embeddings else ():

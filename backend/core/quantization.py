@@ -1,6 +1,8 @@
 """Frozen weights in 4 or 8 bits, through bitsandbytes."""
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +27,23 @@ def loading_options(quantize: str, dtype: torch.dtype, device: torch.device, hea
         llm_int8_skip_modules=list(heads) or None,
     )
     return {"dtype": dtype, "quantization_config": config, "device_map": {"": device}}
+
+
+@contextmanager
+def without_idle_bitsandbytes() -> Iterator[None]:
+    """peft would import it, and with it torch's compiler, only to find that no layer is quantised."""
+    from peft.import_utils import is_bnb_4bit_available, is_bnb_available
+
+    if "bitsandbytes" in sys.modules:
+        yield
+        return
+    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["bitsandbytes"]
+        is_bnb_available.cache_clear()
+        is_bnb_4bit_available.cache_clear()
 
 
 def keep_trainable(network: nn.Module) -> None:

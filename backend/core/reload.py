@@ -3,13 +3,15 @@
 A job arrives as a line of JSON on standard input, and its finding leaves as one on standard output.
 """
 
+from trainwright.backend.core.quick_imports import quick_imports
 from trainwright.backend.core.side_channel import open_channel
 
 if __name__ == "__main__":
     requests, answers = open_channel()
 
-    from trainwright.backend.checkpoints.outputs import Job
-    from trainwright.backend.core.comparing import do
+    with quick_imports():
+        from trainwright.backend.checkpoints.outputs import Job
+        from trainwright.backend.core.comparing import do
 
     answers.write(do(Job.model_validate_json(requests.readline())).model_dump_json().encode() + b"\n")
     answers.flush()

@@ -96,7 +96,7 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
 
 
 def _passing_gradients(work: Workload, compute: Compute) -> float:
-    """Those of the embeddings and the head are made whole in each pass, before they are added to the total."""
+    """Those of the embeddings and the head are made whole in each pass, unless they go straight to the total."""
     model, adapter = work.model, work.recipe.adapter
     # DDP keeps its buckets beside the gradients that the micro-batches add up.
     buckets = 4 * work.recipe.trainable_parameters * (compute.strategy == "ddp" and compute.ranks > 1)
@@ -105,7 +105,10 @@ def _passing_gradients(work: Workload, compute: Compute) -> float:
     if compute.shards > 1:  # Those outside the blocks, and one block's, are copied to be reduced; gloo copies again.
         unit = model.parameters - work.body_parameters + work.body_parameters // model.layers
         buckets = 4 * unit * (1 + (compute.device == "cpu"))
-    return buckets + 4 * model.embedding_rows * model.hidden_size * (1 if work.config.task in HEADED_TASKS else 2)
+    task = work.config.task
+    chunked_in_place = compute.unwrapped and compute.precision == "fp32" and task not in ("mlm", "seq2seq")
+    copies = (compute.compile or not compute.unwrapped) + (task not in HEADED_TASKS and not chunked_in_place)
+    return buckets + 4 * model.embedding_rows * model.hidden_size * copies
 
 
 def _activations(work: Workload, compute: Compute, tokens: int) -> float:

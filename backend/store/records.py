@@ -101,6 +101,11 @@ class Compute(BaseModel):
         return self.nodes * self.processes
 
     @property
+    def unwrapped(self) -> bool:
+        """Whether gradients may be added up in place. Any wrapper learns of one through autograd alone."""
+        return self.strategy == "ddp" and self.ranks == 1
+
+    @property
     def shards(self) -> int:
         """How many ranks share one copy of the model. `hsdp` keeps a copy on each node, or two on a lone one."""
         if self.strategy != "hsdp":

@@ -1,5 +1,6 @@
 """DPO, ORPO, KTO, reward models and sequence-to-sequence; and LoRA's variants, with quantised weights."""
 
+import json
 import math
 import shutil
 from types import SimpleNamespace
@@ -92,6 +93,7 @@ def runs(tmp_path_factory, model):
         plain={case: one.add(config | {"eval.samples": int(case in SAMPLED)}) for case, config in configs.items()},
         fsdp={case: two.add(config | small | {"compute.strategy": "fsdp"}) for case, config in configs.items()},
         ddp={case: two.add(config | small) for case, config in configs.items() if case[1]},
+        counted={task: one.add(configs[task, True], "counting") for task in ("dpo", "kto")},
         variants={name: one.add(variant | changes) for name, changes in VARIANTS.items()},
         spread={
             name: two.add(variant | small | VARIANTS[name] | {"compute.strategy": "ddp" if "bit" in name else "fsdp"})
@@ -244,3 +246,8 @@ def test_a_task_that_does_not_suit_is_refused_with_one_that_does(workspace, conf
         changes = changes | {"data.train": tiny.write_jsonl(tmp_path / "pairs.jsonl", ROWS)}
     (error,) = workspace.check(config | changes).errors
     assert cause in error.message
+
+
+@pytest.mark.parametrize("task", ["dpo", "kto"])
+def test_asking_the_reference_at_each_step_adds_no_wait_for_the_device(runs, task):
+    assert json.loads((runs.counted[task].folder.path / "counts-0.json").read_text())["reads"] == ["tolist"]

@@ -12,11 +12,13 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from trainwright.backend.core.batches import unpadded_inputs
+from trainwright.backend.core.cpu_attention import flash_rows
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.fusion import Fusion
 
 _CLASSES = {}
-ONE_PROCESS = SimpleNamespace(compute=SimpleNamespace(strategy="ddp", ranks=1, compile=False))
+ROWS = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=6), min_size=1, max_size=8)
+ONE_PROCESS = SimpleNamespace(compute=SimpleNamespace(strategy="ddp", unwrapped=True, compile=False))
 
 
 def clamp_the_gate(layer):
@@ -49,23 +51,25 @@ def centre_the_norms(layer):
     ],
 )
 def test_only_what_is_exact_is_fused(model, change, calls):
-    plain = AutoModelForCausalLM.from_pretrained(model(mlp_bias=True))
+    plain = AutoModelForCausalLM.from_pretrained(model(mlp_bias=True), pad_token_id=5)
     for layer in plain.model.layers:
         change(layer)
     torch.manual_seed(0)
     for parameter in plain.parameters():
         nn.init.normal_(parameter, std=0.3)
-    fused, batches = copy.deepcopy(plain), torch.randint(300, (2, 3, 11))
+    fused, batches = copy.deepcopy(plain), torch.randint(30, (2, 3, 11))
     for network in (plain, fused):
         fusion = Fusion(fused, ONE_PROCESS) if network is fused else None
         for ids in batches:
             network(ids, labels=ids).loss.backward()
     assert {kind: count for kind, count in fusion._ran.items() if kind in ("gated MLPs", "RMS norms")} == calls
+    assert fusion._ran["embeddings"] == 2
+    assert (batches == 5).any()
     for expected, found in zip(plain.parameters(), fused.parameters(), strict=True):
         torch.testing.assert_close(found.grad, expected.grad, atol=1e-5, rtol=1e-4)
 
 
-@given(st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=6), min_size=1, max_size=8))
+@given(ROWS)
 def test_each_distinct_beginning_is_computed_once_and_every_row_can_be_read_back(rows):
     arrays = [np.array(row, dtype=np.int32) for row in rows]
     inputs, places = unpadded_inputs(arrays, Group(torch.device("cpu"), 0, 1), eager=False, share=True)
@@ -76,3 +80,22 @@ def test_each_distinct_beginning_is_computed_once_and_every_row_can_be_read_back
         for length, place in enumerate(where, 1):
             assert standing_for.setdefault(place, row[:length]) == row[:length]
     assert inputs["input_ids"].numel() == len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)})
+
+
+@given(ROWS, st.booleans(), st.sampled_from([1, 2, 4]))
+def test_attention_over_rows_equals_one_masked_softmax(rows, share, key_heads):
+    arrays = [np.array(row, dtype=np.int32) for row in rows]
+    inputs, places = unpadded_inputs(arrays, Group(torch.device("cpu"), 0, 1), eager=False, share=share)
+    tokens = inputs["input_ids"].numel()
+    visible = torch.zeros(tokens, tokens, dtype=torch.bool)
+    for where in places:
+        for length, place in enumerate(where, 1):
+            visible[place, where[:length]] = True
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(tokens, heads, 8, requires_grad=True) for heads in (4, key_heads, key_heads))
+    keys, values = (each.repeat_interleave(4 // key_heads, 1) for each in (key, value))
+    weights = (0.3 * torch.einsum("qhd,khd->hqk", query, keys)).masked_fill(~visible, -torch.inf).softmax(-1)
+    expected = torch.einsum("hqk,khd->qhd", weights, values)
+    found, pull = flash_rows(query, key, value, inputs["row_layout"].spans, 0.3), torch.randn_like(expected)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, (query, key, value), pull) for each in (found, expected)))

@@ -5,9 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -56,8 +54,8 @@ class Task(ABC):
         budget = self.spec.compute.micro_batch_tokens
         return micro_batches(rows, data.lengths, self.group.size, budget, self.padded)[self.group.rank]
 
-    def measure_rows(self, data: TokenRows, rows: Rows, measure: Callable[[Rows], Tensor]) -> NDArray[np.float64]:
-        """A line of values for each row, on every rank. The ranks share the work, and no gradient is kept."""
+    def measure_rows(self, data: TokenRows, rows: Rows, measure: Callable[[Rows], Tensor]) -> Tensor:
+        """A line of values for each row, on every rank's device. The ranks share the work, and no gradient is kept."""
         places, parts = {row: at for at, row in enumerate(rows)}, []
         with self.strategy.evaluating():
             for share in self.my_share(data, rows):
@@ -65,9 +63,9 @@ class Task(ABC):
                 values = self.strategy.forward(partial(measure, share or [data.shortest]))
                 parts.append((share, values.double()[: len(share)]))
         table = parts[0][1].new_zeros(len(rows), parts[0][1].shape[1])
-        order = self.group.upload(np.array([places[row] for share, _ in parts for row in share], dtype=np.int64))
+        order = self.group.upload_indices([places[row] for share, _ in parts for row in share])
         table[order] = torch.cat([values for _, values in parts])
-        return np.reshape(self.group.sum(table), table.shape)
+        return self.group.sum_in_place(table)
 
     def count(self, data: TokenRows, rows: Rows, epoch: int) -> int:
         """What the summed loss of these rows is divided by."""

@@ -92,9 +92,10 @@ class CausalTask(Task):
     def _through_head(self, batch: Batch, function: Callable[..., Tensor]) -> Tensor:
         hidden = self.network.base_model(**batch.inputs, use_cache=False)[0].flatten(0, 1)
         head: Any = self.network.get_output_embeddings()
-        dtype = DTYPES[self.spec.compute.precision]
+        compute = self.spec.compute
+        settings = {"transform": self._transform, "dtype": DTYPES[compute.precision], "accumulate": compute.unwrapped}
         # In place of the head's own forward, so that its hooks still run: ZeRO-3 gathers its weights in them.
-        head.forward = partial(function, head=head, targets=batch.targets, transform=self._transform, dtype=dtype)
+        head.forward = partial(function, head=head, targets=batch.targets, **settings)
         try:
             return cast(Tensor, head(hidden.index_select(0, batch.positions)))
         finally:

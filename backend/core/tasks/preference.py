@@ -20,7 +20,7 @@ from trainwright.backend.data.tokens import TokenRows
 class DpoTask(Ranking, Referenced):
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
         batch = self.owned([each for row in rows for each in self.pair(data, row)])
-        return replace(batch, extras=batch.extras | self.group.upload_all(reference=self.reference(data)[rows]))
+        return replace(batch, extras=batch.extras | {"reference": self.reference(data, rows)})
 
     def losses_and_margins(self, batch: Batch) -> tuple[Tensor, Tensor]:
         chosen, rejected = (self.beta * (self.summed(batch).view(-1, 2) - batch.extras["reference"])).unbind(1)
@@ -72,8 +72,8 @@ class KtoTask(Referenced):
             return self.summed(self.owned([self.pair(data, row)[1] for row in share]))[:, None]
 
         super().prepare(data, rows)
-        moved = self.measure_rows(data, rows, mismatched)[:, 0] - self.reference(data)[rows, 1]
-        self._baseline = max(0.0, float(moved.mean()))
+        moved = self.measure_rows(data, rows, mismatched)[:, 0] - self.reference(data, rows)[:, 1]
+        self._baseline = moved.mean().clamp(min=0).float()
 
     def count(self, data: TokenRows, rows: Rows, epoch: int) -> int:
         return len(rows)
@@ -81,9 +81,8 @@ class KtoTask(Referenced):
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
         batch = self.owned([data[row] for row in rows])
         signs = np.array([1 if data[row].label == WANTED else -1 for row in rows], dtype=np.float32)
-        return replace(
-            batch, extras=batch.extras | self.group.upload_all(signs=signs, reference=self.reference(data)[rows, 0])
-        )
+        extras = {"signs": self.group.upload(signs), "reference": self.reference(data, rows)[:, 0]}
+        return replace(batch, extras=batch.extras | extras)
 
     def _losses_and_rewards(self, batch: Batch) -> tuple[Tensor, Tensor]:
         rewards = self.beta * (self.summed(batch) - batch.extras["reference"])
@@ -94,9 +93,8 @@ class KtoTask(Referenced):
 
     def totals(self, batch: Batch) -> Tensor:
         (losses, rewards), signs = self._losses_and_rewards(batch), batch.extras["signs"]
-        return torch.stack([losses, rewards * signs > 0, signs > 0, rewards * (signs > 0), rewards * (signs < 0)]).sum(
-            1
-        )
+        wanted = signs > 0
+        return torch.stack([losses, rewards * signs > 0, wanted, rewards * wanted, rewards * ~wanted]).sum(1)
 
     def scores(self, totals: Sequence[float], count: int) -> dict[str, float]:
         loss, right, wanted, gained, lost = totals

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
 from trainwright.backend.config.schema import Split
@@ -19,8 +19,6 @@ from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.files import building
 from trainwright.backend.store.run_folder import RunFolder
-
-Table = NDArray[np.float32]
 
 
 class Replies(CausalTask):
@@ -48,14 +46,19 @@ class Replies(CausalTask):
 class Referenced(Replies):
     """Also knows them under the model that the run began with, though no second model is in memory."""
 
-    def reference(self, data: TokenRows) -> Table:
+    def reference(self, data: TokenRows, rows: Rows) -> Tensor:
+        """Of both sequences of each row."""
+        return self._table(data).index_select(0, self.group.upload_indices(rows))
+
+    def _table(self, data: TokenRows) -> Tensor:
+        """On the device, so that a step need not wait for it."""
         return self._tables["train" if data is self._train else "eval"]
 
     def begin(self, run: RunFolder, step: int, splits: Mapping[Split, TokenRows], beat: Callable[[], None]) -> None:
         super().begin(run, step, splits, beat)
         adapter, self._train = self.spec.recipe.adapter, splits["train"]
         self._recoverable = adapter is not None and not adapter.embeddings
-        self._tables = {split: np.zeros((len(data), 2), dtype=np.float32) for split, data in splits.items()}
+        self._tables = {split: torch.zeros(len(data), 2, device=self.group.device) for split, data in splits.items()}
         note = "the same weights, asked at each step" if self._recoverable else "computed once, before the first step"
         ran = "adapter off" if self._recoverable else "cached"
         self.observations["reference"] = Observation(asked="auto", ran=ran, note=note)
@@ -63,7 +66,7 @@ class Referenced(Replies):
             if "eval" in splits:
                 self._fill(splits["eval"], list(range(len(splits["eval"]))))
         elif run.reference.exists():
-            self._tables = {split: np.load(run.reference / f"{split}.npy") for split in splits}
+            self._tables = {split: self.group.upload(np.load(run.reference / f"{split}.npy")) for split in splits}
         elif step:
             raise TrainwrightError(f"{run.reference} is missing, and trained weights cannot give it again. Restore it.")
         else:
@@ -85,11 +88,12 @@ class Referenced(Replies):
         if self.group.rank == 0:
             with building(run.reference) as draft:
                 for split, table in self._tables.items():
-                    np.save(draft / f"{split}.npy", table)
+                    np.save(draft / f"{split}.npy", table.cpu().numpy())
 
     def _fill(self, data: TokenRows, rows: Rows) -> None:
         with self._adapter_off():
-            self.reference(data)[rows] = self.measure_rows(data, rows, partial(self.both_sums, data))
+            sums = self.measure_rows(data, rows, partial(self.both_sums, data))
+        self._table(data).index_copy_(0, self.group.upload_indices(rows), sums.float())
 
     @contextmanager
     def _adapter_off(self) -> Iterator[None]:

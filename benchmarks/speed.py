@@ -197,7 +197,7 @@ def main():
     parser.add_argument("--task", choices=("sft", "dpo"), default="sft")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--methods", nargs="+", choices=("lora", "full"), default=["lora", "full"])
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument(
         "--best", choices=list(trl_settings("sft")), help="Skip the trials, and take this as TRL's best."

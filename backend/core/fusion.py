@@ -182,12 +182,8 @@ def _prove_embedding(module: nn.Module) -> Forward | None:
     def fused(layer: Any, ids: Tensor) -> Tensor:
         return kernels.embedding(ids, layer.weight, layer.padding_idx)
 
-    own, ids, pull = nn.Embedding(5, _WIDTH, padding_idx=1), torch.tensor([[0, 1, 3, 3]]), torch.randn(1, 4, _WIDTH)
-    twin = copy.deepcopy(own)
-    expected, found = own(ids), fused(twin, ids)
-    torch.autograd.backward([expected, found], [pull, pull])
-    same_gradients = torch.allclose(kernels.total_gradient(own.weight), kernels.total_gradient(twin.weight))
-    return fused if torch.equal(expected, found) and same_gradients else None
+    small, ids = nn.Embedding(5, _WIDTH, padding_idx=1), torch.tensor([[0, 1, 3, 3]])
+    return fused if _agree(partial(small, ids), partial(fused, small, ids), [small.weight]) else None
 
 
 def _epsilon(module: Any) -> float | None:
@@ -224,8 +220,10 @@ def _first_exact(module: nn.Module, candidates: Iterable[Forward]) -> Forward | 
 
 def _agree(own: Callable[[], Tensor], fused: Callable[[], Tensor], sources: list[Tensor]) -> bool:
     def results(output: Tensor) -> list[Tensor]:
-        pull = torch.linspace(-1, 2, output.numel()).view_as(output)
-        return [output.detach(), *torch.autograd.grad(output, sources, pull)]
+        for source in sources:
+            source.grad = None
+        output.backward(torch.linspace(-1, 2, output.numel()).view_as(output))
+        return [output.detach(), *(kernels.total_gradient(source).clone() for source in sources)]
 
     try:
         pairs = list(zip(results(own()), results(fused()), strict=True))

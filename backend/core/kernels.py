@@ -37,7 +37,7 @@ class _Settings:
     scale: float
     activation: Activation | None
     master: Tensor | None
-    """A weight whose gradient, once it has one, is added to in place."""
+    """A weight whose gradient is added to in place."""
 
 
 def linear(
@@ -89,21 +89,24 @@ class _Linear(torch.autograd.Function):
             if activated is not None:
                 grad_other = activated.mul_(grad_x)
                 grad_x = settings.activation.backward(grad_x.mul_(other), x)
-        if for_weight:
-            total = None if settings.master is None else settings.master.grad
-            if total is not None and total.dtype == gradient.dtype:
-                total.addmm_(gradient.T, inputs)
-            else:
-                grad_weight = torch.mm(gradient.T, inputs)
+        if for_weight and settings.master is not None and settings.master.dtype == gradient.dtype:
+            total_gradient(settings.master).addmm_(gradient.T, inputs)
+        elif for_weight:
+            grad_weight = torch.mm(gradient.T, inputs)
         grad_a = torch.mm(grad_inner.T, inputs) if for_a and grad_inner is not None else None
         grad_b = torch.mm(inner.T, gradient).T if for_b else None  # Twice as fast as the other way round.
         return None, grad_x, grad_other, grad_weight, gradient.sum(0) if for_bias else None, grad_a, grad_b
 
 
 def total_gradient(weight: Tensor) -> Tensor:
-    """The sum over the step's passes so far, to be added to in place."""
+    """The sum over the step's passes so far, to be added to in place.
+
+    Every step uses the same memory for it. Made anew, it would land among the activations and split the room they free.
+    """
     if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
+        if "gradient_room" not in vars(weight):
+            vars(weight)["gradient_room"] = torch.empty_like(weight)
+        weight.grad = vars(weight)["gradient_room"].zero_()
     return weight.grad
 
 

@@ -47,7 +47,8 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         "logits": _logits(work, compute, tokens),
         "runtime": _RUNTIME_BYTES[compute.device],
     }
-    if rows * work.data.longest_row <= compute.micro_batch_tokens:
+    gradients_stay = compute.unwrapped and compute.precision == "fp32" and not work.recipe.adapter
+    if rows * work.data.longest_row <= compute.micro_batch_tokens and not gradients_stay:
         # In a step of one pass, most gradients come only as the activations go.
         parts["activations"] -= 0.5 * min(parts["activations"], on_device * trained * 4 / compute.shards)
     if compute.device == "cpu":

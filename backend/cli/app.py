@@ -2,7 +2,6 @@
 
 import sys
 import threading
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +9,18 @@ from typing import Annotated
 import typer
 
 from trainwright.backend.cli import checkpoint_commands, output
-from trainwright.backend.cli.arguments import Config, Detach, Json, Overrides, Run, RunsDir, opened, tell
+from trainwright.backend.cli.arguments import (
+    Config,
+    Detach,
+    Json,
+    Overrides,
+    Run,
+    RunsDir,
+    Start,
+    opened,
+    starting_from,
+    tell,
+)
 from trainwright.backend.cli.data_output import print_data
 from trainwright.backend.cli.follow import follow, showing_progress
 from trainwright.backend.errors import InputError, refusal
@@ -85,6 +95,7 @@ def check(
     context: typer.Context,
     config: Config,
     overrides: Overrides = None,
+    start: Start = None,
     rehearse: Annotated[
         bool, typer.Option("--rehearse", help="Also train three real steps, one on the longest rows; save and verify.")
     ] = False,
@@ -92,8 +103,10 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Report every problem of a config at once, before anything is spent."""
-    with opened(context, runs_dir, as_json) as workspace, showing_progress(workspace):
-        report = workspace.check(config, overrides or (), rehearse=rehearse)
+    with opened(context, runs_dir, as_json) as workspace:
+        overrides = starting_from(workspace, start) + (overrides or [])
+        with showing_progress(workspace):
+            report = workspace.check(config, overrides, rehearse=rehearse)
     tell(report, as_json, output.print_check)
     raise typer.Exit(0 if report.ok else 2)
 
@@ -103,10 +116,7 @@ def train(
     context: typer.Context,
     config: Config,
     overrides: Overrides = None,
-    start: Annotated[
-        str | None,
-        typer.Option("--from", metavar="RUN[:STEP]", help="Start from a checkpoint's model, in place of model.name."),
-    ] = None,
+    start: Start = None,
     detach: Detach = False,
     foreground: Annotated[
         bool, typer.Option("--foreground", help="Skip the queue and run in this process. A signal saves and stops.")
@@ -118,13 +128,9 @@ def train(
     with opened(context, runs_dir, as_json) as workspace:
         if detach and foreground:
             raise refusal("--detach", "cannot be used with --foreground. Keep one of the two.")
-        if start:
-            name, _, step = start.rpartition(":")
-            chosen = (name, "best") if step == "best" else (name, int(step)) if name and step.isdecimal() else (start,)
-            folder = workspace.starting_point(*chosen, say=partial(output.say, stderr=True))
-            overrides = [f"model.name={folder}", "model.revision=null", *(overrides or ())]
+        overrides = starting_from(workspace, start) + (overrides or [])
         with showing_progress(workspace):
-            report, plan = workspace._preflight(config, overrides or ())
+            report, plan = workspace._preflight(config, overrides)
         if plan is None:
             raise InputError(*report.errors)
         output.print_problems("warning", report.warnings)

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
 
 from trainwright.backend.cli import output
-from trainwright.backend.errors import InputError, disk_problem
+from trainwright.backend.errors import InputError, disk_problem, refusal
+from trainwright.backend.manager.checkpoint_actions import Step
 from trainwright.backend.manager.workspace import Workspace
 
 Result = TypeVar("Result")
@@ -19,6 +21,31 @@ Run = Annotated[str, typer.Argument(help="A run's id, a unique start or end of i
 RunsDir = Annotated[Path | None, typer.Option(help="The workspace. Default: TRAINWRIGHT_RUNS, or else ./runs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return as soon as the run is queued.")]
+Start = Annotated[
+    str | None,
+    typer.Option("--from", metavar="RUN[:STEP]", help="Start from a checkpoint's model, in place of model.name."),
+]
+
+
+def parse_step(text: str | None) -> Step:
+    if text is None:
+        return None
+    if text == "best":
+        return "best"
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise refusal("step", "must be a step's number, or `best`.")
+    return int(text)
+
+
+def starting_from(workspace: Workspace, start: str | None) -> list[str]:
+    """The overrides that `--from` stands for."""
+    if not start:
+        return []
+    name, _, step = start.rpartition(":")
+    if not (name and (step == "best" or step.isdecimal())):  # A run's name may have a colon of its own.
+        name, step = start, ""
+    folder = workspace.starting_point(name, parse_step(step or None), say=partial(output.say, stderr=True))
+    return [f"model.name={folder}", "model.revision=null"]
 
 
 @contextmanager

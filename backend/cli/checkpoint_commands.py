@@ -6,24 +6,13 @@ from typing import Annotated
 
 import typer
 
-from trainwright.backend.cli.arguments import Json, Run, RunsDir, opened, tell
+from trainwright.backend.cli.arguments import Json, Run, RunsDir, opened, parse_step, tell
 from trainwright.backend.cli.checkpoint_output import print_checkpoints, print_export, print_status, print_verdict
 from trainwright.backend.cli.output import say
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
-from trainwright.backend.manager.checkpoint_actions import Step
 
 app = typer.Typer()
-
-
-def parse_step(text: str | None) -> Step:
-    if text is None:
-        return None
-    if text == "best":
-        return "best"
-    if not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise refusal("step", "must be a step's number, or `best`.")
-    return int(text)
 
 
 @app.command()

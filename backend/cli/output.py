@@ -81,7 +81,7 @@ def print_check(report: CheckReport) -> None:
         return
     method = f"LoRA of rank {recipe.adapter.rank}" if recipe.adapter else "all weights"
     rows = [
-        ("Data", f"{counted(data.train_rows, 'row')} ({data.shape}) and {data.eval_rows:,} held out"),
+        ("Data", f"{counted(data.train_rows, 'row')} to train on ({data.shape}), {data.eval_rows:,} held out"),
         (
             "Tokens",
             f"{data.train_tokens:,} an epoch, with "

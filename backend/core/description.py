@@ -81,6 +81,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         embedding_parameters=sum(weight.numel() for weight in embeddings),
         max_positions=positions,
         linears=linears,
+        fused_experts=any(each.ndim == 3 and "experts" in name for name, each in model.named_parameters()),
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
     )

@@ -150,8 +150,8 @@ def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> Non
     counts = entries["trainable_parameters"]
     if counts.asked != counts.ran:
         raise TrainwrightError(
-            f"{word(counts.ran)} parameters would be trained, where {word(counts.asked)} were asked for. With LoRA "
-            "on a mixture of experts, set lora.targets to the attention layers."
+            f"{word(counts.ran)} parameters would be trained, where {word(counts.asked)} were asked for. With LoRA, "
+            "set lora.targets to the attention layers."
         )
     if (packing := entries.get("quantize")) and packing.asked not in ("none", packing.ran):
         raise TrainwrightError(

@@ -107,6 +107,7 @@ def _write_configs(folder: Path, strategy: Strategy, network: PreTrainedModel) -
     if recipe.adapter:
         adapter: Any = copy.deepcopy(strategy.model.active_peft_config)
         adapter.inference_mode = True
+        adapter.target_modules = recipe.adapter.targets  # peft shortens a long list, and may then read more into it.
         adapter.save_pretrained(folder)
         if strategy.spec.data.labels:  # An adapter's folder cannot have a config.json, where they would otherwise be.
             (folder / "labels.json").write_text(json.dumps(strategy.spec.data.labels, indent=2))

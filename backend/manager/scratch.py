@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainwright.backend.manager.locks import is_held, queue_lock, take_lock
+from trainwright.backend.store.files import is_draft
 
 _PREFIX, _LOCK, _DRAFT = ".scratch-", ".lock", ".draft"
 
@@ -22,7 +23,7 @@ def scratch_folder(root: Path) -> Iterator[Path]:
         descriptor = take_lock(folder / _LOCK)
     try:
         for each in abandoned:
-            if (each / _DRAFT).is_symlink() and (draft := (each / _DRAFT).readlink()).name.startswith("."):
+            if (each / _DRAFT).is_symlink() and is_draft(draft := (each / _DRAFT).readlink()):
                 shutil.rmtree(draft, ignore_errors=True)
             shutil.rmtree(each, ignore_errors=True)
         yield folder

@@ -59,6 +59,8 @@ def resolve_adapter(lora: LoraConfig, model: ModelDescription, task: TaskName) -
         linear.is_head for name in targets for linear in model.linears_named(name)
     ):
         targets = [linear.name for linear in inner]  # The head shares its short name with an inner layer.
+    if model.fused_experts:  # Given a short name such as gate_proj, peft would adapt every expert as well.
+        targets = list(dict.fromkeys(linear.name for name in targets for linear in model.linears_named(name)))
     new_modules = model.head_modules if task in HEADED_TASKS else []
     if new_modules and any(linear.is_head for name in targets for linear in model.linears_named(name)):
         raise refusal("lora.targets", "names a layer of the classifier's head, which is trained whole. Leave it out.")

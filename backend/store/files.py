@@ -1,6 +1,7 @@
 """The two ways a stored file may change: replaced whole, or appended to a line at a time."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ Record = TypeVar("Record", bound=BaseModel)
 
 def write_record(path: Path, record: BaseModel, durable: bool = True) -> None:
     """Replace `path` atomically. Unless `durable`, a power cut may still lose the new content."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    draft = _hidden(path)
     try:
         draft.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
         if durable:
@@ -56,10 +57,18 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _hidden(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+
+
+def is_draft(path: Path) -> bool:
+    return bool(re.fullmatch(r"\..+\.[0-9a-f]{8}", path.name))
+
+
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """Yield a hidden draft that becomes `folder` once it is complete."""
-    draft = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}")
+    draft = _hidden(folder)
     draft.mkdir(parents=True)
     try:
         yield draft
@@ -70,7 +79,7 @@ def building(folder: Path) -> Iterator[Path]:
 
 def remove_folder(folder: Path) -> None:
     """Take the folder away in one step, so that no reader meets half of it."""
-    doomed = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}")
+    doomed = _hidden(folder)
     folder.rename(doomed)
     shutil.rmtree(doomed)
 

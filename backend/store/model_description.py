@@ -52,6 +52,8 @@ class ModelDescription(Versioned):
     """A classifier is described with no labels; each adds this to it and to its head."""
     max_positions: int | None
     linears: list[Linear]
+    fused_experts: bool
+    """Whether the experts of a mixture are stacked in tensors that belong to no linear layer."""
     chat_template: str | None
     special_tokens: dict[str, str]
     """By role, such as `bos_token`."""

@@ -25,7 +25,7 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
     # Hidden from CUDA, the stand-in's GPUs are read but never trained on, whichever torch is installed.
     with Console(workspace.runs_dir, stand_in_nvml | {"CUDA_VISIBLE_DEVICES": ""}) as console:
         fill_in(page, console.address, model(), tiny.write_jsonl(tmp_path / "my chats.jsonl", rows))
-        expect(page.locator("#verdict")).to_contain_text("200 rows (messages), 10 held out")
+        expect(page.locator("#verdict")).to_contain_text("190 rows to train on (messages), 10 held out")
         expect(page.locator("#preview pre mark")).to_have_text(HOSTILE + "<|end|>")
         field(page, "train.epochs").fill("10")
         page.get_by_role("radio", name="All weights").check()

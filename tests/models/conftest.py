@@ -41,6 +41,7 @@ def kinds(tmp_path_factory, model, config):
         "grown": LORA | {"model.name": model("qwen2", vocab_size=len(tiny.make_tokenizer()))},
         "softcap": {"model.name": model("gemma2")},
         "experts": {"model.name": model("mixtral")},
+        "shared experts": LORA | {"model.name": model("qwen2_moe")},
         "bf16": LORA | {"compute.precision": "bf16"},
         "4bit": LORA | {"model.name": wide, "model.quantize": "4bit"},
         "8bit": LORA | {"model.name": wide, "model.quantize": "8bit"},

@@ -14,6 +14,7 @@ from support.commands import command
 from support.stock import by_its_card, logits
 from trainwright.backend import InputError
 from trainwright.backend.core import converting
+from trainwright.backend.manager.scratch import scratch_folder, tie_to
 
 ADAPTERS = ["lora", "dora", "tied head", "embeddings", "grown", "4bit", "mlm", "classify", "seq2seq", "reward", "dpo"]
 
@@ -152,3 +153,30 @@ def test_a_damaged_checkpoint_is_no_starting_point(workspace, run_of):
     (run.model_dir / "config.json").unlink()
     with pytest.raises(InputError, match="cannot start a run from step 3"):
         workspace.starting_point(run.folder.id, 3)
+
+
+def test_lora_leaves_routed_experts_alone_in_training_and_when_stock_peft_loads_it(kinds):
+    run = kinds["shared experts"]
+    loaded = by_its_card(run.model_dir)[0]
+    adapted = {name.replace(".default", "") for name, _ in loaded.named_parameters() if "lora_" in name}
+    assert adapted == run.weights.keys()
+    assert any(".shared_expert.gate_proj." in name for name in adapted)
+    assert not any(".experts." in name for name in adapted)
+
+
+def test_check_takes_the_starting_point_that_train_would(workspace, run_of, config, tmp_path):
+    run = run_of("whole").folder.id
+    (tmp_path / "run.json").write_text(json.dumps(config | {"model.name": "nowhere at all"}))
+    assert command(workspace, "check", tmp_path / "run.json", "--from", f"{run}:2", "--json")["ok"]
+    assert [path.name for path in workspace.runs_dir.glob(".starting-points/*/*step*")] == [f"{run}-step-2"]
+
+
+def test_only_a_draft_goes_with_an_abandoned_scratch_folder(tmp_path):
+    draft, other = tmp_path / ".model.0123abcd", tmp_path / ".precious"
+    for number, folder in enumerate((draft, other)):
+        folder.mkdir()
+        (abandoned := tmp_path / f".scratch-{number}").mkdir()
+        tie_to(abandoned, folder)
+    with scratch_folder(tmp_path):
+        pass
+    assert [path for path in tmp_path.iterdir() if path.is_dir()] == [other]

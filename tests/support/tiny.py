@@ -46,6 +46,14 @@ ENCODERS = {
         _SMALL | {"hidden_dim": 48, "dropout": 0, "attention_dropout": 0, "seq_classif_dropout": 0},
     ),
 }
+_EXPERTS = {
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 24,
+}
+# Three layers have more than the twenty targets at which peft begins to shorten their names.
+OTHERS = {"qwen2_moe": ("qwen2_moe", ARCHITECTURES["qwen2"][1] | _EXPERTS | {"num_hidden_layers": 3})}
 
 
 SEQ2SEQ = {
@@ -97,7 +105,7 @@ def make_tokenizer(template=CHATML):
 
 
 def make_model(folder, architecture="llama", template=CHATML, **changes):
-    kind, settings = (ARCHITECTURES | ENCODERS | SEQ2SEQ)[architecture]
+    kind, settings = (ARCHITECTURES | ENCODERS | SEQ2SEQ | OTHERS)[architecture]
     tokenizer = make_tokenizer(template)
     if architecture in ENCODERS:
         tokenizer.mask_token = "<|start|>"

@@ -31,15 +31,18 @@ CASES = {
     "Unseen: RoBERTa, classify, checkpointing": (
         "classify", "FacebookAI/roberta-base", "compute.activation_checkpointing=true"
     ),
+    "Unseen: SmolLM2, ORPO, all weights": ("orpo", SMOL, "train.batch_size=2"),
 }  # fmt: skip
 
 
 def rows_for(task, rows):
     for number, row in enumerate(rows):
         prompt, reply = f"{row['instruction']} {row['input']}"[:500], row["output"]
+        pair = {"prompt": prompt, "chosen": reply, "rejected": rows[number - 1]["output"]}
         yield {
             "sft": {"prompt": prompt, "completion": reply},
-            "dpo": {"prompt": prompt, "chosen": reply, "rejected": rows[number - 1]["output"]},
+            "dpo": pair,
+            "orpo": pair,
             "classify": {"text": f"{prompt} {reply}", "label": "long" if len(reply) > 300 else "short"},
             "seq2seq": {"source": reply, "target": row["instruction"][:200]},
         }.get(task, {"text": f"{prompt} {reply}"})

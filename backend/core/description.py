@@ -57,8 +57,17 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     linears = []
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear | Conv1D):
-            outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-            linears.append(Linear(name=name, inputs=inputs, outputs=outputs, is_head=name.split(".")[0] in heads))
+            transposed = isinstance(module, Conv1D)
+            outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
+            linears.append(
+                Linear(
+                    name=name,
+                    inputs=inputs,
+                    outputs=outputs,
+                    is_head=name.split(".")[0] in heads,
+                    transposed=transposed,
+                )
+            )
     template, embeddings = tokenizer.chat_template, embedding_weights(model)
     description = ModelDescription(
         architecture=type(model).__name__,

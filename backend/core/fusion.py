@@ -23,6 +23,8 @@ Forward = Callable[..., Tensor]
 
 _WIDTH = 16
 _SETTINGS = (int, float, str, type(None))
+# Some models change the output of other norms in place, which then could not be kept.
+_NORMS_BEFORE_LINEARS = (".input_layernorm", ".post_attention_layernorm")
 _MLP_PARTS = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
 
 
@@ -70,7 +72,7 @@ class Fusion:
         }
         key: object
         prove: Callable[..., Forward | None]
-        for module in network.modules():
+        for name, module in network.named_modules():
             if module is head or module in inside_adapters:
                 continue
             if _is_fusable_linear(module) and (hasattr(module, "lora_A") or module.weight.requires_grad):
@@ -78,13 +80,14 @@ class Fusion:
             elif _is_gated_mlp(module):
                 kind, key, prove = "gated MLPs", (type(module), *map(type, module.children())), self._prove_mlp
             elif _epsilon(module) is not None:
-                kind, key, prove = "RMS norms", (type(module), _epsilon(module)), _prove_norm
+                feeds = name.endswith(_NORMS_BEFORE_LINEARS)
+                kind, key, prove = "RMS norms", (type(module), _epsilon(module), feeds), partial(_prove_norm, feeds)
             elif self._accumulate and _is_plain_embedding(module):
                 kind, key, prove = "embeddings", nn.Embedding, _prove_embedding
             else:
                 continue
             if kind != "linear layers":  # A setting may differ from layer to layer, as a clamp's limit does.
-                key = (key, *((name, value) for name, value in vars(module).items() if isinstance(value, _SETTINGS)))
+                key = (key, *(item for item in vars(module).items() if isinstance(item[1], _SETTINGS)))
             if key not in proven:
                 proven[key] = prove(module)
             if forward := proven[key]:
@@ -194,9 +197,9 @@ def _epsilon(module: Any) -> float | None:
     return getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
 
 
-def _prove_norm(module: nn.Module) -> Forward | None:
+def _prove_norm(keep_output: bool, module: nn.Module) -> Forward | None:
     def fused(epsilon: Any, offset: float, norm: Any, x: Tensor) -> Tensor:
-        return kernels.rms_norm(x, norm.weight, epsilon, offset)
+        return kernels.rms_norm(x, norm.weight, epsilon, offset, keep_output)
 
     small = _shell(module)
     small.weight = nn.Parameter(torch.ones(_WIDTH))

@@ -11,6 +11,9 @@ from torch.nn import functional
 
 Gradients = tuple[Tensor | None, ...]
 
+_LEAST_SCALE = 1e-12
+"""It stands in for a norm's scale of zero, so that the scaling can be undone."""
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -132,28 +135,34 @@ class _Embedding(torch.autograd.Function):
         return None, None, None
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
-    """Scaled by `offset + weight`, in fp32."""
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float, keep_output: bool) -> Tensor:
+    """Scaled by `offset + weight`, in fp32.
+
+    With `keep_output` the backward pass needs no input, which saves memory where the next layer keeps the output.
+    """
     scale = weight.float() + offset if offset else weight.float()
-    return cast(Tensor, _RmsNorm.apply(x, scale, epsilon))  # type: ignore[no-untyped-call]
+    return cast(Tensor, _RmsNorm.apply(x, scale, epsilon, keep_output and x.dtype != torch.float16))  # type: ignore[no-untyped-call]
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, scale: Tensor, epsilon: float, keep_output: bool) -> Tensor:
         norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         inverse = norms.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(x, scale, inverse)
-        return cast(Tensor, (x * inverse).mul_(scale).to(x.dtype))
+        scale = scale.masked_fill(scale.abs() < _LEAST_SCALE, _LEAST_SCALE)
+        output: Tensor = (x * inverse).mul_(scale).to(x.dtype)
+        ctx.save_for_backward(output if keep_output else x, scale, inverse)
+        ctx.keep_output = keep_output
+        return output
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> Gradients:
-        (x, scale, inverse), gradient = ctx.saved_tensors, incoming[0]
-        scaled = gradient * inverse
-        products = (scaled * x).reshape(-1, x.shape[-1])
-        along = torch.mv(products, scale).view_as(inverse).mul_(inverse.square()).div_(x.shape[-1])
-        grad_x = scaled.mul_(scale).addcmul_(x, along, value=-1).to(x.dtype)
-        return grad_x, products.sum(0) if ctx.needs_input_grad[1] else None, None
+        (kept, scale, inverse), gradient = ctx.saved_tensors, incoming[0]
+        normed = kept / scale if ctx.keep_output else kept * inverse
+        products = (gradient * normed).reshape(-1, len(scale))
+        along = torch.mv(products, scale).view_as(inverse).div_(-len(scale))
+        grad_x = normed.mul_(along).addcmul_(gradient, scale).mul_(inverse).to(kept.dtype)
+        return grad_x, products.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

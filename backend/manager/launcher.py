@@ -19,8 +19,16 @@ _OUTER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_P
 _RECORDED = re.compile(r"(NCCL|GLOO|TORCH|PYTORCH|OMP|MKL|CUBLAS)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)")
 # glibc would hand freed tensors back to the kernel, and the next would fault every page in again. Those over 32 MiB
 # still go back, since they would leave wide gaps, and come in huge pages where the kernel has them.
-KEEP_FREED_MEMORY = (
-    "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=1099511627776:glibc.malloc.hugetlb=1"
+# Its caches of small blocks are off: they pin the slivers left by aligning, so freed neighbours cannot be joined.
+KEEP_FREED_MEMORY = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in (
+        f"mmap_threshold={32 << 20}",
+        f"trim_threshold={1 << 40}",
+        "hugetlb=1",
+        "tcache_count=0",
+        "mxfast=0",
+    )
 )
 
 

@@ -11,7 +11,7 @@ from trainwright.backend.store.records import Compute, Estimate
 from trainwright.backend.telemetry.readings import GpuReading
 from trainwright.backend.units import counted
 
-_MICRO_BATCH_TOKENS = {"cpu": (768, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024)}
+_MICRO_BATCH_TOKENS = {"cpu": (1280, 768, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024)}
 _SAFE_SHARE = 0.85
 _MOST_PROCESSES_PER_CORE = 4
 

@@ -10,7 +10,7 @@ from trainwright.backend.store.records import LOGITS_AT_ONCE, Compute, DataSumma
 _RUNTIME_BYTES = {"cpu": 520 << 20, "cuda": 1200 << 20}
 """The libraries in main memory; or CUDA's context, with the buffers of NCCL and cuBLAS."""
 _TOKENIZER_SWELLING = 12
-_GAPS = 1.2
+_GAPS = {"cpu": 1.1, "cuda": 1.2}
 """An allocator cannot fill every gap between tensors that come and go."""
 _PACKED_BYTES = {"4bit": 0.52, "8bit": 1.0}
 _OPTIMISER_BYTES = {"adamw": 8, "adamw_8bit": 2.1, "sgd": 0}
@@ -43,22 +43,18 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         "weights": _weights(work, compute, on_device),
         "gradients": on_device * trained * 4 / compute.shards + _passing_gradients(work, compute),
         "optimiser": on_device * state / compute.shards,
-        "activations": _GAPS * _activations(work, compute, tokens),
+        "activations": _GAPS[compute.device] * _activations(work, compute, tokens),
         "logits": _logits(work, compute, tokens),
         "runtime": _RUNTIME_BYTES[compute.device],
     }
-    gradients_stay = compute.unwrapped and compute.precision == "fp32" and not work.recipe.adapter
+    fused_linears = not (compute.compile or work.recipe.adapter or any(each.transposed for each in work.body))
+    gradients_stay = fused_linears and compute.unwrapped and compute.precision == "fp32"
     if rows * work.data.longest_row <= compute.micro_batch_tokens and not gradients_stay:
         # In a step of one pass, most gradients come only as the activations go.
         parts["activations"] -= 0.5 * min(parts["activations"], on_device * trained * 4 / compute.shards)
     if compute.device == "cpu":
-        # Weights that are unpacked or gathered for one block leave gaps in the heap, which small tensors then split.
-        passing = config.model.quantize != "none" or (compute.shards > 1 and compute.strategy != "zero2")
-        parts["runtime"] += 0.6 * passing * _width(compute) * work.body_parameters
-        if (
-            config.train.optimizer == "adamw_8bit" and not work.recipe.adapter
-        ):  # It unpacks a tensor's state to update it.
-            parts["optimiser"] += 8 * model.embedding_rows * model.hidden_size
+        if config.train.optimizer == "adamw_8bit" and not work.recipe.adapter:
+            parts["optimiser"] += 8 * model.embedding_rows * model.hidden_size  # It unpacks a state to update it.
         parts["runtime"] += _TOKENIZER_SWELLING * model.tokenizer_bytes
         # The files stay mapped while the weights are copied from them.
         loading = model.parameters * model.stored_bytes * (not config.model.from_scratch)
@@ -103,9 +99,9 @@ def _passing_gradients(work: Workload, compute: Compute) -> float:
     buckets = 4 * work.recipe.trainable_parameters * (compute.strategy == "ddp" and compute.ranks > 1)
     if adapter and not adapter.embeddings:
         return buckets
-    if compute.shards > 1:  # Those outside the blocks, and one block's, are copied to be reduced; gloo copies again.
+    if compute.shards > 1:  # Those outside the blocks, and one block's, are copied to be reduced.
         unit = model.parameters - work.body_parameters + work.body_parameters // model.layers
-        buckets = 4 * unit * (1 + (compute.device == "cpu"))
+        buckets = 4 * unit
     task = work.config.task
     chunked_in_place = compute.unwrapped and compute.precision == "fp32" and task not in ("mlm", "seq2seq")
     copies = (compute.compile or not compute.unwrapped) + (task not in HEADED_TASKS and not chunked_in_place)
@@ -122,8 +118,10 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
     plain_layers = work.config.model.quantize == "none" and not (adapter and (adapter.dropout or adapter.dora))
     fused = gated and plain_layers and not compute.compile and compute.strategy != "zero3" and not model.hidden_dropout
 
-    # Each linear layer's output, and about four values of the residual stream's width in each block.
-    values = given + 4 * residual
+    # Each linear layer's output, and about four values of the residual stream's width in each block. Fused norms keep
+    # nothing of their own, unless in fp16 or beside fp32 masters.
+    lean_norms = fused and (width == 4 or (adapter and compute.precision == "bf16"))
+    values = given + (2 if lean_norms else 4) * residual
     if not fused:  # The activation's result and the gate's product; `gelu_new` is a chain of small operations.
         values += wide * (1 + gated + 3 * (model.activation == "gelu_new"))
     if model.hidden_dropout:
@@ -138,8 +136,7 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
     if work.config.task == "seq2seq":  # A token passes through the encoder or the decoder, not both.
         per_token = per_token * 2 // 3
     if compute.activation_checkpointing:
-        # In a CPU's heap, what each block keeps splits the room that it frees, and much of that is not used again.
-        return tokens * (3 * per_token / model.layers + 4 * residual + per_token / 3 * (compute.device == "cpu"))
+        return tokens * (3 * per_token / model.layers + 4 * residual)
     return tokens * per_token * (1 + 1 / model.layers)
 
 

@@ -25,6 +25,8 @@ class Linear(BaseModel):
     outputs: int
     is_head: bool
     """Whether it lies outside the body of the model."""
+    transposed: bool
+    """Whether it stores its matrix the other way round, as GPT-2's do."""
 
 
 class ModelDescription(Versioned):

@@ -57,6 +57,7 @@ def test_only_what_is_exact_is_fused(model, change, calls):
     torch.manual_seed(0)
     for parameter in plain.parameters():
         nn.init.normal_(parameter, std=0.3)
+    plain.model.layers[1].input_layernorm.weight.data[:3] = 0
     fused, batches = copy.deepcopy(plain), torch.randint(30, (2, 3, 11))
     for network in (plain, fused):
         fusion = Fusion(fused, ONE_PROCESS) if network is fused else None

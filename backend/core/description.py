@@ -78,6 +78,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         layers=text.num_hidden_layers,
         hidden_size=text.hidden_size,
         heads=getattr(text, "num_attention_heads", None) or 0,
+        norms=sum("Norm" in type(each).__name__ and _count(each) >= text.hidden_size for each in model.modules()),
         activation=str(next(filter(None, (getattr(text, key, None) for key in _ACTIVATION_KEYS)), "")),
         hidden_dropout=any(isinstance(each, nn.Dropout) and each.p > 0 for each in model.modules())
         or bool(getattr(text, "dropout", 0)),
@@ -86,6 +87,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         stored_bytes=stored_bytes,
         tokenizer_bytes=(folder / TOKENIZER_FOLDER / "tokenizer.json").stat().st_size,
         embedding_rows=len(model.get_input_embeddings().weight),
+        plain_embedding=type(model.get_input_embeddings()) is nn.Embedding,
         embedding_name=next(name for name, value in model.named_parameters() if value is embeddings[0]),
         embedding_parameters=sum(weight.numel() for weight in embeddings),
         max_positions=positions,

@@ -23,8 +23,7 @@ Forward = Callable[..., Tensor]
 
 _WIDTH = 16
 _SETTINGS = (int, float, str, type(None))
-# Some models change the output of other norms in place, which then could not be kept.
-_NORMS_BEFORE_LINEARS = (".input_layernorm", ".post_attention_layernorm")
+_BLOCK_NORMS = ("input_layernorm", "post_attention_layernorm")
 _MLP_PARTS = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
 
 
@@ -70,9 +69,12 @@ class Fusion:
             for part in module.modules()
             if part is not module
         }
+        # The output of another norm may be changed in place, as by a router's jitter, and then could not be kept.
+        dense = [block for block in network.modules() if "mlp" in block._modules and _is_gated_mlp(block.mlp)]
+        left_as_is = {block._modules.get(name) for block in dense for name in _BLOCK_NORMS}
         key: object
         prove: Callable[..., Forward | None]
-        for name, module in network.named_modules():
+        for module in network.modules():
             if module is head or module in inside_adapters:
                 continue
             if _is_fusable_linear(module) and (hasattr(module, "lora_A") or module.weight.requires_grad):
@@ -80,8 +82,8 @@ class Fusion:
             elif _is_gated_mlp(module):
                 kind, key, prove = "gated MLPs", (type(module), *map(type, module.children())), self._prove_mlp
             elif _epsilon(module) is not None:
-                feeds = name.endswith(_NORMS_BEFORE_LINEARS)
-                kind, key, prove = "RMS norms", (type(module), _epsilon(module), feeds), partial(_prove_norm, feeds)
+                keeps = module in left_as_is
+                kind, key, prove = "RMS norms", (type(module), _epsilon(module), keeps), partial(_prove_norm, keeps)
             elif self._accumulate and _is_plain_embedding(module):
                 kind, key, prove = "embeddings", nn.Embedding, _prove_embedding
             else:

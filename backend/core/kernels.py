@@ -149,15 +149,18 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, scale: Tensor, epsilon: float, keep_output: bool) -> Tensor:
         norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         inverse = norms.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        scale = scale.masked_fill(scale.abs() < _LEAST_SCALE, _LEAST_SCALE)
+        if keep_output:
+            scale = scale.masked_fill(scale.abs() < _LEAST_SCALE, _LEAST_SCALE)
         output: Tensor = (x * inverse).mul_(scale).to(x.dtype)
         ctx.save_for_backward(output if keep_output else x, scale, inverse)
-        ctx.keep_output = keep_output
+        ctx.keep_output, ctx.version = keep_output, output._version
         return output
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> Gradients:
         (kept, scale, inverse), gradient = ctx.saved_tensors, incoming[0]
+        if ctx.keep_output and kept._version != ctx.version:  # Autograd does not look in a recomputed block.
+            raise RuntimeError("The model changes a norm's output in place. Set compute.compile to true.")
         normed = kept / scale if ctx.keep_output else kept * inverse
         products = (gradient * normed).reshape(-1, len(scale))
         along = torch.mv(products, scale).view_as(inverse).div_(-len(scale))

@@ -93,7 +93,7 @@ def head_cross_entropy(
     transform: LogitTransform,
     weight: float,
     dtype: torch.dtype,
-    accumulate: bool = False,
+    accumulate: bool,
 ) -> Tensor:
     """`weight` times the summed loss of `targets`, given the (positions, hidden size) states that predict them.
 
@@ -128,7 +128,8 @@ class _EachLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, matrix: Tensor, bias: Tensor | None, head: _Head) -> Tensor:
         frozen = not any(ctx.needs_input_grad[1:])
-        losses, (ctx.ahead, _, _) = head.losses(hidden, matrix, bias, 1.0, (frozen, False, False))
+        ctx.lift = 2.0**10 if head.dtype == torch.float16 else 1.0  # The loss scale would come too late.
+        losses, (ctx.ahead, _, _) = head.losses(hidden, matrix, bias, ctx.lift, (frozen, False, False))
         ctx.head = head
         if not frozen:
             ctx.save_for_backward(hidden, matrix, bias)
@@ -137,5 +138,5 @@ class _EachLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.ahead is not None:
-            return (ctx.ahead * incoming[0][:, None]).to(ctx.ahead.dtype), None, None, None
+            return (ctx.ahead * (incoming[0][:, None] / ctx.lift)).to(ctx.ahead.dtype), None, None, None
         return *ctx.head.losses(*ctx.saved_tensors, incoming[0], ctx.needs_input_grad)[1], None

@@ -47,11 +47,10 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         "logits": _logits(work, compute, tokens),
         "runtime": _RUNTIME_BYTES[compute.device],
     }
-    fused_linears = not (compute.compile or work.recipe.adapter or any(each.transposed for each in work.body))
-    gradients_stay = fused_linears and compute.unwrapped and compute.precision == "fp32"
-    if rows * work.data.longest_row <= compute.micro_batch_tokens and not gradients_stay:
+    if rows * work.data.longest_row <= compute.micro_batch_tokens:
         # In a step of one pass, most gradients come only as the activations go.
-        parts["activations"] -= 0.5 * min(parts["activations"], on_device * trained * 4 / compute.shards)
+        late = on_device * (trained - _with_lasting_gradients(work, compute)) * 4 / compute.shards
+        parts["activations"] -= 0.5 * min(parts["activations"], late)
     if compute.device == "cpu":
         if config.train.optimizer == "adamw_8bit" and not work.recipe.adapter:
             parts["optimiser"] += 8 * model.embedding_rows * model.hidden_size  # It unpacks a state to update it.
@@ -92,6 +91,16 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
     return on_device * held / compute.shards + gathered
 
 
+def _with_lasting_gradients(work: Workload, compute: Compute) -> int:
+    """The parameters whose gradients keep their memory from step to step."""
+    adapter = work.recipe.adapter
+    if not compute.unwrapped or (adapter and not adapter.embeddings):
+        return 0
+    if adapter or compute.compile or compute.precision != "fp32" or any(each.transposed for each in work.body):
+        return work.model.embedding_parameters
+    return work.recipe.trainable_parameters
+
+
 def _passing_gradients(work: Workload, compute: Compute) -> float:
     """Those of the embeddings and the head are made whole in each pass, unless they go straight to the total."""
     model, adapter = work.model, work.recipe.adapter
@@ -104,7 +113,8 @@ def _passing_gradients(work: Workload, compute: Compute) -> float:
         buckets = 4 * unit
     task = work.config.task
     chunked_in_place = compute.unwrapped and compute.precision == "fp32" and task not in ("mlm", "seq2seq")
-    copies = (compute.compile or not compute.unwrapped) + (task not in HEADED_TASKS and not chunked_in_place)
+    looked_up_in_place = compute.unwrapped and model.plain_embedding and not compute.compile
+    copies = (not looked_up_in_place) + (task not in HEADED_TASKS and not chunked_in_place)
     return buckets + 4 * model.embedding_rows * model.hidden_size * copies
 
 
@@ -120,7 +130,7 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
 
     # Each linear layer's output, and about four values of the residual stream's width in each block. Fused norms keep
     # nothing of their own, unless in fp16 or beside fp32 masters.
-    lean_norms = fused and (width == 4 or (adapter and compute.precision == "bf16"))
+    lean_norms = fused and model.norms < 3 * model.layers and (width == 4 or (adapter and compute.precision == "bf16"))
     values = given + (2 if lean_norms else 4) * residual
     if not fused:  # The activation's result and the gate's product; `gelu_new` is a chain of small operations.
         values += wide * (1 + gated + 3 * (model.activation == "gelu_new"))

@@ -35,6 +35,8 @@ class ModelDescription(Versioned):
     layers: int
     hidden_size: int
     heads: int
+    norms: int
+    """Those of the residual stream's width."""
     activation: str
     hidden_dropout: bool
     attention_dropout: bool
@@ -45,6 +47,8 @@ class ModelDescription(Versioned):
     tokenizer_bytes: int
     embedding_rows: int
     """At least the tokenizer's length: a model with fewer is given more."""
+    plain_embedding: bool
+    """Whether it is torch's own layer, and no subclass."""
     embedding_name: str
     embedding_parameters: int
     """With those of an output head that is not tied to them."""

@@ -9,9 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
+from trainwright.backend.core import kernels
 from trainwright.backend.core.batches import unpadded_inputs
+from trainwright.backend.core.blocks import recompute_in_backward
 from trainwright.backend.core.cpu_attention import flash_rows
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.fusion import Fusion
@@ -68,6 +71,37 @@ def test_only_what_is_exact_is_fused(model, change, calls):
     assert (batches == 5).any()
     for expected, found in zip(plain.parameters(), fused.parameters(), strict=True):
         torch.testing.assert_close(found.grad, expected.grad, atol=1e-5, rtol=1e-4)
+
+
+def test_a_router_that_jitters_its_input_in_place_gets_the_same_gradients(model):
+    plain = AutoModelForCausalLM.from_pretrained(model("mixtral"), router_jitter_noise=0.3).train()
+    fused, ids = copy.deepcopy(plain), torch.arange(22).view(2, 11)
+    Fusion(fused, ONE_PROCESS)
+    for block in fused.model.layers:
+        recompute_in_backward(block)
+    for network in (plain, fused):
+        torch.manual_seed(0)
+        network(ids, labels=ids, use_cache=False).loss.backward()
+    for expected, found in zip(plain.parameters(), fused.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, expected.grad, atol=1e-5, rtol=1e-4)
+
+
+def test_a_kept_norm_output_that_is_changed_in_a_recomputed_block_is_an_error():
+    def block(x):
+        return kernels.rms_norm(x, torch.ones(4), 1e-6, 0, keep_output=True).mul_(2).square()
+
+    with pytest.raises(RuntimeError, match="in place"):
+        checkpoint(block, torch.randn(3, 4, requires_grad=True), use_reentrant=False).sum().backward()
+
+
+@pytest.mark.parametrize("keep_output", [False, True])
+def test_a_norms_gradient_in_bf16_is_off_by_no_more_than_rounding(keep_output):
+    torch.manual_seed(0)
+    x, scale, pull = torch.randn(9, 64).bfloat16().requires_grad_(), torch.randn(64), torch.randn(9, 64).bfloat16()
+    exact = x.detach().double().requires_grad_()
+    kernels.rms_norm(x, scale, 1e-6, 0, keep_output).backward(pull)
+    nn.functional.rms_norm(exact, [64], scale.double(), 1e-6).backward(pull.double())
+    assert (x.grad - exact.grad).norm() < 2**-8 * exact.grad.norm()
 
 
 @given(ROWS)

@@ -1,7 +1,8 @@
 """The memory estimate against the peak of a rehearsal, on real models.
 
 The argument is a JSONL file with `instruction`, `input` and `output`, from which each task's rows are made; more
-arguments pick cases by words of their titles. On a GPU the peak is what torch reserved, so CUDA's context is left out.
+arguments pick cases by words of their titles, or set a key for all, as in `compute.precision=fp32`. On a GPU the peak
+is what torch reserved, so CUDA's context is left out.
 """
 
 import json
@@ -26,12 +27,11 @@ CASES = {
     "DistilBERT, classify": ("classify", "distilbert/distilbert-base-uncased"),
     "BERT, masked, 8-bit optimiser": ("mlm", "google-bert/bert-base-cased", "train.optimizer=adamw_8bit"),
     "Flan-T5 small, seq2seq": ("seq2seq", "google/flan-t5-small"),
-    # The estimate's allowances were set from the cases above, and not from these.
-    "Unseen: GPT-2, LoRA": ("pretrain", "openai-community/gpt2", "lora.rank=16"),
-    "Unseen: RoBERTa, classify, checkpointing": (
+    "GPT-2, LoRA": ("pretrain", "openai-community/gpt2", "lora.rank=16"),
+    "RoBERTa, classify, checkpointing": (
         "classify", "FacebookAI/roberta-base", "compute.activation_checkpointing=true"
     ),
-    "Unseen: SmolLM2, ORPO, all weights": ("orpo", SMOL, "train.batch_size=2"),
+    "SmolLM2, ORPO, all weights": ("orpo", SMOL, "train.batch_size=2"),
 }  # fmt: skip
 
 
@@ -50,14 +50,17 @@ def rows_for(task, rows):
 
 if __name__ == "__main__":
     source, errors = [json.loads(line) for line in Path(sys.argv[1]).read_text().splitlines()], []
+    settings, words = ([each for each in sys.argv[2:] if ("=" in each) == is_key] for is_key in (True, False))
     with tempfile.TemporaryDirectory() as name:
         workspace, data = Workspace(Path(name) / "runs"), Path(name) / "rows.jsonl"
         for title, (task, model, *overrides) in CASES.items():
-            if not any(word in title for word in sys.argv[2:] or [""]):
+            if not any(word in title for word in words or [""]):
                 continue
             data.write_text("".join(json.dumps(row) + "\n" for row in rows_for(task, source)))
             config = {"task": task, "model.name": model, "data": {"train": data, "max_length": 256}}
-            report = workspace.check(config | {"train.batch_size": 2, "eval.samples": 0}, overrides, rehearse=True)
+            report = workspace.check(
+                config | {"train.batch_size": 2, "eval.samples": 0}, overrides + settings, rehearse=True
+            )
             if not report.ok:
                 sys.exit("\n".join(map(str, report.errors)))
             parts, measured = report.estimate.parts, report.rehearsal.peak_bytes

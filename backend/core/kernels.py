@@ -11,6 +11,7 @@ from torch.nn import functional
 
 Gradients = tuple[Tensor | None, ...]
 
+_VALUES_IN_CACHE = 1 << 20
 _LEAST_SCALE = 1e-12
 """It stands in for a norm's scale of zero, so that the scaling can be undone."""
 
@@ -43,6 +44,11 @@ class _Settings:
     """A weight whose gradient is added to in place."""
 
 
+def _product_dtype(otherwise: Tensor) -> torch.dtype:
+    device = otherwise.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else otherwise.dtype
+
+
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -52,53 +58,63 @@ def linear(
     accumulate: bool = False,
 ) -> Tensor:
     """With `gated`, the layer's input is `activation(x) * other`, which is computed again and not kept."""
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    activation, other = gated or (None, None)
+    dtype, (activation, other) = _product_dtype(weight), gated or (None, None)
     flat = [None if each is None else each.reshape(-1, x.shape[-1]) for each in (x, other)]
-    tensors = (*flat, weight, bias, *((adapter.a, adapter.b) if adapter else (None, None)))
+    tensors = (*flat, bias, *((adapter.a, adapter.b) if adapter else (None, None)))
     settings = _Settings(adapter.scale if adapter else 0, activation, weight if accumulate else None)
-    output = _Linear.apply(settings, *(None if each is None else each.to(dtype) for each in tensors))  # type: ignore[no-untyped-call]
+    output = _Linear.apply(settings, weight, *(None if each is None else each.to(dtype) for each in tensors))  # type: ignore[no-untyped-call]
     return cast(Tensor, output.view(*x.shape[:-1], -1))
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: _Settings, *tensors: Any) -> Tensor:
-        x, other, weight, bias, a, b = tensors
+    def forward(ctx: Any, settings: _Settings, weight: Tensor, *tensors: Any) -> Tensor:
+        x, other, bias, a, b = tensors
+        matrix = weight.to(x.dtype).T  # Cast again for the backward pass, so that no second copy of the model is kept.
         inputs = settings.activation.forward(x).mul_(other) if settings.activation else x
-        output = torch.mm(inputs, weight.T) if bias is None else torch.addmm(bias, inputs, weight.T)
+        output = torch.mm(inputs, matrix) if bias is None else torch.addmm(bias, inputs, matrix)
         inner = None
         if a is not None:
             inner = torch.mm(inputs, a.T).mul_(settings.scale)
             output.addmm_(inner, b.T)
         ctx.settings = settings
-        needs_inputs = settings.activation or ctx.needs_input_grad[3] or ctx.needs_input_grad[5]
+        needs_inputs = settings.activation or ctx.needs_input_grad[1] or ctx.needs_input_grad[5]
         ctx.save_for_backward(x if needs_inputs else None, other, weight, a, b, inner)
         return output
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> Gradients:
         (x, other, weight, a, b, inner), settings, gradient = ctx.saved_tensors, ctx.settings, incoming[0].contiguous()
-        _, for_x, for_other, for_weight, for_bias, for_a, for_b = ctx.needs_input_grad
+        _, for_weight, for_x, for_other, for_bias, for_a, for_b = ctx.needs_input_grad
         activated = settings.activation.forward(x) if settings.activation else None
         inputs = x if activated is None else activated * other
         grad_inner = None if a is None else torch.mm(gradient, b).mul_(settings.scale)
         grad_x = grad_other = grad_weight = None
         if for_x or for_other:
-            grad_x = torch.mm(gradient, weight)
+            grad_x = torch.mm(gradient, weight.to(gradient.dtype))
             if grad_inner is not None:
                 grad_x.addmm_(grad_inner, a)
             if activated is not None:
                 grad_other = activated.mul_(grad_x)
                 grad_x = settings.activation.backward(grad_x.mul_(other), x)
-        if for_weight and settings.master is not None and settings.master.dtype == gradient.dtype:
-            total_gradient(settings.master).addmm_(gradient.T, inputs)
+        if for_weight and settings.master is not None:
+            add_product(total_gradient(settings.master), gradient, inputs)
         elif for_weight:
             grad_weight = torch.mm(gradient.T, inputs)
         grad_a = torch.mm(grad_inner.T, inputs) if for_a and grad_inner is not None else None
         grad_b = torch.mm(inner.T, gradient).T if for_b else None  # Twice as fast as the other way round.
-        return None, grad_x, grad_other, grad_weight, gradient.sum(0) if for_bias else None, grad_a, grad_b
+        return None, grad_weight, grad_x, grad_other, gradient.sum(0) if for_bias else None, grad_a, grad_b
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left.T @ right` to a total that may be of a wider type."""
+    if total.dtype == left.dtype:
+        total.addmm_(left.T, right)
+        return
+    # A CPU widens the whole product before it adds, so it is given pieces that stay in its cache.
+    rows = max(1, _VALUES_IN_CACHE // total.shape[1]) if total.is_cpu else len(total)
+    for part, columns in zip(total.split(rows), left.split(rows, 1), strict=True):
+        part.add_(columns.T @ right)
 
 
 def total_gradient(weight: Tensor) -> Tensor:
@@ -138,10 +154,11 @@ class _Embedding(torch.autograd.Function):
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float, keep_output: bool) -> Tensor:
     """Scaled by `offset + weight`, in fp32.
 
-    With `keep_output` the backward pass needs no input, which saves memory where the next layer keeps the output.
+    With `keep_output` the backward pass needs no input, which saves memory where the next layer keeps the output. That
+    is then in the type of the products, so that the layers after it share one copy.
     """
     scale = weight.float() + offset if offset else weight.float()
-    return cast(Tensor, _RmsNorm.apply(x, scale, epsilon, keep_output and x.dtype != torch.float16))  # type: ignore[no-untyped-call]
+    return cast(Tensor, _RmsNorm.apply(x, scale, epsilon, keep_output and _product_dtype(x) != torch.float16))  # type: ignore[no-untyped-call]
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -151,9 +168,9 @@ class _RmsNorm(torch.autograd.Function):
         inverse = norms.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
         if keep_output:
             scale = scale.masked_fill(scale.abs() < _LEAST_SCALE, _LEAST_SCALE)
-        output: Tensor = (x * inverse).mul_(scale).to(x.dtype)
+        output: Tensor = (x * inverse).mul_(scale).to(_product_dtype(x) if keep_output else x.dtype)
         ctx.save_for_backward(output if keep_output else x, scale, inverse)
-        ctx.keep_output, ctx.version = keep_output, output._version
+        ctx.keep_output, ctx.version, ctx.dtype = keep_output, output._version, x.dtype
         return output
 
     @staticmethod
@@ -164,7 +181,7 @@ class _RmsNorm(torch.autograd.Function):
         normed = kept / scale if ctx.keep_output else kept * inverse
         products = (gradient * normed).reshape(-1, len(scale))
         along = torch.mv(products, scale).view_as(inverse).div_(-len(scale))
-        grad_x = normed.mul_(along).addcmul_(gradient, scale).mul_(inverse).to(kept.dtype)
+        grad_x = normed.mul_(along).addcmul_(gradient, scale).mul_(inverse).to(ctx.dtype)
         return grad_x, products.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
 

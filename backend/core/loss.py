@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from trainwright.backend.core.kernels import total_gradient
+from trainwright.backend.core.kernels import add_product, total_gradient
 from trainwright.backend.store.records import LOGITS_AT_ONCE
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -74,10 +74,8 @@ class _Head:
             gradient = gradient.mul_(weight * self.transform.scale).to(self.dtype)
             if grad_hidden is not None:
                 grad_hidden[chunk] = gradient @ matrix
-            if grad_matrix is not None and grad_matrix.dtype == self.dtype:
-                grad_matrix.addmm_(gradient.T, states)
-            elif grad_matrix is not None:
-                grad_matrix.add_(gradient.T @ states)
+            if grad_matrix is not None:
+                add_product(grad_matrix, gradient, states)
             if grad_bias is not None:
                 grad_bias.add_(gradient.sum(0))
 

@@ -75,15 +75,23 @@ def _width(compute: Compute) -> int:
     return 4 if compute.precision == "fp32" else 2
 
 
+def _has_fused_linears(work: Workload, compute: Compute) -> bool:
+    return not (compute.compile or compute.strategy == "zero3" or any(each.transposed for each in work.body))
+
+
 def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
     model, width, trained = work.model, _width(compute), work.recipe.trainable_parameters
     held: float = trained * 4 + (model.parameters * width if work.recipe.adapter else 0)
     if packed := _PACKED_BYTES.get(work.config.model.quantize):
         held -= work.body_parameters * (width - packed)
     if compute.shards == 1 or compute.strategy == "zero2":
-        # Each product keeps a 16-bit copy of its fp32 master for the backward pass.
-        copies = trained * 2 * (width == 2) / (model.layers if compute.activation_checkpointing else 1)
-        return held + copies
+        if width == 4:
+            return held
+        # A product that is not fused keeps a 16-bit copy of its fp32 master for the backward pass.
+        copied = (
+            trained if work.recipe.adapter or not _has_fused_linears(work, compute) else trained - work.body_parameters
+        )
+        return held + 2 * copied / (model.layers if compute.activation_checkpointing else 1)
     # Gathered for a while: the embeddings and two blocks, each beside the buffer that it arrived in.
     gathered = 2 * width * (model.parameters - work.body_parameters + 2 * work.body_parameters / model.layers)
     if compute.strategy == "zero3" and not compute.activation_checkpointing:
@@ -96,7 +104,7 @@ def _with_lasting_gradients(work: Workload, compute: Compute) -> int:
     adapter = work.recipe.adapter
     if not compute.unwrapped or (adapter and not adapter.embeddings):
         return 0
-    if adapter or compute.compile or compute.precision != "fp32" or any(each.transposed for each in work.body):
+    if adapter or not _has_fused_linears(work, compute):
         return work.model.embedding_parameters
     return work.recipe.trainable_parameters
 
@@ -110,9 +118,9 @@ def _passing_gradients(work: Workload, compute: Compute) -> float:
         return buckets
     if compute.shards > 1:  # Those outside the blocks, and one block's, are copied to be reduced.
         unit = model.parameters - work.body_parameters + work.body_parameters // model.layers
-        buckets = 4 * unit
+        return 4 * (unit + model.embedding_rows * model.hidden_size)
     task = work.config.task
-    chunked_in_place = compute.unwrapped and compute.precision == "fp32" and task not in ("mlm", "seq2seq")
+    chunked_in_place = compute.unwrapped and task not in ("mlm", "seq2seq")
     looked_up_in_place = compute.unwrapped and model.plain_embedding and not compute.compile
     copies = (not looked_up_in_place) + (task not in HEADED_TASKS and not chunked_in_place)
     return buckets + 4 * model.embedding_rows * model.hidden_size * copies
@@ -126,19 +134,21 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
     residual = model.hidden_size * model.layers
     gated = any(each.name.endswith(("gate_proj", "gate_up_proj", "wi_0")) for each in work.body)
     plain_layers = work.config.model.quantize == "none" and not (adapter and (adapter.dropout or adapter.dora))
-    fused = gated and plain_layers and not compute.compile and compute.strategy != "zero3" and not model.hidden_dropout
+    fused = gated and plain_layers and _has_fused_linears(work, compute) and not model.hidden_dropout
 
     # Each linear layer's output, and about four values of the residual stream's width in each block. Fused norms keep
-    # nothing of their own, unless in fp16 or beside fp32 masters.
-    lean_norms = fused and model.norms < 3 * model.layers and (width == 4 or (adapter and compute.precision == "bf16"))
+    # nothing of their own, unless in fp16.
+    lean_norms = fused and model.norms < 3 * model.layers and compute.precision != "fp16"
     values = given + (2 if lean_norms else 4) * residual
     if not fused:  # The activation's result and the gate's product; `gelu_new` is a chain of small operations.
         values += wide * (1 + gated + 3 * (model.activation == "gelu_new"))
+        if width == 2:  # Each layer casts its input for itself, and peft that of each adapter too.
+            values += taken if adapter else taken - wide
     if model.hidden_dropout:
         values += 2 * residual
     if adapter:
         values += taken * 2 * bool(adapter.dropout) + given * 2 * adapter.dora
-    per_token = width * values + (4 - width) * 2 * residual * (not adapter)
+    per_token = width * values + (4 - width) * 2 * residual * (not adapter and not lean_norms)
     kernel_has_none = compute.device == "cpu" and model.attention_dropout
     if model.whole_scores or kernel_has_none or work.config.compute.attention in ("math", "eager"):
         longest = work.data.longest_row / (2 if work.config.task in (*PREFERENCE_TASKS, "reward") else 1)

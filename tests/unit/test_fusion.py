@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
@@ -71,6 +72,34 @@ def test_only_what_is_exact_is_fused(model, change, calls):
     assert (batches == 5).any()
     for expected, found in zip(plain.parameters(), fused.parameters(), strict=True):
         torch.testing.assert_close(found.grad, expected.grad, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("unwrapped", [False, True])
+def test_in_bf16_fused_gradients_are_as_near_the_exact_ones_and_no_weight_is_kept_twice(monkeypatch, model, unwrapped):
+    monkeypatch.setattr(kernels, "_VALUES_IN_CACHE", 500)
+    exact = AutoModelForCausalLM.from_pretrained(model())
+    plain, fused = copy.deepcopy(exact), copy.deepcopy(exact)
+    Fusion(fused, SimpleNamespace(compute=SimpleNamespace(strategy="ddp", unwrapped=unwrapped, compile=False)))
+    batches = torch.randint(30, (2, 3, 11), generator=torch.Generator().manual_seed(0))
+    shape = sorted(exact.model.layers[0].mlp.up_proj.weight.shape)
+
+    def gradients_and_copies(network):
+        copies = []
+
+        def note(tensor):
+            copies.append(tensor.dtype == torch.bfloat16 and sorted(tensor.shape) == shape)
+            return tensor
+
+        for ids in batches:
+            with torch.autocast("cpu", enabled=network is not exact), saved_tensors_hooks(note, lambda kept: kept):
+                loss = network(ids, labels=ids).loss
+            loss.backward()
+        return [each.grad for each in network.parameters()], any(copies)
+
+    (expected, _), (rounded, plain_copies), (found, fused_copies) = map(gradients_and_copies, (exact, plain, fused))
+    assert (plain_copies, fused_copies) == (True, False)
+    for right, of_plain, of_fused in zip(expected, rounded, found, strict=True):
+        assert (of_fused - right).norm() < 2 * (of_plain - right).norm()
 
 
 def test_a_router_that_jitters_its_input_in_place_gets_the_same_gradients(model):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainwright.backend.checkpoints.manifest import Progress
-from trainwright.backend.core import loss
+from trainwright.backend.core import kernels, loss
 from trainwright.backend.core.plan import micro_batches, step_rows
 from trainwright.backend.core.schedule import adjust_loss_scale
 
@@ -52,6 +52,16 @@ def test_the_chunked_loss_and_its_gradients_equal_autograd_on_full_logits(monkey
     factor = 1 if in_place else 2
     (factor * found).backward()
     torch.testing.assert_close([each.grad for each in inputs], torch.autograd.grad(factor * expected, inputs))
+
+
+def test_in_bf16_the_heads_gradient_is_added_in_pieces_to_its_fp32_total(monkeypatch):
+    monkeypatch.setattr(kernels, "_VALUES_IN_CACHE", 7 * 8)
+    torch.manual_seed(0)
+    head, hidden, targets = torch.nn.Linear(8, 50), torch.randn(11, 8), torch.randint(50, (11,))
+    (expected,) = torch.autograd.grad(torch.nn.functional.cross_entropy(head(hidden), targets), head.weight)
+    for _ in range(2):
+        loss.head_cross_entropy(hidden, head, targets, loss.LogitTransform(), 0.5 / 11, torch.bfloat16, True).backward()
+    assert (head.weight.grad - expected).norm() < 2**-7 * expected.norm()
 
 
 def test_under_fp16_the_gradient_of_a_nearly_certain_token_is_not_lost():

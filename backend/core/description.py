@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from trainwright.backend.config.schema import HEADED_TASKS, ModelConfig, TaskName
+from trainwright.backend.core.fusion import norms_that_keep_outputs
 from trainwright.backend.core.models import embedding_weights, fit_embeddings
 from trainwright.backend.core.tasks import TASKS
 from trainwright.backend.errors import TrainwrightError
@@ -20,6 +21,12 @@ from trainwright.backend.store.model_description import DESCRIPTION_FILE, TOKENI
 _ACTIVATION_KEYS = ("dense_act_fn", "hidden_activation", "hidden_act", "activation_function", "activation")
 _ATTENTION_DROPOUT_KEYS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "dropout_rate")
 _WHOLE_SCORE_KEYS = ("attn_logit_softcapping", "relative_attention_num_buckets")
+
+
+def _has_lean_norms(model: nn.Module, layers: int, width: int) -> bool:
+    norms = {each for each in model.modules() if "Norm" in type(each).__name__ and _count(each) >= width}
+    lean = norms & norms_that_keep_outputs(model)
+    return len(lean) >= 2 * layers and len(norms - lean) <= 1
 
 
 def _count(module: nn.Module) -> int:
@@ -78,7 +85,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         layers=text.num_hidden_layers,
         hidden_size=text.hidden_size,
         heads=getattr(text, "num_attention_heads", None) or 0,
-        norms=sum("Norm" in type(each).__name__ and _count(each) >= text.hidden_size for each in model.modules()),
+        lean_norms=_has_lean_norms(model, text.num_hidden_layers, text.hidden_size),
         activation=str(next(filter(None, (getattr(text, key, None) for key in _ACTIVATION_KEYS)), "")),
         hidden_dropout=any(isinstance(each, nn.Dropout) and each.p > 0 for each in model.modules())
         or bool(getattr(text, "dropout", 0)),

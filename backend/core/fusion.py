@@ -69,9 +69,7 @@ class Fusion:
             for part in module.modules()
             if part is not module
         }
-        # The output of another norm may be changed in place, as by a router's jitter, and then could not be kept.
-        dense = [block for block in network.modules() if "mlp" in block._modules and _is_gated_mlp(block.mlp)]
-        left_as_is = {block._modules.get(name) for block in dense for name in _BLOCK_NORMS}
+        left_as_is = norms_that_keep_outputs(network)
         key: object
         prove: Callable[..., Forward | None]
         for module in network.modules():
@@ -156,6 +154,12 @@ class Fusion:
         if _agree(lambda: torch.cat(own(x, 2 * x, *angles)), lambda: torch.cat(fused(x, 2 * x, *angles)), [x]):
             vars(fused)["replaces"] = own
             names["apply_rotary_pos_emb"] = fused
+
+
+def norms_that_keep_outputs(network: nn.Module) -> set[nn.Module]:
+    """The output of another norm may be changed in place, as by a router's jitter, and then could not be kept."""
+    dense = [block for block in network.modules() if _is_gated_mlp(block._modules.get("mlp") or nn.Identity())]
+    return {norm for block in dense for name, norm in block.named_children() if name in _BLOCK_NORMS}
 
 
 def _is_fusable_linear(layer: Any) -> bool:

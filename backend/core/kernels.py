@@ -11,7 +11,7 @@ from torch.nn import functional
 
 Gradients = tuple[Tensor | None, ...]
 
-_VALUES_IN_CACHE = 1 << 20
+_PRODUCT_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 25}
 _LEAST_SCALE = 1e-12
 """It stands in for a norm's scale of zero, so that the scaling can be undone."""
 
@@ -111,8 +111,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left.T, right)
         return
-    # A CPU widens the whole product before it adds, so it is given pieces that stay in its cache.
-    rows = max(1, _VALUES_IN_CACHE // total.shape[1]) if total.is_cpu else len(total)
+    # In pieces, since the product is made before it is added, and a CPU even widens it first.
+    rows = max(1, _PRODUCT_AT_ONCE[total.device.type] // total.shape[1])
     for part, columns in zip(total.split(rows), left.split(rows, 1), strict=True):
         part.add_(columns.T @ right)
 

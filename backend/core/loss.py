@@ -126,7 +126,8 @@ class _EachLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, matrix: Tensor, bias: Tensor | None, head: _Head) -> Tensor:
         frozen = not any(ctx.needs_input_grad[1:])
-        ctx.lift = 2.0**10 if head.dtype == torch.float16 else 1.0  # The loss scale would come too late.
+        # The loss scale would come too late.
+        ctx.lift = 2.0**10 / max(1.0, head.transform.scale) if head.dtype == torch.float16 else 1.0
         losses, (ctx.ahead, _, _) = head.losses(hidden, matrix, bias, ctx.lift, (frozen, False, False))
         ctx.head = head
         if not frozen:

@@ -88,10 +88,10 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
         if width == 4:
             return held
         # A product that is not fused keeps a 16-bit copy of its fp32 master for the backward pass.
-        copied = (
-            trained if work.recipe.adapter or not _has_fused_linears(work, compute) else trained - work.body_parameters
-        )
-        return held + 2 * copied / (model.layers if compute.activation_checkpointing else 1)
+        fused = not work.recipe.adapter and _has_fused_linears(work, compute)
+        head = min(trained, model.embedding_parameters) * (not work.recipe.adapter or work.recipe.adapter.embeddings)
+        blocks = trained - head - fused * work.body_parameters
+        return held + 2 * (head + blocks / (model.layers if compute.activation_checkpointing else 1))
     # Gathered for a while: the embeddings and two blocks, each beside the buffer that it arrived in.
     gathered = 2 * width * (model.parameters - work.body_parameters + 2 * work.body_parameters / model.layers)
     if compute.strategy == "zero3" and not compute.activation_checkpointing:
@@ -138,12 +138,14 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
 
     # Each linear layer's output, and about four values of the residual stream's width in each block. Fused norms keep
     # nothing of their own, unless in fp16.
-    lean_norms = fused and model.norms < 3 * model.layers and compute.precision != "fp16"
+    lean_norms = fused and model.lean_norms and compute.precision != "fp16"
     values = given + (2 if lean_norms else 4) * residual
     if not fused:  # The activation's result and the gate's product; `gelu_new` is a chain of small operations.
         values += wide * (1 + gated + 3 * (model.activation == "gelu_new"))
-        if width == 2:  # Each layer casts its input for itself, and peft that of each adapter too.
-            values += taken if adapter else taken - wide
+    if width == 2 and adapter and not fused:  # peft casts the input of each adapter.
+        values += taken
+    elif width == 2 and not adapter and not lean_norms:  # Each layer casts the fp32 residual stream for itself.
+        values += taken - wide
     if model.hidden_dropout:
         values += 2 * residual
     if adapter:

@@ -35,8 +35,8 @@ class ModelDescription(Versioned):
     layers: int
     hidden_size: int
     heads: int
-    norms: int
-    """Those of the residual stream's width."""
+    lean_norms: bool
+    """Whether each block has just two norms of its width, which keep nothing of their own once fused."""
     activation: str
     hidden_dropout: bool
     attention_dropout: bool

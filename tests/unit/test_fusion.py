@@ -76,7 +76,7 @@ def test_only_what_is_exact_is_fused(model, change, calls):
 
 @pytest.mark.parametrize("unwrapped", [False, True])
 def test_in_bf16_fused_gradients_are_as_near_the_exact_ones_and_no_weight_is_kept_twice(monkeypatch, model, unwrapped):
-    monkeypatch.setattr(kernels, "_VALUES_IN_CACHE", 500)
+    monkeypatch.setitem(kernels._PRODUCT_AT_ONCE, "cpu", 500)
     exact = AutoModelForCausalLM.from_pretrained(model())
     plain, fused = copy.deepcopy(exact), copy.deepcopy(exact)
     Fusion(fused, SimpleNamespace(compute=SimpleNamespace(strategy="ddp", unwrapped=unwrapped, compile=False)))

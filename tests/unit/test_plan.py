@@ -55,7 +55,7 @@ def test_the_chunked_loss_and_its_gradients_equal_autograd_on_full_logits(monkey
 
 
 def test_in_bf16_the_heads_gradient_is_added_in_pieces_to_its_fp32_total(monkeypatch):
-    monkeypatch.setattr(kernels, "_VALUES_IN_CACHE", 7 * 8)
+    monkeypatch.setitem(kernels._PRODUCT_AT_ONCE, "cpu", 7 * 8)
     torch.manual_seed(0)
     head, hidden, targets = torch.nn.Linear(8, 50), torch.randn(11, 8), torch.randint(50, (11,))
     (expected,) = torch.autograd.grad(torch.nn.functional.cross_entropy(head(hidden), targets), head.weight)

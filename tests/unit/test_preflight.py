@@ -10,6 +10,7 @@ from trainwright.backend.manager.doctor import known_bad
 from trainwright.backend.manager.slurm import warning_seconds
 from trainwright.backend.preflight import check, versions
 from trainwright.backend.preflight.compute import place
+from trainwright.backend.store.model_description import read_description
 
 
 def test_problems_of_every_kind_come_together_and_no_run_is_created(workspace, config):
@@ -119,6 +120,12 @@ def test_a_run_that_does_not_fit_is_offered_the_smallest_change_that_does(
     monkeypatch.setattr(check, "machine_for", lambda _: replace(CPU, memory_bytes=memory))
     assert [each.fix for each in workspace.check(config).warnings if each.key == "compute"] == [fix]
     assert "compute" not in [each.key for each in workspace.check(config, fix).warnings]
+
+
+@pytest.mark.parametrize(("architecture", "lean"), [("llama", True), ("gemma2", False), ("mixtral", False)])
+def test_the_estimate_counts_on_lean_norms_only_where_all_of_a_blocks_are(workspace, config, model, architecture, lean):
+    _, plan = workspace._preflight(config | {"model.name": model(architecture)})
+    assert read_description(plan.model_folder).lean_norms is lean
 
 
 def test_a_disk_too_small_for_one_checkpoint_is_refused(workspace, config, monkeypatch):

@@ -236,7 +236,7 @@ def test_behind_a_proxy_pages_poll_and_files_go_both_ways(page, site, model, cha
         assert page.url == f"{proxy.root}/"
         assert [cookie["path"] for cookie in page.context.cookies()] == [PREFIX]
         assert Path(field(page, "data.train").input_value()).read_bytes() == chat_file.read_bytes()
-        expect(page.locator("#verdict")).to_contain_text("40 rows")
+        expect(page.locator("#verdict")).to_contain_text("38 rows to train on (messages), 2 held out")
 
         page.locator(".top").get_by_role("link", name="Runs").click()
         page.locator("#runs").get_by_role("link", name="running").click()

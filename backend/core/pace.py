@@ -17,13 +17,16 @@ _REPORT_SECONDS = 5
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate of square products, grown until one takes long enough to time."""
+    """The best rate of square products, grown until one takes long enough to time and a larger one is no faster.
+
+    On a busy machine even a tiny product takes milliseconds, while its threads wait for a core.
+    """
     best, random = 0.0, torch.Generator(device).manual_seed(0)
     for side in (128, 256, 512, 1024, 2048, 4096):
         matrix = torch.randn(side, side, generator=random, device=device, dtype=dtype)
         seconds = min(seconds_taken(device, partial(torch.mm, matrix, matrix.T)) for _ in range(5))
-        best = max(best, 2 * side**3 / seconds)
-        if seconds > 0.003:
+        before, best = best, max(best, 2 * side**3 / seconds)
+        if seconds > 0.003 and best < 1.5 * before:
             break
     return best
 
@@ -42,7 +45,7 @@ class Stopwatch:
         self._per_token = (each * body + added) / (2 if spec.config.task == "seq2seq" else 1)
         self._per_target = each * head
         self._laps: deque[tuple[str | None, Any]] = deque()
-        self._peak: float | None = None
+        self._peak = 0.0
         self._reset()
         self._due_at = 0.0
 
@@ -80,12 +83,14 @@ class Stopwatch:
         if not due:
             return None
         self._read()
-        self._peak = self._peak or peak_flops(self._group.device, self._dtype)
+        flops = self._flops / self._step_seconds
+        if self._peak <= flops:  # Not yet measured, or measured in a busy spell.
+            self._peak = max(self._peak, peak_flops(self._group.device, self._dtype))
         pace = Pace(
             step=step,
             parts={part: self._seconds[part] / self._steps for part in _PARTS},
             rank_seconds=paces,
-            flops_per_second=self._flops / self._step_seconds,
+            flops_per_second=flops,
             peak_flops_per_second=self._peak,
         )
         self._reset()

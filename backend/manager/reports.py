@@ -74,7 +74,7 @@ def _summarise(run: RunFolder) -> tuple[RunInfo, list[CheckpointInfo]]:
         first_eval_loss=losses[0] if losses else None,
         tokens_per_second=tokens / seconds if seconds else None,
         seconds_left=_pace(history) * (spec.recipe.steps - step) if running and last else None,
-        share_of_peak=pace.flops_per_second / pace.peak_flops_per_second if pace else None,
+        share_of_peak=pace.share_of_peak if pace else None,
         step_parts=pace.parts if pace else {},
         queued_at=state.queued_at,
         waiting_for=state.waiting_for if state.status == "queued" else None,

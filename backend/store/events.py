@@ -51,6 +51,12 @@ class Pace(BaseEvent):
     peak_flops_per_second: float
     """Of large matrix products in the run's precision, measured on rank 0's device."""
 
+    @property
+    def share_of_peak(self) -> float | None:
+        """None if the run outdid the peak, which was then not measured fairly."""
+        share = self.flops_per_second / self.peak_flops_per_second
+        return share if share <= 1 else None
+
 
 class Answer(BaseModel):
     prompt: str

@@ -1,5 +1,7 @@
 """Faults that are reported to a user in words, never as a traceback."""
 
+import shlex
+import sys
 from dataclasses import dataclass
 
 from trainwright.backend.units import size
@@ -47,3 +49,8 @@ def disk_full(needed_bytes: int, free_bytes: int) -> str:
         f"The disk is full: a checkpoint needs {size(needed_bytes)}, and {size(free_bytes)} is free. Earlier "
         "checkpoints are whole: make room, then resume."
     )
+
+
+def how_to_install(extra: str) -> str:
+    """By this very Python, and editable, as `make run` installs it."""
+    return f"`{shlex.quote(sys.executable)} -m pip install -e '.[{extra}]'` in the checkout"

@@ -1,5 +1,7 @@
 """Numbers as people read them, each with its unit."""
 
+from collections.abc import Iterable
+
 MISSING = "–"
 
 
@@ -40,6 +42,11 @@ def number(value: float | None) -> str:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(items: Iterable[str], joint: str = "and") -> str:
+    *others, last = items
+    return f"{', '.join(others)} {joint} {last}" if others else last
 
 
 def word(value: str | bool | float | None) -> str:

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any
 
 from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.summaries import Level, Outcome
-from trainwright.backend.units import counted
+from trainwright.backend.units import counted, listed
 
 
 class Verdict(Versioned):
@@ -94,18 +94,32 @@ def named(tensors: Collection[str], state: str) -> str:
     return f"{counted(len(tensors), 'tensor')} {'is' if len(tensors) == 1 else 'are'} {state}: {shown}"
 
 
+def _over_steps(levels: Mapping[int, Level]) -> Level:
+    """Each step's outcome, then the words of the newest among those that say most."""
+    telling: tuple[Outcome, ...] = ("not run", "passed", "passed in part", "failed")
+    step, level = max(levels.items(), key=lambda each: (telling.index(each[1].outcome), each[0]))
+    steps: dict[Outcome, list[str]] = {}
+    for number, each in levels.items():
+        steps.setdefault(each.outcome, []).append(str(number))
+    overview = "".join(
+        f"{outcome.capitalize()} at {'step' if len(numbers) == 1 else 'steps'} {listed(numbers)}. "
+        for outcome, numbers in steps.items()
+    )
+    outcome = level.outcome if len(steps) == 1 or level.outcome == "failed" else "passed in part"
+    summary = f"{overview if len(levels) > 1 else ''}Step {step}: {level.summary}"
+    return level.model_copy(update={"outcome": outcome, "summary": summary})
+
+
 def combined(verdicts: Mapping[int, Verdict]) -> Verdict:
-    """One verdict for a run, from those of its checkpoints by step. Each level is as bad as at its worst."""
-    order = get_args(Outcome)
-    worst: dict[int, Level] = {}
+    """One verdict for a run, from those of its checkpoints by step. A level fails if it does at any."""
+    levels: dict[int, dict[int, Level]] = {}
     for step, verdict in verdicts.items():
         for level in verdict.levels:
-            if order.index(level.outcome) >= order.index(worst.get(level.number, level).outcome):
-                worst[level.number] = level.model_copy(update={"summary": f"Step {step}: {level.summary}"})
+            levels.setdefault(level.number, {})[step] = level
     return Verdict(
         ok=all(verdict.ok for verdict in verdicts.values()),
         problems=[f"step {step}: {line}" for step, verdict in verdicts.items() for line in verdict.problems],
         checked=[f"step {step}: {line}" for step, verdict in verdicts.items() for line in verdict.checked],
         verified_at=time.time(),
-        levels=list(worst.values()),
+        levels=[_over_steps(each) for each in levels.values()],
     )

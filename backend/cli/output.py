@@ -140,7 +140,7 @@ def print_run(run: RunInfo) -> None:
         ("Loss", number(run.loss)),
         ("Held-out loss", f"{number(run.eval_loss)}, from {number(run.first_eval_loss)}" if run.eval_loss else MISSING),
         *((f"Held-out {name}", score(name, value)) for name, value in run.scores.items() if name != "loss"),
-        ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} a second"),
+        ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} a second" if run.step else "0"),
         *([("Share of peak", percent(run.share_of_peak))] if run.share_of_peak else []),
         ("Peak memory", f"{size(run.peak_bytes)} (estimated {size(run.estimated_peak_bytes)})"),
         ("Model", run.model_dir or "no checkpoint yet"),

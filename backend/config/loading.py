@@ -21,6 +21,7 @@ from trainwright.backend.config.schema import (
     SlurmConfig,
 )
 from trainwright.backend.errors import Problem
+from trainwright.backend.units import listed
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -143,7 +144,7 @@ def _conflicts(config: RunConfig) -> list[Problem]:
         problems.append(Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two."))
     metrics = ("loss", *TASK_METRICS.get(config.task, ()))
     if config.eval.metric not in ("auto", *metrics):
-        message = f"{config.eval.metric} is no score of {config.task}. Use {' or '.join(metrics)}."
+        message = f"{config.eval.metric} is no score of {config.task}. Use {listed(metrics, 'or')}."
         problems.append(Problem("eval.metric", message))
     if config.compute.launcher != "slurm" and config.compute.slurm != SlurmConfig():
         problems.append(Problem("compute.slurm", "would be ignored. Set compute.launcher to slurm, or remove it."))

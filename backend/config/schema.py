@@ -162,7 +162,7 @@ class TrainConfig(Section):
     epochs: Positive | None = Field(None, title="Epochs")
     """Passes over the data. One, unless this or `train.steps` is set."""
     steps: Count | None = Field(None, title="Steps")
-    """Optimiser steps, in place of `train.epochs`. An override of either replaces the file's other."""
+    """Optimiser steps, in place of `train.epochs`. On the command line, either replaces the config's other."""
     batch_size: Count = Field(16, title="Rows a step")
     """Rows in each optimiser step, over all processes."""
     learning_rate: Auto | NonNegative = Field("auto", title="Learning rate")

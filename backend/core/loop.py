@@ -202,7 +202,7 @@ class Loop:
         self._moved = True
         entries: dict[str, Observation] = {}
         try:
-            with observation.weights_must_move(self.strategy, entries):
+            with observation.weights_must_move(self.strategy, step, entries):
                 self.strategy.update(rate, factor)
         finally:
             self.reporter.record(Observed(step=step, entries=entries))

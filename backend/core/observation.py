@@ -169,7 +169,7 @@ def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> Non
 
 
 @contextmanager
-def weights_must_move(strategy: Strategy, entries: dict[str, Observation]) -> Iterator[None]:
+def weights_must_move(strategy: Strategy, step: int, entries: dict[str, Observation]) -> Iterator[None]:
     """Surrounds an update with a rate and a gradient above zero, and adds its finding to `entries`."""
 
     def samples() -> list[Tensor]:
@@ -181,7 +181,7 @@ def weights_must_move(strategy: Strategy, entries: dict[str, Observation]) -> It
     yield
     changes = torch.stack([(old != new).any() for old, new in zip(before, samples(), strict=True)])
     moved = sum(count > 0 for count in strategy.group.sum(changes))
-    note = f"{moved:,} of {len(before):,} trainable tensors changed in the first update"
+    note = f"{moved:,} of {len(before):,} trainable tensors changed in the update of step {step:,}"
     if strategy.spec.recipe.adapter and 0 < moved < len(before):
         note += "; LoRA's A matrices get a gradient only once B has left zero"
     entries["weights_moved"] = Observation(asked=True, ran=moved > 0, note=note)

@@ -32,7 +32,8 @@ def sample_answers(task: Task, data: TokenRows) -> list[Answer]:
         with task.strategy.evaluating(), generating(network):
             ids = task.strategy.forward(partial(greedy, network, task.strategy, inputs, room, task.beat))[0].tolist()
         written = ids if network.config.is_encoder_decoder else ids[len(prompt) :]
-        answers.append(Answer(prompt=_text(task, prompt), wanted=_text(task, wanted), written=_text(task, written)))
+        shown = _prompt_text(task, prompt)
+        answers.append(Answer(prompt=shown, wanted=_text(task, wanted), written=_text(task, written)))
     return answers
 
 
@@ -45,6 +46,12 @@ def _prompt_and_reply(task: Task, data: TokenRows, row: int) -> tuple[Ids, Ids]:
         return first.ids[:start], first.ids[start : start + _MOST_TOKENS]
     start = int(first.learned.argmax())
     return first.ids[:start], first.ids[start : start + int(np.append(first.learned[start:], False).argmin())]
+
+
+def _prompt_text(task: Task, ids: Ids) -> str:
+    """As the model sees it, since a chat's roles make no sense without their marks. A long one loses its start."""
+    text = str(task.tokenizer.decode(ids.tolist())).strip()
+    return text if len(text) <= _MOST_CHARACTERS else f"…{text[-_MOST_CHARACTERS:]}"
 
 
 def _text(task: Task, ids: Any) -> str:

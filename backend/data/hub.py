@@ -17,6 +17,7 @@ from typing import Any
 from filelock import FileLock
 
 from trainwright.backend.data.rows import DataError, kind_of
+from trainwright.backend.errors import how_to_install
 from trainwright.backend.store.files import building
 
 EXCERPT_ROWS = 500
@@ -42,9 +43,7 @@ def rows_on_hub(excerpt: Path) -> int | None:
 def fetch_data_set(name: str, splits: Sequence[str], cache: Path, excerpt: bool) -> list[Path]:
     """`name` is `owner/name[:config][#split]`. Without a split, the first of `splits` that exists is taken."""
     if importlib.util.find_spec("datasets") is None:
-        raise DataError(
-            f"{name} is no file here. If it is a data set on the hub, run `pip install '.[datasets]'` in the checkout."
-        )
+        raise DataError(f"{name} is no file here. If it is a data set on the hub, run {how_to_install('datasets')}.")
     # What was fetched last is remembered, which keeps previews quick and lets a run start with no network.
     folder = cache / _PREVIEWS / hashlib.sha256(f"{name} {splits}".encode()).hexdigest()[:32]
     latest = folder.with_suffix(".json")

@@ -14,6 +14,7 @@ from trainwright.backend.data.examples import Chat, Example, Parts
 from trainwright.backend.data.fields import Fields, Names, field_name, fields_of
 from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.turns import is_turns
+from trainwright.backend.units import listed
 
 UNUSED = "none"
 """In `data.columns`, turns off the guess for a part that a row can do without."""
@@ -278,12 +279,12 @@ def _no_fit(sample: Sample, task: TaskName | None, layouts: Sequence[Layout], ch
         key=len,
         default=(),
     )
-    keys = " and ".join(f"data.columns.{role}" for role in needs) or "data.columns"
+    keys = listed([f"data.columns.{role}" for role in needs] or ["data.columns"])
     if layouts:
         tasks = layouts[0].shape.tasks
         return DataError(
             f'these rows are of the shape "{layouts[0].name}", which {task} cannot use. Set task to '
-            f"{' or '.join(tasks)}, or name the fields to use in {keys}.",
+            f"{listed(tasks, 'or')}, choose other data, or name the fields to use in {keys}.",
             f"task={tasks[0]}",
         )
     if task and (foreign := [role for role in chosen if role not in roles_of(task)]):

@@ -118,7 +118,8 @@ class CheckpointActions(RunLookup):
         with queue_lock(self.runs_dir):
             info = self._choose(folder, step)
             if info.pinned:
-                raise refusal(folder.id, f"has step {step} pinned. Unpin it first: `trainwright pin --undo`.")
+                command = f"trainwright pin {folder.id} {step} --undo"
+                raise refusal(folder.id, f"has step {step} pinned. Unpin it first: `{command}`.")
             if step in _needed_steps(folder):
                 raise refusal(
                     folder.id, f"is active, and would resume from step {step}. Stop it, or let it save again."

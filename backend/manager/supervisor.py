@@ -84,6 +84,8 @@ def _conclude(run: RunFolder, outcome: Status | Failure) -> bool:
     elif outcome == "queued" and not state.slurm_job:
         status, diagnosis = "interrupted", "The supervisor was told to end, as in a shutdown. Resume the run to go on."
     words = "Saved and queued again, since Slurm wants the nodes." if status == "queued" else f"{status}.".capitalize()
+    if status == "stopped" and (saved := max(run.checkpoint_steps(), default=0)) < step:
+        words = f"Stopped without saving. A resume goes on from {f'step {saved:,}' if saved else 'the start'}."
     ended_at = None if status == "queued" else time.time()
     run.note("ended", step, diagnosis or words, status=status, diagnosis=diagnosis, ended_at=ended_at, peak_bytes=peak)
     return False

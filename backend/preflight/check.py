@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -122,7 +123,7 @@ def _plan(
         loaded.problems + placement.errors + version_problems(config.compute.strategy in ("zero2", "zero3"))
     )
     report.errors += packing_problems(config, machine)
-    report.warnings += placement.warnings
+    report.warnings += placement.warnings + _missing_trackers(config)
 
     files = _find_data(loaded, cache, glance, report)
     with _collected(report):
@@ -167,6 +168,16 @@ def _plan(
         message = f"the run ends after {recipe.steps:,} steps, before the rate reaches its peak. Shorten the warm-up."
         report.warnings.append(Problem("train.warmup_steps", message))
     return Plan(config, model_source, folder, files, encoder, data, recipe, compute, estimate)
+
+
+def _missing_trackers(config: RunConfig) -> list[Problem]:
+    return [
+        Problem(
+            "report.trackers", f"{name} is not installed, so the run would go on without it. Run `pip install {name}`."
+        )
+        for name in config.report.trackers
+        if not find_spec(name)
+    ]
 
 
 def _find_data(loaded: LoadedConfig, cache: Path, glance: bool, report: CheckReport) -> Files:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from trainwright.backend.config.schema import ComputeConfig, Precision, RunConfig, StrategyName
-from trainwright.backend.errors import Problem
+from trainwright.backend.errors import Problem, how_to_install
 from trainwright.backend.preflight.machine import Machine
 from trainwright.backend.preflight.memory import Workload, estimate_memory
 from trainwright.backend.store.records import Compute, Estimate
@@ -77,7 +77,7 @@ def _unworkable(asked: ComputeConfig, machine: Machine) -> list[Problem]:
         (
             asked.strategy in ("zero2", "zero3") and not machine.has_deepspeed,
             "strategy",
-            f"{asked.strategy} needs DeepSpeed. Run `pip install '.[deepspeed]'` in the checkout, or use fsdp.",
+            f"{asked.strategy} needs DeepSpeed. Run {how_to_install('deepspeed')}, or use fsdp.",
         ),
         (
             asked.offload and asked.strategy == "ddp",
@@ -109,7 +109,7 @@ def packing_problems(config: RunConfig, machine: Machine) -> list[Problem]:
     problems = []
     for key in _packed(config):
         if not machine.has_bitsandbytes:
-            problems.append(Problem(key, "needs bitsandbytes. Run `pip install '.[quantize]'` in the checkout."))
+            problems.append(Problem(key, f"needs bitsandbytes. Run {how_to_install('quantize')}."))
         if config.compute.strategy not in ("auto", "ddp") or config.compute.offload:
             message = f"{key} packs tensors in a way that cannot be sharded or offloaded. Use ddp."
             problems.append(Problem("compute.strategy", message, ("compute.strategy=ddp", "compute.offload=false")))

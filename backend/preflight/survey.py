@@ -142,10 +142,11 @@ def _count(files: Sequence[Path]) -> tuple[int, bool]:
 
 
 def _histogram(lengths: Mapping[int, int], max_length: int | None) -> list[Bin]:
-    """Two bins to each doubling, laid so that one ends at `max_length`."""
+    """Two bins to each doubling, or more where the lengths are alike, laid so that one ends at `max_length`."""
     shortest, longest, limit = max(1, min(lengths)), max(1, *lengths), max_length or 1024
-    steps = range(math.floor(2 * math.log2(shortest / limit)), math.ceil(2 * math.log2(longest / limit)) + 2)
-    edges = sorted({round(limit * 2 ** (step / 2)) for step in steps})
+    bins = 2 if longest > 4 * shortest else 4 if longest > 2 * shortest else 12
+    steps = range(math.floor(bins * math.log2(shortest / limit)), math.ceil(bins * math.log2(longest / limit)) + 2)
+    edges = sorted({round(limit * 2 ** (step / bins)) for step in steps})
     edges = [-1, *(edge for before, edge in pairwise([0, *edges]) if edge >= shortest and before < longest)]
     return [
         Bin(

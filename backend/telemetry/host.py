@@ -107,8 +107,10 @@ class HostMonitor:
                 if process := rank_process(beat):
                     times = process.cpu_times()
                     load = self._percent(beat.pid, times.user + times.system)
-                    memory = process.memory_info().rss
-                    readings.append(RankReading(rank=beat.rank, pid=beat.pid, cpu_percent=load, memory_bytes=memory))
+                    if memory := process.memory_info().rss:  # One that is ending has let go of it all.
+                        readings.append(
+                            RankReading(rank=beat.rank, pid=beat.pid, cpu_percent=load, memory_bytes=memory)
+                        )
             except psutil.Error:
                 continue  # It ended between two calls.
         return readings

@@ -111,6 +111,14 @@ def test_a_download_holds_the_model_and_its_checksums_and_nothing_else(client, r
     assert not Workspace(tmp_path).verify(folder).ok
 
 
+def test_the_best_checkpoint_can_be_named_but_not_deleted_by_that_name(client, run):
+    base = f"/api/runs/{run.id}"
+    best = min(client.get(f"{base}/checkpoints").json(), key=lambda each: each["scores"]["loss"])["step"]
+    assert f"-step-{best}.tar" in client.head(f"{base}/checkpoints/best/download").headers["content-disposition"]
+    assert client.post(f"{base}/verify?step=best").json()["levels"][0]["summary"].startswith(f"Step {best}:")
+    assert client.delete(f"{base}/checkpoints/best").status_code == 422
+
+
 def test_a_download_reaches_nothing_outside_its_checkpoint(client, run, console):
     folder, download = Path(run.dir) / "checkpoints", f"/api/runs/{run.id}/checkpoints"
     secret = console.runs_dir / "secret"

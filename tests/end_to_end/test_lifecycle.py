@@ -14,7 +14,7 @@ from support import tiny
 from support.commands import command, processes_of, stepping, until, weights
 from support.console import TRAINWRIGHT
 from trainwright.backend import InputError
-from trainwright.backend.manager.reports import read_history
+from trainwright.backend.manager.reports import read_history, read_timeline
 from trainwright.backend.manager.submission import create_run
 
 ENDLESS = {"train.steps": 10**6, "eval.every_steps": 10**6}
@@ -36,6 +36,7 @@ def test_a_run_that_is_stopped_then_killed_with_no_restarts_ends_as_an_undisturb
     stopped = workspace.stop(run.id)
     assert stopped.status == "stopped"
     assert workspace.checkpoints(run.id)[-1].step == stopped.step < 250
+    assert read_timeline(workspace._folder(run.id))[-1].message == "Stopped."
     assert workspace.wait(undisturbed.id).status == "finished"
 
     workspace.resume(run.id)
@@ -98,6 +99,7 @@ def test_two_runs_at_once_a_forced_stop_and_a_signal(workspace, config, tmp_path
         psutil.Process(followed.rank_pids[1]).suspend()
         assert command(workspace, "stop", "followed", "--force", "--json")["status"] == "stopped"
         until(lambda: not processes_of(followed), 30)
+        assert read_timeline(workspace._folder(followed.id))[-1].message.startswith("Stopped without saving.")
         stepping(workspace, "foreground", past=workspace.show(other.id).step)
 
         foreground.terminate()

@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM
 from support.commands import command
 from support.damage import add_a_token, rewrite, set_values
 from trainwright.backend import InputError
-from trainwright.backend.checkpoints import architecture
+from trainwright.backend.checkpoints import architecture, reloading
 from trainwright.backend.checkpoints.manifest import file_entry
+from trainwright.backend.checkpoints.outputs import Finding
 from trainwright.backend.checkpoints.repair import repair
 from trainwright.backend.checkpoints.verdict import combined
 from trainwright.backend.checkpoints.verification import verify_checkpoint
@@ -111,8 +112,15 @@ def test_each_level_of_a_run_is_as_bad_as_its_worst_checkpoint(checkpoint):
     flip_a_bit(checkpoint.with_name("step-000008") / "model/model.safetensors")
     verdict = combined({step: verify_checkpoint(checkpoint.with_name(f"step-{step:06d}")) for step in (4, 8, 12)})
     assert outcomes(verdict) == [(1, "Files", "failed"), (2, "Tensors", "passed")]
-    assert verdict.levels[0].summary.startswith("Step 8: 1 problem found.")
+    assert verdict.levels[0].summary.startswith("Passed at steps 4 and 12. Failed at step 8. Step 8: 1 problem found.")
     assert not verdict.ok
+
+
+def test_a_reload_of_only_the_final_model_shows_in_the_verdict_on_its_run():
+    passed = reloading.judged(Finding(difference=1e-6, bound=1e-4))
+    (level,) = combined({4: reloading.not_run("Not asked for."), 8: passed}).levels
+    assert level.outcome == "passed in part"
+    assert level.summary.startswith("Not run at step 4. Passed at step 8. Step 8: Checked: stock libraries")
 
 
 def test_a_changed_checkpoint_is_not_mended_since_a_copy_has_no_checksums(checkpoint, tmp_path):

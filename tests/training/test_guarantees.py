@@ -334,8 +334,8 @@ def test_sample_answers_are_the_saved_models_own_and_change_nothing(runs, strate
     for row in map(held_out.__getitem__, range(2)):
         prompt = torch.tensor(row.ids[None, : row.learned.argmax()]).long()
         ids = loaded.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=48)[0]
-        texts = tokenizer.batch_decode([prompt[0], ids[prompt.shape[1] :]], skip_special_tokens=True)
-        expected[texts[0].strip()] = texts[1].strip()
+        written = tokenizer.decode(ids[prompt.shape[1] :], skip_special_tokens=True)
+        expected[tokenizer.decode(prompt[0]).strip()] = written.strip()
     assert {each.prompt: each.written for each in run.history.evaluations[-1].samples} == expected
 
 

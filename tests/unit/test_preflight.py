@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 
 import pytest
@@ -174,3 +175,10 @@ def test_a_job_is_warned_in_time_to_save(limit, seconds):
 def test_a_task_that_does_not_suit_the_model_is_refused(workspace, config, tmp_path):
     (error,) = workspace.check(config | {"model.name": tiny.make_model(tmp_path / "bert", "bert")}).errors
     assert "Set task to mlm or classify" in error.message
+
+
+def test_a_tracker_that_is_not_installed_is_warned_of(workspace, config, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    report = workspace.check(config | {"report.trackers": ["tensorboard", "wandb"]})
+    assert report.ok
+    assert [each.message.split()[0] for each in report.warnings if each.key == "report.trackers"] == ["wandb"]

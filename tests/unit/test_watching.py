@@ -5,7 +5,9 @@ import random
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from trainwright.backend.core import pace as pacing
 from trainwright.backend.core import watchdog
 from trainwright.backend.core.reporting import Reporter
 from trainwright.backend.core.trends import Trends
@@ -18,6 +20,7 @@ from trainwright.backend.store.files import LineWriter
 from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.telemetry.host import HostMonitor
 from trainwright.backend.telemetry.readings import GpuReading, Sample, throttled_gpus
+from trainwright.webui.pages.run import _last_seen
 
 
 def beat(time, step=0, phase="training"):
@@ -123,3 +126,20 @@ def test_the_watchdog_takes_moving_bytes_for_progress_and_never_its_own(workspac
 
     watchdog._watch(run, reporter, False, SimpleNamespace(wait=wait))
     assert len(beats) == 1
+
+
+@pytest.mark.parametrize("wait", [0, 0.008])
+def test_the_peak_is_found_even_if_each_product_first_waits_for_a_core(monkeypatch, wait):
+    monkeypatch.setattr(pacing, "seconds_taken", lambda _, work: wait + 2 * len(work.args[0]) ** 3 / 100e9)
+    assert pacing.peak_flops(torch.device("cpu"), torch.float32) == pytest.approx(100e9, rel=0.06)
+
+
+@pytest.mark.parametrize(("peak", "share"), [(8, 0.25), (1, None)])
+def test_a_share_of_peak_is_never_above_the_whole(peak, share):
+    found = Pace(step=1, parts={}, rank_seconds=[], flops_per_second=2, peak_flops_per_second=peak)
+    assert found.share_of_peak == share
+
+
+def test_an_ended_run_shows_its_ranks_from_before_they_began_to_leave():
+    samples = [SimpleNamespace(time=time, ranks=[0] * count) for time, count in enumerate([1, 2, 2, 1, 0])]
+    assert [_last_seen(samples, ranks).time for ranks in (1, 2, 4)] == [3, 2, 2]

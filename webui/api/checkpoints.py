@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.concurrency import iterate_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
@@ -11,6 +12,7 @@ from pydantic import BaseModel
 from trainwright.backend.checkpoints.archive import archive_of
 from trainwright.backend.checkpoints.verdict import Verdict
 from trainwright.backend.errors import refusal
+from trainwright.backend.manager.checkpoint_actions import Step
 from trainwright.backend.manager.playground import Playground, Update
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.summaries import CheckpointInfo
@@ -33,6 +35,11 @@ class LinesResponse(Response):
 def add_routes(router: APIRouter, workspace: Workspace) -> None:
     playground = Playground(workspace.runs_dir)
 
+    def numbered(run: str, step: int | Literal["best"]) -> int:
+        return workspace._choose(workspace._folder(run), step).step if step == "best" else step
+
+    chosen = Depends(numbered)
+
     def whole(run: str, step: int) -> CheckpointInfo:
         found = of_step(workspace.checkpoints(run), run, step)
         if found.ok is False:
@@ -50,15 +57,15 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         return workspace.checkpoints(run)
 
     @router.post("/runs/{run}/verify")
-    def verify(run: str, step: int | None = None, behaviour: bool = False) -> Verdict:
+    def verify(run: str, step: Step = None, behaviour: bool = False) -> Verdict:
         """Files and tensors of each checkpoint, or of one. With `behaviour` it waits for a device, and reloads too."""
         return workspace.verify(workspace.show(run).dir, step, behaviour=behaviour)
 
     @router.post(f"{_ONE}/verify-later", status_code=202)
-    def verify_later(run: str, step: int) -> CheckpointInfo:
+    def verify_later(run: str, number: Annotated[int, chosen]) -> CheckpointInfo:
         """All three levels, in the background. The verdict shows in the run's checkpoints."""
-        workspace.verify_later(run, step)
-        return of_step(workspace.checkpoints(run), run, step)
+        workspace.verify_later(run, number)
+        return of_step(workspace.checkpoints(run), run, number)
 
     @router.post("/verify")
     def verify_folder(asked: FolderCheck) -> Verdict:
@@ -71,14 +78,14 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         return workspace.repair(asked.folder, asked.to)
 
     @router.put(f"{_ONE}/pin")
-    def pin(run: str, step: int) -> CheckpointInfo:
+    def pin(run: str, number: Annotated[int, chosen]) -> CheckpointInfo:
         """Keep it from being pruned or deleted."""
-        return workspace.pin(run, step)
+        return workspace.pin(run, number)
 
     @router.delete(f"{_ONE}/pin")
-    def unpin(run: str, step: int) -> CheckpointInfo:
+    def unpin(run: str, number: Annotated[int, chosen]) -> CheckpointInfo:
         """Let it be pruned or deleted again."""
-        return workspace.pin(run, step, pinned=False)
+        return workspace.pin(run, number, pinned=False)
 
     @router.delete(_ONE, status_code=204)
     def delete_checkpoint(run: str, step: int) -> None:
@@ -87,20 +94,20 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
 
     @router.get(f"{_ONE}/download", response_class=TarResponse)
     @router.head(f"{_ONE}/download", include_in_schema=False)
-    def download(run: str, step: int, request: Request) -> Response:
+    def download(run: str, number: Annotated[int, chosen], request: Request) -> Response:
         """The model folder as a tar archive. A `Range` header resumes it."""
-        found = whole(run, step)
-        return download_response(archive_of(Path(found.dir), f"{found.run_id}-step-{step}"), request)
+        found = whole(run, number)
+        return download_response(archive_of(Path(found.dir), f"{found.run_id}-step-{number}"), request)
 
     @router.post(f"{_ONE}/starting-point")
-    def starting_point(run: str, step: int) -> StartingPoint:
+    def starting_point(run: str, number: Annotated[int, chosen]) -> StartingPoint:
         """A model folder to start a new run from, which outlives the checkpoint. An adapter is merged first."""
-        return StartingPoint(model=workspace.starting_point(run, step))
+        return StartingPoint(model=workspace.starting_point(run, number))
 
     @router.post(f"{_ONE}/ask", response_class=LinesResponse)
-    def ask(run: str, step: int, asked: Prompt) -> Response:
+    def ask(run: str, number: Annotated[int, chosen], asked: Prompt) -> Response:
         """The checkpoint's answer beside its base model's, as lines of JSON that each hold all written so far."""
-        checkpoint = Path(whole(run, step).dir)
+        checkpoint = Path(whole(run, number).dir)
         updates = playground.ask(checkpoint, asked.prompt, max_tokens=asked.max_tokens, temperature=asked.temperature)
         # Or nginx would hold the lines back until it had a buffer full.
         return StreamingResponse(_lines(updates), 200, {"X-Accel-Buffering": "no"}, LinesResponse.media_type)

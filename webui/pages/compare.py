@@ -21,7 +21,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     if not folders:
         raise refusal("Compare", "no run is chosen. Tick some on the Runs page.")
     runs = [workspace._report(folder) for folder in folders]
-    labels = [f"{run.name[:28]} ({run.id[-6:]})" for run in runs]
+    labels = [f"{run.name[:28]}{'…' * (len(run.name) > 28)} ({run.id[-6:]})" for run in runs]
     configs = [shown_config(folder.spec().config) for folder in folders]
     values = {key: [_shown(config.get(key)) for config in configs] for key in KEYS if key != "name"}
     axis = queries.choice(query, "by", curves.AXES)

@@ -53,7 +53,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         trend=_trend(history),
         stopping=run.status == "running" and folder.stop_file.exists(),
         stalled=run.stall is not None and run.stall.time > history.column("time")[-1:].max(initial=0),
-        latest=[next((sample for sample in reversed(samples) if sample.ranks), None) for samples in nodes],
+        latest=[_last_seen(samples, 1 if run.status == "running" else spec.compute.processes) for samples in nodes],
         newest=next((step for step in saved if str(folder.checkpoint(step) / MODEL_FOLDER) == run.model_dir), None),
         best=next((info.step for info in list_checkpoints(folder, spec) if info.best), None) if run.ended_at else None,
         loss_chart=curves.loss_chart(history, run.total_steps, saved),
@@ -63,12 +63,18 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     )
 
 
+def _last_seen(samples: list[Sample], ranks: int) -> Sample | None:
+    """The newest with that many ranks, or with the most: the very last may have caught them leaving."""
+    with_ranks = [sample for sample in reversed(samples) if sample.ranks]
+    return max(with_ranks, key=lambda sample: min(ranks, len(sample.ranks)), default=None)
+
+
 def _trend(history: History) -> tuple[int, float, float] | None:
     """A number of steps, with the mean loss of that many at the start and now: single steps are too noisy."""
     losses = history.column("loss")
     losses = losses[np.isfinite(losses)]
     count = min(20, len(losses) // 2)
-    return (count, float(losses[:count].mean()), float(losses[-count:].mean())) if count else None
+    return (count, float(losses[:count].mean()), float(losses[-count:].mean())) if count > 1 else None
 
 
 def _charts(run: Reading) -> dict[str, Any]:

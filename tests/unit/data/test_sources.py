@@ -104,5 +104,5 @@ def test_a_preview_of_a_large_hub_data_set_fetches_only_its_start(hub, saved, wo
 
 def test_without_the_datasets_library_a_hub_id_says_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(DataError, match=r"pip install '\.\[datasets\]'"):
+    with pytest.raises(DataError, match=r"pip install -e '\.\[datasets\]'"):
         find_files("acme/words", "train", tmp_path)

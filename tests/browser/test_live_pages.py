@@ -133,7 +133,9 @@ def test_a_run_shows_its_pace_samples_config_and_log(page, visit, site):
     assert [float(row["loss"]) for row in rows[1:]] == [step.loss for step in site.workspace.metrics(site.chat.id)]
 
     page.get_by_role("tab", name="Samples").click()
-    expect(page.locator("#tab-samples pre")).to_have_text(["written at 0", "written at 50", "the wanted reply"])
+    expect(page.locator("#tab-samples pre")).to_have_text(
+        [HOSTILE, "written at 0", "written at 50", "the wanted reply"]
+    )
     page.get_by_label("Step").select_option("20")
     expect(page.locator(".written pre")).to_have_text("written at 20")
 

@@ -1,5 +1,7 @@
 """The `trainwright` command: the backend's commands, and `ui`."""
 
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -30,4 +32,6 @@ def ui(
 
 
 def main() -> None:
+    # Python's last search for garbage would take up to half a second, just before all memory is given back anyway.
+    atexit.register(gc.freeze)
     app()

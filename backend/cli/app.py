@@ -1,5 +1,6 @@
 """The `trainwright` commands. Exit status: 0 fine, 1 the run or verification failed, 2 the input was refused."""
 
+import io
 import sys
 import threading
 from importlib.metadata import version
@@ -44,6 +45,8 @@ def options(
 ) -> None:
     """Train Hugging Face models, with proof that the run you asked for is the run you got."""
     context.obj = runs_dir
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A cluster's shell may have an ASCII or Latin-1 locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _conclude(run: RunInfo, as_json: bool) -> None:

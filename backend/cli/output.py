@@ -45,7 +45,7 @@ def say(text: str, style: str = "", stderr: bool = False) -> None:
 
 
 def print_json(value: object) -> None:
-    print(to_json(value, indent=2).decode())
+    print(to_json(value, indent=2, ensure_ascii=sys.stdout.encoding != "utf-8").decode())
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -19,5 +19,5 @@ def load_presets() -> list[Preset]:
         values = flattened(read_document(path))
         if "data.train" in values:
             values["data.train"] = str((path.parent / values["data.train"]).resolve())
-        presets.append(Preset(path.read_text().splitlines()[0].removeprefix("# "), values))
+        presets.append(Preset(path.read_text("utf-8").splitlines()[0].removeprefix("# "), values))
     return presets

@@ -120,7 +120,7 @@ class Attempt:
             stall = investigate(self.run, self.state.attempt, self.spec.compute.ranks, quiet)
             self._stall = Failure(stall.summary, "passing")
             work.end()
-            with self.run.log_file.open("a") as log:
+            with self.run.log_file.open("a", encoding="utf-8", errors="backslashreplace") as log:
                 log.writelines(f"Stack of rank {rank.rank}:\n{rank.stack or 'no answer'}\n" for rank in stall.ranks)
             self.run.update_state(stall=stall, diagnosis=stall.summary)
         for node in range(self.spec.compute.nodes if self.spec.compute.device == "cuda" else 0):

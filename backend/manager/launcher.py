@@ -80,6 +80,7 @@ def launch(
     fixed = {
         # By UUID, since CUDA and NVML may number the same GPUs differently.
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "PYTHONIOENCODING": "utf-8:backslashreplace",  # The log is read as UTF-8, whatever the locale.
         "PYTHONSAFEPATH": "1",
         "PYTHONUNBUFFERED": "1",
         "TRAINWRIGHT_PARENT_PID": str(os.getpid()),

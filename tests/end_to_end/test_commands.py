@@ -69,6 +69,17 @@ def test_refused_input_has_status_2_and_no_traceback(workspace, finished, config
     assert [run.id for run in workspace.list()] == [finished.id]
 
 
+def test_an_ascii_locale_changes_no_json_and_escapes_what_words_cannot_show(workspace, monkeypatch, tmp_path):
+    file = tmp_path / "labelled.csv"
+    file.write_text("text,label\nZoë 🙂,一\nRené,二\n", encoding="utf-8")
+    usual = command(workspace, "data", file, "--json")
+    assert usual["labels"] == {"一": 1, "二": 1}
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert command(workspace, "data", file, "--json") == usual
+    assert r"Zo\xeb \U0001f642" in command(workspace, "data", file)
+
+
 def test_telemetry_was_recorded_each_second_with_no_console(finished):
     samples = [json.loads(line) for line in (Path(finished.dir) / "telemetry.jsonl").read_text().splitlines()]
     gaps = sorted(later["time"] - earlier["time"] for earlier, later in pairwise(samples))

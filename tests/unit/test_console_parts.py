@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 from starlette.datastructures import QueryParams
@@ -120,3 +121,8 @@ def test_a_root_path_is_tidied_or_refused():
 def test_the_pages_give_gradio_only_plain_values(tmp_path):
     """It copies them for each visit. One that holds a function drags the whole app along, and a traceback with it."""
     json.dumps(build_pages(Workspace(tmp_path)).get_config_file()["components"])
+
+
+def test_an_ended_run_shows_its_ranks_from_before_they_began_to_leave():
+    samples = [SimpleNamespace(time=time, ranks=[0] * count) for time, count in enumerate([1, 2, 2, 1, 0])]
+    assert [run._last_seen(samples, ranks).time for ranks in (1, 2, 4)] == [3, 2, 2]

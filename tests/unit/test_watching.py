@@ -1,4 +1,4 @@
-"""Stalls, what follows a failure, and warnings of trends."""
+"""Watching a run: its pace, stalls, what follows a failure, and warnings of trends."""
 
 import math
 import random
@@ -20,7 +20,6 @@ from trainwright.backend.store.files import LineWriter
 from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.telemetry.host import HostMonitor
 from trainwright.backend.telemetry.readings import GpuReading, Sample, throttled_gpus
-from trainwright.webui.pages.run import _last_seen
 
 
 def beat(time, step=0, phase="training"):
@@ -138,8 +137,3 @@ def test_the_peak_is_found_even_if_each_product_first_waits_for_a_core(monkeypat
 def test_a_share_of_peak_is_never_above_the_whole(peak, share):
     found = Pace(step=1, parts={}, rank_seconds=[], flops_per_second=2, peak_flops_per_second=peak)
     assert found.share_of_peak == share
-
-
-def test_an_ended_run_shows_its_ranks_from_before_they_began_to_leave():
-    samples = [SimpleNamespace(time=time, ranks=[0] * count) for time, count in enumerate([1, 2, 2, 1, 0])]
-    assert [_last_seen(samples, ranks).time for ranks in (1, 2, 4)] == [3, 2, 2]

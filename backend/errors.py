@@ -51,6 +51,16 @@ def disk_full(needed_bytes: int, free_bytes: int) -> str:
     )
 
 
+def in_brief(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}".rstrip(".: ")
+
+
+def is_bad_access(text: str) -> bool:
+    """Whether this has CUDA's words for a kernel that went astray. It does not say which kernel."""
+    signs = ("illegal memory access", "misaligned address", "illegal instruction", "unspecified launch failure")
+    return any(sign in text for sign in signs)
+
+
 def how_to_install(extra: str) -> str:
     """By this very Python, and editable, as `make run` installs it."""
     return f"`{shlex.quote(sys.executable)} -m pip install -e '.[{extra}]'` in the checkout"

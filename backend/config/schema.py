@@ -36,6 +36,7 @@ TaskName = Literal["sft", "pretrain", "mlm", "classify", "seq2seq", "dpo", "orpo
 Precision = Literal["fp32", "bf16", "fp16"]
 StrategyName = Literal["ddp", "fsdp", "hsdp", "zero2", "zero3"]
 Attention = Literal["auto", "flash", "efficient", "cudnn", "math", "eager"]
+Kernels = Literal["auto", "liger", "native", "none"]
 Metric = Literal["loss", "accuracy", "macro_f1", "reward_accuracy", "reward_margin", "rouge_l"]
 Tracker = Literal["tensorboard", "mlflow", "wandb"]
 Split = Literal["train", "eval"]
@@ -220,7 +221,10 @@ class ComputeConfig(Section):
     precision: Literal[Auto, Precision] = Field("auto", title="Precision")
     """The type of matrix products; trained weights stay fp32. `auto` is bf16 where the hardware has it."""
     attention: Attention = Field("auto", title="Attention kernel")
-    """The attention kernel, forward and backward. `auto` leaves the choice to torch."""
+    """The attention kernel, forward and backward. `auto` leaves the choice to torch, among all but cuDNN's."""
+    kernels: Kernels = Field("auto", title="Kernels")
+    """`liger` is Liger's Triton kernels beside ours, `native` ours alone, and `none` the model's own code with every
+    fast path off. `auto` times Liger's against ours on the GPU, and takes the faster."""
     activation_checkpointing: Auto | bool = Field("auto", title="Activation checkpointing")
     """Recompute each block in the backward pass to save memory. `auto` does so only if the run would not fit."""
     compile: Auto | bool = Field("auto", title="Compile")

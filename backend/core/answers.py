@@ -17,17 +17,15 @@ from trainwright.backend.checkpoints.outputs import read_recorded
 from trainwright.backend.checkpoints.questions import Question, Update
 from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.config.schema import CHAT_TASKS, HEADED_TASKS
-from trainwright.backend.core.device import DTYPES
+from trainwright.backend.core.device import DTYPES, is_out_of_memory
 from trainwright.backend.core.stock import (
     add_adapter,
     as_trained,
     best_device,
-    in_brief,
-    is_out_of_memory,
     load_base,
     load_whole,
 )
-from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.errors import TrainwrightError, in_brief
 from trainwright.backend.units import number, percent
 
 _LIKELIEST = 5

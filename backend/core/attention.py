@@ -11,8 +11,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from trainwright.backend.config.schema import Attention
-from trainwright.backend.core.cpu_attention import Span, flash_rows
-from trainwright.backend.core.device import has_varlen_attention, varlen_attention
 
 ROW_ATTENTION = "trainwright_rows"
 
@@ -31,6 +29,23 @@ def only_kernel(choice: Attention) -> AbstractContextManager[None]:
     return sdpa_kernel(_BACKENDS[choice]) if choice in _BACKENDS else nullcontext()
 
 
+@dataclass(frozen=True)
+class Span:
+    """Where a row lies among the tokens that are computed."""
+
+    own: slice
+    """The end of the row, from the first token that it does not take from another."""
+    whole: Tensor | None
+    """The place of each of its tokens, unless all are its own."""
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return tensor[self.own] if self.whole is None else tensor.index_select(0, self.whole)
+
+    @property
+    def borrowed(self) -> int:
+        return 0 if self.whole is None else len(self.whole) - (self.own.stop - self.own.start)
+
+
 @dataclass
 class RowLayout:
     """Passed through the model to each attention layer, which recomputation repeats with the same arguments."""
@@ -45,6 +60,23 @@ class RowLayout:
     kept: Tensor | None = None
     """For each token that is computed, its place in the whole rows."""
     windows_met: set[int | None] = field(default_factory=set)
+
+    def whole_rows(self, *tensors: Tensor) -> list[Tensor]:
+        return [each if self.spread is None else each.index_select(0, self.spread) for each in tensors]
+
+    def computed(self, tensor: Tensor) -> Tensor:
+        return tensor if self.kept is None else tensor.index_select(0, self.kept)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How attention scores are made."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+    dropout: float
+    eager: bool
 
 
 def row_attention(
@@ -66,47 +98,41 @@ def row_attention(
         raise NotImplementedError("its attention takes a mask or bias of its own")
     row_layout.windows_met.add(sliding_window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    # Rotary embeddings can leave the query and key wider than the value.
-    query, key = query.to(value.dtype), key.to(value.dtype)
-    dtype, eager = value.dtype, row_layout.eager or softcap is not None
-    # As (tokens, heads, head size), which is how they lie in memory.
-    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    plain = not eager and not dropout and key.shape == value.shape
-    within_window = sliding_window is None or max(row_layout.lengths) <= sliding_window
-    # Despite its place, the switch is that of the CPU's kernel too.
-    if plain and within_window and query.device.type == "cpu" and torch.backends.cuda.flash_sdp_enabled():
-        return flash_rows(query, key, value, row_layout.spans, scale)[None], None
-    if row_layout.spread is not None:
-        query, key, value = (tensor.index_select(0, row_layout.spread) for tensor in (query, key, value))
-    repeats = query.shape[1] // key.shape[1]
+    scores = Scores(scale, sliding_window, softcap, dropout, row_layout.eager or softcap is not None)
+    # As they lie in memory. Rotary embeddings can leave the query and key wider than the value.
+    query, key, value = (each.to(value.dtype).squeeze(0).transpose(0, 1) for each in (query, key, value))
+    return attend(query, key, value, row_layout, scores)[None], None
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, scores: Scores) -> Tensor:
+    """A row at a time, with each tensor as (tokens, heads, head size). A kernel may stand in for this function."""
+    dtype, on_cpu = value.dtype, query.device.type == "cpu"
+    query, key, value = layout.whole_rows(query, key, value)
     # Not every kernel takes grouped heads, and one that does not would silently give way to math.
-    if repeats > 1 and (eager or query.device.type != "cpu"):
-        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-    if plain and has_varlen_attention(query):
-        output = varlen_attention(query, key, value, row_layout.bounds, max(row_layout.lengths), scale, sliding_window)
-    else:
-        # A CPU's 16-bit attention is several times slower than its fp32.
-        wide = query.device.type == "cpu" and not eager
-        rows = zip(
-            *((each.float() if wide else each).split(row_layout.lengths) for each in (query, key, value)), strict=True
-        )
-        with torch.autocast("cpu", enabled=False) if wide else nullcontext():
-            outputs = [_one_row(row, eager, dropout, scale, sliding_window, softcap) for row in rows]
-        output = (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).to(dtype)
-    return (output if row_layout.kept is None else output.index_select(0, row_layout.kept))[None], None
+    if scores.eager or not on_cpu:
+        key, value = ungrouped(query, key, value)
+    wide = on_cpu and not scores.eager  # A CPU's 16-bit attention is several times slower than its fp32.
+    rows = zip(*((each.float() if wide else each).split(layout.lengths) for each in (query, key, value)), strict=True)
+    with torch.autocast("cpu", enabled=False) if wide else nullcontext():
+        outputs = [_one_row(row, scores) for row in rows]
+    return layout.computed((torch.cat(outputs) if len(outputs) > 1 else outputs[0]).to(dtype))
 
 
-def _one_row(
-    row: tuple[Tensor, ...], eager: bool, dropout: float, scale: float, window: int | None, softcap: float | None
-) -> Tensor:
+def ungrouped(query: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """With a copy of each head for every query head that shares it."""
+    repeats = query.shape[1] // tensors[0].shape[1]
+    return [each.repeat_interleave(repeats, dim=1) if repeats > 1 else each for each in tensors]
+
+
+def _one_row(row: tuple[Tensor, ...], scores: Scores) -> Tensor:
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in row)
-    mask = _causal_mask(query, window) if eager or (window is not None and query.shape[2] > window) else None
-    if mask is not None and eager:
-        output = _eager_attention(query, key, value, mask, dropout, scale, softcap)
+    if scores.eager:
+        output = _eager_attention(query, key, value, scores)
     else:
+        mask = _causal_mask(query, scores.window) if scores.window and query.shape[2] > scores.window else None
         grouped = query.shape[1] > key.shape[1]
         output = scaled_dot_product_attention(
-            query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=grouped
+            query, key, value, mask, scores.dropout, is_causal=mask is None, scale=scores.scale, enable_gqa=grouped
         )
     return output.squeeze(0).transpose(0, 1)
 
@@ -116,14 +142,12 @@ def _causal_mask(query: Tensor, window: int | None) -> Tensor:
     return torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
 
 
-def _eager_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scale: float, softcap: float | None
-) -> Tensor:
-    scores = query @ key.transpose(2, 3) * scale
-    if softcap is not None:
-        scores = torch.tanh(scores / softcap) * softcap
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
-    return nn.functional.dropout(weights, dropout) @ value
+def _eager_attention(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    logits = query @ key.transpose(2, 3) * scores.scale
+    if scores.softcap is not None:
+        logits = torch.tanh(logits / scores.softcap) * scores.softcap
+    logits = logits.masked_fill(~_causal_mask(query, scores.window), -torch.inf)
+    return nn.functional.dropout(logits.softmax(-1, dtype=torch.float32).to(value.dtype), scores.dropout) @ value
 
 
 # Never compiled: its loop over rows would be compiled anew for each batch.

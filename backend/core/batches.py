@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainwright.backend.core.attention import RowLayout
-from trainwright.backend.core.cpu_attention import Span
+from trainwright.backend.core.attention import RowLayout, Span
 from trainwright.backend.core.device import Group
 
 Ids = NDArray[np.int32]

@@ -8,17 +8,16 @@ from transformers import AutoTokenizer
 
 from trainwright.backend.checkpoints.outputs import Finding, Job, Probe, Recorded, read_recorded
 from trainwright.backend.core.converting import cast_files, merge
-from trainwright.backend.core.device import DTYPES
+from trainwright.backend.core.device import DTYPES, is_out_of_memory
 from trainwright.backend.core.probing import difference_from, logits_of
 from trainwright.backend.core.stock import (
     add_adapter,
     as_trained,
     best_device,
-    in_brief,
-    is_out_of_memory,
     load_base,
     load_whole,
 )
+from trainwright.backend.errors import in_brief
 
 
 class _NoBaseError(Exception):
@@ -40,7 +39,7 @@ def do(job: Job) -> Finding:
                     return merge(job, job.conversion, recorded, device)
                 return cast_files(job.model, job.conversion)
         except Exception as error:  # Loading can fail in any way.
-            if not is_out_of_memory(error.__cause__ or error):
+            if not is_out_of_memory(error):
                 return _explained(error, job)
         gc.collect()
     return Finding(obstacle="there was not enough memory to load the model; free some, or use a larger machine")

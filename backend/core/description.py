@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from trainwright.backend.config.schema import HEADED_TASKS, ModelConfig, TaskName
-from trainwright.backend.core.fusion import norms_that_keep_outputs
+from trainwright.backend.core.hub_kernels import without_named_kernels
+from trainwright.backend.core.kernels.norm import norms_that_keep_outputs
 from trainwright.backend.core.models import embedding_weights, fit_embeddings
 from trainwright.backend.core.tasks import TASKS
 from trainwright.backend.errors import TrainwrightError
@@ -35,7 +36,9 @@ def _count(module: nn.Module) -> int:
 
 def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     trust = source.trust_remote_code
-    config = AutoConfig.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
+    config = without_named_kernels(
+        AutoConfig.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
+    )
     kind, stored_bytes = TASKS[task], getattr(config.dtype, "itemsize", 4)
     if obstacle := kind.obstacle(config):
         raise TrainwrightError(f"it is a {config.model_type} model, but {task} {obstacle}")

@@ -1,4 +1,4 @@
-"""The device and the process group. Every CUDA-only call of the core is here."""
+"""The device and the process group."""
 
 import os
 import resource
@@ -18,10 +18,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainwright.backend.config.schema import Precision
-from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.errors import TrainwrightError, is_bad_access
 from trainwright.backend.store.records import Compute
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_NO_MEMORY = ("out of memory", "allocate memory", "_alloc_failed", "_allocation_failed", "bad_alloc")
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,14 @@ class Group:
         return {name: self.upload(values) for name, values in named.items()}
 
 
+def set_cuda_defaults() -> None:
+    # Vendor containers turn TF32 on, which is not the fp32 that was asked for.
+    torch.set_float32_matmul_precision("highest")
+    # On Hopper and later torch prefers cuDNN's attention, which spends up to a second planning for each new shape.
+    # Here nearly every batch, and every generated token, has one. `compute.attention` can still ask for it.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def join_group(compute: Compute, deterministic: bool) -> Group:
     if compute.device == "cpu":
         device = torch.device("cpu")
@@ -78,8 +88,7 @@ def join_group(compute: Compute, deterministic: bool) -> Group:
         if not check_cuda_p2p_ib_support():  # Consumer cards on which these transports hang.
             os.environ.setdefault("NCCL_P2P_DISABLE", "1")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
-        # Vendor containers turn TF32 on, which is not the fp32 that was asked for.
-        torch.set_float32_matmul_precision("highest")
+        set_cuda_defaults()
     if not dist.is_initialized():
         on_gpu = device.type == "cuda"
         alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
@@ -91,6 +100,10 @@ def join_group(compute: Compute, deterministic: bool) -> Group:
             **alone if os.environ["WORLD_SIZE"] == "1" else {},
         )
     return Group(device, dist.get_rank(), dist.get_world_size())
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
 
 
 def peak_bytes(device: torch.device | None) -> int:
@@ -124,24 +137,25 @@ def seconds_taken(device: torch.device, work: Callable[[], object]) -> float:
     return seconds_between(began, ended) or 1e-9
 
 
-def has_varlen_attention(query: Tensor) -> bool:
-    if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] % 8 or query.shape[-1] > 256:
-        return False
-    if torch.are_deterministic_algorithms_enabled():  # Its backward pass adds in no fixed order.
-        return False
-    return bool(torch.backends.cuda.flash_sdp_enabled()) and torch.cuda.get_device_capability(query.device) >= (8, 0)
-
-
-def varlen_attention(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scale: float, window: int | None
-) -> Tensor:
-    """Causal flash attention over rows laid end to end, each tensor as (tokens, heads, head size)."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    reach = (-1 if window is None else window - 1, 0)
-    return cast(
-        Tensor, varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=reach)
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's own allocator has a class for it. The driver, its libraries and the C++ runtime use words."""
+    return any(
+        isinstance(each, torch.OutOfMemoryError | MemoryError) or any(sign in str(each).lower() for sign in _NO_MEMORY)
+        for each in error_chain(error)
     )
+
+
+def is_device_lost(error: BaseException) -> bool:
+    """After such an error every call to the device fails, until the process ends."""
+    return isinstance(error, torch.AcceleratorError) or is_bad_access(str(error))
+
+
+def error_chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
 
 
 def cuda_facts() -> dict[str, Any]:

@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 
 from trainwright.backend.core.attention import ROW_ATTENTION
 from trainwright.backend.core.batches import Ids, padded_inputs, unpadded_inputs
-from trainwright.backend.core.loss import LogitTransform
+from trainwright.backend.core.device import is_device_lost, is_out_of_memory
+from trainwright.backend.core.kernels.cross_entropy import LogitTransform
 from trainwright.backend.core.strategies.base import Strategy
 
 # Config keys that limit how far back a token may look. The probe's rows are too short to reach such a limit.
@@ -40,7 +41,7 @@ def _agreed(strategy: Strategy, probe: Callable[[], str | None]) -> str | None:
     try:
         obstacle = probe()
     except (TypeError, ValueError, AttributeError, NotImplementedError, IndexError, RuntimeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if is_out_of_memory(error) or is_device_lost(error):
             raise
         obstacle = f"the architecture does not allow it ({str(error).splitlines()[0]:.120})"
         strategy.recover()

@@ -3,30 +3,39 @@
 import errno
 import os
 
-import torch
 import torch.distributed as dist
 
-from trainwright.backend.errors import TrainwrightError, disk_full
+from trainwright.backend.core.device import error_chain, is_out_of_memory
+from trainwright.backend.errors import TrainwrightError, disk_full, in_brief
 from trainwright.backend.store.records import Fault
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.host import free_disk_bytes
 
-_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "std::bad_alloc")
 _DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 _PASSING = ("NCCL", "gloo", "CUDA error", "Connection", "timed out", os.strerror(errno.EIO), os.strerror(errno.ESTALE))
 _NO_MODEL = ("GatedRepoError", "RepositoryNotFoundError", "RevisionNotFoundError", "LocalEntryNotFoundError")
 
 
+class KernelError(Exception):
+    """Its cause came from this kernel, or from one of this provider's."""
+
+    def __init__(self, kernel: str) -> None:
+        super().__init__(kernel)
+        self.kernel = kernel
+
+
 def explain(error: BaseException, run: RunFolder) -> tuple[str, Fault]:
-    text, chain = str(error), _chain(error)
+    text, chain = str(error), error_chain(error)
     if isinstance(error, TrainwrightError):
         return text, "lasting"
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
+    if is_out_of_memory(error):
         return "The device ran out of memory.", "memory"
     free, needed = free_disk_bytes(run.path), run.spec().estimate.checkpoint_bytes
     # torch's own writer reports a full disk as a wrong position in its file.
     if any(sign in str(each) for each in chain for sign in _DISK_FULL) or ("unexpected pos" in text and free < needed):
         return disk_full(needed, free), "lasting"
+    if isinstance(error, KernelError):
+        return f"A kernel faulted ({in_brief(chain[1])}).", "kernel"
     if any(type(each).__name__ in _NO_MODEL for each in chain):
         return (
             f"The weights of {run.spec().model.name} could not be fetched. Check the network and, for a gated model, "
@@ -43,11 +52,3 @@ def explain(error: BaseException, run: RunFolder) -> tuple[str, Fault]:
     first_line = next((line for line in text.splitlines() if line.strip()), "")
     words = f"Training failed with {type(error).__name__}: {first_line:.400} The log has the full traceback."
     return words, "passing" if passing and "device-side assert" not in text else "lasting"
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    chain: list[BaseException] = []
-    while error and error not in chain:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from trainwright.backend.core.reporting import Reporter
 from trainwright.backend.store.events import LibraryWarning
 
 _MOST_WARNINGS = 50
-_LOGGERS = ("transformers", "peft", "accelerate", "DeepSpeed", "torch._dynamo")
+_LOGGERS = ("transformers", "peft", "accelerate", "DeepSpeed", "torch._dynamo", "bitsandbytes")
 
 _EXPLANATIONS = {
     r"cuDNN SDPA backward got grad_output\.strides": (
@@ -25,6 +26,10 @@ _EXPLANATIONS = {
     ),
     r"generation flags are not valid": "The model's sampling settings have no effect as they stand, and are not saved.",
     r"TensorFloat32 tensor cores": "TF32 is off on purpose, so that fp32 means fp32. Use bf16 for speed.",
+    r"MatMul8bitLt: inputs will be cast": "8-bit layers round their input through fp16, as they always do on a GPU.",
+    r"Failed to load CPU gemm_4bit_forward": (
+        "bitsandbytes was kept from downloading a kernel from the Hub. Training does not use that kernel."
+    ),
     r"is deprecated": "A library is called by a name that a later version will drop. The run is not affected.",
     r"recompile_limit": "Some of the model runs uncompiled from here on. Only speed is affected.",
     r"unauthenticated requests to the HF Hub": "Downloads may be slower. `hf auth login` lifts the limit.",
@@ -42,16 +47,18 @@ class _Gatherer(logging.Handler):
         self._seen: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.note(record.getMessage())
+        if self.note(record.getMessage()) or record.levelno > logging.WARNING:
+            print(f"[{record.name}] {self.format(record)}", file=sys.stderr)
 
     def note(self, text: str) -> bool:
         """Whether it is new. Two that differ only in their numbers are the same warning."""
         message = re.sub(r"\x1b\[[0-9;]*m", "", text).strip().partition("\n")[0][:400]
         kind = re.sub(r"\d+", "", message)
-        if kind in self._seen or len(self._seen) == _MOST_WARNINGS:
+        if kind in self._seen:
             return False
         self._seen.add(kind)
-        self._reporter.record(LibraryWarning(step=self._reporter.step, message=message, explanation=explain(text)))
+        if len(self._seen) <= _MOST_WARNINGS:
+            self._reporter.record(LibraryWarning(step=self._reporter.step, message=message, explanation=explain(text)))
         return True
 
 
@@ -64,11 +71,21 @@ def gathering_warnings(reporter: Reporter) -> Iterator[None]:
             show(message, *details, **more)
 
     warnings.showwarning = show_once
-    for name in _LOGGERS:
-        logging.getLogger(name).addHandler(gatherer)
+    # The gatherer alone writes their warnings to the log: some come with every call of a layer.
+    loggers = {logger: (logger.handlers, logger.propagate) for logger in map(logging.getLogger, _LOGGERS)}
+    for logger, (handlers, _) in loggers.items():
+        logger.handlers, logger.propagate = [gatherer, *handlers], False
+        for handler in handlers:
+            handler.addFilter(_is_no_warning)
     try:
         yield
     finally:
         warnings.showwarning = show
-        for name in _LOGGERS:
-            logging.getLogger(name).removeHandler(gatherer)
+        for logger, (handlers, propagate) in loggers.items():
+            logger.handlers, logger.propagate = handlers, propagate
+            for handler in handlers:
+                handler.removeFilter(_is_no_warning)
+
+
+def _is_no_warning(record: logging.LogRecord) -> bool:
+    return record.levelno < logging.WARNING

@@ -13,7 +13,7 @@ from trainwright.backend.checkpoints.manifest import Progress
 from trainwright.backend.config.schema import Split
 from trainwright.backend.core import observation
 from trainwright.backend.core.batches import Batch
-from trainwright.backend.core.fusion import Fusion
+from trainwright.backend.core.kernels.selection import Kernels
 from trainwright.backend.core.pace import Stopwatch
 from trainwright.backend.core.plan import Rows, step_rows, step_seed
 from trainwright.backend.core.publishing import Publisher
@@ -44,17 +44,26 @@ class Requests:
 
 
 class Loop:
-    def __init__(self, run: RunFolder, task: Task, reporter: Reporter, progress: Progress, fusion: Fusion) -> None:
+    def __init__(self, run: RunFolder, task: Task, reporter: Reporter, progress: Progress, kernels: Kernels) -> None:
         self.run, self.task, self.reporter, self.progress = run, task, reporter, progress
         self.spec, self.strategy, self.group = task.spec, task.strategy, task.group
         self.data = TokenRows.open(run.data("train"))
         self.held_out = TokenRows.open(run.data("eval")) if self.spec.data.eval_rows else None
         # The end of a schedule can bring a rate too small to move anything, so a run resumed there is not judged.
         self._moved = progress.step > 0.9 * self.spec.recipe.steps
-        self._fusion, self._publisher = fusion, Publisher()
+        self._kernels, self._publisher = kernels, Publisher()
         self._bad_steps = 0
         self._saved_at = time.monotonic()
         self._clock = Stopwatch(self.spec, read_description(run.base_model), self.group)
+
+    def choose_kernels(self) -> None:
+        def trial_pass() -> None:
+            with self.strategy.evaluating():
+                self.strategy.forward(partial(self.task.trial_pass, self.data))
+
+        self.reporter.enter("preparing", self.progress.step)
+        for message in self._kernels.choose(self.run, trial_pass, self.reporter.beat_if_due):
+            self.reporter.record(Alert(step=self.progress.step, message=message))
 
     def train(self) -> None:
         try:
@@ -69,7 +78,6 @@ class Loop:
         splits: dict[Split, TokenRows] = {"train": self.data}
         if self.held_out:
             splits["eval"] = self.held_out
-        self.reporter.enter("preparing", progress.step)
         self.task.begin(self.run, progress.step, splits, self.reporter.beat_if_due)
         self.observe()
         if progress.step == 0:
@@ -185,13 +193,15 @@ class Loop:
 
         if self.spec.compute.compile:
             rehearse()  # Tracing calls operators too, and those would be taken for ones that ran.
-        self._fusion.forget_calls()
+        self._kernels.dispatcher.calls.clear()
         with observation.operators_run() as operators:
             rehearse()
         entries = observation.observe_first_pass(operators, self.strategy) | self.task.observations
-        entries["fused_layers"] = self._fusion.observation()
+        entries |= self._kernels.observations()
         self.reporter.record(Observed(step=self.progress.step, entries=entries))
         observation.require_as_asked(entries, self.strategy)
+        if not self.progress.step:
+            self._kernels.require_as_asked(entries["kernels"])
 
     def _update(self, step: int, rate: float, norm: float, scale: float) -> None:
         limit = self.spec.config.train.max_grad_norm

@@ -15,6 +15,8 @@ from transformers import AutoConfig, PreTrainedModel
 
 from trainwright.backend.config.schema import HEADED_TASKS
 from trainwright.backend.core.device import DTYPES
+from trainwright.backend.core.experts import autocast_experts
+from trainwright.backend.core.hub_kernels import without_named_kernels
 from trainwright.backend.core.quantization import keep_trainable, loading_options, without_idle_bitsandbytes
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.errors import TrainwrightError
@@ -26,6 +28,7 @@ def load_model(
 ) -> tuple[nn.Module, PreTrainedModel]:
     """The model to train and save, which is peft's wrapper under LoRA, and the transformers model inside it."""
     set_seed(spec.config.seed)
+    autocast_experts()
     adapter = spec.recipe.adapter
     network = _load_network(spec, task, tokenizer, None if adapter else resumed, device)
     fit_embeddings(network, len(tokenizer))
@@ -61,7 +64,7 @@ def _load_network(
     trust = {"trust_remote_code": spec.config.model.trust_remote_code}
     options = trust | ({"attn_implementation": "eager"} if spec.config.compute.attention == "eager" else {})
     name, revision = (str(folder), None) if folder else (spec.model.name, spec.model.revision)
-    config = AutoConfig.from_pretrained(name, revision=revision, **trust)
+    config = without_named_kernels(AutoConfig.from_pretrained(name, revision=revision, **trust))
     task.configure(config, spec, tokenizer)
     if spec.config.model.from_scratch and not folder:
         return cast(PreTrainedModel, task.auto_class.from_config(config, dtype=torch.float32, **options))

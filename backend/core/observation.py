@@ -127,11 +127,19 @@ def _sharding(parameters: Sequence[Tensor]) -> str:
 
 
 def _precision(forward: list[Any]) -> tuple[str, str]:
-    """The type of most matrix products. Models keep a few, such as a router's, in fp32 on purpose."""
-    dtypes = Counter(event.dtypes()[0] for event in forward if event.name() in ("aten::mm", "aten::addmm"))
-    del dtypes[""]  # Products that a compiler only traced.
-    ran, count = dtypes.most_common(1)[0]
-    return _PRECISIONS.get(ran, ran), f"{count:,} of {dtypes.total():,} matrix products"
+    """The type of most matmuls. Models keep a few, such as a router's, in fp32 on purpose.
+
+    A mixture's experts are judged apart: on a GPU, one grouped matmul does the work of them all.
+    """
+
+    def dtypes(*names: str) -> Counter[str]:
+        found = (event.dtypes()[0] for event in forward if event.name() in names)
+        return Counter(_PRECISIONS.get(each, each) for each in found if each)  # A compiler's tracing leaves no type.
+
+    plain, grouped = dtypes("aten::mm", "aten::addmm"), dtypes("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+    ran, count = plain.most_common(1)[0]
+    experts = f"; the experts' ran in {'+'.join(sorted(grouped))}" if grouped else ""
+    return "+".join(sorted({ran, *grouped})), f"{count:,} of {plain.total():,} matmuls{experts}"
 
 
 def _attention(forward: list[Any], backward: list[Any]) -> tuple[str, str]:
@@ -158,7 +166,7 @@ def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> Non
             f"model.quantize: {packing.asked} was asked for, but {packing.ran} ran. Choose a model that is not already "
             "quantised, and whose layers are plain linear ones."
         )
-    for key in (key for key in entries if key in ComputeConfig.model_fields):
+    for key in (key for key in entries if key in ComputeConfig.model_fields and key != "kernels"):
         wanted = getattr(strategy.spec.compute, key, entries[key].asked)
         if wanted not in ("auto", entries[key].ran):
             raise TrainwrightError(

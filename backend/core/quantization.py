@@ -1,4 +1,4 @@
-"""Frozen weights in 4 or 8 bits, through bitsandbytes."""
+"""Frozen weights in 4 or 8 bits, and an optimiser's state in 8, through bitsandbytes."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -51,6 +51,15 @@ def keep_trainable(network: nn.Module) -> None:
     for module in network.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def adamw_8bit(groups: list[dict[str, Any]], betas: tuple[float, float]) -> torch.optim.Optimizer:
+    from bitsandbytes.optim import adamw, optimizer
+
+    # It waits for the GPU after each parameter, which only paged state needs. Its kernels go to the default stream,
+    # as all of our work does, so they are in order without that.
+    vars(optimizer)["sync_gpu"] = lambda _: None
+    return adamw.AdamW8bit(groups, betas=betas)
 
 
 def is_quantized(parameter: Tensor) -> bool:

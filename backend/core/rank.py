@@ -15,8 +15,8 @@ from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, STATE_FOLDER,
 from trainwright.backend.core.attention import only_kernel
 from trainwright.backend.core.blocks import compile_block, recompute_in_backward, repeated_blocks
 from trainwright.backend.core.device import join_group
-from trainwright.backend.core.faults import explain
-from trainwright.backend.core.fusion import Fusion
+from trainwright.backend.core.faults import KernelError, explain
+from trainwright.backend.core.kernels.selection import Kernels
 from trainwright.backend.core.library_warnings import gathering_warnings
 from trainwright.backend.core.loop import Loop
 from trainwright.backend.core.models import load_model
@@ -50,7 +50,7 @@ def attempt(run: RunFolder) -> bool:
         with contextlib.suppress(OSError):
             explanation = explain(error, run)
             run.reserve_file.unlink(missing_ok=True)
-            reporter.fail(*explanation)
+            reporter.fail(*explanation, error.kernel if isinstance(error, KernelError) else None)
             print(error if isinstance(error, TrainwrightError) else traceback.format_exc(), file=sys.stderr, flush=True)
         return False
     finally:
@@ -74,10 +74,9 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
         run.base_model / TOKENIZER_FOLDER, trust_remote_code=spec.config.model.trust_remote_code
     )
     model, network = load_model(spec, kind, tokenizer, resumed / MODEL_FOLDER if resumed else None, group.device)
-    blocks, fusion = repeated_blocks(network), Fusion(network, spec)
+    blocks, kernels = repeated_blocks(network), Kernels(network, spec, group)
     strategy = STRATEGIES[spec.compute.strategy](spec, group, model, blocks)
     strategy.host.train()
-    strategy.host.register_forward_pre_hook(lambda *_: fusion.apply())
     progress = read_manifest(resumed).progress if resumed else Progress()
     if resumed:
         strategy.load_state(resumed / STATE_FOLDER)
@@ -87,11 +86,13 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
         progress.loss_scale = FIRST_LOSS_SCALE
 
     task = kind(spec, network, strategy, tokenizer)
-    for block in blocks:
-        if spec.compute.compile:
-            compile_block(block)
-        if spec.compute.activation_checkpointing:
-            recompute_in_backward(block)
-    with only_kernel(spec.config.compute.attention):
-        Loop(run, task, reporter, progress, fusion).train()
+    loop = Loop(run, task, reporter, progress, kernels)
+    with only_kernel(spec.config.compute.attention), kernels.installed():
+        loop.choose_kernels()
+        for block in blocks:
+            if spec.compute.compile:
+                compile_block(block)
+            if spec.compute.activation_checkpointing:
+                recompute_in_backward(block)
+        loop.train()
     reporter.enter("done", progress.step)

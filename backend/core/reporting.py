@@ -67,8 +67,8 @@ class Reporter:
         self.heartbeat.phase, self.heartbeat.step = phase, step
         self.beat()
 
-    def fail(self, diagnosis: str, fault: Fault) -> None:
-        self.heartbeat.failure, self.heartbeat.fault = diagnosis, fault
+    def fail(self, diagnosis: str, fault: Fault, kernel: str | None) -> None:
+        self.heartbeat.failure, self.heartbeat.fault, self.heartbeat.kernel = diagnosis, fault, kernel
         self.beat()
 
     def beat(self) -> None:

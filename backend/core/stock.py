@@ -10,7 +10,8 @@ from transformers import AutoConfig, GenerationConfig
 
 from trainwright.backend.checkpoints.layout import GENERATION_FILE
 from trainwright.backend.checkpoints.outputs import Recorded
-from trainwright.backend.core.device import DTYPES
+from trainwright.backend.core.device import DTYPES, set_cuda_defaults
+from trainwright.backend.core.hub_kernels import without_named_kernels
 from trainwright.backend.core.quantization import keep_trainable, loading_options
 from trainwright.backend.errors import TrainwrightError
 
@@ -21,17 +22,8 @@ class UnfitError(TrainwrightError):
 
 def best_device() -> torch.device:
     """The environment shows only the GPU whose turn it is."""
-    torch.set_float32_matmul_precision("highest")
+    set_cuda_defaults()
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error).lower()
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in text or "bad_alloc" in text
-
-
-def in_brief(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}".rstrip(".: ")
 
 
 def as_trained(recorded: Recorded, device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
@@ -41,6 +33,7 @@ def as_trained(recorded: Recorded, device: torch.device, dtype: torch.dtype) -> 
 def load_whole(folder: Path, recorded: Recorded, device: torch.device, dtype: torch.dtype, trust: bool) -> Any:
     network, report = getattr(transformers, recorded.loading.auto_class).from_pretrained(
         folder,
+        config=without_named_kernels(AutoConfig.from_pretrained(folder, trust_remote_code=trust)),
         dtype=dtype,
         use_safetensors=True,
         output_loading_info=True,
@@ -58,7 +51,7 @@ def load_base(
 ) -> Any:
     """In the form in which it was trained. If it is to be `adapted`, also with room for the adapter's head and rows."""
     loading = recorded.loading
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    config = without_named_kernels(AutoConfig.from_pretrained(folder, trust_remote_code=trust))
     if adapted and loading.labels:
         config.id2label = dict(enumerate(loading.labels))
         config.label2id = {label: number for number, label in enumerate(loading.labels)}

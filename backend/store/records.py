@@ -11,7 +11,7 @@ from trainwright.backend.store.model_description import ModelSource
 Status = Literal["queued", "running", "finished", "stopped", "failed", "interrupted", "cancelled"]
 Phase = Literal["starting", "loading the model", "preparing", "training", "evaluating", "saving", "done"]
 NoticeKind = Literal["began", "saved", "alert", "stall", "restart", "ended"]
-Fault = Literal["memory", "passing", "lasting"]
+Fault = Literal["memory", "kernel", "passing", "lasting"]
 """A lasting fault would only repeat; a passing one may be gone after a restart."""
 
 ACTIVE: tuple[Status, ...] = ("queued", "running")
@@ -95,6 +95,8 @@ class Compute(BaseModel):
     micro_batch_tokens: int
     reasons: dict[str, str]
     """Why `auto` chose as it did, by key."""
+    kernels_off: dict[str, str] = {}
+    """Those that faulted, with the cause: by name, or by provider for all of its kernels."""
 
     @property
     def ranks(self) -> int:
@@ -142,6 +144,12 @@ class RunSpec(Versioned):
     recipe: Recipe
     compute: Compute
     estimate: Estimate
+
+    @property
+    def micro_batch_in_effect(self) -> int:
+        """In tokens. A step may not fill the budget."""
+        rows = -(-self.config.train.batch_size // self.compute.ranks)
+        return min(self.compute.micro_batch_tokens, rows * self.data.longest_row)
 
 
 class Rehearsal(BaseModel):
@@ -223,3 +231,5 @@ class Heartbeat(Versioned):
     peak_bytes: int
     failure: str | None = None
     fault: Fault | None = None
+    kernel: str | None = None
+    """The one to blame, as in `Compute.kernels_off`."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from trainwright.backend.core.device import DTYPES, Group
-from trainwright.backend.core.quantization import is_quantized
+from trainwright.backend.core.quantization import adamw_8bit, is_quantized
 from trainwright.backend.store.records import RunSpec
 
 
@@ -95,9 +95,7 @@ class Strategy(ABC):
             return torch.optim.SGD(groups)
         betas = (train.betas[0], train.betas[1])
         if train.optimizer == "adamw_8bit":
-            from bitsandbytes.optim.adamw import AdamW8bit
-
-            return AdamW8bit(groups, betas=betas)
+            return adamw_8bit(groups, betas)
         return torch.optim.AdamW(groups, betas=betas, fused=True)
 
     def forward(self, compute: Callable[[], Tensor]) -> Tensor:

@@ -50,6 +50,10 @@ class Task(ABC):
         """Before the batches of a step or an evaluation, for what spans all of them."""
         return
 
+    def trial_pass(self, data: TokenRows) -> Tensor:
+        """A real row by the path of every step, which shows the calls that kernels must be proved for."""
+        return self.loss(self.batch(data, [data.shortest], 0), 0.0)
+
     def my_share(self, data: TokenRows, rows: Rows) -> list[Rows]:
         budget = self.spec.compute.micro_batch_tokens
         return micro_batches(rows, data.lengths, self.group.size, budget, self.padded)[self.group.rank]

@@ -1,7 +1,6 @@
 """Next-token prediction, for `sft` and `pretrain`. They differ only in which tokens the data marks as learned."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -9,9 +8,8 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
 from trainwright.backend.core.batches import Batch, padded_inputs, unpadded_inputs
-from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.exactness import find_logit_transform, try_sharing, try_unpadded
-from trainwright.backend.core.loss import head_cross_entropy, head_log_probabilities
+from trainwright.backend.core.kernels import cross_entropy
 from trainwright.backend.core.plan import Rows
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import Task
@@ -36,10 +34,14 @@ class CausalTask(Task):
     def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
         super().__init__(spec, network, strategy, tokenizer)
         self._eager = spec.config.compute.attention == "eager"
-        with strategy.evaluating():
-            self._transform, head_obstacle = find_logit_transform(network, strategy)
-            obstacle = try_unpadded(network, strategy, spec.recipe.max_length, self._eager)
-            sharing_obstacle = "rows are padded" if obstacle else try_sharing(network, strategy, self._eager)
+        self._transform = None
+        head_obstacle: str | None = "compute.kernels is none"
+        obstacle = sharing_obstacle = head_obstacle
+        if spec.config.compute.kernels != "none":
+            with strategy.evaluating():
+                self._transform, head_obstacle = find_logit_transform(network, strategy)
+                obstacle = try_unpadded(network, strategy, spec.recipe.max_length, self._eager)
+                sharing_obstacle = "rows are padded" if obstacle else try_sharing(network, strategy, self._eager)
         self.padded, self._share = obstacle is not None, sharing_obstacle is None
         self.observations = {
             "batches": Observation(
@@ -76,7 +78,7 @@ class CausalTask(Task):
 
     def loss(self, batch: Batch, weight: float) -> Tensor:
         if self._transform is not None:
-            return self._through_head(batch, partial(head_cross_entropy, weight=weight))
+            return self._through_head(batch, weight)
         output = self.network(**batch.inputs, use_cache=False)
         loss = _token_losses(output.logits, batch).sum()
         if self.network.training and (balancing := getattr(output, "aux_loss", None)) is not None:
@@ -86,16 +88,16 @@ class CausalTask(Task):
     def log_probabilities(self, batch: Batch) -> Tensor:
         """Of each target."""
         if self._transform is not None:
-            return self._through_head(batch, head_log_probabilities)
+            return -self._through_head(batch, None)
         return -_token_losses(self.network(**batch.inputs, use_cache=False).logits, batch)
 
-    def _through_head(self, batch: Batch, function: Callable[..., Tensor]) -> Tensor:
+    def _through_head(self, batch: Batch, weight: float | None) -> Tensor:
         hidden = self.network.base_model(**batch.inputs, use_cache=False)[0].flatten(0, 1)
         head: Any = self.network.get_output_embeddings()
-        compute = self.spec.compute
-        settings = {"transform": self._transform, "dtype": DTYPES[compute.precision], "accumulate": compute.unwrapped}
+        transform = self._transform
+        assert transform is not None
         # In place of the head's own forward, so that its hooks still run: ZeRO-3 gathers its weights in them.
-        head.forward = partial(function, head=head, targets=batch.targets, **settings)
+        head.forward = lambda states: cross_entropy.head_loss(states, head, batch.targets, transform, weight)
         try:
             return cast(Tensor, head(hidden.index_select(0, batch.positions)))
         finally:

@@ -38,6 +38,9 @@ class Replies(CausalTask):
     def both_sums(self, data: TokenRows, rows: Rows) -> Tensor:
         return self.summed(self.owned([each for row in rows for each in self.pair(data, row)])).view(-1, 2)
 
+    def trial_pass(self, data: TokenRows) -> Tensor:
+        return self.both_sums(data, [data.shortest])
+
     @property
     def beta(self) -> float:
         return self.spec.config.preference.beta

@@ -3,31 +3,15 @@
 The kernel takes one row at a time. Through autograd, row by row, every output would be kept twice.
 """
 
-from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from trainwright.backend.core.attention import Span
+
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-
-
-@dataclass(frozen=True)
-class Span:
-    """Where a row lies among the tokens that are computed."""
-
-    own: slice
-    """The end of the row, from the first token that it does not take from another."""
-    whole: Tensor | None
-    """The place of each of its tokens, unless all are its own."""
-
-    def read(self, tensor: Tensor) -> Tensor:
-        return tensor[self.own] if self.whole is None else tensor.index_select(0, self.whole)
-
-    @property
-    def borrowed(self) -> int:
-        return 0 if self.whole is None else len(self.whole) - (self.own.stop - self.own.start)
 
 
 def flash_rows(query: Tensor, key: Tensor, value: Tensor, spans: list[Span], scale: float) -> Tensor:

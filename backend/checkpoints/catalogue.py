@@ -13,7 +13,7 @@ from trainwright.backend.checkpoints.side_files import (
     was_touched,
 )
 from trainwright.backend.errors import InputError
-from trainwright.backend.store.files import remove_folder
+from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo

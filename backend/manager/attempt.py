@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import sqlite3
 import threading
 import time
@@ -10,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints, surplus, verify_and_record
+from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.checkpoints.manifest import STATE_FOLDER, read_manifest
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.diagnosis import Failure, diagnose, own_failure
@@ -65,7 +65,7 @@ class Attempt:
         self.state = self.run.update_state(resume_step=step)
         self._require_same_base_model()
         self.run.ranks.mkdir(exist_ok=True)
-        shutil.rmtree(self.run.drafts, ignore_errors=True)  # Of an attempt whose supervisor was killed.
+        sweep_run(self.run, ranks_ended=True)  # Of an attempt whose supervisor was killed.
         self.run.reserve_file.write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros might be compressed away.
         kills = kernel_memory_kills()
         # A job of one node goes through srun too, since Slurm's warning of pre-emption reaches only job steps.
@@ -75,7 +75,7 @@ class Attempt:
         finally:
             status = work.end()
             self.run.reserve_file.unlink(missing_ok=True)
-        shutil.rmtree(self.run.drafts, ignore_errors=True)
+        sweep_run(self.run, ranks_ended=True)
         self._tend_checkpoints()
         return self._outcome(status, kernel_memory_kills() > kills)
 

@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from trainwright.backend.checkpoints.archive import travelling
 from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints
+from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MODEL_FOLDER, STATE_FOLDER, read_manifest
 from trainwright.backend.checkpoints.reloading import joined
 from trainwright.backend.checkpoints.repair import repair
@@ -51,6 +52,7 @@ class CheckpointActions(RunLookup):
         """
         if run is not None:
             folder = self._folder(run)
+            sweep_run(folder)
             return list_checkpoints(folder, folder.spec(), settle=True)
         index = open_index(self.runs_dir)
         found = index.checkpoints()
@@ -80,6 +82,7 @@ class CheckpointActions(RunLookup):
             return joined(files, check_folder(self.runs_dir, locate(path).model, base_path, say) if reloads else None)
         else:
             folder = self._folder(os.fspath(target), "no such folder, and no such run")
+        sweep_run(folder)
         verdicts = {}
         for each in folder.checkpoint_steps() if step is None else [self._choose(folder, step).step]:
             checkpoint = folder.checkpoint(each)
@@ -115,6 +118,7 @@ class CheckpointActions(RunLookup):
 
     def delete_checkpoint(self, run: str, step: int) -> None:
         folder = self._folder(run)
+        sweep_run(folder)
         with queue_lock(self.runs_dir):
             info = self._choose(folder, step)
             if info.pinned:

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager import slurm
 from trainwright.backend.manager.detached import start_detached
@@ -140,6 +141,7 @@ def _mark_interrupted(run: RunFolder, cause: str) -> None:
     if state.status in ACTIVE:
         beats = run.heartbeats(state.attempt)
         kill_ranks(beats)
+        sweep_run(run, ranks_ended=True)
         run.reserve_file.unlink(missing_ok=True)
         run.note(
             "ended",

@@ -1,8 +1,6 @@
 """The two ways a stored file may change: replaced whole, or appended to a line at a time."""
 
 import os
-import re
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +10,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from trainwright.backend.errors import refusal
+from trainwright.backend.store.drafts import drafting
 
 FORMAT_VERSION = 1
 """The version of every stored record. A change that an older reader would misread raises it."""
@@ -26,14 +25,11 @@ Record = TypeVar("Record", bound=BaseModel)
 
 def write_record(path: Path, record: BaseModel, durable: bool = True) -> None:
     """Replace `path` atomically. Unless `durable`, a power cut may still lose the new content."""
-    draft = _hidden(path)
-    try:
+    with drafting(path, is_folder=False) as draft:
         draft.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
         if durable:
             sync(draft)
         draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
@@ -57,31 +53,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _hidden(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-
-
-def is_draft(path: Path) -> bool:
-    return bool(re.fullmatch(r"\..+\.[0-9a-f]{8}", path.name))
-
-
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """Yield a hidden draft that becomes `folder` once it is complete."""
-    draft = _hidden(folder)
-    draft.mkdir(parents=True)
-    try:
+    with drafting(folder, is_folder=True) as draft:
         yield draft
         draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def remove_folder(folder: Path) -> None:
-    """Take the folder away in one step, so that no reader meets half of it."""
-    doomed = _hidden(folder)
-    folder.rename(doomed)
-    shutil.rmtree(doomed)
 
 
 def link_tree(source: Path, target: Path) -> None:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from trainwright.backend.checkpoints.archive import archive_of
 from trainwright.backend.manager.exporting import ExportReport
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.files import remove_folder
+from trainwright.backend.store.drafts import remove_folder
 from trainwright.webui.api.bodies import ExportRequest
 from trainwright.webui.downloads import TarResponse, download_response
 from trainwright.webui.exports import KeptExport, export_folder, keeping, kept_exports

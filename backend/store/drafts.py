@@ -1,0 +1,85 @@
+"""Hidden files and folders that are on their way in or out.
+
+Each is locked by its process. The kernel drops the lock when that dies, which tells a leftover from work in progress.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def _hidden(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+
+
+def is_draft(path: Path) -> bool:
+    return bool(re.fullmatch(r"\..+\.[0-9a-f]{8}", path.name))
+
+
+def drafts_in(folder: Path, of: str) -> list[Path]:
+    """`of` is a glob for the names that they are drafts of."""
+    return [path for path in folder.glob(f".{of}.*") if is_draft(path) and not path.is_symlink()]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    # NFS locks a file only if it is open for writing, which a folder cannot be.
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _kept(path: Path) -> Iterator[None]:
+    with _opened(path) as descriptor:
+        with contextlib.suppress(OSError):  # Where the disk has no locks, no sweep can take one either.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        path.stat()  # A sweep may have come before the lock did.
+        yield
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def drafting(path: Path, is_folder: bool) -> Iterator[Path]:
+    """An empty draft beside `path`. It is deleted at the end, unless it was renamed."""
+    with contextlib.ExitStack() as stack:
+        while True:
+            draft = _hidden(path)
+            if is_folder:
+                draft.mkdir(parents=True)
+            else:
+                draft.touch()
+            with contextlib.suppress(FileNotFoundError):
+                stack.enter_context(_kept(draft))
+                break
+        stack.callback(_delete, draft)
+        yield draft
+
+
+def remove_folder(folder: Path) -> None:
+    """Take the folder away in one step, so that no reader meets half of it."""
+    with _kept(folder):
+        shutil.rmtree(folder.rename(_hidden(folder)))
+
+
+def sweep_drafts(folder: Path, of: str) -> None:
+    """Delete those whose process has died."""
+    for draft in drafts_in(folder, of):
+        # It is locked, or has just been renamed, or the disk is read-only.
+        with contextlib.suppress(OSError), _opened(draft) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _delete(draft)

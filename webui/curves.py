@@ -75,7 +75,7 @@ def memory_chart(nodes: Sequence[Sequence[Sample]]) -> Chart:
     began, (unit, seconds) = min(times), _unit("time", max(times) - min(times))
     curves: dict[str, list[tuple[float, int]]] = {}
     for node, sample in samples:
-        gpus = {f"{node}GPU {gpu.index}": gpu.memory_used_bytes for gpu in sample.gpus if gpu.run_id}
+        gpus = {f"{node}{gpu.label}": gpu.memory_used_bytes for gpu in sample.gpus if gpu.run_id}
         ranks = {f"rank {rank.rank}": rank.memory_bytes for rank in sample.ranks}
         for name, amount in (gpus if on_gpu else ranks).items():
             if amount is not None:

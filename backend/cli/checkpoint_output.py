@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from trainwright.backend.checkpoints.verification import Verdict
 from trainwright.backend.cli.output import print_table, say
 from trainwright.backend.manager.exporting import ExportReport
-from trainwright.backend.store.summaries import CheckpointInfo, Level
-from trainwright.backend.units import number, score, size
+from trainwright.backend.store.summaries import CheckpointInfo, Level, WaitingWork
+from trainwright.backend.units import duration, number, score, size
 
 _STYLES = {"passed": "green", "passed in part": "yellow", "not run": "dim", "failed": "red"}
 
@@ -36,6 +36,19 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
 
 def _reloaded(info: CheckpointInfo) -> str:
     return next((level.outcome for level in info.levels if level.number == 3), "not run")
+
+
+def print_waiting(waiting: Sequence[WaitingWork]) -> None:
+    if not waiting:
+        say("No reload check, export or question waits for a device.")
+        return
+    rows = [
+        (each.id, each.work, each.waiting_for, duration(time.time() - each.since), each.model_dir or "")
+        for each in waiting
+    ]
+    print_table(("Id", "Work", "Waiting for", "So far", "Model"), rows)
+    if any(each.wants_gpu for each in waiting):
+        say("`trainwright waiting --cpu ID` has one take the CPU.", "dim")
 
 
 def print_status(status: str) -> None:

@@ -1,6 +1,7 @@
-"""For `doctor`: prints what torch makes of this machine, as JSON. Given a folder, also writes a tiny model there."""
+"""Prints what torch makes of this machine, as JSON. Given a folder, also writes a tiny model there."""
 
 import json
+import platform
 import sys
 from pathlib import Path
 
@@ -25,7 +26,17 @@ def write_tiny_model(folder: Path) -> None:
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
+def official_builds() -> dict[str, list[str]]:
+    """From torch's own table, which newer versions divide by the host's architecture."""
+    table = getattr(torch.cuda, "PYTORCH_RELEASES_CODE_CC", {})
+    host = "aarch64" if platform.machine() == "aarch64" else "x86_64"
+    return {
+        cuda: [f"sm_{level}" for level in sorted(levels.get(host, ()) if isinstance(levels, dict) else levels)]
+        for cuda, levels in table.items()
+    }
+
+
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         write_tiny_model(Path(sys.argv[1]))
-    print(json.dumps(cuda_facts()))
+    print(json.dumps(cuda_facts() | {"version": torch.__version__, "releases": official_builds()}))

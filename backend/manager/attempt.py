@@ -127,7 +127,7 @@ class Attempt:
             for gpu in throttled_gpus(self.run.telemetry_file(node), self.run.id):
                 if gpu.uuid not in self._throttled:
                     self._throttled.add(gpu.uuid)
-                    name = f"GPU {gpu.index}" + (f" of node {node}" if self.spec.compute.nodes > 1 else "")
+                    name = gpu.label + (f" of node {node}" if self.spec.compute.nodes > 1 else "")
                     causes = " and ".join(gpu.throttled_by or ())
                     self.run.note("alert", step, f"{name} is held back by {causes}. Check its cooling and power.")
 

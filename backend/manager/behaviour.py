@@ -22,16 +22,13 @@ from trainwright.backend.checkpoints.verdict import Verdict
 from trainwright.backend.errors import InputError, TrainwrightError, refusal
 from trainwright.backend.manager import side_process
 from trainwright.backend.manager.detached import start_detached
-from trainwright.backend.manager.side_process import Say
+from trainwright.backend.manager.needs import need_to_load
+from trainwright.backend.manager.turns import Say, silent
 from trainwright.backend.preflight.models import weights_fingerprint
 
 
 class NoBaseError(TrainwrightError):
     """Its message is the end of a sentence."""
-
-
-def silent(_status: str) -> None:
-    pass
 
 
 def base_of(recorded: Recorded) -> Path:
@@ -48,7 +45,12 @@ def base_of(recorded: Recorded) -> Path:
 
 
 def check_folder(
-    root: Path, model: Path, base: Path | None = None, say: Say = silent, give_up: Callable[[], bool] = lambda: False
+    root: Path,
+    model: Path,
+    base: Path | None = None,
+    say: Say = silent,
+    give_up: Callable[[], bool] = lambda: False,
+    cpu: bool = False,
 ) -> Verdict:
     """Only the third level, of a model folder that has passed the other two."""
     if not (model / OUTPUTS_FILE).exists():
@@ -63,11 +65,14 @@ def check_folder(
     if recorded.own_code:
         return judged(Finding(obstacle="the model is defined by its own code, which verification never runs"))
     root.mkdir(parents=True, exist_ok=True)
-    finding = side_process.do_when_free(root, Job(model=model, base=base), say, give_up)
+    need = need_to_load("the reload check", model, base, recorded, cpu)
+    finding = side_process.do_when_free(root, Job(model=model, base=base), need, say, give_up)
     return judged(finding or Finding(obstacle="the folder was removed"))
 
 
-def check_when_free(root: Path, checkpoint: Path, base: Path | None = None, say: Say = silent) -> None:
+def check_when_free(
+    root: Path, checkpoint: Path, base: Path | None = None, say: Say = silent, cpu: bool = False
+) -> None:
     """Blocks until the verdict is recorded, or the checkpoint is gone."""
     asked_at, identity = time.time(), identity_of(checkpoint)
     verdict = None if was_touched(checkpoint) else kept_verdict(checkpoint)
@@ -80,8 +85,11 @@ def check_when_free(root: Path, checkpoint: Path, base: Path | None = None, say:
         answered = latest is not None and has_run(latest) and latest.verified_at > asked_at
         return answered or identity_of(checkpoint) != identity
 
-    _note_asked(checkpoint)
-    behaviour = check_folder(root, checkpoint / MODEL_FOLDER, base, say, is_needless)
+    def tell(status: str) -> None:
+        _note_asked(checkpoint, asked_at, status)
+        say(status)
+
+    behaviour = check_folder(root, checkpoint / MODEL_FOLDER, base, tell, is_needless, cpu)
     if base and not behaviour.ok:  # Recorded, it would count as damage, and a resume would pass the checkpoint over.
         raise refusal(str(base), "did not give the trained model's outputs. Give the model that training began from.")
     # A failure that came from files changing meanwhile is the first level's to name, and ends with their return.
@@ -89,17 +97,17 @@ def check_when_free(root: Path, checkpoint: Path, base: Path | None = None, say:
         record_behaviour(checkpoint, identity, behaviour)
 
 
-def check_later(root: Path, checkpoint: Path) -> None:
-    _note_asked(checkpoint)
-    start_detached("trainwright.backend.manager.behaviour", root, checkpoint)
+def check_later(root: Path, checkpoint: Path, cpu: bool = False) -> None:
+    _note_asked(checkpoint, time.time(), "It is about to begin.")
+    start_detached("trainwright.backend.manager.behaviour", root, checkpoint, *["cpu"] * cpu)
 
 
-def _note_asked(checkpoint: Path) -> None:
+def _note_asked(checkpoint: Path, asked_at: float, status: str) -> None:
     if identity := identity_of(checkpoint):
-        asked = time.strftime("It was asked for on %Y-%m-%d at %H:%M UTC", time.gmtime())
-        record_behaviour(checkpoint, identity, not_run(f"{asked}, and runs once no run wants the device."))
+        asked = time.strftime("It was asked for on %Y-%m-%d at %H:%M UTC.", time.gmtime(asked_at))
+        record_behaviour(checkpoint, identity, not_run(f"{asked} {status}"))
 
 
 if __name__ == "__main__":
     verify_and_record(Path(sys.argv[2]))
-    check_when_free(Path(sys.argv[1]), Path(sys.argv[2]))
+    check_when_free(Path(sys.argv[1]), Path(sys.argv[2]), cpu="cpu" in sys.argv[3:])

@@ -24,17 +24,18 @@ from trainwright.backend.checkpoints.verdict import Verdict, combined
 from trainwright.backend.checkpoints.verification import locate, verify_folder
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
-from trainwright.backend.manager.behaviour import check_folder, check_later, check_when_free, silent
+from trainwright.backend.manager.behaviour import check_folder, check_later, check_when_free
 from trainwright.backend.manager.exporting import ExportReport, export
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.lookup import RunLookup
 from trainwright.backend.manager.publishing import push_folder, require_pushable
 from trainwright.backend.manager.reports import open_index
-from trainwright.backend.manager.side_process import Say
+from trainwright.backend.manager.turns import Say, silent
+from trainwright.backend.manager.waiting import send_to_cpu, waiting_work
 from trainwright.backend.store.files import building, link_tree, write_record
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder
-from trainwright.backend.store.summaries import CheckpointInfo
+from trainwright.backend.store.summaries import CheckpointInfo, WaitingWork
 
 Step = int | Literal["best"] | None
 """None is the newest checkpoint that is not damaged."""
@@ -62,14 +63,23 @@ class CheckpointActions(RunLookup):
         return index.checkpoints() if touched else found
 
     def verify(
-        self, target: Place, step: Step = None, *, behaviour: bool = False, base: Place | None = None, say: Say = silent
+        self,
+        target: Place,
+        step: Step = None,
+        *,
+        behaviour: bool = False,
+        base: Place | None = None,
+        cpu: bool = False,
+        say: Say = silent,
     ) -> Verdict:
         """Check a model folder from any tool; or each checkpoint of a run, or that of one `step`.
 
         With `behaviour` it also waits for a device, and reloads the model in a fresh process. `base` is the folder of
-        the model that it was trained from, where that is unknown or has moved.
+        the model that it was trained from, where that is unknown or has moved. With `cpu` it waits for no GPU.
         """
         path, base_path = _absolute(target), None if base is None else _absolute(base)
+        if cpu and not behaviour:
+            raise refusal("cpu", "concerns only the reload. Ask for behaviour too, or leave it out.")
         if base_path and not (base_path / "config.json").is_file():
             raise refusal(str(base_path), "has no config.json. Give the folder of the model that training began from.")
         if RunFolder(path).spec_file.exists():
@@ -79,7 +89,8 @@ class CheckpointActions(RunLookup):
                 raise refusal("step", f"chooses among a run's checkpoints, but {path} is one model. Leave it out.")
             files = verify_folder(path, self._cache, base_path)
             reloads = behaviour and files.ok
-            return joined(files, check_folder(self.runs_dir, locate(path).model, base_path, say) if reloads else None)
+            third = check_folder(self.runs_dir, locate(path).model, base_path, say, cpu=cpu) if reloads else None
+            return joined(files, third)
         else:
             folder = self._folder(os.fspath(target), "no such folder, and no such run")
         sweep_run(folder)
@@ -88,7 +99,7 @@ class CheckpointActions(RunLookup):
             checkpoint = folder.checkpoint(each)
             verdict = verify_and_record(checkpoint)
             if behaviour:
-                check_when_free(self.runs_dir, checkpoint, base_path, say)
+                check_when_free(self.runs_dir, checkpoint, base_path, say, cpu)
                 verdict = kept_verdict(checkpoint) or verdict
             if checkpoint.exists():  # A running run may have pruned it while it was being read.
                 verdicts[each] = verdict
@@ -96,9 +107,17 @@ class CheckpointActions(RunLookup):
             raise RunNotFoundError(Problem(folder.id, f"has no such checkpoint. {_SEE_LIST}"))
         return combined(verdicts)
 
-    def verify_later(self, run: str, step: Step) -> None:
+    def verify_later(self, run: str, step: Step, *, cpu: bool = False) -> None:
         """All three levels, in a detached process. The verdict shows in `checkpoints`."""
-        check_later(self.runs_dir, Path(self._choose(self._folder(run), step).dir))
+        check_later(self.runs_dir, Path(self._choose(self._folder(run), step).dir), cpu)
+
+    def waiting(self) -> builtins.list[WaitingWork]:
+        """The reload checks, exports and playground questions that wait for a device, the longest waiting first."""
+        return waiting_work(self.runs_dir)
+
+    def use_cpu(self, work: str) -> None:
+        """Have the work with this id in `waiting` take the CPU in place of a GPU."""
+        send_to_cpu(self.runs_dir, work)
 
     def repair(self, folder: Place, to: Place) -> Verdict:
         """Write a mended copy of a model folder, where nothing was lost, and return the verdict on the copy."""
@@ -140,6 +159,7 @@ class CheckpointActions(RunLookup):
         dtype: Precision | None = None,
         push: str | None = None,
         public: bool = False,
+        cpu: bool = False,
         say: Say = silent,
     ) -> ExportReport:
         """Write a checkpoint's model, or its adapter merged into the base, to the new or empty folder `to`.
@@ -154,13 +174,13 @@ class CheckpointActions(RunLookup):
         chosen = self._choose(folder, step).step
         if push:
             require_pushable(push, public)
-        report = export(self.runs_dir, folder, chosen, target, merge, dtype, say)
+        report = export(self.runs_dir, folder, chosen, target, merge, dtype, say, cpu)
         if push and report.ok:
             say(f"Pushing to {push}.")
             report.pushed_to = push_folder(target, push, public, f"Add step {chosen} of run {folder.id}")
         return report
 
-    def starting_point(self, run: str, step: Step = None, *, say: Say = silent) -> str:
+    def starting_point(self, run: str, step: Step = None, *, cpu: bool = False, say: Say = silent) -> str:
         """A model folder for a new run's `model.name`, which outlives the checkpoint. An adapter is merged first."""
         folder = self._folder(run)
         info = self._choose(folder, step)
@@ -173,7 +193,7 @@ class CheckpointActions(RunLookup):
             if target.exists():
                 problems = verify_folder(target).problems
             elif folder.spec().recipe.adapter:
-                problems = export(self.runs_dir, folder, info.step, target, True, None, say).problems
+                problems = export(self.runs_dir, folder, info.step, target, True, None, say, cpu).problems
             elif not (problems := verify_and_record(checkpoint).problems):
                 with building(target) as draft:
                     draft.rmdir()

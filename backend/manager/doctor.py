@@ -1,19 +1,15 @@
 """What this machine has, and which combinations of it are known to be bad."""
 
-import json
 import platform
-import re
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
-from trainwright.backend.errors import Problem
+from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.manager.selftest import Trial, run_selftest
 from trainwright.backend.preflight.machine import Machine, this_machine
+from trainwright.backend.preflight.torch_build import Driver, TorchBuild, ask_torch, build_fault, kernel_faults
 from trainwright.backend.preflight.versions import LIBRARIES, installed, version_problems
 from trainwright.backend.telemetry.gpus import driver_versions, nvml_fault
 from trainwright.backend.telemetry.host import free_disk_bytes
@@ -37,16 +33,13 @@ def examine(runs_dir: Path, selftest: bool) -> DoctorReport:
     trials: list[Trial] = []
     with tempfile.TemporaryDirectory() as name:
         model = Path(name) / "model"
-        command = [sys.executable, "-P", "-m", "trainwright.backend.core.hardware", *[str(model)] * selftest]
-        result = subprocess.run(command, capture_output=True, text=True)
-        if result.returncode:
-            cause = (result.stderr.strip().splitlines() or ["it crashed"])[-1]
-            errors.append(Problem("torch", f"the training libraries do not load ({cause:.300}). Install them again."))
-        else:
-            errors += known_bad(machine, json.loads(result.stdout.splitlines()[-1]), driver_cuda)
+        try:
+            errors += known_bad(machine, ask_torch(*[str(model)] * selftest), Driver(driver, driver_cuda))
+        except InputError as error:
+            errors += error.problems
         if selftest and not errors:
             trials = run_selftest(Path(name), model, machine)
-    if len(machine.gpus) > 1 and free_disk_bytes(Path("/dev/shm")) < _LEAST_SHARED_MEMORY:
+    if sum(not gpu.is_slice for gpu in machine.gpus) > 1 and free_disk_bytes(Path("/dev/shm")) < _LEAST_SHARED_MEMORY:
         warnings.append(
             Problem("/dev/shm", "has under 1 GiB free, too little for NCCL. Start the container with --shm-size=8g.")
         )
@@ -65,34 +58,8 @@ def examine(runs_dir: Path, selftest: bool) -> DoctorReport:
     return DoctorReport(ok=ok, facts=facts, errors=errors, warnings=warnings, selftest=trials)
 
 
-def known_bad(machine: Machine, torch: dict[str, Any], driver_cuda: int | None) -> list[Problem]:
-    """`torch` is what the core's `cuda_facts` gave."""
+def known_bad(machine: Machine, build: TorchBuild, driver: Driver) -> list[Problem]:
     if not machine.gpus:
         return []
-    if not torch["cuda"]:
-        return [Problem("torch", "was built without CUDA, so the GPUs would stay idle. Install a CUDA build.")]
-    if driver_cuda and driver_cuda < int(torch["cuda"].split(".")[0]):
-        message = (
-            f"needs CUDA {torch['cuda']}, but the driver runs only {driver_cuda}. Update the driver, or use an "
-            "older build."
-        )
-        return [Problem("torch", message)]
-    if torch["usable_gpus"] != len(machine.gpus):
-        message = (
-            f"can use {torch['usable_gpus']} of the {len(machine.gpus)} GPUs that the driver lists. See nvidia-smi."
-        )
-        return [Problem("torch", message)]
-    problems = [] if torch["nccl"] else [Problem("torch", "was built without NCCL. Install an official CUDA build.")]
-    # Compiled code runs on later GPUs of its own major version; PTX ("compute_") runs on any later one.
-    built = [
-        (found[1], divmod(int(found[2]), 10))
-        for name in torch["architectures"]
-        if (found := re.match(r"(sm|compute)_(\d+)", name))
-    ]
-    for gpu in machine.gpus:
-        has = gpu.capability
-        if has and not any(level <= has and (kind == "compute" or level[0] == has[0]) for kind, level in built):
-            problems.append(
-                Problem("torch", f"has no kernels for the {gpu.name}. Install a build for sm_{has[0]}{has[1]}.")
-            )
-    return problems
+    fault = build_fault(build, machine.gpus, driver)
+    return [fault] if fault else kernel_faults(build, machine.gpus, driver)

@@ -28,8 +28,9 @@ from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager import side_process
 from trainwright.backend.manager.behaviour import NoBaseError, base_of
+from trainwright.backend.manager.needs import need_to_convert
 from trainwright.backend.manager.scratch import scratch_folder, tie_to
-from trainwright.backend.manager.side_process import Say
+from trainwright.backend.manager.turns import Need, Say
 from trainwright.backend.store.files import building, link_tree, sync, write_record
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
@@ -62,7 +63,7 @@ class _RejectedError(Exception):
 
 
 def export(
-    root: Path, run: RunFolder, step: int, target: Path, merge: bool, dtype: Precision | None, say: Say
+    root: Path, run: RunFolder, step: int, target: Path, merge: bool, dtype: Precision | None, say: Say, cpu: bool
 ) -> ExportReport:
     spec, checkpoint = run.spec(), run.checkpoint(step)
     _require_free(target)
@@ -88,7 +89,9 @@ def export(
             # Links of its own, since a running run may prune the checkpoint while the export waits its turn.
             source = scratch / MODEL_FOLDER
             link_tree(checkpoint / MODEL_FOLDER, source)
-            _Export(root, spec, manifest, read_recorded(source), source, draft, report, say).build()
+            recorded = read_recorded(source)
+            need = need_to_convert("the export", checkpoint / MODEL_FOLDER, recorded, cpu)
+            _Export(root, spec, manifest, recorded, source, draft, report, need, say).build()
             _require_free(target)
     except _RejectedError as error:
         return report.model_copy(update={"problems": list(error.args)})
@@ -109,6 +112,7 @@ class _Export:
     source: Path
     draft: Path
     report: ExportReport
+    need: Need
     say: Say
 
     @property
@@ -168,9 +172,7 @@ class _Export:
 
     def _ask(self, model: Path, base: Path | None, conversion: Conversion | None = None) -> Finding:
         job = Job(model=model, base=base, trust_code=self.spec.config.model.trust_remote_code, conversion=conversion)
-        # Main memory is the larger, and the cores are free while GPUs train; but each device packs weights its own way.
-        cpu = self.recorded.quantize == "none"
-        found = side_process.do_when_free(self.root, job, self.say, lambda: not self.draft.exists(), cpu)
+        found = side_process.do_when_free(self.root, job, self.need, self.say, lambda: not self.draft.exists())
         return found or Finding(obstacle="its draft was removed")
 
     def _write_card(self) -> None:

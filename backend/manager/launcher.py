@@ -2,15 +2,17 @@
 
 import contextlib
 import os
+import platform
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import psutil
 
 from trainwright.backend.store.records import Compute, Heartbeat
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.telemetry.gpus import read_gpus
 from trainwright.backend.telemetry.host import rank_process
 
 # Left by an outer launcher, these would send the ranks to its rendezvous.
@@ -35,6 +37,22 @@ KEEP_FREED_MEMORY = ":".join(
 def training_environment() -> dict[str, str]:
     """The variables of this process that bear on training."""
     return {name: value for name, value in os.environ.items() if _RECORDED.fullmatch(name)}
+
+
+def cuda_defaults(gpus: Sequence[str], ranks: int, given: Mapping[str, str]) -> dict[str, str]:
+    """`given` are the user's own variables. torch reads most settings under two names, and either overrules ours."""
+    defaults = {}
+    # Micro-batches vary in size, and leave fixed segments in slivers that the next cannot use. Segments that grow
+    # need the driver's virtual memory calls, which fail under WSL, on MIG slices and on some vGPUs.
+    is_partial = any(uuid.startswith("MIG-") for uuid in gpus) or any(gpu.virtual for gpu in read_gpus())
+    is_wsl = "microsoft" in platform.release().lower()
+    if not (is_partial or is_wsl or given.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}):
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    # It marks each collective's start, which tells a rank whose kernel hangs from those that wait for it. With a
+    # single queue to the GPU, the marks would keep collectives from overlapping with matmuls.
+    if ranks > 1 and "NCCL_ENABLE_TIMING" not in given and given.get("CUDA_DEVICE_MAX_CONNECTIONS") != "1":
+        defaults["TORCH_NCCL_ENABLE_TIMING"] = "1"
+    return defaults
 
 
 def launch(
@@ -77,6 +95,8 @@ def launch(
     if not (state := run.state()).slurm_job:  # A job is handed the submitter's by Slurm, and then runs its set-up.
         inherited = {name: value for name, value in inherited.items() if not _RECORDED.fullmatch(name)}
         inherited |= state.environment
+    if compute.device == "cuda":
+        defaults |= cuda_defaults(gpus, compute.ranks, inherited)
     fixed = {
         # By UUID, since CUDA and NVML may number the same GPUs differently.
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),

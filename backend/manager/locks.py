@@ -6,6 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from trainwright.backend.store.files import is_held
 from trainwright.backend.store.run_folder import RunFolder
 
 
@@ -23,15 +24,3 @@ def take_lock(path: Path) -> int:
 
 def is_supervised(run: RunFolder) -> bool:
     return is_held(run.lock_file, fcntl.LOCK_SH)
-
-
-def is_held(path: Path, probe: int = fcntl.LOCK_EX) -> bool:
-    """An exclusive `probe` sees shared holders too, but two such probes see each other: use it under the queue lock."""
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, probe | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False

@@ -8,7 +8,7 @@ import select
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainwright.backend.checkpoints.layout import ADAPTER_FILE
@@ -18,8 +18,9 @@ from trainwright.backend.checkpoints.questions import Question, Update
 from trainwright.backend.checkpoints.side_files import identity_of
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.behaviour import NoBaseError, base_of
-from trainwright.backend.manager.side_process import POLL_SECONDS, WAITING, SideProcess, side_process
-from trainwright.backend.manager.turns import Turn, device_turn
+from trainwright.backend.manager.needs import need_to_load
+from trainwright.backend.manager.side_process import POLL_SECONDS, SideProcess, side_process
+from trainwright.backend.manager.turns import Need, Turn, device_turn
 from trainwright.backend.store.run_folder import RunFolder
 
 __all__ = ["MOST_TOKENS", "Playground", "Update"]
@@ -31,6 +32,7 @@ _MOST_CHARACTERS = 100_000
 @dataclass
 class _Asked:
     question: Question
+    need: Need
     latest: Update = field(default_factory=lambda: Update(status="Waiting for an earlier question."))
     changed: threading.Event = field(default_factory=threading.Event)
     abandoned: bool = False
@@ -56,13 +58,15 @@ class Playground:
         self._keeper = threading.Thread(target=self._keep, name="playground", daemon=True)
 
     def ask(
-        self, checkpoint: Path, prompt: str, *, max_tokens: int = 128, temperature: float = 0.0
+        self, checkpoint: Path, prompt: str, *, max_tokens: int = 128, temperature: float = 0.0, cpu: bool = False
     ) -> Iterator[Update]:
         """Yields at least once a second, until an update is `done`. Closing the iterator ends the answer.
 
-        `checkpoint` is a checkpoint's folder. Refused input raises `InputError` at once.
+        `checkpoint` is a checkpoint's folder. Refused input raises `InputError` at once. `cpu` waits for no GPU.
         """
-        return self._follow(_Asked(_question(checkpoint, prompt, max_tokens, temperature)))
+        question = _question(checkpoint, prompt, max_tokens, temperature)
+        need = need_to_load("the playground", question.model, question.base, read_recorded(question.model), cpu)
+        return self._follow(_Asked(question, need))
 
     def close(self) -> None:
         with self._starting:
@@ -92,7 +96,8 @@ class Playground:
         while not self._closed:
             if asked := self._next():
                 try:
-                    self._take_turn(asked)
+                    while following := self._take_turn(asked):
+                        asked = following
                 except Exception as error:  # Or whoever asked, now or later, would wait for ever.
                     (self._current or asked).fail(f"The playground failed ({error}). Check the workspace and its disk.")
         while not self._waiting.empty():
@@ -106,26 +111,34 @@ class Playground:
         self._current = None if asked.abandoned else asked
         return self._current
 
-    def _take_turn(self, first: _Asked) -> None:
-        first.tell(Update(status=WAITING))
-        with device_turn(self._root, lambda: self._closed or first.abandoned) as turn:
+    def _take_turn(self, first: _Asked) -> _Asked | None:
+        """Returns the question that ended the turn by needing another kind of device, if one did."""
+
+        def say(status: str) -> None:
+            first.tell(Update(status=status))
+
+        say("Looking for a device.")
+        with device_turn(self._root, replace(first.need), lambda: self._closed or first.abandoned, say) as turn:
             if turn is None:
                 first.fail("The playground was closed.")
-                return
+                return None
             with side_process("answering", turn) as side:
                 asked: _Asked | None = first
                 while asked and self._answer(asked, side, turn):
                     asked, leaves_at = None, time.monotonic() + self._idle_seconds
                     while not (asked or self._closed or turn.is_wanted() or time.monotonic() > leaves_at):
                         if side.process.poll() is not None:
-                            return
+                            return None
                         asked = self._next()
+                    if asked and not turn.suits(asked.need, first.need):
+                        return asked
+        return None
 
     def _answer(self, asked: _Asked, side: SideProcess, turn: Turn) -> bool:
         """Whether the process may stay for another question."""
         requests, answers = side.process.stdin, side.process.stdout
         assert requests and answers
-        asked.tell(Update(status="Loading the model."))
+        asked.tell(Update(status=f"Loading the model, on {turn.label}."))
         unsent, unread = asked.question.model_dump_json().encode() + b"\n", b""
         looked_at, halted = 0.0, False
         while True:

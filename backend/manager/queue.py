@@ -7,15 +7,19 @@ import fcntl
 import os
 import sys
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager import slurm
 from trainwright.backend.manager.detached import start_detached
-from trainwright.backend.manager.devices import CPU, active_runs, devices_in_use
+from trainwright.backend.manager.devices import devices_in_use
 from trainwright.backend.manager.launcher import kill_ranks
-from trainwright.backend.manager.locks import is_held, is_supervised, queue_lock, take_lock
+from trainwright.backend.manager.locks import is_supervised, queue_lock, take_lock
+from trainwright.backend.manager.recount import recounted
+from trainwright.backend.store.claims import CPU, active_runs, gpus_running
+from trainwright.backend.store.files import is_held
 from trainwright.backend.store.records import ACTIVE, Compute, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder
 
@@ -55,21 +59,22 @@ def _start_what_fits(root: Path) -> bool:
     """No run overtakes one that waits for the same devices. Returns whether any is left waiting."""
     alive, waiting = mark_the_dead(root), False
     users = devices_in_use(root) if any(state.status == "queued" for _, state in alive) else {}
-    users |= {
+    claimed = {
         each: f"run {run.id}" for run, state in alive if state.status == "running" for each in state.gpus or [CPU]
     }
     for run, state in alive:
-        if state.status == "queued" and (spec := _local_spec(run)):
+        if state.status == "queued" and (spec := _local_spec(run, claimed)):
+            users |= claimed
             candidates = spec.compute.gpus or [CPU]
             devices = sorted(candidates, key=users.__contains__)[: spec.compute.processes]
             blockers = [users[device] for device in devices if device in users]
             if blockers and not spec.config.compute.share_devices:
                 waiting = True
-                users |= dict.fromkeys(candidates, f"run {run.id}")
+                claimed |= dict.fromkeys(candidates, f"run {run.id}")
                 if state.waiting_for != blockers[0]:
                     run.update_state(waiting_for=blockers[0])
             else:
-                users = dict.fromkeys(devices, f"run {run.id}") | users
+                claimed = dict.fromkeys(devices, f"run {run.id}") | claimed
                 descriptor = begin_attempt(run, devices if spec.compute.gpus else [])
                 start_detached(
                     "trainwright.backend.manager.supervisor",
@@ -81,11 +86,11 @@ def _start_what_fits(root: Path) -> bool:
     return waiting
 
 
-def _local_spec(run: RunFolder) -> RunSpec | None:
+def _local_spec(run: RunFolder, claimed: Collection[str]) -> RunSpec | None:
     """A run for Slurm is handed over, and one that cannot be started is failed."""
     try:
         if (spec := run.spec()).config.compute.launcher == "local":
-            return spec
+            return recounted(run.path.parent, run, spec, claimed)
         run.update_state(slurm_job=slurm.submit(run, spec), waiting_for="Slurm")
     except InputError as error:
         run.update_state(status="failed", ended_at=time.time(), diagnosis=str(error))
@@ -118,7 +123,7 @@ def move_in_queue(root: Path, run: RunFolder, position: int) -> bool:
 
 def least_used_gpus(root: Path, compute: Compute) -> list[str]:
     """For a run that skips the queue: free ones first."""
-    taken = {gpu for _, state in active_runs(root) if state.status == "running" for gpu in state.gpus}
+    taken = gpus_running(root)
     return sorted(compute.gpus, key=(taken | devices_in_use(root).keys()).__contains__)[: compute.processes]
 
 

@@ -36,6 +36,12 @@ def decide(failure: Failure, spec: RunSpec, state: RunState) -> Decision:
     return Decision(f"{failure.cause}{spent} {_memory_advice(spec)}")
 
 
+def with_lessons(new: Compute, old: Compute) -> Compute:
+    """What a lack of memory taught still holds when `auto` is resolved again."""
+    learned = {key: reason for key, reason in old.reasons.items() if reason == AFTER_OUT_OF_MEMORY}
+    return new.model_copy(update={key: getattr(old, key) for key in learned} | {"reasons": new.reasons | learned})
+
+
 def _micro_batch_in_effect(spec: RunSpec) -> int:
     """A budget that no step fills must first come down to what the steps hold."""
     rows = -(-spec.config.train.batch_size // spec.compute.ranks)

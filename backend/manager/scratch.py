@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainwright.backend.manager.locks import is_held, queue_lock, take_lock
+from trainwright.backend.manager.locks import queue_lock, take_lock
 from trainwright.backend.store.drafts import is_draft
+from trainwright.backend.store.files import is_held
 
 _PREFIX, _LOCK, _DRAFT = ".scratch-", ".lock", ".draft"
 

@@ -12,13 +12,8 @@ from pathlib import Path
 from typing import IO
 
 from trainwright.backend.checkpoints.outputs import Finding, Job
-from trainwright.backend.manager.devices import devices_claimed
-from trainwright.backend.manager.turns import Turn, device_turn
+from trainwright.backend.manager.turns import Need, Say, Turn, device_turn
 
-Say = Callable[[str], None]
-"""Is told what is going on, in words."""
-
-WAITING = "Waiting for a device that no run is using."
 POLL_SECONDS = 0.5
 
 
@@ -62,15 +57,14 @@ def side_process(module: str, turn: Turn) -> Iterator[SideProcess]:
             process.kill()
 
 
-def do_when_free(root: Path, job: Job, say: Say, give_up: Callable[[], bool], cpu: bool = False) -> Finding | None:
+def do_when_free(root: Path, job: Job, need: Need, say: Say, give_up: Callable[[], bool]) -> Finding | None:
     """Makes way for any run, and begins again after it. None if `give_up` came true first."""
     while True:
-        if devices_claimed(root):
-            say(WAITING)
-        with device_turn(root, give_up, cpu) as turn:
+        with device_turn(root, need, give_up, say) as turn:
             if turn is None:
                 return None
-            say("Writing the weights." if job.conversion else "Loading the model in a fresh process.")
+            doing = "Writing the weights" if job.conversion else "Loading the model in a fresh process"
+            say(f"{doing}, on {turn.label}.")
             with side_process("reload", turn) as side:
                 request: bytes | None = job.model_dump_json().encode() + b"\n"
                 while not turn.is_wanted() and not give_up():

@@ -12,10 +12,11 @@ from trainwright.backend.data.sources import find_files
 from trainwright.backend.data.tokenising import fingerprint
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.manager.launcher import training_environment
-from trainwright.backend.manager.recovery import AFTER_OUT_OF_MEMORY, restarts_left
+from trainwright.backend.manager.recount import keeps_its_count
+from trainwright.backend.manager.recovery import restarts_left, with_lessons
 from trainwright.backend.preflight.check import Plan
 from trainwright.backend.preflight.compute import packing_problems, place, resolve_compute
-from trainwright.backend.preflight.machine import machine_for, this_machine
+from trainwright.backend.preflight.machine import cache_of, machine_for, this_machine, with_torch
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.store.files import building, link_tree, write_record
 from trainwright.backend.store.model_description import read_description
@@ -65,21 +66,25 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) 
     keep_precision = bool(run.checkpoint_steps()) and config.compute.precision == spec.config.compute.precision
     asked = config.compute.model_copy(update={"precision": spec.compute.precision} if keep_precision else {})
     machine = this_machine() if in_job else machine_for(asked)
-    placement = place(asked, machine)
+    if asked.devices != "cpu":
+        machine = with_torch(machine, cache_of(run.path.parent))
+    had_as_many = spec.compute.processes <= min(len(machine.gpus), len(spec.compute.gpus))
+    if asked.processes == asked.devices == "auto" and had_as_many and keeps_its_count(run, spec):
+        placement = place(asked.model_copy(update={"processes": spec.compute.processes}), machine)
+        placement.reasons["processes"] = "as many as saved its checkpoints"
+    else:
+        placement = place(asked, machine)
     problems += (
         loaded.problems + placement.errors + packing_problems(config, machine) + ([] if in_job else _changed_data(spec))
     )
     if problems:
         raise InputError(*problems)
-    if not allowed and not in_job and [gpu.uuid for gpu in placement.gpus] == spec.compute.gpus:
+    if not allowed and not in_job and {gpu.uuid for gpu in placement.gpus} == set(spec.compute.gpus):
         return spec
     work = Workload(config, read_description(run.base_model), spec.data, spec.recipe)
     compute, estimate = resolve_compute(work, placement, machine)
-    # What a lack of memory taught still holds, unless the user now says otherwise.
-    if not allowed:
-        learned = {key: reason for key, reason in spec.compute.reasons.items() if reason == AFTER_OUT_OF_MEMORY}
-        kept = {key: getattr(spec.compute, key) for key in learned}
-        compute = compute.model_copy(update=kept | {"reasons": compute.reasons | learned})
+    if not allowed:  # Or the user now says otherwise.
+        compute = with_lessons(compute, spec.compute)
     if run.checkpoint_steps():
         _require_reshardable(spec.compute, compute)
     return spec.model_copy(update={"config": config, "compute": compute, "estimate": estimate})
@@ -90,7 +95,8 @@ def requeue(run: RunFolder, spec: RunSpec, **changes: object) -> None:
     write_record(run.spec_file, spec)
     for request in (run.stop_file, run.pause_file, run.kill_file):
         request.unlink(missing_ok=True)
-    run.update_state(status="queued", ended_at=None, diagnosis=None, slurm_job=None, waiting_for=None, **changes)
+    unplaced = {"waiting_for": None, "fewer_gpus": None}
+    run.update_state(status="queued", ended_at=None, diagnosis=None, slurm_job=None, **unplaced, **changes)
 
 
 def revive(run: RunFolder) -> bool:

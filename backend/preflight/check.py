@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from trainwright.backend.data.sources import find_files
 from trainwright.backend.data.tokenising import Progress
 from trainwright.backend.data.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, disk_problem
+from trainwright.backend.preflight.cards import occupancy
 from trainwright.backend.preflight.compute import packing_problems, place, resolve_compute
 from trainwright.backend.preflight.data import (
     Files,
@@ -29,7 +30,7 @@ from trainwright.backend.preflight.data import (
 from trainwright.backend.preflight.data_warnings import data_warnings
 from trainwright.backend.preflight.embeddings import untrained_tokens
 from trainwright.backend.preflight.fitting import memory_warnings
-from trainwright.backend.preflight.machine import machine_for
+from trainwright.backend.preflight.machine import machine_for, with_torch
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
 from trainwright.backend.preflight.recipe import resolve_adapter, resolve_recipe
@@ -88,7 +89,7 @@ def preflight(
     """A `glance` reads only the start of large files, and its plan must not be started."""
     report = CheckReport()
     with _collected(report):
-        plan = _plan(source, overrides, cache, glance, progress, report)
+        plan = _plan(source, overrides, runs_dir, cache, glance, progress, report)
         free = report.free_disk_bytes = free_disk_bytes(runs_dir)
         if plan and plan.estimate.checkpoint_bytes <= free < plan.estimate.disk_bytes:
             message = (
@@ -110,6 +111,7 @@ def preflight(
 def _plan(
     source: ConfigSource,
     overrides: Sequence[str],
+    runs_dir: Path,
     cache: Path,
     glance: bool,
     progress: Progress | None,
@@ -118,6 +120,11 @@ def _plan(
     loaded = load_config(source, overrides)
     config = loaded.config
     machine = machine_for(config.compute)
+    if config.compute.devices != "cpu":
+        with _collected(report):
+            machine = with_torch(machine, cache)
+        if config.compute.launcher == "local" and not config.compute.share_devices:
+            machine = replace(machine, taken=occupancy(runs_dir, machine.gpus))
     placement = place(config.compute, machine)
     report.errors += (
         loaded.problems + placement.errors + version_problems(config.compute.strategy in ("zero2", "zero3"))

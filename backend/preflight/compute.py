@@ -1,10 +1,11 @@
 """Resolving the `compute` section against the machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 from trainwright.backend.config.schema import ComputeConfig, Precision, RunConfig, StrategyName
 from trainwright.backend.errors import Problem, how_to_install
+from trainwright.backend.preflight.choice import choose_devices
 from trainwright.backend.preflight.machine import Machine
 from trainwright.backend.preflight.memory import Workload, estimate_memory
 from trainwright.backend.store.records import Compute, Estimate
@@ -13,44 +14,27 @@ from trainwright.backend.units import counted
 
 _MICRO_BATCH_TOKENS = {"cpu": (1280, 768, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024)}
 _SAFE_SHARE = 0.85
-_MOST_PROCESSES_PER_CORE = 4
 
 
 @dataclass(frozen=True)
 class Placement:
     gpus: list[GpuReading]
-    """Empty on a CPU."""
+    """Those among which it takes `processes`. Empty on a CPU."""
     processes: int
     precision: Precision
-    precision_reason: str
-    errors: list[Problem]
-    warnings: list[Problem]
+    reasons: dict[str, str]
+    errors: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    may_widen: bool = False
+    """Whether it may wait for more of `gpus`, if it does not fit on `processes` of them."""
 
 
 def place(asked: ComputeConfig, machine: Machine) -> Placement:
     """The devices and precision, which need no knowledge of the model."""
-    errors, warnings = [], []
-    gpus = machine.gpus if machine.torch_has_cuda and asked.devices != "cpu" else []
-    if machine.gpus and not machine.torch_has_cuda and asked.devices == "auto":
-        message = (
-            "this machine has a GPU, but its torch was built without CUDA, so the CPU trains. Install a CUDA build."
-        )
-        warnings.append(Problem("compute.devices", message))
-    if isinstance(asked.devices, list):
-        if max(asked.devices) >= len(gpus) or len(set(asked.devices)) < len(asked.devices):
-            message = (
-                f"torch can use {counted(len(gpus), 'GPU')} here, numbered from 0. Name each at most once, or use auto."
-            )
-            errors.append(Problem("compute.devices", message))
-        else:
-            gpus = [gpus[number] for number in asked.devices]
+    choice = choose_devices(asked, machine)
+    gpus, processes, errors, warnings = choice.gpus, choice.processes, choice.errors, choice.warnings
 
-    processes = len(gpus) or 1 if asked.processes == "auto" else asked.processes
-    if processes > (most := len(gpus) or _MOST_PROCESSES_PER_CORE * machine.cores):
-        devices = counted(len(gpus), "GPU") if gpus else counted(machine.cores, "core")
-        errors.append(Problem("compute.processes", f"{processes} is too many for {devices}. Use at most {most}."))
-
-    ampere = bool(gpus) and all(gpu.capability is None or gpu.capability >= (8, 0) for gpu in gpus)
+    ampere = bool(gpus) and all(gpu.has_bf16 for gpu in gpus)
     native_bf16 = ampere if gpus else machine.cpu_has_bf16
     best: Precision = "bf16" if native_bf16 else "fp16" if gpus else "fp32"
     precision = best if asked.precision == "auto" else asked.precision
@@ -68,7 +52,8 @@ def place(asked: ComputeConfig, machine: Machine) -> Placement:
         errors.append(Problem("compute.attention", message))
     errors += _unworkable(asked, machine)
     warnings += _caveats(asked, bool(gpus), processes)
-    return Placement(gpus, processes, precision, reason, errors, warnings)
+    may_widen = asked.processes == "auto" and not any(gpu.is_slice for gpu in gpus)
+    return Placement(gpus, processes, precision, choice.reasons | {"precision": reason}, errors, warnings, may_widen)
 
 
 def _unworkable(asked: ComputeConfig, machine: Machine) -> list[Problem]:
@@ -154,8 +139,19 @@ def _caveats(asked: ComputeConfig, on_gpu: bool, processes: int) -> list[Problem
 
 def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> tuple[Compute, Estimate]:
     """The fastest settings that fit, among those left to `auto`; if none does, the leanest."""
+    first = _resolve(work, placement, machine)
+    if placement.may_widen and not first[1].fits:
+        for count in range(placement.processes + 1, len(placement.gpus) + 1):
+            reason = f"it does not fit on {counted(placement.processes, 'GPU')}, so it waits for {count}"
+            wider = replace(placement, processes=count, reasons=placement.reasons | {"processes": reason})
+            if (found := _resolve(work, wider, machine))[1].fits:
+                return found
+    return first
+
+
+def _resolve(work: Workload, placement: Placement, machine: Machine) -> tuple[Compute, Estimate]:
     asked, gpus, processes = work.config.compute, placement.gpus, placement.processes
-    sizes = [gpu.memory_total_bytes for gpu in gpus if gpu.memory_total_bytes]
+    sizes = [gpu.usable_bytes for gpu in gpus if gpu.usable_bytes]
     available = min(sizes, default=None) if gpus else machine.memory_bytes // processes
     device = "cuda" if gpus else "cpu"
     simple_first: list[StrategyName] = (
@@ -171,9 +167,7 @@ def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> t
         [False, True] if asked.activation_checkpointing == "auto" else [asked.activation_checkpointing],
         _MICRO_BATCH_TOKENS[device] if asked.micro_batch_tokens == "auto" else [asked.micro_batch_tokens],
     ):
-        reasons = {
-            "precision": placement.precision_reason,
-            "processes": "one for each GPU" if gpus else "one process uses all cores",
+        reasons = placement.reasons | {
             "strategy": "the simplest that fits" if strategy == "ddp" else "a whole copy does not fit each device",
             "compile": "it pays only in long runs",
             "activation_checkpointing": "the run does not fit without it" if recompute else "not needed to fit",

@@ -7,11 +7,14 @@ import re
 import runpy
 import shutil
 import subprocess
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainwright.backend.config.schema import ComputeConfig
-from trainwright.backend.telemetry.gpus import visible_gpus
+from trainwright.backend.errors import InputError
+from trainwright.backend.preflight.cards import Occupancy
+from trainwright.backend.preflight.torch_build import Driver, TorchBuild, build_fault, cached_build
+from trainwright.backend.telemetry.gpus import driver_versions, nvml_fault, visible_gpus
 from trainwright.backend.telemetry.host import memory_of_ranks, spare_memory_bytes, usable_cores, usable_memory_bytes
 from trainwright.backend.telemetry.readings import GpuReading
 
@@ -31,6 +34,10 @@ class Machine:
     has_slurm: bool = False
     allocated_nodes: int = 1
     """Of the Slurm allocation that this process is in."""
+    driver: Driver | None = None
+    torch: TorchBuild | None = None
+    """Known only after `with_torch`."""
+    taken: Occupancy = field(default_factory=Occupancy)
 
 
 def this_machine() -> Machine:
@@ -45,7 +52,30 @@ def this_machine() -> Machine:
         has_compiler=any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++"))),
         has_slurm=shutil.which("sbatch") is not None,
         allocated_nodes=int(os.environ.get("SLURM_JOB_NUM_NODES", "1")),
+        driver=None if nvml_fault() else Driver(*driver_versions()),
     )
+
+
+def cache_of(runs_dir: Path) -> Path:
+    return Path(os.environ.get("TRAINWRIGHT_CACHE") or runs_dir / ".cache").expanduser().resolve()
+
+
+def with_torch(machine: Machine, cache: Path) -> Machine:
+    """With what torch makes of its GPUs, which takes a few seconds the first time."""
+    if not (machine.gpus and machine.torch_has_cuda and machine.driver):
+        return machine
+    return replace(machine, torch=cached_build(cache, machine.gpus, machine.driver))
+
+
+def usable_gpus(machine: Machine, cache: Path) -> list[GpuReading]:
+    """Those on which torch can compute."""
+    try:
+        build = with_torch(machine, cache).torch
+    except InputError:  # Whatever goes on to load torch will say why.
+        return []
+    if not (build and machine.driver):
+        return list(machine.gpus) if machine.torch_has_cuda else []
+    return [] if build_fault(build, machine.gpus, machine.driver) else list(filter(build.has_kernels_for, machine.gpus))
 
 
 def machine_for(asked: ComputeConfig) -> Machine:
@@ -56,14 +86,20 @@ def machine_for(asked: ComputeConfig) -> Machine:
     listing = subprocess.run(["sinfo", "--noheader", "--format=%P %G"], capture_output=True, text=True).stdout
     wanted = (asked.slurm.partition or "").split(",")
     counts = [
-        sum(map(int, re.findall(r"gpu:(?:[^:,(]+:)?(\d+)(?![\w.])", resources)))
+        _gpus_for_a_job(resources)
         for name, _, resources in (line.partition(" ") for line in listing.splitlines())
         if (name.rstrip("*") in wanted if asked.slurm.partition else name.endswith("*"))  # The default has a star.
     ]
     offered = min(filter(None, counts), default=0)
     processes = offered or 1 if asked.processes == "auto" else asked.processes
     gpus = [GpuReading(uuid=f"Slurm's GPU {number}") for number in range(processes if offered else 0)]
-    return replace(machine, cores=max(machine.cores, processes), gpus=gpus)
+    return replace(machine, cores=max(machine.cores, processes), gpus=gpus, driver=None)
+
+
+def _gpus_for_a_job(resources: str) -> int:
+    """Of a node's `gres`. A MIG slice, whose type is such as `1g.10gb`, trains alone."""
+    found = re.findall(r"gpu:(?:([^:,(]+):)?(\d+)(?![\w.])", resources)
+    return sum(int(count) for kind, count in found if not re.search(r"\dg\.\d+gb", kind)) or min(1, len(found))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The two ways a stored file may change: replaced whole, or appended to a line at a time."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -51,6 +52,18 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def is_held(path: Path, probe: int = fcntl.LOCK_EX) -> bool:
+    """An exclusive `probe` sees shared holders too, but two such probes see each other: use it under the queue lock."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, probe | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
 
 
 @contextmanager

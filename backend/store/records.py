@@ -176,8 +176,10 @@ class RankReport(Versioned):
     collective: str | None
     """The one that it waits in."""
     line: str | None
-    """Its innermost line of Python."""
+    """The line of Python that it is held up at."""
     stack: str
+    in_kernel: bool = False
+    """Its GPU has not finished the work before its next collective."""
 
 
 class Stall(BaseModel):
@@ -205,6 +207,8 @@ class RunState(Versioned):
     stall: Stall | None = None
     """The last one."""
     waiting_for: str | None = None
+    fewer_gpus: tuple[int, float] | None = None
+    """While it waits: how many GPUs `auto` would take now, if that is fewer than planned, and since when."""
     environment: dict[str, str] = {}
     """The submitter's variables that bear on training, since a queued run is started by some other process."""
     slurm_job: str | None = None

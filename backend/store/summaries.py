@@ -81,3 +81,16 @@ class CheckpointInfo(BaseModel):
     pinned: bool = False
     disk_bytes: int = 0
     """With the state for a resume."""
+
+
+class WaitingWork(BaseModel):
+    """Work other than training that waits for a device."""
+
+    id: str
+    work: str
+    """Such as "the reload check"."""
+    model_dir: str | None
+    waiting_for: str
+    wants_gpu: bool
+    """If so, it can be sent to the CPU."""
+    since: float

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import pynvml
 
+from trainwright.backend.telemetry.display import display_bytes
 from trainwright.backend.telemetry.readings import GpuReading
 
 Reading = TypeVar("Reading")
@@ -35,9 +36,11 @@ def driver_versions() -> tuple[str | None, int | None]:
 
 
 def read_gpus() -> list[GpuReading]:
-    """Every GPU of the machine."""
+    """Every GPU of the machine. A card in MIG mode is given as its slices, since CUDA can use nothing else of it."""
     count = 0 if nvml_fault() else _ask(pynvml.nvmlDeviceGetCount) or 0
-    return [gpu for index in range(count) if (gpu := _ask(functools.partial(_read_gpu, index)))]
+    gpus = [gpu for index in range(count) for gpu in _ask(functools.partial(_read_card, index)) or ()]
+    # If cards with no slices are all that there is, they are shown, or the CPU would train and nobody know why.
+    return gpus or [gpu for index in range(count) for gpu in _ask(functools.partial(_read_card, index, True)) or ()]
 
 
 def visible_gpus() -> list[GpuReading]:
@@ -48,15 +51,21 @@ def visible_gpus() -> list[GpuReading]:
         return gpus
     visible = []
     for entry in map(str.strip, setting.split(",")):
-        matches = [
-            gpu for gpu in gpus if entry == str(gpu.index) or (entry[:4] == "GPU-" and gpu.uuid.startswith(entry))
-        ]
-        if entry.startswith("MIG-") and gpus:
+        matches = [gpu for gpu in gpus if _answers_to(gpu, entry)]
+        if len({gpu.index for gpu in matches}) == 1:
+            del matches[1:]  # Of a card in MIG mode, CUDA takes the first slice.
+        elif entry.startswith("MIG-") and gpus and not matches:  # The driver may refuse to list the slices.
             matches = [GpuReading(uuid=entry, name="MIG instance", capability=gpus[0].capability)]
         if len(matches) != 1:
             break  # As CUDA does at the first entry that it cannot match.
         visible += matches
     return visible
+
+
+def _answers_to(gpu: GpuReading, entry: str) -> bool:
+    card = (gpu.mig_path or "").removeprefix("MIG-")
+    is_named = entry[:4] in ("GPU-", "MIG-") and (gpu.uuid.startswith(entry) or card.startswith(entry))
+    return is_named or entry in (str(gpu.index), gpu.mig_path)
 
 
 def _ask(*queries: Callable[[], Reading]) -> Reading | None:
@@ -69,31 +78,59 @@ def _ask(*queries: Callable[[], Reading]) -> Reading | None:
     return None
 
 
-def _read_gpu(index: int) -> GpuReading:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+def _read_card(index: int, whole: bool = False) -> list[GpuReading]:
+    card = pynvml.nvmlDeviceGetHandleByIndex(index)
+    if whole or _ask(lambda: pynvml.nvmlDeviceGetMigMode(card)[0]) != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return [_read_gpu(index, card, card)]
+    numbers = range(_ask(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(card)) or 0)
+    return [gpu for number in numbers if (gpu := _ask(functools.partial(_read_slice, index, card, number)))]
+
+
+def _read_slice(index: int, card: Any, number: int) -> GpuReading:
+    handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, number)
+    gpu = _read_gpu(index, card, handle)
+    instances = _ask(
+        lambda: f"{pynvml.nvmlDeviceGetGpuInstanceId(handle)}/{pynvml.nvmlDeviceGetComputeInstanceId(handle)}"
+    )
+    gpu.mig_slice, gpu.mig_path = number, f"MIG-{pynvml.nvmlDeviceGetUUID(card)}/{instances}"
+    return gpu
+
+
+def _processes(query: Callable[[Any], Any], handle: Any) -> dict[int, int] | None:
+    return _ask(lambda: {process.pid: process.usedGpuMemory or 0 for process in query(handle)})
+
+
+def _read_gpu(index: int, card: Any, handle: Any) -> GpuReading:
+    """`handle` is the card's own, or that of one of its slices."""
     # Version 2 leaves out what the driver reserves, as nvidia-smi does.
     memory: Any = _ask(
         lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2),
         lambda: pynvml.nvmlDeviceGetMemoryInfo(handle),
     )
     reasons = _ask(
-        lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle),
-        lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle),
+        lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(card),
+        lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card),
     )
+    drawing = _processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or {}
+    users = _processes(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    computing = {pid: held for pid, held in (users or {}).items() if pid not in drawing}
+    has_display = bool(_ask(lambda: pynvml.nvmlDeviceGetDisplayActive(handle)))
     return GpuReading(
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         index=index,
         name=_ask(lambda: pynvml.nvmlDeviceGetName(handle)),
-        capability=_ask(lambda: pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
+        capability=_ask(lambda: pynvml.nvmlDeviceGetCudaComputeCapability(card)),
         load_percent=_ask(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu),
         memory_used_bytes=memory and memory.used,
         memory_total_bytes=memory and memory.total,
         temperature_celsius=_ask(
-            lambda: pynvml.nvmlDeviceGetTemperatureV(handle, pynvml.NVML_TEMPERATURE_GPU),
-            lambda: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
+            lambda: pynvml.nvmlDeviceGetTemperatureV(card, pynvml.NVML_TEMPERATURE_GPU),
+            lambda: pynvml.nvmlDeviceGetTemperature(card, pynvml.NVML_TEMPERATURE_GPU),
         ),
-        power_watts=_ask(lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
-        power_limit_watts=_ask(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle) / 1000),
+        power_watts=_ask(lambda: pynvml.nvmlDeviceGetPowerUsage(card) / 1000),
+        power_limit_watts=_ask(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000),
         throttled_by=None if reasons is None else [name for bits, name in _THROTTLES.items() if reasons & bits],
-        pids=_ask(lambda: [process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]),
+        pids=None if users is None else list(computing),
+        display_bytes=display_bytes(memory.used, has_display, drawing, computing) if memory else 0,
+        virtual=_ask(lambda: pynvml.nvmlDeviceGetVirtualizationMode(card)) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
     )

@@ -41,7 +41,35 @@ class GpuReading(BaseModel):
     power_limit_watts: float | None = None
     throttled_by: list[str] | None = None
     pids: list[int] | None = None
+    """Of the processes that compute on it. A desktop's programs, which also draw, are left out."""
     run_id: str | None = None
+    display_bytes: int = 0
+    """The part of the used memory that a desktop holds."""
+    mig_slice: int | None = None
+    """Its number on the card that `index` names, whose temperature and power it shows."""
+    mig_path: str | None = None
+    """A slice's other name in CUDA_VISIBLE_DEVICES: `MIG-`, its card's UUID, and its GPU and compute instances."""
+    virtual: bool = False
+    """A hypervisor's share of a card (vGPU)."""
+
+    @property
+    def is_slice(self) -> bool:
+        return self.uuid.startswith("MIG-")
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability is None or self.capability >= (8, 0)
+
+    @property
+    def label(self) -> str:
+        if self.index is None:
+            return self.uuid
+        return f"GPU {self.index}" + ("" if self.mig_slice is None else f" slice {self.mig_slice}")
+
+    @property
+    def usable_bytes(self) -> int | None:
+        """What a run can have once other work has ended."""
+        return self.memory_total_bytes and self.memory_total_bytes - self.display_bytes
 
 
 class Sample(BaseModel):

@@ -4,6 +4,7 @@ import csv
 import re
 import shutil
 import tarfile
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,10 +13,13 @@ import pytest
 from playwright.sync_api import expect
 from safetensors.torch import load_file, save_file
 
+from support.commands import until
 from support.console import HOSTILE, Console, field, fill_in
+from support.machines import held_by_another_program
 from support.proxy import PREFIX, reverse_proxy
 from support.written import holding, step_line, write_run
 from trainwright.backend import Workspace
+from trainwright.backend.manager.turns import Need, device_turn
 from trainwright.backend.store.events import Answer
 from trainwright.backend.store.records import Notice, RankReport, Stall
 
@@ -258,3 +262,28 @@ def test_behind_a_proxy_pages_poll_and_files_go_both_ways(page, site, model, cha
             assert archive.getmember(f"{site.chat.id}-step-50/model.safetensors").size == 50 * 1024
         page.goto("about:blank")
     assert set(proxy.strays) <= {"/manifest.json", "/favicon.ico"}
+
+
+def test_work_that_waits_says_for_what_and_a_button_sends_it_to_the_cpu(page, tmp_path, monkeypatch):
+    held_by_another_program(monkeypatch)
+    run = write_run(tmp_path, "chat", 50, saves=(50,))
+    need, got, done = Need("the export", "gpu", run.checkpoint(50) / "model"), [], threading.Event()
+
+    def work():
+        with device_turn(tmp_path, need, done.is_set) as turn:
+            got.append(turn and turn.device)
+
+    threading.Thread(target=work, daemon=True).start()
+    try:
+        with Console(tmp_path) as console:
+            for path in ("machine?", "checkpoints?", f"checkpoint?run={run.id}&step=50&"):
+                page.goto(f"{console.origin}/{path}token={console.token}")
+                expect(page.locator("#waiting")).to_contain_text(
+                    re.compile(r"The export .*is waiting for another program \(pid 4242\), on GPU 0\.")
+                )
+            page.get_by_role("button", name="Use the CPU").click()
+            expect(page.locator("#waiting")).to_be_hidden()
+            assert until(lambda: got) == ["cpu"]
+            page.goto("about:blank")
+    finally:
+        done.set()

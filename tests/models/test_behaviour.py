@@ -4,11 +4,11 @@ import json
 import shutil
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from support import machines
 from support.batched import Launch
 from support.commands import command, until
 from support.damage import rewrite, set_values
@@ -22,8 +22,8 @@ from trainwright.backend.core import comparing
 from trainwright.backend.core.dry_load import dry_load
 from trainwright.backend.manager import turns
 from trainwright.backend.manager.behaviour import check_when_free
-from trainwright.backend.manager.devices import CPU, turn_file
-from trainwright.backend.manager.locks import is_held
+from trainwright.backend.store.claims import CPU, turn_file
+from trainwright.backend.store.files import is_held
 
 
 def third(workspace, run):
@@ -136,15 +136,16 @@ def reloaders():
 
 
 def test_the_check_makes_way_for_a_run_and_gives_up_on_a_deleted_checkpoint(workspace, run_of, monkeypatch):
-    run, claimed = run_of("lora"), set()
+    run, claimed = run_of("lora"), {}
     monkeypatch.setattr(turns, "devices_claimed", lambda _: claimed)
-    monkeypatch.setattr(turns, "this_machine", lambda: SimpleNamespace(torch_has_cuda=False))
+    monkeypatch.setattr(turns, "this_machine", lambda: machines.CPU)
     checker = threading.Thread(target=check_when_free, args=(workspace.runs_dir, run.model_dir.parent), daemon=True)
     checker.start()
     (first,) = until(reloaders)
-    claimed.add(CPU)
+    claimed[CPU] = "run 7"
     until(lambda: not first.is_running() and not is_held(turn_file(workspace.runs_dir, CPU)), 10)
     assert third(workspace, run).outcome == "not run"
+    until(lambda: third(workspace, run).summary.endswith("Waiting for run 7, on the CPU."), 10)
     claimed.clear()
     (second,) = until(reloaders, 10)
     workspace.delete_checkpoint(run.folder.id, 2)
@@ -173,3 +174,31 @@ def test_another_tools_folder_has_nothing_to_reproduce(workspace, run_of, tmp_pa
     folder = shutil.copytree(run_of("whole").model_dir, tmp_path / "theirs", ignore=shutil.ignore_patterns("trainw*"))
     verdict = workspace.verify(folder, behaviour=True)
     assert (verdict.ok, verdict.levels[2].outcome) == (True, "not run")
+
+
+def test_while_another_program_holds_the_gpu_the_check_takes_the_cpu(workspace, run_of, monkeypatch):
+    machines.held_by_another_program(monkeypatch)
+    said = []
+    assert workspace.verify(run_of("lora").folder.id, behaviour=True, say=said.append).levels[2].outcome == "passed"
+    assert said == [
+        "Waiting for another program (pid 4242), on GPU 0.",
+        "Loading the model in a fresh process, on the CPU.",
+    ]
+
+
+def test_a_model_that_was_quantised_on_a_gpu_waits_until_it_is_sent_to_the_cpu(workspace, run_of, monkeypatch):
+    machines.held_by_another_program(monkeypatch)
+    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0)
+    run = run_of("4bit")
+    set_values(run.model_dir / "trainwright-outputs.json", device="cuda")
+    as_if_saved_so(run.model_dir.parent)
+    checker = threading.Thread(target=check_when_free, args=(workspace.runs_dir, run.model_dir.parent), daemon=True)
+    checker.start()
+    until(workspace.waiting)
+    assert "The reload check is waiting for another program (pid 4242)" in command(workspace, "checkpoints")
+    (entry,) = command(workspace, "waiting", "--json")
+    assert (entry["model_dir"], reloaders()) == (str(run.model_dir), [])
+    command(workspace, "waiting", "--cpu", entry["id"])
+    checker.join(120)
+    assert third(workspace, run).outcome.startswith("passed")
+    assert "only the reload" in command(workspace, "verify", run.folder.id, "--cpu", status=2)

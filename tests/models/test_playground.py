@@ -1,22 +1,22 @@
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from support import machines
 from support.commands import until
 from support.side_processes import side_processes
 from support.stock import by_its_card
 from trainwright.backend import InputError
 from trainwright.backend.core.answers import Answerer
 from trainwright.backend.manager import playground, turns
-from trainwright.backend.manager.devices import CPU, turn_file
-from trainwright.backend.manager.locks import is_held
 from trainwright.backend.manager.playground import Playground
+from trainwright.backend.store.claims import CPU, turn_file
+from trainwright.backend.store.files import is_held
 
 PROMPT = "the red bird"
 
@@ -85,9 +85,9 @@ def workers():
 
 
 def test_a_real_process_waits_streams_stays_and_leaves(workspace, run_of, monkeypatch):
-    run, claimed = run_of("lora"), {CPU}
+    run, claimed = run_of("lora"), {CPU: "run 7"}
     monkeypatch.setattr(turns, "devices_claimed", lambda _: claimed)
-    monkeypatch.setattr(turns, "this_machine", lambda: SimpleNamespace(torch_has_cuda=False))
+    monkeypatch.setattr(turns, "this_machine", lambda: machines.CPU)
     place, checkpoint = Playground(workspace.runs_dir), run.model_dir.parent
 
     def has_left():
@@ -95,11 +95,11 @@ def test_a_real_process_waits_streams_stays_and_leaves(workspace, run_of, monkey
 
     try:
         updates = place.ask(checkpoint, PROMPT, max_tokens=6)
-        until(lambda: "Waiting for a device" in next(updates).status)
+        until(lambda: next(updates).status == "Waiting for run 7, on the CPU.")
         assert not workers()
         claimed.clear()
         until(workers)
-        claimed.add(CPU)
+        claimed[CPU] = "run 7"
         assert "A run wanted the device" in list(updates)[-1].status
         until(has_left, 10)
 

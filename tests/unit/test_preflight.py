@@ -4,13 +4,13 @@ from dataclasses import replace
 import pytest
 
 from support import tiny
-from support.machines import CPU, with_gpus
+from support.machines import CPU, with_cards, with_gpus
 from trainwright.backend import InputError
 from trainwright.backend.config.schema import ComputeConfig
-from trainwright.backend.manager.doctor import known_bad
 from trainwright.backend.manager.slurm import warning_seconds
 from trainwright.backend.preflight import check, versions
 from trainwright.backend.preflight.compute import place
+from trainwright.backend.preflight.machine import _gpus_for_a_job
 from trainwright.backend.store.model_description import read_description
 
 
@@ -89,6 +89,55 @@ def test_what_the_machine_cannot_do_is_refused(machine, asked, key):
     assert [error.key for error in place(ComputeConfig(**asked), machine).errors] == [f"compute.{key}"]
 
 
+RTX_4090, GT_1030, V100, A2000, SLICE = ((8, 9), 24), ((6, 1), 2), ((7, 0), 32), ((8, 6), 6), ((9, 0), 10, "MIG")
+
+
+@pytest.mark.parametrize(
+    ("cards", "asked", "pool", "processes", "precision"),
+    [
+        ([GT_1030, RTX_4090], {}, [1], 1, "bf16"),
+        ([RTX_4090, V100, RTX_4090], {}, [0, 2], 2, "bf16"),
+        ([A2000, V100], {}, [1], 1, "fp16"),
+        ([((8, 6), 45), ((8, 6), 48)], {}, [0, 1], 2, "bf16"),
+        ([GT_1030, RTX_4090], {"processes": 1}, [1], 1, "bf16"),
+        ([GT_1030, V100, RTX_4090], {"processes": 2}, [2, 1], 2, "fp16"),
+        ([GT_1030, RTX_4090], {"devices": [0, 1]}, [0, 1], 2, "fp16"),
+        ([SLICE, SLICE], {}, [0, 1], 1, "bf16"),
+        ([SLICE, A2000, A2000], {"processes": 2}, [1, 2], 2, "bf16"),
+    ],
+)
+def test_auto_takes_the_best_kind_of_card(cards, asked, pool, processes, precision):
+    placement = place(ComputeConfig(**asked), with_cards(*cards))
+    assert ([gpu.index for gpu in placement.gpus], placement.processes) == (pool, processes)
+    assert (placement.precision, placement.errors) == (precision, [])
+
+
+def test_auto_says_which_cards_it_passed_over():
+    reasons = place(ComputeConfig(), with_cards(GT_1030, RTX_4090)).reasons
+    assert reasons["processes"] == "one for each GPU; GPU 0 would hold the others back"
+
+
+@pytest.mark.parametrize("asked", [{"processes": 2}, {"devices": [0, 1]}])
+def test_several_mig_slices_are_refused_and_the_fix_works(asked):
+    (error,) = place(ComputeConfig(**asked), with_cards(SLICE, SLICE)).errors
+    assert ("a slice trains alone" in error.message, error.fix) == (True, ("compute.processes=1",))
+    assert not place(ComputeConfig(**asked | {"processes": 1}), with_cards(SLICE, SLICE)).errors
+
+
+@pytest.mark.parametrize(
+    ("resources", "count"), [("gpu:8", 8), ("gpu:a100:4(S:0-1)", 4), ("gpu:1g.10gb:7", 1), ("(null)", 0)]
+)
+def test_a_job_asks_for_all_of_a_nodes_gpus_but_for_one_slice(resources, count):
+    assert _gpus_for_a_job(resources) == count
+
+
+def test_the_estimate_is_set_against_what_the_display_leaves(workspace, config, monkeypatch):
+    machine = with_gpus(1, memory=8 << 30)
+    machine.gpus[0].display_bytes = 1229 << 20
+    monkeypatch.setattr(check, "machine_for", lambda _: machine)
+    assert workspace.check(config).estimate.available_bytes == (8192 - 1229) << 20
+
+
 def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence():
     (warning,) = place(ComputeConfig(), replace(with_gpus(), torch_has_cuda=False)).warnings
     assert "built without CUDA" in warning.message
@@ -149,22 +198,6 @@ def test_versions_are_checked_before_launch_and_vendor_builds_pass(monkeypatch, 
     real = versions.version
     monkeypatch.setattr(versions, "version", lambda name: found if name == "torch" else real(name))
     assert [problem.key for problem in versions.version_problems.__wrapped__(False)] == ["torch"] * refused
-
-
-@pytest.mark.parametrize(
-    ("change", "driver", "cause"),
-    [
-        ({}, 13, None),
-        ({"architectures": ["sm_80", "compute_80"]}, 13, None),
-        ({"cuda": None}, 13, "built without CUDA"),
-        ({}, 12, "the driver runs only 12"),
-        ({"usable_gpus": 0}, 13, "can use 0 of the 1 GPUs"),
-        ({"architectures": ["sm_80", "sm_100"]}, 13, "Install a build for sm_90"),
-    ],
-)
-def test_doctor_knows_bad_combinations(change, driver, cause):
-    torch = {"cuda": "13.0", "usable_gpus": 1, "nccl": True, "architectures": ["sm_80", "sm_90"]} | change
-    assert [cause in problem.message for problem in known_bad(with_gpus(1), torch, driver)] == [True] * bool(cause)
 
 
 @pytest.mark.parametrize(("limit", "seconds"), [(None, 300), ("1-00", 300), ("02:00:00", 300), ("3", 60), ("1:30", 30)])

@@ -9,8 +9,9 @@ import pytest
 
 from trainwright.backend.store.files import LineWriter
 from trainwright.backend.store.records import Heartbeat
+from trainwright.backend.telemetry.display import is_in_use
 from trainwright.backend.telemetry.host import HOST, HostMonitor
-from trainwright.backend.telemetry.readings import Sample, spread_samples
+from trainwright.backend.telemetry.readings import GpuReading, Sample, spread_samples
 
 
 @pytest.fixture
@@ -44,6 +45,10 @@ def test_each_reading_comes_through_the_real_binding_or_fails_alone(gpus, tmp_pa
         "throttled_by": ["heat"],
         "pids": [4242],
         "run_id": None,
+        "display_bytes": 0,
+        "mig_slice": None,
+        "mig_path": None,
+        "virtual": False,
     }
     assert [second[name] for name in ("load_percent", "power_watts", "throttled_by", "pids")] == [None] * 4
     assert (second["temperature_celsius"], second["memory_used_bytes"]) == (62, 7 << 30)
@@ -55,6 +60,50 @@ def test_each_reading_comes_through_the_real_binding_or_fails_alone(gpus, tmp_pa
 )
 def test_a_process_confined_to_a_gpu_gets_that_gpus_readings(gpus, setting, temperatures):
     assert [gpu["temperature_celsius"] for gpu in gpus("visible_gpus", CUDA_VISIBLE_DEVICES=setting)] == temperatures
+
+
+@pytest.mark.parametrize(
+    ("readings", "pid", "in_use", "display_mib"),
+    [
+        pytest.param({"USED_MIB": 1300, "DRAWING_MIB": 1229}, "", False, 1229, id="a desktop"),
+        pytest.param({"USED_MIB": 1300, "DRAWING_MIB": 1229, "LOAD": 35}, "77", False, 1229, id="its browser computes"),
+        pytest.param({"USED_MIB": 1229, "DISPLAY": 1}, "", False, 1229, id="seen from a container"),
+        pytest.param({"USED_MIB": 1229, "DRAWING_MIB": -1}, "", False, 1229, id="seen from WSL"),
+        pytest.param({"USED_MIB": 1229}, "", True, 0, id="a hidden program, and no display"),
+        pytest.param({"USED_MIB": 9000, "DISPLAY": 1}, "", True, 1536, id="a hidden program beside a display"),
+        pytest.param({"USED_MIB": 2500, "DISPLAY": 1, "LOAD": 97}, "", True, 2500, id="a small and busy one"),
+        pytest.param({"USED_MIB": 2400, "DRAWING_MIB": 1229}, "4242", True, 1229, id="a program beside a desktop"),
+        pytest.param({"USED_MIB": 14000, "DRAWING_MIB": 13900}, "", True, 3072, id="a game"),
+    ],
+)
+def test_a_display_is_no_owner_and_its_memory_is_not_offered(gpus, tmp_path, readings, pid, in_use, display_mib):
+    (tmp_path / "pid").write_text(pid)
+    environment = {f"NVML_{name}": str(value) for name, value in ({"LOAD": 3} | readings).items()}
+    gpu = GpuReading(**gpus(NVML_PID_FILE=str(tmp_path / "pid"), **environment)[0])
+    assert (is_in_use(gpu), gpu.usable_bytes) == (in_use, (80 << 30) - (display_mib << 20))
+
+
+def test_a_card_in_mig_mode_is_read_as_its_slices(gpus):
+    found = [GpuReading(**gpu) for gpu in gpus(NVML_SLICES="2")]
+    assert [(gpu.label, gpu.uuid, gpu.memory_total_bytes >> 30, gpu.memory_used_bytes >> 20) for gpu in found] == [
+        ("GPU 0 slice 0", "MIG-cccc-7", 10, 7),
+        ("GPU 0 slice 2", "MIG-cccc-9", 10, 9),
+        ("GPU 1", "GPU-bbbb-1111", 80, 7 << 10),
+    ]
+    assert (found[1].capability, found[1].temperature_celsius, found[1].load_percent) == ((9, 0), 61, None)
+    assert [gpu["uuid"] for gpu in gpus(NVML_SLICES="0")] == ["GPU-bbbb-1111"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "instance"), [("MIG-cccc-9", 9), ("MIG-GPU-aaaa-0000/9/0", 9), ("0", 7), ("GPU-aaaa", 7)]
+)
+def test_a_slice_is_found_by_any_of_its_names(gpus, setting, instance):
+    (gpu,) = gpus("visible_gpus", NVML_SLICES="2", CUDA_VISIBLE_DEVICES=setting)
+    assert (gpu["uuid"], gpu["memory_total_bytes"]) == (f"MIG-cccc-{instance}", 10 << 30)
+
+
+def test_a_vgpu_is_told_from_a_card_that_is_passed_through(gpus):
+    assert [gpus(NVML_VIRTUAL=mode)[0]["virtual"] for mode in ("1", "2")] == [False, True]
 
 
 def test_a_rank_is_known_by_its_pid_and_its_birth_together(tmp_path):

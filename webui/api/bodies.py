@@ -42,6 +42,8 @@ class FolderCheck(Body):
     """The folder of the model that it was trained from, where that is unknown or has moved."""
     behaviour: bool = False
     """Also wait for a device, and reload the model in a fresh process."""
+    cpu: bool = False
+    """Load the model on the CPU, and wait for no GPU."""
 
 
 class Repair(Body):
@@ -61,6 +63,8 @@ class ExportRequest(Body):
     push: str | None = None
     """A repository on the Hub, as `owner/name`. The console's own Hub token is used."""
     public: bool = False
+    cpu: bool = False
+    """Load the model on the CPU, and wait for no GPU."""
 
 
 class Prompt(Body):
@@ -68,3 +72,5 @@ class Prompt(Body):
     max_tokens: int = 128
     temperature: float = 0
     """0 always takes the likeliest token."""
+    cpu: bool = False
+    """Load the model on the CPU, and wait for no GPU."""

@@ -15,7 +15,7 @@ from trainwright.backend.errors import refusal
 from trainwright.backend.manager.checkpoint_actions import Step
 from trainwright.backend.manager.playground import Playground, Update
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.summaries import CheckpointInfo
+from trainwright.backend.store.summaries import CheckpointInfo, WaitingWork
 from trainwright.webui.api.bodies import FolderCheck, Prompt, Repair
 from trainwright.webui.downloads import TarResponse, download_response
 from trainwright.webui.lookup import of_step
@@ -57,20 +57,30 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         return workspace.checkpoints(run)
 
     @router.post("/runs/{run}/verify")
-    def verify(run: str, step: Step = None, behaviour: bool = False) -> Verdict:
+    def verify(run: str, step: Step = None, behaviour: bool = False, cpu: bool = False) -> Verdict:
         """Files and tensors of each checkpoint, or of one. With `behaviour` it waits for a device, and reloads too."""
-        return workspace.verify(workspace.show(run).dir, step, behaviour=behaviour)
+        return workspace.verify(workspace.show(run).dir, step, behaviour=behaviour, cpu=cpu)
 
     @router.post(f"{_ONE}/verify-later", status_code=202)
-    def verify_later(run: str, number: Annotated[int, chosen]) -> CheckpointInfo:
+    def verify_later(run: str, number: Annotated[int, chosen], cpu: bool = False) -> CheckpointInfo:
         """All three levels, in the background. The verdict shows in the run's checkpoints."""
-        workspace.verify_later(run, number)
+        workspace.verify_later(run, number, cpu=cpu)
         return of_step(workspace.checkpoints(run), run, number)
 
     @router.post("/verify")
     def verify_folder(asked: FolderCheck) -> Verdict:
         """Check a model folder from any tool."""
-        return workspace.verify(asked.folder, behaviour=asked.behaviour, base=asked.base)
+        return workspace.verify(asked.folder, behaviour=asked.behaviour, base=asked.base, cpu=asked.cpu)
+
+    @router.get("/waiting")
+    def waiting() -> list[WaitingWork]:
+        """The reload checks, exports and playground questions that wait for a device, and for what."""
+        return workspace.waiting()
+
+    @router.post("/waiting/{work}/cpu", status_code=204)
+    def use_cpu(work: str) -> None:
+        """Have work that waits for a GPU take the CPU."""
+        workspace.use_cpu(work)
 
     @router.post("/repair")
     def repair(asked: Repair) -> Verdict:
@@ -100,15 +110,17 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         return download_response(archive_of(Path(found.dir), f"{found.run_id}-step-{number}"), request)
 
     @router.post(f"{_ONE}/starting-point")
-    def starting_point(run: str, number: Annotated[int, chosen]) -> StartingPoint:
+    def starting_point(run: str, number: Annotated[int, chosen], cpu: bool = False) -> StartingPoint:
         """A model folder to start a new run from, which outlives the checkpoint. An adapter is merged first."""
-        return StartingPoint(model=workspace.starting_point(run, number))
+        return StartingPoint(model=workspace.starting_point(run, number, cpu=cpu))
 
     @router.post(f"{_ONE}/ask", response_class=LinesResponse)
     def ask(run: str, number: Annotated[int, chosen], asked: Prompt) -> Response:
         """The checkpoint's answer beside its base model's, as lines of JSON that each hold all written so far."""
         checkpoint = Path(whole(run, number).dir)
-        updates = playground.ask(checkpoint, asked.prompt, max_tokens=asked.max_tokens, temperature=asked.temperature)
+        updates = playground.ask(
+            checkpoint, asked.prompt, max_tokens=asked.max_tokens, temperature=asked.temperature, cpu=asked.cpu
+        )
         # Or nginx would hold the lines back until it had a buffer full.
         return StreamingResponse(_lines(updates), 200, {"X-Accel-Buffering": "no"}, LinesResponse.media_type)
 

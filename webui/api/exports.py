@@ -28,7 +28,14 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         name = "-".join(filter(None, [f"{folder.id}-step-{step}", "merged" * merge, asked.dtype]))
         with nullcontext(Path(asked.to)) if asked.to else keeping(workspace.runs_dir, name) as target:
             report = workspace.export(
-                folder.id, target, step=step, merge=merge, dtype=asked.dtype, push=asked.push, public=asked.public
+                folder.id,
+                target,
+                step=step,
+                merge=merge,
+                dtype=asked.dtype,
+                push=asked.push,
+                public=asked.public,
+                cpu=asked.cpu,
             )
         return Exported(**dict(report), name=name if report.ok and not asked.to else None)
 

@@ -31,6 +31,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         item=item,
         spec=spec,
         name=name,
+        waiting=[each for each in workspace.waiting() if each.model_dir == item.model_dir],
         touched=recheck_touched([item]),
         exports=[each for each in kept_exports(workspace.runs_dir) if f"{each.name}-".startswith(f"{name}-")],
         hint=_PROMPTS.get(spec.config.task, "A message to answer"),

@@ -33,6 +33,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     return render(
         "checkpoints.html",
         page=page,
+        waiting=workspace.waiting(),
         rows=queries.PAGE_ROWS,
         touched=recheck_touched(page.items),
         exports=kept_exports(root),

@@ -5,9 +5,11 @@ import socket
 
 from starlette.datastructures import QueryParams
 
+from trainwright.backend.manager.devices import other_program
 from trainwright.backend.manager.owners import gpus_with_owners
 from trainwright.backend.manager.reports import open_index
 from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.store.claims import turn_holder
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.gpus import nvml_fault
 from trainwright.backend.telemetry.host import HostMonitor
@@ -25,11 +27,14 @@ def view(workspace: Workspace, _query: QueryParams) -> str:
         folder.id: (workspace._report(folder), monitor.ranks(folder.heartbeats(state.attempt)))
         for folder, state in active
     }
+    gpus = gpus_with_owners(active)
     return render(
         "machine.html",
         name=socket.gethostname(),
         host=monitor.host(),
-        gpus=gpus_with_owners(active),
+        gpus=gpus,
+        users={gpu.uuid: turn_holder(root, gpu.uuid) or other_program(gpu) for gpu in gpus},
+        waiting=workspace.waiting(),
         gpu_fault=nvml_fault(),
         runs=runs,
         runs_dir=workspace.runs_dir,

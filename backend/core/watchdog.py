@@ -3,12 +3,14 @@
 import contextlib
 import faulthandler
 import json
+import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -22,6 +24,9 @@ _LOOK_SECONDS = 0.5
 _LEAST_BYTES = 1 << 13
 """In one look. Looking and beating move a little themselves."""
 _COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")
+_CORE = Path(__file__).parent
+_SHARED_CALLS = _CORE / "device.py"
+"""Every wait for the device or the other ranks ends in this file, so only its caller says which wait it is."""
 
 
 @contextlib.contextmanager
@@ -69,26 +74,51 @@ def _is_compiling() -> bool:
 
 def _report(reporter: Reporter) -> RankReport:
     stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    collective = _unfinished_collective() or next(
-        (frame.name for frame in stack if frame.filename.endswith("distributed_c10d.py")), None
-    )
-    # Of a rank that waits, the line that matters is ours; of any other, the one that it is stuck on.
-    ours = [frame for frame in stack if Path(frame.filename).parent == Path(__file__).parent]
-    frame = (ours if collective and ours else stack)[-1]
+    nccl, others = _recorded("_dump_nccl_trace_json"), _recorded("_dump_fr_trace_json")
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
+    in_kernel = _is_held_by_a_kernel(nccl, is_alone)
+    collective = None if is_alone or in_kernel else _collective([*nccl, *others], stack)
     return RankReport(
         **reporter.heartbeat.model_dump(include={"rank", "host", "step", "phase"}),
         frozen=False,
         collective=collective,
-        line=f"{Path(frame.filename).name}:{frame.lineno} in {frame.name}",
+        in_kernel=in_kernel,
+        line=_telling_line(stack, waits=bool(collective) or in_kernel),
         stack="".join(stack.format()),
     )
 
 
-def _unfinished_collective() -> str | None:
-    """From torch's flight recorder, which also knows those that a backward pass began. Its calls are private."""
-    for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
-        with contextlib.suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):
-            for entry in json.loads(getattr(torch._C._distributed_c10d, name)())["entries"]:
-                if not entry["retired"]:
-                    return str(entry["profiling_name"]).rpartition(":")[2].strip("_")
-    return None
+def _telling_line(stack: Sequence[traceback.FrameSummary], waits: bool) -> str:
+    """Of a rank that waits, the line that matters is ours; of any other, the one that it is stuck on."""
+    waits = waits or any(Path(frame.filename) == _SHARED_CALLS for frame in stack)
+    ours = [frame for frame in stack if _CORE in (path := Path(frame.filename)).parents and path != _SHARED_CALLS]
+    frame = ours[-1] if ours and waits else stack[-1]
+    file = Path(frame.filename)
+    return f"{file.relative_to(_CORE) if _CORE in file.parents else file.name}:{frame.lineno} in {frame.name}"
+
+
+def _recorded(dump: str) -> list[dict[str, Any]]:
+    """From torch's flight recorder, which also knows the collectives that a backward pass began. It is private."""
+    with contextlib.suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+        return list(json.loads(getattr(torch._C._distributed_c10d, dump)())["entries"])
+    return []
+
+
+def _unfinished(entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [entry for entry in entries if not entry.get("retired", True) and entry.get("state") != "completed"]
+
+
+def _is_held_by_a_kernel(nccl: Sequence[dict[str, Any]], is_alone: bool) -> bool:
+    """The host runs ahead of its GPU, so a rank whose kernel hangs has enqueued the next collective too.
+
+    There it never starts, as it does on the ranks that wait. Starts are recorded only under TORCH_NCCL_ENABLE_TIMING.
+    """
+    states = {entry.get("state") for entry in _unfinished(nccl)}
+    is_timed = any(entry.get("time_discovered_started_ns") for entry in nccl)
+    return bool(states) and (is_alone or (is_timed and "started" not in states))
+
+
+def _collective(entries: Sequence[dict[str, Any]], stack: Sequence[traceback.FrameSummary]) -> str | None:
+    for entry in sorted(_unfinished(entries), key=lambda entry: entry.get("state") != "started"):
+        return str(entry.get("profiling_name")).rpartition(":")[2].strip("_")
+    return next((frame.name for frame in stack if frame.filename.endswith("distributed_c10d.py")), None)

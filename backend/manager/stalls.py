@@ -90,6 +90,8 @@ def _findings(reports: Sequence[RankReport]) -> list[str]:
         where = f"while {report.phase} at step {report.step}"
         if report.frozen:
             finding = (0, "frozen", f"{where}, on {report.host}, with no answer")
+        elif report.in_kernel:
+            finding = (0, "stuck in a GPU kernel", f"{where}, on {report.host}, launched before {report.line}")
         elif report.collective:
             finding = (2, f"waiting in {report.collective}", f"{where}, at {report.line}")
         else:

@@ -46,6 +46,7 @@ def test_a_hung_rank_and_a_frozen_one_are_named_and_a_slow_save_is_no_stall(
     hang = until(lambda: workspace.show(run.id).stall)
     assert "Rank 1 is behind while training at step 5" in hang.summary
     assert "in sleeps_for_ever. Rank 0 is waiting in all_reduce while training at step 6" in hang.summary
+    assert hang.ranks[0].line.split(":")[0].endswith("loop.py")
     assert [("sleeps_for_ever" in rank.stack, "in _train\n" in rank.stack) for rank in hang.ranks] == [
         (False, True),
         (True, True),

@@ -1,7 +1,11 @@
 """Watching a run: its pace, stalls, what follows a failure, and warnings of trends."""
 
+import json
 import math
 import random
+import sys
+import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,11 +13,12 @@ import torch
 
 from trainwright.backend.core import pace as pacing
 from trainwright.backend.core import watchdog
+from trainwright.backend.core.device import Group
 from trainwright.backend.core.reporting import Reporter
 from trainwright.backend.core.trends import Trends
 from trainwright.backend.manager.diagnosis import Failure, diagnose
 from trainwright.backend.manager.recovery import decide
-from trainwright.backend.manager.stalls import StallClock
+from trainwright.backend.manager.stalls import StallClock, _findings
 from trainwright.backend.manager.submission import create_run
 from trainwright.backend.store.events import Pace, StepMetrics
 from trainwright.backend.store.files import LineWriter
@@ -125,6 +130,55 @@ def test_the_watchdog_takes_moving_bytes_for_progress_and_never_its_own(workspac
 
     watchdog._watch(run, reporter, False, SimpleNamespace(wait=wait))
     assert len(beats) == 1
+
+
+def report_from(monkeypatch, file, ranks=2, states=(), timed=True):
+    """Of a rank that called `Group.sum` from `file`, under the core. `states` are of NCCL's latest collectives."""
+    entries = [
+        {
+            "profiling_name": "nccl:all_reduce",
+            "state": state,
+            "retired": state == "completed",
+            "time_discovered_started_ns": 5 * (timed and state != "scheduled"),
+        }
+        for state in states
+    ]
+    dump = json.dumps({"entries": entries}).encode()
+    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", lambda: dump, raising=False)
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    reports, reporter = [], SimpleNamespace(heartbeat=beat(0, 6))
+
+    def all_reduce(_tensor):
+        with monkeypatch.context() as patch:
+            frame = sys._getframe()
+            patch.setattr(sys, "_current_frames", lambda: {threading.main_thread().ident: frame})
+            reports.append(watchdog._report(reporter))
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    code = compile("def step():\n    group.sum(1)\nstep()", Path(watchdog.__file__).parent / file, "exec")
+    exec(code, {"group": Group(torch.device("cpu"), 0, ranks)})
+    return reports[0]
+
+
+@pytest.mark.parametrize("file", ["loop.py", "tasks/base.py"])
+@pytest.mark.parametrize("states", [(), ("started",)])
+def test_a_stall_names_the_caller_of_our_own_waits(monkeypatch, file, states):
+    assert report_from(monkeypatch, file, states=states).line == f"{file}:2 in step"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "states", "timed", "finding"),
+    [
+        (2, ("completed", "scheduled"), True, "is stuck in a GPU kernel"),
+        (2, ("completed", "started", "scheduled"), True, "is waiting in all_reduce"),
+        (2, ("completed", "scheduled"), False, "is waiting in all_reduce"),
+        (1, ("completed", "scheduled"), False, "is stuck in a GPU kernel"),
+        (1, ("completed",), False, "is stuck while"),
+    ],
+)
+def test_a_rank_whose_kernel_hangs_is_told_from_one_that_waits(monkeypatch, ranks, states, timed, finding):
+    (words,) = _findings([report_from(monkeypatch, "loop.py", ranks, states, timed)])
+    assert words.startswith(f"Rank 0 {finding}")
 
 
 @pytest.mark.parametrize("wait", [0, 0.008])

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from trainwright.backend.checkpoints.archive import archive_of
 from trainwright.backend.manager.exporting import ExportReport
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.files import remove_folder
+from trainwright.backend.store.drafts import remove_folder
 from trainwright.webui.api.bodies import ExportRequest
 from trainwright.webui.downloads import TarResponse, download_response
 from trainwright.webui.exports import KeptExport, export_folder, keeping, kept_exports
@@ -28,7 +28,14 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         name = "-".join(filter(None, [f"{folder.id}-step-{step}", "merged" * merge, asked.dtype]))
         with nullcontext(Path(asked.to)) if asked.to else keeping(workspace.runs_dir, name) as target:
             report = workspace.export(
-                folder.id, target, step=step, merge=merge, dtype=asked.dtype, push=asked.push, public=asked.public
+                folder.id,
+                target,
+                step=step,
+                merge=merge,
+                dtype=asked.dtype,
+                push=asked.push,
+                public=asked.public,
+                cpu=asked.cpu,
             )
         return Exported(**dict(report), name=name if report.ok and not asked.to else None)
 

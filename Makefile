@@ -3,10 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 
-.PHONY: run test test-slurm lint format docs bench bench-memory bench-learning bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
+.PHONY: run gpu-report test test-slurm lint format docs bench bench-memory bench-learning bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
+
+# It leaves no stamp, so that a Liger that could not be had is tried for again.
+gpu-report:
+	$(PYTHON) scripts/install.py $(VENV) report
+	$(BIN)/trainwright gpu-report $(ARGS)
 
 test: $(VENV)/.installed-dev
 	scripts/install-test-tools $(BIN)

@@ -3,6 +3,7 @@
 import io
 import sys
 import threading
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -25,7 +26,10 @@ from trainwright.backend.cli.arguments import (
 from trainwright.backend.cli.data_output import print_data
 from trainwright.backend.cli.follow import follow, showing_progress
 from trainwright.backend.errors import InputError, refusal
+from trainwright.backend.manager.gpu_report.report import TITLES
+from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES
 from trainwright.backend.store.summaries import RunInfo
+from trainwright.backend.units import listed
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(checkpoint_commands.app)
@@ -249,4 +253,22 @@ def doctor(
     with opened(context, runs_dir, as_json) as workspace:
         report = workspace.doctor(selftest=selftest)
     tell(report, as_json, output.print_doctor)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@app.command("gpu-report")
+def gpu_report(
+    context: typer.Context,
+    to: Annotated[Path, typer.Option(help=f"The Markdown file to write. Default: {FILE}.")] = Path(FILE),
+    only: Annotated[
+        list[str] | None, typer.Option(help=f"Run just this part: {listed(TITLES, 'or')}. May be repeated.")
+    ] = None,
+    minutes: Annotated[float, typer.Option(help=f"The time limit of the whole. Default: {MINUTES:g}.")] = MINUTES,
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
+) -> None:
+    """Test and time this machine's GPU with no network, and write a report. With no GPU it runs small."""
+    with opened(context, runs_dir, as_json) as workspace:
+        report = workspace.gpu_report(to, only=only or (), minutes=minutes, say=partial(output.say, stderr=True))
+    tell(report, as_json, output.print_gpu_report)
     raise typer.Exit(0 if report.ok else 1)

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from trainwright.backend.errors import Problem
 from trainwright.backend.manager.doctor import DoctorReport
+from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.preflight.check import CheckReport
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.records import Notice
@@ -186,3 +187,11 @@ def print_doctor(report: DoctorReport) -> None:
     print_problems("warning", report.warnings)
     print_problems("error", report.errors)
     say("All is well." if report.ok else "Mend these before you train.", "green" if report.ok else "red")
+
+
+def print_gpu_report(report: GpuReport) -> None:
+    say(report.device_line)
+    overview = report.overview()
+    print_table(overview.headers, overview.rows)
+    print_problems("error", [Problem(part.name, problem) for part in report.parts for problem in part.problems])
+    say(f"The report is in {report.path}.", "green" if report.ok else "red")

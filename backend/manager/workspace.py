@@ -11,8 +11,11 @@ from trainwright.backend.config.loading import ConfigSource
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.manager import rehearsal, slurm
 from trainwright.backend.manager.attempt import final_checkpoint
+from trainwright.backend.manager.behaviour import silent
 from trainwright.backend.manager.checkpoint_actions import CheckpointActions
 from trainwright.backend.manager.doctor import DoctorReport, examine
+from trainwright.backend.manager.gpu_report.report import GpuReport
+from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES, write_report
 from trainwright.backend.manager.launcher import training_environment
 from trainwright.backend.manager.locks import is_supervised, queue_lock
 from trainwright.backend.manager.queue import (
@@ -24,6 +27,7 @@ from trainwright.backend.manager.queue import (
     move_in_queue,
 )
 from trainwright.backend.manager.reports import open_index, read_history, read_run, read_timeline
+from trainwright.backend.manager.side_process import Say
 from trainwright.backend.manager.submission import create_run, requeue, respecified, revive
 from trainwright.backend.manager.supervisor import supervise
 from trainwright.backend.preflight.check import CheckReport, Plan, preflight
@@ -167,6 +171,20 @@ class Workspace(CheckpointActions):
     def doctor(self, *, selftest: bool = False) -> DoctorReport:
         """Examine the machine; with `selftest`, also prove on it that every strategy trains the same model."""
         return examine(self.runs_dir, selftest)
+
+    def gpu_report(
+        self,
+        to: str | os.PathLike[str] = FILE,
+        *,
+        only: Sequence[str] = (),
+        minutes: float = MINUTES,
+        say: Say = silent,
+    ) -> GpuReport:
+        """Test and time this machine's GPU within `minutes`, and keep a Markdown report up to date in the file `to`.
+
+        `only` names the parts to run. The workspace lends its disk, and gains no run.
+        """
+        return write_report(self.runs_dir, Path(to).expanduser().resolve(), only, minutes, say)
 
     def _preflight(
         self, config: ConfigSource, overrides: Sequence[str] = (), glance: bool = False

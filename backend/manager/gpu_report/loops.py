@@ -1,0 +1,134 @@
+"""Timing one case: our real run, and the stock loop."""
+
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.manager.gpu_report.cases import STEPS, WARM_UP_STEPS
+from trainwright.backend.manager.gpu_report.processes import wait_until_gone
+from trainwright.backend.manager.gpu_report.sheet import POLL_SECONDS, Sheet, core_command, last_line
+from trainwright.backend.manager.queue import begin_attempt
+from trainwright.backend.manager.reports import read_history, read_run
+from trainwright.backend.manager.submission import create_run
+from trainwright.backend.manager.supervisor import run_to_its_end
+from trainwright.backend.preflight.check import Plan
+from trainwright.backend.store.benchmark import StockJob, StockResult
+from trainwright.backend.telemetry.host import rank_process
+from trainwright.backend.units import word
+
+_MOST_SECONDS = 120
+"""For one loop, so that a hang does not cost every later case."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    step_ends: Sequence[float]
+    first_loss: float | None
+    peak_bytes: int | None
+    settings: str
+    peak_flops_per_second: float = 0
+
+    @property
+    def step_seconds(self) -> float:
+        """From end to end by the clock, so that all that a loop does between steps counts."""
+        return statistics.median(later - earlier for earlier, later in pairwise(self.step_ends[WARM_UP_STEPS - 1 :]))
+
+
+def _settings(micro_batch_tokens: int, recompute: bool) -> str:
+    return f"micro-batch of {micro_batch_tokens:,} tokens" + ", activation checkpointing" * recompute
+
+
+def time_ours(sheet: Sheet, plan: Plan) -> Timing:
+    """A run like any other, under its supervisor. It is killed after its timed steps, long before it would save."""
+    run = create_run(sheet.folder / "runs", plan)
+    descriptor, deadline = begin_attempt(run, plan.compute.gpus[: plan.compute.processes]), time.time() + _MOST_SECONDS
+    with ThreadPoolExecutor(1) as pool:
+        supervisor = pool.submit(run_to_its_end, run, descriptor)
+        try:
+            while not supervisor.done() and len(read_history(run).steps) < STEPS and time.time() < deadline:
+                time.sleep(POLL_SECONDS)
+            beats = run.heartbeats(run.state().attempt)
+            ranks = [process for beat in beats if (process := rank_process(beat))]
+        finally:
+            run.kill_file.touch()
+        supervisor.result()
+    wait_until_gone(ranks)
+    info, steps, compute = read_run(run), read_history(run).steps[:STEPS], run.spec().compute
+    if len(steps) < STEPS or info.restarts:
+        sheet.keep_log(run.log_file.read_text(errors="replace"))
+    if len(steps) < STEPS:
+        phase = beats[0].phase if beats else "starting"
+        raise TrainwrightError(info.diagnosis or f"After {_MOST_SECONDS} s it was still {phase}, at step {len(steps)}.")
+    # After a restart its figures are still worth having, but `auto` had chosen what did not work.
+    (sheet.part.problems if info.restarts else sheet.part.notes).extend(f"{info.name}: {each}" for each in info.alerts)
+    settings = [_settings(compute.micro_batch_tokens, compute.activation_checkpointing)]
+    settings += [f"{compute.strategy} ×{compute.processes}"] * (compute.processes > 1)
+    settings += [f"{key}: {word(info.observed[key].ran)}" for key in ("attention", "kernels") if key in info.observed]
+    peak = max(beat.peak_bytes for beat in run.heartbeats(run.state().attempt))
+    return Timing([step.time for step in steps], steps[0].loss, peak, "; ".join(settings))
+
+
+@dataclass(frozen=True)
+class StockProcess:
+    process: subprocess.Popen[bytes]
+    log: IO[bytes]
+
+    def time(self, sheet: Sheet, plan: Plan) -> Timing | None:
+        """On the very rows of the plan. None if no setting fits in memory."""
+        rows, tokens = plan.data.train, sheet.folder / "tokens.npy"
+        np.save(tokens, np.reshape([rows[row].ids for row in range(len(rows))], (STEPS, len(rows) // STEPS, -1)))
+        job = StockJob(
+            model=Path(plan.source.name),
+            tokens=tokens,
+            device="cuda:0" if plan.compute.gpus else "cpu",
+            precision=plan.compute.precision,
+            adapter=plan.recipe.adapter,
+            learning_rate=plan.recipe.learning_rate,
+        )
+        try:
+            answer = self.process.communicate(job.model_dump_json().encode() + b"\n", _MOST_SECONDS)[0]
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+            raise TrainwrightError(f"It had not finished after {_MOST_SECONDS} s.") from None
+        if self.process.returncode:
+            self.log.seek(0)
+            sheet.keep_log(output := self.log.read().decode(errors="replace"))
+            raise TrainwrightError(last_line(output, self.process.returncode))
+        if (line := answer.splitlines()[-1]) == b"null":
+            return None
+        result = StockResult.model_validate_json(line)
+        settings = _settings(result.micro_batch_tokens, result.activation_checkpointing)
+        return Timing(result.step_ends, result.first_loss, result.peak_bytes, settings, result.peak_flops_per_second)
+
+
+@contextmanager
+def stock_process(plan: Plan, liger: bool) -> Iterator[StockProcess]:
+    """It imports its libraries while our run imports its own, and then waits."""
+    defaults = {"OMP_NUM_THREADS": str(plan.compute.threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            core_command("benchmark.stock_loop", *["liger"] * liger),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=defaults | os.environ | {"CUDA_VISIBLE_DEVICES": "".join(plan.compute.gpus[:1])},
+        ) as process,
+    ):
+        try:
+            yield StockProcess(process, log)
+        finally:
+            process.kill()

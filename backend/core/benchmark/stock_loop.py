@@ -24,6 +24,10 @@ from trainwright.backend.store.benchmark import StockJob, StockResult
 class StockLoop:
     def __init__(self, job: StockJob) -> None:
         self.job, self.device, self.dtype = job, torch.device(job.device), DTYPES[job.precision]
+        if self.device.type == "cuda":
+            # So that torch runs out of memory first. cuBLAS and Triton need some too, and fail in other words.
+            free, total = torch.cuda.mem_get_info(self.device)
+            torch.cuda.set_per_process_memory_fraction(max(0, free - (1 << 30)) / total, self.device)
         model: Any = LlamaForCausalLM.from_pretrained(job.model, dtype=self.dtype, device_map={"": self.device})
         # Frozen weights in the run's precision and trained ones in fp32, as on our side.
         if adapter := job.adapter:

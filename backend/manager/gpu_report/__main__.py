@@ -29,7 +29,7 @@ def _leave_with_the_runner(pipe: int, folder: Path) -> None:
     """The pipe closes only if the runner was killed, and so could not clean up."""
     os.read(pipe, 1)
     end_processes(folder)
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(folder.parent, ignore_errors=True)
     os._exit(1)
 
 

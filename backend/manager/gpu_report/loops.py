@@ -28,7 +28,7 @@ from trainwright.backend.store.benchmark import StockJob, StockResult
 from trainwright.backend.telemetry.host import rank_process
 from trainwright.backend.units import word
 
-_MOST_SECONDS = 120
+_MOST_SECONDS = 150
 """For one loop, so that a hang does not cost every later case."""
 
 

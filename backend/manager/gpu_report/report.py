@@ -86,7 +86,9 @@ class GpuReport(BaseModel):
     def device_line(self) -> str:
         if self.gpus:
             return f"On {', '.join(self.gpus)}."
-        return "torch has no GPU here, so this report ran small, on one thread of the CPU. It says nothing about any GPU."
+        return (
+            "torch has no GPU here, so this report ran small, on one thread of the CPU. It says nothing about any GPU."
+        )
 
     def overview(self) -> Table:
         rows = [

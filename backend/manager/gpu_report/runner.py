@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 
 from trainwright.backend.errors import refusal
@@ -51,6 +52,9 @@ class Worker:
         }
         if not on_gpu:
             environment["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from more, and crawl on a busy machine.
+        if (torch := find_spec("torch")) and torch.cached and not Path(torch.cached).exists():
+            # As in many containers. Each of some twenty processes would compile the libraries anew.
+            environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "trainwright.backend.manager.gpu_report", name, self.folder],

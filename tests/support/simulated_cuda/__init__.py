@@ -1,0 +1,52 @@
+"""A simulated GPU, on which the real core takes its CUDA path with real values. `start` must come before torch.
+
+Simulated: devices and their mismatches, CUDA's autocast, autograd's device threads, waits for the device, the rules of
+variable-length flash attention, and Triton's kernels in its interpreter. Not simulated: CUDA's own kernels and their
+rounding, SDPA's choice among them, the allocator, streams, NCCL (gloo stands in), and time.
+"""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock
+
+VARIABLE = "TRAINWRIGHT_TEST_SIMULATED_CUDA"
+"""The compute capability, such as 9.0."""
+
+
+def build():
+    source, torch = Path(__file__).with_name("device.cpp"), Path(find_spec("torch").origin).parent
+    key = hashlib.sha256(source.read_bytes() + f"{torch}{version('torch')}".encode()).hexdigest()[:16]
+    folder = Path(tempfile.gettempdir()) / f"trainwright-tests-{os.getuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    library = folder / f"simulated-cuda-{key}.so"
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            command = ["g++", "-std=c++20", "-shared", "-fPIC", "-w", f"-I{torch}/include", source, f"-L{torch}/lib"]
+            command += ["-ltorch_cpu", "-lc10", f"-Wl,-rpath,{torch}/lib", "-o", library.with_suffix(".part")]
+            subprocess.run(command, check=True)
+            library.with_suffix(".part").rename(library)
+    return library
+
+
+def start(capability=None, interpret=True):
+    assert "torch" not in sys.modules, "torch has already settled that there is no GPU"
+    if interpret:
+        os.environ["TRITON_INTERPRET"] = "1"
+    device = ctypes.CDLL(str(build()))
+
+    from support.simulated_cuda import driver, kernels
+
+    driver.install(device, tuple(map(int, (capability or os.environ[VARIABLE]).split("."))))
+    kernels.install()
+    if interpret:
+        from support import interpreter
+
+        interpreter.install(on_device=driver.waits_put_back)

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 
-.PHONY: run gpu-report test test-slurm lint format docs bench bench-memory bench-learning bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
+.PHONY: run gpu-report test test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -39,6 +39,9 @@ docs: $(VENV)/.installed
 
 bench: $(VENV)/.installed-dev
 	$(BENCH)/speed.py $(DATA) $(ARGS)
+
+bench-traffic: $(VENV)/.installed-dev
+	$(BENCH)/traffic.py $(ARGS)
 
 bench-memory: $(VENV)/.installed-dev
 	$(BENCH)/memory.py $(DATA) $(ARGS)

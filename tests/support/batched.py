@@ -5,10 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 from safetensors.torch import load_file
 
+from support import machines, simulated_cuda
 from trainwright.backend.config.documents import flattened, nested
 from trainwright.backend.manager.reports import read_history
 from trainwright.backend.manager.submission import create_run, respecified
@@ -57,18 +60,26 @@ class Trained:
 class Launch:
     """Collects runs that have passed the real preflight, then trains them in order with the real core."""
 
-    def __init__(self, workspace, processes, cpu=False):
-        self.workspace, self.processes = workspace, processes
-        # On CUDA and NCCL wherever there are GPUs enough.
-        machine = this_machine()
-        self.devices = "auto" if not cpu and machine.torch_has_cuda and len(machine.gpus) >= processes else "cpu"
-        self.jobs = []
+    def __init__(self, workspace, processes, cpu=False, simulate=None):
+        """On CUDA and NCCL wherever there are GPUs enough. Otherwise, on simulated ones of that capability, if any."""
+        self.workspace, self.processes, self.jobs = workspace, processes, []
+        is_real = not cpu and has_gpus(processes)
+        self.simulated = None if is_real else simulate
+        self.devices = "auto" if is_real or simulate else "cpu"
+
+    def _machine(self):
+        if not self.simulated:
+            return nullcontext()
+        gpus = machines.with_gpus(self.processes, tuple(map(int, self.simulated.split(".")))).gpus
+        machine = replace(this_machine(), gpus=gpus, torch_has_cuda=True, driver=None)
+        return patch("trainwright.backend.preflight.machine.this_machine", lambda: machine)
 
     def add(self, config, sabotage=None):
         # Writing sample answers would take longer than all else in a tiny run.
         config = {"eval.samples": 0} | flattened(nested(config))
         config |= {"compute.processes": self.processes, "compute.devices": self.devices}
-        report, plan = self.workspace._preflight(config)
+        with self._machine():
+            report, plan = self.workspace._preflight(config)
         assert plan, report.errors
         return self._queue(create_run(self.workspace.runs_dir, plan), sabotage)
 
@@ -79,10 +90,9 @@ class Launch:
         for later in copy.checkpoint_steps():
             if later > step:
                 shutil.rmtree(copy.checkpoint(later))
-        write_record(
-            copy.spec_file,
-            respecified(copy, [f"compute.processes={self.processes}", f"compute.devices={self.devices}", *overrides]),
-        )
+        placed = [f"compute.processes={self.processes}", f"compute.devices={self.devices}"]
+        with self._machine():
+            write_record(copy.spec_file, respecified(copy, [*placed, *overrides]))
         copy.update_state(resume_step=step)
         return self._queue(copy, None)
 
@@ -93,12 +103,21 @@ class Launch:
         return Trained(folder)
 
     def run(self):
-        torchrun(self.processes, "support.ranks", json.dumps(self.jobs), check=True)
+        variables = {}
+        if self.simulated:
+            variables = simulated_cuda.environment(self.simulated)
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(self.processes)))
+        torchrun(self.processes, "support.ranks", json.dumps(self.jobs), variables=variables, check=True)
         self.jobs = []
 
 
-def torchrun(processes, module, *arguments, **options):
+def has_gpus(count=1):
+    machine = this_machine()
+    return machine.torch_has_cuda and len(machine.gpus) >= count
+
+
+def torchrun(processes, module, *arguments, variables=(), **options):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes)]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)} | dict(variables)
     return subprocess.run([*command, "-m", module, *map(str, arguments)], env=environment, timeout=1200, **options)

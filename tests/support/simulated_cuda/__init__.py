@@ -36,17 +36,41 @@ def build():
     return library
 
 
-def start(capability=None, interpret=True):
+def environment(capability="9.0"):
+    """For a new process. One that asks the driver which GPUs there are needs the stand-in for NVML too."""
+    build()
+    path = [str(Path(__file__).with_name("startup")), *sys.path]
+    return {VARIABLE: capability, "PYTHONPATH": os.pathsep.join(path)}
+
+
+def start_for_this_program():
+    program = sys.orig_argv[sys.orig_argv.index("-m") + 1] if "-m" in sys.orig_argv else ""
+    if program.startswith(("trainwright.backend.core", "support.")):
+        if not program.endswith(".launch") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+            start()
+            if program.endswith(".hardware"):
+                _claim_a_cuda_build()
+    elif "trainwright" in " ".join(sys.orig_argv):
+        from trainwright.backend.preflight import machine
+
+        machine._torch_has_cuda = lambda: True
+
+
+def _claim_a_cuda_build():
+    import torch
+
+    torch.version.cuda, torch.cuda.get_arch_list = "12.8", lambda: ["sm_75", "sm_80", "sm_90"]
+    torch.distributed.is_nccl_available = lambda: True
+
+
+def start():
     assert "torch" not in sys.modules, "torch has already settled that there is no GPU"
-    if interpret:
-        os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_INTERPRET"] = "1"
     device = ctypes.CDLL(str(build()))
 
+    from support import interpreter
     from support.simulated_cuda import driver, kernels
 
-    driver.install(device, tuple(map(int, (capability or os.environ[VARIABLE]).split("."))))
+    driver.install(device, tuple(map(int, os.environ[VARIABLE].split("."))))
     kernels.install()
-    if interpret:
-        from support import interpreter
-
-        interpreter.install(on_device=driver.waits_put_back)
+    interpreter.install(on_device=driver.waits_put_back)

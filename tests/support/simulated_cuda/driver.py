@@ -78,7 +78,7 @@ def _exchange(index):
 
 def install(device, capability):
     global _device
-    _device, count = device, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    _device, count = device, os.environ.get("CUDA_VISIBLE_DEVICES", "0").count(",") + 1
     device.add_waits.argtypes, device.add_waits.restype = [ctypes.c_long], ctypes.c_long
     device.resize_storage.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     device.install(count)
@@ -97,7 +97,7 @@ def install(device, capability):
         _lazy_init=lambda: None,
         _initialized=True,
         device_count=lambda: count,
-        current_device=device.get_device,
+        current_device=lambda: device.get_device(),
         set_device=lambda chosen: device.set_device(_index(chosen)),
         _exchange_device=_exchange,
         _maybe_exchange_device=_exchange,

@@ -14,6 +14,34 @@ from trainwright.backend.telemetry.host import free_disk_bytes
 _DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 _PASSING = ("NCCL", "gloo", "CUDA error", "Connection", "timed out", os.strerror(errno.EIO), os.strerror(errno.ESTALE))
 _NO_MODEL = ("GatedRepoError", "RepositoryNotFoundError", "RevisionNotFoundError", "LocalEntryNotFoundError")
+_NO_RESTART_MENDS = {
+    (
+        "no kernel image is available",
+        "invalid device function",
+        "device kernel image is invalid",
+        "STATUS_ARCH_MISMATCH",
+    ): "torch or another library has no kernels for this GPU. Install the build that `trainwright doctor` names",
+    (
+        "driver version is insufficient",
+        "driver on your system is too old",
+        "compiled with an unsupported toolchain",
+        "requires a newer CUDA driver",
+        "API call is not supported in the installed CUDA driver",
+    ): "The NVIDIA driver is too old for this build of torch. Update it, or install a torch for an older CUDA",
+    (
+        "unsupported display driver / cuda driver combination",
+        "forward compatibility was attempted on non supported HW",
+        "Driver/library version mismatch",
+    ): "The NVIDIA driver and its libraries are of different versions, as after an update. Restart the machine",
+    (
+        "no CUDA-capable device is detected",
+        "No CUDA GPUs are available",
+        "Found no NVIDIA driver",
+        "invalid device ordinal",
+    ): "CUDA does not see this run's GPUs. See that nvidia-smi lists them, and start a container with --gpus",
+    ("system not yet initialized",): "The GPUs wait for their NVSwitch fabric. Start the nvidia-fabricmanager service",
+}
+"""CUDA's words, and the cause and next step."""
 
 
 class KernelError(Exception):
@@ -36,6 +64,9 @@ def explain(error: BaseException, run: RunFolder) -> tuple[str, Fault]:
         return disk_full(needed, free), "lasting"
     if isinstance(error, KernelError):
         return f"A kernel faulted ({in_brief(chain[1])}).", "kernel"
+    for signs, advice in _NO_RESTART_MENDS.items():
+        if any(sign in str(each) for each in chain for sign in signs):
+            return f"{advice}; then resume. The error was {in_brief(error)}.", "lasting"
     if any(type(each).__name__ in _NO_MODEL for each in chain):
         return (
             f"The weights of {run.spec().model.name} could not be fetched. Check the network and, for a gated model, "

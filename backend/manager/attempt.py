@@ -12,12 +12,12 @@ from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints,
 from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.checkpoints.manifest import STATE_FOLDER, read_manifest
 from trainwright.backend.errors import InputError, refusal
-from trainwright.backend.manager.diagnosis import Failure, diagnose, own_failure
+from trainwright.backend.manager.diagnosis import Failure, diagnose, log_bytes, own_failure
 from trainwright.backend.manager.node import AllNodes, Node
 from trainwright.backend.manager.reports import open_index
 from trainwright.backend.manager.stalls import StallClock, investigate
 from trainwright.backend.preflight.models import weights_fingerprint
-from trainwright.backend.store.records import RunSpec, Status
+from trainwright.backend.store.records import RunSpec, Stall, Status
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
 from trainwright.backend.telemetry.host import kernel_memory_kills
@@ -42,7 +42,8 @@ class Attempt:
         self.spec = run.spec()
         self.state = run.state()
         self._killed = False
-        self._stall: Failure | None = None
+        self._stall: Stall | None = None
+        self._log_start = log_bytes(run)
         self._throttled: set[str] = set()
 
     def make(self) -> Status | Failure:
@@ -117,8 +118,7 @@ class Attempt:
         beats = self.run.heartbeats(self.state.attempt)
         step = min((beat.step for beat in beats), default=self.state.resume_step)
         if quiet := clock.stalled_for(beats, work.any_stopped):
-            stall = investigate(self.run, self.state.attempt, self.spec.compute.ranks, quiet)
-            self._stall = Failure(stall.summary, "passing")
+            stall = self._stall = investigate(self.run, self.state.attempt, self.spec.compute.ranks, quiet)
             work.end()
             with self.run.log_file.open("a", encoding="utf-8", errors="backslashreplace") as log:
                 log.writelines(f"Stack of rank {rank.rank}:\n{rank.stack or 'no answer'}\n" for rank in stall.ranks)
@@ -164,4 +164,4 @@ class Attempt:
         if final and exit_status == 0:
             cause = f"The final checkpoint did not verify. {final.problems[0]} Resume to train its steps again."
             return Failure(cause, "lasting")
-        return own_failure(beats) or self._stall or diagnose(self.run, beats, exit_status, kernel_killed)
+        return diagnose(self.run, beats, exit_status, kernel_killed, self._stall, self._log_start)

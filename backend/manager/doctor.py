@@ -10,7 +10,7 @@ from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.manager.selftest import Trial, run_selftest
 from trainwright.backend.preflight.machine import Machine, this_machine
 from trainwright.backend.preflight.torch_build import Driver, TorchBuild, ask_torch, build_fault, kernel_faults
-from trainwright.backend.preflight.versions import LIBRARIES, installed, version_problems
+from trainwright.backend.preflight.versions import LIBRARIES, installed, kernel_libraries, version_problems
 from trainwright.backend.telemetry.gpus import driver_versions, nvml_fault
 from trainwright.backend.telemetry.host import free_disk_bytes
 from trainwright.backend.units import counted, size
@@ -46,6 +46,7 @@ def examine(runs_dir: Path, selftest: bool) -> DoctorReport:
     facts = {
         "Python": platform.python_version(),
         **{name: installed(name) or "not installed" for name in ("trainwright", *LIBRARIES)},
+        **{name: found or "not installed" for name, found in kernel_libraries().items()},
         "CPU": f"{counted(machine.cores, 'core')}, {'with' if machine.cpu_has_bf16 else 'no'} native bf16",
         "Memory": size(machine.memory_bytes),
         "Disk": f"{size(free_disk_bytes(runs_dir))} free at {runs_dir}",

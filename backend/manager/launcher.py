@@ -18,7 +18,7 @@ from trainwright.backend.telemetry.host import rank_process
 # Left by an outer launcher, these would send the ranks to its rendezvous.
 _OUTER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # None of these holds a secret, since they are kept in the run's folder.
-_RECORDED = re.compile(r"(NCCL|GLOO|TORCH|PYTORCH|OMP|MKL|CUBLAS)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)")
+_RECORDED = re.compile(r"(NCCL|GLOO|TORCH|PYTORCH|OMP|MKL|CUBLAS)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)|TRITON_INTERPRET")
 # glibc would hand freed tensors back to the kernel, and the next would fault every page in again. Those over 32 MiB
 # still go back, since they would leave wide gaps, and come in huge pages where the kernel has them.
 # Its caches of small blocks are off: they pin the slivers left by aligning, so freed neighbours cannot be joined.

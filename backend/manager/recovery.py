@@ -1,4 +1,4 @@
-"""What follows a failed attempt. Only what was left to `auto` may change, and never the recipe."""
+"""What follows a failed attempt. Only kernels and what was left to `auto` may change, and never the recipe."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,8 @@ AFTER_OUT_OF_MEMORY = "changed after memory ran out"
 class Decision:
     words: str
     restart_with: Compute | None = None
+    forgiven: bool = False
+    """Whether the restart does not count against `recovery.max_restarts`."""
 
 
 def restarts_left(spec: RunSpec, state: RunState) -> int:
@@ -23,6 +25,8 @@ def decide(failure: Failure, spec: RunSpec, state: RunState) -> Decision:
     left, limit = restarts_left(spec, state), spec.config.recovery.max_restarts
     if failure.fault == "lasting":
         return Decision(failure.cause)
+    if failure.fault == "kernel":
+        return _without_kernel(failure, spec.compute)
     spent = f" It had used its {counted(limit, 'restart')}." if limit and left <= 0 else ""
     if failure.fault == "passing":
         if left <= 0:
@@ -36,20 +40,27 @@ def decide(failure: Failure, spec: RunSpec, state: RunState) -> Decision:
     return Decision(f"{failure.cause}{spent} {_memory_advice(spec)}")
 
 
+def _without_kernel(failure: Failure, compute: Compute) -> Decision:
+    """These restarts need no limit, since each name goes off only once."""
+    name = failure.kernel
+    if not name or name in compute.kernels_off:
+        again = f" That was with {name} switched off already." if name else ""
+        return Decision(f"{failure.cause}{again} Resume with compute.kernels=none, which runs the model's own code.")
+    title = "all of Liger's kernels" if name == "liger" else name
+    words = f"{failure.cause} Restart with {title} switched off; the recipe is unchanged."
+    kernels_off = compute.kernels_off | {name: failure.evidence}
+    return Decision(words, compute.model_copy(update={"kernels_off": kernels_off}), forgiven=True)
+
+
 def with_lessons(new: Compute, old: Compute) -> Compute:
-    """What a lack of memory taught still holds when `auto` is resolved again."""
+    """What a lack of memory or a kernel's fault taught still holds when `auto` is resolved again."""
     learned = {key: reason for key, reason in old.reasons.items() if reason == AFTER_OUT_OF_MEMORY}
-    return new.model_copy(update={key: getattr(old, key) for key in learned} | {"reasons": new.reasons | learned})
-
-
-def _micro_batch_in_effect(spec: RunSpec) -> int:
-    """A budget that no step fills must first come down to what the steps hold."""
-    rows = -(-spec.config.train.batch_size // spec.compute.ranks)
-    return min(spec.compute.micro_batch_tokens, rows * spec.data.longest_row)
+    kept = {key: getattr(old, key) for key in (*learned, "kernels_off")}
+    return new.model_copy(update=kept | {"reasons": new.reasons | learned})
 
 
 def _leaner(spec: RunSpec, last_chance: bool) -> dict[str, int | bool]:
-    asked, floor, tokens = spec.config.compute, spec.data.longest_row, _micro_batch_in_effect(spec)
+    asked, floor, tokens = spec.config.compute, spec.data.longest_row, spec.micro_batch_in_effect
     changes: dict[str, int | bool] = {}
     if asked.micro_batch_tokens == "auto" and tokens > floor:
         changes["micro_batch_tokens"] = floor if last_chance else max(floor, tokens // 4)
@@ -61,9 +72,10 @@ def _leaner(spec: RunSpec, last_chance: bool) -> dict[str, int | bool]:
 
 def _memory_advice(spec: RunSpec) -> str:
     settings = [f"compute.micro_batch_tokens={spec.data.longest_row}"] * (
-        _micro_batch_in_effect(spec) > spec.data.longest_row
+        spec.micro_batch_in_effect > spec.data.longest_row
     )
     settings += ["compute.activation_checkpointing=true"] * (not spec.compute.activation_checkpointing)
+    settings += ["compute.kernels=auto"] * (spec.config.compute.kernels == "none")
     if settings:
         return f"Resume with {' and '.join(settings)}; what is learned stays the same."
     return "Resume on more devices with compute.strategy=fsdp, or start a run with LoRA or a lower data.max_length."

@@ -85,6 +85,8 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) 
     compute, estimate = resolve_compute(work, placement, machine)
     if not allowed:  # Or the user now says otherwise.
         compute = with_lessons(compute, spec.compute)
+    elif not any(override.partition("=")[0] == "compute.kernels" for override in allowed):
+        compute = compute.model_copy(update={"kernels_off": spec.compute.kernels_off})
     if run.checkpoint_steps():
         _require_reshardable(spec.compute, compute)
     return spec.model_copy(update={"config": config, "compute": compute, "estimate": estimate})

@@ -77,7 +77,8 @@ def _conclude(run: RunFolder, outcome: Status | Failure) -> bool:
         decision = decide(outcome, spec, state)
         if decision.restart_with and not run.asked_to_stop():
             write_record(run.spec_file, spec.model_copy(update={"compute": decision.restart_with}))
-            counts = {"attempt": state.attempt + 1, "restarts": state.restarts + 1}
+            forgiven = state.restarts_forgiven + decision.forgiven
+            counts = {"attempt": state.attempt + 1, "restarts": state.restarts + 1, "restarts_forgiven": forgiven}
             run.note("restart", step, decision.words, **counts, started_at=time.time(), diagnosis=None, peak_bytes=peak)
             return True
         status, diagnosis = ("stopped", outcome.cause) if decision.restart_with else ("failed", decision.words)

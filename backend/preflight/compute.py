@@ -6,6 +6,7 @@ from itertools import product
 from trainwright.backend.config.schema import ComputeConfig, Precision, RunConfig, StrategyName
 from trainwright.backend.errors import Problem, how_to_install
 from trainwright.backend.preflight.choice import choose_devices
+from trainwright.backend.preflight.kernels import liger_errors, liger_warnings
 from trainwright.backend.preflight.machine import Machine
 from trainwright.backend.preflight.memory import Workload, estimate_memory
 from trainwright.backend.store.records import Compute, Estimate
@@ -50,8 +51,11 @@ def place(asked: ComputeConfig, machine: Machine) -> Placement:
     elif asked.attention in ("flash", "cudnn") and gpus and (precision == "fp32" or not ampere):
         message = f"{asked.attention} needs bf16 or fp16, and an Ampere or newer GPU. Use efficient or auto."
         errors.append(Problem("compute.attention", message))
-    errors += _unworkable(asked, machine)
-    warnings += _caveats(asked, bool(gpus), processes)
+    elif asked.attention == "cudnn":
+        message = "cudnn plans anew for each shape, and micro-batches vary in shape, so steps may be slow. Use auto."
+        warnings.append(Problem("compute.attention", message, ("compute.attention=auto",)))
+    errors += _unworkable(asked, machine) + liger_errors(asked, bool(gpus), machine.missing_for_liger)
+    warnings += _caveats(asked, bool(gpus), processes) + liger_warnings(asked, bool(gpus), machine.missing_for_liger)
     may_widen = asked.processes == "auto" and not any(gpu.is_slice for gpu in gpus)
     return Placement(gpus, processes, precision, choice.reasons | {"precision": reason}, errors, warnings, may_widen)
 

@@ -41,6 +41,7 @@ def _changes(work: Workload) -> Iterator[tuple[Change, str]]:
         "devices",
     )
     freed = tuple(f"compute.{key}=auto" for key in knobs if getattr(config.compute, key) not in ("auto", "cpu"))
+    freed += ("compute.kernels=auto",) * (config.compute.kernels == "none")
     same = "what is learned stays the same"
     yield from (((each,), same) for each in freed)
     yield from ((freed[:count], same) for count in range(2, len(freed) + 1))

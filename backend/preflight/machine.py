@@ -13,6 +13,7 @@ from pathlib import Path
 from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.errors import InputError
 from trainwright.backend.preflight.cards import Occupancy
+from trainwright.backend.preflight.kernels import missing_for_liger
 from trainwright.backend.preflight.torch_build import Driver, TorchBuild, build_fault, cached_build
 from trainwright.backend.telemetry.gpus import driver_versions, nvml_fault, visible_gpus
 from trainwright.backend.telemetry.host import memory_of_ranks, spare_memory_bytes, usable_cores, usable_memory_bytes
@@ -32,6 +33,7 @@ class Machine:
     has_bitsandbytes: bool = False
     has_compiler: bool = False
     has_slurm: bool = False
+    missing_for_liger: str | None = None
     allocated_nodes: int = 1
     """Of the Slurm allocation that this process is in."""
     driver: Driver | None = None
@@ -51,6 +53,7 @@ def this_machine() -> Machine:
         has_bitsandbytes=importlib.util.find_spec("bitsandbytes") is not None,
         has_compiler=any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++"))),
         has_slurm=shutil.which("sbatch") is not None,
+        missing_for_liger=missing_for_liger(),
         allocated_nodes=int(os.environ.get("SLURM_JOB_NUM_NODES", "1")),
         driver=None if nvml_fault() else Driver(*driver_versions()),
     )

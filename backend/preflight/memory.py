@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trainwright.backend.config.schema import HEADED_TASKS, PREFERENCE_TASKS, RunConfig
+from trainwright.backend.preflight.kernels import liger_may_run
 from trainwright.backend.store.model_description import Linear, ModelDescription
 from trainwright.backend.store.records import LOGITS_AT_ONCE, Compute, DataSummary, Estimate, Recipe
 
@@ -75,8 +76,18 @@ def _width(compute: Compute) -> int:
     return 4 if compute.precision == "fp32" else 2
 
 
+def _has_kernels(work: Workload) -> bool:
+    return work.config.compute.kernels != "none"
+
+
+def _adds_in_place(work: Workload, compute: Compute) -> bool:
+    """Whether kernels add gradients straight to their totals."""
+    return compute.unwrapped and _has_kernels(work)
+
+
 def _has_fused_linears(work: Workload, compute: Compute) -> bool:
-    return not (compute.compile or compute.strategy == "zero3" or any(each.transposed for each in work.body))
+    in_the_way = compute.compile or compute.strategy == "zero3" or any(each.transposed for each in work.body)
+    return _has_kernels(work) and not in_the_way
 
 
 def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
@@ -102,7 +113,7 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
 def _with_lasting_gradients(work: Workload, compute: Compute) -> int:
     """The parameters whose gradients keep their memory from step to step."""
     adapter = work.recipe.adapter
-    if not compute.unwrapped or (adapter and not adapter.embeddings):
+    if not _adds_in_place(work, compute) or (adapter and not adapter.embeddings):
         return 0
     if adapter or not _has_fused_linears(work, compute):
         return work.model.embedding_parameters
@@ -119,9 +130,9 @@ def _passing_gradients(work: Workload, compute: Compute) -> float:
     if compute.shards > 1:  # Those outside the blocks, and one block's, are copied to be reduced.
         unit = model.parameters - work.body_parameters + work.body_parameters // model.layers
         return 4 * (unit + model.embedding_rows * model.hidden_size)
-    task = work.config.task
-    chunked_in_place = compute.unwrapped and task not in ("mlm", "seq2seq")
-    looked_up_in_place = compute.unwrapped and model.plain_embedding and not compute.compile
+    task, in_place = work.config.task, _adds_in_place(work, compute)
+    chunked_in_place = in_place and task not in ("mlm", "seq2seq")
+    looked_up_in_place = in_place and model.plain_embedding and not compute.compile
     copies = (not looked_up_in_place) + (task not in HEADED_TASKS and not chunked_in_place)
     return buckets + 4 * model.embedding_rows * model.hidden_size * copies
 
@@ -136,10 +147,11 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
     plain_layers = work.config.model.quantize == "none" and not (adapter and (adapter.dropout or adapter.dora))
     fused = gated and plain_layers and _has_fused_linears(work, compute) and not model.hidden_dropout
 
-    # Each linear layer's output, and about four values of the residual stream's width in each block. Fused norms keep
-    # nothing of their own, unless in fp16.
+    # Each linear layer's output, and about four values of the residual stream's width in each block. Our norms keep
+    # nothing of their own, unless in fp16; Liger's keep their inputs.
     lean_norms = fused and model.lean_norms and compute.precision != "fp16"
-    values = given + (2 if lean_norms else 4) * residual
+    keeps_inputs = not lean_norms or liger_may_run(work.config.compute, compute)
+    values = given + (4 if keeps_inputs else 2) * residual
     if not fused:  # The activation's result and the gate's product; `gelu_new` is a chain of small operations.
         values += wide * (1 + gated + 3 * (model.activation == "gelu_new"))
     if width == 2 and adapter and not fused:  # peft casts the input of each adapter.
@@ -150,7 +162,7 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
         values += 2 * residual
     if adapter:
         values += taken * 2 * bool(adapter.dropout) + given * 2 * adapter.dora
-    per_token = width * values + (4 - width) * 2 * residual * (not adapter and not lean_norms)
+    per_token = width * values + (4 - width) * 2 * residual * (not adapter and keeps_inputs)
     kernel_has_none = compute.device == "cpu" and model.attention_dropout
     if model.whole_scores or kernel_has_none or work.config.compute.attention in ("math", "eager"):
         longest = work.data.longest_row / (2 if work.config.task in (*PREFERENCE_TASKS, "reward") else 1)
@@ -171,6 +183,9 @@ def _logits(work: Workload, compute: Compute, tokens: int) -> float:
     adapter = work.recipe.adapter
     if adapter and any(each.is_head for name in adapter.targets for each in work.model.linears_named(name)):
         return 16 * tokens * vocabulary  # With an adapter on the head, the logits are whole.
+    targets = min(1, 2 * work.data.target_tokens / work.data.train_tokens) * tokens
     if task == "seq2seq":
-        return 16 * min(1, 2 * work.data.target_tokens / work.data.train_tokens) * tokens * vocabulary
+        return 16 * targets * vocabulary
+    if not _has_kernels(work):  # Of every position; then the targets' are copied, widened to fp32 and normalised.
+        return (_width(compute) * tokens + (12 - _width(compute)) * targets) * vocabulary
     return 8 * min(tokens * vocabulary, LOGITS_AT_ONCE[compute.device])

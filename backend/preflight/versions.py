@@ -18,6 +18,11 @@ def installed(name: str) -> str | None:
         return None
 
 
+def kernel_libraries() -> dict[str, str | None]:
+    """Only shown: a run goes on without them. Some builds of torch bring Triton under another name."""
+    return {"liger-kernel": installed("liger-kernel"), "triton": installed("triton") or installed("pytorch-triton")}
+
+
 @functools.cache
 def version_problems(with_deepspeed: bool) -> list[Problem]:
     """By what each package itself declares. pip does not hold to that when a library is replaced by hand."""

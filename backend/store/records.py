@@ -211,7 +211,7 @@ class RunState(Versioned):
     restarts: int = 0
     """Those that the run made by itself."""
     restarts_forgiven: int = 0
-    """Those before the last resume, which no longer count against `recovery.max_restarts`."""
+    """Those that do not count against `recovery.max_restarts`: before the last resume, or to switch a kernel off."""
     stall: Stall | None = None
     """The last one."""
     waiting_for: str | None = None

@@ -74,6 +74,11 @@ class RunFolder:
         return self.path / "reference"
 
     @property
+    def kernels(self) -> Path:
+        """The kernels' timings and failed proofs, so that a resume chooses the same ones."""
+        return self.path / "kernels"
+
+    @property
     def ranks(self) -> Path:
         return self.path / "ranks"
 

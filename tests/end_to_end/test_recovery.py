@@ -1,6 +1,7 @@
 """Each fault that a run must survive or explain, with real processes."""
 
 import json
+import re
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -46,7 +47,7 @@ def test_a_hung_rank_and_a_frozen_one_are_named_and_a_slow_save_is_no_stall(
     hang = until(lambda: workspace.show(run.id).stall)
     assert "Rank 1 is behind while training at step 5" in hang.summary
     assert "in sleeps_for_ever. Rank 0 is waiting in all_reduce while training at step 6" in hang.summary
-    assert hang.ranks[0].line.split(":")[0].endswith("loop.py")
+    assert re.fullmatch(r"strategies/base\.py:\d+ in backward", hang.ranks[0].line)  # DDP reduces the gradients there.
     assert [("sleeps_for_ever" in rank.stack, "in _train\n" in rank.stack) for rank in hang.ranks] == [
         (False, True),
         (True, True),
@@ -91,6 +92,26 @@ def test_out_of_memory_shrinks_what_was_auto_and_the_webhook_hears_only_of_the_e
     assert found == pytest.approx(expected, abs=1e-4)
     until(lambda: len(webhook[1]) == 2, 30)
     assert [(call["run"]["id"], call["run"]["status"]) for call in webhook[1]] == [(run.id, "finished")] * 2
+
+
+def test_a_kernel_that_faults_is_switched_off_and_the_run_goes_on_with_no_restart_to_spend(
+    workspace, finished, config, monkeypatch, tmp_path
+):
+    plant(monkeypatch, tmp_path, "norm_kernel_faults")
+    changes = {"checkpoint.every_steps": 1, "recovery.max_restarts": 0}
+    run = workspace.wait(workspace.train(config | TWELVE_STEPS | changes).id)
+    assert (run.status, run.restarts, run.diagnosis) == ("finished", 1, None)
+    assert said(workspace, run, "restart") == [
+        "A kernel faulted (RuntimeError: planted in the kernel). Restart with native RMS norms switched off; the "
+        "recipe is unchanged."
+    ]
+    assert said(workspace, run, "began")[1].startswith("Went on from the checkpoint of step")
+    ran, off = run.observed["kernels"].note.split("; off: ")
+    assert off == "native RMS norms, since it faulted while training at step 3"
+    assert "RMS norms" in finished.observed["kernels"].note
+    assert ("RMS norms" in ran, "gated MLPs" in ran) == (False, True)
+    assert dict(losses(workspace, run)) == pytest.approx(dict(losses(workspace, finished)), abs=1e-4)
+    assert workspace._folder(run.id).state().restarts_forgiven == 1
 
 
 @pytest.fixture

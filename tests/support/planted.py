@@ -69,6 +69,20 @@ def short_of_memory():
     _before("step", step)
 
 
+def norm_kernel_faults():
+    """From step 3, in every attempt that still uses it."""
+    from trainwright.backend.core.kernels import norm
+
+    def broken(*_):
+        raise RuntimeError("planted in the kernel")
+
+    def step(loop):
+        if loop.progress.step >= 2:
+            norm.rms_norm = broken
+
+    _before("step", step)
+
+
 def disk_fills_in_a_save():
     """Somebody else takes the last of the room after the run has seen that there is enough."""
     from trainwright.backend.core.strategies.base import Strategy

@@ -68,6 +68,34 @@ def test_llamafactory_defaults_are_written_out(imported):
     assert "dataset_info.json" in note(result, "dataset")
 
 
+@pytest.mark.parametrize(
+    ("tool", "key", "value"),
+    [
+        (TRL, "use_liger_kernel", True),
+        (TRL, "use_liger_kernel", False),
+        (FACTORY, "enable_liger_kernel", True),
+        (AXOLOTL, "liger_rms_norm", True),
+        (AXOLOTL, "liger_fused_linear_cross_entropy", False),
+        (AXOLOTL, "plugins", ["axolotl.integrations.liger.LigerPlugin"]),
+    ],
+)
+def test_a_liger_switch_is_left_to_auto_and_said_so(imported, tool, key, value):
+    result = imported(tool | {key: value})
+    (reason,) = [problem.message for problem in result.dropped if problem.key == key]
+    assert "auto, uses Liger's kernels on a GPU where they are faster" in reason
+    assert ("native" in reason) is (value is False)
+    assert load_config(result.config).config.compute.kernels == "auto"
+
+
+@pytest.mark.parametrize("liger", [[], ["axolotl.integrations.liger.LigerPlugin"]])
+def test_ligers_plugin_does_not_excuse_another(imported, liger):
+    result = imported(AXOLOTL | {"tf32": True, "plugins": [*liger, "axolotl.integrations.kd.KDPlugin"]})
+    plugins, harmless = result.dropped
+    assert (plugins.key, harmless.key) == ("plugins", "tf32")
+    assert "Check whether your run depends on it" in plugins.message
+    assert ("Liger" in plugins.message) is bool(liger)
+
+
 def test_trl_defaults_are_written_out(imported):
     result = imported(TRL | {"use_peft": True, "lora_r": 4})
     assert result.config["lora"] == {"rank": 4, "alpha": 32, "dropout": 0.05, "targets": ["q_proj", "v_proj"]}

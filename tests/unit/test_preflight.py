@@ -1,16 +1,20 @@
 import sys
 from dataclasses import replace
+from importlib.metadata import version
+from itertools import accumulate
 
 import pytest
+import torch
 
 from support import tiny
 from support.machines import CPU, with_cards, with_gpus
 from trainwright.backend import InputError
 from trainwright.backend.config.schema import ComputeConfig
+from trainwright.backend.manager.doctor import examine
 from trainwright.backend.manager.slurm import warning_seconds
 from trainwright.backend.preflight import check, versions
 from trainwright.backend.preflight.compute import place
-from trainwright.backend.preflight.machine import _gpus_for_a_job
+from trainwright.backend.preflight.machine import _gpus_for_a_job, this_machine
 from trainwright.backend.store.model_description import read_description
 
 
@@ -87,6 +91,39 @@ def test_auto_follows_the_hardware(machine, expected):
 )
 def test_what_the_machine_cannot_do_is_refused(machine, asked, key):
     assert [error.key for error in place(ComputeConfig(**asked), machine).errors] == [f"compute.{key}"]
+
+
+def test_liger_is_refused_on_a_cpu_unless_triton_interprets(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    for machine, devices in ((CPU, "auto"), (with_gpus(), "cpu")):
+        (error,) = place(ComputeConfig(kernels="liger", devices=devices), machine).errors
+        assert (error.key, "need a GPU" in error.message) == ("compute.kernels", True)
+    assert not place(ComputeConfig(kernels="liger"), with_gpus()).errors
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert not place(ComputeConfig(kernels="liger"), CPU).errors
+
+
+@pytest.mark.parametrize(("module", "package"), [("liger_kernel", "liger-kernel"), ("triton", "triton")])
+def test_a_missing_liger_is_refused_if_asked_for_and_warned_of_under_auto(monkeypatch, module, package):
+    monkeypatch.setitem(sys.modules, module, None)
+    machine = replace(with_gpus(), missing_for_liger=this_machine().missing_for_liger)
+    asked, auto, native = (place(ComputeConfig(kernels=each), machine) for each in ("liger", "auto", "native"))
+    for (problem,) in (asked.errors, auto.warnings):
+        assert (problem.key, package in problem.message) == ("compute.kernels", True)
+        assert "pip install -e '.[liger]'" in problem.message
+    assert asked.warnings == auto.errors == native.errors == native.warnings == []
+    assert place(ComputeConfig(devices="cpu"), machine).warnings == []
+
+
+def test_cudnn_attention_is_allowed_with_a_warning():
+    placement = place(ComputeConfig(attention="cudnn"), with_gpus())
+    (warning,) = placement.warnings
+    assert (placement.errors, warning.key, "anew for each shape" in warning.message) == ([], "compute.attention", True)
+
+
+def test_doctor_shows_the_versions_of_liger_and_triton(tmp_path):
+    facts = examine(tmp_path, selftest=False).facts
+    assert (facts["liger-kernel"], facts["triton"]) == (version("liger-kernel"), version("triton"))
 
 
 RTX_4090, GT_1030, V100, A2000, SLICE = ((8, 9), 24), ((6, 1), 2), ((7, 0), 32), ((8, 6), 6), ((9, 0), 10, "MIG")
@@ -176,6 +213,54 @@ def test_a_run_that_does_not_fit_is_offered_the_smallest_change_that_does(
 def test_the_estimate_counts_on_lean_norms_only_where_all_of_a_blocks_are(workspace, config, model, architecture, lean):
     _, plan = workspace._preflight(config | {"model.name": model(architecture)})
     assert read_description(plan.model_folder).lean_norms is lean
+
+
+@pytest.mark.parametrize(("changes", "input_bytes"), [({"lora.rank": 4}, 2), ({}, 4)])
+def test_where_liger_may_run_the_estimate_has_the_input_of_each_norm(
+    workspace, config, model, monkeypatch, changes, input_bytes
+):
+    """Two norms a block. Trained embeddings are fp32, and so then is the residual stream."""
+    shape = {"model.name": model(hidden_size=64, num_hidden_layers=4), "compute.precision": "bf16"}
+    config = config | shape | changes | {"train.batch_size": 32, "compute.micro_batch_tokens": 500}
+
+    def more_than_native(machine, kernels):
+        monkeypatch.setattr(check, "machine_for", lambda _: machine)
+        asked, native = (workspace.check(config | {"compute.kernels": each}).estimate for each in (kernels, "native"))
+        return asked.peak_bytes - native.peak_bytes
+
+    kept = 500 * 64 * input_bytes * 2 * 4
+    for kernels in ("auto", "liger"):
+        assert kept < more_than_native(with_gpus(1), kernels) < 1.6 * kept  # With gaps, and a block at work.
+    assert more_than_native(CPU, "auto") == 0
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_with_no_kernels_the_estimate_has_what_whole_logits_really_take(
+    workspace, config, tmp_path, monkeypatch, precision, dtype
+):
+    texts = tiny.write_jsonl(tmp_path / "texts.jsonl", [{"text": f"row {n} " * 20} for n in range(40)])
+    changes = {"task": "pretrain", "data.train": texts, "compute.precision": precision, "compute.kernels": "none"}
+    monkeypatch.setattr(check, "machine_for", lambda _: CPU)
+    _, plan = workspace._preflight(config | changes | {"train.batch_size": 32, "compute.micro_batch_tokens": 500})
+    head = torch.zeros(read_description(plan.model_folder).embedding_rows, 2, dtype=dtype)
+    hidden, every = torch.zeros(500, 2, dtype=dtype, requires_grad=True), torch.arange(500)
+
+    def loss(logits):
+        return torch.nn.functional.cross_entropy(logits.index_select(0, every).float(), every * 0)
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss(hidden @ head.T).backward()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert plan.estimate.parts["logits"] == pytest.approx(peak, rel=0.02)
+
+
+def test_with_no_kernels_no_layer_is_taken_to_be_fused(workspace, config):
+    """`compile` leaves the blocks to the model's own code too."""
+    config = config | {"train.batch_size": 32, "compute.micro_batch_tokens": 500, "lora.rank": 4}
+    settings = ("compute.kernels=none", "compute.compile=true", "compute.kernels=native")
+    none, compiled, fused = (workspace.check(config, [each]).estimate.parts["activations"] for each in settings)
+    assert none == compiled > 1.3 * fused
 
 
 def test_a_disk_too_small_for_one_checkpoint_is_refused(workspace, config, monkeypatch):

@@ -5,8 +5,8 @@ import math
 from trainwright.backend.config.importers import datasets, lora, model
 from trainwright.backend.config.importers.datasets import Dataset
 from trainwright.backend.config.importers.draft import Draft
-from trainwright.backend.config.importers.entries import Entry
-from trainwright.backend.config.importers.leftovers import note_changes
+from trainwright.backend.config.importers.entries import Entry, printable
+from trainwright.backend.config.importers.leftovers import LIGER, UNKNOWN, note_changes, other_plugins
 from trainwright.backend.config.importers.objective import carry_beta, lose_method
 from trainwright.backend.config.importers.trainer import Dialect, carry_trainer
 
@@ -49,6 +49,7 @@ def carry(root: Entry, draft: Draft) -> None:
     _data(root, draft)
     carry_trainer(root, draft, _DIALECT)
     _adapter(root, draft)
+    _plugins(root["plugins"])
     draft.lose(root["batch_size"], "means different things in Axolotl's versions. Check train.batch_size.")
     for size in (root["tensor_parallel_size"], root.first("context_parallel_size", "sequence_parallel_degree")):
         if (size.whole() or 1) > 1:
@@ -58,6 +59,11 @@ def carry(root: Entry, draft: Draft) -> None:
     else:
         root["saves_per_epoch"].drop("gives no number of steps without the data. Set checkpoint.every_steps.")
     root["evals_per_epoch"].drop("gives no number of steps without the data. Set eval.every_steps.")
+
+
+def _plugins(plugins: Entry) -> None:
+    if isinstance(plugins.value, list) and 0 < len(others := other_plugins(plugins)) < len(plugins.value):
+        plugins.drop(printable(f"LigerPlugin {LIGER} The rest, {', '.join(others):.200}, {UNKNOWN}"))
 
 
 def _task(root: Entry, draft: Draft) -> None:

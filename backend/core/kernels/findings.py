@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainwright.backend.errors import InputError
+from trainwright.backend.store.drafts import sweep_drafts
 from trainwright.backend.store.files import Versioned, read_record, write_record
 from trainwright.backend.store.run_folder import RunFolder
 
@@ -26,7 +27,8 @@ class Notebook:
 
     def __init__(self, run: RunFolder, setup: str) -> None:
         cache = run.path.parent / Path(os.environ.get("TRAINWRIGHT_CACHE") or ".cache").expanduser()
-        self._own_file, self._cache_file = (root / "kernels" / f"{_hash(setup)}.json" for root in (run.path, cache))
+        name = f"{_hash(setup)}.json"
+        self._own_file, self._cache_file = run.kernels / name, cache / "kernels" / name
         self._own, self._cached = _read(self._own_file), _read(self._cache_file)
         self.flaws = self._own.flaws
 
@@ -56,4 +58,5 @@ def _read(path: Path) -> Findings:
 
 def _write(path: Path, findings: Findings) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    sweep_drafts(path.parent, "*.json")
     write_record(path, findings)

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 
-.PHONY: run gpu-report test test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
+.PHONY: run gpu-report test test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -16,6 +16,13 @@ gpu-report:
 test: $(VENV)/.installed-dev
 	scripts/install-test-tools $(BIN)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# The CUDA tests, over every test architecture, in a CUDA build of torch. It needs no GPU.
+test-cuda-sim: build/cuda/.installed
+	TRAINWRIGHT_TEST_SWEEP=1 build/cuda/bin/pytest --numprocesses 2 --dist loadfile tests/cuda $(ARGS)
+
+test-oldest: $(VENV)/.installed-dev build/oldest/.installed
+	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/pytest --numprocesses 2 --dist loadfile tests/training tests/cuda tests/unit/test_kernels.py $(ARGS)
 
 test-slurm: $(VENV)/.installed-dev
 	command -v slurmd || (apt-get update -qq && apt-get install -y -qq --no-install-recommends slurm-wlm munge)
@@ -77,3 +84,15 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(VENV)/.installed-dev: pyproject.toml constraints.txt
 	$(PYTHON) scripts/install.py $(VENV) '.[dev]'
 	@touch $@ $(VENV)/.installed
+
+build/cuda/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv build/cuda
+	build/cuda/bin/pip install --disable-pip-version-check torch==2.14.1
+	$(PYTHON) scripts/install.py build/cuda '.[quantize]'
+	build/cuda/bin/pip install --disable-pip-version-check -c constraints.txt hypothesis pytest pytest-xdist
+	@touch $@
+
+build/oldest/.installed: $(VENV)/.installed-dev
+	$(BIN)/pip install --disable-pip-version-check --upgrade --target build/oldest transformers==5.17.0
+	$(BIN)/pip install --disable-pip-version-check --upgrade --target build/oldest --no-deps accelerate==1.15.0 peft==0.20.0
+	@touch $@

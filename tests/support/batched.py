@@ -83,7 +83,7 @@ class Launch:
         assert plan, report.errors
         return self._queue(create_run(self.workspace.runs_dir, plan), sabotage)
 
-    def add_resumed(self, finished, step, overrides=()):
+    def add_resumed(self, finished, step, overrides=(), sabotage=None):
         """A copy of a finished run, as if it had been killed some time after its checkpoint of `step`."""
         copy = RunFolder(self.workspace.runs_dir / f"{finished.folder.id}-{self.processes}-{len(self.jobs)}")
         shutil.copytree(finished.folder.path, copy.path)
@@ -94,7 +94,7 @@ class Launch:
         with self._machine():
             write_record(copy.spec_file, respecified(copy, [*placed, *overrides]))
         copy.update_state(resume_step=step)
-        return self._queue(copy, None)
+        return self._queue(copy, sabotage)
 
     def _queue(self, folder, sabotage):
         folder.ranks.mkdir(exist_ok=True)
@@ -120,4 +120,5 @@ def torchrun(processes, module, *arguments, variables=(), **options):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes)]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)} | dict(variables)
+    environment.pop("USE_HUB_KERNELS", None)  # The core has set it in this process, and must do so in each.
     return subprocess.run([*command, "-m", module, *map(str, arguments)], env=environment, timeout=1200, **options)

@@ -3,6 +3,8 @@
 It has no bf16 arithmetic, so bf16 tensors are widened on the way in and rounded on the way out.
 """
 
+import dataclasses
+import functools
 import os
 from contextlib import nullcontext
 
@@ -56,3 +58,9 @@ def install(on_device=None):
 
     interpreter.GridExecutor.__call__, interpreter._implicit_cvt = launch_on_copies, with_floats
     interpreter._patch_lang = patch_once
+    # Only for speed. The checks for overflow are computed, and then ignored outside Triton's debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    dtype_of = interpreter._get_np_dtype
+    of_scalar = functools.cache(dtype_of)
+    interpreter._get_np_dtype = lambda kind: np.dtype(np.uint64) if kind.scalar.is_ptr() else of_scalar(kind.scalar)

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 
+from support.kernel_faults import FAULTS
 from support.naive import fuse_qkv
 from trainwright.backend.core import blocks, rank, saving
 from trainwright.backend.core.loop import Loop
@@ -137,7 +138,7 @@ def _counting():
         yield
 
 
-SABOTAGE = {
+SABOTAGE = FAULTS | {
     "counting": _counting,
     "views": _views_of_one_tensor,
     "foreign default device": _foreign_default_device,

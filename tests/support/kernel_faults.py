@@ -1,0 +1,78 @@
+"""What a test can plant in the kernels of a rank on CUDA."""
+
+import json
+import os
+import uuid
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from trainwright.backend.core.kernels.proof import Trial
+from trainwright.backend.core.loop import Loop
+
+
+@contextmanager
+def _stopwatch(liger_wins, cache=None):
+    def seconds(trial, kernel):
+        is_liger = kernel is not None and kernel.provider == "liger"
+        return 2.0 if not is_liger else 1.0 if trial._case.site.title in liger_wins else 4.0
+
+    with patch.object(Trial, "seconds", seconds), patch.dict(os.environ, TRAINWRIGHT_CACHE=cache or uuid.uuid4().hex):
+        yield
+
+
+def _wrong_gradient():
+    """Right outputs, and right gradients too in the fp32 or at the width of a small probe."""
+    from liger_kernel.ops import swiglu
+
+    def backward(gate, up, pull, real=swiglu.swiglu_backward):
+        of_gate, of_up = real(gate, up, pull)
+        return of_gate * (0.8 if gate.shape[-1] > 64 and gate.itemsize == 2 else 1), of_up
+
+    return patch.object(swiglu, "swiglu_backward", backward)
+
+
+def _no_compiler():
+    from triton.runtime import interpreter, jit
+
+    kind = interpreter.InterpretedFunction if os.environ.get("TRITON_INTERPRET") else jit.JITFunction
+    return patch.object(kind, "run", side_effect=RuntimeError("Failed to find C compiler."))
+
+
+@contextmanager
+def _fault_in_step_two(words, name):
+    from liger_kernel.ops import rms_norm
+
+    def step(loop, real=Loop.step):
+        if not loop.progress.step:
+            return real(loop)
+        with patch.object(rms_norm, name, side_effect=RuntimeError(words)):
+            return real(loop)
+
+    with patch.object(Loop, "step", step):
+        yield
+
+
+def _counting_waits():
+    """Writes down how often the host waited for the device in the last step."""
+    from support.simulated_cuda import driver
+
+    def step(loop, real=Loop.step):
+        before, requests = driver.waits(), real(loop)
+        (loop.run.path / "waits.json").write_text(json.dumps(driver.waits() - before))
+        return requests
+
+    return patch.object(Loop, "step", step)
+
+
+FAULTS = {
+    "fast norms": lambda: _stopwatch({"RMS norms", "cross-entropy"}, "kept"),
+    "fast MLPs": lambda: _stopwatch({"gated MLPs"}),
+    "fast MLPs, old cache": lambda: _stopwatch({"gated MLPs"}, "kept"),
+    "wrong gradient": _wrong_gradient,
+    "no compiler": _no_compiler,
+    "launch fails": lambda: _fault_in_step_two("out of resource: shared memory", "rms_norm_backward"),
+    "bad access": lambda: _fault_in_step_two(
+        "CUDA error: an illegal memory access was encountered", "rms_norm_forward"
+    ),
+    "waits": _counting_waits,
+}

@@ -1,0 +1,63 @@
+"""What the CUDA tests share: short rows, since Triton's interpreter takes milliseconds a token, and their needs."""
+
+import os
+import random
+from importlib.util import find_spec
+
+import pytest
+
+from support import tiny
+from support.batched import has_gpus
+
+SWEEP = bool(os.environ.get("TRAINWRIGHT_TEST_SWEEP"))
+HAS_LIGER, HAS_BITSANDBYTES = (bool(find_spec(name)) for name in ("liger_kernel", "bitsandbytes"))
+
+needs_liger = pytest.mark.skipif(not HAS_LIGER, reason="Liger is not installed")
+needs_bitsandbytes = pytest.mark.skipif(not HAS_BITSANDBYTES, reason="bitsandbytes is not installed")
+only_simulated = pytest.mark.skipif(has_gpus(), reason="it needs the simulated GPU, and there is a real one")
+
+TEMPLATE = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+RECIPE = {
+    "data.shuffle": False,
+    # Under plain gradient descent, equal weights mean equal gradients.
+    "train": {"steps": 2, "batch_size": 2, "learning_rate": 0.2, "optimizer": "sgd", "schedule": "constant"},
+    "eval.every_steps": 2,
+    "compute.precision": "fp32",
+}
+
+
+def short_rows(task, count, seed):
+    rng = random.Random(seed)
+    rows = []
+    for number in range(count):
+        prompt, first, second = (tiny.sentence(rng, 1 + number % 2, 3) for _ in range(3))
+        pair = {"prompt": prompt, "chosen": first, "rejected": f"{second} but"}
+        text = {"text": f"{prompt} {first}"}
+        shapes = dict.fromkeys(("dpo", "orpo", "reward"), pair) | dict.fromkeys(("pretrain", "mlm"), text)
+        shapes["kto"] = {"prompt": prompt, "completion": first, "label": number % 2 == 0}
+        shapes["classify"] = text | {"label": "ab"[number % 2]}
+        rows.append(shapes.get(task, {"prompt": prompt, "completion": first}))
+    return rows
+
+
+def short_config(folder, model, task="sft", architecture="llama", **changes):
+    head = task if task in ("classify", "mlm", "seq2seq", "reward") else "sft"
+    sizes = {"hidden_size": 64, "intermediate_size": 128} if architecture == "llama" else {}
+    return RECIPE | {
+        "task": task,
+        "model.name": model(architecture, head, template=TEMPLATE, **sizes | changes),
+        "data.train": tiny.write_jsonl(folder / f"{task}.jsonl", short_rows(task, 4, 0)),
+        "data.eval": tiny.write_jsonl(folder / f"{task}-validation.jsonl", short_rows(task, 2, 1)),
+    }
+
+
+def assert_learned_the_same(run, expected, within):
+    assert run.losses == pytest.approx(expected.losses, rel=within, abs=within / 10)
+    assert [each.grad_norm for each in run.steps] == pytest.approx(
+        [each.grad_norm for each in expected.steps], rel=within
+    )
+    scores = [each.history.evaluations[-1].scores["loss"] for each in (run, expected)]
+    assert scores[0] == pytest.approx(scores[1], rel=within, abs=within / 10)
+    assert run.weights.keys() == expected.weights.keys()
+    for name, weight in expected.weights.items():
+        assert (run.weights[name] - weight).norm() <= within * weight.norm() + 1e-6, name

@@ -219,7 +219,7 @@ class ComputeConfig(Section):
     offload: bool = Field(False, title="Offload to CPU memory")
     """With a sharding strategy, keep the optimiser, and any sharded weights, in main memory. Slower."""
     precision: Literal[Auto, Precision] = Field("auto", title="Precision")
-    """The type of matrix products; trained weights stay fp32. `auto` is bf16 where the hardware has it."""
+    """The type of matmuls; trained weights stay fp32. `auto` is bf16 where the hardware has it."""
     attention: Attention = Field("auto", title="Attention kernel")
     """The attention kernel, forward and backward. `auto` leaves the choice to torch, among all but cuDNN's."""
     kernels: Kernels = Field("auto", title="Kernels")

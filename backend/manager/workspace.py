@@ -11,7 +11,6 @@ from trainwright.backend.config.loading import ConfigSource
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.manager import rehearsal, slurm
 from trainwright.backend.manager.attempt import final_checkpoint
-from trainwright.backend.manager.behaviour import silent
 from trainwright.backend.manager.checkpoint_actions import CheckpointActions
 from trainwright.backend.manager.doctor import DoctorReport, examine
 from trainwright.backend.manager.gpu_report.report import GpuReport
@@ -27,9 +26,9 @@ from trainwright.backend.manager.queue import (
     move_in_queue,
 )
 from trainwright.backend.manager.reports import open_index, read_history, read_run, read_timeline
-from trainwright.backend.manager.side_process import Say
 from trainwright.backend.manager.submission import create_run, requeue, respecified, revive
 from trainwright.backend.manager.supervisor import supervise
+from trainwright.backend.manager.turns import Say, silent
 from trainwright.backend.preflight.check import CheckReport, Plan, preflight
 from trainwright.backend.preflight.models import fetch_weights
 from trainwright.backend.preflight.survey import DataReport, examine_data

@@ -47,9 +47,9 @@ class Pace(BaseEvent):
     rank_seconds: list[float]
     """What each rank takes to batch a token and pass it forward."""
     flops_per_second: float
-    """Of the model's matrix products, on each device."""
+    """Of the model's matmuls, on each device."""
     peak_flops_per_second: float
-    """Of large matrix products in the run's precision, measured on rank 0's device."""
+    """Of large matmuls in the run's precision, measured on rank 0's device."""
 
     @property
     def share_of_peak(self) -> float | None:

@@ -28,7 +28,7 @@ class RunInfo(BaseModel):
     scores: dict[str, float | None]
     tokens_per_second: float | None
     share_of_peak: float | None
-    """Of the device's measured speed at matrix products."""
+    """Of the device's measured speed at matmuls."""
     step_parts: dict[str, float]
     """The seconds of a recent step, by where they went."""
     seconds_left: float | None

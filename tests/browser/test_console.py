@@ -76,7 +76,7 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         expect(page.locator("#held-out")).to_contain_text("↓")
         assert shown_step(page) == 240
         for tab, text in {
-            "Asked / ran": "matrix products",
+            "Asked / ran": "matmuls",
             "Charts": "Where a step's time goes",
             "Samples": "At step 240",
             "Timeline": "Went on from the checkpoint",

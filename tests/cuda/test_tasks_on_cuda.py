@@ -80,7 +80,7 @@ def runs(tmp_path_factory, model):
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_it_learns_what_the_models_own_code_does_on_a_cpu(runs, case):
-    run, (task, architecture, method, precision) = runs.cuda[case], case
+    run, (task, architecture, _, precision) = runs.cuda[case], case
     assert_learned_the_same(run, runs.cpu[case[:3]], 2e-4 if precision == "fp32" else 0.1)
     observed = run.history.observed
     assert (run.ran["precision"], observed["processes"].note[:7]) == (precision, "on cuda")

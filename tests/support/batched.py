@@ -36,7 +36,7 @@ class Trained:
 
     @property
     def steps(self):
-        assert self.failure is None
+        assert self.failure is None, self.failure
         return self.history.steps
 
     @property
@@ -49,7 +49,7 @@ class Trained:
 
     @property
     def model_dir(self):
-        assert self.failure is None
+        assert self.failure is None, self.failure
         return self.folder.checkpoint(self.folder.spec().recipe.steps) / "model"
 
     @property
@@ -102,12 +102,13 @@ class Launch:
         self.jobs.append((str(folder.path), sabotage))
         return Trained(folder)
 
-    def run(self):
+    def run(self, processes=None):
+        """With fewer `processes`, a sabotage must stand in for the other ranks."""
         variables = {}
         if self.simulated:
             variables = simulated_cuda.environment(self.simulated)
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(self.processes)))
-        torchrun(self.processes, "support.ranks", json.dumps(self.jobs), variables=variables, check=True)
+        torchrun(processes or self.processes, "support.ranks", json.dumps(self.jobs), variables=variables, check=True)
         self.jobs = []
 
 

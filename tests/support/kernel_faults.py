@@ -6,6 +6,8 @@ import uuid
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import torch.distributed as dist
+
 from trainwright.backend.core.kernels.proof import Trial
 from trainwright.backend.core.loop import Loop
 
@@ -64,7 +66,26 @@ def _counting_waits():
     return patch.object(Loop, "step", step)
 
 
+@contextmanager
+def _first_of_eight():
+    """The other seven ranks are torch's fake process group, so only shapes and counts mean anything."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def save(loop, _scores):
+        shards = {
+            name: [list(each.shape), list(each.to_local().shape), each.to_local().device.type]
+            for name, each in loop.strategy.host.named_parameters()
+        }
+        (loop.run.path / "shards.json").write_text(json.dumps(shards))
+
+    if not dist.is_initialized():
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    with patch.object(Loop, "save", save):
+        yield
+
+
 FAULTS = {
+    "first of eight": _first_of_eight,
     "fast norms": lambda: _stopwatch({"RMS norms", "cross-entropy"}, "kept"),
     "fast MLPs": lambda: _stopwatch({"gated MLPs"}),
     "fast MLPs, old cache": lambda: _stopwatch({"gated MLPs"}, "kept"),

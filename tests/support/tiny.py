@@ -53,7 +53,10 @@ _EXPERTS = {
     "shared_expert_intermediate_size": 24,
 }
 # Three layers have more than the twenty targets at which peft begins to shorten their names.
-OTHERS = {"qwen2_moe": ("qwen2_moe", ARCHITECTURES["qwen2"][1] | _EXPERTS | {"num_hidden_layers": 3})}
+OTHERS = {
+    "qwen2_moe": ("qwen2_moe", ARCHITECTURES["qwen2"][1] | _EXPERTS | {"num_hidden_layers": 3}),
+    "qwen3": ("qwen3", ARCHITECTURES["qwen2"][1] | {"head_dim": 8}),
+}
 
 
 SEQ2SEQ = {

@@ -1,4 +1,4 @@
-"""Precision, faults planted in the ranks, and exact resume."""
+"""Faults planted in the ranks, and exact resume."""
 
 import json
 from types import SimpleNamespace
@@ -60,31 +60,6 @@ def runs(tmp_path_factory, config, model):
     dropout = resumable | {"model.name": model("llama-dropout")}
     runs = SimpleNamespace(
         fp32=one.add(short),
-        halves={
-            (precision, strategy, lora): launch.add(
-                short
-                | {"compute.precision": precision, "compute.strategy": strategy}
-                | ({"lora": {}, "lora.rank": 4} if lora else {})
-            )
-            for precision in ("bf16", "fp16")
-            for launch, strategy in ((one, "ddp"), (two, "fsdp"), (two, "zero2"), (two, "zero3"))
-            for lora in (False, True)
-        },
-        fp32_lora=one.add(short | {"lora.rank": 4}),
-        small_updates=one.add(
-            config
-            | {
-                "train": {
-                    "steps": 100,
-                    "optimizer": "sgd",
-                    "learning_rate": 1e-5,
-                    "schedule": "constant",
-                    "warmup_steps": 0,
-                }
-            }
-            | {"compute.precision": "bf16", "eval.every_steps": 100},
-            "steady gradient",
-        ),
         same_rows=two.add(
             in_order
             | {"data.train": tiny.write_jsonl(folder / "same.jsonl", tiny.chats(1) * 9), "train.learning_rate": 0}
@@ -170,24 +145,6 @@ def runs(tmp_path_factory, config, model):
     one.run()
     two.run()
     return runs
-
-
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_really_runs_and_stays_near_fp32(runs, precision, strategy, lora):
-    run, exact = runs.halves[precision, strategy, lora], runs.fp32_lora if lora else runs.fp32
-    assert (run.ran["precision"], run.ran["batches"], run.ran["logits"]) == (precision, "unpadded", "chunked")
-    assert run.losses != exact.losses
-    assert run.losses == pytest.approx(exact.losses, abs=0.03)
-    assert run.steps[0].grad_norm == pytest.approx(exact.steps[0].grad_norm, rel=0.03)
-    assert {weight.dtype for weight in run.weights.values()} == {torch.float32}
-    assert run.steps[0].loss_scale == (2**14 if precision == "fp16" else None)
-
-
-def test_updates_too_small_for_bf16_add_up_in_the_masters(runs):
-    assert torch.tensor(1.0, dtype=torch.bfloat16) - 1e-5 == 1
-    assert runs.small_updates.weights["model.norm.weight"].tolist() == pytest.approx([0.999] * 32, abs=1e-5)
 
 
 def test_a_short_last_step_is_divided_by_what_it_holds(runs):

@@ -48,7 +48,7 @@ class Dispatcher:
             site.names[site.name] = site.own
 
     def survey(self, run_pass: Callable[[], object]) -> list[Case]:
-        """The calls that a pass really makes, with the widths and types that they have on the device."""
+        """The new kinds of call that a pass really makes, with the widths and types that they have on the device."""
         cases = self._cases = {}
         try:
             run_pass()

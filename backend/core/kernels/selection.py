@@ -67,27 +67,40 @@ class Kernels:
         """Every rank must call this together. Returns an alert for each new flaw."""
         if self._asked == "none":
             return []
-        cases, notebook = self.dispatcher.survey(trial_pass), Notebook(run, self._setup())
-        known, timed = self._flaws_of_all_ranks(notebook.flaws), {}
-        proved: dict[str, list[Provider]] = {}
+        notebook = Notebook(run, self._setup())
+        known = self._flaws_of_all_ranks(notebook.flaws)
+        settled: list[tuple[Case, list[Provider], Seconds | None]] = []
+        # A kernel's output may be of another type than the model's own, and then the next call is a new case.
+        while any(self._gathered(bool(cases := self.dispatcher.survey(trial_pass)))):
+            settled += self._settle(cases, notebook, beat)
+            self._seconds.clear()
+            for case, proved, seconds in settled:
+                self.dispatcher.use(case, self._ranked(case, self._still_on(case, proved), seconds))
+        if self._group.rank == 0:
+            notebook.keep(self._flaws)
+        if self._bench.device.type == "cuda":
+            torch.cuda.empty_cache()
+        return _alerts({name: flaw for name, flaw in self._flaws.items() if name not in known})
+
+    def _settle(
+        self, cases: list[Case], notebook: Notebook, beat: Callable[[], None]
+    ) -> list[tuple[Case, list[Provider], Seconds | None]]:
+        """Each case, the providers that passed its proof, and rank 0's timings of them."""
+        proved, timed = {}, {}
         for case in cases:
             beat()
             proved[case.name] = self._prove(case)
         self._flaws_of_all_ranks(self._flaws)
         for case in cases:
             beat()
-            proved[case.name] = [each for each in proved[case.name] if self._is_on(case.site.title, each)]
-            if self._group.rank == 0 and self._is_contested(proved[case.name]):
+            if self._group.rank == 0 and self._is_contested(providers := self._still_on(case, proved[case.name])):
                 name = f"{case.name} on {self._token_counts()[-1]} tokens"
-                timed[case.name] = notebook.seconds(name, partial(self._time, case, proved[case.name]))
+                timed[case.name] = notebook.seconds(name, partial(self._time, case, providers))
         timed = self._gathered(timed)[0]
-        for case in cases:
-            self.dispatcher.use(case, self._ranked(case, proved[case.name], timed.get(case.name)))
-        if self._group.rank == 0:
-            notebook.keep(self._flaws)
-        if self._bench.device.type == "cuda":
-            torch.cuda.empty_cache()
-        return _alerts({name: flaw for name, flaw in self._flaws.items() if name not in known})
+        return [(case, proved[case.name], timed.get(case.name)) for case in cases]
+
+    def _still_on(self, case: Case, providers: list[Provider]) -> list[Provider]:
+        return [each for each in providers if self._is_on(case.site.title, each)]
 
     def _setup(self) -> str:
         """Whatever could change a proof or a timing, apart from the call itself."""
@@ -130,7 +143,7 @@ class Kernels:
                     flaw = f"it failed ({in_brief(error)})"
                 if flaw:
                     self._flaws[kernel_name(provider, title)] = flaw
-            providers = [each for each in providers if self._is_on(title, each) and trial and each in trial.kernels]
+            providers = [each for each in self._still_on(case, providers) if trial and each in trial.kernels]
         return providers
 
     def _is_contested(self, providers: list[Provider]) -> bool:
@@ -144,7 +157,7 @@ class Kernels:
 
     def _ranked(self, case: Case, providers: list[Provider], seconds: Seconds | None) -> list[Provider]:
         """A slower kernel comes after Liger's, for the calls that are too large for it."""
-        if not seconds or "liger" not in seconds:
+        if not seconds or "liger" not in seconds or "liger" not in providers:
             return providers
         rival = min(taken for name, taken in seconds.items() if name != "liger")
         for name, taken in (("liger", seconds["liger"]), ("rival", rival)):

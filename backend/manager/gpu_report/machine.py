@@ -6,7 +6,6 @@ from trainwright.backend.manager.doctor import examine
 from trainwright.backend.manager.gpu_report.sheet import Sheet
 from trainwright.backend.manager.selftest import run_selftest
 from trainwright.backend.preflight.machine import this_machine
-from trainwright.backend.preflight.versions import installed
 from trainwright.backend.units import counted
 
 
@@ -14,8 +13,7 @@ def list_facts(sheet: Sheet) -> None:
     sheet.wait_for_turn()
     sheet.say("Loading torch.")
     found = examine(sheet.folder.parents[1], selftest=False)
-    facts = {name: installed(name) or "not installed" for name in ("liger-kernel", "triton")}
-    sheet.table("Fact", "Value").extend(map(list, (found.facts | facts).items()))
+    sheet.table("Fact", "Value").extend(map(list, found.facts.items()))
     sheet.part.problems += map(str, found.errors)
     sheet.part.notes += [f"Warning: {warning}" for warning in found.warnings]
     sheet.say(f"doctor found {counted(len(found.errors), 'error')} and {counted(len(found.warnings), 'warning')}.")

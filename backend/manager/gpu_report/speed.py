@@ -1,7 +1,7 @@
 """The part that measures speed and memory: which cases can run here, and each loop in its turn."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +15,7 @@ from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.errors import InputError, TrainwrightError
 from trainwright.backend.manager.gpu_report.cases import ON_CPU, ON_GPU, STEPS, Case
 from trainwright.backend.manager.gpu_report.figures import Figures
-from trainwright.backend.manager.gpu_report.loops import stock_process, time_ours
+from trainwright.backend.manager.gpu_report.loops import Timing, stock_process, time_ours
 from trainwright.backend.manager.gpu_report.report import Loop
 from trainwright.backend.manager.gpu_report.sheet import Sheet
 from trainwright.backend.preflight.check import CheckReport, Plan, _plan
@@ -32,7 +32,7 @@ _SPARE_DISK_BYTES = 1 << 30
 def measure_all(sheet: Sheet) -> None:
     machine = this_machine()
     gpus = machine.gpus if machine.torch_has_cuda else []
-    cases = ON_GPU if gpus else ON_CPU
+    cases: Sequence[Case] = ON_GPU if gpus else ON_CPU
     figures = Figures(sheet.part, cases, machine.gpus)
     sheet.say("Writing the models.")
     for case, reason in (obstacles := obstacles_to_writing(cases, gpus, free_disk_bytes(sheet.folder))).items():
@@ -95,7 +95,7 @@ def plan_for(folder: Path, case: Case, processes: int) -> Plan:
     }
     # Not `preflight`, which wants room on the disk for a checkpoint that is never written.
     report = CheckReport()
-    if (plan := _plan(config, (), folder / "cache", False, None, report)) is None:
+    if (plan := _plan(config, (), folder / "runs", folder / "cache", False, None, report)) is None:
         raise InputError(*report.errors)
     return plan
 
@@ -111,7 +111,7 @@ def _obstacle(loop: Loop, plan: Plan) -> str | None:
 
 
 def _measure(sheet: Sheet, figures: Figures, case: Case, plan: Plan) -> None:
-    timers = {}
+    timers: dict[Loop, Callable[[], Timing | None]] = {}
     with ExitStack() as processes:
         for loop in get_args(Loop):
             if reason := _obstacle(loop, plan):

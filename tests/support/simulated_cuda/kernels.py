@@ -75,12 +75,33 @@ def _scaled_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causa
     return formula(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
 
 
+def _widening(operator):
+    """CUDA's softmax can take fp16 and give fp32."""
+
+    def forward(values, dim, half_to_float):
+        with waits_put_back():
+            return operator(values.to("cpu", torch.float32 if half_to_float else None), dim, False).to(values.device)
+
+    return forward
+
+
+def _narrowing(operator):
+    def backward(pull, output, dim, input_dtype):
+        with waits_put_back():
+            return operator(pull.cpu(), output.cpu(), dim, pull.dtype).to(pull.device, input_dtype)
+
+    return backward
+
+
 def install():
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         library.impl("_flash_attention_forward", _flash_forward, "CUDA")
         library.impl("_flash_attention_backward", _flash_backward, "CUDA")
         library.impl("histc", _histogram, "CUDA")
+        for name in ("_softmax", "_log_softmax"):
+            library.impl(name, _widening(getattr(torch.ops.aten, name)), "CUDA")
+            library.impl(f"{name}_backward_data", _narrowing(getattr(torch.ops.aten, f"{name}_backward_data")), "CUDA")
         # A CUDA build would ask the driver which of its kernels to take.
         for key in ("CUDA", "AutogradCUDA"):
             library.impl("scaled_dot_product_attention", _scaled_attention, key)

@@ -1,7 +1,8 @@
 """A fused layer must equal the layer's own code, and anything that differs must be left alone."""
 
 import copy
-from types import SimpleNamespace
+import math
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -13,16 +14,31 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
-from trainwright.backend.core import kernels
 from trainwright.backend.core.batches import unpadded_inputs
 from trainwright.backend.core.blocks import recompute_in_backward
-from trainwright.backend.core.cpu_attention import flash_rows
 from trainwright.backend.core.device import Group
-from trainwright.backend.core.fusion import Fusion
+from trainwright.backend.core.kernels import gradients
+from trainwright.backend.core.kernels.cpu_attention import flash_rows
+from trainwright.backend.core.kernels.cross_entropy import CrossEntropySite, LogitTransform
+from trainwright.backend.core.kernels.dispatch import Dispatcher
+from trainwright.backend.core.kernels.norm import rms_norm
+from trainwright.backend.core.kernels.registry import OPERATIONS
+from trainwright.backend.store.records import LOGITS_AT_ONCE
 
 _CLASSES = {}
 ROWS = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=6), min_size=1, max_size=8)
-ONE_PROCESS = SimpleNamespace(compute=SimpleNamespace(strategy="ddp", unwrapped=True, compile=False))
+
+
+@contextmanager
+def native_kernels(network, in_place=True, bf16=False):
+    """Wherever a layer matches, with no proof to fall back on."""
+    with Dispatcher(network, [each for each in OPERATIONS if each.in_blocks], in_place) as dispatcher:
+        with torch.no_grad(), torch.autocast("cpu", enabled=bf16):
+            while cases := dispatcher.survey(lambda: network(torch.arange(4)[None], use_cache=False)):
+                for case in cases:
+                    dispatcher.use(case, ["native"])
+        dispatcher.calls.clear()
+        yield dispatcher
 
 
 def clamp_the_gate(layer):
@@ -63,12 +79,14 @@ def test_only_what_is_exact_is_fused(model, change, calls):
         nn.init.normal_(parameter, std=0.3)
     plain.model.layers[1].input_layernorm.weight.data[:3] = 0
     fused, batches = copy.deepcopy(plain), torch.randint(30, (2, 3, 11))
-    for network in (plain, fused):
-        fusion = Fusion(fused, ONE_PROCESS) if network is fused else None
+    for ids in batches:
+        plain(ids, labels=ids).loss.backward()
+    with native_kernels(fused) as dispatcher:
         for ids in batches:
-            network(ids, labels=ids).loss.backward()
-    assert {kind: count for kind, count in fusion._ran.items() if kind in ("gated MLPs", "RMS norms")} == calls
-    assert fusion._ran["embeddings"] == 2
+            fused(ids, labels=ids).loss.backward()
+    ran = {title: count for (title, _), count in dispatcher.calls.items()}
+    assert {title: count for title, count in ran.items() if title in ("gated MLPs", "RMS norms")} == calls
+    assert ran["embeddings"] == 2
     assert (batches == 5).any()
     for expected, found in zip(plain.parameters(), fused.parameters(), strict=True):
         torch.testing.assert_close(found.grad, expected.grad, atol=1e-5, rtol=1e-4)
@@ -76,10 +94,9 @@ def test_only_what_is_exact_is_fused(model, change, calls):
 
 @pytest.mark.parametrize("unwrapped", [False, True])
 def test_in_bf16_fused_gradients_are_as_near_the_exact_ones_and_no_weight_is_kept_twice(monkeypatch, model, unwrapped):
-    monkeypatch.setitem(kernels._PRODUCT_AT_ONCE, "cpu", 500)
+    monkeypatch.setitem(gradients._PRODUCT_AT_ONCE, "cpu", 500)
     exact = AutoModelForCausalLM.from_pretrained(model())
     plain, fused = copy.deepcopy(exact), copy.deepcopy(exact)
-    Fusion(fused, SimpleNamespace(compute=SimpleNamespace(strategy="ddp", unwrapped=unwrapped, compile=False)))
     batches = torch.randint(30, (2, 3, 11), generator=torch.Generator().manual_seed(0))
     shape = sorted(exact.model.layers[0].mlp.up_proj.weight.shape)
 
@@ -96,7 +113,9 @@ def test_in_bf16_fused_gradients_are_as_near_the_exact_ones_and_no_weight_is_kep
             loss.backward()
         return [each.grad for each in network.parameters()], any(copies)
 
-    (expected, _), (rounded, plain_copies), (found, fused_copies) = map(gradients_and_copies, (exact, plain, fused))
+    (expected, _), (rounded, plain_copies) = map(gradients_and_copies, (exact, plain))
+    with native_kernels(fused, unwrapped, bf16=True):
+        found, fused_copies = gradients_and_copies(fused)
     assert (plain_copies, fused_copies) == (True, False)
     for right, of_plain, of_fused in zip(expected, rounded, found, strict=True):
         assert (of_fused - right).norm() < 2 * (of_plain - right).norm()
@@ -105,19 +124,21 @@ def test_in_bf16_fused_gradients_are_as_near_the_exact_ones_and_no_weight_is_kep
 def test_a_router_that_jitters_its_input_in_place_gets_the_same_gradients(model):
     plain = AutoModelForCausalLM.from_pretrained(model("mixtral"), router_jitter_noise=0.3).train()
     fused, ids = copy.deepcopy(plain), torch.arange(22).view(2, 11)
-    Fusion(fused, ONE_PROCESS)
-    for block in fused.model.layers:
-        recompute_in_backward(block)
-    for network in (plain, fused):
+    torch.manual_seed(0)
+    plain(ids, labels=ids, use_cache=False).loss.backward()
+    with native_kernels(fused) as dispatcher:
+        for block in fused.model.layers:
+            recompute_in_backward(block)
         torch.manual_seed(0)
-        network(ids, labels=ids, use_cache=False).loss.backward()
+        fused(ids, labels=ids, use_cache=False).loss.backward()
+    assert dispatcher.calls["RMS norms", "native"]
     for expected, found in zip(plain.parameters(), fused.parameters(), strict=True):
         torch.testing.assert_close(found.grad, expected.grad, atol=1e-5, rtol=1e-4)
 
 
 def test_a_kept_norm_output_that_is_changed_in_a_recomputed_block_is_an_error():
     def block(x):
-        return kernels.rms_norm(x, torch.ones(4), 1e-6, 0, keep_output=True).mul_(2).square()
+        return rms_norm(x, torch.ones(4), 1e-6, 0, keep_output=True).mul_(2).square()
 
     with pytest.raises(RuntimeError, match="in place"):
         checkpoint(block, torch.randn(3, 4, requires_grad=True), use_reentrant=False).sum().backward()
@@ -128,9 +149,55 @@ def test_a_norms_gradient_in_bf16_is_off_by_no_more_than_rounding(keep_output):
     torch.manual_seed(0)
     x, scale, pull = torch.randn(9, 64).bfloat16().requires_grad_(), torch.randn(64), torch.randn(9, 64).bfloat16()
     exact = x.detach().double().requires_grad_()
-    kernels.rms_norm(x, scale, 1e-6, 0, keep_output).backward(pull)
+    rms_norm(x, scale, 1e-6, 0, keep_output).backward(pull)
     nn.functional.rms_norm(exact, [64], scale.double(), 1e-6).backward(pull.double())
     assert (x.grad - exact.grad).norm() < 2**-8 * exact.grad.norm()
+
+
+def chunked_loss(hidden, head, targets, transform, weight, in_place):
+    (kernel,) = [each for each in CrossEntropySite(in_place).kernels() if each.provider == "native"]
+    return kernel.run(hidden, head, targets, transform, weight)
+
+
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(scale=0.5, cap=2.0)])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_chunked_loss_and_its_gradients_equal_autograd_on_full_logits(monkeypatch, transform, in_place):
+    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 4 * 50)
+    torch.manual_seed(0)
+    head, hidden, targets = torch.nn.Linear(8, 50), (5 * torch.randn(11, 8)).requires_grad_(), torch.randint(50, (11,))
+    logits = head(hidden) * transform.scale
+    logits = transform.cap * torch.tanh(logits / transform.cap) if transform.cap else logits
+    expected = 0.3 * torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+    with torch.profiler.profile(record_shapes=True) as profile:
+        found = chunked_loss(hidden, head, targets, transform, 0.3, in_place)
+    assert not any([11, 50] in event.input_shapes for event in profile.events())
+    torch.testing.assert_close(found, expected)
+    inputs = [hidden, head.weight, head.bias]
+    factor = 1 if in_place else 2
+    (factor * found).backward()
+    torch.testing.assert_close([each.grad for each in inputs], torch.autograd.grad(factor * expected, inputs))
+
+
+def test_in_bf16_the_heads_gradient_is_added_in_pieces_to_its_fp32_total(monkeypatch):
+    monkeypatch.setitem(gradients._PRODUCT_AT_ONCE, "cpu", 7 * 8)
+    torch.manual_seed(0)
+    head, hidden, targets = torch.nn.Linear(8, 50), torch.randn(11, 8), torch.randint(50, (11,))
+    (expected,) = torch.autograd.grad(torch.nn.functional.cross_entropy(head(hidden), targets), head.weight)
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = chunked_loss(hidden, head, targets, LogitTransform(), 0.5 / 11, True)
+        loss.backward()
+    assert (head.weight.grad - expected).norm() < 2**-7 * expected.norm()
+
+
+def test_under_fp16_the_gradient_of_a_nearly_certain_token_is_not_lost():
+    head = torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
+    head.weight.copy_(torch.eye(2))
+    hidden, transform = torch.tensor([[18.0, 0.0]], requires_grad=True), LogitTransform()
+    with torch.autocast("cpu", torch.float16):
+        found = chunked_loss(hidden, head, torch.tensor([0]), transform, None, False)
+    (2.0**16 * found.sum()).backward()
+    assert hidden.grad[0, 1] == pytest.approx(2.0**16 * math.exp(-18), rel=0.01)
 
 
 @given(ROWS)

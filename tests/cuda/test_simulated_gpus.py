@@ -1,0 +1,88 @@
+"""What only simulated GPUs can show on any machine: several ranks, an older card, and each wait for the device."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from support.batched import Launch
+from support.on_cuda import (
+    SWEEP,
+    assert_learned_the_same,
+    needs_bitsandbytes,
+    needs_liger,
+    only_simulated,
+    short_config,
+)
+from trainwright.backend import Workspace
+
+pytestmark = [only_simulated, needs_liger, needs_bitsandbytes]
+
+METHODS = {"full": {}, "lora": {"lora.rank": 4}, "qlora": {"lora.rank": 4, "model.quantize": "4bit"}}
+SPREAD = [("ddp", "full"), ("ddp", "qlora"), ("fsdp", "full"), ("fsdp", "lora")]
+STEPS = {
+    "liger": {},
+    "native": {"compute.kernels": "native"},
+    "lora": METHODS["lora"],
+    "dpo": METHODS["lora"],
+    "adamw": {"train": {"steps": 2, "batch_size": 2, "optimizer": "adamw"}},
+    "adamw_8bit": {"train": {"steps": 2, "batch_size": 2, "optimizer": "adamw_8bit"}},
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, model):
+    folder = tmp_path_factory.mktemp("simulated")
+    workspace, settings = Workspace(folder / "runs"), {"compute.kernels": "liger", "compute.precision": "bf16"}
+    one, several, eight = (Launch(workspace, count, simulate="9.0") for count in (1, 4 if SWEEP else 2, 8))
+    turing, config = Launch(workspace, 1, simulate="7.5"), short_config(folder, model) | settings
+    configs = dict.fromkeys(STEPS, config) | {"dpo": short_config(folder, model, "dpo") | settings}
+    runs = SimpleNamespace(
+        counted={name: one.add(configs[name] | changes, "waits") for name, changes in STEPS.items()},
+        spread={(name, way): several.add(config | METHODS[way] | {"compute.strategy": name}) for name, way in SPREAD},
+        eight={
+            way: eight.add(config | METHODS[way] | {"compute.strategy": "fsdp"}, "first of eight")
+            for way in ("full", "lora")
+        },
+        turing=turing.add(config | {"compute.precision": "auto"}),
+    )
+    runs.alone = {
+        "full": runs.counted["liger"],
+        "lora": runs.counted["lora"],
+        "qlora": one.add(config | METHODS["qlora"]),
+    }
+    for launch in (one, several, turing):
+        launch.run()
+    eight.run(processes=1)
+    return runs
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_waits_for_the_device_once(runs, name):
+    assert len(runs.counted[name].steps) == 2
+    assert json.loads((runs.counted[name].folder.path / "waits.json").read_text()) == 1
+
+
+@pytest.mark.parametrize(("strategy", "method"), SPREAD)
+def test_several_ranks_learn_what_one_does(runs, strategy, method):
+    run = runs.spread[strategy, method]
+    assert_learned_the_same(run, runs.alone[method], 0.03)
+    assert (run.ran["strategy"], run.ran["kernels"], run.ran["attention"]) == (strategy, "liger", "flash")
+    assert "off:" not in run.history.observed["kernels"].note
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_the_first_of_eight_fsdp_ranks_takes_its_steps_on_an_eighth_of_each_weight(runs, method):
+    run = runs.eight[method]
+    assert [step.step for step in run.steps] == [1, 2]
+    assert [run.ran[key] for key in ("processes", "strategy", "kernels", "precision")] == [8, "fsdp", "liger", "bf16"]
+    shards = json.loads((run.folder.path / "shards.json").read_text())
+    assert len(shards) >= 20
+    for whole, mine, device in shards.values():
+        assert (mine, device) == ([-(-whole[0] // 8), *whole[1:]], "cuda")
+
+
+def test_a_card_without_bf16_or_flash_attention_trains_in_fp16_with_liger(runs):
+    assert (runs.turing.ran["precision"], runs.turing.ran["kernels"]) == ("fp16", "liger")
+    assert runs.turing.ran["attention"] != "flash"
+    assert_learned_the_same(runs.turing, runs.alone["full"], 0.03)

@@ -13,6 +13,7 @@ from trainwright.backend.core.description import describe
 from trainwright.backend.preflight.models import description_folder, locate_model
 from trainwright.backend.store.files import building
 
+pytest.register_assert_rewrite("support.on_cuda")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -145,9 +145,19 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def is_device_lost(error: BaseException) -> bool:
-    """After such an error every call to the device fails, until the process ends."""
-    return isinstance(error, torch.AcceleratorError) or is_bad_access(str(error))
+def device_fault(error: Exception, device: torch.device) -> Exception | None:
+    """The fault after which every call to the device fails, if there is one.
+
+    It shows later than its cause, in whatever runs next, and cuBLAS and Triton then report it in words of their own.
+    """
+    if isinstance(error, torch.AcceleratorError) or is_bad_access(str(error)):
+        return error
+    if device.type == "cuda":
+        try:
+            torch.cuda.current_stream(device).query()  # Unlike a wait, this cannot hang behind a collective.
+        except torch.AcceleratorError as fault:
+            return fault
+    return None
 
 
 def error_chain(error: BaseException | None) -> list[BaseException]:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from trainwright.backend.core.attention import ROW_ATTENTION
 from trainwright.backend.core.batches import Ids, padded_inputs, unpadded_inputs
-from trainwright.backend.core.device import is_device_lost, is_out_of_memory
+from trainwright.backend.core.device import device_fault, is_out_of_memory
 from trainwright.backend.core.kernels.cross_entropy import LogitTransform
 from trainwright.backend.core.strategies.base import Strategy
 
@@ -41,7 +41,7 @@ def _agreed(strategy: Strategy, probe: Callable[[], str | None]) -> str | None:
     try:
         obstacle = probe()
     except (TypeError, ValueError, AttributeError, NotImplementedError, IndexError, RuntimeError) as error:
-        if is_out_of_memory(error) or is_device_lost(error):
+        if is_out_of_memory(error) or device_fault(error, strategy.group.device):
             raise
         obstacle = f"the architecture does not allow it ({str(error).splitlines()[0]:.120})"
         strategy.recover()

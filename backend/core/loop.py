@@ -61,9 +61,11 @@ class Loop:
             with self.strategy.evaluating():
                 self.strategy.forward(partial(self.task.trial_pass, self.data))
 
-        self.reporter.enter("preparing", self.progress.step)
-        for message in self._kernels.choose(self.run, trial_pass, self.reporter.beat_if_due):
-            self.reporter.record(Alert(step=self.progress.step, message=message))
+        step = self.progress.step
+        self.reporter.enter("choosing kernels", step)
+        for message in self._kernels.choose(self.run, step > 0, trial_pass, self.reporter.beat_if_due):
+            self.reporter.record(Alert(step=step, message=message))
+        self.reporter.enter("preparing", step)
 
     def train(self) -> None:
         try:

@@ -96,9 +96,9 @@ def _against_liger(log: str, beats: Sequence[Heartbeat], stall: Stall | None) ->
         return "a GPU kernel made a bad access"
     if stall and any(report.in_kernel for report in stall.ranks):
         return "a GPU kernel hung"
-    if stall and any(report.phase == "preparing" for report in stall.ranks):
+    if stall and any(report.phase == "choosing kernels" for report in stall.ranks):
         return "the run stalled while its kernels were being compiled and proved"
     rank, name = _killed(log) or (None, None)
-    if name in _CRASHES and any(beat.rank == rank and beat.phase == "preparing" for beat in beats):
+    if name in _CRASHES and any(beat.rank == rank and beat.phase == "choosing kernels" for beat in beats):
         return "a rank crashed while its kernels were being compiled and proved"
     return None

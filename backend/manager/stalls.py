@@ -19,7 +19,7 @@ from trainwright.backend.units import duration
 _LEAST_AUTO_SECONDS = 120
 _SLOW_WORK_SECONDS = 900
 """Loading and saving may block this long in the disk or network with no sign of work at all."""
-_SLOW_PHASES = ("starting", "loading the model", "preparing", "saving", "done")
+_SLOW_PHASES = ("starting", "loading the model", "choosing kernels", "preparing", "saving", "done")
 _ANSWER_SECONDS = 5
 
 

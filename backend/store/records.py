@@ -9,7 +9,9 @@ from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.model_description import ModelSource
 
 Status = Literal["queued", "running", "finished", "stopped", "failed", "interrupted", "cancelled"]
-Phase = Literal["starting", "loading the model", "preparing", "training", "evaluating", "saving", "done"]
+Phase = Literal[
+    "starting", "loading the model", "choosing kernels", "preparing", "training", "evaluating", "saving", "done"
+]
 NoticeKind = Literal["began", "saved", "alert", "stall", "restart", "ended"]
 Fault = Literal["memory", "kernel", "passing", "lasting"]
 """A lasting fault would only repeat; a passing one may be gone after a restart."""

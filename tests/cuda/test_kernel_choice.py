@@ -12,6 +12,13 @@ from trainwright.backend import Workspace
 
 pytestmark = [pytest.mark.gpu, needs_liger]
 
+FAULTS = {
+    "launch fails": ("kernel", "liger RMS norms", "shared memory"),
+    "bad access": ("kernel", "liger", "illegal memory access"),
+    "late bad access": ("kernel", "liger", "illegal memory access"),
+    "bad memory": ("passing", None, "ECC error"),
+}
+
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, model):
@@ -28,10 +35,11 @@ def runs(tmp_path_factory, model):
         wrong=launch.add(liger, "wrong gradient"),
         uncompiled=launch.add(auto, "no compiler"),
         refused=launch.add(liger, "no compiler"),
-        faults={name: launch.add(liger, name) for name in ("launch fails", "bad access")},
+        faults={name: launch.add(liger, name) for name in FAULTS},
     )
     launch.run()
     runs.resumed = launch.add_resumed(runs.fast_norms, 1, sabotage="fast MLPs")
+    runs.mended = launch.add_resumed(runs.refused, 0)
     runs.wrong_resumed = launch.add_resumed(runs.wrong, 1)
     launch.run()
     runs.is_simulated = launch.simulated
@@ -94,7 +102,14 @@ def test_liger_that_was_asked_for_and_cannot_run_at_all_stops_the_run_before_its
     assert runs.refused.history.steps == []
 
 
-@pytest.mark.parametrize(("name", "blamed"), [("launch fails", "liger RMS norms"), ("bad access", "liger")])
-def test_a_fault_in_a_later_step_names_the_kernel_to_restart_without(runs, name, blamed):
-    (beat,) = runs.faults[name].folder.heartbeats(1)
-    assert (beat.step, beat.fault, beat.kernel) == (2, "kernel", blamed)
+def test_a_resume_from_the_start_finds_that_the_compiler_has_been_installed(runs):
+    assert by_liger(runs.mended) == ["RMS norms", "rotary embeddings", "gated MLPs", "cross-entropy"]
+    assert len(runs.mended.steps) == 2
+    assert [json.loads(file.read_text())["flaws"] for file in runs.mended.folder.kernels.iterdir()] == [{}]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_in_a_later_step_names_the_kernel_to_restart_without_if_one_is_to_blame(runs, name):
+    (beat,), (fault, kernel, words) = runs.faults[name].folder.heartbeats(1), FAULTS[name]
+    assert (beat.step, beat.fault, beat.kernel) == (2, fault, kernel)
+    assert words in beat.failure

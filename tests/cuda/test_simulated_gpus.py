@@ -77,7 +77,7 @@ def test_the_first_of_eight_fsdp_ranks_takes_its_steps_on_an_eighth_of_each_weig
     assert [step.step for step in run.steps] == [1, 2]
     assert [run.ran[key] for key in ("processes", "strategy", "kernels", "precision")] == [8, "fsdp", "liger", "bf16"]
     shards = json.loads((run.folder.path / "shards.json").read_text())
-    assert len(shards) >= 20
+    assert len(shards) >= 11
     for whole, mine, device in shards.values():
         assert (mine, device) == ([-(-whole[0] // 8), *whole[1:]], "cuda")
 

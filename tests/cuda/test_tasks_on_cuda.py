@@ -18,6 +18,7 @@ from support.on_cuda import (
     needs_bitsandbytes,
     needs_liger,
     short_config,
+    store_in_bf16,
 )
 from trainwright.backend import Workspace
 from trainwright.backend.checkpoints.verification import verify_folder
@@ -47,11 +48,16 @@ CASES = [
 ]
 CASES = [case for case in dict.fromkeys(CASES) if case[1] != "llama-dropout"]
 CASES = [case for case in CASES if HAS_BITSANDBYTES or "model.quantize" not in METHODS[case[2]]]
-CHANGES = {"mixtral": {"num_local_experts": 32}, "mistral": {"sliding_window": 3}}
+CHANGES = {
+    "mixtral": {"num_local_experts": 32, "num_experts_per_tok": 32},  # Or rounding would pick other experts.
+    "mistral": {"sliding_window": 3},
+    "t5": {"feed_forward_proj": "gated-gelu"},  # Among so few tokens, one ReLU that rounds the other way would show.
+}
 WITHOUT_LIGER = ("distilbert", "bert", "t5")
 
 
 def name_a_hub_kernel(folder):
+    store_in_bf16(folder)
     file = folder / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"attn_implementation": "kernels-community/flash-attn"}))
 
@@ -73,6 +79,8 @@ def runs(tmp_path_factory, model):
     plain = short_config(folder, model) | {"eval.samples": 1}
     runs.others = {kernels: cuda.add(plain | {"compute.kernels": kernels}) for kernels in ("native", "none")}
     runs.named = cuda.add(short_config(folder, model, prepare=name_a_hub_kernel) | {"compute.kernels": "native"})
+    jittering = short_config(folder, model, architecture="mixtral", router_jitter_noise=0.1)
+    runs.jittering = [cuda.add(jittering | {"compute.kernels": each}) for each in ("liger", "native") if HAS_LIGER]
     cuda.run()
     cpu.run()
     return runs
@@ -110,6 +118,12 @@ def test_without_liger_it_learns_and_writes_the_same(runs, kernels):
 
 def test_the_experts_matmuls_run_in_16_bits(runs):
     assert f"the experts' ran in {HALF}" in runs.cuda["sft", "mixtral", "full", HALF].history.observed["precision"].note
+
+
+@needs_liger
+def test_a_router_may_jitter_the_output_of_ligers_norm_in_place(runs):
+    assert "liger: RMS norms" in runs.jittering[0].history.observed["kernels"].note
+    assert_learned_the_same(*runs.jittering, 2e-4)
 
 
 def test_a_model_whose_config_names_a_kernel_on_the_hub_trains_offline(runs):

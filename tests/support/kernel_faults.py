@@ -3,11 +3,13 @@
 import json
 import os
 import uuid
-from contextlib import contextmanager
-from unittest.mock import patch
+from contextlib import ExitStack, contextmanager
+from unittest.mock import Mock, patch
 
+import torch
 import torch.distributed as dist
 
+from trainwright.backend.core.kernels import linear
 from trainwright.backend.core.kernels.proof import Trial
 from trainwright.backend.core.loop import Loop
 
@@ -54,6 +56,22 @@ def _fault_in_step_two(words, name):
         yield
 
 
+def _device_lost_in_step_two(words):
+    """The next matmul is the first to notice."""
+
+    def step(loop, real=Loop.step):
+        if loop.progress.step:
+            vars(linear)["_add_matmul"] = Mock(side_effect=RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"))
+            query.side_effect = torch.AcceleratorError(f"CUDA error: {words}")
+        return real(loop)
+
+    stack = ExitStack()
+    query = stack.enter_context(patch.object(torch.cuda.Stream, "query"))
+    stack.enter_context(patch.dict(vars(linear)))
+    stack.enter_context(patch.object(Loop, "step", step))
+    return stack
+
+
 def _counting_waits():
     """Writes down how often the host waited for the device in the last step."""
     from support.simulated_cuda import driver
@@ -95,5 +113,7 @@ FAULTS = {
     "bad access": lambda: _fault_in_step_two(
         "CUDA error: an illegal memory access was encountered", "rms_norm_forward"
     ),
+    "late bad access": lambda: _device_lost_in_step_two("an illegal memory access was encountered"),
+    "bad memory": lambda: _device_lost_in_step_two("uncorrectable ECC error encountered"),
     "waits": _counting_waits,
 }

@@ -5,6 +5,7 @@ import random
 from importlib.util import find_spec
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from support import tiny
 from support.batched import has_gpus
@@ -17,6 +18,9 @@ needs_bitsandbytes = pytest.mark.skipif(not HAS_BITSANDBYTES, reason="bitsandbyt
 only_simulated = pytest.mark.skipif(has_gpus(), reason="it needs the simulated GPU, and there is a real one")
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+_LLAMA = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2 if SWEEP else 1}
+_NO_UPDATE = 1e-3
+"""The size below which an update, such as that of a key's bias, is all rounding."""
 RECIPE = {
     "data.shuffle": False,
     # Under plain gradient descent, equal weights mean equal gradients.
@@ -40,15 +44,27 @@ def short_rows(task, count, seed):
     return rows
 
 
-def short_config(folder, model, task="sft", architecture="llama", **changes):
+def store_in_bf16(folder):
+    """As real models are. Then every precision starts from the same weights, and quantises them alike."""
+    file = folder / "model.safetensors"
+    save_file({name: each.bfloat16().float() for name, each in load_file(file).items()}, file, {"format": "pt"})
+
+
+def short_config(folder, model, task="sft", architecture="llama", prepare=store_in_bf16, **changes):
     head = task if task in ("classify", "mlm", "seq2seq", "reward") else "sft"
-    sizes = {"hidden_size": 64, "intermediate_size": 128} if architecture == "llama" else {}
+    sizes = _LLAMA if architecture == "llama" else {}
     return RECIPE | {
         "task": task,
-        "model.name": model(architecture, head, template=TEMPLATE, **sizes | changes),
+        "model.name": model(architecture, head, prepare, template=TEMPLATE, **sizes | changes),
         "data.train": tiny.write_jsonl(folder / f"{task}.jsonl", short_rows(task, 4, 0)),
         "data.eval": tiny.write_jsonl(folder / f"{task}-validation.jsonl", short_rows(task, 2, 1)),
     }
+
+
+def _updates(run):
+    """What training added to the base's weights, which is too little to show in the weights themselves."""
+    base = load_file(f"{run.folder.spec().model.name}/model.safetensors")
+    return {name: weight - base.get(name, 0) for name, weight in run.weights.items()}
 
 
 def assert_learned_the_same(run, expected, within):
@@ -58,6 +74,8 @@ def assert_learned_the_same(run, expected, within):
     )
     scores = [each.history.evaluations[-1].scores["loss"] for each in (run, expected)]
     assert scores[0] == pytest.approx(scores[1], rel=within, abs=within / 10)
-    assert run.weights.keys() == expected.weights.keys()
-    for name, weight in expected.weights.items():
-        assert (run.weights[name] - weight).norm() <= within * weight.norm() + 1e-6, name
+    found, right = _updates(run), _updates(expected)
+    assert found.keys() == right.keys()
+    for name, update in right.items():
+        error, limit = (found[name] - update).norm(), within * update.norm() + 1e-6 * expected.weights[name].norm()
+        assert error <= limit + within * _NO_UPDATE, f"{name} is off by {error / update.norm():.1e}"

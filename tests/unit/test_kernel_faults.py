@@ -77,8 +77,8 @@ def test_each_kernel_goes_off_once_and_leaves_the_restarts_for_other_faults(make
     [
         (WATCHDOG + ended(6), "training", True),
         (WATCHDOG + "srun: error: task 0: Aborted\n", "training", True),
-        *[(ended(number), "preparing", True) for number in (11, 6, 4, 7)],
-        (ended(9), "preparing", False),
+        *[(ended(number), "choosing kernels", True) for number in (11, 6, 4, 7)],
+        (ended(9), "choosing kernels", False),
         (ended(11), "training", False),
         (ended(11), "loading the model", False),
     ],
@@ -117,7 +117,12 @@ def test_another_ranks_word_outweighs_the_log_unless_it_only_lost_its_peer(make_
 
 @pytest.mark.parametrize(
     ("phase", "in_kernel", "kernel"),
-    [("preparing", False, "liger"), ("training", True, "liger"), ("training", False, None)],
+    [
+        ("choosing kernels", False, "liger"),
+        ("preparing", False, None),
+        ("training", True, "liger"),
+        ("training", False, None),
+    ],
 )
 def test_a_stall_is_blamed_on_liger_in_a_compiler_or_a_kernel(make_run, phase, in_kernel, kernel):
     place = {"rank": 0, "host": "", "step": 7, "phase": phase, "line": None, "stack": ""}

@@ -5,6 +5,7 @@ import math
 from contextlib import contextmanager
 
 import numpy as np
+import peft
 import pytest
 import torch
 from hypothesis import given
@@ -21,7 +22,9 @@ from trainwright.backend.core.kernels import gradients
 from trainwright.backend.core.kernels.cpu_attention import flash_rows
 from trainwright.backend.core.kernels.cross_entropy import CrossEntropySite, LogitTransform
 from trainwright.backend.core.kernels.dispatch import Dispatcher
+from trainwright.backend.core.kernels.linear import LinearSite
 from trainwright.backend.core.kernels.norm import rms_norm
+from trainwright.backend.core.kernels.proof import Bench, Trial
 from trainwright.backend.core.kernels.registry import OPERATIONS
 from trainwright.backend.store.records import LOGITS_AT_ONCE
 
@@ -198,6 +201,18 @@ def test_under_fp16_the_gradient_of_a_nearly_certain_token_is_not_lost():
         found = chunked_loss(hidden, head, torch.tensor([0]), transform, None, False)
     (2.0**16 * found.sum()).backward()
     assert hidden.grad[0, 1] == pytest.approx(2.0**16 * math.exp(-18), rel=0.01)
+
+
+def test_in_fp16_a_large_lora_scale_does_not_overflow_the_proof_into_passing_anything():
+    network = peft.inject_adapter_in_model(
+        peft.LoraConfig(r=1, lora_alpha=1000, target_modules=["0"]), nn.Sequential(nn.Linear(8, 64, bias=False))
+    )
+    network.get_output_embeddings = lambda: None
+    with Dispatcher(network, [LinearSite], False) as dispatcher:
+        (case,) = dispatcher.survey(lambda: network(torch.ones(1, 1, 8)))
+    trial = Trial(case, Bench(torch.device("cpu"), torch.float16), tokens=512)
+    assert trial.flaw(trial.kernels["native"]) is None
+    assert max(trial._limits) < 0.01
 
 
 @given(ROWS)

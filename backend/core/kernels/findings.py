@@ -38,7 +38,7 @@ class Notebook:
         return self._own.seconds[key]
 
     def keep(self, flaws: dict[str, str]) -> None:
-        if flaws or self._own.seconds:
+        if flaws or self.flaws or self._own.seconds:
             _write(self._own_file, Findings(seconds=self._own.seconds, flaws=flaws))
         if self._own.seconds.keys() - self._cached.seconds.keys():
             with contextlib.suppress(OSError):  # It is only a cache.

@@ -1,5 +1,6 @@
 """RMS norms, computed in fp32 and scaled by `offset + weight`."""
 
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any, Self, cast
 
@@ -58,18 +59,27 @@ class NormSite(LayerSite):
         ]
 
     def _liger(self, x: Tensor) -> Tensor:
-        from liger_kernel.ops.rms_norm import LigerRMSNormFunction
-
         # "gemma" rounds only once. Not in place, since the output's gradient may be the residual stream's too.
-        return cast(
-            Tensor, LigerRMSNormFunction.apply(x, self.layer.weight, self._epsilon, self._offset, "gemma", False)
-        )
+        return cast(Tensor, _liger_function().apply(x, self.layer.weight, self._epsilon, self._offset, "gemma", False))
 
     def trial(self, example: Arguments, draw: Draw) -> tuple[Self, Arguments]:
         # A norm of each head has that many more rows, for which Liger takes another kernel.
         width, heads = example[0].shape[-1], self._heads if example[0].ndim == 4 else 1
         x = draw((1, draw.tokens(heads * width), heads, width), example[0].dtype)
         return self._with(self._drawn(draw)), (x,)
+
+
+@functools.cache
+def _liger_function() -> Any:
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    class LigerRmsNorm(LigerRMSNormFunction):  # type: ignore[misc]
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            """Liger's output is a view, which autograd would not let a router's jitter change in place."""
+            return LigerRMSNormFunction.forward(ctx, *arguments).detach()
+
+    return LigerRmsNorm
 
 
 def norms_that_keep_outputs(network: nn.Module) -> set[nn.Module]:

@@ -1,5 +1,6 @@
 """Trying a kernel out on the run's own device, in its types and at its widths."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +12,10 @@ from trainwright.backend.core.kernels.dispatch import Case
 from trainwright.backend.core.kernels.site import Draw, Function, Kernel
 
 _LEAST_LIMIT = 2e-5
+_MARGIN = 3
+"""Times the error of the model's own code. FlashAttention's own tests allow its gradients as much."""
+_PULL_SCALE = 1 / 16
+"""A weight's gradient sums over thousands of tokens, and must stay within fp16."""
 _CALLS_AT_ONCE, _TIMINGS = 3, 3
 
 
@@ -59,7 +64,9 @@ class Trial:
         rounding = max(torch.finfo(self._dtype).eps, _LEAST_LIMIT)
         if self._dtype == torch.float32:
             return [rounding] * len(self._expected)
-        return [2 * error + rounding for error in self._errors(self._site.own)]
+        return [
+            _MARGIN * error + rounding if math.isfinite(error) else rounding for error in self._errors(self._site.own)
+        ]
 
     def _errors(self, function: Function) -> list[float]:
         return [_error(*pair) for pair in zip(self._results(function), self._expected, strict=True)]
@@ -79,7 +86,7 @@ class Trial:
         """The output's gradient. A loss is where the backward pass starts."""
         if not output.ndim:
             return torch.ones_like(output)
-        return self._draw(output.shape, self._bench.dtype, trained=False).detach()
+        return self._draw(output.shape, self._bench.dtype, _PULL_SCALE, trained=False).detach()
 
 
 def _error(found: Tensor, expected: Tensor) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainwright.backend.core.device import DTYPES, Group, device_name, is_device_lost, is_out_of_memory
+from trainwright.backend.core.device import DTYPES, Group, device_fault, device_name, is_out_of_memory
 from trainwright.backend.core.faults import KernelError
 from trainwright.backend.core.kernels.dispatch import Case, Dispatcher
 from trainwright.backend.core.kernels.findings import Notebook, Seconds
@@ -52,23 +52,23 @@ class Kernels:
             try:
                 yield
             except Exception as error:
-                if name := self._culprit(error):
-                    raise KernelError(name) from error
+                if fault := device_fault(error, self._bench.device):
+                    if "liger" in self._providers and "liger" not in self._off() and is_bad_access(str(fault)):
+                        raise KernelError("liger") from fault
+                    raise fault  # noqa: B904
+                if not isinstance(error, TrainwrightError) and (found := self.dispatcher.culprit(error)):
+                    raise KernelError(kernel_name(found[1], found[0])) from error
                 raise
 
-    def _culprit(self, error: Exception) -> str | None:
-        if is_device_lost(error):  # It shows later than its cause, in whatever runs next.
-            may_have_run = "liger" in self._providers and "liger" not in self._off()
-            return "liger" if may_have_run and is_bad_access(str(error)) else None
-        found = None if isinstance(error, TrainwrightError) else self.dispatcher.culprit(error)
-        return kernel_name(found[1], found[0]) if found else None
-
-    def choose(self, run: RunFolder, trial_pass: Callable[[], object], beat: Callable[[], None]) -> list[str]:
+    def choose(
+        self, run: RunFolder, resuming: bool, trial_pass: Callable[[], object], beat: Callable[[], None]
+    ) -> list[str]:
         """Every rank must call this together. Returns an alert for each new flaw."""
         if self._asked == "none":
             return []
         notebook = Notebook(run, self._setup())
-        known = self._flaws_of_all_ranks(notebook.flaws)
+        # With no steps to agree with, a kernel may be tried again: what it lacked may have been installed since.
+        known = self._flaws_of_all_ranks(notebook.flaws if resuming else {})
         settled: list[tuple[Case, list[Provider], Seconds | None]] = []
         # A kernel's output may be of another type than the model's own, and then the next call is a new case.
         while any(self._gathered(bool(cases := self.dispatcher.survey(trial_pass)))):
@@ -138,7 +138,7 @@ class Kernels:
                     trial = trial or Trial(case, self._bench, tokens)
                     flaw = trial.flaw(trial.kernels[provider]) if provider in trial.kernels else None
                 except Exception as error:  # A compiler, a driver or a library of another version can fail in any way.
-                    if is_out_of_memory(error) or is_device_lost(error):
+                    if is_out_of_memory(error) or device_fault(error, self._bench.device):
                         raise
                     flaw = f"it failed ({in_brief(error)})"
                 if flaw:

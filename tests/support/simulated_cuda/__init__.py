@@ -66,6 +66,7 @@ def _claim_a_cuda_build():
 def start():
     assert "torch" not in sys.modules, "torch has already settled that there is no GPU"
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TORCH_COMPILE_DISABLE"] = "1"  # bitsandbytes would spend a minute on trying.
     device = ctypes.CDLL(str(build()))
 
     from support import interpreter

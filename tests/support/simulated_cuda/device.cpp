@@ -8,6 +8,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 
 #include <atomic>
@@ -133,6 +134,11 @@ void nothing(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   torch::jit::drop(*stack, op.schema().arguments().size());
 }
 
+// DDP wants one for its statistics.
+struct NoTimer : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+
 struct Quiet : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
@@ -148,6 +154,7 @@ struct SimulatedHooks : CUDAHooksInterface {
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   DeviceIndex deviceCount() const override { return devices; }
   DeviceIndex getCurrentDevice() const override { return current; }
+  bool isPinnedPtr(const void*) const override { return true; }
   Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
   Allocator* getCUDADeviceAllocator() const override { return &memory; }
   const Generator& getDefaultGenerator(DeviceIndex) const override { return detail::getDefaultCPUGenerator(); }
@@ -162,6 +169,7 @@ void install(int count) {
   devices = count;
   c10::impl::registerDeviceGuard(c10::kCUDA, &guard);
   c10::SetAllocator(c10::kCUDA, &memory, 255);
+  c10d::TimerRegistry()->Register(c10::kCUDA, [](Device) { return std::make_unique<NoTimer>(); }, c10::REGISTRY_PREFERRED);
   Quiet quiet;
   c10::WarningUtils::WarningHandlerGuard overriding(&quiet);
   auto& dispatcher = c10::Dispatcher::singleton();

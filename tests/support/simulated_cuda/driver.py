@@ -58,6 +58,9 @@ class Stream(torch.Stream):
     def record_event(self, event=None):
         return (event or Event()).record()
 
+    def query(self):
+        return True
+
     def wait_event(self, _):
         pass
 

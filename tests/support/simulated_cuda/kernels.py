@@ -93,8 +93,14 @@ def _narrowing(operator):
     return backward
 
 
+def _int8_matmul(left, right):
+    """bitsandbytes' own stand-in goes through floats, which fp16 autocast would overflow."""
+    return left.int() @ right.int().T
+
+
 def install():
-    library = torch.library.Library("aten", "IMPL")
+    library, quantized = (torch.library.Library(name, "IMPL") for name in ("aten", "bitsandbytes"))
+    quantized.impl("int8_linear_matmul", _int8_matmul, "CUDA")
     with warnings.catch_warnings(action="ignore"):
         library.impl("_flash_attention_forward", _flash_forward, "CUDA")
         library.impl("_flash_attention_backward", _flash_backward, "CUDA")
@@ -105,4 +111,4 @@ def install():
         # A CUDA build would ask the driver which of its kernels to take.
         for key in ("CUDA", "AutogradCUDA"):
             library.impl("scaled_dot_product_attention", _scaled_attention, key)
-    _libraries.append(library)
+    _libraries.extend((library, quantized))

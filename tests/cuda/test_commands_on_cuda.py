@@ -1,6 +1,7 @@
 """The commands and their side processes on a simulated GPU that also drives a display, with no network."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -52,24 +53,23 @@ def test_stock_transformers_fails_here_for_want_of_a_kernel_from_the_hub(model):
     assert "kernels-community" in python(_STOCK, model()).stderr
 
 
-def test_a_qlora_run_is_queued_trained_reloaded_merged_and_asked_on_the_gpu(workspace, model, tmp_path):
+def test_a_qlora_run_is_queued_trained_reloaded_merged_and_asked_on_the_gpu(workspace, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINWRIGHT_TEST_CUDA_PROGRAMS", str(log := tmp_path / "programs"))
     settings = {"lora.rank": 4, "model.quantize": "4bit", "compute.kernels": "liger", "compute.precision": "auto"}
     config = nested(short_config(tmp_path, model) | settings | {"eval.samples": 0})
     (file := tmp_path / "run.yaml").write_text(json.dumps(config, default=str))
     command(workspace, "train", file)
     (run,) = workspace.list()
     assert [run.observed[key].ran for key in ("precision", "kernels", "quantize")] == ["bf16", "liger", "4bit"]
-    assert (run.status, run.alerts, run.observed["processes"].note[:7]) == ("finished", [], "on cuda")
+    assert (run.status, run.restarts, run.observed["processes"].note[:7]) == ("finished", 0, "on cuda")
 
     reloaded = command(workspace, "verify", run.id, "--behaviour", "--json")["levels"][-1]
     assert (reloaded["number"], reloaded["outcome"]) == (3, "passed")
-    print(reloaded)
     export = command(workspace, "export", run.id, "--merge", "--to", tmp_path / "merged", "--json")
-    print(export)
     assert (export["ok"], export["dtype"]) == (True, "bf16")
 
     asked = python(_ASK, workspace.runs_dir, Path(run.model_dir).parent)
     answer = json.loads(asked.stdout)
-    print(answer)
     assert (answer["done"], answer["failed"]) == (True, False)
-    assert 0
+    programs = [re.search(r"backend\.core\.?(\w*)", line)[1] for line in log.read_text().splitlines()]
+    assert programs == ["", "reload", "reload", "reload", "answering"]

@@ -24,8 +24,6 @@ from trainwright.backend import Workspace
 from trainwright.backend.checkpoints.verification import verify_folder
 from trainwright.backend.preflight.machine import this_machine
 
-pytestmark = pytest.mark.gpu
-
 HALF = "bf16" if all(gpu.has_bf16 for gpu in this_machine().gpus) else "fp16"
 MODELS = dict.fromkeys(("sft", "pretrain", "dpo", "orpo", "kto", "reward"), "llama")
 MODELS |= {"classify": "distilbert", "mlm": "bert", "seq2seq": "t5"}
@@ -53,6 +51,13 @@ CHANGES = {
     "mistral": {"sliding_window": 3},
     "t5": {"feed_forward_proj": "gated-gelu"},  # Among so few tokens, one ReLU that rounds the other way would show.
 }
+IN_THE_REPORT = {
+    *(("sft", "llama", method, HALF) for method in ("full", "lora", "qlora", "8bit")),
+    *(("sft", name, "full", HALF) for name in ("mistral", "mixtral")),
+    *((task, MODELS[task], "lora", HALF) for task in ("dpo", "classify", "seq2seq")),
+    ("sft", "llama", "full", "fp32"),
+    ("sft", "llama", "lora", "fp16"),
+}
 WITHOUT_LIGER = ("distilbert", "bert", "t5")
 
 
@@ -63,12 +68,14 @@ def name_a_hub_kernel(folder):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, model):
+def runs(request, tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("cuda")
     workspace = Workspace(folder / "runs")
     cuda, cpu = Launch(workspace, 1, simulate="9.0"), Launch(workspace, 1, cpu=True)
     runs = SimpleNamespace(cuda={}, cpu={})
-    for case in CASES:
+    # Only the report's cases and those of the selected tests are trained.
+    selected = [item.callspec.params.get("case") for item in request.session.items if hasattr(item, "callspec")]
+    for case in (each for each in CASES if each in IN_THE_REPORT or each in selected):
         task, architecture, method, precision = case
         config = short_config(folder, model, task, architecture, **CHANGES.get(architecture, {})) | METHODS[method]
         kernels = "liger" if HAS_LIGER and architecture not in WITHOUT_LIGER else "auto"
@@ -86,7 +93,9 @@ def runs(tmp_path_factory, model):
     return runs
 
 
-@pytest.mark.parametrize("case", CASES, ids="-".join)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.gpu] * (case in IN_THE_REPORT)) for case in CASES], ids="-".join
+)
 def test_it_learns_what_the_models_own_code_does_on_a_cpu(runs, case):
     run, (task, architecture, _, precision) = runs.cuda[case], case
     assert_learned_the_same(run, runs.cpu[case[:3]], 2e-4 if precision == "fp32" else 0.1)
@@ -102,6 +111,7 @@ def test_it_learns_what_the_models_own_code_does_on_a_cpu(runs, case):
         assert run.ran["attention"] == "flash"
 
 
+@pytest.mark.gpu
 def test_none_turns_every_fast_path_off(runs):
     ran = runs.others["none"].ran
     keys = ("kernels", "fused_layers", "batches", "shared_prefixes", "logits")
@@ -109,6 +119,7 @@ def test_none_turns_every_fast_path_off(runs):
 
 
 @pytest.mark.parametrize("kernels", ["native", "none"])
+@pytest.mark.gpu
 def test_without_liger_it_learns_and_writes_the_same(runs, kernels):
     assert runs.others[kernels].ran["kernels"] == kernels
     assert_learned_the_same(runs.others[kernels], runs.cpu["sft", "llama", "full"], 2e-4)
@@ -116,22 +127,26 @@ def test_without_liger_it_learns_and_writes_the_same(runs, kernels):
     assert samples[0] == samples[1] != []
 
 
+@pytest.mark.gpu
 def test_the_experts_matmuls_run_in_16_bits(runs):
     assert f"the experts' ran in {HALF}" in runs.cuda["sft", "mixtral", "full", HALF].history.observed["precision"].note
 
 
 @needs_liger
+@pytest.mark.gpu
 def test_a_router_may_jitter_the_output_of_ligers_norm_in_place(runs):
     assert "liger: RMS norms" in runs.jittering[0].history.observed["kernels"].note
     assert_learned_the_same(*runs.jittering, 2e-4)
 
 
+@pytest.mark.gpu
 def test_a_model_whose_config_names_a_kernel_on_the_hub_trains_offline(runs):
     assert runs.named.losses == pytest.approx(runs.others["native"].losses, abs=1e-5)
 
 
 @needs_liger
 @needs_bitsandbytes
+@pytest.mark.gpu
 def test_8_bit_layers_warn_once_and_are_explained(runs):
     run = runs.cuda["sft", "llama", "8bit", HALF]
     lines = [line for line in run.folder.events_file.read_text().splitlines() if "MatMul8bitLt" in line]

@@ -4,7 +4,11 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +18,7 @@ from trainwright.backend.preflight.machine import this_machine
 
 CHECKOUT = Path(trainwright.backend.__file__).parents[1]
 _NONE_COLLECTED = 5
+_CORES_EACH = 2
 _RESULT = re.compile(r"(\S+?)::(.+?) (PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)\b")
 
 
@@ -42,20 +47,11 @@ def run_tests(sheet: Sheet, checkout: Path = CHECKOUT) -> None:
     rows = sheet.table("File", "Results")
     sheet.say("Collecting the tests.")
     by_file: dict[str, Counter[str]] = {}
-    lines, counts = [], Counter[str]()
-    options = ["-m", "gpu", "-v", "-rs", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
-    with subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", "pytest", *options, *_files(checkout)],
-        cwd=checkout,
-        env={name: value for name, value in os.environ.items() if name != "PYTEST_ADDOPTS"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    ) as pytest:
-        for line in pytest.stdout or ():  # As they come, so that the results so far outlast a cut.
-            lines.append(line)
+    counts, writing = Counter[str](), threading.Lock()
+
+    def note(line: str) -> None:
+        """As they come, so that the results so far outlast a cut."""
+        with writing:
             if line.startswith("SKIPPED "):
                 part.notes.append(line)
             elif found := _RESULT.match(line):
@@ -64,18 +60,41 @@ def run_tests(sheet: Sheet, checkout: Path = CHECKOUT) -> None:
                     each[result] += 1
                 rows[:] = [[name, _in_words(each)] for name, each in by_file.items()]
                 part.problems += [f"{file}::{test}: {result}"] if result in ("failed", "error") else []
+                part.may_be_cut = True
                 sheet.say(f"{_in_words(counts)}; the last was {test}.")
-    output = "".join(lines)
-    if pytest.returncode == _NONE_COLLECTED:
-        sheet.not_run("No tests were collected.")
-    elif pytest.returncode:
-        sheet.keep_log(output)
-        part.problems.append(f"pytest: {last_line(output, pytest.returncode)}")
+
+    # A tiny model keeps one core busy, and hardly the GPU.
+    with ThreadPoolExecutor(max(1, machine.cores // _CORES_EACH)) as pool:
+        ended = list(pool.map(partial(_run_file, checkout, note), _files(checkout)))
+    if failed := [(status, output) for status, output in ended if status not in (0, _NONE_COLLECTED)]:
+        sheet.keep_log("".join(output for _, output in failed))
+        part.problems += [f"pytest: {last_line(output, status)}" for status, output in failed]
         sheet.say(f"{_in_words(counts) or 'No test ran'}.")
+    elif all(status == _NONE_COLLECTED for status, _ in ended):
+        sheet.not_run("No tests were collected.")
     elif not counts["passed"]:
         sheet.not_run(f"No test passed: {_in_words(counts)}.")
     else:
         sheet.say(f"{_in_words(counts)}.")
+
+
+def _run_file(checkout: Path, note: Callable[[str], None], file: str) -> tuple[int, str]:
+    """pytest's exit status and output."""
+    lines, options = [], ["-m", "gpu", "-v", "-rs", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
+    with subprocess.Popen(
+        [sys.executable, "-P", "-u", "-m", "pytest", *options, file],
+        cwd=checkout,
+        env={name: value for name, value in os.environ.items() if name != "PYTEST_ADDOPTS"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as pytest:
+        for line in pytest.stdout or ():
+            lines.append(line)
+            note(line)
+    return pytest.returncode, "".join(lines)
 
 
 def _in_words(counts: Counter[str]) -> str:

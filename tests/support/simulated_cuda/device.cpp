@@ -12,6 +12,7 @@
 #include <torch/library.h>
 
 #include <atomic>
+#include <fstream>
 #include <set>
 
 namespace {
@@ -79,11 +80,19 @@ template <typename Change> IValue mapped(const IValue& value, Change change) {
 const std::set<std::string> READS = {"aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::equal",
                                      "aten::_unique2", "aten::bincount"};
 
+// So that a test can tell which programs really computed here.
+bool note_this_program() {
+  if (const char* log = std::getenv("TRAINWRIGHT_TEST_CUDA_PROGRAMS"))
+    std::ofstream(log, std::ios::app) << std::ifstream("/proc/self/cmdline").rdbuf() << "\n";
+  return true;
+}
+
 void on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const size_t count = schema.arguments().size(), first = stack->size() - count;
   const std::vector<IValue> given(stack->begin() + first, stack->end());
   const bool copies = schema.name() == "aten::copy_";
+  if (schema.name() == "aten::mm") [[maybe_unused]] static const bool noted = note_this_program();
   std::optional<Device> place;
   for (size_t at = 0; at < count; at++) {
     const bool written = schema.arguments()[at].alias_info() && schema.arguments()[at].alias_info()->isWrite();

@@ -76,7 +76,7 @@ def _report(reporter: Reporter) -> RankReport:
     stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
     nccl, others = _recorded("_dump_nccl_trace_json"), _recorded("_dump_fr_trace_json")
     is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
-    in_kernel = _is_held_by_a_kernel(nccl, is_alone)
+    in_kernel = _is_held_by_a_kernel(nccl, is_alone) if _unfinished(nccl) else _has_work_left(reporter.device)
     collective = None if is_alone or in_kernel else _collective([*nccl, *others], stack)
     return RankReport(
         **reporter.heartbeat.model_dump(include={"rank", "host", "step", "phase"}),
@@ -109,13 +109,24 @@ def _unfinished(entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _is_held_by_a_kernel(nccl: Sequence[dict[str, Any]], is_alone: bool) -> bool:
-    """The host runs ahead of its GPU, so a rank whose kernel hangs has enqueued the next collective too.
+    """The host runs ahead of its GPU, so a rank whose kernel hangs may have enqueued the next collective too.
 
     There it never starts, as it does on the ranks that wait. Starts are recorded only under TORCH_NCCL_ENABLE_TIMING.
     """
     states = {entry.get("state") for entry in _unfinished(nccl)}
     is_timed = any(entry.get("time_discovered_started_ns") for entry in nccl)
-    return bool(states) and (is_alone or (is_timed and "started" not in states))
+    return is_alone or (is_timed and "started" not in states)
+
+
+def _has_work_left(device: torch.device | None) -> bool:
+    """With a large model the host gets no further than a full queue of launches, which may hold up this query too."""
+    if device is None or device.type != "cuda":
+        return False
+    done: list[bool] = []
+    asking = threading.Thread(target=lambda: done.append(torch.cuda.default_stream(device).query()), daemon=True)
+    asking.start()
+    asking.join(_LOOK_SECONDS)
+    return not any(done)
 
 
 def _collective(entries: Sequence[dict[str, Any]], stack: Sequence[traceback.FrameSummary]) -> str | None:

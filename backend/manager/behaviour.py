@@ -51,6 +51,7 @@ def check_folder(
     say: Say = silent,
     give_up: Callable[[], bool] = lambda: False,
     cpu: bool = False,
+    in_job: bool = False,
 ) -> Verdict:
     """Only the third level, of a model folder that has passed the other two."""
     if not (model / OUTPUTS_FILE).exists():
@@ -66,12 +67,13 @@ def check_folder(
         return judged(Finding(obstacle="the model is defined by its own code, which verification never runs"))
     root.mkdir(parents=True, exist_ok=True)
     need = need_to_load("the reload check", model, base, recorded, cpu)
+    need.is_allotted = in_job
     finding = side_process.do_when_free(root, Job(model=model, base=base), need, say, give_up)
     return judged(finding or Finding(obstacle="the folder was removed"))
 
 
 def check_when_free(
-    root: Path, checkpoint: Path, base: Path | None = None, say: Say = silent, cpu: bool = False
+    root: Path, checkpoint: Path, base: Path | None = None, say: Say = silent, cpu: bool = False, in_job: bool = False
 ) -> None:
     """Blocks until the verdict is recorded, or the checkpoint is gone."""
     asked_at, identity = time.time(), identity_of(checkpoint)
@@ -89,7 +91,7 @@ def check_when_free(
         _note_asked(checkpoint, asked_at, status)
         say(status)
 
-    behaviour = check_folder(root, checkpoint / MODEL_FOLDER, base, tell, is_needless, cpu)
+    behaviour = check_folder(root, checkpoint / MODEL_FOLDER, base, tell, is_needless, cpu, in_job)
     if base and not behaviour.ok:  # Recorded, it would count as damage, and a resume would pass the checkpoint over.
         raise refusal(str(base), "did not give the trained model's outputs. Give the model that training began from.")
     # A failure that came from files changing meanwhile is the first level's to name, and ends with their return.

@@ -2,12 +2,10 @@
 
 from pathlib import Path
 
-from trainwright.backend.store.claims import CPU, active_runs, turn_holder
+from trainwright.backend.store.claims import CPU, turn_holder
 from trainwright.backend.telemetry.display import is_in_use
 from trainwright.backend.telemetry.gpus import read_gpus
 from trainwright.backend.telemetry.readings import GpuReading
-
-__all__ = ["active_runs", "devices_in_use", "other_program"]
 
 
 def devices_in_use(root: Path) -> dict[str, str]:

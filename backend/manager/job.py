@@ -43,7 +43,7 @@ def main(run: RunFolder, job: str) -> None:
     announce_end(run)
     if final := due_for_reload(run):
         # Here, since the job's end would kill a detached check; and on the job's devices, which no queue governs.
-        check_when_free(run.ranks, final)
+        check_when_free(run.ranks, final, in_job=True)
     # Slurm itself requeues a job that it pre-empts. One that was cancelled gets the same signal, and must stay ended.
     if out_of_time and run.state().status == "queued":
         slurm.requeue(job)

@@ -30,7 +30,7 @@ class Trial(BaseModel):
 def run_selftest(folder: Path, model: Path, machine: Machine) -> list[Trial]:
     """Each trial's losses are compared with those of one fp32 process."""
     gpus = machine.gpus if machine.torch_has_cuda else []
-    many = min(len(gpus), 2) or 2
+    many = 1 if gpus and sum(not gpu.is_slice for gpu in gpus) < 2 else 2
     strategies = ["ddp", "fsdp", *(["zero2", "zero3"] if machine.has_deepspeed else [])]
     layouts = dict.fromkeys([(1, "ddp"), *((many, strategy) for strategy in strategies)])
     halves = ["fp16", *(["bf16"] if all(gpu.capability is None or gpu.capability >= (8, 0) for gpu in gpus) else [])]

@@ -38,6 +38,8 @@ class Need:
     device: Literal["gpu", "either", "cpu"] = "gpu"
     """`either` takes the CPU when other programs hold every GPU, since they may never leave."""
     model_dir: Path | None = None
+    is_allotted: bool = False
+    """Slurm gave this job its GPUs, so another program on one is no reason to wait."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def device_turn(
                 dispatch(root)  # A run whose supervisor has died holds nothing.
                 with queue_lock(root):
                     may_leave = need.device == "either" and time.monotonic() - began >= _PATIENCE_SECONDS
-                    options = _options(root, gpus, may_leave)
+                    options = _options(root, gpus, may_leave, need.is_allotted)
                     if free := next((option for option in options if not option.user), None):
                         held.callback(dispatch, root)
                         if free.device != CPU:  # Cores can be shared for the moment that it takes to make way.
@@ -98,14 +100,14 @@ def device_turn(
         yield turn
 
 
-def _options(root: Path, gpus: Sequence[GpuReading], may_leave: bool) -> list[_Option]:
+def _options(root: Path, gpus: Sequence[GpuReading], may_leave: bool, is_allotted: bool) -> list[_Option]:
     """Under the queue lock."""
     claimed, running = devices_claimed(root), gpus_running(root) if gpus else set()
     readings = {gpu.uuid: gpu for gpu in read_gpus()} if gpus else {}
     options = []
     for gpu in gpus:
         ours = claimed.get(gpu.uuid) if gpu.uuid in running else turn_holder(root, gpu.uuid)
-        theirs = None if ours else other_program(readings.get(gpu.uuid, gpu))
+        theirs = None if ours or is_allotted else other_program(readings.get(gpu.uuid, gpu))
         options.append(_Option(gpu.uuid, gpu.label, ours or theirs or claimed.get(gpu.uuid), bool(theirs)))
     if not gpus or (may_leave and all(option.is_theirs for option in options)):
         options.append(_Option(CPU, "the CPU", claimed.get(CPU) or turn_holder(root, CPU)))

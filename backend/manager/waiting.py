@@ -41,7 +41,7 @@ class Entry:
 @contextmanager
 def listed_as_waiting(root: Path, work: str, model_dir: Path | None) -> Iterator[Entry]:
     """The entry is a draft that is never published, so it goes when its process does."""
-    with drafting(root / _FOLDER / _ENTRY, is_folder=True) as folder:
+    with drafting(root / _FOLDER / _ENTRY) as folder:
         yield Entry(folder, work, model_dir, time.time())
 
 

@@ -62,7 +62,7 @@ def count_for_auto(pool: Sequence[GpuReading], taken: Occupancy) -> tuple[int, s
     if len(free) == len(pool):
         return len(pool), "one for each GPU"
     if not possible:
-        return len(pool), "other programs hold every GPU, so it takes those that come free"
+        return len(pool), "other programs hold every GPU of the best kind, so it takes those that come free"
     chosen = free if 2 * len(free) >= len(possible) else possible
     others = [gpu.label for gpu in pool if gpu not in chosen]
     words = "one for each free GPU" if chosen is free else "one for each GPU that is free after the runs ahead of it"

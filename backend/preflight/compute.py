@@ -143,14 +143,14 @@ def _caveats(asked: ComputeConfig, on_gpu: bool, processes: int) -> list[Problem
 
 def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> tuple[Compute, Estimate]:
     """The fastest settings that fit, among those left to `auto`; if none does, the leanest."""
-    first = _resolve(work, placement, machine)
-    if placement.may_widen and not first[1].fits:
-        for count in range(placement.processes + 1, len(placement.gpus) + 1):
-            reason = f"it does not fit on {counted(placement.processes, 'GPU')}, so it waits for {count}"
-            wider = replace(placement, processes=count, reasons=placement.reasons | {"processes": reason})
-            if (found := _resolve(work, wider, machine))[1].fits:
-                return found
-    return first
+    tried = [_resolve(work, placement, machine)]
+    for count in range(placement.processes + 1, len(placement.gpus) + 1) if placement.may_widen else ():
+        if tried[-1][1].fits:
+            break
+        reason = f"it does not fit on {counted(placement.processes, 'GPU')}, so it waits for {count}"
+        wider = replace(placement, processes=count, reasons=placement.reasons | {"processes": reason})
+        tried.append(_resolve(work, wider, machine))
+    return min(tried, key=lambda each: (not each[1].fits, each[1].peak_bytes))
 
 
 def _resolve(work: Workload, placement: Placement, machine: Machine) -> tuple[Compute, Estimate]:

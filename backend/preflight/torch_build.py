@@ -100,8 +100,8 @@ def _is_too_new(cuda: str | None, driver: Driver) -> bool:
 
 
 def _sees_all(build: TorchBuild, gpus: Sequence[GpuReading]) -> bool:
-    """CUDA may show a process only one MIG slice, and then nothing beside it."""
-    return build.usable_gpus > 0 if any(gpu.is_slice for gpu in gpus) else build.usable_gpus == len(gpus)
+    """CUDA may show a process only one MIG slice, and then nothing beside it. torch may count cards that have none."""
+    return build.usable_gpus > 0 if any(gpu.is_slice for gpu in gpus) else build.usable_gpus >= len(gpus)
 
 
 def _runs_on(architectures: Iterable[str], gpu: GpuReading) -> bool:

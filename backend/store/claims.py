@@ -46,8 +46,8 @@ def turn_file(root: Path, device: str) -> Path:
 def hold_turn(root: Path, device: str, work: str) -> IO[str]:
     """Under the queue lock. The device is held for `work`, such as "the playground", until the file is closed."""
     file = turn_file(root, device).open("w+", encoding="utf-8")
-    fcntl.flock(file, fcntl.LOCK_SH)
     print(work, end="", file=file, flush=True)
+    fcntl.flock(file, fcntl.LOCK_SH)
     return file
 
 

@@ -54,20 +54,35 @@ def _delete(path: Path) -> None:
 
 
 @contextmanager
-def drafting(path: Path, is_folder: bool) -> Iterator[Path]:
-    """An empty draft beside `path`. It is deleted at the end, unless it was renamed."""
+def drafting(folder: Path) -> Iterator[Path]:
+    """An empty draft beside `folder`. It is deleted at the end, unless it was renamed."""
     with contextlib.ExitStack() as stack:
         while True:
-            draft = _hidden(path)
-            if is_folder:
-                draft.mkdir(parents=True)
-            else:
-                draft.touch()
+            (draft := _hidden(folder)).mkdir(parents=True)
             with contextlib.suppress(FileNotFoundError):
                 stack.enter_context(_kept(draft))
                 break
         stack.callback(_delete, draft)
         yield draft
+
+
+def replace_file(path: Path, content: bytes, durable: bool) -> None:
+    """SMB refuses to read or write a locked file but through the descriptor that holds the lock, so it ends early."""
+    while True:
+        draft = _hidden(path)
+        try:
+            with draft.open("wb") as file:
+                with contextlib.suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                file.write(content)
+                file.flush()
+                if durable:
+                    os.fsync(file)
+            with contextlib.suppress(FileNotFoundError):  # A sweep came just before the lock, or just after it.
+                draft.replace(path)
+                return
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def remove_folder(folder: Path) -> None:

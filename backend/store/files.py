@@ -11,7 +11,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from trainwright.backend.errors import refusal
-from trainwright.backend.store.drafts import drafting
+from trainwright.backend.store.drafts import drafting, replace_file
 
 FORMAT_VERSION = 1
 """The version of every stored record. A change that an older reader would misread raises it."""
@@ -26,11 +26,7 @@ Record = TypeVar("Record", bound=BaseModel)
 
 def write_record(path: Path, record: BaseModel, durable: bool = True) -> None:
     """Replace `path` atomically. Unless `durable`, a power cut may still lose the new content."""
-    with drafting(path, is_folder=False) as draft:
-        draft.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        if durable:
-            sync(draft)
-        draft.replace(path)
+    replace_file(path, (record.model_dump_json(indent=2) + "\n").encode(), durable)
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
@@ -69,7 +65,7 @@ def is_held(path: Path, probe: int = fcntl.LOCK_EX) -> bool:
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """Yield a hidden draft that becomes `folder` once it is complete."""
-    with drafting(folder, is_folder=True) as draft:
+    with drafting(folder) as draft:
         yield draft
         draft.rename(folder)
 

@@ -37,10 +37,18 @@ def driver_versions() -> tuple[str | None, int | None]:
 
 def read_gpus() -> list[GpuReading]:
     """Every GPU of the machine. A card in MIG mode is given as its slices, since CUDA can use nothing else of it."""
-    count = 0 if nvml_fault() else _ask(pynvml.nvmlDeviceGetCount) or 0
-    gpus = [gpu for index in range(count) for gpu in _ask(functools.partial(_read_card, index)) or ()]
     # If cards with no slices are all that there is, they are shown, or the CPU would train and nobody know why.
-    return gpus or [gpu for index in range(count) for gpu in _ask(functools.partial(_read_card, index, True)) or ()]
+    return _read_all(whole=False) or read_cards()
+
+
+def read_cards() -> list[GpuReading]:
+    """As nvidia-smi lists them: whole, in MIG mode too."""
+    return _read_all(whole=True)
+
+
+def _read_all(whole: bool) -> list[GpuReading]:
+    count = 0 if nvml_fault() else _ask(pynvml.nvmlDeviceGetCount) or 0
+    return [gpu for index in range(count) for gpu in _ask(functools.partial(_read_card, index, whole)) or ()]
 
 
 def visible_gpus() -> list[GpuReading]:
@@ -78,7 +86,7 @@ def _ask(*queries: Callable[[], Reading]) -> Reading | None:
     return None
 
 
-def _read_card(index: int, whole: bool = False) -> list[GpuReading]:
+def _read_card(index: int, whole: bool) -> list[GpuReading]:
     card = pynvml.nvmlDeviceGetHandleByIndex(index)
     if whole or _ask(lambda: pynvml.nvmlDeviceGetMigMode(card)[0]) != pynvml.NVML_DEVICE_MIG_ENABLE:
         return [_read_gpu(index, card, card)]

@@ -54,7 +54,7 @@ CHANGES = {
 IN_THE_REPORT = {
     *(("sft", "llama", method, HALF) for method in ("full", "lora", "qlora", "8bit")),
     *(("sft", name, "full", HALF) for name in ("mistral", "mixtral")),
-    *((task, MODELS[task], "lora", HALF) for task in ("dpo", "classify", "seq2seq")),
+    *((task, MODELS[task], "lora", HALF) for task in ("dpo", "classify")),
     ("sft", "llama", "full", "fp32"),
     ("sft", "llama", "lora", "fp16"),
 }

@@ -102,6 +102,16 @@ def test_each_reading_is_judged_beside_nvidia_smis(workspace, tmp_path, monkeypa
     assert (judged["1", "Load (%)"], judged["0", "Compute capability"]) == ("neither has it", "not compared")
 
 
+def test_a_card_in_mig_mode_is_compared_whole(workspace, tmp_path, monkeypatch, stand_in_nvml, nvidia_smi):
+    (tmp_path / "pid").write_text("4242")
+    for name, value in (stand_in_nvml | {"NVML_PID_FILE": str(tmp_path / "pid"), "NVML_SLICES": "2"}).items():
+        monkeypatch.setenv(name, value)
+    refused = {field: ("[Insufficient Permissions]", SMI[field][1]) for field in ("memory.total", "memory.used")}
+    nvidia_smi(f"values = {SMI | refused}{ANSWERING}")
+    (part,) = command(workspace, "gpu-report", "--to", tmp_path / "report.md", "--only", "nvml", "--json")["parts"]
+    assert (part["outcome"], {row[0] for row in part["tables"][0]["rows"]}) == ("passed", {"0", "1"})
+
+
 def test_a_part_that_hangs_is_ended_with_all_that_it_started_and_the_next_one_runs(
     workspace, tmp_path, hanging, monkeypatch
 ):

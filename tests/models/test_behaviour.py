@@ -186,6 +186,13 @@ def test_while_another_program_holds_the_gpu_the_check_takes_the_cpu(workspace, 
     ]
 
 
+def test_a_slurm_job_does_not_wait_for_another_program_on_its_own_gpu(workspace, run_of, monkeypatch):
+    machines.held_by_another_program(monkeypatch)
+    said = []
+    check_when_free(workspace.runs_dir, run_of("lora").model_dir.parent, say=said.append, in_job=True)
+    assert said == ["Loading the model in a fresh process, on GPU 0."]
+
+
 def test_a_model_that_was_quantised_on_a_gpu_waits_until_it_is_sent_to_the_cpu(workspace, run_of, monkeypatch):
     machines.held_by_another_program(monkeypatch)
     monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0)

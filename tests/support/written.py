@@ -11,7 +11,7 @@ from trainwright.backend.checkpoints import side_files
 from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, LiveModel, Manifest, Progress, file_entry
 from trainwright.backend.checkpoints.verdict import Verdict
 from trainwright.backend.config.loading import load_config
-from trainwright.backend.manager.devices import active_runs
+from trainwright.backend.store.claims import active_runs
 from trainwright.backend.store.events import Began, Evaluation, Observation, Observed, Pace, Saved, StepMetrics
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.model_description import ModelSource

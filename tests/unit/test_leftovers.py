@@ -14,8 +14,8 @@ from trainwright.backend.checkpoints.catalogue import discard
 from trainwright.backend.checkpoints.leftovers import sweep_run, sweep_workspace
 from trainwright.backend.checkpoints.side_files import pin_file
 from trainwright.backend.manager.locks import take_lock
-from trainwright.backend.store.drafts import drafts_in
-from trainwright.backend.store.files import Versioned, building, write_record
+from trainwright.backend.store.drafts import drafts_in, sweep_drafts
+from trainwright.backend.store.files import Versioned, building, is_held, read_record, write_record
 
 
 def killed_at(owner, name, work):
@@ -114,3 +114,21 @@ def test_a_sweep_between_a_drafts_birth_and_its_lock_costs_nothing(tmp_path, mon
     monkeypatch.setattr(fcntl, "flock", flock)
     build(tmp_path / "folder")
     assert (len(swept), contents(tmp_path)) == (1, {"folder", "folder/half"})
+
+
+def test_a_record_is_written_again_if_a_sweep_takes_its_draft_and_is_never_locked_under_its_own_name(
+    tmp_path, monkeypatch
+):
+    drafts = []
+
+    def replace(draft, path, real=Path.replace):
+        assert not is_held(draft)  # On SMB nobody could read it.
+        drafts.append(draft)
+        if len(drafts) == 1:
+            sweep_drafts(tmp_path, "*")
+        return real(draft, path)
+
+    monkeypatch.setattr(Path, "replace", replace)
+    write_record(tmp_path / "record.json", Versioned())
+    assert (len(drafts), contents(tmp_path)) == (2, {"record.json"})
+    assert read_record(tmp_path / "record.json", Versioned) == Versioned()

@@ -162,12 +162,15 @@ def test_a_run_that_was_planned_for_few_cards_takes_those_that_came_free(workspa
     assert places(workspace, second) == [named(0, 1, 2)]
 
 
-def test_a_run_that_fits_only_on_all_the_cards_waits_for_them(workspace, config, gpus, model, monkeypatch):
+@pytest.mark.parametrize("short_by", [0, 1])
+def test_a_run_that_fits_only_on_all_the_cards_or_not_quite_waits_for_them(
+    workspace, config, gpus, model, monkeypatch, short_by
+):
     monkeypatch.setattr(recount, "_SETTLE_SECONDS", 0)
     config = config | {"model.name": model(hidden_size=512, intermediate_size=1024), "compute.strategy": "fsdp"}
     needed = workspace.check(config, ["compute.activation_checkpointing=true"]).estimate.peak_bytes
     for gpu in gpus[0]:
-        gpu.memory_total_bytes = needed
+        gpu.memory_total_bytes = needed - short_by
     occupy(gpus[0], 2)
     run = workspace.train(config)
     assert places(workspace, run) == ["another program, on GPU 2"]

@@ -85,6 +85,7 @@ def test_a_card_without_kernels_is_left_out_unless_it_is_named(workspace, config
     [
         ({}, 13, None),
         ({"architectures": ["sm_80", "compute_80"]}, 13, None),
+        ({"usable_gpus": 2}, 13, None),
         ({"cuda": None}, 13, "built without CUDA"),
         ({}, 12, "the driver runs only 12"),
         ({"usable_gpus": 0}, 13, "can use 0 of the 1 GPUs"),

@@ -5,6 +5,7 @@ import math
 import random
 import sys
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -132,7 +133,7 @@ def test_the_watchdog_takes_moving_bytes_for_progress_and_never_its_own(workspac
     assert len(beats) == 1
 
 
-def report_from(monkeypatch, file, ranks=2, states=(), timed=True):
+def report_from(monkeypatch, file, ranks=2, states=(), timed=True, device=None):
     """Of a rank that called `Group.sum` from `file`, under the core. `states` are of NCCL's latest collectives."""
     entries = [
         {
@@ -146,7 +147,7 @@ def report_from(monkeypatch, file, ranks=2, states=(), timed=True):
     dump = json.dumps({"entries": entries}).encode()
     monkeypatch.setattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", lambda: dump, raising=False)
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
-    reports, reporter = [], SimpleNamespace(heartbeat=beat(0, 6))
+    reports, reporter = [], SimpleNamespace(heartbeat=beat(0, 6), device=device)
 
     def all_reduce(_tensor):
         with monkeypatch.context() as patch:
@@ -179,6 +180,14 @@ def test_a_stall_names_the_caller_of_our_own_waits(monkeypatch, file, states):
 def test_a_rank_whose_kernel_hangs_is_told_from_one_that_waits(monkeypatch, ranks, states, timed, finding):
     (words,) = _findings([report_from(monkeypatch, "loop.py", ranks, states, timed)])
     assert words.startswith(f"Rank 0 {finding}")
+
+
+@pytest.mark.parametrize(
+    ("query", "in_kernel"), [(lambda: True, False), (lambda: False, True), (lambda: time.sleep(2), True)]
+)
+def test_a_kernel_that_hangs_before_any_collective_is_enqueued_is_named_too(monkeypatch, query, in_kernel):
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda _: SimpleNamespace(query=query))
+    assert report_from(monkeypatch, "loop.py", 2, ("completed",), device=torch.device("cuda", 0)).in_kernel == in_kernel
 
 
 @pytest.mark.parametrize("wait", [0, 0.008])

@@ -46,7 +46,7 @@ def run_tests(sheet: Sheet, checkout: Path = CHECKOUT) -> None:
     part.may_be_cut = not (machine.gpus and machine.torch_has_cuda)  # Triton's interpreter is slow.
     rows = sheet.table("File", "Results")
     sheet.say("Collecting the tests.")
-    by_file: dict[str, Counter[str]] = {}
+    by_file = {file: Counter[str]() for file in _files(checkout)}
     counts, writing = Counter[str](), threading.Lock()
 
     def note(line: str) -> None:
@@ -58,14 +58,13 @@ def run_tests(sheet: Sheet, checkout: Path = CHECKOUT) -> None:
                 file, test, result = found[1], found[2], found[3].lower()
                 for each in (counts, by_file.setdefault(file, Counter())):
                     each[result] += 1
-                rows[:] = [[name, _in_words(each)] for name, each in by_file.items()]
+                rows[:] = [[name, _in_words(each) or "none"] for name, each in by_file.items()]
                 part.problems += [f"{file}::{test}: {result}"] if result in ("failed", "error") else []
-                part.may_be_cut = True
                 sheet.say(f"{_in_words(counts)}; the last was {test}.")
 
     # A tiny model keeps one core busy, and hardly the GPU.
     with ThreadPoolExecutor(max(1, machine.cores // _CORES_EACH)) as pool:
-        ended = list(pool.map(partial(_run_file, checkout, note), _files(checkout)))
+        ended = list(pool.map(partial(_run_file, checkout, note), list(by_file)))
     if failed := [(status, output) for status, output in ended if status not in (0, _NONE_COLLECTED)]:
         sheet.keep_log("".join(output for _, output in failed))
         part.problems += [f"pytest: {last_line(output, status)}" for status, output in failed]

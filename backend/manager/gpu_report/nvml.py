@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from trainwright.backend.manager.gpu_report.sheet import Sheet
-from trainwright.backend.telemetry.gpus import nvml_fault, read_gpus
+from trainwright.backend.telemetry.gpus import nvml_fault, read_cards
 from trainwright.backend.telemetry.readings import GpuReading
 from trainwright.backend.units import MISSING
 
@@ -89,7 +89,7 @@ def compare(sheet: Sheet) -> None:
         sheet.not_run(nvml_fault() or "nvidia-smi is not on the path.")
         return
     sheet.say("Asking nvidia-smi.")
-    listed, known = _ask("--query-gpu=uuid,index") or {}, {gpu.uuid for gpu in read_gpus()}
+    listed, known = _ask("--query-gpu=uuid,index") or {}, {gpu.uuid for gpu in read_cards()}
     sheet.part.problems += [f"nvidia-smi lists {uuid}, but NVML does not." for uuid in listed.keys() - known]
     sheet.part.problems += [f"NVML lists {uuid}, but nvidia-smi does not." for uuid in known - listed.keys()]
     if not listed:
@@ -98,11 +98,13 @@ def compare(sheet: Sheet) -> None:
     rows = sheet.table("GPU", "Field", "NVML", "nvidia-smi", "Judgement")
     for field in (*_FIELDS, _PROCESSES):
         query = f"--query-gpu=uuid,{','.join(field.queries)}" if field.queries else "--query-compute-apps=gpu_uuid,pid"
-        before, theirs, after = read_gpus(), partial(_theirs, field, _ask(query)), read_gpus()
+        before, theirs, after = read_cards(), partial(_theirs, field, _ask(query)), read_cards()
         for first, last in (pair for pair in zip(before, after, strict=True) if pair[0].uuid in listed):
             ours, other = field.ours(first), theirs(first.uuid)
             shown = MISSING if ours is None else ours if isinstance(ours, str) else f"{ours:g}"
             judgement = _judged(ours, field.ours(last), other, field.slack)
+            if field is _PROCESSES and first.display_bytes:  # We leave out those that draw the desktop.
+                judgement = "not compared"
             rows.append([str(first.index), field.title, shown, other or MISSING, judgement])
             if judgement == "differs":
                 sheet.part.problems.append(f"GPU {first.index}, {field.title}: {shown}, but nvidia-smi says {other}.")

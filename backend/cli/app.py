@@ -259,11 +259,12 @@ def doctor(
 @app.command("gpu-report")
 def gpu_report(
     context: typer.Context,
-    to: Annotated[Path, typer.Option(help=f"The Markdown file to write. Default: {FILE}.")] = Path(FILE),
+    to: Annotated[Path, typer.Option(help="The Markdown file to write. An earlier report is replaced.")] = Path(FILE),
     only: Annotated[
-        list[str] | None, typer.Option(help=f"Run just this part: {listed(TITLES, 'or')}. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="PART", help=f"Run just this part: {listed(TITLES, 'or')}. May be repeated."),
     ] = None,
-    minutes: Annotated[float, typer.Option(help=f"The time limit of the whole. Default: {MINUTES:g}.")] = MINUTES,
+    minutes: Annotated[float, typer.Option(help="The time limit of the whole.")] = MINUTES,
     runs_dir: RunsDir = None,
     as_json: Json = False,
 ) -> None:

@@ -40,7 +40,7 @@ def _reloaded(info: CheckpointInfo) -> str:
 
 def print_waiting(waiting: Sequence[WaitingWork]) -> None:
     if not waiting:
-        say("No reload check, export or question waits for a device.")
+        say("No reload check, export or question waits for a device. For queued runs, see `trainwright list`.")
         return
     rows = [
         (each.id, each.work, each.waiting_for, duration(time.time() - each.since), each.model_dir or "")

@@ -95,6 +95,8 @@ def print_check(report: CheckReport) -> None:
             f"{counted(compute.processes, 'process', 'processes')} on {compute.device}, {compute.strategy}, "
             f"{compute.precision}" + (f", on each of {compute.nodes} nodes" if compute.nodes > 1 else ""),
         ),
+        *[("", compute.reasons.get("processes", ""))] * (bool(compute.gpus) and "processes" in compute.reasons),
+        ("Kernels", report.kernels or ""),
         ("Memory", f"about {size(estimate.peak_bytes)} of {size(estimate.available_bytes)} for each process"),
         ("", ", ".join(f"{part} {size(count)}" for part, count in estimate.parts.items() if count)),
         ("Disk", f"about {size(estimate.disk_bytes)} of {size(report.free_disk_bytes)} free"),

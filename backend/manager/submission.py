@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.loading import is_hub_data, load_config
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.sources import find_files
@@ -22,6 +23,7 @@ from trainwright.backend.store.files import building, link_tree, write_record
 from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.records import Compute, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.units import listed, word
 
 
 def create_run(root: Path, plan: Plan) -> RunFolder:
@@ -94,6 +96,10 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) 
 
 def requeue(run: RunFolder, spec: RunSpec, **changes: object) -> None:
     """Under the queue lock."""
+    # Asked / ran speaks only of the latest attempt.
+    old, new = (flattened(each.config.compute.model_dump(mode="json")) for each in (run.spec(), spec))
+    if changed := [f"compute.{key} from {word(old[key])} to {word(new[key])}" for key in new if new[key] != old[key]]:
+        run.note("changed", max(run.checkpoint_steps(), default=0), f"The resume changed {listed(changed)}.")
     write_record(run.spec_file, spec)
     for request in (run.stop_file, run.pause_file, run.kill_file):
         request.unlink(missing_ok=True)

@@ -30,6 +30,7 @@ from trainwright.backend.preflight.data import (
 from trainwright.backend.preflight.data_warnings import data_warnings
 from trainwright.backend.preflight.embeddings import untrained_tokens
 from trainwright.backend.preflight.fitting import memory_warnings
+from trainwright.backend.preflight.kernels import kernels_in_words
 from trainwright.backend.preflight.machine import machine_for, with_torch
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
@@ -48,6 +49,8 @@ class CheckReport(BaseModel):
     data: DataSummary | None = None
     recipe: Recipe | None = None
     compute: Compute | None = None
+    kernels: str | None = None
+    """In words."""
     estimate: Estimate | None = None
     free_disk_bytes: int | None = None
     rehearsal: Rehearsal | None = None
@@ -90,6 +93,7 @@ def preflight(
     report = CheckReport()
     with _collected(report):
         plan = _plan(source, overrides, runs_dir, cache, glance, progress, report)
+        report.kernels = kernels_in_words(plan.config.compute, plan.compute) if plan else None
         free = report.free_disk_bytes = free_disk_bytes(runs_dir)
         if plan and plan.estimate.checkpoint_bytes <= free < plan.estimate.disk_bytes:
             message = (

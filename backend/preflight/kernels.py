@@ -21,6 +21,17 @@ def liger_may_run(asked: ComputeConfig, compute: Compute) -> bool:
     return is_wanted and "liger" not in compute.kernels_off and not missing_for_liger()
 
 
+def kernels_in_words(asked: ComputeConfig, compute: Compute) -> str:
+    if asked.kernels == "none":
+        return "none: the model's own code"
+    words = "native"
+    if liger_may_run(asked, compute):
+        is_timed = asked.kernels == "auto" and not asked.deterministic
+        words = "liger or native, whichever is faster on the GPU" if is_timed else "liger"
+    in_the_way = "compile" if compute.compile else "zero3" if compute.strategy == "zero3" else None
+    return words + (f"; with {in_the_way}, only for attention and the cross-entropy" if in_the_way else "")
+
+
 def liger_errors(asked: ComputeConfig, on_gpu: bool, missing: str | None) -> list[Problem]:
     if asked.kernels != "liger":
         return []

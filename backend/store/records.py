@@ -12,7 +12,7 @@ Status = Literal["queued", "running", "finished", "stopped", "failed", "interrup
 Phase = Literal[
     "starting", "loading the model", "choosing kernels", "preparing", "training", "evaluating", "saving", "done"
 ]
-NoticeKind = Literal["began", "saved", "alert", "stall", "restart", "ended"]
+NoticeKind = Literal["began", "saved", "alert", "stall", "restart", "changed", "ended"]
 Fault = Literal["memory", "kernel", "passing", "lasting"]
 """A lasting fault would only repeat; a passing one may be gone after a restart."""
 

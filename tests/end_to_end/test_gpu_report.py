@@ -147,10 +147,13 @@ def test_an_interrupted_or_killed_report_leaves_its_file_and_nothing_else(worksp
 
 def test_bad_arguments_are_refused_before_anything_runs(workspace, tmp_path):
     file = tmp_path / "report.md"
+    (tmp_path / "run.yaml").write_text("task: sft")
     for to, options, words in [
         (tmp_path / "gone" / "report.md", {}, "a folder that exists"),
         (tmp_path, {}, "Name a file"),
+        (tmp_path / "run.yaml", {}, "would be overwritten"),
         (file, {"only": ["sped"]}, "sped is no part"),
+        (file, {"only": "sped"}, "sped is no part"),
         (file, {"minutes": float("nan")}, "above 0"),
     ]:
         with pytest.raises(InputError, match=words):

@@ -82,8 +82,7 @@ def test_llamafactory_defaults_are_written_out(imported):
 def test_a_liger_switch_is_left_to_auto_and_said_so(imported, tool, key, value):
     result = imported(tool | {key: value})
     (reason,) = [problem.message for problem in result.dropped if problem.key == key]
-    assert "auto, uses Liger's kernels on a GPU where they are faster" in reason
-    assert ("native" in reason) is (value is False)
+    assert "auto takes Liger's where they are faster, liger always, and native never" in reason
     assert load_config(result.config).config.compute.kernels == "auto"
 
 

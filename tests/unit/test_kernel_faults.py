@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support.machines import with_gpus
+from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.core.faults import KernelError, explain
 from trainwright.backend.core.kernels.findings import Notebook
 from trainwright.backend.manager import submission
@@ -15,8 +16,9 @@ from trainwright.backend.manager.recovery import decide
 from trainwright.backend.manager.submission import create_run, respecified
 from trainwright.backend.manager.supervisor import _conclude
 from trainwright.backend.preflight import check
+from trainwright.backend.preflight.kernels import kernels_in_words
 from trainwright.backend.store.files import write_record
-from trainwright.backend.store.records import Heartbeat, RankReport, Stall
+from trainwright.backend.store.records import Compute, Heartbeat, RankReport, Stall
 
 WATCHDOG = (
     "[rank0]:[E ProcessGroupNCCL.cpp:2057] [PG ID 0 Rank 0] Process group watchdog thread terminated with exception: "
@@ -200,3 +202,22 @@ def test_findings_leave_no_draft_and_disturb_no_listing(make_run, workspace, mon
     workspace.recover()
     assert [info.id for info in workspace.list()] == [run.id]
     assert Notebook(run, "a GPU").seconds("a call", lambda: pytest.fail("it was timed again")) == {"liger": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("asked", "device", "words"),
+    [
+        ({}, "cpu", "native"),
+        ({}, "cuda", "liger or native, whichever is faster on the GPU"),
+        ({"deterministic": True}, "cuda", "liger"),
+        ({"kernels": "none"}, "cuda", "none: the model's own code"),
+        (
+            {"kernels": "liger", "compile": True},
+            "cuda",
+            "liger; with compile, only for attention and the cross-entropy",
+        ),
+    ],
+)
+def test_check_says_which_kernels_may_run(asked, device, words):
+    compute = Compute.model_construct(device=device, strategy="ddp", compile=asked.get("compile"), kernels_off={})
+    assert kernels_in_words(ComputeConfig(**asked), compute) == words

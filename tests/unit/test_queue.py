@@ -192,6 +192,7 @@ def test_a_resume_is_counted_again_unless_its_checkpoint_binds_it(
     gpus[1](run, "stopped")
     occupy(gpus[0])
     workspace.resume(run.id, ["compute.micro_batch_tokens=512"])
+    assert workspace.timeline(run.id)[-1].message == "The resume changed compute.micro_batch_tokens from auto to 512."
     assert len(places(workspace, run)[0]) == compute_of(workspace, run).processes == processes
 
 

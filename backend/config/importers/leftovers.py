@@ -7,7 +7,7 @@ from trainwright.backend.config.importers.draft import Draft
 from trainwright.backend.config.importers.entries import Entry
 
 UNKNOWN = "has no counterpart here. Check whether your run depends on it."
-LIGER = "is left to compute.kernels, whose default, auto, uses Liger's kernels on a GPU where they are faster."
+LIGER = "is left to compute.kernels: auto takes Liger's where they are faster, liger always, and native never."
 
 # Keys that change what is learned: their names, the values that mean what we do anyway, and what happens instead.
 _CHANGES: tuple[tuple[str, tuple[Any, ...], str], ...] = (
@@ -58,6 +58,7 @@ _HARMLESS = {
     r"(torch_)?dtype$": "sets how weights are stored, which follows from compute.precision.",
     r"fp16\.(?!enabled)": "tunes the fp16 loss scale, which adjusts itself.",
     r"(deepspeed\.)?zero_|deepspeed_config\.|fsdp_": "tunes sharding, which follows from compute.strategy.",
+    r"lora_(mlp|qkv|o)_kernel": "is left to compute.kernels, which fuses LoRA's layers unless it is none.",
     r"tf32|gradient_checkpointing_kwargs|use_unsloth": "tunes speed or memory, not the recipe.",
     r"compute_environment|debug$|machine_rank|main_(process|training)|rdzv_|same_network|tpu_|downcast_bf16|ddp_"
     r"|enable_cpu_affinity|local_rank": "concerns starting processes, which Trainwright does itself.",
@@ -84,7 +85,7 @@ def harmless_reason(leaf: Entry) -> str | None:
     if not leaf.given:
         return "is empty."
     if re.match(r"(trl\.)?(use_|enable_)?liger", leaf.name):
-        return LIGER + " Set it to native to go without them." * (leaf.word() in ("false", "no", "0"))
+        return LIGER
     if leaf.name == "plugins" and not other_plugins(leaf):
         return LIGER
     reason = next((reason for start, reason in _HARMLESS.items() if re.match(start, leaf.name)), None)

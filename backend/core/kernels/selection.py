@@ -1,5 +1,6 @@
 """Choosing a run's kernels: each is proved, the faster is taken, and all ranks take the same."""
 
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -140,6 +141,7 @@ class Kernels:
                 except Exception as error:  # A compiler, a driver or a library of another version can fail in any way.
                     if is_out_of_memory(error) or device_fault(error, self._bench.device):
                         raise
+                    traceback.print_exc()
                     flaw = f"it failed ({in_brief(error)})"
                 if flaw:
                     self._flaws[kernel_name(provider, title)] = flaw

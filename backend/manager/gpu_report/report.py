@@ -1,9 +1,10 @@
 """What the report holds, and its Markdown."""
 
+import time
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from trainwright.backend.units import MISSING
 
@@ -11,6 +12,7 @@ PartName = Literal["machine", "run", "nvml", "tests", "speed", "selftest"]
 Outcome = Literal["passed", "failed", "cut", "not run", "running", "waiting"]
 Loop = Literal["trainwright", "stock", "stock + Liger"]
 
+HEADING = "# Trainwright GPU report"
 TITLES: dict[PartName, str] = {
     "machine": "Machine and versions",
     "run": "A queued run: stopped, resumed, verified and exported",
@@ -65,6 +67,7 @@ class GpuReport(BaseModel):
     path: str
     gpus: list[str]
     """Empty if it ran on the CPU."""
+    began_at: float = Field(default_factory=time.time)
     seconds: float = 0
     parts: list[Part]
 
@@ -79,6 +82,7 @@ class GpuReport(BaseModel):
             "Cut short": named("cut"),
             "Not run": named("not run"),
             "Passed": named("passed"),
+            "Left out": ", ".join(name for name in TITLES if all(name != part.name for part in self.parts)),
         }
         return " ".join(f"{words}: {names}." for words, names in groups.items() if names)
 
@@ -104,10 +108,11 @@ class GpuReport(BaseModel):
 
 
 def markdown(report: GpuReport) -> str:
+    began = time.strftime("%Y-%m-%d at %H:%M UTC", time.gmtime(report.began_at))
     blocks = [
-        "# Trainwright GPU report",
+        HEADING,
         f"**{report.device_line}**",
-        f"{report.verdict} {report.seconds:.0f} s in all.",
+        f"{report.verdict} {report.seconds:.0f} s in all, from {began}.",
     ]
     blocks.append(_table(report.overview()))
     for part in report.parts:

@@ -14,7 +14,7 @@ from pathlib import Path
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.gpu_report import gpu_tests
 from trainwright.backend.manager.gpu_report.processes import MARK, end_processes
-from trainwright.backend.manager.gpu_report.report import TITLES, GpuReport, Part, PartName, markdown
+from trainwright.backend.manager.gpu_report.report import HEADING, TITLES, GpuReport, Part, PartName, markdown
 from trainwright.backend.manager.gpu_report.sheet import LOG_CHARACTERS, PART_FILE, POLL_SECONDS, TURN_FILE
 from trainwright.backend.manager.scratch import scratch_folder
 from trainwright.backend.manager.turns import Say
@@ -82,11 +82,13 @@ class Worker:
 
 
 def write_report(root: Path, to: Path, only: Sequence[str], minutes: float, say: Say) -> GpuReport:
-    began, names = time.monotonic(), _chosen(only)
+    began, names = time.monotonic(), _chosen([only] if isinstance(only, str) else only)
     if not 0 < minutes < math.inf:
         raise refusal("minutes", f"must be a number above 0. Leave it out for {MINUTES:g}.")
     if not to.parent.is_dir() or (to.exists() and not to.is_file()):
         raise refusal(str(to), "is no place for the report. Name a file in a folder that exists.")
+    if to.exists() and not to.read_bytes().startswith(HEADING.encode()) and to.stat().st_size:
+        raise refusal(str(to), "is no GPU report, and would be overwritten. Name another file.")
     machine = this_machine()
     gpus = [gpu.name or gpu.uuid for gpu in machine.gpus] if machine.torch_has_cuda else []
     report = GpuReport(path=str(to), gpus=gpus, parts=[Part(name=name) for name in names])
@@ -111,7 +113,7 @@ def write_report(root: Path, to: Path, only: Sequence[str], minutes: float, say:
                 part.name == "tests" and part.outcome != "not run" for part in report.parts
             )
             if time.monotonic() >= end:
-                summary = "No time was left for it. Give it more with --minutes, or run it alone with --only."
+                summary = "No time was left for it. --minutes gives more time."
                 publish(Part(name=name, outcome="cut" if spare else "failed", summary=summary))
                 continue
             for each in names[number : number + 2]:  # The next one prepares meanwhile.
@@ -128,7 +130,7 @@ def write_report(root: Path, to: Path, only: Sequence[str], minutes: float, say:
 
 def _chosen(only: Sequence[str]) -> list[PartName]:
     if unknown := [name for name in only if name not in TITLES]:
-        raise refusal("only", f"{unknown[0]} is no part of the report. Choose among {listed(TITLES)}.")
+        raise refusal("only", f"{unknown[0]} is no part of the report. Name one at a time of {listed(TITLES)}.")
     names = list(TITLES)
     if gpu_tests.obstacle():  # The self-test stands in for them, so it must not wait for time to be left over.
         names.remove("selftest")
@@ -151,5 +153,6 @@ def _follow(worker: Worker, seconds: float, spare: bool, publish: Callable[[Part
             harmless = spare or part.may_be_cut or not late
             part.outcome = "cut" if harmless and not part.problems else "failed"
             cause = f"Its {seconds:.0f} s ran out" if late else "It was interrupted"
-            part.summary = f"{cause} at: {part.summary or 'its start.'}" + " --minutes gives more time." * late
+            place = f"at: {part.summary}" if part.summary else "before it began."
+            part.summary = f"{cause} {place}" + " --minutes gives more time." * late
         publish(part)

@@ -89,7 +89,7 @@ build/cuda/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv build/cuda
 	build/cuda/bin/pip install --disable-pip-version-check torch==2.14.1
 	$(PYTHON) scripts/install.py build/cuda '.[quantize]'
-	build/cuda/bin/pip install --disable-pip-version-check -c constraints.txt hypothesis pytest pytest-xdist
+	build/cuda/bin/pip install --disable-pip-version-check -c constraints.txt hypothesis playwright pytest pytest-xdist
 	@touch $@
 
 build/oldest/.installed: $(VENV)/.installed-dev

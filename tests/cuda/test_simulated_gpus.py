@@ -19,10 +19,12 @@ from trainwright.backend import Workspace
 pytestmark = [only_simulated, needs_liger, needs_bitsandbytes]
 
 METHODS = {"full": {}, "lora": {"lora.rank": 4}, "qlora": {"lora.rank": 4, "model.quantize": "4bit"}}
+BF16 = {"compute.precision": "bf16"}
 SPREAD = [("ddp", "full"), ("ddp", "qlora"), ("fsdp", "full"), ("fsdp", "lora")]
 STEPS = {
     "liger": {},
     "native": {"compute.kernels": "native"},
+    "bf16": BF16,
     "lora": METHODS["lora"],
     "dpo": METHODS["lora"],
     "adamw": {"train": {"steps": 2, "batch_size": 2, "optimizer": "adamw"}},
@@ -33,7 +35,8 @@ STEPS = {
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("simulated")
-    workspace, settings = Workspace(folder / "runs"), {"compute.kernels": "liger", "compute.precision": "bf16"}
+    # fp16 rounds eight times as finely as bf16, so layouts can be compared more closely.
+    workspace, settings = Workspace(folder / "runs"), {"compute.kernels": "liger", "compute.precision": "fp16"}
     one, several, eight = (Launch(workspace, count, simulate="9.0") for count in (1, 4 if SWEEP else 2, 8))
     turing, config = Launch(workspace, 1, simulate="7.5"), short_config(folder, model) | settings
     configs = dict.fromkeys(STEPS, config) | {"dpo": short_config(folder, model, "dpo") | settings}
@@ -41,7 +44,7 @@ def runs(tmp_path_factory, model):
         counted={name: one.add(configs[name] | changes, "waits") for name, changes in STEPS.items()},
         spread={(name, way): several.add(config | METHODS[way] | {"compute.strategy": name}) for name, way in SPREAD},
         eight={
-            way: eight.add(config | METHODS[way] | {"compute.strategy": "fsdp"}, "first of eight")
+            way: eight.add(config | BF16 | METHODS[way] | {"compute.strategy": "fsdp"}, "first of eight")
             for way in ("full", "lora")
         },
         turing=turing.add(config | {"compute.precision": "auto"}),
@@ -66,7 +69,7 @@ def test_a_step_waits_for_the_device_once(runs, name):
 @pytest.mark.parametrize(("strategy", "method"), SPREAD)
 def test_several_ranks_learn_what_one_does(runs, strategy, method):
     run = runs.spread[strategy, method]
-    assert_learned_the_same(run, runs.alone[method], 0.03)
+    assert_learned_the_same(run, runs.alone[method], 0.01)
     assert (run.ran["strategy"], run.ran["kernels"], run.ran["attention"]) == (strategy, "liger", "flash")
     assert "off:" not in run.history.observed["kernels"].note
 
@@ -85,4 +88,4 @@ def test_the_first_of_eight_fsdp_ranks_takes_its_steps_on_an_eighth_of_each_weig
 def test_a_card_without_bf16_or_flash_attention_trains_in_fp16_with_liger(runs):
     assert (runs.turing.ran["precision"], runs.turing.ran["kernels"]) == ("fp16", "liger")
     assert runs.turing.ran["attention"] != "flash"
-    assert_learned_the_same(runs.turing, runs.alone["full"], 0.03)
+    assert_learned_the_same(runs.turing, runs.alone["full"], 0.01)

@@ -125,6 +125,8 @@ def install(device, capability):
         set_rng_state=lambda state, *_: torch.set_rng_state(state),
     )
 
+    torch.backends.cudnn.version = lambda: 91900
+
     def resize(storage, size, own=torch.UntypedStorage.resize_):
         return (device.resize_storage(storage._cdata, size), storage)[1] if storage.is_cuda else own(storage, size)
 

@@ -21,8 +21,9 @@ test: $(VENV)/.installed-dev
 test-cuda-sim: build/cuda/.installed
 	TRAINWRIGHT_TEST_SWEEP=1 build/cuda/bin/pytest --numprocesses 2 --dist loadfile tests/cuda $(ARGS)
 
+# The older huggingface_hub lacks the pytest plugin that the newer one declares.
 test-oldest: $(VENV)/.installed-dev build/oldest/.installed
-	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/pytest --numprocesses 2 --dist loadfile tests/training tests/cuda tests/unit/test_kernels.py $(ARGS)
+	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/pytest -p no:huggingface_hub --numprocesses 2 --dist loadfile tests/training tests/cuda tests/unit/test_kernels.py $(ARGS)
 
 test-slurm: $(VENV)/.installed-dev
 	command -v slurmd || (apt-get update -qq && apt-get install -y -qq --no-install-recommends slurm-wlm munge)

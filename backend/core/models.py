@@ -62,10 +62,14 @@ def _load_network(
     spec: RunSpec, task: type[Task], tokenizer: Any, folder: Path | None, device: torch.device
 ) -> PreTrainedModel:
     trust = {"trust_remote_code": spec.config.model.trust_remote_code}
-    options = trust | ({"attn_implementation": "eager"} if spec.config.compute.attention == "eager" else {})
     name, revision = (str(folder), None) if folder else (spec.model.name, spec.model.revision)
     config = without_named_kernels(AutoConfig.from_pretrained(name, revision=revision, **trust))
     task.configure(config, spec, tokenizer)
+    # transformers 5.17 would give SDPA a model that caps its attention scores, and the cap would be ignored.
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    options = trust | (
+        {"attn_implementation": "eager"} if spec.config.compute.attention == "eager" or is_capped else {}
+    )
     if spec.config.model.from_scratch and not folder:
         return cast(PreTrainedModel, task.auto_class.from_config(config, dtype=torch.float32, **options))
     heads = spec.recipe.adapter.new_modules if spec.recipe.adapter else []

@@ -18,7 +18,12 @@ from trainwright.backend import Workspace
 
 pytestmark = [only_simulated, needs_liger, needs_bitsandbytes]
 
-METHODS = {"full": {}, "lora": {"lora.rank": 4}, "qlora": {"lora.rank": 4, "model.quantize": "4bit"}}
+# In fp16, FSDP's gradients of whole weights would overflow at first, and the step be skipped.
+METHODS = {
+    "full": {"compute.precision": "fp32"},
+    "lora": {"lora.rank": 4},
+    "qlora": {"lora.rank": 4, "model.quantize": "4bit"},
+}
 BF16 = {"compute.precision": "bf16"}
 SPREAD = [("ddp", "full"), ("ddp", "qlora"), ("fsdp", "full"), ("fsdp", "lora")]
 STEPS = {
@@ -44,16 +49,12 @@ def runs(tmp_path_factory, model):
         counted={name: one.add(configs[name] | changes, "waits") for name, changes in STEPS.items()},
         spread={(name, way): several.add(config | METHODS[way] | {"compute.strategy": name}) for name, way in SPREAD},
         eight={
-            way: eight.add(config | BF16 | METHODS[way] | {"compute.strategy": "fsdp"}, "first of eight")
+            way: eight.add(config | METHODS[way] | BF16 | {"compute.strategy": "fsdp"}, "first of eight")
             for way in ("full", "lora")
         },
         turing=turing.add(config | {"compute.precision": "auto"}),
     )
-    runs.alone = {
-        "full": runs.counted["liger"],
-        "lora": runs.counted["lora"],
-        "qlora": one.add(config | METHODS["qlora"]),
-    }
+    runs.alone = {"lora": runs.counted["lora"]} | {way: one.add(config | METHODS[way]) for way in ("full", "qlora")}
     for launch in (one, several, turing):
         launch.run()
     eight.run(processes=1)
@@ -69,8 +70,9 @@ def test_a_step_waits_for_the_device_once(runs, name):
 @pytest.mark.parametrize(("strategy", "method"), SPREAD)
 def test_several_ranks_learn_what_one_does(runs, strategy, method):
     run = runs.spread[strategy, method]
-    assert_learned_the_same(run, runs.alone[method], 0.01)
-    assert (run.ran["strategy"], run.ran["kernels"], run.ran["attention"]) == (strategy, "liger", "flash")
+    assert_learned_the_same(run, runs.alone[method], 2e-4 if method == "full" else 0.01)
+    assert (run.ran["strategy"], run.ran["kernels"]) == (strategy, "liger")
+    assert (run.ran["attention"] == "flash") == (method != "full")
     assert "off:" not in run.history.observed["kernels"].note
 
 
@@ -88,4 +90,4 @@ def test_the_first_of_eight_fsdp_ranks_takes_its_steps_on_an_eighth_of_each_weig
 def test_a_card_without_bf16_or_flash_attention_trains_in_fp16_with_liger(runs):
     assert (runs.turing.ran["precision"], runs.turing.ran["kernels"]) == ("fp16", "liger")
     assert runs.turing.ran["attention"] != "flash"
-    assert_learned_the_same(runs.turing, runs.alone["full"], 0.01)
+    assert_learned_the_same(runs.turing, runs.counted["liger"], 0.01)

@@ -15,6 +15,12 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# transformers renamed it after 5.17.
+_CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if name in trl.DPOConfig.__dataclass_fields__
+)
 _TRAINERS = {
     "dpo": (trl.DPOTrainer, trl.DPOConfig),
     "orpo": (ORPOTrainer, ORPOConfig),
@@ -54,12 +60,12 @@ def train(task, model_dir, rows, *, lora, steps, batch_size, rate, beta):
             lr_scheduler_type="constant",
             optim="sgd",
             train_sampling_strategy="sequential",
-            activation_checkpointing=False,
             bf16=False,
             use_cpu=True,
             logging_steps=1,
             save_strategy="no",
             disable_tqdm=True,
+            **{_CHECKPOINTING: False},
             **({} if task == "reward" else {"beta": beta}),
         )
         trainer = kind(

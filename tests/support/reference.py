@@ -29,7 +29,8 @@ def padded(examples):
 def load_stock(model_dir):
     """As the README tells a user to."""
     if (model_dir / "adapter_config.json").exists():
-        base = AutoModelForCausalLM.from_pretrained(peft.PeftConfig.from_pretrained(model_dir).base_model_name_or_path)
+        name = peft.PeftConfig.from_pretrained(model_dir).base_model_name_or_path
+        base = AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
         return peft.PeftModel.from_pretrained(base, model_dir).eval()
     model, report = AutoModelForCausalLM.from_pretrained(
         model_dir, output_loading_info=True, attn_implementation="eager"

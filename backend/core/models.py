@@ -17,7 +17,7 @@ from trainwright.backend.config.schema import HEADED_TASKS
 from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.experts import autocast_experts
 from trainwright.backend.core.hub_kernels import without_named_kernels
-from trainwright.backend.core.quantization import keep_trainable, loading_options, without_idle_bitsandbytes
+from trainwright.backend.core.quantization import loading_options, patch_4bit_on_cpu, without_idle_bitsandbytes
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.records import RunSpec
@@ -93,7 +93,7 @@ def _load_network(
             "which would silently be random. Choose a complete model, or set model.from_scratch."
         )
     _widen_computed_buffers(network, task, trust)
-    keep_trainable(network)
+    patch_4bit_on_cpu(network)
     return cast(PreTrainedModel, network)
 
 

@@ -1,6 +1,9 @@
 """Frozen weights in 4 or 8 bits, and an optimiser's state in 8, through bitsandbytes."""
 
+import functools
+import math
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -46,11 +49,30 @@ def without_idle_bitsandbytes() -> Iterator[None]:
         is_bnb_4bit_available.cache_clear()
 
 
-def keep_trainable(network: nn.Module) -> None:
-    """On some CPUs an evaluation would repack the 4-bit weights, for good, into a form that has no backward pass."""
+def patch_4bit_on_cpu(network: nn.Module) -> None:
+    """Avoid two faults that bitsandbytes has on CPUs with AVX-512."""
     for module in network.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
+            # An evaluation would repack the weights, for good, into a form that has another type and no backward pass.
             vars(module)["support_avx512bf16_for_cpu"] = False
+            _dequantize_across_rows()
+
+
+@functools.cache
+def _dequantize_across_rows() -> torch.library.Library:
+    """Its kernel takes each row to begin a block, and so uses other blocks' scales where a row ends inside one."""
+    own = torch.library.get_kernel("bitsandbytes::dequantize_4bit", "CPU")
+
+    def dequantize(
+        keys: Any, packed: Tensor, scales: Tensor, block: int, kind: str, shape: Sequence[int], dtype: torch.dtype
+    ) -> Any:
+        rows = [1, math.prod(shape)] if shape[-1] % block else shape
+        return own.call_boxed(keys, packed, scales, block, kind, rows, dtype).view(shape)
+
+    library = torch.library.Library("bitsandbytes", "IMPL")  # The kernel is ours for as long as the cache keeps this.
+    with warnings.catch_warnings(action="ignore"):
+        library.impl("dequantize_4bit", dequantize, "CPU", with_keyset=True, allow_override=True)
+    return library
 
 
 def adamw_8bit(groups: list[dict[str, Any]], betas: tuple[float, float]) -> torch.optim.Optimizer:

@@ -12,7 +12,7 @@ from trainwright.backend.checkpoints.layout import GENERATION_FILE
 from trainwright.backend.checkpoints.outputs import Recorded
 from trainwright.backend.core.device import DTYPES, set_cuda_defaults
 from trainwright.backend.core.hub_kernels import without_named_kernels
-from trainwright.backend.core.quantization import keep_trainable, loading_options
+from trainwright.backend.core.quantization import loading_options, patch_4bit_on_cpu
 from trainwright.backend.errors import TrainwrightError
 
 
@@ -66,7 +66,7 @@ def load_base(
         attn_implementation=recorded.attention,
         **loading_options(recorded.quantize, dtype, device, loading.new_modules) if packed else {"dtype": dtype},
     )
-    keep_trainable(network)  # The repacked form also computes in another type.
+    patch_4bit_on_cpu(network)
     if adapted and loading.grown_rows:
         network.resize_token_embeddings(loading.grown_rows, mean_resizing=False)
     return (network if packed else network.to(device)).eval()

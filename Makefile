@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 
-.PHONY: run gpu-report test test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
+.PHONY: run gpu-report test test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -15,7 +15,12 @@ gpu-report:
 
 test: $(VENV)/.installed-dev
 	scripts/install-test-tools $(BIN)
+	@# Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
+	$(BIN)/python -m compileall -q --invalidation-mode checked-hash backend webui tests/support
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-sweep:
+	TRAINWRIGHT_TEST_SWEEP=1 $(MAKE) test
 
 # The CUDA tests, over every test architecture, in a CUDA build of torch. It needs no GPU.
 test-cuda-sim: build/cuda/.installed

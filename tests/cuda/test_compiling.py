@@ -8,7 +8,8 @@ from itertools import product
 
 import pytest
 
-from support.on_cuda import SWEEP, needs_liger
+from support.on_cuda import needs_liger
+from support.sweep import SWEEP
 
 pytestmark = needs_liger
 

@@ -7,13 +7,13 @@ import pytest
 
 from support.batched import Launch
 from support.on_cuda import (
-    SWEEP,
     assert_learned_the_same,
     needs_bitsandbytes,
     needs_liger,
     only_simulated,
     short_config,
 )
+from support.sweep import SWEEP
 from trainwright.backend import Workspace
 
 pytestmark = [only_simulated, needs_liger, needs_bitsandbytes]

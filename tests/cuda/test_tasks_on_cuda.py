@@ -13,13 +13,13 @@ from support.batched import Launch
 from support.on_cuda import (
     HAS_BITSANDBYTES,
     HAS_LIGER,
-    SWEEP,
     assert_learned_the_same,
     needs_bitsandbytes,
     needs_liger,
     short_config,
     store_in_bf16,
 )
+from support.sweep import SWEEP
 from trainwright.backend import Workspace
 from trainwright.backend.checkpoints.verification import verify_folder
 from trainwright.backend.preflight.machine import this_machine

@@ -1,6 +1,5 @@
 """What the CUDA tests share: short rows, since Triton's interpreter takes milliseconds a token, and their needs."""
 
-import os
 import random
 from importlib.util import find_spec
 
@@ -9,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from support import tiny
 from support.batched import has_gpus
+from support.sweep import SWEEP
 
-SWEEP = bool(os.environ.get("TRAINWRIGHT_TEST_SWEEP"))
 HAS_LIGER, HAS_BITSANDBYTES = (bool(find_spec(name)) for name in ("liger_kernel", "bitsandbytes"))
 
 needs_liger = pytest.mark.skipif(not HAS_LIGER, reason="Liger is not installed")

@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelFo
 from support import reference, tiny
 from support.batched import Launch, torchrun
 from support.naive import fuse_qkv
+from support.sweep import SWEEP
 from trainwright.backend import Workspace
 from trainwright.backend.checkpoints.catalogue import list_checkpoints, surplus, verify_and_record
 from trainwright.backend.checkpoints.verification import verify_folder
@@ -31,7 +32,7 @@ SAVES = {
     "compile": {"compile": True},
     "views": {},
 }
-COMPILED = ["fsdp", "zero2", "zero3"]
+COMPILED = ["fsdp", "zero2", "zero3"] if SWEEP else ["zero2"]
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import copy
 import re
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,7 +18,12 @@ from trainwright.backend.config.schema import HEADED_TASKS
 from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.experts import autocast_experts
 from trainwright.backend.core.hub_kernels import without_named_kernels
-from trainwright.backend.core.quantization import loading_options, patch_4bit_on_cpu, without_idle_bitsandbytes
+from trainwright.backend.core.quantization import (
+    DrawingOnCpu,
+    loading_options,
+    patch_4bit_on_cpu,
+    without_idle_bitsandbytes,
+)
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.records import RunSpec
@@ -30,8 +36,9 @@ def load_model(
     set_seed(spec.config.seed)
     autocast_experts()
     adapter = spec.recipe.adapter
-    network = _load_network(spec, task, tokenizer, None if adapter else resumed, device)
-    fit_embeddings(network, len(tokenizer))
+    with nullcontext() if spec.config.model.quantize == "none" else DrawingOnCpu():  # type: ignore[no-untyped-call]
+        network = _load_network(spec, task, tokenizer, None if adapter else resumed, device)
+        fit_embeddings(network, len(tokenizer))
     _repair_generation_config(network, spec.recipe.stop_token_id)
     if adapter is None:
         return network, network

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import BitsAndBytesConfig
 
 _KINDS = {"Params4bit": "4bit", "Int8Params": "8bit"}
@@ -30,6 +31,21 @@ def loading_options(quantize: str, dtype: torch.dtype, device: torch.device, hea
         llm_int8_skip_modules=list(heads) or None,
     )
     return {"dtype": dtype, "quantization_config": config, "device_map": {"": device}}
+
+
+class DrawingOnCpu(TorchDispatchMode):
+    """New weights, such as a classifier's head, take their random values from the CPU's generator, in fp32.
+
+    A quantised model is built on its device and in its precision. Either would change what a seed gives the head, and
+    with it every later draw, LoRA's included.
+    """
+
+    def __torch_dispatch__(self, operator: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        is_draw = operator in (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
+        if not is_draw or arguments[0].is_meta:
+            return operator(*arguments, **keywords or {})
+        drawn = torch.empty_like(arguments[0], dtype=torch.float32, device="cpu")
+        return arguments[0].copy_(operator(drawn, *arguments[1:], **keywords or {}))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+import warnings
 from contextlib import ExitStack, contextmanager
 from unittest.mock import Mock, patch
 
@@ -72,13 +73,30 @@ def _device_lost_in_step_two(words):
     return stack
 
 
-def _counting_waits():
-    """Writes down how often the host waited for the device in the last step."""
+def _with_simulated_waits(work):
     from support.simulated_cuda import driver
 
+    before = driver.waits()
+    return work(), driver.waits() - before
+
+
+def _with_real_waits(work):
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            result = work()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return result, sum("called a synchronizing CUDA operation" in str(each.message) for each in caught)
+
+
+def _counting_waits():
+    """Writes down how often the host waited for the device in the last step."""
+    with_waits = _with_simulated_waits if os.environ.get("TRITON_INTERPRET") else _with_real_waits
+
     def step(loop, real=Loop.step):
-        before, requests = driver.waits(), real(loop)
-        (loop.run.path / "waits.json").write_text(json.dumps(driver.waits() - before))
+        requests, waits = with_waits(lambda: real(loop))
+        (loop.run.path / "waits.json").write_text(json.dumps(waits))
         return requests
 
     return patch.object(Loop, "step", step)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from trainwright.backend.core import device
 from trainwright.backend.core.attention import Scores, only_kernel
-from trainwright.backend.core.kernels import attention
+from trainwright.backend.core.kernels import attention, cudnn_attention
 from trainwright.backend.core.kernels.dispatch import Dispatcher
 from trainwright.backend.core.kernels.registry import OPERATIONS
 
@@ -47,17 +47,37 @@ def test_cudnns_attention_is_off_unless_it_is_asked_for():
                 assert torch.backends.cuda.cudnn_sdp_enabled() == (asked == "cudnn")
 
 
-@pytest.mark.parametrize("takes_them", [True, False])
-def test_grouped_heads_are_copied_only_for_a_torch_that_cannot_take_them(monkeypatch, takes_them):
-    monkeypatch.setattr(attention, "_takes_grouped_heads", lambda: takes_them)
+@pytest.mark.parametrize(
+    ("changes", "suits"),
+    [
+        ({}, True),
+        ({"train_tokens": 2048 * 80}, False),
+        ({"longest_row": 512, "train_tokens": 512 * 100}, False),
+        ({"attention": "flash"}, False),
+        ({"deterministic": True}, False),
+        ({"capability": (8, 0)}, False),
+    ],
+    ids=str,
+)
+def test_auto_takes_cudnns_attention_only_on_hopper_and_for_long_rows_of_one_length(monkeypatch, changes, suits):
+    usual = {"train_rows": 100, "longest_row": 2048, "train_tokens": 2048 * 99 + 7, "capability": (9, 0)}
+    facts = SimpleNamespace(**usual | {"attention": "auto", "deterministic": False} | changes)
+    monkeypatch.setattr(cudnn_attention, "capability", lambda _: facts.capability)
+    spec = SimpleNamespace(config=SimpleNamespace(compute=facts), data=facts)
+    assert cudnn_attention.suits_cudnn(spec, torch.device("cuda")) == suits
+
+
+@pytest.mark.parametrize("asks", [True, False])
+def test_grouped_heads_are_never_copied_and_are_named_only_to_a_torch_that_asks(monkeypatch, asks):
+    monkeypatch.setattr(attention, "_asks_about_grouped_heads", lambda: asks)
     monkeypatch.setattr(varlen, "varlen_attn", kernel := MagicMock())
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     query, key = torch.zeros(5, 4, 8), torch.zeros(5, 2, 8)
     layout = MagicMock(lengths=[5], whole_rows=lambda *heads: heads)
     attention._flash(query, key, key, layout, Scores(1.0, None, None, 0.0, False))
     given = kernel.call_args
-    assert (given.args[1] is key, given.args[1].shape[1]) == (takes_them, 2 if takes_them else 4)
-    assert given.kwargs.get("enable_gqa") == (takes_them or None)
+    assert given.args[1] is key
+    assert given.kwargs.get("enable_gqa") == (asks or None)
 
 
 def test_ligers_kernels_are_not_given_a_tensor_whose_offsets_overflow_32_bits(model):

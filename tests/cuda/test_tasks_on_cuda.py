@@ -80,6 +80,7 @@ def runs(request, tmp_path_factory, model):
         config = short_config(folder, model, task, architecture, **CHANGES.get(architecture, {})) | METHODS[method]
         kernels = "liger" if HAS_LIGER and architecture not in WITHOUT_LIGER else "auto"
         compute = {"kernels": kernels, "precision": precision, "activation_checkpointing": method == "qlora"}
+        compute |= {"micro_batch_tokens": 1} if precision == "fp16" else {}  # So that gradients add up in place.
         runs.cuda[case] = cuda.add(config | {f"compute.{key}": value for key, value in compute.items()})
         if case[:3] not in runs.cpu:
             runs.cpu[case[:3]] = cpu.add(config | {"compute.kernels": "none"})

@@ -61,17 +61,22 @@ class Launch:
     """Collects runs that have passed the real preflight, then trains them in order with the real core."""
 
     def __init__(self, workspace, processes, cpu=False, simulate=None):
-        """On CUDA and NCCL wherever there are GPUs enough. Otherwise, on simulated ones of that capability, if any."""
+        """On CUDA and NCCL wherever there is a GPU. Otherwise, on simulated ones of that capability, if any."""
         self.workspace, self.processes, self.jobs = workspace, processes, []
-        is_real = not cpu and has_gpus(processes)
+        is_real = not cpu and has_gpus()
         self.simulated = None if is_real else simulate
+        self.shares_a_gpu = is_real and not has_gpus(processes)
         self.devices = "auto" if is_real or simulate else "cpu"
 
     def _machine(self):
-        if not self.simulated:
+        machine = this_machine()
+        if self.simulated:
+            gpus = machines.with_gpus(self.processes, tuple(map(int, self.simulated.split(".")))).gpus
+            machine = replace(machine, gpus=gpus, torch_has_cuda=True, driver=None)
+        elif self.shares_a_gpu:
+            machine = replace(machine, gpus=machine.gpus[:1] * self.processes, driver=None)
+        else:
             return nullcontext()
-        gpus = machines.with_gpus(self.processes, tuple(map(int, self.simulated.split(".")))).gpus
-        machine = replace(this_machine(), gpus=gpus, torch_has_cuda=True, driver=None)
         return patch("trainwright.backend.preflight.machine.this_machine", lambda: machine)
 
     def add(self, config, sabotage=None):
@@ -104,7 +109,7 @@ class Launch:
 
     def run(self, processes=None):
         """With fewer `processes`, a sabotage must stand in for the other ranks."""
-        variables = {}
+        variables = {"TRAINWRIGHT_TEST_SHARED_GPU": "1"} if self.shares_a_gpu else {}
         if self.simulated:
             variables = simulated_cuda.environment(self.simulated)
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(self.processes)))

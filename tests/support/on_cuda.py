@@ -15,6 +15,7 @@ HAS_LIGER, HAS_BITSANDBYTES = (bool(find_spec(name)) for name in ("liger_kernel"
 needs_liger = pytest.mark.skipif(not HAS_LIGER, reason="Liger is not installed")
 needs_bitsandbytes = pytest.mark.skipif(not HAS_BITSANDBYTES, reason="bitsandbytes is not installed")
 only_simulated = pytest.mark.skipif(has_gpus(), reason="it needs the simulated GPU, and there is a real one")
+only_real = pytest.mark.skipif(not has_gpus(), reason="it needs a real GPU")
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
 _LLAMA = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2 if SWEEP else 1}

@@ -1,6 +1,7 @@
 """The ranks behind `support.batched`, and the faults that a test can plant in them."""
 
 import json
+import os
 import sys
 import warnings
 from collections import Counter
@@ -164,7 +165,16 @@ SABOTAGE = FAULTS | {
     "small shards": lambda: patch.object(saving, "SHARD_BYTES", 20_000),
 }
 
+
+def _share_the_first_gpu():
+    """NCCL refuses two ranks on one GPU of one host, so each passes for a host, and they talk over the loopback."""
+    host = f"rank-{os.environ['RANK']}"
+    os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=host, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
 if __name__ == "__main__":
+    if "TRAINWRIGHT_TEST_SHARED_GPU" in os.environ:
+        _share_the_first_gpu()
     for folder, sabotage in json.loads(sys.argv[1]):
         with SABOTAGE[sabotage]():
             rank.attempt(RunFolder(Path(folder)))

@@ -107,6 +107,7 @@ def install(device, capability):
         get_device_properties=lambda *_: properties,
         is_bf16_supported=lambda *_, **__: capability >= (8, 0),
         synchronize=lambda *_: device.add_waits(1),
+        _sleep=lambda _: None,
         Event=Event,
         Stream=Stream,
         current_stream=Stream,
@@ -118,7 +119,7 @@ def install(device, capability):
         mem_get_info=lambda *_: (80 << 30, 80 << 30),
         memory_reserved=lambda *_: 0,
         memory_allocated=lambda *_: 0,
-        # Its random numbers are the CPU's.
+        # Its dropout draws from the CPU's generator.
         manual_seed=lambda _: None,
         manual_seed_all=lambda _: None,
         get_rng_state=lambda *_: torch.get_rng_state(),

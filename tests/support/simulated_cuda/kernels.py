@@ -8,6 +8,7 @@ import torch
 from support.simulated_cuda.driver import waits_put_back
 
 _libraries = []
+_own_generator = torch.Generator().manual_seed(1)
 
 
 def _attention(query, key, value, bounds, longest, causal, scale, left):
@@ -98,12 +99,33 @@ def _int8_matmul(left, right):
     return left.int() @ right.int().T
 
 
+def _wide_addmm(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+    assert torch.cuda.get_device_capability() >= (8, 0), "a wider result needs Ampere"
+    assert left.dtype == right.dtype in (torch.float16, torch.bfloat16) and total.dtype == out.dtype == out_dtype
+    with torch.autocast("cuda", enabled=False):
+        return out.copy_(torch.addmm(total, left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha))
+
+
+def _drawing(name):
+    """A GPU has a generator of its own, so one seed gives it other values than a CPU."""
+
+    def draw(tensor, *limits, generator=None):
+        with waits_put_back():
+            values = torch.empty_like(tensor, device="cpu")
+            return tensor.copy_(getattr(values, name)(*limits, generator=generator or _own_generator))
+
+    return draw
+
+
 def install():
     library, quantized = (torch.library.Library(name, "IMPL") for name in ("aten", "bitsandbytes"))
     quantized.impl("int8_linear_matmul", _int8_matmul, "CUDA")
     with warnings.catch_warnings(action="ignore"):
         library.impl("_flash_attention_forward", _flash_forward, "CUDA")
         library.impl("_flash_attention_backward", _flash_backward, "CUDA")
+        library.impl("addmm.dtype_out", _wide_addmm, "CUDA")
+        for name in ("normal_", "uniform_"):
+            library.impl(name, _drawing(name), "CUDA")
         library.impl("histc", _histogram, "CUDA")
         for name in ("_softmax", "_log_softmax"):
             library.impl(name, _widening(getattr(torch.ops.aten, name)), "CUDA")

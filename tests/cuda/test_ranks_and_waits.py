@@ -1,4 +1,4 @@
-"""What only simulated GPUs can show on any machine: several ranks, an older card, and each wait for the device."""
+"""Several ranks, an older card, and each wait for the device."""
 
 import json
 from types import SimpleNamespace
@@ -16,7 +16,7 @@ from support.on_cuda import (
 from support.sweep import SWEEP
 from trainwright.backend import Workspace
 
-pytestmark = [only_simulated, needs_liger, needs_bitsandbytes]
+pytestmark = [needs_liger, needs_bitsandbytes]
 
 # In fp16, FSDP's gradients of whole weights would overflow at first, and the step be skipped.
 METHODS = {
@@ -55,9 +55,11 @@ def runs(tmp_path_factory, model):
         turing=turing.add(config | {"compute.precision": "auto"}),
     )
     runs.alone = {"lora": runs.counted["lora"]} | {way: one.add(config | METHODS[way]) for way in ("full", "qlora")}
-    for launch in (one, several, turing):
-        launch.run()
-    eight.run(processes=1)
+    one.run()
+    several.run()
+    if one.simulated:
+        turing.run()
+        eight.run(processes=1)
     return runs
 
 
@@ -76,6 +78,7 @@ def test_several_ranks_learn_what_one_does(runs, strategy, method):
     assert "off:" not in run.history.observed["kernels"].note
 
 
+@only_simulated
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_the_first_of_eight_fsdp_ranks_takes_its_steps_on_an_eighth_of_each_weight(runs, method):
     run = runs.eight[method]
@@ -87,6 +90,7 @@ def test_the_first_of_eight_fsdp_ranks_takes_its_steps_on_an_eighth_of_each_weig
         assert (mine, device) == ([-(-whole[0] // 8), *whole[1:]], "cuda")
 
 
+@only_simulated
 def test_a_card_without_bf16_or_flash_attention_trains_in_fp16_with_liger(runs):
     assert (runs.turing.ran["precision"], runs.turing.ran["kernels"]) == ("fp16", "liger")
     assert runs.turing.ran["attention"] != "flash"

@@ -25,6 +25,8 @@ from trainwright.backend.store.records import Compute
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _MOST_CYCLES_A_SECOND = 3e9
+_MOST_LAUNCHING_SECONDS = 0.05
+"""Work that takes the host longer is being compiled."""
 _NO_MEMORY = ("out of memory", "allocate memory", "_alloc_failed", "_allocation_failed", "bad_alloc")
 
 
@@ -153,7 +155,8 @@ def host_and_device_seconds(device: torch.device, work: Callable[[], object]) ->
     began = time.perf_counter()
     work()
     host = time.perf_counter() - began
-    torch.cuda._sleep(round(2 * host * _MOST_CYCLES_A_SECOND))  # So that all of it is queued before any of it starts.
+    # So that all of it is queued before any of it starts.
+    torch.cuda._sleep(round(2 * min(host, _MOST_LAUNCHING_SECONDS) * _MOST_CYCLES_A_SECOND))
     return host, seconds_taken(device, work)
 
 

@@ -39,11 +39,12 @@ def alone(folder, model, config):
     steady = HALF | {"compute.deterministic": True, "train.steps": 6, "checkpoint.every_steps": 3}
     bases = {"sft": config | {"model.name": plain["model.name"]}, "dpo": short_config(folder, model, "dpo")}
     bases["dpo"].pop("train")
-    ids = np.random.RandomState(0).randint(30, size=(4, 1100)).tolist()
+    ids = np.random.RandomState(0).randint(30, size=(4, 1024)).tolist()
     even = plain | {
         "task": "pretrain",
         "model.name": model(hidden_size=64, max_position_embeddings=2048),
-        "data.train": tiny.write_jsonl(folder / "even.jsonl", [{"input_ids": row} for row in [*ids[1:], ids[0][:900]]]),
+        # The second step has a row that is filled up beside one that is not, and cuDNN gives both one plan.
+        "data.train": tiny.write_jsonl(folder / "even.jsonl", [{"input_ids": row} for row in [*ids[1:], ids[0][:999]]]),
         "data.eval": tiny.write_jsonl(folder / "short.jsonl", [{"input_ids": ids[0][:end]} for end in (2, 70, 1024)]),
         "data.max_length": 2048,
     }

@@ -16,7 +16,7 @@ from trainwright.backend.core.attention import RowLayout, Scores
 from trainwright.backend.core.device import capability
 from trainwright.backend.store.records import RunSpec
 
-_LEAST_LENGTH, _LEAST_FILL = 1024, 0.9
+_LEAST_LENGTH, _LEAST_FILL = 1024, 0.98
 _LENGTH_STEP = 128
 _MOST_HEAD_SIZE = 128
 
@@ -50,4 +50,6 @@ def _equal_rows(heads: Sequence[Tensor], length: int, scale: float) -> Tensor:
     query, key, value = ((pad(each, (0, 0, 0, 0, 0, filling)) if filling else each).transpose(1, 2) for each in rows)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-    return (output[:, :, :length] if filling else output).transpose(1, 2).flatten(0, 1)
+    # Cut after the transpose, so that the gradient has one layout. torch keeps a backward plan for the inputs' shapes,
+    # with the strides of the first gradient that it met, and would misread any other without an error.
+    return output.transpose(1, 2)[:, :length].flatten(0, 1)

@@ -88,4 +88,6 @@ class Dispatcher:
             if module in titles
             for provider in get_args(Provider)
         ]
+        if "cudnn" in f"{error} {modules}".lower():  # Its backward pass has no frame of ours, but names itself.
+            suspects = [used for used in self._used if used[1] == "cudnn"] + suspects
         return next((used for suspect in suspects for used in self._used if used == suspect), None)

@@ -58,12 +58,18 @@ class Kernels:
                 yield
             except Exception as error:
                 if fault := device_fault(error, self._bench.device):
-                    if "liger" in self._providers and "liger" not in self._off() and is_bad_access(str(fault)):
-                        raise KernelError("liger") from fault
+                    if is_bad_access(str(fault)) and (suspect := self._suspect()):
+                        raise KernelError(suspect) from fault
                     raise fault  # noqa: B904
                 if not isinstance(error, TrainwrightError) and (found := self.dispatcher.culprit(error)):
                     raise KernelError(kernel_name(found[1], found[0])) from error
                 raise
+
+    def _suspect(self) -> str | None:
+        """For a fault that names no kernel."""
+        if "liger" in self._providers and "liger" not in self._off():
+            return "liger"
+        return kernel_name("cudnn", "attention") if self._is_on("attention", "cudnn") else None
 
     def choose(
         self, run: RunFolder, resuming: bool, trial_pass: Callable[[], object], beat: Callable[[], None]

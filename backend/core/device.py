@@ -1,6 +1,5 @@
 """The device and the process group."""
 
-import functools
 import os
 import resource
 import sys
@@ -24,9 +23,6 @@ from trainwright.backend.store.records import Compute
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_MOST_CYCLES_A_SECOND = 3e9
-_MOST_LAUNCHING_SECONDS = 0.05
-"""Work that takes the host longer is being compiled."""
 _NO_MEMORY = ("out of memory", "allocate memory", "_alloc_failed", "_allocation_failed", "bad_alloc")
 
 
@@ -110,12 +106,6 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
 
 
-@functools.cache
-def capability(device: torch.device) -> tuple[int, int]:
-    """CUDA's compute capability, which for a CPU is below any."""
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-
-
 def peak_bytes(device: torch.device | None) -> int:
     if device is not None and device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
@@ -145,19 +135,6 @@ def seconds_taken(device: torch.device, work: Callable[[], object]) -> float:
     if device.type == "cuda":
         ended.synchronize()
     return seconds_between(began, ended) or 1e-9
-
-
-def host_and_device_seconds(device: torch.device, work: Callable[[], object]) -> tuple[float, float]:
-    """How long the host takes to launch the work, and how long the device takes if it never waits for the host."""
-    if device.type != "cuda":
-        return 0.0, seconds_taken(device, work)
-    torch.cuda.synchronize(device)
-    began = time.perf_counter()
-    work()
-    host = time.perf_counter() - began
-    # So that all of it is queued before any of it starts.
-    torch.cuda._sleep(round(2 * min(host, _MOST_LAUNCHING_SECONDS) * _MOST_CYCLES_A_SECOND))
-    return host, seconds_taken(device, work)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

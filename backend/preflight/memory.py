@@ -113,11 +113,11 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
 def _with_lasting_gradients(work: Workload, compute: Compute) -> int:
     """The parameters whose gradients keep their memory from step to step."""
     adapter = work.recipe.adapter
-    if not _adds_in_place(work, compute):
+    if not _adds_in_place(work, compute) or (adapter and not adapter.embeddings):
         return 0
-    if _has_fused_linears(work, compute) and (not adapter or compute.device == "cuda"):
-        return work.recipe.trainable_parameters
-    return 0 if adapter and not adapter.embeddings else work.model.embedding_parameters
+    if adapter or not _has_fused_linears(work, compute):
+        return work.model.embedding_parameters
+    return work.recipe.trainable_parameters
 
 
 def _passing_gradients(work: Workload, compute: Compute) -> float:

@@ -3,11 +3,9 @@
 from importlib.util import find_spec
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
-from support import tiny
 from support.batched import Launch
 from support.on_cuda import HAS_BITSANDBYTES, assert_learned_the_same, only_real, short_config
 from trainwright.backend import Workspace
@@ -39,18 +37,7 @@ def alone(folder, model, config):
     steady = HALF | {"compute.deterministic": True, "train.steps": 6, "checkpoint.every_steps": 3}
     bases = {"sft": config | {"model.name": plain["model.name"]}, "dpo": short_config(folder, model, "dpo")}
     bases["dpo"].pop("train")
-    ids = np.random.RandomState(0).randint(30, size=(4, 1024)).tolist()
-    even = plain | {
-        "task": "pretrain",
-        "model.name": model(hidden_size=64, max_position_embeddings=2048),
-        # The second step has a row that is filled up beside one that is not, and cuDNN gives both one plan.
-        "data.train": tiny.write_jsonl(folder / "even.jsonl", [{"input_ids": row} for row in [*ids[1:], ids[0][:999]]]),
-        "data.eval": tiny.write_jsonl(folder / "short.jsonl", [{"input_ids": ids[0][:end]} for end in (2, 70, 1024)]),
-        "data.max_length": 2048,
-    }
     runs = SimpleNamespace(
-        even=one.add(even | HALF | {"compute.activation_checkpointing": True}),
-        even_own=one.add(even | {"compute.kernels": "none"}),
         own=one.add(plain | {"compute.kernels": "none"}),
         attention={
             name: one.add(plain | HALF | {"compute.attention": name, "compute.activation_checkpointing": True})
@@ -69,14 +56,6 @@ def alone(folder, model, config):
 def test_the_attention_kernel_that_was_asked_for_runs_in_every_pass(alone, name):
     assert_learned_the_same(alone.attention[name], alone.own, 0.1)
     assert alone.attention[name].history.observed["attention"].note == f"forward {name}, backward {name}"
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(any(gpu.capability != (9, 0) for gpu in this_machine().gpus), reason="it needs a Hopper GPU")
-def test_auto_gives_long_rows_of_one_length_to_cudnn_and_says_so(alone):
-    assert_learned_the_same(alone.even, alone.even_own, 0.05)
-    assert alone.even.history.observed["attention"].note == "forward cudnn, backward cudnn"
-    assert "cudnn: attention" in alone.even.history.observed["kernels"].note
 
 
 @pytest.mark.gpu

@@ -3,18 +3,14 @@
 from types import SimpleNamespace
 from unittest.mock import ANY, MagicMock
 
-import numpy as np
 import pytest
 import torch
 from torch.nn.attention import varlen
 from transformers import AutoModelForCausalLM
 
-from trainwright.backend.core import attention as own_attention
 from trainwright.backend.core import device
 from trainwright.backend.core.attention import Scores, only_kernel
-from trainwright.backend.core.batches import unpadded_inputs
-from trainwright.backend.core.faults import KernelError
-from trainwright.backend.core.kernels import attention, cudnn_attention, selection
+from trainwright.backend.core.kernels import attention
 from trainwright.backend.core.kernels.dispatch import Dispatcher
 from trainwright.backend.core.kernels.registry import OPERATIONS
 
@@ -51,84 +47,17 @@ def test_cudnns_attention_is_off_unless_it_is_asked_for():
                 assert torch.backends.cuda.cudnn_sdp_enabled() == (asked == "cudnn")
 
 
-@pytest.mark.parametrize(
-    ("changes", "suits"),
-    [
-        ({}, True),
-        ({"train_tokens": 2048 * 95}, False),
-        ({"longest_row": 512, "train_tokens": 512 * 100}, False),
-        ({"attention": "flash"}, False),
-        ({"deterministic": True}, False),
-        ({"capability": (8, 0)}, False),
-    ],
-    ids=str,
-)
-def test_auto_takes_cudnns_attention_only_on_hopper_and_for_long_rows_of_one_length(monkeypatch, changes, suits):
-    usual = {"train_rows": 100, "longest_row": 2048, "train_tokens": 2048 * 99 + 7, "capability": (9, 0)}
-    facts = SimpleNamespace(**usual | {"attention": "auto", "deterministic": False} | changes)
-    monkeypatch.setattr(cudnn_attention, "capability", lambda _: facts.capability)
-    spec = SimpleNamespace(config=SimpleNamespace(compute=facts), data=facts)
-    assert cudnn_attention.suits_cudnn(spec, torch.device("cuda")) == suits
-
-
-def heads_of_rows(*lengths):
-    rows = [np.arange(length, dtype=np.int32) for length in lengths]
-    layout = unpadded_inputs(rows, device.Group(torch.device("cpu"), 0, 1), False, share=False)[0]["row_layout"]
-    heads = (torch.ones(sum(lengths), 2, 8, requires_grad=True) for _ in range(3))
-    return *heads, layout, Scores(1.0, None, None, 0.0, False)
-
-
-def test_calls_that_share_a_plan_give_cudnn_gradients_of_one_layout(monkeypatch):
-    strides = []
-
-    def attend(query, *_, **__):
-        (output := query * 2).register_hook(lambda gradient: strides.append((gradient.shape, gradient.stride()[1:])))
-        return output
-
-    monkeypatch.setattr(cudnn_attention, "scaled_dot_product_attention", attend)
-    for lengths in ([128], [100], [128, 100, 3]):
-        output = cudnn_attention.cudnn_rows(*heads_of_rows(*lengths))
-        output.backward(torch.ones(output.shape))
-    assert strides == [((1, 2, 128, 8), (8, 16, 1))] * 5
-
-
-@pytest.mark.parametrize(
-    ("forward", "later", "off", "blamed"),
-    [
-        ("No available kernel. Aborting execution.", None, {}, "cudnn attention"),
-        (None, "cuDNN Frontend error: No execution plans support the graph.", {}, "cudnn attention"),
-        (None, "CUDA error: an illegal memory access was encountered", {}, "cudnn attention"),
-        (None, "CUDA error: an illegal memory access was encountered", {"cudnn attention": "it faulted"}, None),
-        (None, "The disk is on fire.", {}, None),
-    ],
-)
-def test_a_fault_of_cudnns_attention_is_blamed_on_it(monkeypatch, forward, later, off, blamed):
-    monkeypatch.setattr(selection, "OPERATIONS", [attention.AttentionSite])
-    monkeypatch.setattr(selection, "suits_cudnn", lambda *_: True)
-    monkeypatch.setattr(attention, "has_cudnn", lambda *_: True)
-    kernel = MagicMock(side_effect=RuntimeError(forward)) if forward else lambda query, *_, **__: query
-    monkeypatch.setattr(cudnn_attention, "scaled_dot_product_attention", kernel)
-    spec = MagicMock(compute=MagicMock(precision="bf16", kernels_off=off))
-    kernels, arguments = selection.Kernels(None, spec, device.Group(torch.device("cpu"), 0, 1)), heads_of_rows(5)
-    with pytest.raises(KernelError if blamed else RuntimeError) as raised, kernels.installed():
-        (case,) = kernels.dispatcher.survey(lambda: own_attention.attend(*arguments))
-        kernels.dispatcher.use(case, ["cudnn"])
-        own_attention.attend(*arguments)
-        raise RuntimeError(later)
-    assert getattr(raised.value, "kernel", None) == blamed
-
-
-@pytest.mark.parametrize("asks", [True, False])
-def test_grouped_heads_are_never_copied_and_are_named_only_to_a_torch_that_asks(monkeypatch, asks):
-    monkeypatch.setattr(attention, "_asks_about_grouped_heads", lambda: asks)
+@pytest.mark.parametrize("takes_them", [True, False])
+def test_grouped_heads_are_copied_only_for_a_torch_that_cannot_take_them(monkeypatch, takes_them):
+    monkeypatch.setattr(attention, "_takes_grouped_heads", lambda: takes_them)
     monkeypatch.setattr(varlen, "varlen_attn", kernel := MagicMock())
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     query, key = torch.zeros(5, 4, 8), torch.zeros(5, 2, 8)
     layout = MagicMock(lengths=[5], whole_rows=lambda *heads: heads)
     attention._flash(query, key, key, layout, Scores(1.0, None, None, 0.0, False))
     given = kernel.call_args
-    assert given.args[1] is key
-    assert given.kwargs.get("enable_gqa") == (asks or None)
+    assert (given.args[1] is key, given.args[1].shape[1]) == (takes_them, 2 if takes_them else 4)
+    assert given.kwargs.get("enable_gqa") == (takes_them or None)
 
 
 def test_ligers_kernels_are_not_given_a_tensor_whose_offsets_overflow_32_bits(model):

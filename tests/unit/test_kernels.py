@@ -2,8 +2,7 @@
 
 import copy
 import math
-from contextlib import contextmanager, nullcontext
-from unittest.mock import patch
+from contextlib import contextmanager
 
 import numpy as np
 import peft
@@ -16,11 +15,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
-from trainwright.backend.core.attention import Scores
 from trainwright.backend.core.batches import unpadded_inputs
 from trainwright.backend.core.blocks import recompute_in_backward
 from trainwright.backend.core.device import Group
-from trainwright.backend.core.kernels import cudnn_attention, gradients, proof
+from trainwright.backend.core.kernels import gradients
 from trainwright.backend.core.kernels.cpu_attention import flash_rows
 from trainwright.backend.core.kernels.cross_entropy import CrossEntropySite, LogitTransform
 from trainwright.backend.core.kernels.dispatch import Dispatcher
@@ -217,27 +215,6 @@ def test_in_fp16_a_large_lora_scale_does_not_overflow_the_proof_into_passing_any
     assert max(trial._limits) < 0.01
 
 
-def test_a_trial_of_fewer_tokens_than_a_pass_scales_the_devices_time_but_not_the_hosts(monkeypatch):
-    network = nn.Sequential(nn.Linear(8, 64))
-    network.get_output_embeddings = lambda: None
-    with Dispatcher(network, [LinearSite], False) as dispatcher:
-        (case,) = dispatcher.survey(lambda: network(torch.ones(1, 1, 8)))
-    monkeypatch.setattr("trainwright.backend.core.kernels.site._MOST_TRIAL_VALUES", 64 * 10)
-    monkeypatch.setattr(proof, "host_and_device_seconds", lambda *_: (3.0, 6.0))  # Of three calls.
-    bench = Bench(torch.device("cpu"), torch.float32)
-    assert [Trial(case, bench, tokens).seconds(None) for tokens in (10, 40)] == [1 + 2, 1 + 4 * 2]
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_steps_first_pass_overwrites_what_the_last_step_left_in_a_gradient(dtype):
-    weight, left, right = nn.Parameter(torch.zeros(2, 3)), torch.ones(4, 2, dtype=dtype), torch.ones(4, 3, dtype=dtype)
-    gradients.add_to_gradient(weight, left * torch.nan, right)
-    weight.grad = None
-    for scale in (0.5, 2):
-        gradients.add_to_gradient(weight, left, right, scale)
-    assert weight.grad.unique().tolist() == [4 * 2.5]
-
-
 @given(ROWS)
 def test_each_distinct_beginning_is_computed_once_and_every_row_can_be_read_back(rows):
     arrays = [np.array(row, dtype=np.int32) for row in rows]
@@ -265,11 +242,6 @@ def test_attention_over_rows_equals_one_masked_softmax(rows, share, key_heads):
     keys, values = (each.repeat_interleave(4 // key_heads, 1) for each in (key, value))
     weights = (0.3 * torch.einsum("qhd,khd->hqk", query, keys)).masked_fill(~visible, -torch.inf).softmax(-1)
     expected = torch.einsum("hqk,khd->qhd", weights, values)
-    layout, pull = inputs["row_layout"], torch.randn_like(expected)
-    # The CPU's SDPA stands in for cuDNN's. With so short a step, some batches need no filling up.
-    with patch.multiple(cudnn_attention, sdpa_kernel=lambda _: nullcontext(), _LENGTH_STEP=2):
-        by_length = cudnn_attention.cudnn_rows(query, key, value, layout, Scores(0.3, None, None, 0, False))
-    of_expected = torch.autograd.grad(expected, (query, key, value), pull)
-    for found in (flash_rows(query, key, value, layout.spans, 0.3), by_length):
-        torch.testing.assert_close(found, expected)
-        torch.testing.assert_close(torch.autograd.grad(found, (query, key, value), pull), of_expected)
+    found, pull = flash_rows(query, key, value, inputs["row_layout"].spans, 0.3), torch.randn_like(expected)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, (query, key, value), pull) for each in (found, expected)))

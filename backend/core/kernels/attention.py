@@ -1,4 +1,4 @@
-"""Attention over packed rows: torch's variable-length flash kernel on CUDA, and its CPU kernel a row at a time."""
+"""Flash attention over packed rows: torch's variable-length kernel on CUDA, and its CPU kernel a row at a time."""
 
 import copy
 import functools
@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from trainwright.backend.core import attention
-from trainwright.backend.core.attention import RowLayout, Scores
+from trainwright.backend.core.attention import RowLayout, Scores, ungrouped
 from trainwright.backend.core.batches import unpadded_inputs
-from trainwright.backend.core.device import Group, capability
+from trainwright.backend.core.device import Group
 from trainwright.backend.core.kernels.cpu_attention import flash_rows
-from trainwright.backend.core.kernels.cudnn_attention import cudnn_rows, has_cudnn
 from trainwright.backend.core.kernels.site import Arguments, Draw, Kernel, Site
 
 _LONGEST_TRIAL_ROW = 300
@@ -32,7 +31,7 @@ class AttentionSite(Site):
         yield cls(vars(attention), "attend", attention.attend)
 
     def kernels(self) -> list[Kernel]:
-        return [Kernel("cudnn", cudnn_rows, has_cudnn), Kernel("native", _flash, _has_flash)]
+        return [Kernel("native", _flash, _has_flash)]
 
     def signature(self, *arguments: Any, **keywords: Any) -> Hashable | None:
         query, key, value, _, scores = arguments
@@ -61,7 +60,7 @@ def _has_flash(query: Tensor, _key: Tensor, _value: Tensor, layout: RowLayout, s
     if torch.are_deterministic_algorithms_enabled():  # Its backward pass adds in no fixed order.
         return False
     fits = query.dtype != torch.float32 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
-    return fits and capability(query.device) >= (8, 0)
+    return fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, scores: Scores) -> Tensor:
@@ -71,16 +70,18 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, scores:
 
     query, key, value = layout.whole_rows(query, key, value)
     options: dict[str, Any] = {"scale": scores.scale, "window_size": ((scores.window or 0) - 1, 0)}
-    if _asks_about_grouped_heads():
+    if _takes_grouped_heads():
         options["enable_gqa"] = query.shape[1] > key.shape[1]
+    else:
+        key, value = ungrouped(query, key, value)
     longest = max(layout.lengths)
     output = varlen_attn(query, key, value, layout.bounds, layout.bounds, longest, longest, **options)
     return layout.computed(cast(Tensor, output))
 
 
 @functools.cache
-def _asks_about_grouped_heads() -> bool:
-    """From torch 2.12. Before that it takes them unasked."""
+def _takes_grouped_heads() -> bool:
+    """From torch 2.12."""
     from torch.nn.attention.varlen import varlen_attn
 
     return "enable_gqa" in inspect.signature(varlen_attn).parameters

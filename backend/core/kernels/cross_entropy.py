@@ -14,8 +14,6 @@ from trainwright.backend.core.kernels.site import Arguments, Draw, Gradients, Ke
 from trainwright.backend.store.records import LOGITS_AT_ONCE
 
 _TRIAL_WEIGHT = 8.0
-_TILE_ROWS = 128
-"""Of cuBLAS's matmuls."""
 
 
 @dataclass(frozen=True)
@@ -164,8 +162,6 @@ class _Head:
 
     def _chunks(self, matrix: Tensor) -> Iterator[slice]:
         size = max(1, LOGITS_AT_ONCE[matrix.device.type] // len(matrix))
-        if matrix.is_cuda and size > _TILE_ROWS:
-            size -= size % _TILE_ROWS
         return (slice(start, start + size) for start in range(0, len(self.targets), size))
 
     def losses(

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import torch
 
@@ -75,7 +75,7 @@ class Dispatcher:
         return site.own(*arguments, **keywords)
 
     def culprit(self, error: BaseException) -> tuple[str, Provider] | None:
-        """The kernel whose code an error came from, if any. Where an operation has run two, ours is suspected last."""
+        """The kernel whose code an error came from, if any. Where an operation has run two, Liger's is suspected."""
         titles = {
             module: site.title
             for site in self._chosen
@@ -86,8 +86,6 @@ class Dispatcher:
             (titles[module], provider)
             for module in reversed(modules)
             if module in titles
-            for provider in get_args(Provider)
+            for provider in ("liger", "native")
         ]
-        if "cudnn" in f"{error} {modules}".lower():  # Its backward pass has no frame of ours, but names itself.
-            suspects = [used for used in self._used if used[1] == "cudnn"] + suspects
         return next((used for suspect in suspects for used in self._used if used == suspect), None)

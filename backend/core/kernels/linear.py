@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import Tensor, nn
 
-from trainwright.backend.core.kernels.gradients import add_to_gradient
+from trainwright.backend.core.kernels.gradients import add_product, total_gradient
 from trainwright.backend.core.kernels.site import Arguments, Draw, Gradients, Kernel, LayerSite, matmul_dtype
 
 
@@ -56,15 +56,16 @@ def linear(layer: Any, x: Tensor, accumulate: bool, gated: tuple[Gating, Tensor]
     if base is not layer and not layer.disable_adapters:
         (name,) = layer.active_adapters
         a, b, scale = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
-    dtype, masters = matmul_dtype(base.weight), (base.weight, a, b) if accumulate else None
+    dtype, master = matmul_dtype(base.weight), base.weight if accumulate else None
     inputs: tuple[Tensor | None, ...]
     if gated:
-        settings = _Settings(scale, masters, gated[0], None)
+        settings = _Settings(scale, master, gated[0], None)
         inputs = (None, *(each.reshape(-1, x.shape[-1]).to(dtype) for each in (x, gated[1])))
     else:
         shared = _SharedInput.of(x, dtype)
-        settings, inputs = _Settings(scale, masters, None, shared.gradient), (shared.link, shared.values, None)
-    output = _Linear.apply(settings, base.weight, *inputs, base.bias, a, b)  # type: ignore[no-untyped-call]
+        settings, inputs = _Settings(scale, master, None, shared.gradient), (shared.link, shared.values, None)
+    small = (None if each is None else each.to(dtype) for each in (base.bias, a, b))
+    output = _Linear.apply(settings, base.weight, *inputs, *small)  # type: ignore[no-untyped-call]
     return cast(Tensor, output.view(*x.shape[:-1], base.out_features))
 
 
@@ -119,8 +120,8 @@ class _Link(torch.autograd.Function):
 @dataclass(frozen=True)
 class _Settings:
     scale: float
-    masters: tuple[Any, Any, Any] | None
-    """The weight and LoRA's A and B, if their gradients may be added to in place."""
+    master: Tensor | None
+    """A weight whose gradient is added to in place."""
     gating: Gating | None
     input_gradient: _Sum | None
 
@@ -132,19 +133,14 @@ def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """LoRA's thin matmul comes first each way. The large one then reads its result while it has time to spare.
-
-    A fast GPU waits for the host, so each launch counts: casts stay out of autograd, and LoRA's scale goes into B's.
-    """
+    """LoRA's thin matmul comes first each way. The large one then reads its result while it has time to spare."""
 
     @staticmethod
     def forward(ctx: Any, settings: _Settings, weight: Tensor, *tensors: Any) -> Tensor:
-        _link, x, up, bias, a, b = tensors
+        _link, x, up, output, a, b = tensors  # The output begins as the bias.
         inputs, inner = settings.gating.forward(x, up) if settings.gating else x, None
-        output = None if bias is None else bias.to(x.dtype)
         if a is not None:
-            a, b = a.to(x.dtype), torch.mul(b, settings.scale, out=x.new_empty(b.shape))
-            inner = torch.mm(inputs, a.T)
+            inner = torch.mm(inputs, a.T).mul_(settings.scale)
             output = _add_matmul(output, inner, b.T)
         ctx.settings = settings
         needs_inputs = settings.gating or ctx.needs_input_grad[1] or ctx.needs_input_grad[6]
@@ -157,8 +153,8 @@ class _Linear(torch.autograd.Function):
         (inputs, up, weight, a, b, inner), settings = ctx.saved_tensors, ctx.settings
         _, for_weight, for_link, for_gate, for_up, for_bias, for_a, for_b = ctx.needs_input_grad
         gradient, total = incoming[0].contiguous(), settings.input_gradient or _Sum()
-        grad_inner: Any = None if a is None else torch.mm(gradient, b)
-        grad_gate = grad_up = grad_weight = grad_a = grad_b = None
+        grad_inner = None if a is None else torch.mm(gradient, b).mul_(settings.scale)
+        grad_gate = grad_up = grad_weight = None
         if for_link or for_gate or for_up:
             if grad_inner is not None:
                 total.value = _add_matmul(total.value, grad_inner, a)
@@ -167,15 +163,10 @@ class _Linear(torch.autograd.Function):
             inputs, grad_gate, grad_up = settings.gating.backward(total.value, inputs, up)
         elif settings.gating:
             inputs = settings.gating.forward(inputs, up)
-        if for_weight and settings.masters:
-            add_to_gradient(settings.masters[0], gradient, inputs)
+        if for_weight and settings.master is not None:
+            add_product(total_gradient(settings.master), gradient, inputs)
         elif for_weight:
             grad_weight = torch.mm(gradient.T, inputs)
-        if for_a and for_b and settings.masters and gradient.is_cuda:
-            add_to_gradient(settings.masters[1], grad_inner, inputs)
-            add_to_gradient(settings.masters[2], gradient, inner, settings.scale)
-        else:
-            grad_a = torch.mm(grad_inner.T, inputs) if for_a else None
-            # On a CPU, twice as fast as the other way round.
-            grad_b = torch.mm(inner.T, gradient).mul_(settings.scale).T if for_b else None
+        grad_a = torch.mm(grad_inner.T, inputs) if for_a and grad_inner is not None else None
+        grad_b = torch.mm(inner.T, gradient).T if for_b else None  # Twice as fast as the other way round.
         return None, grad_weight, None, grad_gate, grad_up, gradient.sum(0) if for_bias else None, grad_a, grad_b

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from trainwright.backend.core.device import host_and_device_seconds
+from trainwright.backend.core.device import seconds_taken
 from trainwright.backend.core.kernels.dispatch import Case
 from trainwright.backend.core.kernels.site import Draw, Function, Kernel
 
@@ -46,17 +46,13 @@ class Trial:
         return None
 
     def seconds(self, kernel: Kernel | None) -> float:
-        """The host's time and the device's, added, since either may be what a run waits for. None is the model's code.
-
-        Timed together, a trial of few tokens would show the host's alone.
-        """
+        """None is the model's own code."""
 
         def work() -> None:
             for _ in range(_CALLS_AT_ONCE):
                 self._results(kernel.run if kernel else self._site.own)
 
-        host, device = zip(*(host_and_device_seconds(self._bench.device, work) for _ in range(_TIMINGS)), strict=True)
-        return float(min(host) + min(device) / self._draw.share) / _CALLS_AT_ONCE
+        return min(seconds_taken(self._bench.device, work) for _ in range(_TIMINGS)) / _CALLS_AT_ONCE
 
     @cached_property
     def _expected(self) -> list[Tensor]:

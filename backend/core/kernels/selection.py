@@ -1,6 +1,5 @@
 """Choosing a run's kernels: each is proved, the faster is taken, and all ranks take the same."""
 
-import math
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -8,14 +7,13 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
-from typing import Any, get_args
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from trainwright.backend.core.device import DTYPES, Group, device_fault, device_name, is_out_of_memory
 from trainwright.backend.core.faults import KernelError
-from trainwright.backend.core.kernels.cudnn_attention import suits_cudnn
 from trainwright.backend.core.kernels.dispatch import Case, Dispatcher
 from trainwright.backend.core.kernels.findings import Notebook, Seconds
 from trainwright.backend.core.kernels.proof import Bench, Trial
@@ -45,8 +43,6 @@ class Kernels:
         self._lacks_liger = self._asked == "auto" and group.device.type == "cuda" and not find_spec("liger_kernel")
         if self._asked == "liger" or (self._asked == "auto" and group.device.type == "cuda" and not self._lacks_liger):
             self._providers.insert(0, "liger")
-        if suits_cudnn(spec, group.device):
-            self._providers.append("cudnn")
         self._flaws: dict[str, str] = {}
         self._seconds: dict[str, Counter[str]] = defaultdict(Counter)
 
@@ -58,18 +54,12 @@ class Kernels:
                 yield
             except Exception as error:
                 if fault := device_fault(error, self._bench.device):
-                    if is_bad_access(str(fault)) and (suspect := self._suspect()):
-                        raise KernelError(suspect) from fault
+                    if "liger" in self._providers and "liger" not in self._off() and is_bad_access(str(fault)):
+                        raise KernelError("liger") from fault
                     raise fault  # noqa: B904
                 if not isinstance(error, TrainwrightError) and (found := self.dispatcher.culprit(error)):
                     raise KernelError(kernel_name(found[1], found[0])) from error
                 raise
-
-    def _suspect(self) -> str | None:
-        """For a fault that names no kernel."""
-        if "liger" in self._providers and "liger" not in self._off():
-            return "liger"
-        return kernel_name("cudnn", "attention") if self._is_on("attention", "cudnn") else None
 
     def choose(
         self, run: RunFolder, resuming: bool, trial_pass: Callable[[], object], beat: Callable[[], None]
@@ -105,7 +95,7 @@ class Kernels:
         for case in cases:
             beat()
             if self._group.rank == 0 and self._is_contested(providers := self._still_on(case, proved[case.name])):
-                name = f"{case.name} in passes of {self._usual_tokens()} tokens"
+                name = f"{case.name} on {self._token_counts()[-1]} tokens"
                 timed[case.name] = notebook.seconds(name, partial(self._time, case, providers))
         timed = self._gathered(timed)[0]
         return [(case, proved[case.name], timed.get(case.name)) for case in cases]
@@ -138,12 +128,6 @@ class Kernels:
         whole = max(self._spec.micro_batch_in_effect, self._spec.data.longest_row)
         return [_FEW_TOKENS, whole] if self._bench.device.type == "cuda" else [_FEW_TOKENS]
 
-    def _usual_tokens(self) -> int:
-        """In a pass, to a power of two, so that runs on like data share their timings."""
-        spec = self._spec
-        of_a_step = spec.data.train_tokens / spec.data.train_rows * spec.config.train.batch_size / spec.compute.ranks
-        return 1 << round(math.log2(max(1, min(of_a_step, self._token_counts()[-1]))))
-
     def _prove(self, case: Case) -> list[Provider]:
         """Those that take such a call."""
         title = case.site.title
@@ -169,7 +153,7 @@ class Kernels:
         return "liger" in providers and self._asked == "auto" and not self._spec.config.compute.deterministic
 
     def _time(self, case: Case, providers: list[Provider]) -> Seconds:
-        trial = Trial(case, self._bench, self._usual_tokens())
+        trial = Trial(case, self._bench, self._token_counts()[-1])
         seconds: Seconds = {provider: trial.seconds(trial.kernels[provider]) for provider in providers}
         return seconds if len(seconds) > 1 else seconds | {_OWN_CODE: trial.seconds(None)}
 
@@ -198,7 +182,7 @@ class Kernels:
     def _note(self) -> str:
         parts = [
             f"{provider}: {', '.join(titles)}"
-            for provider in get_args(Provider)
+            for provider in ("liger", "native")
             if (titles := [title for title, each in self.dispatcher.calls if each == provider])
         ]
         place = f"{device_name(self._bench.device)} in {self._spec.compute.precision}"

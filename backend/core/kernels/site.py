@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor, nn
 
-Provider = Literal["liger", "cudnn", "native"]
+Provider = Literal["liger", "native"]
 Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
 Gradients = tuple[Tensor | None, ...]
@@ -45,13 +45,9 @@ class Draw:
         self._generator = torch.Generator(device).manual_seed(0)
         self.leaves: list[Tensor] = []
         """Those that take a gradient."""
-        self.share = 1.0
-        """Of the tokens that were asked for, since a wide operation gets fewer."""
 
     def tokens(self, values_each: int) -> int:
-        tokens = max(1, min(self._tokens, _MOST_TRIAL_VALUES // values_each))
-        self.share = tokens / self._tokens
-        return tokens
+        return max(1, min(self._tokens, _MOST_TRIAL_VALUES // values_each))
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if self.exact else dtype

@@ -107,7 +107,6 @@ def install(device, capability):
         get_device_properties=lambda *_: properties,
         is_bf16_supported=lambda *_, **__: capability >= (8, 0),
         synchronize=lambda *_: device.add_waits(1),
-        _sleep=lambda _: None,
         Event=Event,
         Stream=Stream,
         current_stream=Stream,

@@ -99,13 +99,6 @@ def _int8_matmul(left, right):
     return left.int() @ right.int().T
 
 
-def _wide_addmm(total, left, right, out_dtype, *, beta=1, alpha=1, out):
-    assert torch.cuda.get_device_capability() >= (8, 0), "a wider result needs Ampere"
-    assert left.dtype == right.dtype in (torch.float16, torch.bfloat16) and total.dtype == out.dtype == out_dtype
-    with torch.autocast("cuda", enabled=False):
-        return out.copy_(torch.addmm(total, left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha))
-
-
 def _drawing(name):
     """A GPU has a generator of its own, so one seed gives it other values than a CPU."""
 
@@ -123,7 +116,6 @@ def install():
     with warnings.catch_warnings(action="ignore"):
         library.impl("_flash_attention_forward", _flash_forward, "CUDA")
         library.impl("_flash_attention_backward", _flash_backward, "CUDA")
-        library.impl("addmm.dtype_out", _wide_addmm, "CUDA")
         for name in ("normal_", "uniform_"):
             library.impl(name, _drawing(name), "CUDA")
         library.impl("histc", _histogram, "CUDA")

@@ -8,7 +8,7 @@ from trainwright.backend.preflight.kernels import liger_may_run
 from trainwright.backend.store.model_description import Linear, ModelDescription
 from trainwright.backend.store.records import LOGITS_AT_ONCE, Compute, DataSummary, Estimate, Recipe
 
-_RUNTIME_BYTES = {"cpu": 520 << 20, "cuda": 1200 << 20}
+_RUNTIME_BYTES = {"cpu": 520 << 20, "cuda": 1400 << 20}
 """The libraries in main memory; or CUDA's context, with the buffers of NCCL and cuBLAS."""
 _TOKENIZER_SWELLING = 12
 _GAPS = {"cpu": 1.1, "cuda": 1.2}

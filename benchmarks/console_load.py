@@ -19,7 +19,7 @@ import psutil
 
 from support.console import Console, chromium
 from support.written import holding, step_line, write_run
-from trainwright.backend.manager.reports import open_index
+from trainwright.backend.manager.run_info import open_index
 
 RUNS = 1000
 STEPS = 100_000

@@ -19,10 +19,10 @@ from trainwright.backend.checkpoints.manifest import (
     MODEL_FOLDER,
     LiveModel,
     Manifest,
-    Progress,
+    TrainerState,
     file_entry,
 )
-from trainwright.backend.checkpoints.verification import verify_folder
+from trainwright.backend.checkpoints.verify.verification import verify_folder
 from trainwright.backend.store.files import write_record
 
 MODELS = [
@@ -52,7 +52,7 @@ WIDTH, INNER, TOKENS, REPEATS = 2048, 8192, 32000, 3
 VERIFY = """
 import re, sys
 from pathlib import Path
-from trainwright.backend.checkpoints.verification import verify_folder
+from trainwright.backend.checkpoints.verify.verification import verify_folder
 verdict = verify_folder(Path(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2:] else None)
 assert verdict.ok and any("names and shapes" in line or "live model" in line for line in verdict.checked), verdict
 print(int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) // 1024, "MiB at most")
@@ -101,7 +101,7 @@ def write_llama(checkpoint, layers):
             file.write(rng.integers(0x3000, 0x3F00, math.prod(shape), dtype="<u2").tobytes())
     files = {f"{MODEL_FOLDER}/{path.name}": file_entry(path) for path in weights.parent.iterdir()}
     live = LiveModel(embedding_rows=TOKENS, tied=False, stop_token_id=None, updated=True, base=None, began_at=0)
-    manifest = Manifest(created_at=0, progress=Progress(), scores={}, files=files, tensors=shapes, live=live)
+    manifest = Manifest(created_at=0, progress=TrainerState(), scores={}, files=files, tensors=shapes, live=live)
     write_record(checkpoint / MANIFEST_FILE, manifest)
     return weights
 

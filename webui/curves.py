@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from trainwright.backend.store.history import History, Numbers
-from trainwright.backend.telemetry.readings import Sample
+from trainwright.backend.telemetry.readings import TelemetrySample
 from trainwright.backend.units import score
 from trainwright.webui.charts import Chart, Series, chart
 from trainwright.webui.rendering import metric_title
@@ -65,7 +65,7 @@ def run_charts(history: History, total_steps: int) -> list[Chart]:
     ]
 
 
-def memory_chart(nodes: Sequence[Sequence[Sample]]) -> Chart:
+def memory_chart(nodes: Sequence[Sequence[TelemetrySample]]) -> Chart:
     """Of the run's GPUs if it has any, or else of its ranks."""
     samples = [
         (f"node {node} " if len(nodes) > 1 else "", sample) for node, each in enumerate(nodes) for sample in each

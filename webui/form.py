@@ -12,7 +12,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from trainwright.backend.config.documents import Document, nested, parse_value
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.schema import CHAT_TASKS, PREFERENCE_TASKS, TASK_METRICS, TASK_TITLES, Tracker
-from trainwright.backend.data.shapes import OPTIONAL_ROLES, UNUSED, roles_of
+from trainwright.backend.data.schemas.shapes import OPTIONAL_ROLES, UNUSED, roles_of
 
 METHOD = "method"
 """The one control that is no key: it says whether the config has a `lora` section."""

@@ -26,7 +26,7 @@ def ui(
 ) -> None:
     """Serve the console, and print its address with the token."""
     with opened(context, runs_dir) as workspace:
-        from trainwright.webui.server import serve  # Gradio takes seconds to import, which no other command needs.
+        from trainwright.webui.server.app import serve  # Gradio takes seconds to import, which no other command needs.
 
         serve(workspace, host, port, allow_host or (), root_path, open_browser)
 

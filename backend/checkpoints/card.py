@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from trainwright.backend.checkpoints.manifest import Progress
+from trainwright.backend.checkpoints.manifest import TrainerState
 from trainwright.backend.checkpoints.outputs import Loading
 from trainwright.backend.config.schema import TASK_TITLES
 from trainwright.backend.store.records import DataFile, RunSpec
@@ -24,7 +24,7 @@ _LIBRARIES = ("trainwright", "torch", "transformers", "peft", "tokenizers", "saf
 
 
 def model_card(
-    spec: RunSpec, progress: Progress, scores: dict[str, float | None], loading: Loading, merged: bool = False
+    spec: RunSpec, progress: TrainerState, scores: dict[str, float | None], loading: Loading, merged: bool = False
 ) -> str:
     """Whatever a user typed appears only inside code, where no reader renders it as a link, an image or HTML."""
     adapter, data = spec.recipe.adapter and not merged, spec.data
@@ -102,8 +102,8 @@ def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
         nf4 = f"bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={dtype!r}"
         whole = f", llm_int8_skip_modules={loading.new_modules!r}" if loading.new_modules else ""
         kept = nf4 if quantize == "4bit" else "llm_int8_threshold=0.0"
-        lines.append(f"packing = BitsAndBytesConfig(load_in_{quantize}=True, {kept}{whole})")
-        options += f", dtype={dtype!r}, quantization_config=packing"
+        lines.append(f"quantization = BitsAndBytesConfig(load_in_{quantize}=True, {kept}{whole})")
+        options += f", dtype={dtype!r}, quantization_config=quantization"
     lines.append(f"base = {auto}.from_pretrained({spec.model.name!r}{options}{trust})")
     if loading.labels:
         lines.append(f"base.config.get_text_config().pad_token_id = {loading.pad_token_id}")

@@ -21,7 +21,7 @@ class FileEntry(BaseModel):
     sha256: str
 
 
-class Progress(BaseModel):
+class TrainerState(BaseModel):
     """All that a resume needs besides weights and optimiser state. Data order and dropout follow from the step."""
 
     step: int = 0
@@ -49,7 +49,7 @@ class LiveModel(BaseModel):
 
 class Manifest(Versioned):
     created_at: float
-    progress: Progress
+    progress: TrainerState
     scores: dict[str, float | None]
     files: dict[str, FileEntry]
     """By path inside the checkpoint."""

@@ -65,7 +65,7 @@ class Recorded(Versioned):
         """For a check on this kind of device."""
         if self.quantize == "8bit" and self.merged:  # The trained model also rounded its activations to 8 bits.
             return _MERGED_8BIT_BOUND
-        # Rounding to 8 bits magnifies any difference, and two kinds of device pack 4 bits a little differently.
+        # Rounding to 8 bits magnifies any difference, and two kinds of device quantise to 4 bits a little differently.
         if self.quantize == "8bit" or (self.quantize == "4bit" and device != self.device):
             return BOUNDS["bf16"]
         return max(BOUNDS[self.precision], BOUNDS[self.exported_as or "fp32"])

@@ -5,11 +5,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from trainwright.backend.checkpoints.layout import INDEX_FILE, Layout, plain_name, read_settings
 from trainwright.backend.checkpoints.manifest import CHECKSUMS_FILE, DOWNLOAD_MANIFEST, read_manifest
 from trainwright.backend.checkpoints.tensors import write_tensors
-from trainwright.backend.checkpoints.verdict import Mend, Verdict
-from trainwright.backend.checkpoints.verification import examine, file_fault, locate
+from trainwright.backend.checkpoints.verify.model_files import INDEX_FILE, ModelFiles, plain_name, read_settings
+from trainwright.backend.checkpoints.verify.verdict import Mend, Verdict
+from trainwright.backend.checkpoints.verify.verification import examine, file_fault, locate
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.store.files import building, sync
 from trainwright.backend.units import size
@@ -57,7 +57,7 @@ def _refuse(folder: Path, why: str, problems: list[str]) -> None:
         raise InputError(*(Problem(str(folder), f"{why}. {problem}") for problem in problems))
 
 
-def _write_copy(layout: Layout, mends: list[Mend], draft: Path) -> None:
+def _write_copy(layout: ModelFiles, mends: list[Mend], draft: Path) -> None:
     stale = {INDEX_FILE, DOWNLOAD_MANIFEST, CHECKSUMS_FILE}
     kept = [
         path.relative_to(layout.folder)

@@ -4,9 +4,9 @@ import contextlib
 from pathlib import Path
 
 from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, file_entry
-from trainwright.backend.checkpoints.reloading import has_run, joined
-from trainwright.backend.checkpoints.verdict import Verdict
-from trainwright.backend.checkpoints.verification import verify_checkpoint
+from trainwright.backend.checkpoints.verify.reloading import has_run, joined
+from trainwright.backend.checkpoints.verify.verdict import Verdict
+from trainwright.backend.checkpoints.verify.verification import verify_checkpoint
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.files import Versioned, read_record, write_record
 

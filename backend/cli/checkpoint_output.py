@@ -3,9 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from trainwright.backend.checkpoints.verification import Verdict
+from trainwright.backend.checkpoints.verify.verification import Verdict
 from trainwright.backend.cli.output import print_table, say
-from trainwright.backend.manager.exporting import ExportReport
+from trainwright.backend.manager.jobs.export import ExportReport
 from trainwright.backend.store.summaries import CheckpointInfo, Level, WaitingWork
 from trainwright.backend.units import duration, number, score, size
 

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trainwright.backend.errors import Problem
-from trainwright.backend.manager.doctor import DoctorReport
+from trainwright.backend.manager.diagnostics.doctor import DoctorReport
 from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.preflight.check import CheckReport
 from trainwright.backend.store.events import StepMetrics

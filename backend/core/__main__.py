@@ -10,6 +10,6 @@ if __name__ == "__main__":
     die_with_parent()
 
     with quick_imports():
-        from trainwright.backend.core.rank import run_rank
+        from trainwright.backend.core.train.rank import run_rank
 
     run_rank([Path(argument) for argument in sys.argv[1:]])

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from trainwright.backend.core.device import error_chain, is_out_of_memory
 from trainwright.backend.errors import TrainwrightError, disk_full, in_brief
-from trainwright.backend.store.records import Fault
+from trainwright.backend.store.records import FailureKind
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.host import free_disk_bytes
 
@@ -52,7 +52,7 @@ class KernelError(Exception):
         self.kernel = kernel
 
 
-def explain(error: BaseException, run: RunFolder) -> tuple[str, Fault]:
+def explain(error: BaseException, run: RunFolder) -> tuple[str, FailureKind]:
     text, chain = str(error), error_chain(error)
     if isinstance(error, TrainwrightError):
         return text, "lasting"

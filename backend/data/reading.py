@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from trainwright.backend.config.schema import TaskName
-from trainwright.backend.data.examples import Example, has_empty_request
-from trainwright.backend.data.fields import fields_of, is_texts
 from trainwright.backend.data.formats import read_rows
 from trainwright.backend.data.rows import DataError, Row, Source, place
-from trainwright.backend.data.shapes import Layout, Sample, recognise
+from trainwright.backend.data.schemas.examples import Example, has_empty_request
+from trainwright.backend.data.schemas.fields import fields_of, is_texts
+from trainwright.backend.data.schemas.shapes import ColumnMapping, FirstRows, recognise
 
 Prepared = TypeVar("Prepared")
 
@@ -47,7 +47,7 @@ class Reading(Source):
         self._rows = read_rows(self)
         self._first: list[Row] = []
 
-    def sample(self) -> Sample:
+    def sample(self) -> FirstRows:
         rows, bad = [], BadRows()
         for row in self._rows:
             self._first.append(row)
@@ -61,9 +61,9 @@ class Reading(Source):
             raise (
                 bad.as_error(False) if bad.count else DataError(f"{self.file.name} holds no rows. Choose another file.")
             )
-        return Sample(rows)
+        return FirstRows(rows)
 
-    def layout(self, task: TaskName | None, columns: Mapping[str, str]) -> Layout:
+    def layout(self, task: TaskName | None, columns: Mapping[str, str]) -> ColumnMapping:
         sample = self.sample()
         try:
             layout = recognise(sample, task, columns, self.headerless)
@@ -82,7 +82,7 @@ class Reading(Source):
             yield row
 
     def examples(
-        self, layout: Layout, prepare: Callable[[Example], Prepared], bad: BadRows
+        self, layout: ColumnMapping, prepare: Callable[[Example], Prepared], bad: BadRows
     ) -> Iterator[tuple[Row, Prepared | None]]:
         """None stands for a bad row, so that a reader can keep its time in a file that has nothing else."""
         unasked = False

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.data.tokenize.tokens import TokenRows
 
 
 def hold_out(rows: TokenRows, count: int, seed: int) -> tuple[TokenRows, TokenRows]:

@@ -11,7 +11,6 @@ from trainwright.backend.checkpoints.archive import travelling
 from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints
 from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MODEL_FOLDER, STATE_FOLDER, read_manifest
-from trainwright.backend.checkpoints.reloading import joined
 from trainwright.backend.checkpoints.repair import repair
 from trainwright.backend.checkpoints.side_files import (
     identity_of,
@@ -20,18 +19,19 @@ from trainwright.backend.checkpoints.side_files import (
     verify_and_record,
     was_touched,
 )
-from trainwright.backend.checkpoints.verdict import Verdict, combined
-from trainwright.backend.checkpoints.verification import locate, verify_folder
+from trainwright.backend.checkpoints.verify.reloading import joined
+from trainwright.backend.checkpoints.verify.verdict import Verdict, combined
+from trainwright.backend.checkpoints.verify.verification import locate, verify_folder
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
-from trainwright.backend.manager.behaviour import check_folder, check_later, check_when_free
-from trainwright.backend.manager.exporting import ExportReport, export
+from trainwright.backend.manager.jobs.export import ExportReport, export
+from trainwright.backend.manager.jobs.hub_push import push_folder, require_pushable
+from trainwright.backend.manager.jobs.reload_check import check_folder, check_later, check_when_free
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.lookup import RunLookup
-from trainwright.backend.manager.publishing import push_folder, require_pushable
-from trainwright.backend.manager.reports import open_index
-from trainwright.backend.manager.turns import Say, silent
-from trainwright.backend.manager.waiting import send_to_cpu, waiting_work
+from trainwright.backend.manager.run_info import open_index
+from trainwright.backend.manager.scheduling.leases import Say, silent
+from trainwright.backend.manager.scheduling.waiting import send_to_cpu, waiting_work
 from trainwright.backend.store.files import building, link_tree, write_record
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder

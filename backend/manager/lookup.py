@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from trainwright.backend.data.tokenising import Progress
+from trainwright.backend.data.tokenize.cache import OnProgress
 from trainwright.backend.errors import Problem, RunNotFoundError, refusal
-from trainwright.backend.manager.reports import open_index
-from trainwright.backend.preflight.machine import cache_of
+from trainwright.backend.manager.run_info import open_index
+from trainwright.backend.preflight.hardware.machine import cache_of
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 
 PLAIN_NAME = re.compile(r"\w[\w-]{0,199}", re.ASCII)
@@ -17,7 +17,7 @@ class RunLookup:
     def __init__(self, runs_dir: str | os.PathLike[str] | None = None) -> None:
         self.runs_dir = Path(runs_dir or os.environ.get("TRAINWRIGHT_RUNS") or "runs").expanduser().resolve()
         self._cache = cache_of(self.runs_dir)
-        self._progress: Progress | None = None
+        self._progress: OnProgress | None = None
         """Follows the tokenising."""
 
     def _folder(self, run: str, absent: str = "no such run") -> RunFolder:

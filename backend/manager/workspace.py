@@ -6,18 +6,20 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trainwright.backend.config.importers import Imported, import_config
 from trainwright.backend.config.loading import ConfigSource
 from trainwright.backend.errors import InputError, Problem, refusal
-from trainwright.backend.manager import rehearsal, slurm
-from trainwright.backend.manager.attempt import final_checkpoint
+from trainwright.backend.importers import Imported, import_config
 from trainwright.backend.manager.checkpoint_actions import CheckpointActions
-from trainwright.backend.manager.doctor import DoctorReport, examine
+from trainwright.backend.manager.diagnostics import dry_run
+from trainwright.backend.manager.diagnostics.doctor import DoctorReport, examine
 from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES, write_report
-from trainwright.backend.manager.launcher import training_environment
 from trainwright.backend.manager.locks import is_supervised, queue_lock
-from trainwright.backend.manager.queue import (
+from trainwright.backend.manager.run_info import open_index, read_history, read_run, read_timeline
+from trainwright.backend.manager.scheduling import slurm
+from trainwright.backend.manager.scheduling.launcher import training_environment
+from trainwright.backend.manager.scheduling.leases import Say, silent
+from trainwright.backend.manager.scheduling.queue import (
     begin_attempt,
     dispatch,
     is_watched,
@@ -25,10 +27,9 @@ from trainwright.backend.manager.queue import (
     mark_the_dead,
     move_in_queue,
 )
-from trainwright.backend.manager.reports import open_index, read_history, read_run, read_timeline
-from trainwright.backend.manager.submission import create_run, requeue, respecified, revive
-from trainwright.backend.manager.supervisor import supervise
-from trainwright.backend.manager.turns import Say, silent
+from trainwright.backend.manager.scheduling.submission import create_run, requeue, respecified, revive
+from trainwright.backend.manager.supervision.attempt import final_checkpoint
+from trainwright.backend.manager.supervision.supervisor import supervise
 from trainwright.backend.preflight.check import CheckReport, Plan, preflight
 from trainwright.backend.preflight.models import fetch_weights
 from trainwright.backend.preflight.survey import DataReport, examine_data
@@ -56,7 +57,7 @@ class Workspace(CheckpointActions):
         report, plan = self._preflight(config, overrides)
         if plan and rehearse:
             try:
-                report.rehearsal = rehearsal.rehearse(self.runs_dir, plan)
+                report.rehearsal = dry_run.rehearse(self.runs_dir, plan)
                 report.errors += [Problem("rehearsal", cause) for cause in [report.rehearsal.diagnosis] if cause]
             except InputError as error:
                 report.errors += error.problems

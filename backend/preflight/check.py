@@ -11,13 +11,12 @@ from pydantic import BaseModel
 
 from trainwright.backend.config.loading import ConfigSource, LoadedConfig, load_config
 from trainwright.backend.config.schema import RunConfig, Split
-from trainwright.backend.data.encoding import Encoder
 from trainwright.backend.data.sources import find_files
-from trainwright.backend.data.tokenising import Progress
-from trainwright.backend.data.vocabulary import Tokens
+from trainwright.backend.data.tokenize.cache import OnProgress
+from trainwright.backend.data.tokenize.encoding import Encoder
+from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, disk_problem
-from trainwright.backend.preflight.cards import occupancy
-from trainwright.backend.preflight.compute import packing_problems, place, resolve_compute
+from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
 from trainwright.backend.preflight.data import (
     Files,
     PreparedData,
@@ -30,12 +29,13 @@ from trainwright.backend.preflight.data import (
 from trainwright.backend.preflight.data_warnings import data_warnings
 from trainwright.backend.preflight.embeddings import untrained_tokens
 from trainwright.backend.preflight.fitting import memory_warnings
-from trainwright.backend.preflight.kernels import kernels_in_words
-from trainwright.backend.preflight.machine import machine_for, with_torch
+from trainwright.backend.preflight.hardware.cards import occupancy
+from trainwright.backend.preflight.hardware.kernels import kernels_in_words
+from trainwright.backend.preflight.hardware.machine import machine_for, with_torch
+from trainwright.backend.preflight.hardware.versions import version_problems
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
 from trainwright.backend.preflight.recipe import resolve_adapter, resolve_recipe
-from trainwright.backend.preflight.versions import version_problems
 from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
 from trainwright.backend.store.records import Compute, DataSummary, Estimate, Recipe, Rehearsal
 from trainwright.backend.telemetry.host import free_disk_bytes
@@ -87,7 +87,7 @@ def preflight(
     runs_dir: Path,
     cache: Path,
     glance: bool = False,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
 ) -> tuple[CheckReport, Plan | None]:
     """A `glance` reads only the start of large files, and its plan must not be started."""
     report = CheckReport()
@@ -118,7 +118,7 @@ def _plan(
     runs_dir: Path,
     cache: Path,
     glance: bool,
-    progress: Progress | None,
+    progress: OnProgress | None,
     report: CheckReport,
 ) -> Plan | None:
     loaded = load_config(source, overrides)
@@ -133,7 +133,7 @@ def _plan(
     report.errors += (
         loaded.problems + placement.errors + version_problems(config.compute.strategy in ("zero2", "zero3"))
     )
-    report.errors += packing_problems(config, machine)
+    report.errors += quantization_problems(config, machine)
     report.warnings += placement.warnings + _missing_trackers(config)
 
     files = _find_data(loaded, cache, glance, report)

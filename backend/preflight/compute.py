@@ -5,9 +5,9 @@ from itertools import product
 
 from trainwright.backend.config.schema import ComputeConfig, Precision, RunConfig, StrategyName
 from trainwright.backend.errors import Problem, how_to_install
-from trainwright.backend.preflight.choice import choose_devices
-from trainwright.backend.preflight.kernels import liger_errors, liger_warnings
-from trainwright.backend.preflight.machine import Machine
+from trainwright.backend.preflight.hardware.choice import choose_devices
+from trainwright.backend.preflight.hardware.kernels import liger_errors, liger_warnings
+from trainwright.backend.preflight.hardware.machine import Machine
 from trainwright.backend.preflight.memory import Workload, estimate_memory
 from trainwright.backend.store.records import Compute, Estimate
 from trainwright.backend.telemetry.readings import GpuReading
@@ -93,24 +93,24 @@ def _unworkable(asked: ComputeConfig, machine: Machine) -> list[Problem]:
     return [Problem(f"compute.{key}", message) for applies, key, message in refusals if applies]
 
 
-def packing_problems(config: RunConfig, machine: Machine) -> list[Problem]:
-    """Of the settings that need bitsandbytes, whose packed tensors cannot be sharded."""
+def quantization_problems(config: RunConfig, machine: Machine) -> list[Problem]:
+    """Of the settings that need bitsandbytes, whose quantised tensors cannot be sharded."""
     problems = []
     for key in _packed(config):
         if not machine.has_bitsandbytes:
             problems.append(Problem(key, f"needs bitsandbytes. Run {how_to_install('quantize')}."))
         if config.compute.strategy not in ("auto", "ddp") or config.compute.offload:
-            message = f"{key} packs tensors in a way that cannot be sharded or offloaded. Use ddp."
+            message = f"{key} holds quantised tensors, which cannot be sharded or offloaded. Use ddp."
             problems.append(Problem("compute.strategy", message, ("compute.strategy=ddp", "compute.offload=false")))
     return problems
 
 
 def _packed(config: RunConfig) -> list[str]:
-    packs = {
+    quantizes = {
         "model.quantize": config.model.quantize != "none",
         "train.optimizer": config.train.optimizer == "adamw_8bit",
     }
-    return [key for key, applies in packs.items() if applies]
+    return [key for key, applies in quantizes.items() if applies]
 
 
 def _caveats(asked: ComputeConfig, on_gpu: bool, processes: int) -> list[Problem]:

@@ -9,15 +9,15 @@ from itertools import chain
 from pathlib import Path
 
 from trainwright.backend.config.schema import TEMPLATE_NAMES, RunConfig, Split, TaskName
-from trainwright.backend.data.encoding import Encoder, chat_format
 from trainwright.backend.data.hub import is_excerpt
 from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import DataError
-from trainwright.backend.data.shapes import Layout
+from trainwright.backend.data.schemas.shapes import ColumnMapping
 from trainwright.backend.data.split import hold_out
-from trainwright.backend.data.tokenising import Progress, Tokeniser, fingerprint
-from trainwright.backend.data.tokens import TokenRows
-from trainwright.backend.data.vocabulary import Tokens
+from trainwright.backend.data.tokenize.cache import OnProgress, Tokeniser, fingerprint
+from trainwright.backend.data.tokenize.encoding import Encoder, chat_format
+from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.preflight.recipe import held_out_count, resolve_max_length
 from trainwright.backend.store.model_description import ModelDescription
@@ -69,7 +69,7 @@ def chosen_columns(config: RunConfig) -> dict[str, str]:
     return config.data.columns.model_dump(exclude_none=True)
 
 
-def layout_of(file: Path, task: TaskName | None, config: RunConfig) -> Layout:
+def layout_of(file: Path, task: TaskName | None, config: RunConfig) -> ColumnMapping:
     """What can be said of a file at once, with no tokenizer."""
     with Reading(file) as reading:
         return reading.layout(task, chosen_columns(config))
@@ -81,7 +81,7 @@ def prepare_data(
     encoder: Encoder,
     cache: Path,
     glance: bool,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
     began: float | None = None,
 ) -> PreparedData:
     """A `glance` is kept shorter by the time that has passed since `began`, on the monotonic clock."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainwright.backend.config.schema import RunConfig
-from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import Problem
 from trainwright.backend.preflight.data import PreparedData
 from trainwright.backend.units import counted

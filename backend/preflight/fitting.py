@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trainwright.backend.config.loading import load_config
-from trainwright.backend.data.encoding import Encoder
+from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import InputError, Problem
-from trainwright.backend.preflight.compute import packing_problems, place, resolve_compute
-from trainwright.backend.preflight.machine import Machine
+from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
+from trainwright.backend.preflight.hardware.machine import Machine
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.recipe import resolve_adapter, resolve_recipe
 from trainwright.backend.store.records import Estimate
@@ -69,7 +69,7 @@ def _with(change: Change, work: Workload, encoder: Encoder, machine: Machine) ->
     loaded = load_config(work.config.model_dump(), change)
     config = loaded.config
     placement = place(config.compute, machine)
-    if loaded.problems or placement.errors or packing_problems(config, machine):
+    if loaded.problems or placement.errors or quantization_problems(config, machine):
         return None
     if config.compute.offload and not (placement.gpus and work.recipe.trainable_parameters * 16 < machine.memory_bytes):
         return None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trainwright.backend.config.schema import HEADED_TASKS, PREFERENCE_TASKS, RunConfig
-from trainwright.backend.preflight.kernels import liger_may_run
+from trainwright.backend.preflight.hardware.kernels import liger_may_run
 from trainwright.backend.store.model_description import Linear, ModelDescription
 from trainwright.backend.store.records import LOGITS_AT_ONCE, Compute, DataSummary, Estimate, Recipe
 
@@ -13,7 +13,7 @@ _RUNTIME_BYTES = {"cpu": 520 << 20, "cuda": 1400 << 20}
 _TOKENIZER_SWELLING = 12
 _GAPS = {"cpu": 1.1, "cuda": 1.2}
 """An allocator cannot fill every gap between tensors that come and go."""
-_PACKED_BYTES = {"4bit": 0.52, "8bit": 1.0}
+_QUANTIZED_BYTES = {"4bit": 0.52, "8bit": 1.0}
 _OPTIMISER_BYTES = {"adamw": 8, "adamw_8bit": 2.1, "sgd": 0}
 
 
@@ -93,8 +93,8 @@ def _has_fused_linears(work: Workload, compute: Compute) -> bool:
 def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
     model, width, trained = work.model, _width(compute), work.recipe.trainable_parameters
     held: float = trained * 4 + (model.parameters * width if work.recipe.adapter else 0)
-    if packed := _PACKED_BYTES.get(work.config.model.quantize):
-        held -= work.body_parameters * (width - packed)
+    if quantized := _QUANTIZED_BYTES.get(work.config.model.quantize):
+        held -= work.body_parameters * (width - quantized)
     if compute.shards == 1 or compute.strategy == "zero2":
         if width == 4:
             return held

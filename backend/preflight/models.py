@@ -103,7 +103,7 @@ def describe_into(folder: Path, source: ModelSource, config: RunConfig) -> None:
         except InputError:  # Not there yet, or damaged: it is only a cache.
             shutil.rmtree(folder, ignore_errors=True)
         with building(folder) as draft:
-            command = [sys.executable, "-P", "-m", "trainwright.backend.core.describe"]
+            command = [sys.executable, "-P", "-m", "trainwright.backend.core.workers.describe"]
             result = subprocess.run(
                 [*command, draft, config.task, pinned.model_dump_json()],
                 stdin=subprocess.DEVNULL,

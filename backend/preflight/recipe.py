@@ -13,7 +13,7 @@ from trainwright.backend.config.schema import (
     RunConfig,
     TaskName,
 )
-from trainwright.backend.data.encoding import Encoder
+from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import refusal
 from trainwright.backend.store.model_description import Linear, ModelDescription
 from trainwright.backend.store.records import Adapter, DataSummary, Recipe

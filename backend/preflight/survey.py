@@ -10,14 +10,14 @@ from pydantic import BaseModel
 
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.schema import RunConfig, Split, TaskName
-from trainwright.backend.data.encoding import EncodedRow, Encoder
 from trainwright.backend.data.formats import count_rows
 from trainwright.backend.data.hub import is_excerpt, rows_on_hub
 from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import DataError, place
 from trainwright.backend.data.sources import find_files
-from trainwright.backend.data.tokenising import Progress, is_small
-from trainwright.backend.data.vocabulary import Characters
+from trainwright.backend.data.tokenize.cache import OnProgress, is_small
+from trainwright.backend.data.tokenize.encoding import EncodedRow, Encoder
+from trainwright.backend.data.tokenize.vocabulary import Characters
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.preflight.data import (
     Files,
@@ -209,7 +209,7 @@ def examine_data(
     cache: Path,
     row: int | None = None,
     whole: bool = False,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
 ) -> DataReport:
     """With no `task` among the overrides, the rows decide it; with no `model.name`, characters stand in for tokens."""
     began = time.monotonic()

@@ -1,4 +1,4 @@
-"""What the GPU report asks of the programs in `core/benchmark`, and what they answer."""
+"""What the GPU report asks of its programs in `core/workers`, and what they answer."""
 
 from pathlib import Path
 

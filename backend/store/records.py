@@ -13,7 +13,7 @@ Phase = Literal[
     "starting", "loading the model", "choosing kernels", "preparing", "training", "evaluating", "saving", "done"
 ]
 NoticeKind = Literal["began", "saved", "alert", "stall", "restart", "changed", "ended"]
-Fault = Literal["memory", "kernel", "passing", "lasting"]
+FailureKind = Literal["memory", "kernel", "passing", "lasting"]
 """A lasting fault would only repeat; a passing one may be gone after a restart."""
 
 ACTIVE: tuple[Status, ...] = ("queued", "running")
@@ -236,6 +236,6 @@ class Heartbeat(Versioned):
     phase: Phase
     peak_bytes: int
     failure: str | None = None
-    fault: Fault | None = None
+    fault: FailureKind | None = None
     kernel: str | None = None
     """The one to blame, as in `Compute.kernels_off`."""

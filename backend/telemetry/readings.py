@@ -72,7 +72,7 @@ class GpuReading(BaseModel):
         return self.memory_total_bytes and self.memory_total_bytes - self.display_bytes
 
 
-class Sample(BaseModel):
+class TelemetrySample(BaseModel):
     """One line of a run's `telemetry.jsonl`."""
 
     time: float
@@ -81,7 +81,7 @@ class Sample(BaseModel):
     gpus: list[GpuReading]
 
 
-def spread_samples(path: Path, most: int = 240) -> list[Sample]:
+def spread_samples(path: Path, most: int = 240) -> list[TelemetrySample]:
     """Samples from the whole run, the newest among them, in a time that does not grow with the file."""
     if not path.exists():
         return []
@@ -100,7 +100,7 @@ def spread_samples(path: Path, most: int = 240) -> list[Sample]:
     samples = {}
     for line in lines:
         with contextlib.suppress(ValidationError):
-            sample = Sample.model_validate_json(line)
+            sample = TelemetrySample.model_validate_json(line)
             samples[sample.time] = sample
     return [samples[time] for time in sorted(samples)]
 
@@ -110,7 +110,7 @@ def throttled_gpus(path: Path, run_id: str) -> list[GpuReading]:
     samples = []
     for line in read_tail(path, 1 << 16).splitlines()[-_THROTTLED_SAMPLES:]:
         with contextlib.suppress(ValidationError):
-            samples.append(Sample.model_validate_json(line))
+            samples.append(TelemetrySample.model_validate_json(line))
     slowed = [
         {gpu.uuid: gpu for gpu in sample.gpus if gpu.run_id == run_id and set(gpu.throttled_by or ()) - {"power cap"}}
         for sample in samples

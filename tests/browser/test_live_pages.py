@@ -19,7 +19,7 @@ from support.machines import held_by_another_program
 from support.proxy import PREFIX, reverse_proxy
 from support.written import holding, step_line, write_run
 from trainwright.backend import Workspace
-from trainwright.backend.manager.turns import Need, device_turn
+from trainwright.backend.manager.scheduling.leases import Need, lease_device
 from trainwright.backend.store.events import Answer
 from trainwright.backend.store.records import Notice, RankReport, Stall
 
@@ -270,7 +270,7 @@ def test_work_that_waits_says_for_what_and_a_button_sends_it_to_the_cpu(page, tm
     need, got, done = Need("the export", "gpu", run.checkpoint(50) / "model"), [], threading.Event()
 
     def work():
-        with device_turn(tmp_path, need, done.is_set) as turn:
+        with lease_device(tmp_path, need, done.is_set) as turn:
             got.append(turn and turn.device)
 
     threading.Thread(target=work, daemon=True).start()

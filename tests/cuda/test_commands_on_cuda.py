@@ -27,7 +27,7 @@ AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map="cuda").train()
 _ASK = """
 import sys
 from pathlib import Path
-from trainwright.backend.manager.playground import Playground
+from trainwright.backend.manager.jobs.playground import Playground
 playground = Playground(Path(sys.argv[1]))
 print(list(playground.ask(Path(sys.argv[2]), "the red bird", max_tokens=3))[-1].model_dump_json())
 playground.close()

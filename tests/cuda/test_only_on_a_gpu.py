@@ -9,7 +9,7 @@ import torch
 from support.batched import Launch
 from support.on_cuda import HAS_BITSANDBYTES, assert_learned_the_same, only_real, short_config
 from trainwright.backend import Workspace
-from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.preflight.hardware.machine import this_machine
 
 pytestmark = only_real
 

@@ -21,8 +21,8 @@ from support.on_cuda import (
 )
 from support.sweep import SWEEP
 from trainwright.backend import Workspace
-from trainwright.backend.checkpoints.verification import verify_folder
-from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.checkpoints.verify.verification import verify_folder
+from trainwright.backend.preflight.hardware.machine import this_machine
 
 HALF = "bf16" if all(gpu.has_bf16 for gpu in this_machine().gpus) else "fp16"
 MODELS = dict.fromkeys(("sft", "pretrain", "dpo", "orpo", "kto", "reward"), "llama")

@@ -21,7 +21,7 @@ from support import tiny
 from support.batched import Launch
 from support.commands import until
 from trainwright.backend import Workspace
-from trainwright.backend.checkpoints.verification import verify_checkpoint
+from trainwright.backend.checkpoints.verify.verification import verify_checkpoint
 from trainwright.webui.api import api_routes
 
 

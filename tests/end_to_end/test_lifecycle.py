@@ -14,8 +14,8 @@ from support import tiny
 from support.commands import command, processes_of, stepping, until, weights
 from support.console import TRAINWRIGHT
 from trainwright.backend import InputError
-from trainwright.backend.manager.reports import read_history, read_timeline
-from trainwright.backend.manager.submission import create_run
+from trainwright.backend.manager.run_info import read_history, read_timeline
+from trainwright.backend.manager.scheduling.submission import create_run
 
 ENDLESS = {"train.steps": 10**6, "eval.every_steps": 10**6}
 

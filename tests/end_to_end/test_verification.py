@@ -10,13 +10,13 @@ from transformers import AutoModelForCausalLM
 from support.commands import command
 from support.damage import add_a_token, rewrite, set_values
 from trainwright.backend import InputError
-from trainwright.backend.checkpoints import architecture, reloading
 from trainwright.backend.checkpoints.manifest import file_entry
 from trainwright.backend.checkpoints.outputs import Finding
 from trainwright.backend.checkpoints.repair import repair
-from trainwright.backend.checkpoints.verdict import combined
-from trainwright.backend.checkpoints.verification import verify_checkpoint
-from trainwright.backend.core.dry_load import dry_load
+from trainwright.backend.checkpoints.verify import architecture, reloading
+from trainwright.backend.checkpoints.verify.verdict import combined
+from trainwright.backend.checkpoints.verify.verification import verify_checkpoint
+from trainwright.backend.core.workers.dry_load import dry_load
 
 NORM = "model.norm.weight"
 

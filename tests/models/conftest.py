@@ -7,8 +7,8 @@ import pytest
 from support import tiny
 from support.batched import Launch, Trained
 from trainwright.backend import Workspace
-from trainwright.backend.core.comparing import do
-from trainwright.backend.manager import side_process
+from trainwright.backend.core.workers.comparing import do
+from trainwright.backend.manager.jobs import side_process
 from trainwright.backend.store.run_folder import RunFolder
 
 LORA = {"lora.rank": 4}

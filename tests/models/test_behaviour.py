@@ -15,13 +15,13 @@ from support.damage import rewrite, set_values
 from support.side_processes import side_processes
 from support.stock import by_its_card
 from trainwright.backend import Workspace
-from trainwright.backend.checkpoints import architecture
 from trainwright.backend.checkpoints.manifest import file_entry
 from trainwright.backend.checkpoints.outputs import read_recorded
-from trainwright.backend.core import comparing
-from trainwright.backend.core.dry_load import dry_load
-from trainwright.backend.manager import turns
-from trainwright.backend.manager.behaviour import check_when_free
+from trainwright.backend.checkpoints.verify import architecture
+from trainwright.backend.core.workers import comparing
+from trainwright.backend.core.workers.dry_load import dry_load
+from trainwright.backend.manager.jobs.reload_check import check_when_free
+from trainwright.backend.manager.scheduling import leases
 from trainwright.backend.store.claims import CPU, turn_file
 from trainwright.backend.store.files import is_held
 
@@ -137,8 +137,8 @@ def reloaders():
 
 def test_the_check_makes_way_for_a_run_and_gives_up_on_a_deleted_checkpoint(workspace, run_of, monkeypatch):
     run, claimed = run_of("lora"), {}
-    monkeypatch.setattr(turns, "devices_claimed", lambda _: claimed)
-    monkeypatch.setattr(turns, "this_machine", lambda: machines.CPU)
+    monkeypatch.setattr(leases, "devices_claimed", lambda _: claimed)
+    monkeypatch.setattr(leases, "this_machine", lambda: machines.CPU)
     checker = threading.Thread(target=check_when_free, args=(workspace.runs_dir, run.model_dir.parent), daemon=True)
     checker.start()
     (first,) = until(reloaders)
@@ -195,7 +195,7 @@ def test_a_slurm_job_does_not_wait_for_another_program_on_its_own_gpu(workspace,
 
 def test_a_model_that_was_quantised_on_a_gpu_waits_until_it_is_sent_to_the_cpu(workspace, run_of, monkeypatch):
     machines.held_by_another_program(monkeypatch)
-    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(leases, "_PATIENCE_SECONDS", 0)
     run = run_of("4bit")
     set_values(run.model_dir / "trainwright-outputs.json", device="cuda")
     as_if_saved_so(run.model_dir.parent)

@@ -6,10 +6,10 @@ from typer.testing import CliRunner
 
 from support.damage import set_values
 from trainwright.backend import InputError, Workspace
-from trainwright.backend.checkpoints import architecture
 from trainwright.backend.checkpoints.catalogue import surplus
+from trainwright.backend.checkpoints.verify import architecture
 from trainwright.backend.cli.app import app
-from trainwright.backend.core.dry_load import dry_load
+from trainwright.backend.core.workers.dry_load import dry_load
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from support import tiny
 from support.commands import command
 from support.stock import by_its_card, logits
 from trainwright.backend import InputError
-from trainwright.backend.core import converting
+from trainwright.backend.core.workers import converting
 from trainwright.backend.manager.scratch import scratch_folder, tie_to
 
 ADAPTERS = ["lora", "dora", "tied head", "embeddings", "grown", "4bit", "mlm", "classify", "seq2seq", "reward", "dpo"]

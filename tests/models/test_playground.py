@@ -12,9 +12,10 @@ from support.commands import until
 from support.side_processes import side_processes
 from support.stock import by_its_card
 from trainwright.backend import InputError
-from trainwright.backend.core.answers import Answerer
-from trainwright.backend.manager import playground, turns
-from trainwright.backend.manager.playground import Playground
+from trainwright.backend.core.workers.answers import Answerer
+from trainwright.backend.manager.jobs import playground
+from trainwright.backend.manager.jobs.playground import Playground
+from trainwright.backend.manager.scheduling import leases
 from trainwright.backend.store.claims import CPU, turn_file
 from trainwright.backend.store.files import is_held
 
@@ -86,8 +87,8 @@ def workers():
 
 def test_a_real_process_waits_streams_stays_and_leaves(workspace, run_of, monkeypatch):
     run, claimed = run_of("lora"), {CPU: "run 7"}
-    monkeypatch.setattr(turns, "devices_claimed", lambda _: claimed)
-    monkeypatch.setattr(turns, "this_machine", lambda: machines.CPU)
+    monkeypatch.setattr(leases, "devices_claimed", lambda _: claimed)
+    monkeypatch.setattr(leases, "this_machine", lambda: machines.CPU)
     place, checkpoint = Playground(workspace.runs_dir), run.model_dir.parent
 
     def has_left():
@@ -121,7 +122,7 @@ def test_a_real_process_waits_streams_stays_and_leaves(workspace, run_of, monkey
 
 def test_its_process_dies_with_a_killed_parent(kinds, tmp_path):
     script = (
-        "import sys, pathlib; from trainwright.backend.manager.playground import Playground; "
+        "import sys, pathlib; from trainwright.backend.manager.jobs.playground import Playground; "
         "list(Playground(pathlib.Path(sys.argv[1])).ask(pathlib.Path(sys.argv[2]), 'a')); input()"
     )
     command = [sys.executable, "-c", script, tmp_path, kinds["lora"].model_dir.parent]

@@ -4,7 +4,7 @@ import time
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from trainwright.backend.config.schema import ReportConfig
-from trainwright.backend.core import tracking
+from trainwright.backend.core.monitor import trackers as tracking
 from trainwright.backend.store.events import Alert
 
 

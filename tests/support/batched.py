@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 from support import machines, simulated_cuda
 from trainwright.backend.config.documents import flattened, nested
-from trainwright.backend.manager.reports import read_history
-from trainwright.backend.manager.submission import create_run, respecified
-from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.manager.run_info import read_history
+from trainwright.backend.manager.scheduling.submission import create_run, respecified
+from trainwright.backend.preflight.hardware.machine import this_machine
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.run_folder import RunFolder
 
@@ -77,7 +77,7 @@ class Launch:
             machine = replace(machine, gpus=machine.gpus[:1] * self.processes, driver=None)
         else:
             return nullcontext()
-        return patch("trainwright.backend.preflight.machine.this_machine", lambda: machine)
+        return patch("trainwright.backend.preflight.hardware.machine.this_machine", lambda: machine)
 
     def add(self, config, sabotage=None):
         # Writing sample answers would take longer than all else in a tiny run.

@@ -11,7 +11,7 @@ import psutil
 
 from support.commands import processes_of, until, weights
 from support.console import TRAINWRIGHT
-from trainwright.backend.checkpoints.verification import verify_checkpoint
+from trainwright.backend.checkpoints.verify.verification import verify_checkpoint
 
 TARGETS = ("rank", "launcher", "supervisor", "console")
 STEPS = 150
@@ -94,7 +94,7 @@ class Campaign:
         until(lambda: folder.state().attempt > attempt or folder.state().status == "finished")
 
     def _processes(self, run):
-        modules = {"rank": "core", "launcher": "core.launch", "supervisor": "manager.supervisor"}
+        modules = {"rank": "core", "launcher": "core.workers.torchrun", "supervisor": "manager.supervision.supervisor"}
         commands = {process: process.info["cmdline"] for process in processes_of(run)}
         return {
             target: [

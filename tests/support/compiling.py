@@ -11,8 +11,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from trainwright.backend.core.device import DTYPES
-from trainwright.backend.core.kernels import cross_entropy
 from trainwright.backend.core.kernels.dispatch import Dispatcher
+from trainwright.backend.core.kernels.ops import cross_entropy
 from trainwright.backend.core.kernels.proof import Bench, Trial
 from trainwright.backend.core.kernels.registry import OPERATIONS
 

@@ -10,9 +10,9 @@ from unittest.mock import Mock, patch
 import torch
 import torch.distributed as dist
 
-from trainwright.backend.core.kernels import linear
+from trainwright.backend.core.kernels.ops import linear
 from trainwright.backend.core.kernels.proof import Trial
-from trainwright.backend.core.loop import Loop
+from trainwright.backend.core.train.loop import Loop
 
 
 @contextmanager

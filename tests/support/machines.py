@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from trainwright.backend.manager import turns
-from trainwright.backend.preflight.machine import Machine
+from trainwright.backend.manager.scheduling import leases
+from trainwright.backend.preflight.hardware.machine import Machine
 from trainwright.backend.telemetry.readings import GpuReading
 
 CPU = Machine(cores=4, memory_bytes=16 << 30, cpu_has_bf16=False, gpus=[], torch_has_cuda=False)
@@ -29,5 +29,5 @@ def held_by_another_program(monkeypatch):
     """For work that takes turns, in this process: the machine has one GPU, and pid 4242 is on it."""
     machine = with_gpus(1)
     machine.gpus[0].memory_used_bytes, machine.gpus[0].pids = 30 << 30, [4242]
-    monkeypatch.setattr(turns, "this_machine", lambda: machine)
-    monkeypatch.setattr(turns, "read_gpus", lambda: machine.gpus)
+    monkeypatch.setattr(leases, "this_machine", lambda: machine)
+    monkeypatch.setattr(leases, "read_gpus", lambda: machine.gpus)

@@ -16,7 +16,7 @@ def plant(monkeypatch, folder, name):
 
 
 def _before(method, action):
-    from trainwright.backend.core.loop import Loop
+    from trainwright.backend.core.train.loop import Loop
 
     real = getattr(Loop, method)
 
@@ -33,7 +33,7 @@ def sleeps_for_ever():
 
 def stalls():
     """A slow save, then a rank that hangs; in the next attempt, one that is frozen."""
-    from trainwright.backend.core.publishing import Publisher
+    from trainwright.backend.core.save.finalize import Publisher
     from trainwright.backend.core.strategies.base import Strategy
 
     def step(loop):
@@ -71,7 +71,7 @@ def short_of_memory():
 
 def norm_kernel_faults():
     """From step 3, in every attempt that still uses it."""
-    from trainwright.backend.core.kernels import norm
+    from trainwright.backend.core.kernels.ops import norm
 
     def broken(*_):
         raise RuntimeError("planted in the kernel")

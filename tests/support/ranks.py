@@ -14,11 +14,12 @@ import torch
 
 from support.kernel_faults import FAULTS
 from support.naive import fuse_qkv
-from trainwright.backend.core import blocks, rank, saving
-from trainwright.backend.core.loop import Loop
-from trainwright.backend.core.observation import BACKWARD_MARK, operators_run
+from trainwright.backend.core.monitor.observation import BACKWARD_MARK, operators_run
+from trainwright.backend.core.save import checkpoint as saving
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.causal import CausalTask
+from trainwright.backend.core.train import blocks, rank
+from trainwright.backend.core.train.loop import Loop
 from trainwright.backend.store.run_folder import RunFolder
 
 

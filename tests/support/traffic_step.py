@@ -94,7 +94,7 @@ def _spec(folder, kernels):
 
 def _rows(vocabulary):
     """Every token that can be is trained, and no two rows begin alike."""
-    from trainwright.backend.data.encoding import EncodedRow
+    from trainwright.backend.data.tokenize.encoding import EncodedRow
 
     ids = np.arange(ROWS * LENGTH, dtype=np.int32).reshape(ROWS, LENGTH) % vocabulary
     return [EncodedRow(row, np.arange(LENGTH) > 0) for row in ids]
@@ -122,11 +122,11 @@ def _fast_paths(network, spec, kernels):
 
 
 def _passes(folder, kernels, checkpointing):
-    from trainwright.backend.core.blocks import recompute_in_backward, repeated_blocks
     from trainwright.backend.core.device import join_group
-    from trainwright.backend.core.models import load_model
     from trainwright.backend.core.strategies.ddp import Replicated
     from trainwright.backend.core.tasks.causal import CausalTask
+    from trainwright.backend.core.train.blocks import recompute_in_backward, repeated_blocks
+    from trainwright.backend.core.train.loading import load_model
 
     spec = _spec(folder, kernels)
     group = join_group(spec.compute, deterministic=False)

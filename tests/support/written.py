@@ -8,8 +8,8 @@ import time
 from contextlib import contextmanager
 
 from trainwright.backend.checkpoints import side_files
-from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, LiveModel, Manifest, Progress, file_entry
-from trainwright.backend.checkpoints.verdict import Verdict
+from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, LiveModel, Manifest, TrainerState, file_entry
+from trainwright.backend.checkpoints.verify.verdict import Verdict
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.store.claims import active_runs
 from trainwright.backend.store.events import Began, Evaluation, Observation, Observed, Pace, Saved, StepMetrics
@@ -18,7 +18,7 @@ from trainwright.backend.store.model_description import ModelSource
 from trainwright.backend.store.records import Compute, DataSummary, Estimate, Recipe, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import Level
-from trainwright.backend.telemetry.readings import HostReading, RankReading, Sample
+from trainwright.backend.telemetry.readings import HostReading, RankReading, TelemetrySample
 
 GIB = 1 << 30
 STEP_SECONDS = 0.5
@@ -69,7 +69,7 @@ def write_run(root, name, steps=60, *, total=None, config=None, labels=(), saves
     with run.telemetry_file(0).open("w") as file:
         for second in range(int(steps * STEP_SECONDS)):
             rank = RankReading(rank=0, pid=0, cpu_percent=720, memory_bytes=min(3 * GIB, (second + 1) * GIB // 4))
-            file.write(Sample(time=began + second, host=host, ranks=[rank], gpus=[]).model_dump_json() + "\n")
+            file.write(TelemetrySample(time=began + second, host=host, ranks=[rank], gpus=[]).model_dump_json() + "\n")
     return run
 
 
@@ -151,7 +151,7 @@ def _write_checkpoint(run, step, began, scores):
     (folder / "model/model.safetensors").write_bytes(bytes(1024 * min(step, 50)))
     manifest = Manifest(
         created_at=began + step * STEP_SECONDS,
-        progress=Progress(step=step),
+        progress=TrainerState(step=step),
         scores=scores,
         files={"model/model.safetensors": file_entry(folder / "model/model.safetensors")},
         tensors={f"model.layers.{number // 9}.weight_{number % 9}": [576, 576] for number in range(270)},

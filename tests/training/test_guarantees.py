@@ -12,9 +12,9 @@ from transformers import AutoTokenizer, GenerationConfig
 from support import reference, tiny
 from support.batched import Launch
 from trainwright.backend import InputError, Workspace
-from trainwright.backend.data.tokens import TokenRows
-from trainwright.backend.manager.attempt import final_checkpoint
-from trainwright.backend.manager.submission import respecified
+from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.manager.scheduling.submission import respecified
+from trainwright.backend.manager.supervision.attempt import final_checkpoint
 from trainwright.backend.store.events import Pace
 
 

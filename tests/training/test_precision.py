@@ -7,7 +7,7 @@ import torch
 
 from support.batched import Launch
 from trainwright.backend import Workspace
-from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.preflight.hardware.machine import this_machine
 
 HALVES = ["bf16", "fp16"] if all(gpu.has_bf16 for gpu in this_machine().gpus) else ["fp16"]
 SHARDED = ["fsdp", "zero2", "zero3"]

@@ -20,7 +20,7 @@ from support.naive import fuse_qkv
 from support.sweep import SWEEP
 from trainwright.backend import Workspace
 from trainwright.backend.checkpoints.catalogue import list_checkpoints, surplus, verify_and_record
-from trainwright.backend.checkpoints.verification import verify_folder
+from trainwright.backend.checkpoints.verify.verification import verify_folder
 
 ROWS = tiny.chats(5)
 IDS = [{"input_ids": random.Random(length).choices(range(4, 300), k=length)} for length in range(5, 29, 3)]

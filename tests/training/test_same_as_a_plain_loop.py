@@ -9,7 +9,7 @@ import pytest
 from support import reference, tiny
 from support.batched import Launch
 from trainwright.backend import Workspace
-from trainwright.backend.checkpoints.verification import verify_folder
+from trainwright.backend.checkpoints.verify.verification import verify_folder
 
 # Thirteen rows in steps of six: every third step has one row, which is fewer than two ranks.
 ROWS, HELD_OUT = tiny.chats(13), tiny.chats(9, seed=1)

@@ -16,7 +16,7 @@ from trainwright.backend import Workspace
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.tasks.masked import MaskedTask
-from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.webui.pages import run as run_page
 
 ROWS, HELD_OUT = tiny.labelled(41), tiny.labelled(19, seed=1)

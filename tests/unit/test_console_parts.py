@@ -12,13 +12,14 @@ from trainwright.backend import InputError, Workspace
 from trainwright.backend.config.documents import flattened, nested
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.presets import load_presets
-from trainwright.backend.manager.reports import open_index, read_history
+from trainwright.backend.manager.run_info import open_index, read_history
 from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.index import CheckpointQuery
-from trainwright.webui import form, uploads, webhooks
+from trainwright.webui import form, webhooks
 from trainwright.webui.pages import _LIVE_PAGES, build_pages, run
-from trainwright.webui.proxy import as_root_path
 from trainwright.webui.rendering import render
+from trainwright.webui.server import uploads
+from trainwright.webui.server.proxy import as_root_path
 
 
 @pytest.mark.parametrize("preset", load_presets(), ids=lambda preset: preset.title)

@@ -9,9 +9,9 @@ from torch.nn.attention import varlen
 from transformers import AutoModelForCausalLM
 
 from trainwright.backend.core import device
-from trainwright.backend.core.attention import Scores, only_kernel
-from trainwright.backend.core.kernels import attention
+from trainwright.backend.core.batching.packed_attention import Scores, only_kernel
 from trainwright.backend.core.kernels.dispatch import Dispatcher
+from trainwright.backend.core.kernels.ops import attention
 from trainwright.backend.core.kernels.registry import OPERATIONS
 
 

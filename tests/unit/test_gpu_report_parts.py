@@ -9,14 +9,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainwright.backend.config.loading import load_config
-from trainwright.backend.core.benchmark.llamas import _lay_out, write_llamas
-from trainwright.backend.core.benchmark.stock_loop import StockLoop
-from trainwright.backend.core.description import describe
+from trainwright.backend.core.workers.description import describe
+from trainwright.backend.core.workers.random_llamas import _lay_out, write_llamas
+from trainwright.backend.core.workers.stock_loop import StockLoop
 from trainwright.backend.manager.gpu_report import gpu_tests, speed
 from trainwright.backend.manager.gpu_report.cases import ON_CPU, ON_GPU, rated_flops
 from trainwright.backend.manager.gpu_report.loops import Timing
 from trainwright.backend.manager.gpu_report.sheet import TURN_FILE, Sheet
-from trainwright.backend.preflight.machine import Machine
+from trainwright.backend.preflight.hardware.machine import Machine
 from trainwright.backend.preflight.models import description_folder, locate_model
 from trainwright.backend.store.benchmark import Llamas, StockJob
 from trainwright.backend.store.files import building
@@ -77,7 +77,7 @@ def test_model_flops_are_those_that_torch_counts(case):
 
 @pytest.mark.parametrize(("room", "setting"), [(4, (64, False)), (3, (32, False)), (0.5, (32, True)), (0, None)])
 def test_the_stock_loop_takes_the_largest_micro_batch_that_fits(llamas, tmp_path, monkeypatch, room, setting):
-    monkeypatch.setattr("trainwright.backend.core.benchmark.stock_loop.peak_flops", lambda *_: 1.0)
+    monkeypatch.setattr("trainwright.backend.core.workers.stock_loop.peak_flops", lambda *_: 1.0)
     ids = np.random.RandomState(0).randint(2048, size=(2, 4, 16))
     np.save(tmp_path / "tokens.npy", ids)
     files = {"model": llamas / "deep", "tokens": tmp_path / "tokens.npy"}
@@ -125,7 +125,7 @@ def timed(described, monkeypatch):
             __enter__, __exit__ = lambda self: self, lambda *_: None
 
         machine = Machine(cores=16, memory_bytes=128 << 30, cpu_has_bf16=False, gpus=gpus, torch_has_cuda=True)
-        monkeypatch.setattr("trainwright.backend.preflight.machine.this_machine", lambda: machine)
+        monkeypatch.setattr("trainwright.backend.preflight.hardware.machine.this_machine", lambda: machine)
         monkeypatch.setattr(speed, "this_machine", lambda: machine)
         monkeypatch.setattr(speed, "free_disk_bytes", lambda _: 40 << 30)
         monkeypatch.setattr(speed, "find_spec", lambda _: True)

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainwright.backend.config.documents import flattened, read_document
-from trainwright.backend.config.importers import import_config
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.errors import InputError
+from trainwright.backend.importers import import_config
 
 FACTORY = {"model_name_or_path": "acme/base", "stage": "sft", "dataset": "chats"}
 AXOLOTL = {"base_model": "acme/base", "datasets": [{"path": "acme/chats", "type": "chat_template"}]}

@@ -10,13 +10,13 @@ from support.machines import with_gpus
 from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.core.faults import KernelError, explain
 from trainwright.backend.core.kernels.findings import Notebook
-from trainwright.backend.manager import submission
-from trainwright.backend.manager.diagnosis import Failure, diagnose
-from trainwright.backend.manager.recovery import decide
-from trainwright.backend.manager.submission import create_run, respecified
-from trainwright.backend.manager.supervisor import _conclude
+from trainwright.backend.manager.scheduling import submission
+from trainwright.backend.manager.scheduling.submission import create_run, respecified
+from trainwright.backend.manager.supervision.diagnosis import Failure, diagnose
+from trainwright.backend.manager.supervision.recovery import decide
+from trainwright.backend.manager.supervision.supervisor import _conclude
 from trainwright.backend.preflight import check
-from trainwright.backend.preflight.kernels import kernels_in_words
+from trainwright.backend.preflight.hardware.kernels import kernels_in_words
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.records import Compute, Heartbeat, RankReport, Stall
 

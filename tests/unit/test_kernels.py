@@ -15,17 +15,17 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
-from trainwright.backend.core.batches import unpadded_inputs
-from trainwright.backend.core.blocks import recompute_in_backward
+from trainwright.backend.core.batching.collators import unpadded_inputs
 from trainwright.backend.core.device import Group
-from trainwright.backend.core.kernels import gradients
-from trainwright.backend.core.kernels.cpu_attention import flash_rows
-from trainwright.backend.core.kernels.cross_entropy import CrossEntropySite, LogitTransform
 from trainwright.backend.core.kernels.dispatch import Dispatcher
-from trainwright.backend.core.kernels.linear import LinearSite
-from trainwright.backend.core.kernels.norm import rms_norm
+from trainwright.backend.core.kernels.ops import gradients
+from trainwright.backend.core.kernels.ops.cpu_attention import flash_rows
+from trainwright.backend.core.kernels.ops.cross_entropy import CrossEntropySite, LogitTransform
+from trainwright.backend.core.kernels.ops.linear import LinearSite
+from trainwright.backend.core.kernels.ops.norm import rms_norm
 from trainwright.backend.core.kernels.proof import Bench, Trial
 from trainwright.backend.core.kernels.registry import OPERATIONS
+from trainwright.backend.core.train.blocks import recompute_in_backward
 from trainwright.backend.store.records import LOGITS_AT_ONCE
 
 _CLASSES = {}

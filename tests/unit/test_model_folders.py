@@ -16,11 +16,11 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelFo
 from support import tiny
 from support.damage import add_a_token, rewrite, set_values
 from trainwright.backend import InputError
-from trainwright.backend.checkpoints import architecture
 from trainwright.backend.checkpoints.repair import repair
 from trainwright.backend.checkpoints.tensors import Scan, same_values, stored_tensors
-from trainwright.backend.checkpoints.verification import verify_folder
-from trainwright.backend.core.dry_load import dry_load
+from trainwright.backend.checkpoints.verify import architecture
+from trainwright.backend.checkpoints.verify.verification import verify_folder
+from trainwright.backend.core.workers.dry_load import dry_load
 
 IDS = torch.arange(4, 14)[None]
 NORM, EMBEDDINGS, HEAD = "model.norm.weight", "model.embed_tokens.weight", "lm_head.weight"
@@ -34,7 +34,7 @@ def asked(monkeypatch):
 
     def ask(question):
         questions.append(question)
-        return dry_load(architecture.Question.model_validate_json(question.model_dump_json()))
+        return dry_load(architecture.FitRequest.model_validate_json(question.model_dump_json()))
 
     monkeypatch.setattr(architecture, "ask_core", ask)
     return questions

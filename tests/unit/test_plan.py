@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainwright.backend.checkpoints.manifest import Progress
-from trainwright.backend.core.plan import micro_batches, step_rows
-from trainwright.backend.core.schedule import adjust_loss_scale
+from trainwright.backend.checkpoints.manifest import TrainerState
+from trainwright.backend.core.batching.plan import micro_batches, step_rows
+from trainwright.backend.core.train.schedule import adjust_loss_scale
 
 
 @given(st.lists(st.integers(2, 300), min_size=1, max_size=40), st.integers(1, 5), st.integers(1, 600), st.booleans())
@@ -32,7 +32,7 @@ def test_each_epoch_takes_every_row_once(count, batch_size, seed):
 
 
 def test_the_loss_scale_follows_torchs_own_scaler():
-    progress, scaler = Progress(loss_scale=2.0**14), torch.amp.GradScaler("cpu", init_scale=2.0**14)
+    progress, scaler = TrainerState(loss_scale=2.0**14), torch.amp.GradScaler("cpu", init_scale=2.0**14)
     parameter = torch.nn.Parameter(torch.ones(1))
     optimizer = torch.optim.SGD([parameter], lr=0)
     for overflowed in [False, True, True, *[False] * 2001, True]:

@@ -10,11 +10,12 @@ from support import tiny
 from support.machines import CPU, with_cards, with_gpus
 from trainwright.backend import InputError
 from trainwright.backend.config.schema import ComputeConfig
-from trainwright.backend.manager.doctor import examine
-from trainwright.backend.manager.slurm import warning_seconds
-from trainwright.backend.preflight import check, versions
+from trainwright.backend.manager.diagnostics.doctor import examine
+from trainwright.backend.manager.scheduling.slurm import warning_seconds
+from trainwright.backend.preflight import check
 from trainwright.backend.preflight.compute import place
-from trainwright.backend.preflight.machine import _gpus_for_a_job, this_machine
+from trainwright.backend.preflight.hardware import versions
+from trainwright.backend.preflight.hardware.machine import _gpus_for_a_job, this_machine
 from trainwright.backend.store.model_description import read_description
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trainwright.backend.core.quantization import patch_4bit_on_cpu
+from trainwright.backend.core.modeling.quantization import patch_4bit_on_cpu
 
 bnb = pytest.importorskip("bitsandbytes")
 

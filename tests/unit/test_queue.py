@@ -11,9 +11,9 @@ import pytest
 from support.commands import until
 from support.machines import with_gpus
 from trainwright.backend import InputError
-from trainwright.backend.manager import devices, launcher, needs, queue, recount, submission, turns
-from trainwright.backend.manager.launcher import launch
-from trainwright.backend.manager.turns import Need
+from trainwright.backend.manager.scheduling import devices, launcher, leases, needs, queue, recount, submission
+from trainwright.backend.manager.scheduling.launcher import launch
+from trainwright.backend.manager.scheduling.leases import Need
 from trainwright.backend.preflight import check
 
 
@@ -24,12 +24,12 @@ def gpus(monkeypatch, workspace, request):
     def start(_module, path, *_, descriptor, **__):
         held[path.name] = descriptor
 
-    for module, name in ((check, "machine_for"), (submission, "machine_for"), (turns, "this_machine")):
+    for module, name in ((check, "machine_for"), (submission, "machine_for"), (leases, "this_machine")):
         monkeypatch.setattr(module, name, lambda *_: replace(machine))
-    for module in (devices, recount, turns, launcher):
+    for module in (devices, recount, leases, launcher):
         monkeypatch.setattr(module, "read_gpus", lambda: machine.gpus)
-    monkeypatch.setattr(turns, "_POLL_SECONDS", 0.02)
-    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(leases, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(leases, "_PATIENCE_SECONDS", 0)
     monkeypatch.setattr(queue, "start_detached", start)
 
     def end(run, status):
@@ -76,7 +76,7 @@ def test_a_gpu_that_another_program_uses_is_left_alone(workspace, config, gpus):
 
 def test_other_work_takes_a_free_gpu_and_is_told_when_a_run_wants_it(workspace, config, gpus):
     first = workspace.train(config | {"compute.processes": 2})
-    with turns.device_turn(workspace.runs_dir, Need("the playground")) as turn:
+    with leases.lease_device(workspace.runs_dir, Need("the playground")) as turn:
         assert (turn.environment, turn.is_wanted()) == ({"CUDA_VISIBLE_DEVICES": "GPU-2"}, False)
         pinned = workspace.train(config | {"compute.devices": [2]})
         assert (pinned.status, turn.is_wanted()) == ("queued", True)
@@ -202,7 +202,7 @@ def asking(workspace, need):
     said, got, done = [], [], threading.Event()
 
     def ask():
-        with turns.device_turn(workspace.runs_dir, need, done.is_set, said.append) as turn:
+        with leases.lease_device(workspace.runs_dir, need, done.is_set, said.append) as turn:
             got.append(turn and turn.device)
 
     workspace.runs_dir.mkdir(exist_ok=True)

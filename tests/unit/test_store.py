@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from trainwright.backend import InputError
 from trainwright.backend.checkpoints.catalogue import surplus
-from trainwright.backend.manager import queue
-from trainwright.backend.manager.owners import gpus_with_owners
-from trainwright.backend.manager.submission import create_run
+from trainwright.backend.manager.scheduling import queue
+from trainwright.backend.manager.scheduling.owners import gpus_with_owners
+from trainwright.backend.manager.scheduling.submission import create_run
 from trainwright.backend.store.events import Began, Evaluation, StepMetrics
 from trainwright.backend.store.files import LineWriter
 from trainwright.backend.store.history import HistoryReader
@@ -87,7 +87,7 @@ def test_the_queue_gives_each_run_gpus_of_its_own_in_order(workspace, config, mo
     ]
     assert runs[0].state().status == "interrupted"
     monkeypatch.setattr(
-        "trainwright.backend.manager.owners.read_gpus", lambda: [GpuReading(uuid=name) for name in names]
+        "trainwright.backend.manager.scheduling.owners.read_gpus", lambda: [GpuReading(uuid=name) for name in names]
     )
     owners = [gpu.run_id for gpu in gpus_with_owners(queue.active_runs(workspace.runs_dir))]
     assert owners == [runs[1].id, runs[1].id, runs[2].id]

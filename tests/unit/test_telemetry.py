@@ -11,7 +11,7 @@ from trainwright.backend.store.files import LineWriter
 from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.telemetry.display import is_in_use
 from trainwright.backend.telemetry.host import HOST, HostMonitor
-from trainwright.backend.telemetry.readings import GpuReading, Sample, spread_samples
+from trainwright.backend.telemetry.readings import GpuReading, TelemetrySample, spread_samples
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def test_samples_are_spread_over_the_whole_run(tmp_path, count):
     file, host = tmp_path / "telemetry.jsonl", HostMonitor(tmp_path).host()
     writer = LineWriter(file)
     for second in range(count):
-        writer.append(Sample(time=second, host=host, ranks=[], gpus=[]))
+        writer.append(TelemetrySample(time=second, host=host, ranks=[], gpus=[]))
     times = [sample.time for sample in spread_samples(file)]
     assert (times[0], times[-1]) == (0, count - 1)
     assert min(count, 100) <= len(times) <= 300

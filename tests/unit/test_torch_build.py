@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from support.machines import with_cards, with_gpus
-from trainwright.backend.core.hardware import official_builds
-from trainwright.backend.manager.doctor import known_bad
-from trainwright.backend.preflight import check, torch_build
-from trainwright.backend.preflight.machine import usable_gpus
-from trainwright.backend.preflight.torch_build import Driver, TorchBuild, ask_torch
+from trainwright.backend.core.workers.hardware import official_builds
+from trainwright.backend.manager.diagnostics.doctor import known_bad
+from trainwright.backend.preflight import check
+from trainwright.backend.preflight.hardware import torch_build
+from trainwright.backend.preflight.hardware.machine import usable_gpus
+from trainwright.backend.preflight.hardware.torch_build import Driver, TorchBuild, ask_torch
 
 V100, H100, B200, K80 = ((7, 0), 32), ((9, 0), 80), ((10, 0), 180), ((3, 7), 12)
 CUDA_13 = TorchBuild(

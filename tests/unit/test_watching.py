@@ -12,20 +12,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trainwright.backend.core import pace as pacing
-from trainwright.backend.core import watchdog
 from trainwright.backend.core.device import Group
-from trainwright.backend.core.reporting import Reporter
-from trainwright.backend.core.trends import Trends
-from trainwright.backend.manager.diagnosis import Failure, diagnose
-from trainwright.backend.manager.recovery import decide
-from trainwright.backend.manager.stalls import StallClock, _findings
-from trainwright.backend.manager.submission import create_run
+from trainwright.backend.core.monitor import throughput, watchdog
+from trainwright.backend.core.monitor.alerts import Trends
+from trainwright.backend.core.monitor.reporter import Reporter
+from trainwright.backend.manager.scheduling.submission import create_run
+from trainwright.backend.manager.supervision.diagnosis import Failure, diagnose
+from trainwright.backend.manager.supervision.recovery import decide
+from trainwright.backend.manager.supervision.stalls import StallClock, _findings
 from trainwright.backend.store.events import Pace, StepMetrics
 from trainwright.backend.store.files import LineWriter
 from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.telemetry.host import HostMonitor
-from trainwright.backend.telemetry.readings import GpuReading, Sample, throttled_gpus
+from trainwright.backend.telemetry.readings import GpuReading, TelemetrySample, throttled_gpus
 
 
 def beat(time, step=0, phase="training"):
@@ -111,7 +110,7 @@ def test_a_gpu_is_throttled_only_if_it_is_ours_and_stays_hot(tmp_path):
             GpuReading(uuid=name, throttled_by=each, run_id=None if name == "theirs" else "run")
             for name, each in causes.items()
         ]
-        LineWriter(file).append(Sample(time=second, host=host, ranks=[], gpus=gpus))
+        LineWriter(file).append(TelemetrySample(time=second, host=host, ranks=[], gpus=gpus))
     assert [gpu.uuid for gpu in throttled_gpus(file, "run")] == ["hot"]
 
 
@@ -192,8 +191,8 @@ def test_a_kernel_that_hangs_before_any_collective_is_enqueued_is_named_too(monk
 
 @pytest.mark.parametrize("wait", [0, 0.008])
 def test_the_peak_is_found_even_if_each_product_first_waits_for_a_core(monkeypatch, wait):
-    monkeypatch.setattr(pacing, "seconds_taken", lambda _, work: wait + 2 * len(work.args[0]) ** 3 / 100e9)
-    assert pacing.peak_flops(torch.device("cpu"), torch.float32) == pytest.approx(100e9, rel=0.06)
+    monkeypatch.setattr(throughput, "seconds_taken", lambda _, work: wait + 2 * len(work.args[0]) ** 3 / 100e9)
+    assert throughput.peak_flops(torch.device("cpu"), torch.float32) == pytest.approx(100e9, rel=0.06)
 
 
 @pytest.mark.parametrize(("peak", "share"), [(8, 0.25), (1, None)])

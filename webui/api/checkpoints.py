@@ -10,15 +10,15 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.archive import archive_of
-from trainwright.backend.checkpoints.verdict import Verdict
+from trainwright.backend.checkpoints.verify.verdict import Verdict
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.checkpoint_actions import Step
-from trainwright.backend.manager.playground import Playground, Update
+from trainwright.backend.manager.jobs.playground import Playground, Update
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.summaries import CheckpointInfo, WaitingWork
 from trainwright.webui.api.bodies import FolderCheck, Prompt, Repair
-from trainwright.webui.downloads import TarResponse, download_response
 from trainwright.webui.lookup import of_step
+from trainwright.webui.server.downloads import TarResponse, download_response
 
 _ONE = "/runs/{run}/checkpoints/{step}"
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 
 from trainwright.backend.checkpoints.archive import archive_of
-from trainwright.backend.manager.exporting import ExportReport
+from trainwright.backend.manager.jobs.export import ExportReport
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.drafts import remove_folder
 from trainwright.webui.api.bodies import ExportRequest
-from trainwright.webui.downloads import TarResponse, download_response
 from trainwright.webui.exports import KeptExport, export_folder, keeping, kept_exports
+from trainwright.webui.server.downloads import TarResponse, download_response
 
 
 class Exported(ExportReport):

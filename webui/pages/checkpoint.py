@@ -4,7 +4,7 @@ from starlette.datastructures import QueryParams
 
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.config.schema import TaskName
-from trainwright.backend.manager.playground import MOST_TOKENS
+from trainwright.backend.manager.jobs.playground import MOST_TOKENS
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.exports import kept_exports

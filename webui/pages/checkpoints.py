@@ -4,7 +4,7 @@ import shutil
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.manager.reports import open_index
+from trainwright.backend.manager.run_info import open_index
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.index import CheckpointQuery
 from trainwright.webui import queries

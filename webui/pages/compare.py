@@ -6,7 +6,7 @@ from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.errors import refusal
-from trainwright.backend.manager.reports import read_history
+from trainwright.backend.manager.run_info import read_history
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.units import MISSING
 from trainwright.webui import curves, queries

@@ -5,9 +5,9 @@ import socket
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.manager.devices import other_program
-from trainwright.backend.manager.owners import gpus_with_owners
-from trainwright.backend.manager.reports import open_index
+from trainwright.backend.manager.run_info import open_index
+from trainwright.backend.manager.scheduling.devices import other_program
+from trainwright.backend.manager.scheduling.owners import gpus_with_owners
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.claims import turn_holder
 from trainwright.backend.store.run_folder import RunFolder

@@ -23,7 +23,7 @@ from trainwright.backend.preflight.check import CheckReport, Plan
 from trainwright.backend.preflight.survey import DataReport, field_names, survey
 from trainwright.webui import form, webhooks
 from trainwright.webui.rendering import render
-from trainwright.webui.uploads import keep_upload
+from trainwright.webui.server.uploads import keep_upload
 
 Result = TypeVar("Result")
 

@@ -11,12 +11,12 @@ from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.config.documents import nested, to_yaml
 from trainwright.backend.config.schema import TASK_METRICS
-from trainwright.backend.manager.reports import read_history, read_timeline
+from trainwright.backend.manager.run_info import read_history, read_timeline
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.history import History
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
-from trainwright.backend.telemetry.readings import Sample, spread_samples
+from trainwright.backend.telemetry.readings import TelemetrySample, spread_samples
 from trainwright.webui import curves, queries
 from trainwright.webui.lookup import recheck_touched
 from trainwright.webui.rendering import render
@@ -32,7 +32,7 @@ class Reading:
     folder: RunFolder
     spec: RunSpec
     history: History
-    nodes: list[list[Sample]]
+    nodes: list[list[TelemetrySample]]
     query: QueryParams
 
 
@@ -63,7 +63,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     )
 
 
-def _last_seen(samples: list[Sample], ranks: int) -> Sample | None:
+def _last_seen(samples: list[TelemetrySample], ranks: int) -> TelemetrySample | None:
     """The newest with that many ranks, or with the most: the very last may have caught them leaving."""
     with_ranks = [sample for sample in reversed(samples) if sample.ranks]
     return max(with_ranks, key=lambda sample: min(ranks, len(sample.ranks)), default=None)

@@ -2,7 +2,7 @@
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.manager.reports import open_index
+from trainwright.backend.manager.run_info import open_index
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.webui import queries

@@ -15,7 +15,7 @@ Seconds = dict[str, float]
 """By provider."""
 
 
-class Findings(Versioned):
+class KernelResults(Versioned):
     seconds: dict[str, Seconds] = {}
     """By a hash of the call."""
     flaws: dict[str, str] = {}
@@ -39,24 +39,24 @@ class Notebook:
 
     def keep(self, flaws: dict[str, str]) -> None:
         if flaws or self.flaws or self._own.seconds:
-            _write(self._own_file, Findings(seconds=self._own.seconds, flaws=flaws))
+            _write(self._own_file, KernelResults(seconds=self._own.seconds, flaws=flaws))
         if self._own.seconds.keys() - self._cached.seconds.keys():
             with contextlib.suppress(OSError):  # It is only a cache.
-                _write(self._cache_file, Findings(seconds=self._own.seconds | _read(self._cache_file).seconds))
+                _write(self._cache_file, KernelResults(seconds=self._own.seconds | _read(self._cache_file).seconds))
 
 
 def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _read(path: Path) -> Findings:
+def _read(path: Path) -> KernelResults:
     try:
-        return read_record(path, Findings)
+        return read_record(path, KernelResults)
     except InputError:
-        return Findings()
+        return KernelResults()
 
 
-def _write(path: Path, findings: Findings) -> None:
+def _write(path: Path, findings: KernelResults) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     sweep_drafts(path.parent, "*.json")
     write_record(path, findings)

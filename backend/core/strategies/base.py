@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from trainwright.backend.core.device import DTYPES, Group
-from trainwright.backend.core.quantization import adamw_8bit, is_quantized
+from trainwright.backend.core.modeling.quantization import adamw_8bit, is_quantized
 from trainwright.backend.store.records import RunSpec
 
 

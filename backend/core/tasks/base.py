@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trainwright.backend.config.schema import Split
-from trainwright.backend.core.batches import Batch
-from trainwright.backend.core.plan import Rows, micro_batches
+from trainwright.backend.core.batching.collators import Batch
+from trainwright.backend.core.batching.plan import Rows, micro_batches
 from trainwright.backend.core.strategies.base import Strategy
-from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder

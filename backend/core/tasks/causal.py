@@ -7,14 +7,14 @@ import numpy as np
 from torch import Tensor, nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
-from trainwright.backend.core.batches import Batch, padded_inputs, unpadded_inputs
-from trainwright.backend.core.exactness import find_logit_transform, try_sharing, try_unpadded
-from trainwright.backend.core.kernels import cross_entropy
-from trainwright.backend.core.plan import Rows
+from trainwright.backend.core.batching.collators import Batch, padded_inputs, unpadded_inputs
+from trainwright.backend.core.batching.plan import Rows
+from trainwright.backend.core.kernels.ops import cross_entropy
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import Task
-from trainwright.backend.data.encoding import EncodedRow
-from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.core.tasks.fast_paths import find_logit_transform, try_sharing, try_unpadded
+from trainwright.backend.data.tokenize.encoding import EncodedRow
+from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.records import RunSpec
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from trainwright.backend.core.batches import Batch, padded_inputs
-from trainwright.backend.core.plan import Rows
+from trainwright.backend.core.batching.collators import Batch, padded_inputs
+from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.tasks.base import Task
-from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.records import RunSpec
 
 

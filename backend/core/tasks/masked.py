@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM, PreTrainedModel
 
-from trainwright.backend.core.batches import Batch, padded_inputs
-from trainwright.backend.core.plan import Rows
+from trainwright.backend.core.batching.collators import Batch, padded_inputs
+from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import Task
-from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.records import RunSpec
 
 

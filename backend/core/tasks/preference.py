@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from trainwright.backend.core.batches import Batch
-from trainwright.backend.core.plan import Rows
+from trainwright.backend.core.batching.collators import Batch
+from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.tasks.base import Ranking
 from trainwright.backend.core.tasks.replies import Referenced, Replies
-from trainwright.backend.data.encoding import WANTED, EncodedRow
-from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.data.tokenize.encoding import WANTED, EncodedRow
+from trainwright.backend.data.tokenize.tokens import TokenRows
 
 
 class DpoTask(Ranking, Referenced):

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from trainwright.backend.config.schema import Split
-from trainwright.backend.core.batches import Batch
-from trainwright.backend.core.plan import Rows, step_rows
+from trainwright.backend.core.batching.collators import Batch
+from trainwright.backend.core.batching.plan import Rows, step_rows
 from trainwright.backend.core.tasks.causal import CausalTask
-from trainwright.backend.data.encoding import EncodedRow
-from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.data.tokenize.encoding import EncodedRow
+from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.files import building

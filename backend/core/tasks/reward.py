@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForSequenceClassification
 
-from trainwright.backend.core.batches import Batch, padded_inputs
-from trainwright.backend.core.plan import Rows
+from trainwright.backend.core.batching.collators import Batch, padded_inputs
+from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.tasks.base import Ranking
 from trainwright.backend.core.tasks.classify import ClassifyTask, give_pad_token, row_logits
-from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.records import RunSpec
 
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSeq2SeqLM, PreTrainedModel
 
-from trainwright.backend.core.batches import Batch, padded_inputs
-from trainwright.backend.core.generation import generating, greedy
-from trainwright.backend.core.plan import Rows
+from trainwright.backend.core.batching.collators import Batch, padded_inputs
+from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import Task
-from trainwright.backend.data.tokens import TokenRows
+from trainwright.backend.core.tasks.generation import generating, greedy
+from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.records import RunSpec
 
 _MOST_GENERATED_ROWS = 128

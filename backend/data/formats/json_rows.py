@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from trainwright.backend.data.fields import shown
 from trainwright.backend.data.rows import MOST_NESTING, MOST_ROW_CHARACTERS, DataError, Row, Source, place, too_long
+from trainwright.backend.data.schemas.fields import shown
 from trainwright.backend.text import likely_slip
 
 _CHUNK_CHARACTERS = 1 << 18

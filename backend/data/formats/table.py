@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from trainwright.backend.data.fields import KNOWN, field_name
 from trainwright.backend.data.rows import DataError, Row, Source
-from trainwright.backend.data.turns import WRITTEN_TURNS
+from trainwright.backend.data.schemas.fields import KNOWN, field_name
+from trainwright.backend.data.schemas.messages import WRITTEN_TURNS
 from trainwright.backend.text import likely_slip
 from trainwright.backend.units import counted
 

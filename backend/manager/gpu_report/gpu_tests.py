@@ -14,7 +14,7 @@ from pathlib import Path
 
 import trainwright.backend
 from trainwright.backend.manager.gpu_report.sheet import Sheet, last_line
-from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.preflight.hardware.machine import this_machine
 
 CHECKOUT = Path(trainwright.backend.__file__).parents[1]
 _NONE_COLLECTED = 5

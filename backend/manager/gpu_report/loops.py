@@ -19,10 +19,10 @@ from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.manager.gpu_report.cases import STEPS, WARM_UP_STEPS
 from trainwright.backend.manager.gpu_report.processes import wait_until_gone
 from trainwright.backend.manager.gpu_report.sheet import POLL_SECONDS, Sheet, core_command, last_line
-from trainwright.backend.manager.queue import begin_attempt
-from trainwright.backend.manager.reports import read_history, read_run
-from trainwright.backend.manager.submission import create_run
-from trainwright.backend.manager.supervisor import run_to_its_end
+from trainwright.backend.manager.run_info import read_history, read_run
+from trainwright.backend.manager.scheduling.queue import begin_attempt
+from trainwright.backend.manager.scheduling.submission import create_run
+from trainwright.backend.manager.supervision.supervisor import run_to_its_end
 from trainwright.backend.preflight.check import Plan
 from trainwright.backend.store.benchmark import StockJob, StockResult
 from trainwright.backend.telemetry.host import rank_process
@@ -121,7 +121,7 @@ def stock_process(plan: Plan, liger: bool) -> Iterator[StockProcess]:
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
-            core_command("benchmark.stock_loop", *["liger"] * liger),
+            core_command("stock_loop", *["liger"] * liger),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from trainwright.backend.manager.doctor import examine
+from trainwright.backend.manager.diagnostics.doctor import examine
+from trainwright.backend.manager.diagnostics.selftest import run_selftest
 from trainwright.backend.manager.gpu_report.sheet import Sheet
-from trainwright.backend.manager.selftest import run_selftest
-from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.preflight.hardware.machine import this_machine
 from trainwright.backend.units import counted
 
 

@@ -16,9 +16,9 @@ from trainwright.backend.manager.gpu_report import gpu_tests
 from trainwright.backend.manager.gpu_report.processes import MARK, end_processes
 from trainwright.backend.manager.gpu_report.report import HEADING, TITLES, GpuReport, Part, PartName, markdown
 from trainwright.backend.manager.gpu_report.sheet import LOG_CHARACTERS, PART_FILE, POLL_SECONDS, TURN_FILE
+from trainwright.backend.manager.scheduling.leases import Say
 from trainwright.backend.manager.scratch import scratch_folder
-from trainwright.backend.manager.turns import Say
-from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.preflight.hardware.machine import this_machine
 from trainwright.backend.store.files import read_record, read_tail
 from trainwright.backend.units import listed
 

@@ -48,7 +48,7 @@ class Sheet:
 
 
 def core_command(module: str, *arguments: str) -> list[str]:
-    return [sys.executable, "-P", "-m", f"trainwright.backend.core.{module}", *arguments]
+    return [sys.executable, "-P", "-m", f"trainwright.backend.core.workers.{module}", *arguments]
 
 
 def last_line(output: str, status: int) -> str:

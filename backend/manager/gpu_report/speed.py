@@ -20,7 +20,7 @@ from trainwright.backend.manager.gpu_report.report import Loop
 from trainwright.backend.manager.gpu_report.sheet import Sheet
 from trainwright.backend.preflight.check import CheckReport, Plan, _plan
 from trainwright.backend.preflight.compute import place
-from trainwright.backend.preflight.machine import this_machine
+from trainwright.backend.preflight.hardware.machine import this_machine
 from trainwright.backend.store.benchmark import Llamas
 from trainwright.backend.telemetry.host import free_disk_bytes
 from trainwright.backend.telemetry.readings import GpuReading
@@ -40,7 +40,7 @@ def measure_all(sheet: Sheet) -> None:
     cases = tuple(case for case in cases if case not in obstacles)
     if cases:
         llamas = Llamas(shapes={sheet.folder / case.model: case.shape for case in cases})
-        sheet.run_core("benchmark.llamas", llamas.model_dump_json())
+        sheet.run_core("random_llamas", llamas.model_dump_json())
     with ThreadPoolExecutor() as pool:  # Each model is described by a process, whose answer is cached.
         list(pool.map(partial(plan_for, sheet.folder, processes=1), cases))
     sheet.wait_for_turn()

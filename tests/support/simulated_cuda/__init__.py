@@ -46,12 +46,12 @@ def environment(capability="9.0"):
 def start_for_this_program():
     program = sys.orig_argv[sys.orig_argv.index("-m") + 1] if "-m" in sys.orig_argv else ""
     if program.startswith(("trainwright.backend.core", "support.")):
-        if not program.endswith(".launch") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        if not program.endswith(".torchrun") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
             start()
             if program.endswith(".hardware"):
                 _claim_a_cuda_build()
     elif "trainwright" in " ".join(sys.orig_argv):
-        from trainwright.backend.preflight import machine
+        from trainwright.backend.preflight.hardware import machine
 
         machine._torch_has_cuda = lambda: True
 

@@ -11,8 +11,8 @@ from support import tiny
 from support.rows import learned_text, warnings_of
 from trainwright.backend import InputError
 from trainwright.backend.data.formats import long_text
-from trainwright.backend.data.tokens import TokenRows
-from trainwright.backend.manager.submission import create_run, respecified
+from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.manager.scheduling.submission import create_run, respecified
 
 GOOD = json.dumps({"prompt": "red", "completion": "old"})
 WITH_BAD_ROWS = "\n".join([GOOD, "", '{"prompt": [', '{"prompt": "red"}', GOOD.replace("old", "\\ud83d"), GOOD, GOOD])

@@ -1,0 +1,1 @@
+"""Verifying a checkpoint, or any tool's model folder."""

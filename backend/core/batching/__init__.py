@@ -1,0 +1,1 @@
+"""From rows to micro-batches: the step plan, collators and padding-free packing."""

@@ -1,0 +1,1 @@
+"""One file for each operation that has a kernel, and what those files share."""

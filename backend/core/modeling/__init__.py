@@ -1,0 +1,1 @@
+"""What training and the workers share of transformers and bitsandbytes."""

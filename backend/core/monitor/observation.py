@@ -1,0 +1,200 @@
+"""Watching the first step, so that the asked / ran table holds what happened and not what was configured."""
+
+import os
+import socket
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from trainwright.backend.config.schema import ComputeConfig
+from trainwright.backend.core.modeling.quantization import is_quantized, observe_quantization
+from trainwright.backend.core.strategies.base import Strategy, local_part, whole_size
+from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.store.events import Observation, Value
+from trainwright.backend.units import word
+
+BLOCK_MARK = "trainwright::block"
+BACKWARD_MARK = "trainwright::backward"
+
+_PRECISIONS = {"float": "fp32", "c10::BFloat16": "bf16", "c10::Half": "fp16"}
+_KERNELS = {
+    "flash_attention": "flash",
+    "efficient_attention": "efficient",
+    "cudnn_attention": "cudnn",
+    "attention_math": "math",
+}
+_LIBRARIES = ("transformers", "accelerate", "peft", "deepspeed", "bitsandbytes")
+_SAMPLED_VALUES = 4096
+
+
+@contextmanager
+def operators_run() -> Iterator[list[Any]]:
+    """Yields a list that, once the block ends, holds the profiler's record of each operator."""
+    events: list[Any] = []
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        yield events
+    # The raw events, since building the profiler's tree of them takes seconds.
+    events += profile.kineto_results.events()
+
+
+def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Observation]:
+    """`events` covers one forward and backward pass."""
+    asked, chosen = strategy.spec.config.compute, strategy.spec.compute
+    backward_began = min(event.start_ns() for event in events if event.name() == BACKWARD_MARK)
+    forward = [event for event in events if event.start_ns() < backward_began]
+    backward = [event for event in events if event.start_ns() >= backward_began]
+    recomputed = sum(event.name() == BLOCK_MARK for event in backward)
+    parameters = list(strategy.model.parameters())
+    total = sum(whole_size(parameter) for parameter in parameters)
+    trained = sum(whole_size(parameter) for parameter in parameters if parameter.requires_grad)
+    held = sum(whole_size(each) if is_quantized(each) else local_part(each).numel() for each in parameters) / total
+    shares = strategy.group.sum(*(held * (rank == strategy.group.rank) for rank in range(strategy.group.size)))
+
+    places: list[Any] = [None] * strategy.group.size
+    dist.all_gather_object(places, (int(os.environ["GROUP_RANK"]), socket.gethostname()))
+    nodes = sorted(set(places))
+
+    def entry(key: str, ran: Value, note: str) -> Observation:
+        reason = chosen.reasons.get(key)
+        return Observation(asked=getattr(asked, key), ran=ran, note=f"{note}; {reason}" if reason else note)
+
+    compiled = sum(event.name().startswith("Torch-Compiled Region") for event in forward)
+    stepped = strategy.optimised()
+    optimised = sum(local_part(parameter).numel() for parameter in stepped) / trained
+    home = local_part(stepped[0]).device.type
+    quantize, (quantized, evidence) = strategy.spec.config.model.quantize, observe_quantization(parameters)
+    return {
+        "precision": entry("precision", *_precision(forward)),
+        "attention": entry("attention", *_attention(forward, backward)),
+        "strategy": entry(
+            "strategy",
+            _sharding(parameters),
+            f"parameters held by each rank: {', '.join(f'{share:.0%}' for share in shares)}; optimiser state "
+            f"on rank 0: {optimised:.0%}",
+        ),
+        "processes": entry(
+            "processes", len(shares) // len(nodes), f"on {strategy.group.device.type}, over {dist.get_backend()}"
+        ),
+        "nodes": entry("nodes", len(nodes), ", ".join(name for _, name in nodes)),
+        "compile": entry("compile", compiled > 0, f"{compiled} compiled regions ran"),
+        **(
+            {
+                "offload": entry(
+                    "offload", home == "cpu" and strategy.offloads(), f"the optimiser's weights are on {home}"
+                )
+            }
+            if asked.offload
+            else {}
+        ),
+        "activation_checkpointing": entry(
+            "activation_checkpointing", recomputed > 0, f"{recomputed} blocks ran again in the backward pass"
+        ),
+        **(
+            {"quantize": Observation(asked=quantize, ran=quantized, note=evidence)}
+            if {quantize, quantized} != {"none"}
+            else {}
+        ),
+        "trainable_parameters": Observation(
+            asked=strategy.spec.recipe.trainable_parameters if strategy.spec.recipe.adapter else total,
+            ran=trained,
+            note=f"{trained / total:.2%} of {total:,}",
+        ),
+        "libraries": Observation(
+            asked=None,
+            ran=f"torch {torch.__version__}",
+            note=", ".join(f"{name} {sys.modules[name].__version__}" for name in _LIBRARIES if name in sys.modules),
+        ),
+    }
+
+
+def _sharding(parameters: Sequence[Tensor]) -> str:
+    """Told by the marks that each strategy leaves on the parameters themselves."""
+    for parameter in parameters:
+        if isinstance(parameter, DTensor):
+            return "hsdp" if parameter.device_mesh.ndim == 2 else "fsdp"
+        if hasattr(parameter, "ds_tensor"):
+            return "zero3"
+        if hasattr(parameter, "_hp_mapping"):
+            return "zero2"
+    return "ddp"
+
+
+def _precision(forward: list[Any]) -> tuple[str, str]:
+    """The type of most matmuls. Models keep a few, such as a router's, in fp32 on purpose.
+
+    A mixture's experts are judged apart: on a GPU, one grouped matmul does the work of them all.
+    """
+
+    def dtypes(*names: str) -> Counter[str]:
+        found = (event.dtypes()[0] for event in forward if event.name() in names)
+        return Counter(_PRECISIONS.get(each, each) for each in found if each)  # A compiler's tracing leaves no type.
+
+    plain, grouped = dtypes("aten::mm", "aten::addmm"), dtypes("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+    ran, count = plain.most_common(1)[0]
+    experts = f"; the experts' ran in {'+'.join(sorted(grouped))}" if grouped else ""
+    return "+".join(sorted({ran, *grouped})), f"{count:,} of {plain.total():,} matmuls{experts}"
+
+
+def _attention(forward: list[Any], backward: list[Any]) -> tuple[str, str]:
+    def kernels(events: list[Any]) -> set[str]:
+        names = {event.name() for event in events if event.name().startswith("aten::_")}
+        return {kernel for name in names for pattern, kernel in _KERNELS.items() if pattern in name}
+
+    ahead = kernels(forward) or {"eager"}
+    # The math and eager kernels have no backward operator: autograd goes through their parts.
+    back = kernels(backward) | (ahead & {"math", "eager"})
+    return "+".join(sorted(ahead | back)), f"forward {'+'.join(sorted(ahead))}, backward {'+'.join(sorted(back))}"
+
+
+def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> None:
+    """Whatever `auto` chose must have taken effect too, since the memory estimate stands on it."""
+    counts = entries["trainable_parameters"]
+    if counts.asked != counts.ran:
+        raise TrainwrightError(
+            f"{word(counts.ran)} parameters would be trained, where {word(counts.asked)} were asked for. With LoRA, "
+            "set lora.targets to the attention layers."
+        )
+    if (quantized := entries.get("quantize")) and quantized.asked not in ("none", quantized.ran):
+        raise TrainwrightError(
+            f"model.quantize: {quantized.asked} was asked for, but {quantized.ran} ran. Choose a model that is not "
+            "quantised, and whose layers are plain linear ones."
+        )
+    for key in (key for key in entries if key in ComputeConfig.model_fields and key != "kernels"):
+        wanted = getattr(strategy.spec.compute, key, entries[key].asked)
+        if wanted not in ("auto", entries[key].ran):
+            raise TrainwrightError(
+                f"compute.{key}: {str(wanted).lower()} was asked for, but {str(entries[key].ran).lower()} ran "
+                f"({entries[key].note}). The run was stopped at its first step. Choose another value, or check the "
+                "versions of torch and transformers."
+            )
+
+
+@contextmanager
+def weights_must_move(strategy: Strategy, step: int, entries: dict[str, Observation]) -> Iterator[None]:
+    """Surrounds an update with a rate and a gradient above zero, and adds its finding to `entries`."""
+
+    def samples() -> list[Tensor]:
+        # From the model, not the optimiser, which may hold parameters that the model no longer uses.
+        parts = [local_part(value).detach().flatten() for value in strategy.model.parameters() if value.requires_grad]
+        return [part[:: 1 + len(part) // _SAMPLED_VALUES].clone() for part in parts]
+
+    before = samples()
+    yield
+    changes = torch.stack([(old != new).any() for old, new in zip(before, samples(), strict=True)])
+    moved = sum(count > 0 for count in strategy.group.sum(changes))
+    note = f"{moved:,} of {len(before):,} trainable tensors changed in the update of step {step:,}"
+    if strategy.spec.recipe.adapter and 0 < moved < len(before):
+        note += "; LoRA's A matrices get a gradient only once B has left zero"
+    entries["weights_moved"] = Observation(asked=True, ran=moved > 0, note=note)
+    if not moved:
+        raise TrainwrightError(
+            "The first update changed no weight, so the run would learn nothing. If train.learning_rate is "
+            "tiny, raise it."
+        )

@@ -1,0 +1,109 @@
+"""What a rank tells the outside: its heartbeat and, from rank 0, the run's events."""
+
+import math
+import os
+import socket
+import threading
+import time
+
+import psutil
+import torch
+
+from trainwright.backend.core.device import peak_bytes
+from trainwright.backend.core.monitor.alerts import Trends
+from trainwright.backend.core.monitor.trackers import Trackers
+from trainwright.backend.store.events import Alert, Evaluation, Event, Saved, StepMetrics
+from trainwright.backend.store.files import LineWriter, write_record
+from trainwright.backend.store.history import HistoryReader
+from trainwright.backend.store.records import FailureKind, Heartbeat, Phase
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.units import number
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+class Reporter:
+    def __init__(self, run: RunFolder, attempt: int, rank: int) -> None:
+        self.device: torch.device | None = None
+        self._file = run.ranks / f"{rank}.json"
+        self._trends = Trends()
+        self._trackers = Trackers(run, run.spec(), self._warn) if rank == 0 else None
+        self._writing = threading.Lock()
+        self._events = LineWriter(run.events_file) if rank == 0 else None
+        self.heartbeat = Heartbeat(
+            rank=rank,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            pid_created_at=psutil.Process().create_time(),
+            attempt=attempt,
+            time=0,
+            step=0,
+            phase="starting",
+            peak_bytes=0,
+        )
+
+    @property
+    def step(self) -> int:
+        return self.heartbeat.step
+
+    def recall(self, run: RunFolder) -> None:
+        """After a restart, so that trends go on from where they were."""
+        if self._events:
+            history = HistoryReader(run.events_file).read()
+            events: list[Event] = [*history.steps, *history.evaluations]
+            for event in events:
+                self._trends.warning(event)
+
+    def _warn(self, message: str) -> None:
+        self.record(Alert(step=self.step, message=message))
+
+    def close(self) -> None:
+        if self._trackers:
+            self._trackers.close()
+
+    def enter(self, phase: Phase, step: int) -> None:
+        self.heartbeat.phase, self.heartbeat.step = phase, step
+        self.beat()
+
+    def fail(self, diagnosis: str, fault: FailureKind, kernel: str | None) -> None:
+        self.heartbeat.failure, self.heartbeat.fault, self.heartbeat.kernel = diagnosis, fault, kernel
+        self.beat()
+
+    def beat(self) -> None:
+        with self._writing:
+            self.heartbeat.time, self.heartbeat.peak_bytes = time.time(), peak_bytes(self.device)
+            write_record(self._file, self.heartbeat, durable=False)
+
+    def beat_if_due(self) -> None:
+        """Between the micro-batches of a long step."""
+        if abs(time.time() - self.heartbeat.time) > 1:
+            self.beat()
+
+    def record(self, event: Event) -> None:
+        if self._events:
+            event.attempt, event.time = self.heartbeat.attempt, time.time()
+            self._events.append(event)
+            if line := _log_line(event):
+                print(f"{time.strftime('%H:%M:%S')}  step {event.step}  {line}", flush=True)
+            if self._trackers:
+                self._trackers.record(event)
+            if warning := self._trends.warning(event):
+                self._warn(warning)
+
+
+def _log_line(event: Event) -> str | None:
+    match event:
+        case StepMetrics():
+            return (
+                f"loss {number(event.loss)}  rate {number(event.learning_rate)}  "
+                f"gradient norm {number(event.grad_norm)}  {event.step_seconds:.2f} s"
+            )
+        case Evaluation():
+            return "held-out " + "  ".join(f"{name} {number(score)}" for name, score in event.scores.items())
+        case Saved():
+            return f"checkpoint saved in {event.seconds:.1f} s"
+        case Alert():
+            return event.message
+    return None

@@ -1,0 +1,59 @@
+"""Answers to a few held-out prompts, so that a person can read how the model changes."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trainwright.backend.config.schema import PREFERENCE_TASKS
+from trainwright.backend.core.batching.collators import Ids, padded_inputs
+from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.core.tasks.generation import generating, greedy
+from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.store.events import Answer
+
+_MOST_TOKENS = 48
+_MOST_CHARACTERS = 2000
+
+
+def sample_answers(task: Task, data: TokenRows) -> list[Answer]:
+    """Every rank writes them all, since a sharded model needs each rank for each token."""
+    spec, network = task.spec, task.network
+    if spec.config.task not in ("sft", "pretrain", "seq2seq", *PREFERENCE_TASKS):
+        return []
+    # Rows from the shorter half, which are quick to answer and to read.
+    shorter = np.argsort(data.lengths, kind="stable")[: max(spec.config.eval.samples, len(data) // 2)]
+    places = np.unique(np.linspace(0, len(shorter) - 1, spec.config.eval.samples).round().astype(int))
+    answers = []
+    for row in shorter[places]:
+        prompt, wanted = _prompt_and_reply(task, data, row)
+        inputs, _ = padded_inputs([prompt], task.group)
+        room = max(1, min(_MOST_TOKENS, spec.recipe.max_length - len(prompt)))
+        with task.strategy.evaluating(), generating(network):
+            ids = task.strategy.forward(partial(greedy, network, task.strategy, inputs, room, task.beat))[0].tolist()
+        written = ids if network.config.is_encoder_decoder else ids[len(prompt) :]
+        shown = _prompt_text(task, prompt)
+        answers.append(Answer(prompt=shown, wanted=_text(task, wanted), written=_text(task, written)))
+    return answers
+
+
+def _prompt_and_reply(task: Task, data: TokenRows, row: int) -> tuple[Ids, Ids]:
+    first, *others = data[row].sequences()
+    if task.spec.config.task == "seq2seq":
+        return first.ids, others[0].ids
+    if task.spec.config.task == "pretrain":
+        start = min(_MOST_TOKENS, len(first.ids) // 2)
+        return first.ids[:start], first.ids[start : start + _MOST_TOKENS]
+    start = int(first.learned.argmax())
+    return first.ids[:start], first.ids[start : start + int(np.append(first.learned[start:], False).argmin())]
+
+
+def _prompt_text(task: Task, ids: Ids) -> str:
+    """As the model sees it, since a chat's roles make no sense without their marks. A long one loses its start."""
+    text = str(task.tokenizer.decode(ids.tolist())).strip()
+    return text if len(text) <= _MOST_CHARACTERS else f"…{text[-_MOST_CHARACTERS:]}"
+
+
+def _text(task: Task, ids: Any) -> str:
+    text = str(task.tokenizer.decode(list(map(int, ids)), skip_special_tokens=True)).strip()
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"

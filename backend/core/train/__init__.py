@@ -1,0 +1,1 @@
+"""One rank's work: loading the model, and the training loop."""

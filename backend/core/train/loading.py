@@ -1,0 +1,158 @@
+"""Loading the model that a run trains."""
+
+import copy
+import re
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from accelerate import init_empty_weights
+from accelerate.utils import set_seed
+from safetensors.torch import load_file
+from torch import nn
+from transformers import AutoConfig, PreTrainedModel
+
+from trainwright.backend.config.schema import HEADED_TASKS
+from trainwright.backend.core.device import DTYPES
+from trainwright.backend.core.modeling.experts import autocast_experts
+from trainwright.backend.core.modeling.hub_kernels import without_named_kernels
+from trainwright.backend.core.modeling.quantization import (
+    DrawingOnCpu,
+    loading_options,
+    patch_4bit_on_cpu,
+    without_idle_bitsandbytes,
+)
+from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.store.records import RunSpec
+
+
+def load_model(
+    spec: RunSpec, task: type[Task], tokenizer: Any, resumed: Path | None, device: torch.device
+) -> tuple[nn.Module, PreTrainedModel]:
+    """The model to train and save, which is peft's wrapper under LoRA, and the transformers model inside it."""
+    set_seed(spec.config.seed)
+    autocast_experts()
+    adapter = spec.recipe.adapter
+    with nullcontext() if spec.config.model.quantize == "none" else DrawingOnCpu():  # type: ignore[no-untyped-call]
+        network = _load_network(spec, task, tokenizer, None if adapter else resumed, device)
+        fit_embeddings(network, len(tokenizer))
+    _repair_generation_config(network, spec.recipe.stop_token_id)
+    if adapter is None:
+        return network, network
+
+    import peft  # A run without LoRA need not spend the time.
+
+    config = peft.LoraConfig(
+        task_type=task.peft_task,
+        r=adapter.rank,
+        lora_alpha=adapter.alpha,  # type: ignore[arg-type]
+        lora_dropout=adapter.dropout,
+        target_modules=adapter.targets,
+        modules_to_save=adapter.new_modules or None,
+        use_dora=adapter.dora,
+        use_rslora=adapter.rslora,
+    )
+    with warnings.catch_warnings(), without_idle_bitsandbytes():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft notes that it has set this for GPT-2's layers.
+        model = peft.get_peft_model(network, config, revision=spec.model.revision)
+    for weight in embedding_weights(network) if adapter.embeddings else ():
+        weight.requires_grad_()
+    if resumed:
+        peft.set_peft_model_state_dict(model, load_file(resumed / "adapter_model.safetensors"))
+    return model, network
+
+
+def _load_network(
+    spec: RunSpec, task: type[Task], tokenizer: Any, folder: Path | None, device: torch.device
+) -> PreTrainedModel:
+    trust = {"trust_remote_code": spec.config.model.trust_remote_code}
+    name, revision = (str(folder), None) if folder else (spec.model.name, spec.model.revision)
+    config = without_named_kernels(AutoConfig.from_pretrained(name, revision=revision, **trust))
+    task.configure(config, spec, tokenizer)
+    # transformers 5.17 would give SDPA a model that caps its attention scores, and the cap would be ignored.
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    options = trust | (
+        {"attn_implementation": "eager"} if spec.config.compute.attention == "eager" or is_capped else {}
+    )
+    if spec.config.model.from_scratch and not folder:
+        return cast(PreTrainedModel, task.auto_class.from_config(config, dtype=torch.float32, **options))
+    heads = spec.recipe.adapter.new_modules if spec.recipe.adapter else []
+    # In the stored type, the weights stay mapped from their files until the strategy places them.
+    network, report = task.auto_class.from_pretrained(
+        name,
+        config=config,
+        revision=revision,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **options | loading_options(spec.config.model.quantize, DTYPES[spec.compute.precision], device, heads),
+    )
+    fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    if spec.config.task in HEADED_TASKS and not folder:
+        # A classifier's head is new, and so may BERT's pooler be, as long as it is trained.
+        body = f"{network.base_model_prefix}."
+        fresh = [key for key in fresh if key.startswith(body) and (spec.recipe.adapter or ".pooler." not in key)]
+    if fresh:
+        raise TrainwrightError(
+            f"{name} lacks {len(fresh)} of the weights that {type(network).__name__} needs ({fresh[0]}, for one), "
+            "which would silently be random. Choose a complete model, or set model.from_scratch."
+        )
+    _widen_computed_buffers(network, task, trust)
+    patch_4bit_on_cpu(network)
+    return cast(PreTrainedModel, network)
+
+
+def embedding_weights(network: Any) -> list[nn.Parameter]:
+    """Those of the input, and of an output head that is not tied to them."""
+    layers = filter(None, (network.get_input_embeddings(), network.get_output_embeddings()))
+    return list({id(layer.weight): layer.weight for layer in layers}.values())
+
+
+def fit_embeddings(network: Any, tokens: int) -> None:
+    """Give each of the tokenizer's tokens a row. A new one starts as the mean of the others."""
+    rows = len(network.get_input_embeddings().weight)
+    if tokens > rows:
+        network.resize_token_embeddings(tokens, mean_resizing=False)
+        network.embeddings_were_added = True
+        for layer in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
+            layer.weight.data[rows:] = layer.weight.data[:rows].mean(0)
+
+
+def _widen_computed_buffers(network: PreTrainedModel, task: type[Task], trust: dict[str, bool]) -> None:
+    """Buffers that a model computes for itself were rounded to the stored type of its weights."""
+    stored = network.state_dict()
+    rounded = {
+        name: buffer
+        for name, buffer in network.named_buffers()
+        if name not in stored and buffer.dtype in (torch.bfloat16, torch.float16)
+    }
+    if rounded:
+        with init_empty_weights(include_buffers=False):
+            skeleton = task.auto_class.from_config(copy.deepcopy(network.config), dtype=torch.float32, **trust)
+        for name, buffer in rounded.items():
+            buffer.data = skeleton.get_buffer(name)
+
+
+def _repair_generation_config(network: PreTrainedModel, stop_token_id: int | None) -> None:
+    """Now, so that a fault in it cannot spoil a save hours later."""
+    config: Any = getattr(network, "generation_config", None)
+    if config is None:
+        return
+    if stop_token_id is not None:
+        known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        if stop_token_id not in known:
+            config.eos_token_id = [stop_token_id, *(token for token in known if token is not None)]
+    try:
+        config.validate(strict=True)
+    except ValueError as error:
+        # Each such setting has no effect as it stands, so dropping it changes no generation.
+        for setting in re.findall(r"^- `(\w+)`", str(error), flags=re.MULTILINE):
+            setattr(config, setting, None)
+    try:
+        config.validate(strict=True)
+    except ValueError as error:
+        raise TrainwrightError(
+            f"The model's generation_config.json could not be saved. Mend it first: {error}"
+        ) from None

@@ -1,0 +1,98 @@
+"""The life of one rank: join the others, build the model, train, and explain any failure."""
+
+import contextlib
+import faulthandler
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch.distributed as dist
+from transformers import AutoTokenizer
+
+from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, STATE_FOLDER, TrainerState, read_manifest
+from trainwright.backend.core.batching.packed_attention import only_kernel
+from trainwright.backend.core.device import join_group
+from trainwright.backend.core.faults import KernelError, explain
+from trainwright.backend.core.kernels.selection import Kernels
+from trainwright.backend.core.monitor.library_warnings import gathering_warnings
+from trainwright.backend.core.monitor.reporter import Reporter
+from trainwright.backend.core.monitor.watchdog import watched
+from trainwright.backend.core.strategies import STRATEGIES
+from trainwright.backend.core.tasks import TASKS
+from trainwright.backend.core.train.blocks import compile_block, recompute_in_backward, repeated_blocks
+from trainwright.backend.core.train.loading import load_model
+from trainwright.backend.core.train.loop import Loop
+from trainwright.backend.core.train.schedule import FIRST_LOSS_SCALE
+from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.store.events import Began
+from trainwright.backend.store.model_description import TOKENIZER_FOLDER
+from trainwright.backend.store.run_folder import RunFolder
+
+
+def run_rank(folders: Sequence[Path]) -> None:
+    faulthandler.enable()
+    if not all(attempt(RunFolder(folder)) for folder in folders):
+        # Not sys.exit: tearing down the process group would wait for ranks that are waiting for this one.
+        os._exit(1)
+    dist.destroy_process_group()
+
+
+def attempt(run: RunFolder) -> bool:
+    """Whether training came to its end or to a requested stop. If not, the heartbeat says why."""
+    state = run.state()
+    reporter = Reporter(run, state.attempt, int(os.environ["RANK"]))
+    try:
+        with gathering_warnings(reporter), watched(run, reporter, run.spec().compute.compile):
+            _train(run, state.resume_step, reporter)
+    except BaseException as error:  # torch's distributed checkpoints raise one that is no Exception.
+        with contextlib.suppress(OSError):
+            explanation = explain(error, run)
+            run.reserve_file.unlink(missing_ok=True)
+            reporter.fail(*explanation, error.kernel if isinstance(error, KernelError) else None)
+            print(error if isinstance(error, TrainwrightError) else traceback.format_exc(), file=sys.stderr, flush=True)
+        return False
+    finally:
+        with contextlib.suppress(OSError):
+            reporter.close()
+    return True
+
+
+def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
+    spec = run.spec()
+    reporter.record(Began(step=resume_step))
+    reporter.enter("starting", resume_step)
+    reporter.recall(run)
+    group = join_group(spec.compute, spec.config.compute.deterministic)
+    reporter.device = group.device
+
+    reporter.enter("loading the model", resume_step)
+    resumed = run.checkpoint(resume_step) if resume_step else None
+    kind = TASKS[spec.config.task]
+    tokenizer = AutoTokenizer.from_pretrained(
+        run.base_model / TOKENIZER_FOLDER, trust_remote_code=spec.config.model.trust_remote_code
+    )
+    model, network = load_model(spec, kind, tokenizer, resumed / MODEL_FOLDER if resumed else None, group.device)
+    blocks, kernels = repeated_blocks(network), Kernels(network, spec, group)
+    strategy = STRATEGIES[spec.compute.strategy](spec, group, model, blocks)
+    strategy.host.train()
+    progress = read_manifest(resumed).progress if resumed else TrainerState()
+    if resumed:
+        strategy.load_state(resumed / STATE_FOLDER)
+    if spec.compute.precision != "fp16":
+        progress.loss_scale = 1.0
+    elif progress.loss_scale == 1:
+        progress.loss_scale = FIRST_LOSS_SCALE
+
+    task = kind(spec, network, strategy, tokenizer)
+    loop = Loop(run, task, reporter, progress, kernels)
+    with only_kernel(spec.config.compute.attention), kernels.installed():
+        loop.choose_kernels()
+        for block in blocks:
+            if spec.compute.compile:
+                compile_block(block)
+            if spec.compute.activation_checkpointing:
+                recompute_in_backward(block)
+        loop.train()
+    reporter.enter("done", progress.step)

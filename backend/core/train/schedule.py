@@ -1,0 +1,43 @@
+"""The learning rate, the fp16 loss scale, and ending early."""
+
+import math
+
+from trainwright.backend.checkpoints.manifest import TrainerState
+from trainwright.backend.config.schema import Schedule
+from trainwright.backend.store.records import Recipe, RunSpec
+from trainwright.backend.units import counted
+
+FIRST_LOSS_SCALE = 2.0**14
+_STEPS_BEFORE_GROWTH = 2000
+
+
+def learning_rate(step: int, schedule: Schedule, recipe: Recipe) -> float:
+    """The same curves as transformers' schedulers, but a function of the step alone: nothing to advance or restore."""
+    done = step - 1
+    if done < recipe.warmup_steps:
+        return recipe.learning_rate * done / recipe.warmup_steps
+    share = (done - recipe.warmup_steps) / max(1, recipe.steps - recipe.warmup_steps)
+    factors = {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
+    return recipe.learning_rate * factors[schedule]
+
+
+def adjust_loss_scale(progress: TrainerState, overflowed: bool) -> None:
+    """GradScaler's rule. Its class would add a wait for the device to each step, and knows nothing of shards."""
+    progress.steps_at_scale += 1
+    if overflowed or progress.steps_at_scale == _STEPS_BEFORE_GROWTH:
+        progress.loss_scale = max(1.0, progress.loss_scale * (0.5 if overflowed else 2))
+        progress.steps_at_scale = 0
+
+
+def judge_patience(progress: TrainerState, scores: dict[str, float | None], spec: RunSpec) -> str | None:
+    """Count an evaluation. If it ends the run, say why."""
+    metric, patience, best = spec.recipe.metric, spec.config.eval.patience, progress.best_score
+    score = scores.get(metric)
+    if score is not None and (best is None or (score < best if metric == "loss" else score > best)):
+        progress.best_score, progress.evaluations_since_best = score, 0
+    else:
+        progress.evaluations_since_best += 1
+    if not patience or progress.evaluations_since_best < patience:
+        return None
+    progress.ended_early = True
+    return f"Ended early: the held-out {metric} did not improve in {counted(patience, 'evaluation')}."

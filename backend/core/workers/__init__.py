@@ -1,0 +1,1 @@
+"""The programs that need torch and are not training."""

@@ -1,0 +1,201 @@
+"""What a checkpoint and its base model make of a prompt, for each task."""
+
+import gc
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+
+from trainwright.backend.checkpoints.outputs import read_recorded
+from trainwright.backend.checkpoints.playground_messages import Question, Update
+from trainwright.backend.checkpoints.tensors import stored_tensors
+from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
+from trainwright.backend.config.schema import CHAT_TASKS, HEADED_TASKS
+from trainwright.backend.core.device import DTYPES, is_out_of_memory
+from trainwright.backend.core.modeling.stock import (
+    add_adapter,
+    as_trained,
+    best_device,
+    load_base,
+    load_whole,
+)
+from trainwright.backend.errors import TrainwrightError, in_brief
+from trainwright.backend.units import number, percent
+
+_LIKELIEST = 5
+
+Show = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class _Speaker:
+    network: Any
+    tokenizer: Any
+    switch: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+
+class _Pair:
+    """A checkpoint and its base model. They share their weights wherever turning an adapter off gives the base."""
+
+    def __init__(self, question: Question) -> None:
+        self.key = question.model, question.identity
+        self.recorded = recorded = read_recorded(question.model)
+        self.device, trust = best_device(), question.trust_code
+        self.dtype = DTYPES[recorded.precision]
+        self._settings = recorded, self.device, self.dtype, trust
+        tokenizer = AutoTokenizer.from_pretrained(question.model, trust_remote_code=trust)
+        self._base: _Speaker | str | None = None
+        if question.base and (adapter := question.model / ADAPTER_FILE).exists():
+            network = load_base(question.base, *self._settings)
+            model = add_adapter(network, question.model)
+            if all(".lora_" in name for name in stored_tensors(adapter)):
+                self._base = _Speaker(network, tokenizer, model.disable_adapter)
+        else:
+            network = load_whole(question.model, *self._settings)
+        self.trained = _Speaker(network, tokenizer)
+
+    def base(self, question: Question) -> _Speaker | str:
+        """Or the reason why it cannot answer."""
+        if self._base is None:
+            self._base = self._load_base(question)
+        return self._base
+
+    def _load_base(self, question: Question) -> _Speaker | str:
+        if question.base is None:
+            return question.no_base
+        config = AutoConfig.from_pretrained(question.base, trust_remote_code=question.trust_code)
+        if self.recorded.task in HEADED_TASKS and "ForSequenceClassification" not in str(config.architectures):
+            return "The base model has no head for this task, so it has no answer."
+        try:
+            network = load_base(question.base, *self._settings, adapted=False)
+        except Exception as error:  # The checkpoint's answer stands by itself.
+            return f"The base model could not be loaded beside the checkpoint ({in_brief(error)})."
+        return _Speaker(network, AutoTokenizer.from_pretrained(question.base, trust_remote_code=question.trust_code))
+
+
+class Answerer:
+    def __init__(self, send: Callable[[Update], None]) -> None:
+        self._send = send
+        self._pair: _Pair | None = None
+        self._update = Update(status="")
+
+    def answer(self, question: Question, halted: threading.Event) -> None:
+        """Its last update is always `done`."""
+        self._update = Update(status="Loading the model.")
+        try:
+            if self._pair is None or self._pair.key != (question.model, question.identity):
+                self._pair = None
+                gc.collect()
+                self._pair = _Pair(question)
+            self._compare(self._pair, question, halted)
+        except Exception as error:  # A model can fail in any way, and the next question may still be answered.
+            cause = "There was not enough memory. Shorten the prompt." if is_out_of_memory(error) else None
+            cause = str(error) if isinstance(error, TrainwrightError) else cause
+            self._tell(status=cause or f"The model failed ({in_brief(error)}). Verify it.", done=True, failed=True)
+        else:
+            self._tell(status="Done.", done=True)
+
+    def _tell(self, **changes: object) -> None:
+        self._update = self._update.model_copy(update=changes)
+        self._send(self._update)
+
+    def _compare(self, pair: _Pair, question: Question, halted: threading.Event) -> None:
+        task = pair.recorded.task
+        chats = task in CHAT_TASKS and pair.trained.tokenizer.chat_template is not None
+        text = _as_chat(pair.trained.tokenizer, question.prompt, task == "reward") if chats else question.prompt
+        write = partial(_write, question=question, halted=halted)
+        respond = {"classify": _labels, "reward": _score, "mlm": _fill_ins}.get(task, write)
+
+        def speak(speaker: _Speaker, field: str) -> None:
+            ids = _encoded(speaker, text, chats).to(pair.device)
+            with torch.no_grad(), speaker.switch(), as_trained(pair.recorded, pair.device, pair.dtype):
+                respond(speaker, ids, lambda written: self._tell(**{field: written}))
+
+        self._tell(status="The checkpoint is answering.")
+        speak(pair.trained, "answer")
+        if not halted.is_set():
+            self._tell(status="The base model is answering.")
+            if isinstance(base := pair.base(question), str):
+                self._tell(base_answer=base)
+            else:
+                speak(base, "base_answer")
+
+
+def _as_chat(tokenizer: Any, prompt: str, with_reply: bool) -> str:
+    turns = [{"role": "user", "content": prompt}]
+    if with_reply:
+        request, _, reply = prompt.strip().partition("\n\n")
+        if not reply:
+            raise TrainwrightError("A reward model scores a reply. Write the request, a blank line, and the reply.")
+        turns = [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
+    text: str = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=not with_reply)
+    return text
+
+
+def _positions(speaker: _Speaker) -> int | None:
+    return getattr(speaker.network.config.get_text_config(), "max_position_embeddings", None)
+
+
+def _encoded(speaker: _Speaker, text: str, is_chat: bool) -> Tensor:
+    tokenizer = speaker.tokenizer
+    if tokenizer.mask_token:
+        text = text.replace("[MASK]", tokenizer.mask_token)
+    ids = tokenizer.encode(text, add_special_tokens=not is_chat)  # A template writes its own.
+    if (most := _positions(speaker)) and len(ids) >= most - 1:
+        raise TrainwrightError(
+            f"The prompt has {len(ids):,} tokens, but the model takes under {most - 1:,}. Shorten it."
+        )
+    return torch.tensor([ids])
+
+
+def _labels(speaker: _Speaker, ids: Tensor, show: Show) -> None:
+    chances = speaker.network(input_ids=ids).logits[0].float().softmax(0)
+    names = speaker.network.config.id2label
+    best = chances.topk(min(_LIKELIEST, len(chances))).indices.tolist()
+    show("\n".join(f"{names[at]}: {percent(float(chances[at]))}" for at in best))
+
+
+def _score(speaker: _Speaker, ids: Tensor, show: Show) -> None:
+    show(f"Reward: {number(float(speaker.network(input_ids=ids).logits[0, 0]))}")
+
+
+def _fill_ins(speaker: _Speaker, ids: Tensor, show: Show) -> None:
+    masked = ids[0] == speaker.tokenizer.mask_token_id
+    if not masked.any():
+        raise TrainwrightError("There is nothing to fill in. Put [MASK] in place of a word.")
+    lines = []
+    for chances in speaker.network(input_ids=ids).logits[0, masked].float().softmax(1):
+        best = chances.topk(_LIKELIEST).indices.tolist()
+        lines.append(
+            ", ".join(f"{speaker.tokenizer.decode(at).strip()} ({percent(float(chances[at]))})" for at in best)
+        )
+    show("\n".join(lines))
+
+
+def _write(speaker: _Speaker, ids: Tensor, show: Show, question: Question, halted: threading.Event) -> None:
+    network = speaker.network
+    start = 0 if network.config.is_encoder_decoder else ids.shape[1]
+
+    def after_each_token(sequences: Tensor, *_scores: Any, **_others: Any) -> Tensor:
+        # All of it anew, since a token may hold only part of a character.
+        show(speaker.tokenizer.decode(sequences[0, start:], skip_special_tokens=True))
+        return torch.full((1,), halted.is_set(), device=sequences.device)
+
+    sampling = {"do_sample": True, "temperature": max(question.temperature, 0.01)} if question.temperature else {}
+    room = (_positions(speaker) or 1 << 30) - start - 1
+    network.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        **{"do_sample": False} | sampling,
+        num_beams=1,
+        max_length=None,
+        max_new_tokens=min(question.max_tokens, room),
+        use_cache=True,
+        stopping_criteria=[after_each_token],
+    )

@@ -1,0 +1,269 @@
+"""Loads tensors that have names and shapes but no values, on the meta device, and says how they fit the model.
+
+transformers and peft do the renaming and converting, so whatever they would load is accepted. A question arrives as
+JSON on standard input, and its answer is the last line of standard output.
+"""
+
+import json
+import re
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.initialization import meta_device_safe_creation_ops
+from transformers.modeling_utils import LoadStateDictConfig
+
+from trainwright.backend.checkpoints.verify.architecture import Fit, FitRequest, Tie
+from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, Settings, plain_name
+
+_PEFT_PREFIX = "base_model.model."
+# Each of these can make a library import or fetch code that the config names, and none changes a tensor's shape.
+_NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation\w*|megatron_\w+")
+
+
+class _NoAnswerError(Exception):
+    """Carries the reason to `dry_load`."""
+
+    def __init__(self, fit: Fit) -> None:
+        self.fit = fit
+
+
+def dry_load(question: FitRequest) -> Fit:
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in question.shapes.items()}
+    try:
+        _require_known_type(question.config)
+        with warnings.catch_warnings(action="ignore"):
+            if question.adapter is not None:
+                return _fit_adapter(question.config, question.adapter, tensors)
+            return _fit_model(question.config, tensors)
+    except _NoAnswerError as error:
+        return error.fit
+
+
+@contextmanager
+def _on_meta() -> Iterator[None]:
+    try:
+        with torch.device("meta"), meta_device_safe_creation_ops():
+            yield
+    except Exception as error:  # A config can be wrong in any way.
+        cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        # A missing library, a download, or a step that needs real values says nothing against the folder.
+        if isinstance(error, ImportError | OSError | NotImplementedError) or "meta tensor" in cause:
+            raise _NoAnswerError(Fit(obstacle=f"it cannot be built here ({cause})")) from None
+        raise _NoAnswerError(Fit(unbuildable=cause)) from None
+
+
+def _without_code(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _without_code(value) for key, value in settings.items() if not _NAMES_CODE.fullmatch(key)}
+
+
+def _require_known_type(settings: Settings) -> None:
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+        raise _unknown(settings, f"the model type {kind}" if kind else "a config without a model_type")
+
+
+def _model_class(settings: Settings, name: object = None) -> Any:
+    declared = settings.get("architectures")
+    name = name or (declared[0] if isinstance(declared, list) and declared else None)
+    if not name:
+        raise _NoAnswerError(Fit(obstacle="config.json names no architecture"))
+    found = getattr(transformers, str(name), None)
+    if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
+        raise _unknown(settings, str(name))
+    return found
+
+
+def _unknown(settings: Settings, what: str) -> _NoAnswerError:
+    if "auto_map" in settings:
+        return _NoAnswerError(Fit(obstacle="it is defined by code that comes with the model, which is never run"))
+    return _NoAnswerError(Fit(obstacle=f"transformers {transformers.__version__} does not know {what}"))
+
+
+def _config(kind: Any, settings: Settings, **changes: Any) -> Any:
+    """Through a file, since transformers brings old settings up to date only in reading one."""
+    with tempfile.TemporaryDirectory() as folder, _on_meta():
+        Path(folder, CONFIG_FILE).write_text(json.dumps(_without_code(settings)))
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes)
+        own = getattr(kind, "config_class", None) or type(config)
+        # The text half of a model that also sees images takes its own part of the config.
+        return config if isinstance(config, own) else own.from_pretrained(folder, **changes)
+
+
+def _build(kind: Any, settings: Settings, **changes: Any) -> Any:
+    config = _config(kind, settings, **changes)
+    with _on_meta():
+        return kind(config) if issubclass(kind, PreTrainedModel) else kind.from_config(config, trust_remote_code=False)
+
+
+def _fit_model(settings: Settings, tensors: dict[str, Tensor]) -> Fit:
+    kind = _model_class(settings)
+    if settings.get("quantization_config"):
+        return Fit(obstacle="the weights are quantised, which gives them other names and shapes")
+    model = _build(kind, settings)
+    needed, rows = model.state_dict(keep_vars=True), _embedding_rows(model)
+    groups = _shared(needed)
+    rules: list[Any] = get_model_conversion_mapping(model)
+    places = {name: _place(name, model, needed, rules) for name in tensors}
+
+    loading = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=rules)
+    report, _ = model._load_pretrained_model(model, tensors, None, loading)
+    model._adjust_missing_and_unexpected_keys(report)
+    missing = _still_missing(report.missing_keys, groups) - report.conversion_errors.keys()
+
+    body = model.base_model_prefix + "." if model.base_model is not model else ""
+    # The head of a tied model is its embeddings, which belong to the body.
+    tied_to_body = {name for group in groups if any(each.startswith(body) for each in group) for name in group}
+    head = {name for name in missing if not name.startswith(body)} - tied_to_body
+    # One that differs from a needed name only in its numbers belongs to a layer that the config does not have.
+    patterns = {_unnumbered(name) for name in needed}
+    spare = {
+        name for name in report.unexpected_keys if _unnumbered(name) in patterns or _unnumbered(body + name) in patterns
+    }
+    # T5 is tied whatever its config says, and lets a stored head that differs untie it.
+    untied = _config(kind, settings | {"tie_word_embeddings": False})
+    return Fit(
+        architecture=kind.__name__,
+        missing=sorted(missing - head),
+        missing_head=sorted(head),
+        misshapen={name: (list(found), list(wanted)) for name, found, wanted in report.mismatched_keys},
+        unjoinable=sorted(report.conversion_errors),
+        surplus=sorted(spare),
+        unused=[name for name, place in places.items() if place not in needed and place not in spare],
+        ties=[] if getattr(untied, "tie_word_embeddings", False) else _ties(groups, places),
+        embedding_rows=rows,
+        chats=_chats(model),
+    )
+
+
+def _place(name: str, model: Any, needed: dict[str, Tensor], rules: list[Any]) -> str:
+    """The name that a stored tensor has in the model, found as `from_pretrained` finds it."""
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    place, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, needed)
+    return name if place not in needed and name in needed else place
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.)", "#", name)
+
+
+def _shared(state: dict[str, Tensor]) -> list[list[str]]:
+    names = defaultdict(list)
+    for name, tensor in state.items():
+        names[id(tensor)].append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
+def _still_missing(missing: Collection[str], groups: list[list[str]]) -> set[str]:
+    """Any one name of a tied tensor serves for all."""
+    return set(missing) - {name for group in groups if any(each not in missing for each in group) for name in group}
+
+
+def _ties(groups: list[list[str]], places: dict[str, str]) -> list[Tie]:
+    stored = {place: name for name, place in places.items()}
+    return [
+        Tie(stored=[stored[name] for name in group if name in stored], absent=[n for n in group if n not in stored])
+        for group in groups
+    ]
+
+
+def _chats(model: Any) -> bool:
+    return model.can_generate() and not getattr(model.config, "is_encoder_decoder", False)
+
+
+def _embeddings(model: Any) -> nn.Embedding | None:
+    try:
+        layer = model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):  # It does not read tokens.
+        return None
+    return layer if isinstance(layer, nn.Embedding) else None
+
+
+def _embedding_rows(model: Any) -> int | None:
+    layer = _embeddings(model)
+    return None if layer is None else len(layer.weight)
+
+
+def _fit_adapter(settings: Settings, adapter: Settings, tensors: dict[str, Tensor]) -> Fit:
+    import peft  # Two seconds that a whole model need not spend.
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+
+    if adapter.get("peft_type") != "LORA":
+        return Fit(obstacle=f"only LoRA adapters are rebuilt, and this one is {adapter.get('peft_type')}")
+    network = _base_for(settings, adapter, tensors)
+    rows = _embedding_rows(network)
+    with _on_meta():
+        # The other ways to begin an adapter read the base's values, or files that the config names.
+        config = peft.LoraConfig.from_peft_type(**_without_code(adapter) | {"init_lora_weights": True})
+        model = peft.get_peft_model(network, config)
+    needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    # Beside what it needs, an adapter may hold any of the base's tensors: embeddings that grew or were trained.
+    state = model.state_dict(keep_vars=True)
+    allowed = state | needed
+    converted = convert_peft_adapter_state_dict_for_transformers(model, config, tensors)
+    found = {plain_name(name): tensor for name, tensor in converted.items()}
+    missing = needed.keys() - found.keys()
+    head = {name for name in missing if ".lora_" not in name and not name.endswith(".bias")}
+    head |= {name for name in missing if name.removesuffix("bias") + "weight" in head}
+    return Fit(
+        architecture=f"this adapter on {type(network).__name__}",
+        missing=sorted(missing - head),
+        missing_head=sorted(head),
+        misshapen={
+            name: (list(tensor.shape), list(allowed[name].shape))
+            for name, tensor in found.items()
+            if name in allowed and tensor.shape != allowed[name].shape
+        },
+        surplus=sorted(found.keys() - allowed.keys()),
+        ties=_ties(_shared(state), {name: name for name in tensors}),
+        embedding_rows=rows,
+        chats=_chats(network),
+    )
+
+
+def _base_for(settings: Settings, adapter: Settings, tensors: dict[str, Tensor]) -> Any:
+    """The base as it was when the adapter was made: no config keeps its labels or its added tokens."""
+    import peft
+
+    wrapper = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(str(adapter.get("task_type")))
+    kind = getattr(getattr(peft, f"Auto{wrapper.__name__}", None), "_target_class", None) if wrapper else None
+    if kind is None:
+        mapping = adapter.get("auto_mapping")
+        kind = _model_class(settings, mapping.get("base_model_class") if isinstance(mapping, dict) else None)
+    # What depends on the number of labels shows in building the model with two of them and with three.
+    unlabelled = {key: value for key, value in settings.items() if key not in ("id2label", "label2id")}
+    two, three = (_build(kind, unlabelled, num_labels=count).state_dict() for count in (2, 3))
+    labels = [
+        len(stored)
+        for name in two
+        if two[name].shape != three[name].shape and (stored := tensors.get(_PEFT_PREFIX + name)) is not None
+        if stored.dim() and len(stored)
+    ]
+    network = _build(kind, unlabelled, num_labels=labels[0]) if labels else _build(kind, settings)
+    layer = _embeddings(network)
+    for name in (name for name, module in network.named_modules() if module is layer):
+        for ending in ("weight", "base_layer.weight"):
+            stored = tensors.get(f"{_PEFT_PREFIX}{name}.{ending}")
+            if stored is not None and stored.dim() == 2 and len(stored) not in (0, _embedding_rows(network)):
+                with _on_meta():
+                    network.resize_token_embeddings(len(stored), mean_resizing=False)
+                return network
+    return network
+
+
+if __name__ == "__main__":
+    print("\n" + dry_load(FitRequest.model_validate_json(sys.stdin.buffer.read())).model_dump_json())

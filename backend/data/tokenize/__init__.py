@@ -1,0 +1,1 @@
+"""From examples to tokens and their loss mask, and the cache of those."""

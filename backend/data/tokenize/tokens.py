@@ -1,0 +1,130 @@
+"""Tokenised rows on disk, which every rank maps into its memory."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainwright.backend.data.rows import place
+from trainwright.backend.data.tokenize.encoding import EncodedRow
+from trainwright.backend.store.files import Versioned, link_tree, read_record
+
+ROW = np.dtype(
+    [
+        ("offset", "<i8"),
+        ("length", "<i4"),
+        ("split", "<i4"),
+        ("targets", "<i4"),
+        ("digest", "<u8"),
+        ("prompt_digest", "<u8"),
+        ("file", "<i4"),
+        ("line", "<i4"),
+        ("label", "<i4"),
+        ("cut", "?"),
+    ]
+)
+SUMMARY_FILE = "summary.json"
+_SELECTION = "selection.npy"
+
+
+class TokenSummary(Versioned):
+    files: list[str]
+    shape: str = ""
+    columns: dict[str, str] = {}
+    unused_fields: list[str] = []
+    notes: list[str] = []
+    partial: bool = False
+    """Whether reading was stopped early."""
+    long_text: bool = False
+    """Whether `rows_read` counts the lines of a text."""
+    rows_read: int = 0
+    rows_cut: int = 0
+    rows_dropped: int = 0
+    rows_skipped: int = 0
+    skipped: list[str] = []
+    """The first few, each with its place and fault."""
+    labels: list[str] = []
+    """In the order in which they were met."""
+    lengths: dict[int, int] = {}
+    """How many rows had each length before they were cut."""
+    special_tokens: dict[str, int] = {}
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    """Some or all of the rows in a folder of tokens."""
+
+    folder: Path
+    summary: TokenSummary
+    table: NDArray[Any]
+    selection: NDArray[np.int64]
+    ids: NDArray[np.int32]
+    learned: NDArray[np.bool_]
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        table = np.fromfile(folder / "rows.bin", dtype=ROW)
+        rows = cls(
+            folder,
+            read_record(folder / SUMMARY_FILE, TokenSummary),
+            table,
+            np.arange(len(table)),
+            np.memmap(folder / "ids.bin", dtype="<i4", mode="r"),
+            np.memmap(folder / "learned.bin", dtype=np.bool_, mode="r"),
+        )
+        return rows.select(np.load(folder / _SELECTION)) if (folder / _SELECTION).exists() else rows
+
+    def select(self, rows: NDArray[np.int64]) -> Self:
+        return replace(self, table=self.table[rows], selection=self.selection[rows])
+
+    def copy_to(self, folder: Path) -> None:
+        link_tree(self.folder, folder)
+        np.save(folder / _SELECTION, self.selection)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, index: int) -> EncodedRow:
+        row = self.table[index]
+        span = slice(row["offset"], row["offset"] + row["length"])
+        return EncodedRow(
+            np.asarray(self.ids[span]),
+            np.asarray(self.learned[span]),
+            int(row["line"]),
+            bool(row["cut"]),
+            self.summary.labels[row["label"]] if row["label"] >= 0 else None,
+            int(row["split"]),
+        )
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        return self.table["length"]
+
+    @property
+    def targets(self) -> NDArray[np.int32]:
+        return self.table["targets"]
+
+    @cached_property
+    def shortest(self) -> int:
+        return int(self.lengths.argmin())
+
+    @property
+    def duplicates(self) -> int:
+        """Rows that equal an earlier one."""
+        return int(np.count_nonzero(np.diff(np.sort(self.table["digest"])) == 0))
+
+    def count_also_in(self, other: Self, by: str) -> int:
+        """`by` is `digest`, or `prompt_digest` for rows that may differ in what is learned from them."""
+        known, asked = np.sort(other.table[by]), self.table[by]
+        return int(np.count_nonzero(np.searchsorted(known, asked, "right") > np.searchsorted(known, asked)))
+
+    def label_counts(self) -> dict[str, int]:
+        labels = self.table["label"]
+        counts = np.bincount(labels[labels >= 0], minlength=len(self.summary.labels))
+        return dict(zip(self.summary.labels, counts.tolist(), strict=True))
+
+    def place(self, index: int) -> str:
+        return place(Path(self.summary.files[self.table[index]["file"]]), int(self.table[index]["line"]))

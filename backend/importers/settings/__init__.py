@@ -1,0 +1,1 @@
+"""Settings that several tools spell alike."""

@@ -1,0 +1,54 @@
+"""LoRA adapters, which all three training tools hand to peft."""
+
+import re
+
+from trainwright.backend.importers.draft import Draft
+from trainwright.backend.importers.entries import Entry
+
+_EMBEDDINGS = {"embed_tokens", "lm_head"}
+
+
+def carry_sizes(root: Entry, draft: Draft, rank_key: str, rank: int, alpha: int | None, dropout: float) -> None:
+    """The numbers are the tool's defaults. An `alpha` of None is twice the rank, as ours is."""
+    draft.set("lora.rank", root[rank_key].whole(1), root[rank_key])
+    draft.default("lora.rank", rank)
+    draft.set("lora.alpha", root["lora_alpha"].number(), root["lora_alpha"])
+    draft.default("lora.alpha", alpha or 2 * draft.get("lora.rank"))
+    draft.set("lora.dropout", root["lora_dropout"].number(), root["lora_dropout"])
+    draft.default("lora.dropout", dropout)
+    for variant in ("dora", "rslora"):
+        entry = root.first(f"use_{variant}", f"peft_use_{variant}")
+        draft.set(f"lora.{variant}", entry.value if isinstance(entry.value, bool) else None, entry)
+
+
+def carry_targets(entry: Entry, draft: Draft) -> None:
+    names = entry.names()
+    if names in (["all"], ["all-linear"]):
+        draft.set("lora.targets", "all-linear", entry)
+    elif not names:
+        draft.default("lora.targets", ["q_proj", "v_proj"])
+        draft.note(
+            "lora.targets",
+            "the file names none, which leaves the choice to peft: q_proj and v_proj in Llama and its kin. Check "
+            "them for any other model.",
+        )
+    elif all(re.fullmatch(r"[\w.]+", name) for name in names):
+        draft.set("lora.targets", names, entry)
+    else:
+        draft.lose(entry, "is a pattern, so every linear layer gets an adapter. List the layers in lora.targets.")
+
+
+def carry_whole_modules(entry: Entry, draft: Draft) -> None:
+    names = set(entry.names())
+    if names & _EMBEDDINGS:
+        draft.set("lora.train_embeddings", True, entry)
+        if not names >= _EMBEDDINGS:
+            draft.note(entry.name, "names one of embed_tokens and lm_head, but lora.train_embeddings trains both.")
+    if others := names - _EMBEDDINGS:
+        draft.lose(entry, f"only the embeddings and output head can train whole, not {', '.join(sorted(others))}.")
+
+
+def drop_unused(root: Entry, why: str) -> None:
+    for entry in root.children():
+        if entry.path[-1].startswith("lora_") and not entry.reason:
+            entry.drop(why)

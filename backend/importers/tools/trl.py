@@ -1,0 +1,160 @@
+"""Configs for TRL's command line and scripts, and for the alignment handbook's."""
+
+import re
+
+from trainwright.backend.importers.draft import Draft
+from trainwright.backend.importers.entries import Entry, printable
+from trainwright.backend.importers.settings import datasets, lora, model
+from trainwright.backend.importers.settings.datasets import Dataset
+from trainwright.backend.importers.settings.objective import carry_beta, lose_method
+from trainwright.backend.importers.tools.trainer import Dialect, carry_trainer
+
+_LEARNING_RATES = {"sft": 2e-5, "pretrain": 2e-5, "dpo": 1e-6, "orpo": 1e-6, "kto": 1e-6, "reward": 1e-4}
+_OTHER_METHODS = (
+    *("num_generations", "reward_funcs", "reward_model_path", "num_ppo_epochs", "use_vllm"),
+    *("cpo_alpha", "simpo_gamma", "teacher_model_name_or_path"),
+)
+_LOSSES = {"sigmoid": "dpo", "kto": "kto", "nll": "sft", "chunked_nll": "sft"}
+# In order of preference: KTO has a beta too.
+_TELLING_KEYS = {
+    "kto": ("desirable_weight", "undesirable_weight"),
+    "reward": ("center_rewards_coefficient",),
+    "dpo": ("beta", "max_prompt_length", "precompute_ref_log_probs", "rpo_alpha"),
+    "sft": ("assistant_only_loss", "completion_only_loss"),
+    "pretrain": ("dataset_text_field", "text_column"),
+}
+
+
+def carry(root: Entry, draft: Draft) -> None:
+    _task(root, draft)
+    carry_beta(root["beta"], draft)
+    model.carry_model(root["model_name_or_path"], root["model_revision"], draft)
+    model.carry_quantization(root, draft)
+    model.carry_attention(root["attn_implementation"], draft)
+    model.carry_chat_template(root.first("chat_template", "chat_template_path"), draft)
+    if root["use_flash_attention_2"].switch():
+        draft.set("compute.attention", "flash", root["use_flash_attention_2"])
+    _data(root, draft)
+    _learned_tokens(root, draft)
+    carry_trainer(root, draft, Dialect(learning_rate=_LEARNING_RATES.get(draft.get("task"))))
+    _adapter(root, draft)
+
+
+def _task(root: Entry, draft: Draft) -> None:
+    """The command chose the method, so the file can only hint at it."""
+    loss, other = root["loss_type"], root.first(*_OTHER_METHODS)
+    by_loss = _LOSSES.get(",".join(loss.names()))
+    if other.given or (loss.given and not by_loss):
+        lose_method(other if other.given else loss, draft)
+        return
+    hints = {task: root.first(*keys) for task, keys in _TELLING_KEYS.items() if root.first(*keys).given}
+    title = root.first("output_dir", "hub_model_id", "run_name")
+    named = set(re.split(r"[^a-z]+", title.word())) & {*_LEARNING_RATES, "grpo", "ppo", "rloo", "simpo", "cpo"}
+    task, hint = next(iter(hints.items()), ("sft", None))
+    if by_loss and not (by_loss == "sft" and task == "pretrain"):
+        task, hint = by_loss, loss
+    elif len(named) == 1 and (hint is None or (task == "dpo" and not named & {"sft", "pretrain", "reward"})):
+        task, hint = named.pop(), title
+    if task not in _LEARNING_RATES:
+        lose_method(title, draft)
+        return
+    draft.default("task", task, loss)
+    basis = f"judged from {hint.name}" if hint else "taken for want of any sign of another"
+    draft.note("task", f"a TRL file does not name its method, so {task} was {basis}. Check it.")
+
+
+def _data(root: Entry, draft: Draft) -> None:
+    mixture = root["dataset_mixture"] if root["dataset_mixture"].given else root
+    if mixture["datasets"].given:
+        train, held_out = [_mixed(section, draft) for section in mixture["datasets"].sections()], list[Dataset]()
+    elif root["dataset_mixer"].given:
+        train, held_out = _mixer(root, draft)
+    else:
+        train, held_out = _single(root, draft)
+    if draft.get("task") == "pretrain":
+        for dataset in train + held_out:
+            dataset.add_column("text", root.first("dataset_text_field", "text_column"))
+    datasets.carry_datasets(train, held_out, draft)
+    datasets.carry_held_out_share(mixture["test_split_size"], draft)
+    datasets.carry_max_length(root.first("max_length", "max_seq_length"), 1024, draft)
+    if root.value.get("max_length", 0) is None:
+        draft.note("max_length", "is empty, which to TRL means no limit. Raise data.max_length to your longest row.")
+    datasets.carry_packing(root["packing"], draft)
+    if draft.get("task") == "pretrain" and not root["packing"].given:
+        draft.note("train.batch_size", "counts rows of data.max_length tokens cut from the text, not whole documents.")
+
+
+def _single(root: Entry, draft: Draft) -> tuple[list[Dataset], list[Dataset]]:
+    name, config = root["dataset_name"], root.first("dataset_config", "dataset_config_name")
+    if not (written := name.text()):
+        return [], []
+    train, test = root["dataset_train_split"], root["dataset_test_split"]
+    trained = Dataset([datasets.place(name, written, draft, config.text(), train.text())], [name, config, train])
+    if root.first("eval_strategy", "evaluation_strategy").word() in ("", "no", "false"):
+        test.drop("is unused unless eval_strategy is set.")
+    elif trained.places[0].startswith("/"):
+        draft.note("data.eval", f"a split of {written} cannot be chosen. Name the files of each split.")
+    else:
+        return [trained], [
+            Dataset([datasets.place(name, written, draft, config.text(), test.text() or "test")], [name, test])
+        ]
+    return [trained], []
+
+
+def _mixed(section: Entry, draft: Draft) -> Dataset:
+    path, config = section.first("id", "path"), section.first("config", "name")
+    _weight(section["weight"], draft)
+    section["columns"].drop("picks the columns to keep. Here the row's shape decides which are read.")
+    return datasets.described(path, config, section["split"], section["data_files"], draft)
+
+
+def _mixer(root: Entry, draft: Draft) -> tuple[list[Dataset], list[Dataset]]:
+    """The handbook's older form, in which a split's name says what it is for."""
+    mixer, splits, configs = root["dataset_mixer"], root["dataset_splits"], root["dataset_configs"]
+    if not isinstance(mixer.value, dict):
+        raise mixer.wrong("a mapping of data sets to their shares")
+    if configs.given and len(configs.names()) != len(mixer.value):
+        raise configs.wrong("one name for each data set of dataset_mixer")
+    train: list[Dataset] = []
+    held_out: list[Dataset] = []
+    for index, share in enumerate(mixer.children()):
+        name = printable(share.path[-1])
+        config = configs.names()[index] if configs.given else None
+        for split in splits.names() or ["train", "test"]:
+            dataset = Dataset([datasets.place(share, name, draft, config, split)], [mixer, splits, configs])
+            (train if "train" in split else held_out).append(dataset)
+        _weight(share, draft)
+    return train, held_out
+
+
+def _weight(share: Entry, draft: Draft) -> None:
+    if share.number() == 1:
+        share.use()
+    else:
+        draft.lose(share, f"takes {share.shown} of the rows, but here all are used. Save that part as a file.")
+
+
+def _learned_tokens(root: Entry, draft: Draft) -> None:
+    if draft.get("task") != "sft":
+        return
+    switches = [root[name] for name in ("assistant_only_loss", "completion_only_loss")]
+    for entry in switches:
+        if entry.switch():
+            entry.use()
+        else:
+            entry.drop("has no counterpart: only replies are learned.")
+    if not any(entry.used for entry in switches):
+        draft.note("task", "TRL learns every token of a chat, the user's too. sft learns only the replies.")
+
+
+def _adapter(root: Entry, draft: Draft) -> None:
+    root["use_peft"].use()
+    if not root["use_peft"].switch():
+        lora.drop_unused(root, "is unused unless use_peft is true.")
+        return
+    lora.carry_sizes(root, draft, "lora_r", rank=16, alpha=32, dropout=0.05)
+    lora.carry_targets(root["lora_target_modules"], draft)
+    lora.carry_whole_modules(root["lora_modules_to_save"], draft)
+    preferring = draft.get("task") in ("dpo", "orpo", "kto")
+    if preferring and draft.get("lora.dropout") and root["disable_dropout"].switch() is not False:
+        draft.note("lora.dropout", "TRL switches all dropout off for this method. Set it to 0 to match.")

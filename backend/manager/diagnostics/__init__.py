@@ -1,0 +1,1 @@
+"""Trying a machine or a config out: `doctor`, the self-test and the dry run."""

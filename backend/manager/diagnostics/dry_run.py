@@ -1,0 +1,95 @@
+"""A rehearsal: the real run for a few steps, one of them on the longest rows, with a save and its verification."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from trainwright.backend.config.schema import RecoveryConfig, ReportConfig
+from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.errors import refusal
+from trainwright.backend.manager.run_info import read_history
+from trainwright.backend.manager.scheduling.leases import devices_now
+from trainwright.backend.manager.scheduling.queue import begin_attempt
+from trainwright.backend.manager.scheduling.submission import create_run
+from trainwright.backend.manager.scratch import scratch_folder
+from trainwright.backend.manager.supervision.supervisor import run_to_its_end
+from trainwright.backend.preflight.check import Plan
+from trainwright.backend.preflight.models import fetch_weights
+from trainwright.backend.store.events import Saved
+from trainwright.backend.store.records import Rehearsal
+from trainwright.backend.store.run_folder import RunFolder
+
+_STEPS = 3
+
+
+def rehearse(root: Path, plan: Plan) -> Rehearsal:
+    if plan.config.compute.launcher == "slurm":
+        raise refusal("compute.launcher", "a rehearsal runs here. Rehearse inside an allocation, with local.")
+    if not plan.config.model.from_scratch:
+        fetch_weights(plan.source)
+    root.mkdir(parents=True, exist_ok=True)
+    # On the workspace's own disk, so that the save is timed where it will be made.
+    with (
+        devices_now(root, plan.compute, plan.config.compute.share_devices) as gpus,
+        scratch_folder(root) as folder,
+    ):
+        run = create_run(folder, _shortened(plan))
+        run_to_its_end(run, begin_attempt(run, gpus))
+        return _findings(run, plan)
+
+
+def _longest(data: TokenRows, count: int) -> list[int]:
+    return list(np.argsort(data.lengths, kind="stable")[-count:])
+
+
+def _shortened(plan: Plan) -> Plan:
+    """The longest rows come second, when the optimiser's state is in memory too."""
+    config, train, held_out = plan.config, plan.data.train, plan.data.held_out
+    size = min(config.train.batch_size, len(train))
+    typical = np.resize(np.random.RandomState(config.seed).permutation(len(train))[: 2 * size], 2 * size)
+    rows = np.array([*typical[:size], *_longest(train, size), *typical[size:]])
+    changes = {
+        "data": config.data.model_copy(update={"shuffle": False}),
+        "train": config.train.model_copy(update={"batch_size": size}),
+        "eval": config.eval.model_copy(update={"patience": None}),
+        "recovery": RecoveryConfig(stall_seconds=config.recovery.stall_seconds, max_restarts=0),
+        "report": ReportConfig(),
+    }
+    steps = dict.fromkeys(("steps", "steps_per_epoch", "eval_every_steps"), _STEPS)
+    return replace(
+        plan,
+        config=config.model_copy(update=changes),
+        recipe=plan.recipe.model_copy(update={**steps, "warmup_steps": 0, "save_every_steps": [_STEPS]}),
+        data=replace(
+            plan.data,
+            train=train.select(rows),
+            held_out=held_out.select(np.array(_longest(held_out, plan.compute.ranks))) if held_out else None,
+        ),
+    )
+
+
+def _findings(run: RunFolder, plan: Plan) -> Rehearsal:
+    state, history, recipe = run.state(), read_history(run), plan.recipe
+    speed = seconds = None
+    if state.status == "finished":
+        speed = history.steps[-1].tokens / history.steps[-1].step_seconds
+        tokens = plan.data.summary.train_tokens * recipe.steps / recipe.steps_per_epoch
+        # An evaluation is a forward pass alone: about a third of a step's work, or half with frozen weights.
+        held_out = int(plan.data.held_out.lengths.sum()) / (2 if recipe.adapter else 3) if plan.data.held_out else 0
+        saving = max(event.seconds for event in history.timeline if isinstance(event, Saved))
+        start = history.steps[0].time - history.steps[0].step_seconds - (state.started_at or 0)
+        evaluations, saves = (
+            -(-recipe.steps // recipe.eval_every_steps),
+            -(-recipe.steps // min(recipe.save_every_steps)),
+        )
+        seconds = start + (tokens + (1 + evaluations) * held_out) / speed + saves * saving
+    return Rehearsal(
+        ok=state.status == "finished",
+        diagnosis=state.diagnosis or (None if state.status == "finished" else "It was stopped."),
+        steps=len(history.steps),
+        peak_bytes=state.peak_bytes,
+        tokens_per_second=speed,
+        seconds_to_finish=seconds,
+        verified=state.status == "finished",
+    )

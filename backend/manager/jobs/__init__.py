@@ -1,0 +1,1 @@
+"""Long work that is not training: exports, reload checks and the playground."""

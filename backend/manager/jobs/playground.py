@@ -1,0 +1,194 @@
+"""Trying a checkpoint beside its base model, in a core process that holds a device only while nobody else wants it."""
+
+import contextlib
+import math
+import os
+import queue
+import select
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
+from trainwright.backend.checkpoints.outputs import read_recorded
+from trainwright.backend.checkpoints.playground_messages import Question, Update
+from trainwright.backend.checkpoints.side_files import identity_of
+from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
+from trainwright.backend.errors import refusal
+from trainwright.backend.manager.jobs.reload_check import NoBaseError, base_of
+from trainwright.backend.manager.jobs.side_process import POLL_SECONDS, SideProcess, side_process
+from trainwright.backend.manager.scheduling.leases import Lease, Need, lease_device
+from trainwright.backend.manager.scheduling.needs import need_to_load
+from trainwright.backend.store.run_folder import RunFolder
+
+__all__ = ["MOST_TOKENS", "Playground", "Update"]
+
+MOST_TOKENS = 4096
+_MOST_CHARACTERS = 100_000
+
+
+@dataclass
+class _Asked:
+    question: Question
+    need: Need
+    latest: Update = field(default_factory=lambda: Update(status="Waiting for an earlier question."))
+    changed: threading.Event = field(default_factory=threading.Event)
+    abandoned: bool = False
+
+    def tell(self, update: Update) -> None:
+        self.latest = update
+        self.changed.set()
+
+    def fail(self, status: str) -> None:
+        self.tell(self.latest.model_copy(update={"status": status, "done": True, "failed": True}))
+
+
+class Playground:
+    """Any thread may ask; questions are answered one at a time. It starts nothing until the first."""
+
+    def __init__(self, root: Path, idle_seconds: float = 120) -> None:
+        self._root, self._idle_seconds = root, idle_seconds
+        self._waiting: queue.SimpleQueue[_Asked] = queue.SimpleQueue()
+        self._current: _Asked | None = None
+        self._closed = False
+        self._starting = threading.Lock()
+        # A process dies with the thread that started it, so that must be one which outlives each request.
+        self._keeper = threading.Thread(target=self._keep, name="playground", daemon=True)
+
+    def ask(
+        self, checkpoint: Path, prompt: str, *, max_tokens: int = 128, temperature: float = 0.0, cpu: bool = False
+    ) -> Iterator[Update]:
+        """Yields at least once a second, until an update is `done`. Closing the iterator ends the answer.
+
+        `checkpoint` is a checkpoint's folder. Refused input raises `InputError` at once. `cpu` waits for no GPU.
+        """
+        question = _question(checkpoint, prompt, max_tokens, temperature)
+        need = need_to_load("the playground", question.model, question.base, read_recorded(question.model), cpu)
+        return self._follow(_Asked(question, need))
+
+    def close(self) -> None:
+        with self._starting:
+            self._closed = True
+        if self._keeper.is_alive():
+            self._keeper.join()
+
+    def _follow(self, asked: _Asked) -> Iterator[Update]:
+        with self._starting:
+            if self._closed:
+                asked.fail("The playground was closed.")
+            else:
+                self._waiting.put(asked)
+                if self._keeper.ident is None:
+                    self._keeper.start()
+        try:
+            while True:
+                asked.changed.wait(1)
+                asked.changed.clear()
+                yield (update := asked.latest)
+                if update.done:
+                    return
+        finally:
+            asked.abandoned = True
+
+    def _keep(self) -> None:
+        while not self._closed:
+            if asked := self._next():
+                try:
+                    while following := self._take_turn(asked):
+                        asked = following
+                except Exception as error:  # Or whoever asked, now or later, would wait for ever.
+                    (self._current or asked).fail(f"The playground failed ({error}). Check the workspace and its disk.")
+        while not self._waiting.empty():
+            self._waiting.get().fail("The playground was closed.")
+
+    def _next(self) -> _Asked | None:
+        try:
+            asked = self._waiting.get(timeout=POLL_SECONDS)
+        except queue.Empty:
+            return None
+        self._current = None if asked.abandoned else asked
+        return self._current
+
+    def _take_turn(self, first: _Asked) -> _Asked | None:
+        """Returns the question that ended the turn by needing another kind of device, if one did."""
+
+        def say(status: str) -> None:
+            first.tell(Update(status=status))
+
+        say("Looking for a device.")
+        with lease_device(self._root, replace(first.need), lambda: self._closed or first.abandoned, say) as lease:
+            if lease is None:
+                first.fail("The playground was closed.")
+                return None
+            with side_process("answering", lease) as side:
+                asked: _Asked | None = first
+                while asked and self._answer(asked, side, lease):
+                    asked, leaves_at = None, time.monotonic() + self._idle_seconds
+                    while not (asked or self._closed or lease.is_wanted() or time.monotonic() > leaves_at):
+                        if side.process.poll() is not None:
+                            return None
+                        asked = self._next()
+                    if asked and not lease.suits(asked.need, first.need):
+                        return asked
+        return None
+
+    def _answer(self, asked: _Asked, side: SideProcess, lease: Lease) -> bool:
+        """Whether the process may stay for another question."""
+        requests, answers = side.process.stdin, side.process.stdout
+        assert requests and answers
+        asked.tell(Update(status=f"Loading the model, on {lease.label}."))
+        unsent, unread = asked.question.model_dump_json().encode() + b"\n", b""
+        looked_at, halted = 0.0, False
+        while True:
+            if time.monotonic() - looked_at > POLL_SECONDS:
+                looked_at = time.monotonic()
+                if self._closed or lease.is_wanted():
+                    wanted = "A run wanted the device, so the answer was cut short. Ask again to wait for a turn."
+                    asked.fail("The playground was closed." if self._closed else wanted)
+                    return False
+            if asked.abandoned and not halted:
+                unsent, halted = unsent + b"\n", True  # An empty line ends the answer.
+            readable, writable, _ = select.select([answers], [requests] if unsent else [], [], POLL_SECONDS)
+            if writable:
+                with contextlib.suppress(BrokenPipeError):  # Its end then shows in the reading.
+                    unsent = unsent[os.write(requests.fileno(), unsent[: select.PIPE_BUF]) :]
+            if readable:
+                if not (chunk := os.read(answers.fileno(), 1 << 20)):
+                    asked.fail(f"The playground stopped, since {side.cause_of_death()}.")
+                    return False
+                *lines, unread = (unread + chunk).split(b"\n")
+                if lines:
+                    asked.tell(Update.model_validate_json(lines[-1]))
+                    if asked.latest.done:
+                        return True
+
+
+def _question(checkpoint: Path, prompt: str, max_tokens: int, temperature: float) -> Question:
+    if not prompt.strip() or len(prompt) > _MOST_CHARACTERS:
+        raise refusal("prompt", f"must have between 1 and {_MOST_CHARACTERS:,} characters. Type a text to try.")
+    if not 1 <= max_tokens <= MOST_TOKENS:
+        raise refusal("max_tokens", f"must be between 1 and {MOST_TOKENS:,}.")
+    if not (math.isfinite(temperature) and temperature >= 0):
+        raise refusal("temperature", "must be 0 or more; 0 always takes the likeliest token.")
+    if (identity := identity_of(checkpoint)) is None:
+        raise refusal(str(checkpoint), "is not a checkpoint, or was deleted. Choose another.")
+    model, run = checkpoint / MODEL_FOLDER, RunFolder(checkpoint.parent.parent)
+    base, no_base = None, ""
+    try:
+        base = base_of(read_recorded(model))
+    except NoBaseError as error:
+        if (model / ADAPTER_FILE).exists():
+            raise refusal(run.id, f"cannot be tried, since {error}.") from None
+        no_base = f"There is nothing to compare with, since {error}."
+    return Question(
+        model=model,
+        identity=identity,
+        base=base,
+        no_base=no_base,
+        trust_code=run.spec_file.exists() and run.spec().config.model.trust_remote_code,
+        prompt=prompt.encode(errors="replace").decode(),
+        max_tokens=max_tokens,
+        temperature=temperature,
+    )

@@ -1,0 +1,1 @@
+"""Who gets which device: the queue, leases, the launcher and Slurm."""

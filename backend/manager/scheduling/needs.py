@@ -1,0 +1,28 @@
+"""Which device a saved model is loaded on."""
+
+from pathlib import Path
+
+from trainwright.backend.checkpoints.outputs import Recorded
+from trainwright.backend.manager.scheduling.leases import Need
+from trainwright.backend.telemetry.host import spare_memory_bytes
+
+_BYTES_FOR_A_STORED_BYTE = 2
+"""16-bit weights may be widened to fp32, and the playground may hold the base model too."""
+
+
+def need_to_load(work: str, model: Path, base: Path | None, recorded: Recorded, cpu: bool) -> Need:
+    """It leaves the GPUs by itself only where the CPU gives the same answer, and has the memory for it."""
+    if cpu or recorded.quantize != "none":
+        return need_to_convert(work, model, recorded, cpu)
+    stored = sum(file.stat().st_size for folder in filter(None, (model, base)) for file in _weights(folder))
+    return Need(work, "either" if _BYTES_FOR_A_STORED_BYTE * stored < spare_memory_bytes() else "gpu", model)
+
+
+def need_to_convert(work: str, model: Path, recorded: Recorded, cpu: bool) -> Need:
+    """Main memory is larger, and the cores are free while GPUs train; but each device quantises in its own way."""
+    is_quantized_for_gpu = recorded.quantize != "none" and recorded.device != "cpu"
+    return Need(work, "gpu" if is_quantized_for_gpu and not cpu else "cpu", model)
+
+
+def _weights(folder: Path) -> list[Path]:
+    return list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))

@@ -1,0 +1,79 @@
+"""Slurm's commands: submitting a run as a job, and asking after it."""
+
+import functools
+import shlex
+import subprocess
+import sys
+import time
+
+from trainwright.backend.errors import refusal
+from trainwright.backend.store.records import RunSpec
+from trainwright.backend.store.run_folder import RunFolder
+
+_SAVE_SECONDS = 300
+_ASK_EVERY_SECONDS = 5
+_CPUS_PER_GPU = 4
+
+
+def _call(*command: str, script: str = "") -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(command, input=script, capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(command, 1, "", str(error))
+
+
+def warning_seconds(limit: str | None) -> int:
+    """How long before its time limit a job is told to save: five minutes, or a third of a shorter job."""
+    if not limit or not limit.replace(":", "").isdecimal():  # Unset, unlimited, or of days.
+        return _SAVE_SECONDS
+    parts = [int(part or 0) for part in limit.split(":")]
+    seconds = parts[0] * 60 if len(parts) == 1 else functools.reduce(lambda total, part: total * 60 + part, parts)
+    return min(_SAVE_SECONDS, seconds // 3) or _SAVE_SECONDS
+
+
+def submit(run: RunFolder, spec: RunSpec) -> str:
+    """The job's id."""
+    settings, compute = spec.config.compute.slurm, spec.compute
+    on_gpu = compute.device == "cuda"
+    options = {
+        "job-name": f"trainwright-{run.id}",
+        "nodes": compute.nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": compute.processes * (_CPUS_PER_GPU if on_gpu else 1),
+        "gres": f"gpu:{compute.processes}" if on_gpu else None,
+        "chdir": run.path,
+        "output": run.log_file.name,
+        "open-mode": "append",
+        "signal": f"B:USR1@{warning_seconds(settings.time)}",
+        **settings.model_dump(include={"partition", "account", "time"}),
+    }
+    arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    job = shlex.join([sys.executable, "-P", "-m", "trainwright.backend.manager.supervision.slurm_job", str(run.path)])
+    # The model was fetched before submitting, and a node may have no network.
+    script = "\n".join(["#!/bin/bash", "set -e", "export HF_HUB_OFFLINE=1", *(settings.setup or ()), f"exec {job}\n"])
+    result = _call("sbatch", "--parsable", "--requeue", *arguments, *(settings.extra_args or ()), script=script)
+    if result.returncode:
+        cause = " ".join(result.stderr.split())
+        raise refusal("compute.slurm", f"Slurm refused the job ({cause:.400}). Resume with other compute.slurm values.")
+    return result.stdout.strip().partition(";")[0]
+
+
+def job_state(job: str) -> str | None:
+    """Slurm's word for it, such as PENDING; None once the job has left the queue."""
+    return _job_state(job, int(time.monotonic() // _ASK_EVERY_SECONDS))
+
+
+@functools.lru_cache(maxsize=256)
+def _job_state(job: str, _period: int) -> str | None:
+    result = _call("squeue", "--noheader", f"--jobs={job}", "--format=%T")
+    if result.returncode and "Invalid job id" not in result.stderr:
+        return "UNKNOWN"  # A controller that does not answer says nothing of the job.
+    return result.stdout.strip() or None
+
+
+def cancel(job: str) -> None:
+    _call("scancel", job)
+
+
+def requeue(job: str) -> None:
+    print(_call("scontrol", "requeue", job).stderr, end="", file=sys.stderr)

@@ -1,0 +1,158 @@
+"""Creating a run's folder from a plan, and readying an ended run to go on."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainwright.backend.config.documents import flattened
+from trainwright.backend.config.loading import is_hub_data, load_config
+from trainwright.backend.data.rows import DataError
+from trainwright.backend.data.sources import find_files
+from trainwright.backend.data.tokenize.cache import fingerprint
+from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.manager.scheduling.launcher import training_environment
+from trainwright.backend.manager.scheduling.recount import keeps_its_count, with_lessons
+from trainwright.backend.preflight.check import Plan
+from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
+from trainwright.backend.preflight.hardware.machine import cache_of, machine_for, this_machine, with_torch
+from trainwright.backend.preflight.memory import Workload
+from trainwright.backend.store.files import building, link_tree, write_record
+from trainwright.backend.store.model_description import read_description
+from trainwright.backend.store.records import Compute, RunSpec, RunState
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.units import listed, word
+
+
+def create_run(root: Path, plan: Plan) -> RunFolder:
+    """The folder holds its own tokens and tokenizer, so the cache can be emptied and the folder moved."""
+    run = RunFolder(root / f"{time.strftime('%y%m%d-%H%M')}-{secrets.token_hex(3)}")
+    config = plan.config
+    spec = RunSpec(
+        name=config.name or f"{Path(config.model.name).name} on {Path(plan.data.summary.train_files[0].path).stem}",
+        created_at=time.time(),
+        config=config,
+        model=plan.source,
+        data=plan.data.summary,
+        recipe=plan.recipe,
+        compute=plan.compute,
+        estimate=plan.estimate,
+    )
+    with building(run.path) as path:
+        draft = RunFolder(path)
+        link_tree(plan.model_folder, draft.base_model)
+        plan.data.train.copy_to(draft.data("train"))
+        if plan.data.held_out:
+            plan.data.held_out.copy_to(draft.data("eval"))
+        write_record(draft.spec_file, spec)
+        write_record(
+            draft.state_file, RunState(status="queued", queued_at=spec.created_at, environment=training_environment())
+        )
+    return run
+
+
+def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) -> RunSpec:
+    """The run's spec with `compute` overrides applied, once it is known that the run can go on.
+
+    Inside a Slurm job, `auto` is resolved again for the node that the job was given.
+    """
+    spec = run.spec()
+    allowed = [override for override in overrides if override.startswith("compute.")]
+    message = "cannot change in a resume, which takes only compute keys. Start a new run to change it."
+    problems = [Problem(override.partition("=")[0], message) for override in overrides if override not in allowed]
+    loaded = load_config(spec.config.model_dump(), allowed)
+    config = spec.config.model_copy(update={"compute": loaded.config.compute})
+    # A precision that `auto` once chose stays, since another would change the numbers.
+    keep_precision = bool(run.checkpoint_steps()) and config.compute.precision == spec.config.compute.precision
+    asked = config.compute.model_copy(update={"precision": spec.compute.precision} if keep_precision else {})
+    machine = this_machine() if in_job else machine_for(asked)
+    if asked.devices != "cpu":
+        machine = with_torch(machine, cache_of(run.path.parent))
+    had_as_many = spec.compute.processes <= min(len(machine.gpus), len(spec.compute.gpus))
+    if asked.processes == asked.devices == "auto" and had_as_many and keeps_its_count(run, spec):
+        placement = place(asked.model_copy(update={"processes": spec.compute.processes}), machine)
+        placement.reasons["processes"] = "as many as saved its checkpoints"
+    else:
+        placement = place(asked, machine)
+    problems += (
+        loaded.problems
+        + placement.errors
+        + quantization_problems(config, machine)
+        + ([] if in_job else _changed_data(spec))
+    )
+    if problems:
+        raise InputError(*problems)
+    if not allowed and not in_job and {gpu.uuid for gpu in placement.gpus} == set(spec.compute.gpus):
+        return spec
+    work = Workload(config, read_description(run.base_model), spec.data, spec.recipe)
+    compute, estimate = resolve_compute(work, placement, machine)
+    if not allowed:  # Or the user now says otherwise.
+        compute = with_lessons(compute, spec.compute)
+    elif not any(override.partition("=")[0] == "compute.kernels" for override in allowed):
+        compute = compute.model_copy(update={"kernels_off": spec.compute.kernels_off})
+    if run.checkpoint_steps():
+        _require_reshardable(spec.compute, compute)
+    return spec.model_copy(update={"config": config, "compute": compute, "estimate": estimate})
+
+
+def requeue(run: RunFolder, spec: RunSpec, **changes: object) -> None:
+    """Under the queue lock."""
+    # Asked / ran speaks only of the latest attempt.
+    old, new = (flattened(each.config.compute.model_dump(mode="json")) for each in (run.spec(), spec))
+    if changed := [f"compute.{key} from {word(old[key])} to {word(new[key])}" for key in new if new[key] != old[key]]:
+        run.note("changed", max(run.checkpoint_steps(), default=0), f"The resume changed {listed(changed)}.")
+    write_record(run.spec_file, spec)
+    for request in (run.stop_file, run.pause_file, run.kill_file):
+        request.unlink(missing_ok=True)
+    unplaced = {"waiting_for": None, "fewer_gpus": None}
+    run.update_state(status="queued", ended_at=None, diagnosis=None, slurm_job=None, **unplaced, **changes)
+
+
+def revive(run: RunFolder) -> bool:
+    """Under the queue lock. A Slurm job that ended early is left alone, since somebody most likely cancelled it."""
+    try:
+        state = run.state()
+        if state.status != "interrupted" or state.slurm_job or restarts_left(run.spec(), state) <= 0:
+            return False
+    except InputError:
+        return False
+    try:
+        spec = respecified(run, ())
+    except InputError as error:
+        run.update_state(diagnosis=f"It was interrupted, and could not be resumed. {error}")
+        return False
+    step = max(run.checkpoint_steps(), default=0)
+    run.note("restart", step, "It had been interrupted, and was queued again when the console started.")
+    requeue(run, spec, restarts=state.restarts + 1)
+    return True
+
+
+def _require_reshardable(old: Compute, new: Compute) -> None:
+    if {old.strategy, new.strategy} & {"zero2", "zero3"} and (old.strategy, old.ranks) != (new.strategy, new.ranks):
+        raise refusal(
+            "compute.processes" if old.strategy == new.strategy else "compute.strategy",
+            f"the optimiser state was saved by {old.ranks} under {old.strategy}, and DeepSpeed cannot reshard it for "
+            f"{new.ranks} under {new.strategy}. Resume as it was, or start a new run from its model folder.",
+        )
+
+
+def _changed_data(spec: RunSpec) -> list[Problem]:
+    """A file that is gone is no obstacle, as the run has its own tokens. One edited or added would be ignored."""
+    problems = []
+    for split, patterns in spec.config.data.sources.items():
+        known = {file.path: file for file in (spec.data.train_files if split == "train" else spec.data.eval_files)}
+        for pattern in patterns:
+            with contextlib.suppress(DataError):
+                for file in () if is_hub_data(pattern) else find_files(pattern, split, Path()):
+                    if str(file) not in known or fingerprint(file) != known[str(file)]:
+                        message = (
+                            f"{file} {'has changed' if str(file) in known else 'was added'} since the run began. "
+                            "Start a new run to use it, or move it away to go on with the old rows."
+                        )
+                        problems.append(Problem(f"data.{split}", message))
+    return problems
+
+
+def restarts_left(spec: RunSpec, state: RunState) -> int:
+    return spec.config.recovery.max_restarts - (state.restarts - state.restarts_forgiven)

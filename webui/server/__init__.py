@@ -1,0 +1,1 @@
+"""Serving the console: the gate, the proxy's sub-path, uploads and downloads."""

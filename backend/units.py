@@ -58,7 +58,3 @@ def word(value: str | bool | float | None) -> str:
 
 def percent(share: float | None) -> str:
     return MISSING if share is None else f"{share:.1%}"
-
-
-def score(name: str, value: float | None) -> str:
-    return number(value) if name in ("loss", "reward_margin") else percent(value)

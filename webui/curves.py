@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.store.history import History, Numbers
 from trainwright.backend.telemetry.readings import TelemetrySample
-from trainwright.backend.units import score
 from trainwright.webui.charts import Chart, Series, chart
-from trainwright.webui.rendering import metric_title
 
 AXES = {"step": "Step", "tokens": "Tokens", "time": "Training time"}
 
@@ -20,19 +19,15 @@ _UNITS: dict[str, dict[str, float]] = {
 _GIB = 1 << 30
 
 
-def is_share(metric: str) -> bool:
-    return score(metric, 1).endswith("%")
-
-
 def _held_out(history: History, metric: str) -> tuple[Numbers, Numbers]:
     """Steps and scores, with a share as a percentage."""
     steps = np.array([each.step for each in history.evaluations], np.float64)
     scores = np.array([each.scores.get(metric) for each in history.evaluations], np.float64)
-    return steps, scores * (100 if is_share(metric) else 1)
+    return steps, scores * (100 if METRICS[metric].is_share else 1)
 
 
 def _held_out_title(metric: str) -> str:
-    return f"Held-out {metric_title(metric)}" + " (%)" * is_share(metric)
+    return f"Held-out {METRICS[metric].title}" + " (%)" * METRICS[metric].is_share
 
 
 def _metrics(*histories: History) -> list[str]:
@@ -50,7 +45,7 @@ def loss_chart(history: History, total_steps: int, saved: Sequence[int]) -> Char
 def run_charts(history: History, total_steps: int) -> list[Chart]:
     """All but the loss and the memory."""
     scores = [
-        chart(_held_out_title(name), [Series(metric_title(name), *_held_out(history, name), True)], x_end=total_steps)
+        chart(_held_out_title(name), [Series(METRICS[name].title, *_held_out(history, name), True)], x_end=total_steps)
         for name in _metrics(history)
         if name != "loss"
     ]

@@ -1,6 +1,6 @@
 """The New run form's controls, made from the schema, and the config that their values spell."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,7 +11,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from trainwright.backend.config.documents import Document, nested, parse_value
 from trainwright.backend.config.keys import KEYS
-from trainwright.backend.config.schema import CHAT_TASKS, PREFERENCE_TASKS, TASK_METRICS, TASK_TITLES, Tracker
+from trainwright.backend.config.schema import Tracker
+from trainwright.backend.config.tasks import TASKS, TaskSpec
 from trainwright.backend.data.schemas.shapes import OPTIONAL_ROLES, UNUSED, roles_of
 
 METHOD = "method"
@@ -31,11 +32,11 @@ _WELL_KNOWN = (
     "distilbert/distilbert-base-uncased",
     "google-bert/bert-base-cased",
 )
-_TASKS_OF_KEY: dict[str, Collection[str]] = {
-    "model.chat_template": CHAT_TASKS,
-    "eval.metric": TASK_METRICS.keys(),
-    "eval.samples": ("sft", "pretrain", "seq2seq", *PREFERENCE_TASKS),
-    "preference.beta": PREFERENCE_TASKS,
+_NEEDED_BY: dict[str, Callable[[TaskSpec], bool]] = {
+    "model.chat_template": lambda task: task.uses_chat_template,
+    "eval.metric": lambda task: bool(task.metrics),
+    "eval.samples": lambda task: task.generates,
+    "preference.beta": lambda task: task.has_beta,
 }
 _TRACKERS = "report.trackers"
 COLUMNS = "data.columns."
@@ -55,7 +56,7 @@ def control(name: str, **options: Any) -> Component:
     key = KEYS[name]
     options = {"label": key.title, "info": key.help, "elem_id": f"field-{name}", "min_width": 130, **options}
     if name == "task":
-        return gr.Dropdown([(title, task) for task, title in TASK_TITLES.items()], filterable=False, **options)
+        return gr.Dropdown([(task.title, task.name) for task in TASKS.values()], filterable=False, **options)
     if name.startswith(COLUMNS):
         options["info"] = None
         return gr.Dropdown(field_choices(name, ()), value="", allow_custom_value=True, **options)
@@ -82,7 +83,7 @@ def applies(name: str, values: Mapping[str, Any]) -> bool:
         return bool(values[METHOD] == "lora")
     if name.startswith("compute.slurm."):
         return bool(values["compute.launcher"] == "slurm")
-    return name not in _TASKS_OF_KEY or values["task"] in _TASKS_OF_KEY[name]
+    return name not in _NEEDED_BY or _NEEDED_BY[name](TASKS[values["task"]])
 
 
 def to_config(values: Mapping[str, Any]) -> Document:

@@ -3,16 +3,13 @@
 import re
 import time
 from pathlib import Path
-from typing import get_args
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from trainwright.assets import ASSETS
 from trainwright.backend import units
-from trainwright.backend.config.schema import Metric
-
-METRICS: tuple[str, ...] = get_args(Metric)
+from trainwright.backend.config.tasks import METRICS
 
 
 def _ago(moment: float) -> str:
@@ -29,10 +26,6 @@ def _prose(message: str) -> Markup:
 
 def _brief_time(seconds: float) -> str:
     return f"{1000 * seconds:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"
-
-
-def metric_title(name: str) -> str:
-    return {"macro_f1": "macro F1", "rouge_l": "ROUGE-L"}.get(name, name.replace("_", " "))
 
 
 def _model_name(name: str) -> str:
@@ -53,8 +46,8 @@ _templates.filters |= {
     "number": units.number,
     "counted": units.counted,
     "percent": units.percent,
-    "score": units.score,
-    "metric": metric_title,
+    "score": lambda name, value: METRICS[name].format(value),
+    "metric": lambda name: METRICS[name].title,
     "brief_time": _brief_time,
     "word": units.word,
     "ago": _ago,

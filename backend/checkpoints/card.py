@@ -10,7 +10,6 @@ import yaml
 
 from trainwright.backend.checkpoints.manifest import TrainerState
 from trainwright.backend.checkpoints.outputs import Loading
-from trainwright.backend.config.schema import TASK_TITLES
 from trainwright.backend.store.records import DataFile, RunSpec
 from trainwright.backend.units import counted, number
 
@@ -39,7 +38,7 @@ def model_card(
     sections = [
         f"---\n{yaml.safe_dump(front)}---",
         f"# {_code(spec.name)}",
-        f"{TASK_TITLES[spec.config.task]}: {kind}, trained {origin} "
+        f"{spec.config.task_spec.title}: {kind}, trained {origin} "
         f"{_code(spec.model.name)}{commit}. Saved at step {progress.step:,} of {spec.recipe.steps:,}, after "
         f"{counted(progress.tokens_seen, 'token')}.",
         "## How to load it",

@@ -12,6 +12,7 @@ from trainwright.backend.checkpoints.side_files import (
     verify_and_record,
     was_touched,
 )
+from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.records import RunSpec
@@ -24,12 +25,11 @@ __all__ = ["discard", "list_checkpoints", "surplus", "verify_and_record"]
 def list_checkpoints(run: RunFolder, spec: RunSpec, settle: bool = False) -> list[CheckpointInfo]:
     """Oldest first. With `settle`, any whose files were touched since its verdict is verified again."""
     found = [info for step in run.checkpoint_steps() if (info := _describe(run, spec, step, settle))]
-    metric = spec.recipe.metric
-    sign = 1 if metric == "loss" else -1
+    metric = METRICS[spec.recipe.metric]
     scored = [
-        (sign * score, -info.step, info)
+        (metric.cost(score), -info.step, info)
         for info in found
-        if info.ok is not False and (score := info.scores.get(metric)) is not None
+        if info.ok is not False and (score := info.scores.get(metric.name)) is not None
     ]
     if scored:
         min(scored, key=lambda entry: entry[:2])[2].best = True

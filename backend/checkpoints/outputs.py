@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from trainwright.backend.config.schema import Precision, TaskName
+from trainwright.backend.config.schema import Precision
+from trainwright.backend.config.tasks import TaskName
 from trainwright.backend.store.files import Versioned, read_record
 from trainwright.backend.store.model_description import ModelSource
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from trainwright.backend.checkpoints.verify.verification import Verdict
 from trainwright.backend.cli.output import print_table, say
+from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.manager.jobs.export import ExportReport
 from trainwright.backend.store.summaries import CheckpointInfo, Level, WaitingWork
-from trainwright.backend.units import duration, number, score, size
+from trainwright.backend.units import duration, number, size
 
 _STYLES = {"passed": "green", "passed in part": "yellow", "not run": "dim", "failed": "red"}
 
@@ -20,7 +21,7 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
         (
             info.run_id,
             str(info.step) + (" (pinned)" if info.pinned else ""),
-            ", ".join(f"{name} {score(name, value)}" for name, value in info.scores.items())
+            ", ".join(f"{name} {METRICS[name].format(value)}" for name, value in info.scores.items())
             + (" (best)" if info.best else ""),
             size(info.size_bytes),
             size(info.disk_bytes),

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.errors import Problem
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport
 from trainwright.backend.manager.gpu_report.report import GpuReport
@@ -18,7 +19,7 @@ from trainwright.backend.preflight.check import CheckReport
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.records import Notice
 from trainwright.backend.store.summaries import RunInfo
-from trainwright.backend.units import MISSING, counted, duration, number, percent, score, size, word
+from trainwright.backend.units import MISSING, counted, duration, number, percent, size, word
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {
@@ -142,7 +143,7 @@ def print_run(run: RunInfo) -> None:
         ),
         ("Loss", number(run.loss)),
         ("Held-out loss", f"{number(run.eval_loss)}, from {number(run.first_eval_loss)}" if run.eval_loss else MISSING),
-        *((f"Held-out {name}", score(name, value)) for name, value in run.scores.items() if name != "loss"),
+        *((f"Held-out {name}", METRICS[name].format(value)) for name, value in run.scores.items() if name != "loss"),
         ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} a second" if run.step else "0"),
         *([("Share of peak", percent(run.share_of_peak))] if run.share_of_peak else []),
         ("Peak memory", f"{size(run.peak_bytes)} (estimated {size(run.estimated_peak_bytes)})"),

@@ -11,15 +11,8 @@ from pydantic import ValidationError
 
 from trainwright.backend.config.documents import Document, flattened, nested, parse_value, put, read_document, take
 from trainwright.backend.config.keys import KEYS, SECTIONS, nearest_key
-from trainwright.backend.config.schema import (
-    CHAT_TASKS,
-    PREFERENCE_TASKS,
-    TASK_METRICS,
-    TEMPLATE_NAMES,
-    PreferenceConfig,
-    RunConfig,
-    SlurmConfig,
-)
+from trainwright.backend.config.schema import TEMPLATE_NAMES, PreferenceConfig, RunConfig, SlurmConfig
+from trainwright.backend.config.tasks import LOSS
 from trainwright.backend.errors import Problem
 from trainwright.backend.units import listed
 
@@ -142,15 +135,15 @@ def _conflicts(config: RunConfig) -> list[Problem]:
         )
     if config.data.eval and config.data.eval_fraction not in ("auto", 0):
         problems.append(Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two."))
-    metrics = ("loss", *TASK_METRICS.get(config.task, ()))
+    metrics = [metric.name for metric in (LOSS, *config.task_spec.metrics)]
     if config.eval.metric not in ("auto", *metrics):
         message = f"{config.eval.metric} is no score of {config.task}. Use {listed(metrics, 'or')}."
         problems.append(Problem("eval.metric", message))
     if config.compute.launcher != "slurm" and config.compute.slurm != SlurmConfig():
         problems.append(Problem("compute.slurm", "would be ignored. Set compute.launcher to slurm, or remove it."))
-    if config.model.chat_template and config.task not in CHAT_TASKS:
+    if config.model.chat_template and not config.task_spec.uses_chat_template:
         problems.append(Problem("model.chat_template", f"would be ignored by {config.task}. Remove it."))
-    if config.preference != PreferenceConfig() and config.task not in PREFERENCE_TASKS:
+    if config.preference != PreferenceConfig() and not config.task_spec.has_beta:
         problems.append(Problem("preference.beta", f"would be ignored by {config.task}. Remove it."))
     if config.model.quantize != "none" and not config.lora:
         message = "leaves weights that cannot be trained. Add a lora section, or set it to none."

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from trainwright.backend.config.tasks import TASKS, MetricName, TaskName, TaskSpec
+
 
 def _not_a_switch(value: object) -> object:
     if isinstance(value, bool):
@@ -32,39 +34,15 @@ Fraction = Annotated[float, Field(ge=0, lt=1), _NUMERIC]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_not_a_decimal)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)]
 
-TaskName = Literal["sft", "pretrain", "mlm", "classify", "seq2seq", "dpo", "orpo", "kto", "reward"]
 Precision = Literal["fp32", "bf16", "fp16"]
 StrategyName = Literal["ddp", "fsdp", "hsdp", "zero2", "zero3"]
 Attention = Literal["auto", "flash", "efficient", "cudnn", "math", "eager"]
 Kernels = Literal["auto", "liger", "native", "none"]
-Metric = Literal["loss", "accuracy", "macro_f1", "reward_accuracy", "reward_margin", "rouge_l"]
 Tracker = Literal["tensorboard", "mlflow", "wandb"]
 Split = Literal["train", "eval"]
 Schedule = Literal["cosine", "linear", "constant"]
 
-TASK_TITLES: dict[TaskName, str] = {
-    "sft": "Chat fine-tuning",
-    "pretrain": "Pre-training on text",
-    "mlm": "Masked language modelling",
-    "classify": "Text classification",
-    "seq2seq": "Sequence to sequence",
-    "dpo": "Preference tuning: DPO",
-    "orpo": "Preference tuning: ORPO",
-    "kto": "Thumbs up and down: KTO",
-    "reward": "Reward model",
-}
 TEMPLATE_NAMES = ("plain", "chatml")
-PREFERENCE_TASKS: tuple[TaskName, ...] = ("dpo", "orpo", "kto")
-CHAT_TASKS: tuple[TaskName, ...] = ("sft", *PREFERENCE_TASKS, "reward")
-HEADED_TASKS: tuple[TaskName, ...] = ("classify", "reward")
-"""Those that give the model a new head."""
-TASK_METRICS: dict[TaskName, tuple[Metric, ...]] = {
-    "classify": ("accuracy", "macro_f1"),
-    "seq2seq": ("rouge_l",),
-    "kto": ("reward_margin", "reward_accuracy"),
-    **dict.fromkeys(("dpo", "orpo", "reward"), ("reward_accuracy", "reward_margin")),
-}
-"""The held-out scores besides the loss."""
 
 
 class Section(BaseModel):
@@ -81,9 +59,9 @@ class ModelConfig(Section):
     from_scratch: bool = Field(False, title="From scratch")
     """Take only the architecture and tokenizer, and start from random weights."""
     quantize: Literal["none", "4bit", "8bit"] = Field("none", title="Quantise")
-    """With LoRA, hold the frozen linear layers in 4 bits (NF4) or 8, through bitsandbytes. It saves only memory."""
+    """With LoRA, hold the frozen linear layers in 4 bits (NF4, as in QLoRA) or 8. It saves memory, not time."""
     chat_template: Text | None = Field(None, title="Chat template")
-    """In place of the model's own: `plain`, `chatml`, Jinja text, or a file that holds it."""
+    """Replaces the model's own template: `plain`, `chatml`, Jinja text, or a file that holds it."""
     trust_remote_code: bool = Field(False, title="Trust remote code")
     """Run the Python code that comes with the model. Read that code first."""
 
@@ -96,7 +74,7 @@ class ColumnsConfig(Section):
     input: Text | None = Field(None, title="Input")
     """A field that follows the request after a blank line, or `none`."""
     completion: Text | None = Field(None, title="Reply")
-    """The field that holds the reply to learn."""
+    """The field that holds the reply to train on."""
     chosen: Text | None = Field(None, title="Chosen reply")
     """The field that holds the better reply of a pair."""
     rejected: Text | None = Field(None, title="Rejected reply")
@@ -120,16 +98,16 @@ class ColumnsConfig(Section):
 class DataConfig(Section):
     train: Texts = Field(title="Training data")
     """Files, folders or globs, relative to the config file; or data sets on the hub, as `owner/name`."""
-    eval: Texts | None = Field(None, title="Evaluation data")
-    """Held-out files. Without them, a part of the training data is held out."""
-    eval_fraction: Auto | Fraction = Field("auto", title="Held-out share")
+    eval: Texts | None = Field(None, title="Validation data")
+    """Validation files. Without them, part of the training data is held out for validation."""
+    eval_fraction: Auto | Fraction = Field("auto", title="Validation split")
     """The share of training rows to hold out; 0 for none. `auto` is 5%, at most 500 rows, and none under 20 rows."""
-    max_length: Auto | Annotated[int, Field(ge=2), _NUMERIC] = Field("auto", title="Row limit (tokens)")
-    """Longer rows are cut to this many tokens. `auto` is 2,048 for chats and 1,024 for text, within the model's own."""
+    max_length: Auto | Annotated[int, Field(ge=2), _NUMERIC] = Field("auto", title="Max length (tokens)")
+    """Longer rows are truncated. `auto` is 2,048 for chats and 1,024 for text, within the model's limit."""
     shuffle: bool = Field(True, title="Shuffle")
     """Reorder the rows in each epoch. When off, step k takes the file's k-th batch of rows."""
     skip_bad_rows: bool = Field(False, title="Skip bad rows")
-    """Leave out the rows that cannot be read, and count them, in place of refusing the run."""
+    """Skip and count the rows that cannot be read, instead of refusing the run."""
     columns: ColumnsConfig = ColumnsConfig()
 
     @property
@@ -149,32 +127,32 @@ class LoraConfig(Section):
     dora: bool = Field(False, title="DoRA")
     """Learn each output's magnitude apart from its direction. Slower."""
     rslora: bool = Field(False, title="Rank-stabilised")
-    """Scale by alpha / √rank, in place of alpha / rank."""
+    """rsLoRA: scale by alpha / √rank instead of alpha / rank."""
     train_embeddings: bool = Field(False, title="Train embeddings")
-    """Also train the token embeddings and the output head, whole. For tokens that the model has never learned."""
+    """Also fully train the token embeddings and the output head. Use it for tokens that are new to the model."""
 
 
 class PreferenceConfig(Section):
     beta: Positive = Field(0.1, title="Beta")
-    """For `dpo` and `kto`, how firmly the model is held to where it began; for `orpo`, the weight of the odds ratio."""
+    """For `dpo` and `kto`, how close the model stays to the reference; for `orpo`, the weight of the odds ratio."""
 
 
 class TrainConfig(Section):
     epochs: Positive | None = Field(None, title="Epochs")
     """Passes over the data. One, unless this or `train.steps` is set."""
     steps: Count | None = Field(None, title="Steps")
-    """Optimiser steps, in place of `train.epochs`. On the command line, either replaces the config's other."""
-    batch_size: Count = Field(16, title="Rows a step")
-    """Rows in each optimiser step, over all processes."""
+    """Optimiser steps, instead of `train.epochs`. On the command line, either replaces the config's other."""
+    batch_size: Count = Field(16, title="Global batch size")
+    """Rows in each optimiser step, over all processes. Gradient accumulation is automatic."""
     learning_rate: Auto | NonNegative = Field("auto", title="Learning rate")
     """The peak rate. `auto` is 2e-4 for LoRA, 5e-4 from scratch, and else 2e-5 (5e-5 for `mlm` and `classify`,
     2e-4 for `seq2seq`). For `dpo`, `orpo` and `kto` it is 5e-5 with LoRA and 2e-6 without."""
     schedule: Schedule = Field("cosine", title="Schedule")
-    """How the rate falls after the warm-up."""
+    """How the learning rate decays after the warm-up."""
     warmup_steps: Auto | Whole | Fraction = Field("auto", title="Warm-up steps")
     """Steps over which the rate climbs from 0, or their share, rounded up. `auto` is 3%, rounded down."""
     weight_decay: NonNegative = Field(0.0, title="Weight decay")
-    """Decoupled decay of matrices. Biases and norms are spared."""
+    """Decoupled weight decay. Biases and norms are excluded."""
     max_grad_norm: NonNegative = Field(1.0, title="Gradient clipping")
     """The gradient is scaled down to this norm; 0 turns clipping off."""
     optimizer: Literal["adamw", "adamw_8bit", "sgd"] = Field("adamw", title="Optimiser")
@@ -185,13 +163,13 @@ class TrainConfig(Section):
 
 class EvalConfig(Section):
     every_steps: Auto | Count = Field("auto", title="Evaluate every (steps)")
-    """Besides the start and the end. `auto` follows the checkpoint interval, or else evaluates five times."""
-    metric: Literal[Auto, Metric] = Field("auto", title="Best checkpoint by")
-    """The held-out score that decides which checkpoint is best. `auto` is accuracy for `classify`, else loss."""
+    """A run also evaluates at its start and end. `auto` is the checkpoint interval, or else five evaluations."""
+    metric: Auto | MetricName = Field("auto", title="Best checkpoint by")
+    """The validation score that decides which checkpoint is best. `auto` is accuracy for `classify`, else loss."""
     patience: Count | None = Field(None, title="Stop early after (evaluations)")
-    """Finish early once this many evaluations in a row have not bettered that score."""
+    """Early stopping: finish once this many evaluations in a row have not improved that score."""
     samples: Whole = Field(2, title="Sample answers")
-    """How many held-out prompts are answered at each evaluation, for the run's page."""
+    """How many validation prompts are answered at each evaluation, for the run's page."""
 
 
 class SlurmConfig(Section):
@@ -219,22 +197,22 @@ class ComputeConfig(Section):
     offload: bool = Field(False, title="Offload to CPU memory")
     """With a sharding strategy, keep the optimiser, and any sharded weights, in main memory. Slower."""
     precision: Literal[Auto, Precision] = Field("auto", title="Precision")
-    """The type of matmuls; trained weights stay fp32. `auto` is bf16 where the hardware has it."""
+    """Mixed precision: the dtype of matmuls. Trained weights stay fp32. `auto` is bf16 where the hardware has it."""
     attention: Attention = Field("auto", title="Attention kernel")
     """The attention kernel, forward and backward. `auto` leaves the choice to torch, among all but cuDNN's."""
     kernels: Kernels = Field("auto", title="Kernels")
     """`liger` is Liger's Triton kernels beside ours, `native` ours alone, and `none` the model's own code with every
     fast path off. `auto` times Liger's against ours on the GPU, and takes the faster."""
     activation_checkpointing: Auto | bool = Field("auto", title="Activation checkpointing")
-    """Recompute each block in the backward pass to save memory. `auto` does so only if the run would not fit."""
+    """Gradient checkpointing: recompute blocks in the backward pass. `auto` does so if memory is short."""
     compile: Auto | bool = Field("auto", title="Compile")
     """Compile each block with `torch.compile`, which makes the first steps slow. `auto` does not."""
     micro_batch_tokens: Auto | Count = Field("auto", title="Micro-batch (tokens)")
-    """The most tokens in one forward pass; a longer row goes alone. It changes speed and memory, never the result."""
+    """The most tokens in one forward pass; a longer row goes alone. Gradient accumulation fills the batch."""
     deterministic: bool = Field(False, title="Deterministic")
     """On CUDA, use only kernels that repeat bit for bit, so that a resume is exact. Slower. A CPU always repeats."""
     share_devices: bool = Field(False, title="Share devices")
-    """Start even if another run or program is using the devices, in place of waiting for them."""
+    """Start even if another run or program is using the devices, instead of waiting for them."""
     launcher: Literal["local", "slurm"] = Field("local", title="Launcher")
     """`slurm` submits the run with `sbatch`. The workspace must be on a disk that the nodes share."""
     nodes: Count = Field(1, title="Nodes")
@@ -259,7 +237,7 @@ class RecoveryConfig(Section):
     stall_seconds: Auto | Positive = Field("auto", title="Stalled after (seconds)")
     """A run with no progress for this long is stalled. `auto` is ten times its longest recent pause, at least 120."""
     max_restarts: Whole = Field(3, title="Most restarts")
-    """How often the run may restart by itself from its last checkpoint, after a kill, a stall or lack of memory."""
+    """How often the run may restart by itself from its last checkpoint, after a kill, a stall or an OOM error."""
 
 
 class ReportConfig(Section):
@@ -273,9 +251,9 @@ class RunConfig(Section):
     name: Annotated[str, Field(min_length=1, max_length=200)] | None = Field(None, title="Run name")
     """A name to find the run by. Without one, it is named after its model and data."""
     seed: Annotated[int, Field(ge=0, lt=2**32), _NUMERIC] = Field(0, title="Seed")
-    """Decides initial weights, the held-out rows, the order of rows and dropout."""
+    """Decides initial weights, the validation split, the order of rows and dropout."""
     task: TaskName = Field(title="Task")
-    """What is learned: `sft` replies, `pretrain` all text, `mlm` masked tokens, `classify` labels, `seq2seq` targets;
+    """What is trained: `sft` replies, `pretrain` all text, `mlm` masked tokens, `classify` labels, `seq2seq` targets;
     `dpo`, `orpo` and `reward` the better of two replies, and `kto` replies marked as wanted or not."""
     model: ModelConfig
     data: DataConfig
@@ -287,3 +265,7 @@ class RunConfig(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     report: ReportConfig = ReportConfig()
+
+    @property
+    def task_spec(self) -> TaskSpec:
+        return TASKS[self.task]

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from trainwright.backend.config.schema import TaskName
+from trainwright.backend.config.tasks import TaskName
 from trainwright.backend.data.formats import read_rows
 from trainwright.backend.data.rows import DataError, Row, Source, place
 from trainwright.backend.data.schemas.examples import Example, has_empty_request

@@ -151,7 +151,7 @@ def _plan(
     model = read_description(folder)
     adapter = None
     with _collected(report):
-        adapter = resolve_adapter(config.lora, model, config.task) if config.lora else None
+        adapter = resolve_adapter(config.lora, model, config.task_spec) if config.lora else None
     if not loaded.usable("task") or any(error.key == "model.chat_template" for error in report.errors):
         return None
     encoder = make_encoder(config, folder, model)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from trainwright.backend.config.schema import TEMPLATE_NAMES, RunConfig, Split, TaskName
+from trainwright.backend.config.schema import TEMPLATE_NAMES, RunConfig, Split
+from trainwright.backend.config.tasks import TaskName
 from trainwright.backend.data.hub import is_excerpt
 from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import DataError
@@ -106,7 +107,7 @@ def prepare_data(
     if held_out is None and (count := held_out_count(config, len(train))):
         train, held_out = hold_out(train, count, config.seed)
     summary = DataSummary(
-        labels=_labels(train, held_out, partial) if config.task == "classify" else [],
+        labels=_labels(train, held_out, partial) if config.task_spec.head == "classifier" else [],
         shape=train.summary.shape,
         columns=train.summary.columns,
         train_files=records["train"],

@@ -87,7 +87,7 @@ def _of_the_split(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
     )
     if found:
         yield Problem("data.eval", f"{', and '.join(found)}, which flatters the held-out score. Remove them.")
-    elif config.task == "sft":
+    elif config.task_spec.rows == "chat":
         trained, held = set(_replies(data.train)), list(_replies(data.held_out))
         if (known := sum(reply in trained for reply in held)) > max(10, 0.9 * len(held)):
             message = (

@@ -74,12 +74,12 @@ def _with(change: Change, work: Workload, encoder: Encoder, machine: Machine) ->
     if config.compute.offload and not (placement.gpus and work.recipe.trainable_parameters * 16 < machine.memory_bytes):
         return None
     try:
-        adapter = resolve_adapter(config.lora, work.model, config.task) if config.lora else None
+        adapter = resolve_adapter(config.lora, work.model, config.task_spec) if config.lora else None
     except InputError:
         return None
     data = work.data
-    if config.data.max_length != "auto":  # A row of a pair, or of seq2seq, has two sequences of up to that length.
-        sequences = 2 if config.task in ("dpo", "orpo", "reward", "seq2seq") else 1
-        data = data.model_copy(update={"longest_row": min(data.longest_row, sequences * config.data.max_length)})
+    if config.data.max_length != "auto":
+        longest = config.task_spec.sequences_per_row * config.data.max_length
+        data = data.model_copy(update={"longest_row": min(data.longest_row, longest)})
     recipe = resolve_recipe(config, work.model, adapter, encoder, data)
     return resolve_compute(replace(work, config=config, data=data, recipe=recipe), placement, machine)[1]

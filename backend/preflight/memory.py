@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainwright.backend.config.schema import HEADED_TASKS, PREFERENCE_TASKS, RunConfig
+from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.preflight.hardware.kernels import liger_may_run
 from trainwright.backend.store.model_description import Linear, ModelDescription
 from trainwright.backend.store.records import LOGITS_AT_ONCE, Compute, DataSummary, Estimate, Recipe
@@ -130,10 +130,10 @@ def _passing_gradients(work: Workload, compute: Compute) -> float:
     if compute.shards > 1:  # Those outside the blocks, and one block's, are copied to be reduced.
         unit = model.parameters - work.body_parameters + work.body_parameters // model.layers
         return 4 * (unit + model.embedding_rows * model.hidden_size)
-    task, in_place = work.config.task, _adds_in_place(work, compute)
-    chunked_in_place = in_place and task not in ("mlm", "seq2seq")
+    task, in_place = work.config.task_spec, _adds_in_place(work, compute)
+    chunked_in_place = in_place and task.head == "causal_lm"
     looked_up_in_place = in_place and model.plain_embedding and not compute.compile
-    copies = (not looked_up_in_place) + (task not in HEADED_TASKS and not chunked_in_place)
+    copies = (not looked_up_in_place) + (not task.has_new_head and not chunked_in_place)
     return buckets + 4 * model.embedding_rows * model.hidden_size * copies
 
 
@@ -165,9 +165,9 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
     per_token = width * values + (4 - width) * 2 * residual * (not adapter and keeps_inputs)
     kernel_has_none = compute.device == "cpu" and model.attention_dropout
     if model.whole_scores or kernel_has_none or work.config.compute.attention in ("math", "eager"):
-        longest = work.data.longest_row / (2 if work.config.task in (*PREFERENCE_TASKS, "reward") else 1)
+        longest = work.data.longest_row / (2 if work.config.task_spec.rows == "preference pair" else 1)
         per_token += 4 * model.heads * model.layers * round(longest) * (3 if model.attention_dropout else 1)
-    if work.config.task == "seq2seq":  # A token passes through the encoder or the decoder, not both.
+    if work.config.task_spec.head == "seq2seq_lm":  # A token passes through the encoder or the decoder, not both.
         per_token = per_token * 2 // 3
     if compute.activation_checkpointing:
         return tokens * (3 * per_token / model.layers + 4 * residual)
@@ -175,16 +175,16 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
 
 
 def _logits(work: Workload, compute: Compute, tokens: int) -> float:
-    task, vocabulary = work.config.task, work.model.embedding_rows
-    if task in HEADED_TASKS:
+    task, vocabulary = work.config.task_spec, work.model.embedding_rows
+    if task.has_new_head:
         return 0
-    if task == "mlm":  # Of every position, and their gradient.
+    if task.head == "masked_lm":  # Of every position, and their gradient.
         return 2 * _width(compute) * tokens * vocabulary
     adapter = work.recipe.adapter
     if adapter and any(each.is_head for name in adapter.targets for each in work.model.linears_named(name)):
         return 16 * tokens * vocabulary  # With an adapter on the head, the logits are whole.
     targets = min(1, 2 * work.data.target_tokens / work.data.train_tokens) * tokens
-    if task == "seq2seq":
+    if task.head == "seq2seq_lm":
         return 16 * targets * vocabulary
     if not _has_kernels(work):  # Of every position; then the targets' are copied, widened to fp32 and normalised.
         return (_width(compute) * tokens + (12 - _width(compute)) * targets) * vocabulary

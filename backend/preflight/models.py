@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from trainwright.backend.config.schema import PREFERENCE_TASKS, ModelConfig, RunConfig
+from trainwright.backend.config.schema import ModelConfig, RunConfig
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.store.files import FORMAT_VERSION, building
 from trainwright.backend.store.model_description import ModelSource, read_description
@@ -88,7 +88,8 @@ def description_folder(source: ModelSource, config: RunConfig, cache: Path) -> P
         source.revision,
         files,
         trust,
-        "sft" if config.task in ("pretrain", *PREFERENCE_TASKS) else config.task,
+        config.task_spec.head,
+        config.task_spec.adds_special_tokens,
     ]
     return cache / "models" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 

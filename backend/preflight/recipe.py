@@ -3,35 +3,20 @@
 import math
 from fractions import Fraction
 
-from trainwright.backend.config.schema import (
-    CHAT_TASKS,
-    HEADED_TASKS,
-    PREFERENCE_TASKS,
-    Auto,
-    LoraConfig,
-    Metric,
-    RunConfig,
-    TaskName,
-)
+from trainwright.backend.config.schema import Auto, LoraConfig, RunConfig
+from trainwright.backend.config.tasks import TaskSpec
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import refusal
 from trainwright.backend.store.model_description import Linear, ModelDescription
 from trainwright.backend.store.records import Adapter, DataSummary, Recipe
 
 _EVALUATIONS = 5
-_RATES: dict[TaskName, tuple[float, float]] = {
-    "mlm": (2e-4, 5e-5),
-    "classify": (2e-4, 5e-5),
-    "seq2seq": (2e-4, 2e-4),
-    **dict.fromkeys(PREFERENCE_TASKS, (5e-5, 2e-6)),
-}
-"""With LoRA, and without."""
 
 
 def resolve_max_length(config: RunConfig, model: ModelDescription) -> int:
     asked, limit = config.data.max_length, model.max_positions or math.inf
     if asked == "auto":
-        return int(min(2048 if config.task in CHAT_TASKS else 1024, limit))
+        return int(min(2048 if config.task_spec.uses_chat_template else 1024, limit))
     if asked > limit:
         raise refusal("data.max_length", f"{asked:,} is past the model's {limit:,} positions. Use {limit} or less.")
     return asked
@@ -44,7 +29,7 @@ def held_out_count(config: RunConfig, rows: int) -> int:
     return max(1, round(rows * share)) if share else 0
 
 
-def resolve_adapter(lora: LoraConfig, model: ModelDescription, task: TaskName) -> Adapter:
+def resolve_adapter(lora: LoraConfig, model: ModelDescription, task: TaskSpec) -> Adapter:
     def leaves(linears: list[Linear]) -> list[str]:
         return sorted({linear.name.rpartition(".")[2] for linear in linears})
 
@@ -61,7 +46,7 @@ def resolve_adapter(lora: LoraConfig, model: ModelDescription, task: TaskName) -
         targets = [linear.name for linear in inner]  # The head shares its short name with an inner layer.
     if model.fused_experts:  # Given a short name such as gate_proj, peft would adapt every expert as well.
         targets = list(dict.fromkeys(linear.name for name in targets for linear in model.linears_named(name)))
-    new_modules = model.head_modules if task in HEADED_TASKS else []
+    new_modules = model.head_modules if task.has_new_head else []
     if new_modules and any(linear.is_head for name in targets for linear in model.linears_named(name)):
         raise refusal("lora.targets", "names a layer of the classifier's head, which is trained whole. Leave it out.")
     alpha = 2 * lora.rank if lora.alpha == "auto" else lora.alpha
@@ -91,9 +76,8 @@ def resolve_recipe(
     train, saving = config.train, config.checkpoint
     per_epoch = math.ceil(data.train_rows / train.batch_size)
     steps = train.steps or math.ceil(Fraction(str(train.epochs or 1)) * per_epoch)
-    lora_rate, full_rate = _RATES.get(config.task, (2e-4, 2e-5))
+    lora_rate, full_rate = config.task_spec.learning_rates
     default_rate = lora_rate if adapter else 5e-4 if config.model.from_scratch else full_rate
-    default_metric: Metric = "accuracy" if config.task == "classify" else "loss"
     intervals = [every for every in (saving.every_steps, (saving.every_epochs or 0) * per_epoch) if every]
     eval_every = config.eval.every_steps
     if eval_every == "auto":
@@ -113,7 +97,7 @@ def resolve_recipe(
         warmup_steps=_warmup_steps(train.warmup_steps, steps),
         max_length=encoder.max_length,
         eval_every_steps=eval_every,
-        metric=default_metric if config.eval.metric == "auto" else config.eval.metric,
+        metric=config.task_spec.best_by.name if config.eval.metric == "auto" else config.eval.metric,
         save_every_steps=intervals or [eval_every],
         adapter=adapter,
         trainable_parameters=trainable,

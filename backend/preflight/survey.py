@@ -9,7 +9,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from trainwright.backend.config.loading import load_config
-from trainwright.backend.config.schema import RunConfig, Split, TaskName
+from trainwright.backend.config.schema import RunConfig, Split
+from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.data.formats import count_rows
 from trainwright.backend.data.hub import is_excerpt, rows_on_hub
 from trainwright.backend.data.reading import Reading
@@ -39,7 +40,6 @@ _PIECE_CHARACTERS = 4000
 _ROWS_SHOWN = 3
 _NO_LIMIT = 1 << 30
 _TEXT_CHARACTERS = 4096
-_TITLES: dict[TaskName, tuple[str, str]] = {"seq2seq": ("source", "target")}
 
 
 class Piece(BaseModel):
@@ -175,7 +175,8 @@ def _find_row(config: RunConfig, files: Sequence[Path], encoder: Encoder, number
 
 
 def _previews(encoder: Encoder, where: str, row: EncodedRow) -> list[Preview]:
-    parts = _TITLES.get(encoder.task, ("chosen", "rejected")) if row.split else [None]
+    sides = ("chosen", "rejected") if TASKS[encoder.task].rows == "preference pair" else ("source", "target")
+    parts = sides if row.split else [None]
     return [
         Preview(
             place=where,

@@ -16,6 +16,7 @@ from filelock import FileLock
 from pydantic import ValidationError
 from sqlite_utils import Database, Migrations
 
+from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.store.files import Record
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
@@ -142,7 +143,7 @@ class Index:
         where += f" and {_KINDS[query.kind]}"
         values["score_path"] = f"$.{query.metric}"
         for name, test in (
-            ("worst_score", f"{_SCORE} {'<=' if query.metric == 'loss' else '>='}"),
+            ("worst_score", f"{_SCORE} {'<=' if METRICS[query.metric].lower_is_better else '>='}"),
             ("least_step", "step >="),
             ("most_bytes", "size_bytes <="),
         ):

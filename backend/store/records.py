@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from trainwright.backend.config.schema import Metric, Precision, RunConfig, StrategyName
+from trainwright.backend.config.schema import Precision, RunConfig, StrategyName
+from trainwright.backend.config.tasks import MetricName
 from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.model_description import ModelSource
 
@@ -71,7 +72,7 @@ class Recipe(BaseModel):
     warmup_steps: int
     max_length: int
     eval_every_steps: int
-    metric: Metric
+    metric: MetricName
     save_every_steps: list[int]
     """A checkpoint is saved at each multiple of any of these."""
     adapter: Adapter | None

@@ -11,7 +11,7 @@ from support.console import HOSTILE, Console, field, fill_in
 from trainwright.backend import Workspace
 from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.presets import load_presets
-from trainwright.backend.config.schema import TASK_TITLES
+from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.telemetry.gpus import read_gpus
 
 START_AND_WAIT = """() => new Promise((answered) => {
@@ -125,7 +125,7 @@ def test_presets_tasks_and_an_import_fill_in_the_form(page, console, tmp_path):
     unfold(page, "Training")
     expect(field(page, "lora.rank")).to_be_visible()
     expect(field(page, "preference.beta")).to_be_hidden()
-    choose(page, "field-task", TASK_TITLES["dpo"])
+    choose(page, "field-task", TASKS["dpo"].title)
     expect(field(page, "preference.beta")).to_be_visible()
 
     foreign = {"stage": "sft", "finetuning_type": "lora", "model_name_or_path": str(tmp_path / "other"), "lora_rank": 4}

@@ -33,7 +33,7 @@ def sleeps_for_ever():
 
 def stalls():
     """A slow save, then a rank that hangs; in the next attempt, one that is frozen."""
-    from trainwright.backend.core.save.finalize import Publisher
+    from trainwright.backend.core.save.finalize import Finalizer
     from trainwright.backend.core.strategies.base import Strategy
 
     def step(loop):
@@ -47,13 +47,13 @@ def stalls():
         time.sleep(5 * (Path(folder).parent.name == "1-4"))
         real(strategy, folder)
 
-    def publish_at_once(publisher, *arguments, real=Publisher.start):
+    def finalize_at_once(finalizer, *arguments, real=Finalizer.start):
         """Else the fault would race the checkpoint before it, and a restart could begin from either."""
-        real(publisher, *arguments)
-        publisher.wait()
+        real(finalizer, *arguments)
+        finalizer.wait()
 
     _before("step", step)
-    Strategy.save_state, Publisher.start = slow_save, publish_at_once
+    Strategy.save_state, Finalizer.start = slow_save, finalize_at_once
 
 
 def short_of_memory():

@@ -3,22 +3,12 @@
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
-from trainwright.backend.config.schema import TaskName
 from trainwright.backend.manager.jobs.playground import MOST_TOKENS
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.exports import kept_exports
 from trainwright.webui.lookup import of_step, recheck_touched
 from trainwright.webui.rendering import render
-
-_PROMPTS: dict[TaskName, str] = {
-    "pretrain": "The start of a text, to be continued",
-    "mlm": "A text with [MASK] where a word is to be filled in",
-    "classify": "A text to label",
-    "seq2seq": "A text to translate or summarise",
-    "reward": "A message, then a blank line, then a reply to score",
-}
-_WRITES_NOTHING = ("mlm", "classify", "reward")
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
@@ -34,7 +24,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         waiting=[each for each in workspace.waiting() if each.model_dir == item.model_dir],
         touched=recheck_touched([item]),
         exports=[each for each in kept_exports(workspace.runs_dir) if f"{each.name}-".startswith(f"{name}-")],
-        hint=_PROMPTS.get(spec.config.task, "A message to answer"),
-        writes=spec.config.task not in _WRITES_NOTHING,
+        hint=spec.config.task_spec.prompt_hint,
+        writes=spec.config.task_spec.generates,
         most_tokens=MOST_TOKENS,
     )

@@ -4,14 +4,14 @@ import shutil
 
 from starlette.datastructures import QueryParams
 
+from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.manager.run_info import open_index
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.index import CheckpointQuery
 from trainwright.webui import queries
-from trainwright.webui.curves import is_share
 from trainwright.webui.exports import kept_exports
 from trainwright.webui.lookup import recheck_touched
-from trainwright.webui.rendering import METRICS, render
+from trainwright.webui.rendering import render
 
 _KINDS = {
     "all": "All",
@@ -40,7 +40,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         free_bytes=shutil.disk_usage(root).free if page.total else None,
         query=query,
         asked=asked,
-        in_percent=is_share(asked.metric),
+        scored_by=METRICS[asked.metric],
         kinds=_KINDS,
         order=queries.choice(query, "sort", _ORDERS),
         metrics=[name for name in METRICS if name in (*page.metrics, asked.metric)],
@@ -49,15 +49,15 @@ def view(workspace: Workspace, query: QueryParams) -> str:
 
 def _asked(query: QueryParams) -> CheckpointQuery:
     """Each order begins with what a person most likely looks for; a leading `-` turns it round."""
-    metric = queries.choice(query, "metric", METRICS)
+    metric = queries.choice(query, "metric", list(METRICS))
     order = queries.choice(query, "sort", _ORDERS)
     sort, score, size = order.lstrip("-"), queries.amount(query, "score"), queries.amount(query, "size")
-    largest_first = sort in ("saved", "step", "size") or (sort == "score" and metric != "loss")
+    largest_first = sort in ("saved", "step", "size") or (sort == "score" and not METRICS[metric].lower_is_better)
     return CheckpointQuery(
         words=query.get("q", ""),
         kind=queries.choice(query, "kind", _KINDS),
         metric=metric,
-        worst_score=score and score / (100 if is_share(metric) else 1),
+        worst_score=score and score / (100 if METRICS[metric].is_share else 1),
         least_step=queries.amount(query, "step"),
         most_bytes=size and size * _MIB,
         sort=sort,

@@ -222,7 +222,7 @@ class NewRunPage:
             data = survey(plan.config, plan.files, plan.encoder, plan.data, max(1, row or 1)) if plan else None
         except InputError as error:
             fault = error.problems[0].message
-        task = plan and plan.config.task
+        task = plan and plan.config.task_spec
         return _verdict(report, plan, data), render("preview.html", data=data, task=task, fault=fault), source
 
     def run_rehearsal(self, *values: Any) -> Iterator[tuple[str, gr.Button]]:

@@ -10,7 +10,6 @@ from starlette.datastructures import QueryParams
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.config.documents import nested, to_yaml
-from trainwright.backend.config.schema import TASK_METRICS
 from trainwright.backend.manager.run_info import read_history, read_timeline
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.history import History
@@ -49,7 +48,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         run=run,
         spec=spec,
         history=history,
-        metrics=TASK_METRICS.get(spec.config.task, ()),
+        metrics=[metric.name for metric in spec.config.task_spec.metrics],
         trend=_trend(history),
         stopping=run.status == "running" and folder.stop_file.exists(),
         stalled=run.stall is not None and run.stall.time > history.column("time")[-1:].max(initial=0),

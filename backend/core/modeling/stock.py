@@ -10,6 +10,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from trainwright.backend.checkpoints.outputs import Recorded
 from trainwright.backend.checkpoints.verify.model_files import GENERATION_FILE
+from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import DTYPES, set_cuda_defaults
 from trainwright.backend.core.modeling.hub_kernels import without_named_kernels
 from trainwright.backend.core.modeling.quantization import loading_options, patch_4bit_on_cpu
@@ -55,7 +56,8 @@ def load_base(
     if adapted and loading.labels:
         config.id2label = dict(enumerate(loading.labels))
         config.label2id = {label: number for number, label in enumerate(loading.labels)}
-        config.problem_type = "regression" if recorded.task == "reward" else "single_label_classification"
+        is_scorer = TASKS[recorded.task].head == "scorer"
+        config.problem_type = "regression" if is_scorer else "single_label_classification"
         config.get_text_config().pad_token_id = loading.pad_token_id
     quantized = recorded.quantize != "none"
     network = getattr(transformers, loading.auto_class).from_pretrained(

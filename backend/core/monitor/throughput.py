@@ -42,7 +42,7 @@ class Stopwatch:
         each, added = (4, 6 * spec.recipe.trainable_parameters) if spec.recipe.adapter else (6, 0)
         added -= 6 * model.embedding_parameters if spec.recipe.adapter and spec.recipe.adapter.embeddings else 0
         # A token of seq2seq passes through the encoder or the decoder, not both.
-        self._per_token = (each * body + added) / (2 if spec.config.task == "seq2seq" else 1)
+        self._per_token = (each * body + added) / (2 if spec.config.task_spec.head == "seq2seq_lm" else 1)
         self._per_target = each * head
         self._laps: deque[tuple[str | None, Any]] = deque()
         self._peak = 0.0

@@ -33,7 +33,7 @@ from trainwright.backend.checkpoints.verify.stopping import stop_config_on, stop
 from trainwright.backend.core.save.finalize import PendingCheckpoint
 from trainwright.backend.core.save.reference_outputs import read_tokenizer, record_outputs
 from trainwright.backend.core.strategies.base import Strategy, whole_size
-from trainwright.backend.core.tasks import TASKS
+from trainwright.backend.core.tasks import task_class
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
@@ -142,7 +142,7 @@ def _embedding_rows(network: Any) -> int:
 def _loading(strategy: Strategy, network: PreTrainedModel) -> Loading:
     adapter, config = strategy.spec.recipe.adapter, cast(Any, network.config)
     return Loading(
-        auto_class=TASKS[strategy.spec.config.task].auto_class.__name__,
+        auto_class=task_class(strategy.spec.config.task_spec).auto_class.__name__,
         generates=network.can_generate(),
         grown_rows=_embedding_rows(network) if hasattr(network, "embeddings_were_added") else None,
         labels=list(config.id2label.values()) if adapter and adapter.new_modules else [],

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from trainwright.backend.config.schema import PREFERENCE_TASKS
 from trainwright.backend.core.batching.collators import Ids, padded_inputs
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.generation import generating, greedy
@@ -19,7 +18,7 @@ _MOST_CHARACTERS = 2000
 def sample_answers(task: Task, data: TokenRows) -> list[Answer]:
     """Every rank writes them all, since a sharded model needs each rank for each token."""
     spec, network = task.spec, task.network
-    if spec.config.task not in ("sft", "pretrain", "seq2seq", *PREFERENCE_TASKS):
+    if not spec.config.task_spec.generates:
         return []
     # Rows from the shorter half, which are quick to answer and to read.
     shorter = np.argsort(data.lengths, kind="stable")[: max(spec.config.eval.samples, len(data) // 2)]
@@ -39,9 +38,9 @@ def sample_answers(task: Task, data: TokenRows) -> list[Answer]:
 
 def _prompt_and_reply(task: Task, data: TokenRows, row: int) -> tuple[Ids, Ids]:
     first, *others = data[row].sequences()
-    if task.spec.config.task == "seq2seq":
+    if task.spec.config.task_spec.rows == "source and target":
         return first.ids, others[0].ids
-    if task.spec.config.task == "pretrain":
+    if task.spec.config.task_spec.rows == "text":
         start = min(_MOST_TOKENS, len(first.ids) // 2)
         return first.ids[:start], first.ids[start : start + _MOST_TOKENS]
     start = int(first.learned.argmax())

@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 
-from trainwright.backend.config.schema import HEADED_TASKS
 from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.modeling.experts import autocast_experts
 from trainwright.backend.core.modeling.hub_kernels import without_named_kernels
@@ -90,7 +89,7 @@ def _load_network(
         **options | loading_options(spec.config.model.quantize, DTYPES[spec.compute.precision], device, heads),
     )
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
-    if spec.config.task in HEADED_TASKS and not folder:
+    if spec.config.task_spec.has_new_head and not folder:
         # A classifier's head is new, and so may BERT's pooler be, as long as it is trained.
         body = f"{network.base_model_prefix}."
         fresh = [key for key in fresh if key.startswith(body) and (spec.recipe.adapter or ".pooler." not in key)]

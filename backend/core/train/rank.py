@@ -20,7 +20,7 @@ from trainwright.backend.core.monitor.library_warnings import gathering_warnings
 from trainwright.backend.core.monitor.reporter import Reporter
 from trainwright.backend.core.monitor.watchdog import watched
 from trainwright.backend.core.strategies import STRATEGIES
-from trainwright.backend.core.tasks import TASKS
+from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.train.blocks import compile_block, recompute_in_backward, repeated_blocks
 from trainwright.backend.core.train.loading import load_model
 from trainwright.backend.core.train.loop import Loop
@@ -69,7 +69,7 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
 
     reporter.enter("loading the model", resume_step)
     resumed = run.checkpoint(resume_step) if resume_step else None
-    kind = TASKS[spec.config.task]
+    kind = task_class(spec.config.task_spec)
     tokenizer = AutoTokenizer.from_pretrained(
         run.base_model / TOKENIZER_FOLDER, trust_remote_code=spec.config.model.trust_remote_code
     )

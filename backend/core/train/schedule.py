@@ -4,6 +4,7 @@ import math
 
 from trainwright.backend.checkpoints.manifest import TrainerState
 from trainwright.backend.config.schema import Schedule
+from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.store.records import Recipe, RunSpec
 from trainwright.backend.units import counted
 
@@ -31,13 +32,13 @@ def adjust_loss_scale(progress: TrainerState, overflowed: bool) -> None:
 
 def judge_patience(progress: TrainerState, scores: dict[str, float | None], spec: RunSpec) -> str | None:
     """Count an evaluation. If it ends the run, say why."""
-    metric, patience, best = spec.recipe.metric, spec.config.eval.patience, progress.best_score
-    score = scores.get(metric)
-    if score is not None and (best is None or (score < best if metric == "loss" else score > best)):
+    metric, patience, best = METRICS[spec.recipe.metric], spec.config.eval.patience, progress.best_score
+    score = scores.get(metric.name)
+    if score is not None and (best is None or metric.cost(score) < metric.cost(best)):
         progress.best_score, progress.evaluations_since_best = score, 0
     else:
         progress.evaluations_since_best += 1
     if not patience or progress.evaluations_since_best < patience:
         return None
     progress.ended_early = True
-    return f"Ended early: the held-out {metric} did not improve in {counted(patience, 'evaluation')}."
+    return f"Ended early: the validation {metric.title} did not improve in {counted(patience, 'evaluation')}."

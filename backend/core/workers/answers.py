@@ -16,7 +16,7 @@ from trainwright.backend.checkpoints.outputs import read_recorded
 from trainwright.backend.checkpoints.playground_messages import Question, Update
 from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
-from trainwright.backend.config.schema import CHAT_TASKS, HEADED_TASKS
+from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import DTYPES, is_out_of_memory
 from trainwright.backend.core.modeling.stock import (
     add_adapter,
@@ -70,7 +70,7 @@ class _Pair:
         if question.base is None:
             return question.no_base
         config = AutoConfig.from_pretrained(question.base, trust_remote_code=question.trust_code)
-        if self.recorded.task in HEADED_TASKS and "ForSequenceClassification" not in str(config.architectures):
+        if TASKS[self.recorded.task].has_new_head and "ForSequenceClassification" not in str(config.architectures):
             return "The base model has no head for this task, so it has no answer."
         try:
             network = load_base(question.base, *self._settings, adapted=False)
@@ -106,11 +106,11 @@ class Answerer:
         self._send(self._update)
 
     def _compare(self, pair: _Pair, question: Question, halted: threading.Event) -> None:
-        task = pair.recorded.task
-        chats = task in CHAT_TASKS and pair.trained.tokenizer.chat_template is not None
-        text = _as_chat(pair.trained.tokenizer, question.prompt, task == "reward") if chats else question.prompt
+        task = TASKS[pair.recorded.task]
+        chats = task.uses_chat_template and pair.trained.tokenizer.chat_template is not None
+        text = _as_chat(pair.trained.tokenizer, question.prompt, task.has_new_head) if chats else question.prompt
         write = partial(_write, question=question, halted=halted)
-        respond = {"classify": _labels, "reward": _score, "mlm": _fill_ins}.get(task, write)
+        respond = {"classifier": _labels, "scorer": _score, "masked_lm": _fill_ins}.get(task.head, write)
 
         def speak(speaker: _Speaker, field: str) -> None:
             ids = _encoded(speaker, text, chats).to(pair.device)

@@ -11,7 +11,7 @@ if __name__ == "__main__":
         from trainwright.backend.core.workers.description import describe
 
     try:
-        describe(Path(sys.argv[1]), sys.argv[2], ModelConfig.model_validate_json(sys.argv[3]))  # type: ignore[arg-type]
+        describe(Path(sys.argv[1]), sys.argv[2], ModelConfig.model_validate_json(sys.argv[3]))
     except Exception as error:
         # The last line of standard error is the cause that the user is shown.
         cause = "it needs model.trust_remote_code" if "trust_remote_code" in str(error) else str(error).strip()

@@ -9,10 +9,11 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from trainwright.backend.config.schema import HEADED_TASKS, ModelConfig, TaskName
+from trainwright.backend.config.schema import ModelConfig
+from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.core.kernels.ops.norm import norms_that_keep_outputs
 from trainwright.backend.core.modeling.hub_kernels import without_named_kernels
-from trainwright.backend.core.tasks import TASKS
+from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.train.loading import embedding_weights, fit_embeddings
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.files import write_record
@@ -39,15 +40,16 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     config = without_named_kernels(
         AutoConfig.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
     )
-    kind, stored_bytes = TASKS[task], getattr(config.dtype, "itemsize", 4)
+    spec = TASKS[task]
+    kind, stored_bytes = task_class(spec), getattr(config.dtype, "itemsize", 4)
     if obstacle := kind.obstacle(config):
         raise TrainwrightError(f"it is a {config.model_type} model, but {task} {obstacle}")
     tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
     tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
     if not (folder / TOKENIZER_FOLDER / "tokenizer.json").exists() or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise TrainwrightError("it has no tokenizer that can be saved as tokenizer.json")
-    if task == "mlm" and tokenizer.mask_token is None:
-        raise TrainwrightError("its tokenizer has no mask token, which mlm needs")
+    if spec.head == "masked_lm" and tokenizer.mask_token is None:
+        raise TrainwrightError(f"its tokenizer has no mask token, which {task} needs")
 
     def skeleton(labels: int) -> Any:
         with torch.device("meta"):
@@ -57,12 +59,12 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         return network
 
     model, text = skeleton(2), config.get_text_config()
-    per_label = _count(skeleton(3)) - _count(model) if task in HEADED_TASKS else 0
+    per_label = _count(skeleton(3)) - _count(model) if spec.has_new_head else 0
     heads = {name: child for name, child in model.named_children() if child is not model.base_model and _count(child)}
     if model.base_model is model:  # T5 has no wrapper around its body.
         heads = {name: child for name, child in heads.items() if child is model.get_output_embeddings()}
     positions = getattr(text, "max_position_embeddings", None)
-    if positions and task in ("mlm", "classify"):  # RoBERTa's first two positions cannot be used.
+    if positions and spec.adds_special_tokens and not spec.generates:  # RoBERTa's first two positions cannot be used.
         positions = min(positions, tokenizer.model_max_length)
     linears = []
     for name, module in model.named_modules():

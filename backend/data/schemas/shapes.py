@@ -1,4 +1,4 @@
-"""Recognising which field of a file's rows plays which part."""
+"""Column mapping: recognising which field of a file's rows has which role."""
 
 import difflib
 from collections import Counter
@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from itertools import product
 from typing import Any
 
-from trainwright.backend.config.schema import TaskName
+from trainwright.backend.config.tasks import TASKS, RowKind, TaskName
 from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.schemas import examples, fields
 from trainwright.backend.data.schemas.examples import Chat, Example, Parts
@@ -23,19 +23,24 @@ UNUSED = "none"
 @dataclass(frozen=True)
 class Shape:
     name: str
-    tasks: tuple[TaskName, ...]
+    kinds: tuple[RowKind, ...]
     read: Callable[[Parts], Example]
     needs: dict[str, Names]
     """For each part, the fields that may play it, the likeliest first. The last part is what is learned."""
     may_have: dict[str, Names] = field(default_factory=dict)
+
+    @property
+    def tasks(self) -> list[TaskName]:
+        """Those that can use it, the likeliest first."""
+        return [task.name for kind in self.kinds for task in TASKS.values() if task.rows == kind]
 
 
 _AROUND: dict[str, Names] = {"system": fields.SYSTEMS, "tools": fields.TOOLS}
 _WITH_INPUT = _AROUND | {"input": fields.CONTEXTS}
 OPTIONAL_ROLES = tuple(_WITH_INPUT)
 _PROMPTS = (*fields.CHATS, "instruction", "prompt", *fields.QUESTIONS, "input")
-_REPLIED: tuple[TaskName, ...] = ("sft", "seq2seq")
-_RANKED: tuple[TaskName, ...] = ("dpo", "orpo", "reward")
+_REPLIED: tuple[RowKind, ...] = ("chat", "source and target")
+_RANKED: tuple[RowKind, ...] = ("preference pair",)
 
 
 def _exchange(name: str, prompts: Names, replies: Names = fields.REPLIES) -> Shape:
@@ -48,12 +53,12 @@ def _thumbed(shape: Shape) -> Shape:
         assert isinstance(chat, Chat)
         return examples.with_thumb(chat, parts)
 
-    return Shape("thumbs up/down", ("kto",), read, {"label": fields.THUMBS} | shape.needs, shape.may_have)
+    return Shape("thumbs up/down", ("rated chat",), read, {"label": fields.THUMBS} | shape.needs, shape.may_have)
 
 
 _SIDES: dict[str, Names] = {"rejected": fields.REJECTED, "chosen": fields.CHOSEN}
 _CHATS = (
-    Shape("messages", ("sft",), examples.read_chat, {"messages": fields.CHATS}, _AROUND),
+    Shape("messages", ("chat",), examples.read_chat, {"messages": fields.CHATS}, _AROUND),
     _exchange("prompt/completion", ("prompt",), ("completion",)),
     _exchange("instruction", ("instruction",)),
     _exchange("prompt/completion", ("prompt", *fields.CHATS)),
@@ -65,16 +70,18 @@ _SHAPES = (
     Shape("preference pairs", _RANKED, examples.read_pair, _SIDES, _AROUND),
     *map(_thumbed, _CHATS),
     *_CHATS,
-    Shape("text with a label", ("classify",), examples.read_labelled, {"text": fields.TEXTS, "label": fields.LABELS}),
+    Shape(
+        "text with a label", ("labelled text",), examples.read_labelled, {"text": fields.TEXTS, "label": fields.LABELS}
+    ),
     Shape(
         "source/target",
-        ("seq2seq", "sft"),
+        ("source and target", "chat"),
         examples.read_exchange,
         {"source": fields.SOURCES, "target": fields.TARGETS},
         {"system": fields.SYSTEMS},
     ),
-    Shape("token ids", ("pretrain", "mlm"), examples.read_ids, {"input_ids": ("input_ids",)}),
-    Shape("text", ("pretrain", "mlm"), examples.read_text, {"text": fields.TEXTS}),
+    Shape("token ids", ("text",), examples.read_ids, {"input_ids": ("input_ids",)}),
+    Shape("text", ("text",), examples.read_text, {"text": fields.TEXTS}),
 )
 
 
@@ -123,7 +130,7 @@ class ColumnMapping:
 
     def example(self, read: Row) -> Example:
         row = fields_of(read)
-        for name in self.sample.thumbs if self.task == "sft" else ():
+        for name in self.sample.thumbs if self.task and TASKS[self.task].rows == "chat" else ():
             if examples.thumb(row.get(name)) is False:
                 raise DataError(
                     f'"{name}" is false, which marks an unwanted reply that would be taught. Set task to kto.'
@@ -168,7 +175,7 @@ class FirstRows:
         """Where one name is used for different things, the values tell them apart."""
         if name in fields.CHATS and role in ("messages", "prompt"):
             return any(is_turns(value) or str(value).lstrip()[:1] == "[" for value in self.values(name))
-        if shape.tasks == ("kto",) and role == "label":
+        if "rated chat" in shape.kinds and role == "label":
             return any(examples.thumb(value) is not None for value in self.values(name))
         if (role, name) == ("text", "content") and "role" in self.names:
             return False  # These rows are the turns of a chat.
@@ -236,9 +243,9 @@ def recognise(sample: FirstRows, task: TaskName | None, columns: Mapping[str, st
     chosen = _resolved(columns, sample)
     if headerless and not chosen:
         chosen = _guessed_without_header(sample)
-        chosen = {"text": chosen["text"]} if chosen and task in ("pretrain", "mlm") else chosen
+        chosen = {"text": chosen["text"]} if chosen and task and TASKS[task].rows == "text" else chosen
     layouts = list(_layouts(sample, chosen))
-    if layouts and layouts[0].shape.tasks == _RANKED:
+    if layouts and layouts[0].shape.kinds == _RANKED:
         # The chat beside a pair is its prompt, and lacks the last reply.
         layouts = [layout for layout in layouts if "messages" not in layout.names]
     task = task or (layouts[0].shape.tasks[0] if layouts else None)
@@ -292,6 +299,6 @@ def _no_fit(
     if task and (foreign := [role for role in chosen if role not in roles_of(task)]):
         return DataError(f"{task} has no use for data.columns.{foreign[0]}. Remove it, and set {keys}.")
     return DataError(
-        f"the fields are {_listed(sample)}, which fit no known shape. Say which is which in {keys}"
+        f"the fields are {_listed(sample)}, which fit no known shape. Set the column mapping in {keys}"
         f"{'' if task else ', such as data.columns.text and data.columns.label'}."
     )

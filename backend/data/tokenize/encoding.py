@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from trainwright.backend.config.schema import CHAT_TASKS, TaskName
+from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.schemas.examples import Chat, Example, Labelled, Pair
 from trainwright.backend.data.tokenize.chat import ChatFormat, without_template
@@ -64,7 +64,8 @@ class Encoder:
         self.task: TaskName = task
         self.special_met: Counter[str] = Counter()
         """Special tokens that the data itself spells out."""
-        self._framed_task = task in ("mlm", "classify", "seq2seq")
+        self._framed_task = TASKS[task].adds_special_tokens
+        self._has_target = TASKS[task].rows == "source and target"
         frame = len(vocabulary.opening) + len(vocabulary.closing) if self._framed_task else 0
         if max_length <= frame:
             raise DataError(f"the tokenizer adds {frame} tokens of its own to each row. Use at least {frame + 1}.")
@@ -104,7 +105,7 @@ class Encoder:
             return [(text, None)]
         for message in example.messages:
             self._note_special(message["content"])
-        if self.task != "seq2seq":
+        if not self._has_target:
             return [self.chat.render(example) if self.chat else without_template(example)]
         *source, target = (message["content"] for message in example.messages)
         return [("\n\n".join(source), None), (target, None)]
@@ -176,7 +177,7 @@ class Encoder:
     def _chats(self, line: int, example: Chat | Pair, parts: list[tuple[Ids, Flags]]) -> EncodedRow:
         chats = [example] if isinstance(example, Chat) else [example.chosen, example.rejected]
         longest = max(len(ids) for ids, _ in parts)
-        if self.task == "seq2seq":
+        if self._has_target:
             usable = all(len(ids) for ids, _ in parts)
             sequences = [self._framed(ids) for ids, _ in parts]
             flags = [np.full(len(ids), usable and number == 1) for number, ids in enumerate(sequences)]
@@ -215,7 +216,7 @@ class Encoder:
 
 def chat_format(tokens: Tokens, model: ModelDescription, task: TaskName, template: str | None) -> ChatFormat | None:
     """`template` is Jinja text, the name of one of ours, or None for the model's own."""
-    if task not in CHAT_TASKS:
+    if not TASKS[task].uses_chat_template:
         return None
     template = template or model.chat_template or "plain"
     if template in NAMED_TEMPLATES:

@@ -1,0 +1,134 @@
+"""Every task and metric, declared once. No other code branches on a task's name: it asks the task's `TaskSpec`."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from trainwright.backend.units import number, percent
+
+RowKind = Literal["chat", "text", "labelled text", "source and target", "preference pair", "rated chat"]
+Head = Literal["causal_lm", "masked_lm", "seq2seq_lm", "classifier", "scorer"]
+
+
+@dataclass(frozen=True)
+class MetricSpec:
+    name: str
+    title: str
+    lower_is_better: bool = False
+    is_share: bool = False
+    """A value from 0 to 1, which is shown as a percentage."""
+
+    def format(self, value: float | None) -> str:
+        return percent(value) if self.is_share else number(value)
+
+    def cost(self, value: float) -> float:
+        """The lower, the better."""
+        return value if self.lower_is_better else -value
+
+
+LOSS = MetricSpec("loss", "loss", lower_is_better=True)
+_ACCURACY = MetricSpec("accuracy", "accuracy", is_share=True)
+_REWARD_ACCURACY = MetricSpec("reward_accuracy", "reward accuracy", is_share=True)
+_REWARD_MARGIN = MetricSpec("reward_margin", "reward margin")
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    name: str
+    title: str
+    code: str
+    """Its subclass of `Task` in `core/tasks`, as `module.Class`."""
+    rows: RowKind
+    head: Head = "causal_lm"
+    metrics: tuple[MetricSpec, ...] = ()
+    """The validation scores besides the loss, the main one first."""
+    best_by: MetricSpec = LOSS
+    learning_rates: tuple[float, float] = (2e-4, 2e-5)
+    """The defaults with LoRA, and for full fine-tuning."""
+    has_beta: bool = False
+    prompt_hint: str = "A message to answer"
+    """What the playground asks for."""
+
+    @property
+    def uses_chat_template(self) -> bool:
+        return self.rows in ("chat", "preference pair", "rated chat")
+
+    @property
+    def adds_special_tokens(self) -> bool:
+        """Whether each sequence gets the tokenizer's own frame, such as [CLS] and [SEP]."""
+        return self.head != "causal_lm" and not self.uses_chat_template
+
+    @property
+    def sequences_per_row(self) -> int:
+        return 2 if self.rows in ("preference pair", "source and target") else 1
+
+    @property
+    def generates(self) -> bool:
+        return self.head in ("causal_lm", "seq2seq_lm")
+
+    @property
+    def has_new_head(self) -> bool:
+        return self.head in ("classifier", "scorer")
+
+
+def _preference(name: str, title: str, code: str, rows: RowKind, *metrics: MetricSpec) -> TaskSpec:
+    return TaskSpec(name, title, code, rows, metrics=metrics, learning_rates=(5e-5, 2e-6), has_beta=True)
+
+
+_SPECS = (
+    TaskSpec("sft", "Supervised fine-tuning (SFT)", "causal.CausalTask", "chat"),
+    TaskSpec("pretrain", "Pre-training on text", "causal.CausalTask", "text", prompt_hint="A text to continue"),
+    TaskSpec(
+        "mlm",
+        "Masked language modelling",
+        "masked.MaskedTask",
+        "text",
+        "masked_lm",
+        learning_rates=(2e-4, 5e-5),
+        prompt_hint="A text with [MASK] where a word is to be filled in",
+    ),
+    TaskSpec(
+        "classify",
+        "Text classification",
+        "classify.ClassifyTask",
+        "labelled text",
+        "classifier",
+        metrics=(_ACCURACY, MetricSpec("macro_f1", "macro F1", is_share=True)),
+        best_by=_ACCURACY,
+        learning_rates=(2e-4, 5e-5),
+        prompt_hint="A text to label",
+    ),
+    TaskSpec(
+        "seq2seq",
+        "Sequence to sequence",
+        "seq2seq.Seq2SeqTask",
+        "source and target",
+        "seq2seq_lm",
+        metrics=(MetricSpec("rouge_l", "ROUGE-L", is_share=True),),
+        learning_rates=(2e-4, 2e-4),
+        prompt_hint="A text to translate or summarise",
+    ),
+    _preference(
+        "dpo", "Preference tuning: DPO", "preference.DpoTask", "preference pair", _REWARD_ACCURACY, _REWARD_MARGIN
+    ),
+    _preference(
+        "orpo", "Preference tuning: ORPO", "preference.OrpoTask", "preference pair", _REWARD_ACCURACY, _REWARD_MARGIN
+    ),
+    _preference("kto", "Thumbs up and down: KTO", "preference.KtoTask", "rated chat", _REWARD_MARGIN, _REWARD_ACCURACY),
+    TaskSpec(
+        "reward",
+        "Reward model",
+        "reward.RewardTask",
+        "preference pair",
+        "scorer",
+        metrics=(_REWARD_ACCURACY, _REWARD_MARGIN),
+        prompt_hint="A message, then a blank line, then a reply to score",
+    ),
+)
+TASKS = {task.name: task for task in _SPECS}
+METRICS = {metric.name: metric for task in _SPECS for metric in (LOSS, *task.metrics)}
+
+if TYPE_CHECKING:  # mypy cannot follow a Literal that is built at run time.
+    TaskName = str
+    MetricName = str
+else:
+    TaskName, MetricName = Literal[*TASKS], Literal[*METRICS]

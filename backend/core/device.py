@@ -166,13 +166,3 @@ def error_chain(error: BaseException | None) -> list[BaseException]:
         chain.append(error)
         error = error.__cause__ or error.__context__
     return chain
-
-
-def cuda_facts() -> dict[str, Any]:
-    usable = torch.cuda.is_available()
-    return {
-        "cuda": torch.version.cuda,
-        "usable_gpus": torch.cuda.device_count() if usable else 0,
-        "architectures": torch.cuda.get_arch_list() if usable else [],
-        "nccl": dist.is_nccl_available(),
-    }

@@ -6,19 +6,18 @@ It is asked only which files make up a split. Those are read here like any other
 
 import hashlib
 import importlib.util
-import json
 import os
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from pydantic import BaseModel, Field
 
 from trainwright.backend.data.rows import DataError, kind_of
 from trainwright.backend.errors import how_to_install
 from trainwright.backend.store.files import building
+from trainwright.backend.workers import WorkerError, encoded, send, worker
 
 EXCERPT_ROWS = 500
 
@@ -30,14 +29,21 @@ _READ_HERE = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow"
 _READING_OPTIONS = ("field", "names", "column_names", "columns", "filters", "usecols", "skiprows", "encoding")
 
 
+class _Answer(BaseModel):
+    files: list[str] = []
+    rows: int | None = None
+    """Of the whole split, where `files` is an excerpt."""
+    cause: str | None = Field(None, exclude_if=lambda cause: cause is None)  # Earlier releases look for the key.
+    unreachable: bool = False
+
+
 def is_excerpt(file: Path) -> bool:
     return file.parent.parent.name == _PREVIEWS
 
 
 def rows_on_hub(excerpt: Path) -> int | None:
     """Those of the whole split, if its card states them."""
-    rows: int | None = json.loads(excerpt.with_name(_ANSWER).read_bytes())["rows"]
-    return rows
+    return _Answer.model_validate_json(excerpt.with_name(_ANSWER).read_bytes()).rows
 
 
 def fetch_data_set(name: str, splits: Sequence[str], cache: Path, excerpt: bool) -> list[Path]:
@@ -51,11 +57,11 @@ def fetch_data_set(name: str, splits: Sequence[str], cache: Path, excerpt: bool)
     with FileLock(folder.with_suffix(".lock")):
         if excerpt and not _remembered(latest) and not folder.exists():
             with building(folder) as draft:
-                (draft / _ANSWER).write_text(json.dumps(_ask(name, splits, str(draft))), encoding="utf-8")
+                (draft / _ANSWER).write_bytes(encoded(_ask(name, splits, str(draft))))
         if excerpt and (files := _remembered(latest) or _remembered(folder / _ANSWER)):
             return files
         try:
-            latest.write_text(json.dumps(_ask(name, splits, "")), encoding="utf-8")
+            latest.write_bytes(encoded(_ask(name, splits, "")))
         except _UnreachableError:
             if not _remembered(latest):
                 raise
@@ -68,29 +74,27 @@ class _UnreachableError(DataError):
 
 def _remembered(answer: Path) -> list[Path]:
     try:
-        files = [answer.parent / file for file in json.loads(answer.read_bytes())["files"]]
+        files = [answer.parent / file for file in _Answer.model_validate_json(answer.read_bytes()).files]
     except (OSError, ValueError):
         return []
     return files if all(file.exists() for file in files) else []
 
 
-def _ask(name: str, splits: Sequence[str], excerpt_folder: str) -> dict[str, Any]:
-    command = [sys.executable, "-P", "-m", __name__, name, excerpt_folder, *splits]
-    # Standard error is left alone, so that a download's progress shows. `datasets` would import torch to no purpose.
-    output = subprocess.run(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, env=os.environ | {"USE_TORCH": "0"}
-    ).stdout
-    last = "".join(output.splitlines()[-1:])
-    answer: dict[str, Any] = json.loads(last) if last.startswith("{") else {"cause": "the download crashed"}
-    if "cause" in answer:
-        raise (_UnreachableError if answer.get("unreachable") else DataError)(
-            f"{name} is no file here, and the hub did not provide it: {answer['cause']}. A data set is named as "
+def _ask(name: str, splits: Sequence[str], excerpt_folder: str) -> _Answer:
+    try:
+        with worker("hub-data", name, excerpt_folder, *splits, quiet=False) as download:  # So that its progress shows.
+            answer = download.answer(_Answer)
+    except WorkerError:
+        answer = _Answer(cause="the download crashed")
+    if answer.cause is not None:
+        raise (_UnreachableError if answer.unreachable else DataError)(
+            f"{name} is no file here, and the hub did not provide it: {answer.cause}. A data set is named as "
             "owner/name[:config][#split]; for a private one, run `hf auth login`."
         )
     return answer
 
 
-def _download(name: str, excerpt_folder: str, splits: Sequence[str]) -> dict[str, Any]:
+def _download(name: str, excerpt_folder: str, splits: Sequence[str]) -> _Answer:
     import datasets
     from huggingface_hub import HfFileSystem, hf_hub_download
 
@@ -114,24 +118,21 @@ def _download(name: str, excerpt_folder: str, splits: Sequence[str]) -> dict[str
         first = datasets.Dataset.from_list(list(rows.take(EXCERPT_ROWS)), features=rows.features)
         first.to_parquet(f"{excerpt_folder}/{file}")
         stated = (builder.info.splits or {}).get(split)
-        return {"files": [file], "rows": len(first) if len(first) < EXCERPT_ROWS else stated and stated.num_examples}
+        return _Answer(files=[file], rows=len(first) if len(first) < EXCERPT_ROWS else stated and stated.num_examples)
     if not read_here:
         builder.download_and_prepare()
-        return {"files": [entry["filename"] for entry in builder.as_dataset(split).cache_files]}
+        return _Answer(files=[entry["filename"] for entry in builder.as_dataset(split).cache_files])
     parts: list[Any] = [hub.resolve_path(address) for address in addresses]
-    return {
-        "files": [
-            hf_hub_download(part.repo_id, part.path_in_repo, repo_type="dataset", revision=part.revision)
-            for part in parts
-        ]
-    }
+    files = [
+        hf_hub_download(each.repo_id, each.path_in_repo, repo_type="dataset", revision=each.revision) for each in parts
+    ]
+    return _Answer(files=files)
 
 
-if __name__ == "__main__":
+def main(name: str, excerpt_folder: str, *splits: str) -> None:
     try:
-        result = _download(sys.argv[1], sys.argv[2], sys.argv[3:])
+        send(_download(name, excerpt_folder, splits))
     except Exception as error:
         cause = f"{' '.join(str(error).split()).rstrip('.'):.300}"
-        result = {"cause": cause, "unreachable": isinstance(error, ConnectionError)}
-    print(json.dumps(result), flush=True)
+        send(_Answer(cause=cause, unreachable=isinstance(error, ConnectionError)))
     os._exit(0)  # A stream that was left unfinished can keep the interpreter from ending.

@@ -3,17 +3,24 @@
 import hashlib
 import json
 import shutil
-import subprocess
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import BaseModel
 
 from trainwright.backend.config.schema import ModelConfig, RunConfig
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.store.files import FORMAT_VERSION, building
 from trainwright.backend.store.model_description import ModelSource, read_description
+from trainwright.backend.workers import WorkerError, ask
+
+
+class Described(BaseModel):
+    """The answer of the process that writes a description."""
+
+    obstacle: str | None = None
+    """Why the model cannot be used, as the end of a sentence."""
 
 
 def locate_model(model: ModelConfig) -> ModelSource:
@@ -104,15 +111,12 @@ def describe_into(folder: Path, source: ModelSource, config: RunConfig) -> None:
         except InputError:  # Not there yet, or damaged: it is only a cache.
             shutil.rmtree(folder, ignore_errors=True)
         with building(folder) as draft:
-            command = [sys.executable, "-P", "-m", "trainwright.backend.core.workers.describe"]
-            result = subprocess.run(
-                [*command, draft, config.task, pinned.model_dump_json()],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
-            if result.returncode:
-                cause = (result.stderr.strip().splitlines() or [f"status {result.returncode}"])[-1].rstrip(".")
-                advice = ", or choose another model." if "Set task" in cause else ". Mend it or choose another."
-                raise refusal("model.name", f"{source.name} cannot be used: {cause:.400}{advice}")
+            try:
+                answer = ask("describe", Described, draft, config.task, pinned.model_dump_json())
+            except WorkerError as error:
+                answer = Described(obstacle=str(error))
+            if answer.obstacle:
+                advice = (
+                    ", or choose another model." if "Set task" in answer.obstacle else ". Mend it or choose another."
+                )
+                raise refusal("model.name", f"{source.name} cannot be used: {answer.obstacle:.400}{advice}")

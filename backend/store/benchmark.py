@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.store.records import Adapter
@@ -56,3 +56,7 @@ class StockResult(BaseModel):
     micro_batch_tokens: int
     activation_checkpointing: bool
     peak_flops_per_second: float
+
+
+class StockAnswer(RootModel[StockResult | None]):
+    """None if no setting fits in memory."""

@@ -12,6 +12,7 @@ import psutil
 
 from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.telemetry.readings import HostReading, RankReading
+from trainwright.backend.workers import program_of
 
 HOST = socket.gethostname()
 
@@ -44,11 +45,11 @@ def spare_memory_bytes() -> int:
 
 
 def memory_of_ranks() -> int:
-    """Of every run on this machine. It is free again when they end."""
+    """Of every run on this machine, with their launchers. It is free again when they end."""
     total = 0
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if "trainwright.backend.core" in process.cmdline():
+            if program_of(process.cmdline()) in ("rank", "torchrun"):
                 total += process.memory_info().rss
     return total
 

@@ -1,7 +1,6 @@
 """The commands and their side processes on a simulated GPU that also drives a display, with no network."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ from support import simulated_cuda
 from support.commands import command
 from support.on_cuda import needs_bitsandbytes, needs_liger, only_simulated, short_config
 from trainwright.backend.config.documents import nested
+from trainwright.backend.workers import program_of
 
 pytestmark = [only_simulated, needs_liger, needs_bitsandbytes]
 
@@ -71,5 +71,5 @@ def test_a_qlora_run_is_queued_trained_reloaded_merged_and_asked_on_the_gpu(work
     asked = python(_ASK, workspace.runs_dir, Path(run.model_dir).parent)
     answer = json.loads(asked.stdout)
     assert (answer["done"], answer["failed"]) == (True, False)
-    programs = [re.search(r"backend\.core\.?(\w*)", line)[1] for line in log.read_text().splitlines()]
-    assert programs == ["", "reload", "reload", "reload", "answering"]
+    programs = [program_of(line.split("\0")) for line in log.read_text().splitlines()]
+    assert programs == ["rank", "reload", "reload", "reload", "playground"]

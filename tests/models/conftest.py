@@ -7,7 +7,7 @@ import pytest
 from support import tiny
 from support.batched import Launch, Trained
 from trainwright.backend import Workspace
-from trainwright.backend.core.workers.comparing import do
+from trainwright.backend.core.workers.reload import do
 from trainwright.backend.manager.jobs import side_process
 from trainwright.backend.store.run_folder import RunFolder
 

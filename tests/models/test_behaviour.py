@@ -18,7 +18,7 @@ from trainwright.backend import Workspace
 from trainwright.backend.checkpoints.manifest import file_entry
 from trainwright.backend.checkpoints.outputs import read_recorded
 from trainwright.backend.checkpoints.verify import architecture
-from trainwright.backend.core.workers import comparing
+from trainwright.backend.core.workers import reload
 from trainwright.backend.core.workers.dry_load import dry_load
 from trainwright.backend.manager.jobs.reload_check import check_when_free
 from trainwright.backend.manager.scheduling import leases
@@ -123,7 +123,7 @@ def test_a_check_that_could_not_run_is_not_damage(workspace, run_of, model, tmp_
         True,
     )
     with monkeypatch.context() as patch:
-        patch.setattr(comparing, "add_adapter", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+        patch.setattr(reload, "add_adapter", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
         assert workspace.verify(run.folder.id, behaviour=True, base=model()).ok
     assert (third(workspace, run).outcome, "not enough memory" in third(workspace, run).summary) == ("not run", True)
     workspace.verify(run.folder.id, behaviour=True, base=model())

@@ -82,7 +82,7 @@ def test_bad_questions_are_refused_in_words(kinds, tmp_path):
 
 
 def workers():
-    return side_processes("answering")
+    return side_processes("playground")
 
 
 def test_a_real_process_waits_streams_stays_and_leaves(workspace, run_of, monkeypatch):
@@ -127,7 +127,7 @@ def test_its_process_dies_with_a_killed_parent(kinds, tmp_path):
     )
     command = [sys.executable, "-c", script, tmp_path, kinds["lora"].model_dir.parent]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as parent:
-        (worker,) = until(lambda: side_processes("answering", parent.pid))
+        (worker,) = until(lambda: side_processes("playground", parent.pid))
         until(lambda: worker.cpu_times().user > 0.3)  # Past its first lines, where it would notice by itself.
         worker.suspend()  # Nor may it notice that its input has ended.
         parent.kill()

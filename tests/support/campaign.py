@@ -12,6 +12,7 @@ import psutil
 from support.commands import processes_of, until, weights
 from support.console import TRAINWRIGHT
 from trainwright.backend.checkpoints.verify.verification import verify_checkpoint
+from trainwright.backend.workers import program_of
 
 TARGETS = ("rank", "launcher", "supervisor", "console")
 STEPS = 150
@@ -94,13 +95,6 @@ class Campaign:
         until(lambda: folder.state().attempt > attempt or folder.state().status == "finished")
 
     def _processes(self, run):
-        modules = {"rank": "core", "launcher": "core.workers.torchrun", "supervisor": "manager.supervision.supervisor"}
-        commands = {process: process.info["cmdline"] for process in processes_of(run)}
-        return {
-            target: [
-                process
-                for process, command in commands.items()
-                if "-m" in command and command[command.index("-m") + 1] == f"trainwright.backend.{module}"
-            ]
-            for target, module in modules.items()
-        }
+        programs = {"rank": "rank", "launcher": "torchrun", "supervisor": "supervisor"}
+        running = {process: program_of(process.info["cmdline"]) for process in processes_of(run)}
+        return {target: [each for each in running if running[each] == name] for target, name in programs.items()}

@@ -4,8 +4,9 @@ import os
 
 import psutil
 
+from trainwright.backend.workers import program_of
 
-def side_processes(module, parent=None):
-    name, parent = f"trainwright.backend.core.workers.{module}", parent or os.getpid()
-    found = psutil.process_iter(["ppid", "cmdline"])
-    return [each for each in found if each.info["ppid"] == parent and name in (each.info["cmdline"] or ())]
+
+def side_processes(name, parent=None):
+    found, parent = psutil.process_iter(["ppid", "cmdline"]), parent or os.getpid()
+    return [each for each in found if each.info["ppid"] == parent and program_of(each.info["cmdline"] or ()) == name]

@@ -131,7 +131,7 @@ def timed(described, monkeypatch):
         monkeypatch.setattr(speed, "find_spec", lambda _: True)
         monkeypatch.setattr(speed, "time_ours", lambda _sheet, plan: timing("ours", plan))
         monkeypatch.setattr(speed, "stock_process", Stock)
-        monkeypatch.setattr(Sheet, "run_core", lambda *_: None)
+        monkeypatch.setattr(Sheet, "write_model", lambda *_: None)
         speed.measure_all(sheet := sheet_for("speed", described))
         return sheet.part, {(each.model, each.method, each.loop): each for each in sheet.part.measurements}
 

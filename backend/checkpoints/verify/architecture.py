@@ -2,9 +2,7 @@
 
 import contextlib
 import hashlib
-import os
 import subprocess
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from trainwright.backend.checkpoints.verify.model_files import Settings
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.files import Versioned, read_record, write_record
+from trainwright.backend.workers import WorkerError, worker
 
 _PATIENCE_SECONDS = 600
 
@@ -76,20 +75,9 @@ def fit_of(question: FitRequest, cache: Path | None) -> Fit:
 
 def ask_core(question: FitRequest) -> Fit:
     try:
-        result = subprocess.run(
-            [sys.executable, "-P", "-m", "trainwright.backend.core.workers.dry_load"],
-            input=question.model_dump_json(),
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            # Offline, since a config can name a backbone or a kernel to download.
-            env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"},
-            timeout=_PATIENCE_SECONDS,
-        )
+        with worker("dry-load") as core:
+            return core.answer(Fit, question, _PATIENCE_SECONDS)
     except subprocess.TimeoutExpired:
         return Fit(obstacle=f"building it took over {_PATIENCE_SECONDS // 60} minutes")
-    if result.returncode:
-        cause = (result.stderr.strip().splitlines() or [f"status {result.returncode}"])[-1]
-        return Fit(obstacle=f"the process that builds it failed ({cause:.300})")
-    # Libraries print too, so the answer is the last line.
-    return Fit.model_validate_json(result.stdout.rstrip("\n").rpartition("\n")[2])
+    except WorkerError as error:
+        return Fit(obstacle=str(error))

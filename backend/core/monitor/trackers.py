@@ -4,17 +4,16 @@ import contextlib
 import os
 import queue
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
 
 from pydantic_core import to_json
 
-from trainwright.backend.core.lifetime import PARENT_VARIABLE
 from trainwright.backend.store.events import Evaluation, Event, StepMetrics
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.workers import start
 
 PATIENCE_SECONDS = 20.0
 """How long the end of a run waits for the trackers to send what they still hold."""
@@ -29,12 +28,9 @@ class _Feed:
     def __init__(self, run: RunFolder, name: str) -> None:
         self.lines: queue.Queue[bytes | None] = queue.Queue()
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(_RANK_VARIABLES)}
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "trainwright.backend.core.workers.tracker", str(run.path), name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            env=inherited | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", PARENT_VARIABLE: str(os.getpid())},
+        env = inherited | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        self.process = start(
+            "tracker", run.path, name, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
         )
         threading.Thread(target=self._write, daemon=True).start()
 

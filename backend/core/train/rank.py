@@ -5,7 +5,6 @@ import faulthandler
 import os
 import sys
 import traceback
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch.distributed as dist
@@ -31,9 +30,10 @@ from trainwright.backend.store.model_description import TOKENIZER_FOLDER
 from trainwright.backend.store.run_folder import RunFolder
 
 
-def run_rank(folders: Sequence[Path]) -> None:
+def main(*folders: str) -> None:
+    """A run has one folder. The self-test gives several, which are trained in turn."""
     faulthandler.enable()
-    if not all(attempt(RunFolder(folder)) for folder in folders):
+    if not all(attempt(RunFolder(Path(folder))) for folder in folders):
         # Not sys.exit: tearing down the process group would wait for ranks that are waiting for this one.
         os._exit(1)
     dist.destroy_process_group()

@@ -2,32 +2,25 @@
 
 import os
 import queue
+import sys
 import threading
 
-from trainwright.backend.core.quick_imports import quick_imports
-from trainwright.backend.core.workers.side_channel import open_channel
+from trainwright.backend.checkpoints.playground_messages import Question
+from trainwright.backend.core.workers.answers import Answerer
+from trainwright.backend.workers import send
 
-if __name__ == "__main__":
-    requests, answers = open_channel()
 
-    with quick_imports():
-        from trainwright.backend.checkpoints.playground_messages import Question, Update
-        from trainwright.backend.core.workers.answers import Answerer
-
+def main() -> None:
     waiting: queue.SimpleQueue[tuple[Question, threading.Event]] = queue.SimpleQueue()
 
     def listen() -> None:
         halted = threading.Event()
-        for line in requests:
+        for line in sys.stdin.buffer:
             if line.strip():
                 waiting.put((Question.model_validate_json(line), halted := threading.Event()))
             else:
                 halted.set()
         os._exit(0)
-
-    def send(update: Update) -> None:
-        answers.write(update.model_dump_json().encode() + b"\n")
-        answers.flush()
 
     threading.Thread(target=listen, daemon=True).start()
     answerer = Answerer(send)

@@ -1,18 +1,19 @@
-"""The process that describes a model. Arguments: the folder to write, the task, and the config's model as JSON."""
+"""The process that describes a model."""
 
-import sys
 from pathlib import Path
 
-from trainwright.backend.core.quick_imports import quick_imports
+from trainwright.backend.config.schema import ModelConfig
+from trainwright.backend.core.workers.description import describe
+from trainwright.backend.preflight.models import Described
+from trainwright.backend.workers import send
 
-if __name__ == "__main__":
-    with quick_imports():
-        from trainwright.backend.config.schema import ModelConfig
-        from trainwright.backend.core.workers.description import describe
 
+def main(folder: str, task: str, model: str) -> None:
     try:
-        describe(Path(sys.argv[1]), sys.argv[2], ModelConfig.model_validate_json(sys.argv[3]))
+        describe(Path(folder), task, ModelConfig.model_validate_json(model))
     except Exception as error:
-        # The last line of standard error is the cause that the user is shown.
         cause = "it needs model.trust_remote_code" if "trust_remote_code" in str(error) else str(error).strip()
-        raise SystemExit(cause.partition("\n")[0] or type(error).__name__) from None
+        cause = cause.partition("\n")[0].rstrip(".") or type(error).__name__
+        send(Described(obstacle=cause))
+        raise SystemExit(cause) from None  # Earlier releases read it from standard error.
+    send(Described())

@@ -1,12 +1,10 @@
 """Loads tensors that have names and shapes but no values, on the meta device, and says how they fit the model.
 
-transformers and peft do the renaming and converting, so whatever they would load is accepted. A question arrives as
-JSON on standard input, and its answer is the last line of standard output.
+transformers and peft do the renaming and converting, so whatever they would load is accepted.
 """
 
 import json
 import re
-import sys
 import tempfile
 import warnings
 from collections import defaultdict
@@ -26,6 +24,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from trainwright.backend.checkpoints.verify.architecture import Fit, FitRequest, Tie
 from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, Settings, plain_name
+from trainwright.backend.workers import receive, send
 
 _PEFT_PREFIX = "base_model.model."
 # Each of these can make a library import or fetch code that the config names, and none changes a tensor's shape.
@@ -265,5 +264,5 @@ def _base_for(settings: Settings, adapter: Settings, tensors: dict[str, Tensor])
     return network
 
 
-if __name__ == "__main__":
-    print("\n" + dry_load(FitRequest.model_validate_json(sys.stdin.buffer.read())).model_dump_json())
+def main() -> None:
+    send(dry_load(receive(FitRequest)))

@@ -1,13 +1,12 @@
-"""Prints what torch makes of this machine, as JSON. Given a folder, also writes a tiny model there."""
+"""What torch makes of this machine, and a tiny model to try it with."""
 
-import json
 import platform
-import sys
 from pathlib import Path
 
 import torch
 
-from trainwright.backend.core.device import cuda_facts
+from trainwright.backend.preflight.hardware.torch_build import TorchBuild
+from trainwright.backend.workers import send
 
 
 def write_tiny_model(folder: Path) -> None:
@@ -36,7 +35,16 @@ def official_builds() -> dict[str, list[str]]:
     }
 
 
-if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        write_tiny_model(Path(sys.argv[1]))
-    print(json.dumps(cuda_facts() | {"version": torch.__version__, "releases": official_builds()}))
+def main(tiny_model: str = "") -> None:
+    if tiny_model:
+        write_tiny_model(Path(tiny_model))
+    usable = torch.cuda.is_available()
+    build = TorchBuild(
+        version=torch.__version__,
+        cuda=torch.version.cuda,
+        usable_gpus=torch.cuda.device_count() if usable else 0,
+        architectures=torch.cuda.get_arch_list() if usable else [],
+        nccl=torch.distributed.is_nccl_available(),
+        releases=official_builds(),
+    )
+    send(build)

@@ -1,7 +1,6 @@
-"""Writes Llamas with random weights, as fast as the disk takes them. The argument is a `Llamas` as JSON."""
+"""Writes Llamas with random weights, as fast as the disk takes them."""
 
 import json
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainwright.backend.core.workers.hardware import write_tiny_model
 from trainwright.backend.store.benchmark import Llamas, LlamaShape
+from trainwright.backend.workers import send
 
 _POOL = 4_000_037
 """A prime, so that no two rows of a matrix begin at the same place in the pool."""
@@ -56,5 +56,6 @@ def write_llamas(llamas: Llamas) -> None:
         list(writers.map(write, range(len(files)), files))
 
 
-if __name__ == "__main__":
-    write_llamas(Llamas.model_validate_json(sys.argv[1]))
+def main(request: str) -> None:
+    write_llamas(llamas := Llamas.model_validate_json(request))
+    send(llamas)

@@ -1,11 +1,9 @@
 """Training as transformers' Trainer does it, with nothing of ours; with the argument `liger`, with Liger's kernels.
 
-It imports its libraries and then waits for a `StockJob` on standard input, so it can be started ahead of its turn. Its
-last line of output is a `StockResult`, or null if no setting fits in memory.
+It imports its libraries and then waits for a `StockJob` on standard input, so it can be started ahead of its turn.
 """
 
 import gc
-import sys
 import time
 from importlib import import_module
 from typing import Any
@@ -18,7 +16,8 @@ from transformers import LlamaForCausalLM
 
 from trainwright.backend.core.device import DTYPES, peak_bytes
 from trainwright.backend.core.monitor.throughput import peak_flops
-from trainwright.backend.store.benchmark import StockJob, StockResult
+from trainwright.backend.store.benchmark import StockAnswer, StockJob, StockResult
+from trainwright.backend.workers import receive, send
 
 
 class StockLoop:
@@ -90,11 +89,11 @@ class StockLoop:
             torch.cuda.reset_peak_memory_stats(self.device)
 
 
-if __name__ == "__main__":
-    if sys.argv[1:] == ["liger"]:
+def main(kernels: str = "") -> None:
+    if kernels == "liger":
         import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
     try:
-        result = StockLoop(StockJob.model_validate_json(sys.stdin.readline())).measure()
+        result = StockLoop(receive(StockJob)).measure()
     except torch.OutOfMemoryError:  # The weights alone are too much.
         result = None
-    print("\n" + (result.model_dump_json() if result else "null"))
+    send(StockAnswer(result))

@@ -34,7 +34,7 @@ def examine(runs_dir: Path, selftest: bool) -> DoctorReport:
     with tempfile.TemporaryDirectory() as name:
         model = Path(name) / "model"
         try:
-            errors += known_bad(machine, ask_torch(*[str(model)] * selftest), Driver(driver, driver_cuda))
+            errors += known_bad(machine, ask_torch(model if selftest else None), Driver(driver, driver_cuda))
         except InputError as error:
             errors += error.problems
         if selftest and not errors:

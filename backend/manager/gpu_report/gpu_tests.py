@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import trainwright.backend
-from trainwright.backend.manager.gpu_report.sheet import Sheet, last_line
+from trainwright.backend.manager.gpu_report.sheet import Sheet
 from trainwright.backend.preflight.hardware.machine import this_machine
 
 CHECKOUT = Path(trainwright.backend.__file__).parents[1]
@@ -67,7 +67,8 @@ def run_tests(sheet: Sheet, checkout: Path = CHECKOUT) -> None:
         ended = list(pool.map(partial(_run_file, checkout, note), list(by_file)))
     if failed := [(status, output) for status, output in ended if status not in (0, _NONE_COLLECTED)]:
         sheet.keep_log("".join(output for _, output in failed))
-        part.problems += [f"pytest: {last_line(output, status)}" for status, output in failed]
+        for status, output in failed:
+            part.problems.append(f"pytest: {(output.strip().splitlines() or ['no output'])[-1]:.300} (status {status})")
         sheet.say(f"{_in_words(counts) or 'No test ran'}.")
     elif all(status == _NONE_COLLECTED for status, _ in ended):
         sheet.not_run("No tests were collected.")

@@ -3,7 +3,6 @@
 import os
 import statistics
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,22 +10,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.manager.gpu_report.cases import STEPS, WARM_UP_STEPS
 from trainwright.backend.manager.gpu_report.processes import wait_until_gone
-from trainwright.backend.manager.gpu_report.sheet import POLL_SECONDS, Sheet, core_command, last_line
+from trainwright.backend.manager.gpu_report.sheet import POLL_SECONDS, Sheet
 from trainwright.backend.manager.run_info import read_history, read_run
 from trainwright.backend.manager.scheduling.queue import begin_attempt
 from trainwright.backend.manager.scheduling.submission import create_run
 from trainwright.backend.manager.supervision.supervisor import run_to_its_end
 from trainwright.backend.preflight.check import Plan
-from trainwright.backend.store.benchmark import StockJob, StockResult
+from trainwright.backend.store.benchmark import StockAnswer, StockJob
 from trainwright.backend.telemetry.host import rank_process
 from trainwright.backend.units import word
+from trainwright.backend.workers import Worker, WorkerError, worker
 
 _MOST_SECONDS = 150
 """For one loop, so that a hang does not cost every later case."""
@@ -82,8 +81,7 @@ def time_ours(sheet: Sheet, plan: Plan) -> Timing:
 
 @dataclass(frozen=True)
 class StockProcess:
-    process: subprocess.Popen[bytes]
-    log: IO[bytes]
+    worker: Worker
 
     def time(self, sheet: Sheet, plan: Plan) -> Timing | None:
         """On the very rows of the plan. None if no setting fits in memory."""
@@ -98,18 +96,16 @@ class StockProcess:
             learning_rate=plan.recipe.learning_rate,
         )
         try:
-            answer = self.process.communicate(job.model_dump_json().encode() + b"\n", _MOST_SECONDS)[0]
+            result = self.worker.answer(StockAnswer, job, _MOST_SECONDS).root
         except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+            self.worker.process.kill()
+            self.worker.process.wait()
             raise TrainwrightError(f"It had not finished after {_MOST_SECONDS} s.") from None
-        if self.process.returncode:
-            self.log.seek(0)
-            sheet.keep_log(output := self.log.read().decode(errors="replace"))
-            raise TrainwrightError(last_line(output, self.process.returncode))
-        if (line := answer.splitlines()[-1]) == b"null":
+        except WorkerError as error:
+            sheet.keep_log(error.log)
+            raise
+        if result is None:
             return None
-        result = StockResult.model_validate_json(line)
         settings = _settings(result.micro_batch_tokens, result.activation_checkpointing)
         return Timing(result.step_ends, result.first_loss, result.peak_bytes, settings, result.peak_flops_per_second)
 
@@ -118,17 +114,6 @@ class StockProcess:
 def stock_process(plan: Plan, liger: bool) -> Iterator[StockProcess]:
     """It imports its libraries while our run imports its own, and then waits."""
     defaults = {"OMP_NUM_THREADS": str(plan.compute.threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            core_command("stock_loop", *["liger"] * liger),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=defaults | os.environ | {"CUDA_VISIBLE_DEVICES": "".join(plan.compute.gpus[:1])},
-        ) as process,
-    ):
-        try:
-            yield StockProcess(process, log)
-        finally:
-            process.kill()
+    env = defaults | os.environ | {"CUDA_VISIBLE_DEVICES": "".join(plan.compute.gpus[:1])}
+    with worker("stock-loop", *["liger"] * liger, env=env) as stock:
+        yield StockProcess(stock)

@@ -6,6 +6,7 @@ from trainwright.backend.manager.diagnostics.doctor import examine
 from trainwright.backend.manager.diagnostics.selftest import run_selftest
 from trainwright.backend.manager.gpu_report.sheet import Sheet
 from trainwright.backend.preflight.hardware.machine import this_machine
+from trainwright.backend.preflight.hardware.torch_build import TorchBuild
 from trainwright.backend.units import counted
 
 
@@ -25,7 +26,7 @@ def try_strategies(sheet: Sheet) -> None:
     if machine.has_deepspeed:  # A build that is cut short leaves a lock, on which the next one waits for ever.
         sheet.part.notes.append("ZeRO is left to `doctor --selftest`, since DeepSpeed's first build takes minutes.")
     sheet.say("Training a tiny model under each strategy.")
-    sheet.run_core("hardware", str(model))
+    sheet.write_model("hardware", TorchBuild, model)
     trials = run_selftest(sheet.folder, model, replace(machine, has_deepspeed=False))
     rows = sheet.table("Trial", "Result", "Evidence")
     rows += [[trial.name, "passed" if trial.ok else "failed", trial.detail] for trial in trials]

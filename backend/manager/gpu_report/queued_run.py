@@ -6,6 +6,7 @@ from trainwright.assets import ASSETS
 from trainwright.backend.errors import InputError, TrainwrightError
 from trainwright.backend.manager.gpu_report.sheet import POLL_SECONDS, Sheet
 from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.preflight.hardware.torch_build import TorchBuild
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import number, size, word
@@ -26,7 +27,7 @@ def follow_a_run(sheet: Sheet) -> None:
         "checkpoint": {"reload_check": False},  # It is asked for below, and waited for.
     }
     sheet.say("Writing and checking a tiny model.")
-    sheet.run_core("hardware", str(model))
+    sheet.write_model("hardware", TorchBuild, model)
     if errors := workspace.check(config).errors:
         raise InputError(*errors)
     sheet.wait_for_turn()

@@ -4,7 +4,6 @@ import math
 import os
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -21,6 +20,7 @@ from trainwright.backend.manager.scratch import scratch_folder
 from trainwright.backend.preflight.hardware.machine import this_machine
 from trainwright.backend.store.files import read_record, read_tail
 from trainwright.backend.units import listed
+from trainwright.backend.workers import start
 
 FILE, MINUTES = "gpu-report.md", 8.0
 _WORKING_SHARE = 0.95
@@ -36,7 +36,7 @@ _MOST_SHARE: dict[PartName, float] = {
 """Of the whole time. They add up to more, since few parts use theirs: each is what a hang may cost the others."""
 
 
-class Worker:
+class PartProcess:
     """The process of one part, and all that it starts."""
 
     def __init__(self, name: PartName, scratch: Path, on_gpu: bool) -> None:
@@ -56,8 +56,10 @@ class Worker:
             # As in many containers. Each of some twenty processes would compile the libraries anew.
             environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
         with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trainwright.backend.manager.gpu_report", name, self.folder],
+            self._process = start(
+                "report-part",
+                name,
+                self.folder,
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -106,7 +108,7 @@ def write_report(root: Path, to: Path, only: Sequence[str], minutes: float, say:
     root.mkdir(parents=True, exist_ok=True)
     end = began + 60 * minutes * _WORKING_SHARE
     with scratch_folder(root) as scratch, ExitStack() as cleanup:
-        workers: dict[PartName, Worker] = {}
+        workers: dict[PartName, PartProcess] = {}
         for number, name in enumerate(names):
             # Where the tests have run, the self-test only takes up what time is left.
             spare = name == "selftest" and any(
@@ -118,7 +120,7 @@ def write_report(root: Path, to: Path, only: Sequence[str], minutes: float, say:
                 continue
             for each in names[number : number + 2]:  # The next one prepares meanwhile.
                 if each not in workers:
-                    workers[each] = Worker(each, scratch, bool(gpus))
+                    workers[each] = PartProcess(each, scratch, bool(gpus))
                     cleanup.callback(workers[each].end)
             seconds = min(60 * minutes * _MOST_SHARE[name], end - time.monotonic())
             _follow(workers[name], seconds, spare, publish)
@@ -138,7 +140,7 @@ def _chosen(only: Sequence[str]) -> list[PartName]:
     return [name for name in names if not only or name in only]
 
 
-def _follow(worker: Worker, seconds: float, spare: bool, publish: Callable[[Part], None]) -> None:
+def _follow(worker: PartProcess, seconds: float, spare: bool, publish: Callable[[Part], None]) -> None:
     began, part = time.monotonic(), Part(name=worker.name)
     (worker.folder / TURN_FILE).touch()
     try:

@@ -1,13 +1,14 @@
 """What a part writes on, in its own process. The runner reads it as it changes, so a kill loses nothing."""
 
-import subprocess
-import sys
 import time
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.manager.gpu_report.report import Part, PartName, Table
 from trainwright.backend.store.files import write_record
+from trainwright.backend.workers import WorkerError, ask
 
 PART_FILE, TURN_FILE = "part.json", "turn"
 LOG_CHARACTERS = 6000
@@ -40,16 +41,9 @@ class Sheet:
         while not (self.folder / TURN_FILE).exists():
             time.sleep(POLL_SECONDS)
 
-    def run_core(self, module: str, argument: str) -> None:
-        result = subprocess.run(core_command(module, argument), capture_output=True, text=True, errors="replace")
-        if result.returncode:
-            self.keep_log(result.stderr)
-            raise TrainwrightError(f"The model could not be written: {last_line(result.stderr, result.returncode)}")
-
-
-def core_command(module: str, *arguments: str) -> list[str]:
-    return [sys.executable, "-P", "-m", f"trainwright.backend.core.workers.{module}", *arguments]
-
-
-def last_line(output: str, status: int) -> str:
-    return f"{(output.strip().splitlines() or ['no output'])[-1]:.300} (status {status})"
+    def write_model(self, program: str, answer: type[BaseModel], argument: object) -> None:
+        try:
+            ask(program, answer, argument)
+        except WorkerError as error:
+            self.keep_log(error.log)
+            raise TrainwrightError(f"The model could not be written, since {error}.") from None

@@ -40,7 +40,7 @@ def measure_all(sheet: Sheet) -> None:
     cases = tuple(case for case in cases if case not in obstacles)
     if cases:
         llamas = Llamas(shapes={sheet.folder / case.model: case.shape for case in cases})
-        sheet.run_core("random_llamas", llamas.model_dump_json())
+        sheet.write_model("random-llamas", Llamas, llamas.model_dump_json())
     with ThreadPoolExecutor() as pool:  # Each model is described by a process, whose answer is cached.
         list(pool.map(partial(plan_for, sheet.folder, processes=1), cases))
     sheet.wait_for_turn()

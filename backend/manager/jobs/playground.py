@@ -18,10 +18,11 @@ from trainwright.backend.checkpoints.side_files import identity_of
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.jobs.reload_check import NoBaseError, base_of
-from trainwright.backend.manager.jobs.side_process import POLL_SECONDS, SideProcess, side_process
+from trainwright.backend.manager.jobs.side_process import POLL_SECONDS, side_process
 from trainwright.backend.manager.scheduling.leases import Lease, Need, lease_device
 from trainwright.backend.manager.scheduling.needs import need_to_load
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.workers import Worker, encoded
 
 __all__ = ["MOST_TOKENS", "Playground", "Update"]
 
@@ -122,7 +123,7 @@ class Playground:
             if lease is None:
                 first.fail("The playground was closed.")
                 return None
-            with side_process("answering", lease) as side:
+            with side_process("playground", lease) as side:
                 asked: _Asked | None = first
                 while asked and self._answer(asked, side, lease):
                     asked, leaves_at = None, time.monotonic() + self._idle_seconds
@@ -134,12 +135,12 @@ class Playground:
                         return asked
         return None
 
-    def _answer(self, asked: _Asked, side: SideProcess, lease: Lease) -> bool:
+    def _answer(self, asked: _Asked, side: Worker, lease: Lease) -> bool:
         """Whether the process may stay for another question."""
         requests, answers = side.process.stdin, side.process.stdout
         assert requests and answers
         asked.tell(Update(status=f"Loading the model, on {lease.label}."))
-        unsent, unread = asked.question.model_dump_json().encode() + b"\n", b""
+        unsent, unread = encoded(asked.question), b""
         looked_at, halted = 0.0, False
         while True:
             if time.monotonic() - looked_at > POLL_SECONDS:
@@ -156,7 +157,7 @@ class Playground:
                     unsent = unsent[os.write(requests.fileno(), unsent[: select.PIPE_BUF]) :]
             if readable:
                 if not (chunk := os.read(answers.fileno(), 1 << 20)):
-                    asked.fail(f"The playground stopped, since {side.cause_of_death()}.")
+                    asked.fail(f"The playground stopped, since {side.death()}.")
                     return False
                 *lines, unread = (unread + chunk).split(b"\n")
                 if lines:

@@ -1,6 +1,5 @@
 """The third level of verification: a fresh process loads a model, in its turn for a device."""
 
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,11 +19,11 @@ from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.checkpoints.verify.reloading import has_run, judged, not_run
 from trainwright.backend.checkpoints.verify.verdict import Verdict
 from trainwright.backend.errors import InputError, TrainwrightError, refusal
-from trainwright.backend.manager.detached import start_detached
 from trainwright.backend.manager.jobs import side_process
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.needs import need_to_load
 from trainwright.backend.preflight.models import weights_fingerprint
+from trainwright.backend.workers import start_detached
 
 
 class NoBaseError(TrainwrightError):
@@ -101,7 +100,7 @@ def check_when_free(
 
 def check_later(root: Path, checkpoint: Path, cpu: bool = False) -> None:
     _note_asked(checkpoint, time.time(), "It is about to begin.")
-    start_detached("trainwright.backend.manager.jobs.reload_check", root, checkpoint, *["cpu"] * cpu)
+    start_detached("reload-check", root, checkpoint, *["cpu"] * cpu)
 
 
 def _note_asked(checkpoint: Path, asked_at: float, status: str) -> None:
@@ -110,6 +109,6 @@ def _note_asked(checkpoint: Path, asked_at: float, status: str) -> None:
         record_behaviour(checkpoint, identity, not_run(f"{asked} {status}"))
 
 
-if __name__ == "__main__":
-    verify_and_record(Path(sys.argv[2]))
-    check_when_free(Path(sys.argv[1]), Path(sys.argv[2]), cpu="cpu" in sys.argv[3:])
+def main(root: str, checkpoint: str, device: str = "") -> None:
+    verify_and_record(Path(checkpoint))
+    check_when_free(Path(root), Path(checkpoint), cpu=device == "cpu")

@@ -14,6 +14,7 @@ from trainwright.backend.store.records import Compute, Heartbeat
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.gpus import read_gpus
 from trainwright.backend.telemetry.host import rank_process
+from trainwright.backend.workers import PACKAGE, start
 
 # Left by an outer launcher, these would send the ranks to its rendezvous.
 _OUTER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -73,14 +74,7 @@ def launch(
             f"--master-addr={master[0]}",
             f"--master-port={master[1]}",
         ]
-    command = [
-        sys.executable,
-        "-m",
-        "trainwright.backend.core.workers.torchrun",
-        f"--nproc-per-node={compute.processes}",
-        *meeting,
-    ]
-    command += ["--module", "trainwright.backend.core", *(str(each.path) for each in runs)]
+    arguments = [f"--nproc-per-node={compute.processes}", *meeting, "--module", PACKAGE, "rank"]
     defaults = {
         "OMP_NUM_THREADS": str(compute.threads),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -103,12 +97,13 @@ def launch(
         "PYTHONIOENCODING": "utf-8:backslashreplace",  # The log is read as UTF-8, whatever the locale.
         "PYTHONSAFEPATH": "1",
         "PYTHONUNBUFFERED": "1",
-        "TRAINWRIGHT_PARENT_PID": str(os.getpid()),
     }
     # Output goes to a file: a pipe that nobody reads would fill, and stall the run.
     with run.log_file.open("ab") as log:
-        return subprocess.Popen(
-            command,
+        return start(
+            "torchrun",
+            *arguments,
+            *(each.path for each in runs),
             env=defaults | inherited | fixed,
             stdin=subprocess.DEVNULL,
             stdout=log,

@@ -5,14 +5,12 @@ Another program's leaving a GPU changes nothing of ours, so while runs wait, a s
 
 import fcntl
 import os
-import sys
 import time
 from collections.abc import Collection
 from pathlib import Path
 
 from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.errors import InputError
-from trainwright.backend.manager.detached import start_detached
 from trainwright.backend.manager.locks import is_supervised, queue_lock, take_lock
 from trainwright.backend.manager.scheduling import slurm
 from trainwright.backend.manager.scheduling.devices import devices_in_use
@@ -22,6 +20,7 @@ from trainwright.backend.store.claims import CPU, active_runs, gpus_running
 from trainwright.backend.store.files import is_held
 from trainwright.backend.store.records import ACTIVE, Compute, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.workers import start_detached
 
 _WATCH_SECONDS = 2
 
@@ -39,7 +38,7 @@ def dispatch(root: Path) -> None:
         with queue_lock(root):
             if _start_what_fits(root) and not is_watched(root):
                 descriptor = take_lock(_watcher_file(root))
-                start_detached(__name__, root, descriptor, descriptor=descriptor)
+                start_detached("queue-watcher", root, descriptor, descriptor=descriptor)
 
 
 def mark_the_dead(root: Path) -> list[tuple[RunFolder, RunState]]:
@@ -76,13 +75,7 @@ def _start_what_fits(root: Path) -> bool:
             else:
                 claimed = dict.fromkeys(devices, f"run {run.id}") | claimed
                 descriptor = begin_attempt(run, devices if spec.compute.gpus else [])
-                start_detached(
-                    "trainwright.backend.manager.supervision.supervisor",
-                    run.path,
-                    descriptor,
-                    descriptor=descriptor,
-                    log=run.log_file,
-                )
+                start_detached("supervisor", run.path, descriptor, descriptor=descriptor, log=run.log_file)
     return waiting
 
 
@@ -169,5 +162,5 @@ def _watch(root: Path, descriptor: int) -> None:
                 return
 
 
-if __name__ == "__main__":
-    _watch(Path(sys.argv[1]), int(sys.argv[2]))
+def main(root: str, descriptor: str) -> None:
+    _watch(Path(root), int(descriptor))

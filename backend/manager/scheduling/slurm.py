@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+from trainwright.backend import workers
 from trainwright.backend.errors import refusal
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
@@ -48,7 +49,7 @@ def submit(run: RunFolder, spec: RunSpec) -> str:
         **settings.model_dump(include={"partition", "account", "time"}),
     }
     arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    job = shlex.join([sys.executable, "-P", "-m", "trainwright.backend.manager.supervision.slurm_job", str(run.path)])
+    job = shlex.join(workers.command("slurm-job", run.path))
     # The model was fetched before submitting, and a node may have no network.
     script = "\n".join(["#!/bin/bash", "set -e", "export HF_HUB_OFFLINE=1", *(settings.setup or ()), f"exec {job}\n"])
     result = _call("sbatch", "--parsable", "--requeue", *arguments, *(settings.extra_args or ()), script=script)

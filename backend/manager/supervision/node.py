@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from trainwright.backend import workers
 from trainwright.backend.manager.scheduling.launcher import kill_ranks, kill_tree, launch
 from trainwright.backend.manager.scheduling.owners import gpus_with_owners
 from trainwright.backend.store.files import LineWriter, Versioned, read_record, write_record
@@ -95,7 +96,7 @@ class AllNodes:
         command = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit=1"]
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Some versions of srun do not inherit it.
             command.append(f"--cpus-per-task={cpus}")
-        command += [sys.executable, "-P", "-m", __name__, str(run.path)]
+        command += workers.command("node", run.path)
         self._run = run
         with run.log_file.open("ab") as log:
             self._srun = subprocess.Popen(
@@ -123,14 +124,11 @@ def _end_file(run: RunFolder) -> Path:
     return run.ranks / f"end-{run.state().attempt}"
 
 
-def main(run: RunFolder, number: int) -> int:
+def main(folder: str) -> None:
+    run = RunFolder(Path(folder))
     request, end = run.signal_file(), _end_file(run)
     signal.signal(signal.SIGTERM, lambda *_: request.touch())
-    node = Node(run, number)
+    node = Node(run, int(os.environ["SLURM_PROCID"]))
     while node.goes_on() and not end.exists():
         pass
-    return abs(node.end())
-
-
-if __name__ == "__main__":
-    sys.exit(main(RunFolder(Path(sys.argv[1])), int(os.environ["SLURM_PROCID"])))
+    sys.exit(abs(node.end()))

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -18,8 +17,8 @@ from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder
 
 
-def main(run: RunFolder, job: str) -> None:
-    out_of_time = False
+def main(folder: str) -> None:
+    run, job, out_of_time = RunFolder(Path(folder)), os.environ["SLURM_JOB_ID"], False
 
     def save_before_the_limit(_number: int, _frame: object) -> None:
         nonlocal out_of_time
@@ -47,7 +46,3 @@ def main(run: RunFolder, job: str) -> None:
     # Slurm itself requeues a job that it pre-empts. One that was cancelled gets the same signal, and must stay ended.
     if out_of_time and run.state().status == "queued":
         slurm.requeue(job)
-
-
-if __name__ == "__main__":
-    main(RunFolder(Path(sys.argv[1])), os.environ["SLURM_JOB_ID"])

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -118,5 +117,5 @@ def supervise(run: RunFolder, descriptor: int, detached: bool = False) -> None:
     open_index(run.path.parent).refresh()
 
 
-if __name__ == "__main__":
-    supervise(RunFolder(Path(sys.argv[1])), int(sys.argv[2]), detached=True)
+def main(folder: str, descriptor: str) -> None:
+    supervise(RunFolder(Path(folder)), int(descriptor), detached=True)

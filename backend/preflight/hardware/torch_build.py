@@ -6,7 +6,6 @@ import importlib.util
 import json
 import re
 import shlex
-import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from packaging.version import Version
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.store.files import Versioned, read_record, write_record
 from trainwright.backend.telemetry.readings import GpuReading
+from trainwright.backend.workers import WorkerError, ask
 
 _INDEX = "https://download.pytorch.org/whl"
 
@@ -29,8 +29,6 @@ class Driver:
 
 
 class TorchBuild(Versioned):
-    """As `core/workers/hardware.py` prints it."""
-
     version: str
     cuda: str | None
     usable_gpus: int
@@ -44,14 +42,12 @@ class TorchBuild(Versioned):
         return _runs_on(self.architectures, gpu)
 
 
-def ask_torch(*arguments: str) -> TorchBuild:
-    """`arguments` are those of `core/workers/hardware.py`."""
-    command = [sys.executable, "-P", "-m", "trainwright.backend.core.workers.hardware", *arguments]
-    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        cause = (result.stderr.strip().splitlines() or ["it crashed"])[-1]
-        raise refusal("torch", f"the training libraries do not load ({cause:.300}). Install them again.")
-    return TorchBuild.model_validate_json(result.stdout.splitlines()[-1])
+def ask_torch(tiny_model: Path | None = None) -> TorchBuild:
+    """The same process can write a tiny model to a folder."""
+    try:
+        return ask("hardware", TorchBuild, tiny_model or "")
+    except WorkerError as error:
+        raise refusal("torch", f"the training libraries do not load: {error}. Install them again.") from None
 
 
 def cached_build(cache: Path, gpus: Sequence[GpuReading], driver: Driver) -> TorchBuild:

@@ -44,11 +44,14 @@ def environment(capability="9.0"):
 
 
 def start_for_this_program():
-    program = sys.orig_argv[sys.orig_argv.index("-m") + 1] if "-m" in sys.orig_argv else ""
-    if program.startswith(("trainwright.backend.core", "support.")):
-        if not program.endswith(".torchrun") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+    from trainwright.backend.workers import PROGRAMS, program_of
+
+    name = program_of(sys.orig_argv)
+    module = sys.orig_argv[sys.orig_argv.index("-m") + 1] if "-m" in sys.orig_argv else ""
+    if (PROGRAMS[name].module if name else module).startswith(("core.", "support.")):
+        if name != "torchrun" and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
             start()
-            if program.endswith(".hardware"):
+            if name == "hardware":
                 _claim_a_cuda_build()
     elif "trainwright" in " ".join(sys.orig_argv):
         from trainwright.backend.preflight.hardware import machine

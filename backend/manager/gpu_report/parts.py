@@ -1,13 +1,11 @@
-"""The process of one part. Arguments: its name and its folder."""
+"""The parts of the report, and the process in which each runs."""
 
 import os
 import shutil
-import sys
 import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
 
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.manager.gpu_report import gpu_tests, machine, nvml, queued_run, speed
@@ -33,9 +31,9 @@ def _leave_with_the_runner(pipe: int, folder: Path) -> None:
     os._exit(1)
 
 
-def main(name: PartName, folder: Path) -> None:
-    threading.Thread(target=_leave_with_the_runner, args=(0, folder), daemon=True).start()
-    sheet = Sheet(name, folder)
+def main(name: PartName, folder: str) -> None:
+    threading.Thread(target=_leave_with_the_runner, args=(0, Path(folder)), daemon=True).start()
+    sheet = Sheet(name, Path(folder))
     try:
         _PARTS[name](sheet)
     except Exception as error:
@@ -47,7 +45,3 @@ def main(name: PartName, folder: Path) -> None:
         sheet.part.outcome = "failed" if sheet.part.problems else "passed"
     sheet.say(sheet.part.summary)
     threading.Event().wait()  # The runner ends it, with whatever it has left behind.
-
-
-if __name__ == "__main__":
-    main(cast(PartName, sys.argv[1]), Path(sys.argv[2]))

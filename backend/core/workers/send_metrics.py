@@ -1,4 +1,4 @@
-"""One tracker's process. Arguments: the run's folder and the tracker's name.
+"""The process that sends a run's metrics to one tracker. `monitor/trackers.py` starts and feeds it.
 
 Each line of standard input is a step with its values. Standard output gets the cause of a failure, if there is one.
 """
@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from trainwright.backend.config.documents import flattened
-from trainwright.backend.core.workers.side_channel import open_channel
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.workers import send
 
 _PROJECT = "trainwright"
 
@@ -62,17 +62,14 @@ def _follow(name: str, run: RunFolder, lines: Iterable[bytes]) -> None:
     tracker.finish()
 
 
-if __name__ == "__main__":
-    requests, answers = open_channel()
+def main(folder: str, name: str) -> None:
     os.nice(5)
-    folder, name = sys.argv[1:]
     try:
         if find_spec(name):
-            _follow(name, RunFolder(Path(folder).absolute()), requests)
-            sys.exit(0)
+            _follow(name, RunFolder(Path(folder).absolute()), sys.stdin.buffer)
+            return
         cause = f"it is not installed (`pip install {name}`)"
     except Exception as error:  # A tracker can fail in any way.
         cause = f"it failed ({type(error).__name__}: {' '.join(str(error).split()):.300})"
-    answers.write(cause.encode())
-    answers.flush()
+    send(cause.encode())
     os._exit(1)  # A failed tracker's own handlers for the exit may hang too.

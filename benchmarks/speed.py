@@ -73,7 +73,7 @@ class Contest:
             "compute": {"processes": 1},
             "checkpoint": {"reload_check": False},
         }
-        report, self.plan = Workspace(folder / "plan")._preflight(self.config)
+        report, self.plan = Workspace(folder / "plan").plan(self.config)
         if not self.plan:
             sys.exit("\n".join(map(str, report.errors)))
         self.rows = [self.plan.data.train[row] for row in range(options.steps * BATCH_SIZE)]

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.manager.results import TelemetrySample
 from trainwright.backend.store.history import History, Numbers
-from trainwright.backend.telemetry.readings import TelemetrySample
 from trainwright.webui.charts import Chart, Series, chart
 
 AXES = {"step": "Step", "tokens": "Tokens", "time": "Training time"}

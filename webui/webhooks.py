@@ -29,6 +29,6 @@ def restored(address: str, workspace: Workspace) -> str:
     """If that run is gone, the text stays as it is, and the check refuses it."""
     borrowed = _BORROWED.fullmatch(address.strip())
     try:
-        return (borrowed and workspace._folder(borrowed[1]).spec().config.report.webhook) or address
+        return (borrowed and workspace.spec(borrowed[1]).config.report.webhook) or address
     except InputError:
         return address

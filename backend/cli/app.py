@@ -11,23 +11,17 @@ from typing import Annotated
 import typer
 
 from trainwright.backend.cli import checkpoint_commands, output
-from trainwright.backend.cli.arguments import (
-    Config,
-    Detach,
-    Json,
-    Overrides,
-    Run,
-    RunsDir,
-    Start,
-    opened,
-    starting_from,
-    tell,
-)
+from trainwright.backend.cli.arguments import Config, Detach, Overrides, Run, RunsDir, Start, command, starting_from
 from trainwright.backend.cli.data_output import print_data
 from trainwright.backend.cli.follow import follow, showing_progress
 from trainwright.backend.errors import InputError, refusal
-from trainwright.backend.manager.gpu_report.report import TITLES
+from trainwright.backend.manager.diagnostics.doctor import DoctorReport
+from trainwright.backend.manager.gpu_report.report import TITLES, GpuReport
 from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES
+from trainwright.backend.manager.results import CheckReport, DataReport, Imported
+from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.store.events import StepMetrics
+from trainwright.backend.store.records import Notice
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import listed
 
@@ -53,74 +47,63 @@ def options(
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def _conclude(run: RunInfo, as_json: bool) -> None:
-    tell(run, as_json, output.print_run)
-    raise typer.Exit(1 if run.status in ("failed", "interrupted") else 0)
+def _run_status(run: RunInfo) -> int:
+    return 1 if run.status in ("failed", "interrupted") else 0
 
 
-@app.command()
+@command(app, print_data)
 def data(
-    context: typer.Context,
-    file: Annotated[str, typer.Argument(help="A file, folder or glob, or a data set on the hub.")],
+    workspace: Workspace,
+    file: Annotated[str, typer.Argument(help="A file, folder or glob, or a dataset on the Hub.")],
     overrides: Annotated[
         list[str] | None,
         typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.columns.text=body or data.eval=FILE."),
     ] = None,
-    task: Annotated[str | None, typer.Option(help="Default: the one that the rows suit best.")] = None,
-    model: Annotated[str | None, typer.Option(help="Count in this model's tokens, and use its chat template.")] = None,
-    row: Annotated[int | None, typer.Option(min=1, help="Show this row, in place of the first three.")] = None,
-    whole: Annotated[
-        bool, typer.Option("--all", help="Examine every row of a large file, not only its start.")
-    ] = False,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Say how data is read: its rows, shape and lengths, and which tokens would be learned."""
+    task: Annotated[str | None, typer.Option(help="Default: the task that fits the rows best.")] = None,
+    model: Annotated[str | None, typer.Option(help="Use this model's tokenizer and chat template.")] = None,
+    row: Annotated[int | None, typer.Option(min=1, help="Show this row instead of the first three.")] = None,
+    whole: Annotated[bool, typer.Option("--all", help="Read every row of a large file, not only its start.")] = False,
+) -> DataReport:
+    """Show how data is read: its rows, format, column mapping and lengths, and the loss mask of a few rows."""
     settings = [f"{key}={value}" for key, value in (("task", task), ("model.name", model)) if value]
-    with opened(context, runs_dir, as_json) as workspace, showing_progress(workspace):
-        report = workspace.data(file, [*settings, *(overrides or ())], row=row, whole=whole)
-    tell(report, as_json, print_data)
+    with showing_progress() as show_progress:
+        return workspace.data(file, [*settings, *(overrides or ())], row=row, whole=whole, on_progress=show_progress)
 
 
-@app.command("import")
+@command(app, lambda imported: print(output.inert(imported.yaml), end=""), name="import")
 def import_config(
-    context: typer.Context,
+    workspace: Workspace,
     files: Annotated[
         list[Path],
         typer.Argument(help="A LLaMA-Factory, Axolotl or TRL config, with any accelerate or DeepSpeed file."),
     ],
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Print our YAML for another tool's config, with every key that was not carried over."""
-    with opened(context, runs_dir, as_json) as workspace:
-        tell(workspace.import_config(*files), as_json, lambda imported: print(output.inert(imported.yaml), end=""))
+) -> Imported:
+    """Convert another tool's config to Trainwright's YAML, and list every key that was not carried over."""
+    return workspace.import_config(*files)
 
 
-@app.command()
+@command(app, output.print_check, lambda report: 0 if report.ok else 2)
 def check(
-    context: typer.Context,
+    workspace: Workspace,
     config: Config,
     overrides: Overrides = None,
     start: Start = None,
     rehearse: Annotated[
-        bool, typer.Option("--rehearse", help="Also train three real steps, one on the longest rows; save and verify.")
+        bool,
+        typer.Option(
+            "--rehearse", help="Also do a dry run: three steps, one on the longest rows, then a verified save."
+        ),
     ] = False,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Report every problem of a config at once, before anything is spent."""
-    with opened(context, runs_dir, as_json) as workspace:
-        overrides = starting_from(workspace, start) + (overrides or [])
-        with showing_progress(workspace):
-            report = workspace.check(config, overrides, rehearse=rehearse)
-    tell(report, as_json, output.print_check)
-    raise typer.Exit(0 if report.ok else 2)
+) -> CheckReport:
+    """Report every problem in a config and estimate its memory use, without starting a run."""
+    overrides = starting_from(workspace, start) + (overrides or [])
+    with showing_progress() as show_progress:
+        return workspace.check(config, overrides, rehearse=rehearse, on_progress=show_progress)
 
 
-@app.command()
+@command(app, output.print_run, _run_status)
 def train(
-    context: typer.Context,
+    workspace: Workspace,
     config: Config,
     overrides: Overrides = None,
     start: Start = None,
@@ -128,148 +111,110 @@ def train(
     foreground: Annotated[
         bool, typer.Option("--foreground", help="Skip the queue and run in this process. A signal saves and stops.")
     ] = False,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Queue a run and follow it. Ctrl-C only detaches."""
-    with opened(context, runs_dir, as_json) as workspace:
-        if detach and foreground:
-            raise refusal("--detach", "cannot be used with --foreground. Keep one of the two.")
-        overrides = starting_from(workspace, start) + (overrides or [])
-        with showing_progress(workspace):
-            report, plan = workspace._preflight(config, overrides)
-        if plan is None:
-            raise InputError(*report.errors)
-        output.print_problems("warning", report.warnings)
+) -> RunInfo:
+    """Queue a run and follow it. Ctrl-C detaches, and the run continues."""
+    if detach and foreground:
+        raise refusal("--detach", "cannot be used with --foreground. Keep one of the two.")
+    overrides = starting_from(workspace, start) + (overrides or [])
+    with showing_progress() as show_progress:
+        report, plan = workspace.plan(config, overrides, on_progress=show_progress)
+    if plan is None:
+        raise InputError(*report.errors)
+    output.print_problems("warning", report.warnings)
 
-        def announce(run_id: str) -> None:
-            output.say(f"Run {run_id}", stderr=True)
-            if foreground:
-                threading.Thread(target=follow, args=(workspace, run_id), daemon=True).start()
+    def announce(run_id: str) -> None:
+        output.say(f"Run {run_id}", stderr=True)
+        if foreground:
+            threading.Thread(target=follow, args=(workspace, run_id), daemon=True).start()
 
-        run = workspace._submit(plan, foreground, announce)
-        if not detach:
-            run = follow(workspace, run.id)
-    _conclude(run, as_json)
+    run = workspace.submit(plan, foreground=foreground, on_created=announce)
+    return run if detach else follow(workspace, run.id)
 
 
-@app.command("list")
-def list_runs(context: typer.Context, runs_dir: RunsDir = None, as_json: Json = False) -> None:
+@command(app, output.print_runs, name="list")
+def list_runs(workspace: Workspace) -> list[RunInfo]:
     """List all runs, newest first."""
-    with opened(context, runs_dir, as_json) as workspace:
-        tell(workspace.list(), as_json, output.print_runs)
+    return workspace.list()
 
 
-@app.command()
-def show(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
-    """Show a run's progress, and what was asked beside what ran."""
-    with opened(context, runs_dir, as_json) as workspace:
-        tell(workspace.show(run), as_json, output.print_run)
+@command(app, output.print_run)
+def show(workspace: Workspace, run: Run) -> RunInfo:
+    """Show a run's progress, and each setting that was asked for beside what ran."""
+    return workspace.show(run)
 
 
-@app.command()
-def metrics(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
-    """Print each step's loss, rate, gradient norm, tokens and time."""
-    with opened(context, runs_dir, as_json) as workspace:
-        tell(workspace.metrics(run), as_json, output.print_metrics)
+@command(app, output.print_metrics)
+def metrics(workspace: Workspace, run: Run) -> list[StepMetrics]:
+    """Print each step's loss, learning rate, gradient norm, tokens and time."""
+    return workspace.metrics(run)
 
 
-@app.command()
-def logs(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
+@command(app, lambda lines: sys.stdout.writelines(f"{output.inert(line)}\n" for line in lines))
+def logs(workspace: Workspace, run: Run) -> list[str]:
     """Print a run's log."""
-    with opened(context, runs_dir, as_json) as workspace:
-        lines = workspace.logs(run).splitlines()
-    tell(lines, as_json, lambda lines: sys.stdout.writelines(f"{output.inert(line)}\n" for line in lines))
+    return workspace.logs(run).splitlines()
 
 
-@app.command()
-def wait(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
+@command(app, output.print_run, _run_status)
+def wait(workspace: Workspace, run: Run) -> RunInfo:
     """Follow a run until it ends."""
-    with opened(context, runs_dir, as_json) as workspace:
-        info = follow(workspace, workspace.show(run).id)
-    _conclude(info, as_json)
+    return follow(workspace, workspace.show(run).id)
 
 
-@app.command()
+@command(app, output.print_run)
 def stop(
-    context: typer.Context,
+    workspace: Workspace,
     run: Run,
-    force: Annotated[bool, typer.Option("--force", help="Kill it now, without saving.")] = False,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Save after the current step, and stop. A queued run is cancelled."""
-    with opened(context, runs_dir, as_json) as workspace:
-        tell(workspace.stop(run, force=force), as_json, output.print_run)
+    force: Annotated[bool, typer.Option("--force", help="Kill the run now, without saving.")] = False,
+) -> RunInfo:
+    """Save a checkpoint after the current step, and stop. A queued run is cancelled."""
+    return workspace.stop(run, force=force)
 
 
-@app.command()
+@command(app, output.print_run, _run_status)
 def resume(
-    context: typer.Context,
+    workspace: Workspace,
     run: Run,
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Only compute keys.")] = None,
     detach: Detach = False,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Go on from the newest whole checkpoint, under the same id."""
-    with opened(context, runs_dir, as_json) as workspace:
-        info = workspace.resume(run, overrides or ())
-        if not detach:
-            info = follow(workspace, info.id)
-    _conclude(info, as_json)
+) -> RunInfo:
+    """Resume a run from its newest undamaged checkpoint, under the same id."""
+    info = workspace.resume(run, overrides or ())
+    return info if detach else follow(workspace, info.id)
 
 
-@app.command()
-def move(
-    context: typer.Context,
-    run: Run,
-    position: Annotated[int, typer.Argument(help="1 is the next to start.")],
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Give a queued run another place in the queue."""
-    with opened(context, runs_dir, as_json) as workspace:
-        tell(workspace.move(run, position), as_json, output.print_run)
+@command(app, output.print_run)
+def move(workspace: Workspace, run: Run, position: Annotated[int, typer.Argument(help="1 starts next.")]) -> RunInfo:
+    """Move a queued run to another position in the queue."""
+    return workspace.move(run, position)
 
 
-@app.command()
-def timeline(context: typer.Context, run: Run, runs_dir: RunsDir = None, as_json: Json = False) -> None:
+@command(app, output.print_timeline)
+def timeline(workspace: Workspace, run: Run) -> list[Notice]:
     """Print each start, save, alert, restart and end of a run."""
-    with opened(context, runs_dir, as_json) as workspace:
-        tell(workspace.timeline(run), as_json, output.print_timeline)
+    return workspace.timeline(run)
 
 
-@app.command()
+@command(app, output.print_doctor, lambda report: 0 if report.ok else 1)
 def doctor(
-    context: typer.Context,
+    workspace: Workspace,
     selftest: Annotated[
         bool, typer.Option("--selftest", help="Also train a tiny model under each strategy, and compare the results.")
     ] = False,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Report versions, drivers, devices, and combinations of them that are known to be bad."""
-    with opened(context, runs_dir, as_json) as workspace:
-        report = workspace.doctor(selftest=selftest)
-    tell(report, as_json, output.print_doctor)
-    raise typer.Exit(0 if report.ok else 1)
+) -> DoctorReport:
+    """Report library versions, drivers and devices, and any combination that is known to fail."""
+    return workspace.doctor(selftest=selftest)
 
 
-@app.command("gpu-report")
+@command(app, output.print_gpu_report, lambda report: 0 if report.ok else 1, name="gpu-report")
 def gpu_report(
-    context: typer.Context,
+    workspace: Workspace,
     to: Annotated[Path, typer.Option(help="The Markdown file to write. An earlier report is replaced.")] = Path(FILE),
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="PART", help=f"Run just this part: {listed(TITLES, 'or')}. May be repeated."),
+        typer.Option(metavar="PART", help=f"Run only this part: {listed(TITLES, 'or')}. May be repeated."),
     ] = None,
-    minutes: Annotated[float, typer.Option(help="The time limit of the whole.")] = MINUTES,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Test and time this machine's GPU with no network, and write a report. With no GPU it runs small."""
-    with opened(context, runs_dir, as_json) as workspace:
-        report = workspace.gpu_report(to, only=only or (), minutes=minutes, say=partial(output.say, stderr=True))
-    tell(report, as_json, output.print_gpu_report)
-    raise typer.Exit(0 if report.ok else 1)
+    minutes: Annotated[float, typer.Option(help="The time limit for the whole report.")] = MINUTES,
+) -> GpuReport:
+    """Test and benchmark this machine's GPU offline, and write a report. Without a GPU, it runs small on the CPU."""
+    return workspace.gpu_report(to, only=only or (), minutes=minutes, say=partial(output.say, stderr=True))

@@ -1,10 +1,11 @@
 """What all commands share: their common arguments, the workspace, and printing a result."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -65,3 +66,23 @@ def opened(context: typer.Context, runs_dir: Path | None, as_json: bool = False)
 
 def tell(result: Result, as_json: bool, in_words: Callable[[Result], None]) -> None:
     (output.print_json if as_json else in_words)(result)
+
+
+def command(
+    app: typer.Typer, in_words: Callable[[Any], None], status: Callable[[Any], int] = lambda _: 0, name: str = ""
+) -> Callable[[Callable[..., object]], None]:
+    """Makes a command of a function that takes the workspace first, and adds `--runs-dir` and `--json` to it."""
+
+    def register(work: Callable[..., object]) -> None:
+        def run(*, context: typer.Context, runs_dir: RunsDir = None, as_json: Json = False, **given: object) -> None:
+            with opened(context, runs_dir, as_json) as workspace:
+                result = work(workspace, **given)
+            tell(result, as_json, in_words)
+            raise typer.Exit(status(result))
+
+        # Typer reads a command's arguments from its signature.
+        own, shared = (list(inspect.signature(each).parameters.values()) for each in (work, run))
+        run.__signature__ = inspect.Signature(own[1:] + shared[:-1])  # type: ignore[attr-defined]
+        app.command(name or work.__name__, help=work.__doc__)(run)
+
+    return register

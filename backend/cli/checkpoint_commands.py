@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from trainwright.backend.cli.arguments import Json, Run, RunsDir, opened, parse_step, tell
+from trainwright.backend.cli.arguments import Json, Run, RunsDir, command, opened, parse_step, tell
 from trainwright.backend.cli.checkpoint_output import (
     print_checkpoints,
     print_export,
+    print_exports,
     print_status,
     print_verdict,
     print_waiting,
@@ -17,6 +18,9 @@ from trainwright.backend.cli.checkpoint_output import (
 from trainwright.backend.cli.output import say
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
+from trainwright.backend.manager.results import DEFAULT_FORMAT, ExportReport, KeptExport, Verdict
+from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.store.summaries import CheckpointInfo
 
 app = typer.Typer()
 
@@ -53,94 +57,88 @@ def waiting(
             tell({"ok": True, "id": cpu}, as_json, lambda _: say("It takes the CPU."))
 
 
-@app.command()
+@command(app, print_verdict, lambda verdict: 0 if verdict.ok else 1)
 def verify(
-    context: typer.Context,
+    workspace: Workspace,
     target: Annotated[str, typer.Argument(metavar="RUN|FOLDER", help="A run, or a model folder from any tool.")],
     step: Annotated[str | None, typer.Option(metavar="N|best", help="Only this checkpoint of the run.")] = None,
     behaviour: Annotated[
-        bool, typer.Option("--behaviour", help="Also reload it in a fresh process, once a device is free.")
+        bool, typer.Option("--behaviour", help="Also reload the model in a fresh process and compare its outputs.")
     ] = False,
-    base: Annotated[Path | None, typer.Option(help="The folder of the model that it was trained from.")] = None,
+    base: Annotated[Path | None, typer.Option(help="The folder of its base model.")] = None,
     cpu: Cpu = False,
-    repair: Annotated[bool, typer.Option("--repair", help="Write a mended copy, where nothing was lost.")] = False,
+    repair: Annotated[bool, typer.Option("--repair", help="Write a repaired copy, if no data was lost.")] = False,
     to: Annotated[Path | None, typer.Option(help="The new folder for that copy.")] = None,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Check that a run's checkpoints, or a model folder, are whole."""
-    with opened(context, runs_dir, as_json) as workspace:
-        if repair != (to is not None):
-            raise refusal("--repair", "and --to DIR go together, since the original is never changed. Give both.")
-        if repair and (step or behaviour or base or cpu):
-            raise refusal("--repair", "takes only a folder and --to. Verify the copy afterwards for the other checks.")
-        if to is None:
-            verdict = workspace.verify(
-                target, parse_step(step), behaviour=behaviour, base=base, cpu=cpu, say=print_status
-            )
-        else:
-            verdict = workspace.repair(target, to)
-    tell(verdict, as_json, print_verdict)
-    raise typer.Exit(0 if verdict.ok else 1)
+) -> Verdict:
+    """Check a run's checkpoints, or any model folder, for damaged or missing files and tensors."""
+    if repair != (to is not None):
+        raise refusal("--repair", "and --to DIR go together, since the original is never changed. Give both.")
+    if repair and (step or behaviour or base or cpu):
+        raise refusal("--repair", "takes only a folder and --to. Verify the copy afterwards for the other checks.")
+    if to is None:
+        return workspace.verify(target, parse_step(step), behaviour=behaviour, base=base, cpu=cpu, say=print_status)
+    return workspace.repair(target, to)
 
 
-@app.command()
+@command(app, print_export, lambda report: 0 if report.ok else 1)
 def export(
-    context: typer.Context,
+    workspace: Workspace,
     run: Run,
-    to: Annotated[Path, typer.Option(help="A new or empty folder.")],
-    merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base model.")] = False,
-    step: Annotated[str | None, typer.Option(metavar="N|best", help="Default: the newest whole checkpoint.")] = None,
+    to: Annotated[Path | None, typer.Option(help="A new or empty folder. Default: keep it in the workspace.")] = None,
+    format: Annotated[str, typer.Option(help="Default: hf, a Hugging Face model folder.")] = DEFAULT_FORMAT,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into its base model.")] = False,
+    step: Annotated[str | None, typer.Option(metavar="N|best", help="Default: the newest undamaged one.")] = None,
     dtype: Annotated[Precision | None, typer.Option(help="Default: fp32, or the run's precision for a merge.")] = None,
     push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Also push it to the Hub, privately.")] = None,
-    public: Annotated[bool, typer.Option("--public", help="Let anyone see what is pushed.")] = False,
+    public: Annotated[bool, typer.Option("--public", help="Make the pushed repository public.")] = False,
     cpu: Cpu = False,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Write a checkpoint's model to a folder, once a fresh process has reproduced the trained model's outputs."""
-    with opened(context, runs_dir, as_json) as workspace:
-        report = workspace.export(
-            run,
-            to,
-            step=parse_step(step),
-            merge=merge,
-            dtype=dtype,
-            push=push,
-            public=public,
-            cpu=cpu,
-            say=print_status,
-        )
-    tell(report, as_json, print_export)
-    raise typer.Exit(0 if report.ok else 1)
+) -> ExportReport:
+    """Export a checkpoint's model. It is kept only if a fresh process reproduces the trained model's outputs."""
+    return workspace.export(
+        run,
+        to,
+        step=parse_step(step),
+        format=format,
+        merge=merge,
+        dtype=dtype,
+        push=push,
+        public=public,
+        cpu=cpu,
+        say=print_status,
+    )
 
 
-@app.command()
+@command(app, print_exports)
+def exports(
+    workspace: Workspace,
+    delete: Annotated[str | None, typer.Option(metavar="NAME", help="Delete this export, and list the rest.")] = None,
+) -> list[KeptExport]:
+    """List the exports that are kept in the workspace, newest first."""
+    if delete is not None:
+        workspace.delete_export(delete)
+    return workspace.exports()
+
+
+@command(app, lambda info: print_checkpoints([info]))
 def pin(
-    context: typer.Context,
+    workspace: Workspace,
     run: Run,
     step: Annotated[str, typer.Argument(metavar="STEP|best", help="The checkpoint's step.")],
     undo: Annotated[bool, typer.Option("--undo", help="Unpin it.")] = False,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
-    """Keep a checkpoint from being pruned or deleted."""
-    with opened(context, runs_dir, as_json) as workspace:
-        tell(workspace.pin(run, parse_step(step), not undo), as_json, lambda info: print_checkpoints([info]))
+) -> CheckpointInfo:
+    """Protect a checkpoint from pruning and deletion."""
+    return workspace.pin(run, parse_step(step), not undo)
 
 
-@app.command()
+@command(app, lambda deleted: say(f"Deleted the checkpoint of step {deleted['step']}."))
 def delete(
-    context: typer.Context,
+    workspace: Workspace,
     run: Run,
     step: Annotated[int, typer.Argument(help="The checkpoint's step.")],
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first, as it does at a terminal.")] = False,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
+) -> dict[str, int]:
     """Delete a checkpoint, unless it is pinned or an active run would resume from it."""
-    with opened(context, runs_dir, as_json) as workspace:
-        if not yes and sys.stdin.isatty():
-            typer.confirm(f"Delete the checkpoint of step {step} for good?", abort=True, err=True)
-        workspace.delete_checkpoint(run, step)
-    tell({"ok": True, "step": step}, as_json, lambda _: say(f"Deleted the checkpoint of step {step}."))
+    if not yes and sys.stdin.isatty():
+        typer.confirm(f"Permanently delete the checkpoint of step {step}?", abort=True, err=True)
+    workspace.delete_checkpoint(run, step)
+    return {"ok": True, "step": step}

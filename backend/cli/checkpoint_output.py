@@ -3,10 +3,11 @@
 import time
 from collections.abc import Sequence
 
-from trainwright.backend.checkpoints.verify.verification import Verdict
+from rich.text import Text
+
 from trainwright.backend.cli.output import print_table, say
 from trainwright.backend.config.tasks import METRICS
-from trainwright.backend.manager.jobs.export import ExportReport
+from trainwright.backend.manager.results import ExportReport, KeptExport, Verdict
 from trainwright.backend.store.summaries import CheckpointInfo, Level, WaitingWork
 from trainwright.backend.units import duration, number, size
 
@@ -25,7 +26,7 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
             + (" (best)" if info.best else ""),
             size(info.size_bytes),
             size(info.disk_bytes),
-            {True: "ok", False: "damaged", None: "not verified"}[info.ok],
+            {True: Text("ok", "green"), False: Text("damaged", "red"), None: Text("not verified")}[info.ok],
             _reloaded(info),
             time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created_at)),
             info.model_dir,
@@ -35,8 +36,9 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
     print_table(("Run", "Step", "Held-out", "Size", "On disk", "Verdict", "Reloaded", "Saved", "Model"), rows)
 
 
-def _reloaded(info: CheckpointInfo) -> str:
-    return next((level.outcome for level in info.levels if level.number == 3), "not run")
+def _reloaded(info: CheckpointInfo) -> Text:
+    outcome = next((level.outcome for level in info.levels if level.number == 3), "not run")
+    return Text(outcome, _STYLES[outcome])
 
 
 def print_waiting(waiting: Sequence[WaitingWork]) -> None:
@@ -50,6 +52,13 @@ def print_waiting(waiting: Sequence[WaitingWork]) -> None:
     print_table(("Id", "Work", "Waiting for", "So far", "Model"), rows)
     if any(each.wants_gpu for each in waiting):
         say("`trainwright waiting --cpu ID` has one take the CPU.", "dim")
+
+
+def print_exports(exports: Sequence[KeptExport]) -> None:
+    if not exports:
+        say("No exports are kept in this workspace. `trainwright export RUN` makes one.")
+        return
+    print_table(("Name", "Size", "Model"), [(each.name, size(each.size_bytes), each.model_dir) for each in exports])
 
 
 def print_status(status: str) -> None:

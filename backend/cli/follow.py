@@ -1,7 +1,7 @@
 """Following work that takes a while: tokenising, or a run until it ends."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -16,8 +16,8 @@ _PLAIN_LINE_SECONDS = 15
 
 
 @contextmanager
-def showing_progress(workspace: Workspace) -> Iterator[None]:
-    """Of the tokenising."""
+def showing_progress() -> Iterator[Callable[[float], None]]:
+    """Yields the `on_progress` that shows tokenization."""
     screen, said_at = console(stderr=True), time.monotonic()
     columns = (TextColumn("Tokenising"), BarColumn(bar_width=24), TaskProgressColumn(), TimeRemainingColumn())
     with Progress(
@@ -32,8 +32,7 @@ def showing_progress(workspace: Workspace) -> Iterator[None]:
                 said_at = time.monotonic()
                 say(f"Tokenising: {share:.0%}", stderr=True)
 
-        workspace._progress = show
-        yield
+        yield show
 
 
 def follow(workspace: Workspace, run_id: str) -> RunInfo:

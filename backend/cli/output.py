@@ -22,14 +22,7 @@ from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import MISSING, counted, duration, number, percent, size, word
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_COLOURS = {
-    "running": "blue",
-    "finished": "green",
-    "failed": "red",
-    "interrupted": "yellow",
-    "ok": "green",
-    "damaged": "red",
-}
+_STATUS_STYLES = {"running": "blue", "finished": "green", "failed": "red", "interrupted": "yellow"}
 
 
 def console(stderr: bool = False) -> Console:
@@ -50,13 +43,13 @@ def print_json(value: object) -> None:
     print(to_json(value, indent=2, ensure_ascii=sys.stdout.encoding != "utf-8").decode())
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
     table = Table(*headers, box=None, pad_edge=False, show_header=any(headers), header_style="dim")
     table.columns[0].no_wrap = True
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*(Text(inert(cell), _COLOURS.get(cell, "")) for cell in row))
+        table.add_row(*(cell if isinstance(cell, Text) else Text(inert(cell)) for cell in row))
     for line in _rendered(table):
         print(line)
 
@@ -112,6 +105,10 @@ def print_check(report: CheckReport) -> None:
         say("Ready to train.", "green")
 
 
+def _status(run: RunInfo) -> Text:
+    return Text(run.status, _STATUS_STYLES.get(run.status, ""))
+
+
 def print_runs(runs: Sequence[RunInfo]) -> None:
     if not runs:
         say("No runs yet. Start one with `trainwright train CONFIG` or `trainwright ui`.")
@@ -120,7 +117,7 @@ def print_runs(runs: Sequence[RunInfo]) -> None:
         (
             run.id,
             run.name,
-            run.status,
+            _status(run),
             f"{run.step}/{run.total_steps}",
             number(run.loss),
             number(run.eval_loss),
@@ -132,9 +129,9 @@ def print_runs(runs: Sequence[RunInfo]) -> None:
 
 
 def print_run(run: RunInfo) -> None:
-    rows = [
+    rows: list[tuple[str, str | Text]] = [
         ("Run", f"{run.id}  {run.name}"),
-        ("Status", run.status),
+        ("Status", _status(run)),
         *([("Waiting for", run.waiting_for)] if run.waiting_for else []),
         (
             "Step",
@@ -158,7 +155,8 @@ def print_run(run: RunInfo) -> None:
         say(f"warning: {message}" + (f"\n  {explanation}" if explanation else ""), "dim")
     for alert in run.alerts:
         say(alert, "yellow")
-    for rank in run.stall.ranks if run.stall and run.stall.summary in (run.diagnosis or "") else ():
+    stalled = run.stall.ranks if run.stall and run.diagnosis else []
+    for rank in stalled if any(rank.step >= run.step for rank in stalled) else ():  # Or the run got past that stall.
         say(f"\nStack of rank {rank.rank}:\n{rank.stack or 'no answer'}", "dim")
     if run.diagnosis:
         say(f"\n{run.diagnosis}", "red")
@@ -185,7 +183,8 @@ def print_doctor(report: DoctorReport) -> None:
     print_table(("", ""), report.facts.items())
     if report.selftest:
         print()
-        rows = [(each.name, "ok" if each.ok else "failed", each.detail) for each in report.selftest]
+        results = {True: Text("ok", "green"), False: Text("failed", "red")}
+        rows = [(each.name, results[each.ok], each.detail) for each in report.selftest]
         print_table(("Self-test", "Result", "Evidence"), rows)
     print_problems("warning", report.warnings)
     print_problems("error", report.errors)

@@ -2,13 +2,18 @@
 
 import builtins
 import os
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, get_args
 
 from filelock import FileLock
 
-from trainwright.backend.checkpoints.archive import travelling
+from trainwright.backend.checkpoints.archive import Archive, archive_of, travelling
 from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints
+from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT, exporter_for
 from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MODEL_FOLDER, STATE_FOLDER, read_manifest
 from trainwright.backend.checkpoints.repair import repair
@@ -26,12 +31,15 @@ from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.jobs.export import ExportReport, export
 from trainwright.backend.manager.jobs.hub_push import push_folder, require_pushable
+from trainwright.backend.manager.jobs.playground import Playground, Update
 from trainwright.backend.manager.jobs.reload_check import check_folder, check_later, check_when_free
+from trainwright.backend.manager.kept_exports import KeptExport, export_folder, export_name, keeping, kept_exports
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.lookup import RunLookup
 from trainwright.backend.manager.run_info import open_index
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.waiting import send_to_cpu, waiting_work
+from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.files import building, link_tree, write_record
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder
@@ -42,6 +50,7 @@ Step = int | Literal["best"] | None
 Place = str | os.PathLike[str]
 
 _SEE_LIST = "See `trainwright checkpoints`."
+_rechecking = threading.Lock()
 
 
 class CheckpointActions(RunLookup):
@@ -61,6 +70,31 @@ class CheckpointActions(RunLookup):
         for checkpoint in touched:
             verify_and_record(checkpoint)
         return index.checkpoints() if touched else found
+
+    def checkpoint(self, run: str, step: Step = None) -> CheckpointInfo:
+        """With the verdict on record. Unlike `checkpoints`, it never waits for files to be hashed."""
+        return self._choose(self._folder(run), step)
+
+    def recheck_touched(self, checkpoints: Iterable[CheckpointInfo]) -> set[str]:
+        """The folders of those whose files changed after their verdict, which no longer holds.
+
+        They are verified again in the background: hashing takes minutes for a large model, and a page cannot wait.
+        """
+        touched = [info.dir for info in checkpoints if was_touched(Path(info.dir))]
+
+        # Where the verdict cannot be kept, each poll would only hash them once more.
+        writable = [Path(each) for each in touched if os.access(Path(each).parent, os.W_OK)]
+
+        def recheck() -> None:
+            try:
+                for checkpoint in filter(was_touched, writable):
+                    verify_and_record(checkpoint)
+            finally:
+                _rechecking.release()
+
+        if writable and _rechecking.acquire(blocking=False):
+            threading.Thread(target=recheck, daemon=True).start()
+        return set(touched)
 
     def verify(
         self,
@@ -109,7 +143,7 @@ class CheckpointActions(RunLookup):
 
     def verify_later(self, run: str, step: Step, *, cpu: bool = False) -> None:
         """All three levels, in a detached process. The verdict shows in `checkpoints`."""
-        check_later(self.runs_dir, Path(self._choose(self._folder(run), step).dir), cpu)
+        check_later(self.runs_dir, Path(self.checkpoint(run, step).dir), cpu)
 
     def waiting(self) -> builtins.list[WaitingWork]:
         """The reload checks, exports and playground questions that wait for a device, the longest waiting first."""
@@ -136,6 +170,7 @@ class CheckpointActions(RunLookup):
         return self._choose(folder, info.step)
 
     def delete_checkpoint(self, run: str, step: int) -> None:
+        """Refused if it is pinned, or if an active run would resume from it."""
         folder = self._folder(run)
         sweep_run(folder)
         with queue_lock(self.runs_dir):
@@ -152,9 +187,10 @@ class CheckpointActions(RunLookup):
     def export(
         self,
         run: str,
-        to: Place,
+        to: Place | None = None,
         *,
         step: Step = None,
+        format: str = DEFAULT_FORMAT,
         merge: bool = False,
         dtype: Precision | None = None,
         push: str | None = None,
@@ -164,30 +200,59 @@ class CheckpointActions(RunLookup):
     ) -> ExportReport:
         """Write a checkpoint's model, or its adapter merged into the base, to the new or empty folder `to`.
 
-        It waits for its turn on a device. An export that fails verification is not kept, and its report is not `ok`.
+        Without `to`, it is kept in the workspace under the report's `name`. It waits for its turn on a device. An
+        export that fails verification is not kept, and its report is not `ok`.
         """
+        exporter_for(format)  # Before the format's name becomes part of a path.
         if dtype not in (None, *get_args(Precision)):
             raise refusal("dtype", f"must be one of {', '.join(get_args(Precision))}.")
         if public and not push:
             raise refusal("public", "concerns only a push. Name a repository to push to, or leave it out.")
-        folder, target = self._folder(run), _absolute(to)
-        chosen = self._choose(folder, step).step
+        folder = self._folder(run)
+        info, merge = self._choose(folder, step), merge and folder.spec().recipe.adapter is not None
+        name = export_name(info, "merged" * merge, dtype, None if format == DEFAULT_FORMAT else format)
         if push:
             require_pushable(push, public)
-        report = export(self.runs_dir, folder, chosen, target, merge, dtype, say, cpu)
+        with keeping(self.runs_dir, name) if to is None else nullcontext(_absolute(to)) as target:
+            report = export(self.runs_dir, folder, info.step, target, merge, dtype, say, cpu, format)
+        report.name = name if report.ok and to is None else None
         if push and report.ok:
             say(f"Pushing to {push}.")
-            report.pushed_to = push_folder(target, push, public, f"Add step {chosen} of run {folder.id}")
+            report.pushed_to = push_folder(target, push, public, f"Add step {info.step} of run {folder.id}")
         return report
+
+    def exports(self, of: CheckpointInfo | None = None) -> builtins.list[KeptExport]:
+        """The exports kept in the workspace, newest first; or only those `of` one checkpoint."""
+        return kept_exports(self.runs_dir, of)
+
+    def delete_export(self, name: str) -> None:
+        """Delete an export that is kept in the workspace."""
+        remove_folder(export_folder(self.runs_dir, name))
+
+    def export_archive(self, name: str) -> Archive:
+        return archive_of(export_folder(self.runs_dir, name), name)
+
+    def checkpoint_archive(self, run: str, step: Step) -> Archive:
+        info = self._undamaged(run, step)
+        return archive_of(Path(info.dir), export_name(info))
+
+    def ask(
+        self, run: str, step: Step, prompt: str, max_tokens: int, temperature: float, cpu: bool
+    ) -> Iterator[Update]:
+        """The checkpoint's answer beside its base model's, as it is written. Closing the iterator ends it."""
+        checkpoint = Path(self._undamaged(run, step).dir)
+        return self._playground.ask(checkpoint, prompt, max_tokens=max_tokens, temperature=temperature, cpu=cpu)
+
+    @cached_property
+    def _playground(self) -> Playground:
+        return Playground(self.runs_dir)
 
     def starting_point(self, run: str, step: Step = None, *, cpu: bool = False, say: Say = silent) -> str:
         """A model folder for a new run's `model.name`, which outlives the checkpoint. An adapter is merged first."""
         folder = self._folder(run)
         info = self._choose(folder, step)
         checkpoint = Path(info.dir)
-        target = (
-            self.runs_dir / ".starting-points" / f"{identity_of(checkpoint)!s:.12}" / f"{folder.id}-step-{info.step}"
-        )
+        target = self.runs_dir / ".starting-points" / f"{identity_of(checkpoint)!s:.12}" / export_name(info)
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.parent / ".lock"):
             if target.exists():
@@ -206,14 +271,22 @@ class CheckpointActions(RunLookup):
             )
         return str(target)
 
-    def _choose(self, folder: RunFolder, step: Step) -> CheckpointInfo:
-        found = list_checkpoints(folder, folder.spec())
+    def _undamaged(self, run: str, step: Step) -> CheckpointInfo:
+        folder = self._folder(run)
+        info = self._choose(folder, self._choose(folder, step).step, settle=True)
+        if info.ok is False:
+            raise refusal(f"step {info.step}", f"is damaged, and cannot be used. {info.problems[0]}")
+        return info
+
+    def _choose(self, folder: RunFolder, step: Step, settle: bool = False) -> CheckpointInfo:
+        found = list_checkpoints(folder, folder.spec(), settle)
         if step is None:
             found, lack = [info for info in found if info.ok is not False], "has no whole checkpoint."
         elif step == "best":
             found, lack = [info for info in found if info.best], "has no best checkpoint, since none has a score."
         else:
-            found, lack = [info for info in found if info.step == step], f"has no checkpoint of step {step}."
+            found = [info for info in found if info.step == step]
+            lack = f"has no checkpoint of step {step}. It may have been pruned."
         if not found:
             raise RunNotFoundError(Problem(folder.id, f"{lack} {_SEE_LIST}"))
         return found[-1]

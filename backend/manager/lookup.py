@@ -4,7 +4,6 @@ import os
 import re
 from pathlib import Path
 
-from trainwright.backend.data.tokenize.cache import OnProgress
 from trainwright.backend.errors import Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.run_info import open_index
 from trainwright.backend.preflight.hardware.machine import cache_of
@@ -17,8 +16,6 @@ class RunLookup:
     def __init__(self, runs_dir: str | os.PathLike[str] | None = None) -> None:
         self.runs_dir = Path(runs_dir or os.environ.get("TRAINWRIGHT_RUNS") or "runs").expanduser().resolve()
         self._cache = cache_of(self.runs_dir)
-        self._progress: OnProgress | None = None
-        """Follows the tokenising."""
 
     def _folder(self, run: str, absent: str = "no such run") -> RunFolder:
         if PLAIN_NAME.fullmatch(run) and (whole := RunFolder(self.runs_dir / run)).spec_file.is_file():
@@ -32,7 +29,7 @@ class RunLookup:
                 folder for folder in folders if folder.id.startswith(run) or folder.id.endswith(run)
             ]
         if len(matches) > 1:
-            raise refusal(run, f"fits {len(matches)} runs. Give a whole id, such as {matches[0].id}.")
+            raise refusal(run, f"matches {len(matches)} runs. Give a full id, such as {matches[0].id}.")
         if not matches:
             raise RunNotFoundError(Problem(run, f"{absent} in {self.runs_dir}. See `trainwright list`."))
         return matches[0]

@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.events import Alert, Began, Saved
 from trainwright.backend.store.history import History, HistoryReader, as_steps
-from trainwright.backend.store.records import Notice, RunState
+from trainwright.backend.store.records import Notice, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
 from trainwright.backend.telemetry.host import HOST, rank_process
@@ -40,11 +41,23 @@ def read_history(run: RunFolder) -> History:
     return _history_reader(events, run.spec_file.stat().st_mtime).read()
 
 
+@dataclass(frozen=True)
+class RunDetails:
+    """A run's summary, with what was read to make it."""
+
+    info: RunInfo
+    spec: RunSpec
+    history: History
+    checkpoints: list[CheckpointInfo]
+    """Oldest first."""
+    stopping: bool
+
+
 def read_run(run: RunFolder) -> RunInfo:
-    return _summarise(run)[0]
+    return read_details(run).info
 
 
-def _summarise(run: RunFolder) -> tuple[RunInfo, list[CheckpointInfo]]:
+def read_details(run: RunFolder) -> RunDetails:
     # The state first: if it says that the run has ended, all that is read after it is final.
     state, spec, history = run.state(), run.spec(), read_history(run)
     running = state.status == "running"
@@ -94,7 +107,7 @@ def _summarise(run: RunFolder) -> tuple[RunInfo, list[CheckpointInfo]]:
         peak_bytes=max([state.peak_bytes or 0, *(beat.peak_bytes for beat in beats)]) or None,
         estimated_peak_bytes=spec.estimate.peak_bytes,
     )
-    return info, checkpoints
+    return RunDetails(info, spec, history, checkpoints, stopping=running and run.stop_file.exists())
 
 
 def read_timeline(run: RunFolder) -> list[Notice]:
@@ -146,9 +159,10 @@ def open_index(root: Path) -> "Index":
 
     def summarise(run_id: str) -> tuple[RunInfo, list[CheckpointInfo]] | None:
         try:
-            return _summarise(RunFolder(root / run_id))
+            details = read_details(RunFolder(root / run_id))
         except (InputError, FileNotFoundError) as error:
             log.warning("Left out of the list: %s", error)
             return None
+        return details.info, details.checkpoints
 
     return Index(root, lambda: _stamps(root), summarise)

@@ -1,12 +1,19 @@
 """`Workspace`: the one object behind the console, the command line, the HTTP API and Python."""
 
 import builtins
+import io
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
+from trainwright.backend.checkpoints.leftovers import sweep_workspace
 from trainwright.backend.config.loading import ConfigSource
+from trainwright.backend.data.tokenize.cache import OnProgress
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.importers import Imported, import_config
 from trainwright.backend.manager.checkpoint_actions import CheckpointActions
@@ -15,10 +22,12 @@ from trainwright.backend.manager.diagnostics.doctor import DoctorReport, examine
 from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES, write_report
 from trainwright.backend.manager.locks import is_supervised, queue_lock
-from trainwright.backend.manager.run_info import open_index, read_history, read_run, read_timeline
+from trainwright.backend.manager.run_info import RunDetails, open_index, read_details, read_history, read_timeline
 from trainwright.backend.manager.scheduling import slurm
+from trainwright.backend.manager.scheduling.devices import other_program
 from trainwright.backend.manager.scheduling.launcher import training_environment
 from trainwright.backend.manager.scheduling.leases import Say, silent
+from trainwright.backend.manager.scheduling.owners import gpus_with_owners
 from trainwright.backend.manager.scheduling.queue import (
     begin_attempt,
     dispatch,
@@ -32,29 +41,66 @@ from trainwright.backend.manager.supervision.attempt import final_checkpoint
 from trainwright.backend.manager.supervision.supervisor import supervise
 from trainwright.backend.preflight.check import CheckReport, Plan, preflight
 from trainwright.backend.preflight.models import fetch_weights
-from trainwright.backend.preflight.survey import DataReport, examine_data
+from trainwright.backend.preflight.survey import DataReport, examine_data, field_names, survey
+from trainwright.backend.store.claims import turn_holder
 from trainwright.backend.store.events import StepMetrics
-from trainwright.backend.store.files import read_from
-from trainwright.backend.store.records import ACTIVE, Notice
+from trainwright.backend.store.history import History
+from trainwright.backend.store.records import ACTIVE, Notice, RunSpec
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 from trainwright.backend.store.summaries import RunInfo
+from trainwright.backend.telemetry.gpus import nvml_fault
+from trainwright.backend.telemetry.host import HostMonitor
+from trainwright.backend.telemetry.readings import GpuReading, HostReading, RankReading, TelemetrySample, spread_samples
+
+if TYPE_CHECKING:
+    from trainwright.backend.store.index import CheckpointPage, CheckpointQuery, RunPage
 
 _POLL_SECONDS = 0.2
 
 
+@dataclass
+class ConfigPreview:
+    """A quick check, which reads only the start of large files. Its plan is to be shown, never submitted."""
+
+    report: CheckReport
+    plan: Plan | None
+    data: DataReport | None = None
+    data_fault: str | None = None
+    """Why the row cannot be shown."""
+
+
+@dataclass(frozen=True)
+class MachineStatus:
+    host: HostReading
+    gpus: list[GpuReading]
+    gpu_fault: str | None
+    users: dict[str, str | None]
+    """What other than a run is using each GPU, by UUID."""
+    runs: dict[str, tuple[RunInfo, list[RankReading]]]
+    """The active runs by id, in queue order."""
+
+
 class Workspace(CheckpointActions):
-    """A folder of runs. It keeps nothing in memory, so any number of processes may use one folder at once.
+    """A folder of runs. It keeps no run in memory, so any number of processes may use one folder at once.
 
     A `run` argument is a run's id, a unique start or end of it, or its name. A `config` is the path of a file or a
-    mapping, and `overrides` are `key=value` texts. Refused input raises `InputError`.
+    mapping, and `overrides` are `key=value` texts. `on_progress` is called with the fraction of the data that is
+    tokenized. Refused input raises `InputError`.
     """
 
-    def check(self, config: ConfigSource, overrides: Sequence[str] = (), *, rehearse: bool = False) -> CheckReport:
-        """Every problem at once. No run is created, and no weights are loaded unless it is to `rehearse`.
+    def check(
+        self,
+        config: ConfigSource,
+        overrides: Sequence[str] = (),
+        *,
+        rehearse: bool = False,
+        on_progress: OnProgress | None = None,
+    ) -> CheckReport:
+        """Every problem at once. No run is created, and no weights are loaded unless `rehearse` asks for a dry run.
 
-        A rehearsal trains three real steps, one on the longest rows, then saves and verifies.
+        A dry run trains three real steps, one on the longest rows, then saves and verifies.
         """
-        report, plan = self._preflight(config, overrides)
+        report, plan = self.plan(config, overrides, on_progress=on_progress)
         if plan and rehearse:
             try:
                 report.rehearsal = dry_run.rehearse(self.runs_dir, plan)
@@ -71,12 +117,26 @@ class Workspace(CheckpointActions):
         *,
         row: int | None = None,
         whole: bool = False,
+        on_progress: OnProgress | None = None,
     ) -> DataReport:
         """How data would be read. `overrides` may set `task`, `model.name` and any `data` key.
 
         Unless `whole`, only as much of a large file is examined as a moment allows.
         """
-        return examine_data(os.fspath(data), overrides, self._cache, row, whole, self._progress)
+        return examine_data(os.fspath(data), overrides, self._cache, row, whole, on_progress)
+
+    def columns(self, data: str) -> builtins.list[str]:
+        """The column names of the first rows; none if the data cannot be read."""
+        return field_names(data, self._cache)
+
+    def preview(self, config: ConfigSource, row: int) -> ConfigPreview:
+        """A check that is quick enough to follow each edit of a form, with one row as the model will see it."""
+        report, plan = preflight(config, (), self.runs_dir, self._cache, glance=True)
+        try:
+            data = survey(plan.config, plan.files, plan.encoder, plan.data, row) if plan else None
+        except InputError as error:
+            return ConfigPreview(report, plan, data_fault=error.problems[0].message)
+        return ConfigPreview(report, plan, data)
 
     def import_config(self, *files: str | os.PathLike[str]) -> Imported:
         """Our config for those of another tool, with every key that was not carried over."""
@@ -84,29 +144,86 @@ class Workspace(CheckpointActions):
 
     def train(self, config: ConfigSource, overrides: Sequence[str] = (), *, foreground: bool = False) -> RunInfo:
         """Queue a run and return at once; or, with `foreground`, skip the queue and supervise it here to its end."""
-        report, plan = self._preflight(config, overrides)
+        report, plan = self.plan(config, overrides)
         if plan is None:
             raise InputError(*report.errors)
-        return self._submit(plan, foreground)
+        return self.submit(plan, foreground=foreground)
+
+    def plan(
+        self, config: ConfigSource, overrides: Sequence[str] = (), *, on_progress: OnProgress | None = None
+    ) -> tuple[CheckReport, Plan | None]:
+        """The first half of `train`: the check and, unless that found an error, the plan to `submit`."""
+        return preflight(config, overrides, self.runs_dir, self._cache, progress=on_progress)
+
+    def submit(
+        self, plan: Plan, *, foreground: bool = False, on_created: Callable[[str], None] | None = None
+    ) -> RunInfo:
+        """The second half of `train`. `on_created` gets the run's id before training starts."""
+        on_slurm = plan.config.compute.launcher == "slurm"
+        if on_slurm and foreground:
+            raise refusal(
+                "compute.launcher", "slurm submits a job, but foreground trains here. Inside an allocation, use local."
+            )
+        if on_slurm and not plan.config.model.from_scratch:
+            fetch_weights(plan.source)
+        with queue_lock(self.runs_dir):
+            folder = create_run(self.runs_dir, plan)
+            descriptor = begin_attempt(folder, least_used_gpus(self.runs_dir, plan.compute)) if foreground else None
+        if on_created:
+            on_created(folder.id)
+        if descriptor is None:
+            dispatch(self.runs_dir)
+        else:
+            supervise(folder, descriptor)
+        return self._report(folder)
 
     def list(self) -> builtins.list[RunInfo]:
         """All runs, newest first."""
         runs = open_index(self.runs_dir).runs()
         return [self._report(RunFolder(Path(info.dir))) if info.status in ACTIVE else info for info in runs]
 
+    def find_runs(self, words: str, start: int, most: int, seconds: float = math.inf) -> "RunPage":
+        """One page of a search, newest first. It spends at most `seconds` on runs that are new to the index."""
+        return open_index(self.runs_dir).find_runs(words, start, most, seconds)
+
+    def find_checkpoints(self, query: "CheckpointQuery", start: int, most: int, seconds: float) -> "CheckpointPage":
+        return open_index(self.runs_dir).find_checkpoints(query, start, most, seconds)
+
     def show(self, run: str) -> RunInfo:
-        return self._report(self._folder(run))
+        """`run` is an id, a unique start or end of one, or a name."""
+        return self.details(run).info
+
+    def details(self, run: str) -> RunDetails:
+        return self._details(self._folder(run))
+
+    def spec(self, run: str) -> RunSpec:
+        """The config, and all that was resolved from it when the run was created."""
+        return self._folder(run).spec()
+
+    def history(self, run: str) -> History:
+        """The steps as a table, which is far smaller than `metrics` for a long run, and the evaluations."""
+        return read_history(self._folder(run))
+
+    def telemetry(self, run: str, node: int = 0) -> builtins.list[TelemetrySample]:
+        """A few hundred samples at most, spread over the whole run."""
+        return spread_samples(self._folder(run).telemetry_file(node))
 
     def metrics(self, run: str) -> builtins.list[StepMetrics]:
         """One entry a step. A step that was trained again after a resume appears once."""
-        return read_history(self._folder(run)).steps
+        return self.history(run).steps
 
     def timeline(self, run: str) -> builtins.list[Notice]:
         """Each start, save, alert, stall, restart and end, oldest first."""
         return read_timeline(self._folder(run))
 
     def logs(self, run: str) -> str:
-        return read_from(self._folder(run).log_file, 0).decode(errors="replace")
+        with self.open_log(run) as log:
+            return log.read().decode(errors="replace")
+
+    def open_log(self, run: str) -> BinaryIO:
+        """For reading part of a large log. It is empty until the run has started."""
+        path = self._folder(run).log_file
+        return path.open("rb") if path.exists() else io.BytesIO()
 
     def wait(self, run: str, timeout: float | None = None) -> RunInfo:
         """Return when the run has ended. Raises TimeoutError after `timeout` seconds, and the run goes on."""
@@ -168,6 +285,22 @@ class Workspace(CheckpointActions):
         dispatch(self.runs_dir)
         return [self._report(folder) for folder in revived]
 
+    def sweep(self) -> None:
+        """Delete the drafts that killed processes left behind."""
+        sweep_workspace(self.runs_dir)
+
+    def machine(self, seconds: float = math.inf) -> MachineStatus:
+        """CPU load is measured between two calls, so the first has none. `seconds` is as for `find_runs`."""
+        folders = [RunFolder(self.runs_dir / run) for run in self.find_runs("", 0, 0, seconds).active]
+        active = sorted(((folder, folder.state()) for folder in folders), key=lambda entry: entry[1].queued_at)
+        runs = {
+            folder.id: (self._report(folder), self._monitor.ranks(folder.heartbeats(state.attempt)))
+            for folder, state in active
+        }
+        gpus = gpus_with_owners(active)
+        users = {gpu.uuid: turn_holder(self.runs_dir, gpu.uuid) or other_program(gpu) for gpu in gpus}
+        return MachineStatus(self._monitor.host(), gpus, nvml_fault(), users, runs)
+
     def doctor(self, *, selftest: bool = False) -> DoctorReport:
         """Examine the machine; with `selftest`, also prove on it that every strategy trains the same model."""
         return examine(self.runs_dir, selftest)
@@ -186,34 +319,17 @@ class Workspace(CheckpointActions):
         """
         return write_report(self.runs_dir, Path(to).expanduser().resolve(), only, minutes, say)
 
-    def _preflight(
-        self, config: ConfigSource, overrides: Sequence[str] = (), glance: bool = False
-    ) -> tuple[CheckReport, Plan | None]:
-        return preflight(config, overrides, self.runs_dir, self._cache, glance, self._progress)
-
-    def _submit(self, plan: Plan, foreground: bool, announce: Callable[[str], None] | None = None) -> RunInfo:
-        on_slurm = plan.config.compute.launcher == "slurm"
-        if on_slurm and foreground:
-            raise refusal(
-                "compute.launcher", "slurm submits a job, but foreground trains here. Inside an allocation, use local."
-            )
-        if on_slurm and not plan.config.model.from_scratch:
-            fetch_weights(plan.source)
-        with queue_lock(self.runs_dir):
-            folder = create_run(self.runs_dir, plan)
-            descriptor = begin_attempt(folder, least_used_gpus(self.runs_dir, plan.compute)) if foreground else None
-        if announce:
-            announce(folder.id)
-        if descriptor is None:
-            dispatch(self.runs_dir)
-        else:
-            supervise(folder, descriptor)
-        return self._report(folder)
+    @cached_property
+    def _monitor(self) -> HostMonitor:
+        return HostMonitor(self.runs_dir)
 
     def _report(self, folder: RunFolder) -> RunInfo:
+        return self._details(folder).info
+
+    def _details(self, folder: RunFolder) -> RunDetails:
         status = folder.state().status
         if (status == "queued" and not is_watched(self.runs_dir)) or (
             status == "running" and not is_supervised(folder)
         ):
             dispatch(self.runs_dir)
-        return read_run(folder)
+        return read_details(folder)

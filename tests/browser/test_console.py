@@ -116,7 +116,7 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
 
     (folder,) = (tmp_path / "download").iterdir()
     assert workspace.verify(folder).ok
-    plan = workspace._preflight(workspace._folder(run.id).spec().config.model_dump())[1]
+    plan = workspace.plan(workspace.spec(run.id).config.model_dump())[1]
     held_out = [rows[index] for index in plan.data.held_out.selection]
     loss = reference.chat_loss(reference.load_stock(folder), folder, held_out)
     assert loss == pytest.approx(workspace.show(run.id).eval_loss, abs=0.02)

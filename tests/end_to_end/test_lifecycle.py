@@ -14,7 +14,6 @@ from support import tiny
 from support.commands import command, processes_of, stepping, until, weights
 from support.console import TRAINWRIGHT
 from trainwright.backend import InputError
-from trainwright.backend.manager.run_info import read_history, read_timeline
 from trainwright.backend.manager.scheduling.submission import create_run
 
 ENDLESS = {"train.steps": 10**6, "eval.every_steps": 10**6}
@@ -36,7 +35,7 @@ def test_a_run_that_is_stopped_then_killed_with_no_restarts_ends_as_an_undisturb
     stopped = workspace.stop(run.id)
     assert stopped.status == "stopped"
     assert workspace.checkpoints(run.id)[-1].step == stopped.step < 250
-    assert read_timeline(workspace._folder(run.id))[-1].message == "Stopped."
+    assert workspace.timeline(run.id)[-1].message == "Stopped."
     assert workspace.wait(undisturbed.id).status == "finished"
 
     workspace.resume(run.id)
@@ -66,7 +65,7 @@ def test_a_run_that_is_stopped_then_killed_with_no_restarts_ends_as_an_undisturb
         (step.step, step.loss) for step in workspace.metrics(undisturbed.id)
     ]
     assert weights(workspace.show(run.id)) == weights(workspace.show(undisturbed.id))
-    scores = {each.step: each.scores["loss"] for each in read_history(workspace._folder(run.id)).evaluations}
+    scores = {each.step: each.scores["loss"] for each in workspace.history(run.id).evaluations}
     best = min(scores, key=scores.get)
     assert best != 250, "this recipe should overfit"
     assert [(item.step, item.best) for item in workspace.checkpoints(run.id)] == [(best, True), (250, False)]
@@ -99,7 +98,7 @@ def test_two_runs_at_once_a_forced_stop_and_a_signal(workspace, config, tmp_path
         psutil.Process(followed.rank_pids[1]).suspend()
         assert command(workspace, "stop", "followed", "--force", "--json")["status"] == "stopped"
         until(lambda: not processes_of(followed), 30)
-        assert read_timeline(workspace._folder(followed.id))[-1].message.startswith("Stopped without saving.")
+        assert workspace.timeline(followed.id)[-1].message.startswith("Stopped without saving.")
         stepping(workspace, "foreground", past=workspace.show(other.id).step)
 
         foreground.terminate()
@@ -126,7 +125,7 @@ def test_a_run_that_prints_ten_megabytes_finishes_with_nobody_reading(workspace,
 
 def test_a_lora_run_does_not_go_on_over_other_base_weights(workspace, config, model):
     folder = model(initializer_range=0.1)
-    run = create_run(workspace.runs_dir, workspace._preflight(config | {"model.name": folder, "lora.rank": 2})[1])
+    run = create_run(workspace.runs_dir, workspace.plan(config | {"model.name": folder, "lora.rank": 2})[1])
     shutil.copy(model() / "model.safetensors", folder)
     assert "no longer has the weights" in workspace.wait(run.id).diagnosis
 

@@ -11,7 +11,7 @@ import pytest
 
 from support import tiny
 from support.campaign import Campaign
-from support.commands import command, processes_of, until, weights
+from support.commands import command, folder_of, processes_of, until, weights
 from support.planted import plant
 from trainwright.backend import Workspace
 
@@ -111,7 +111,7 @@ def test_a_kernel_that_faults_is_switched_off_and_the_run_goes_on_with_no_restar
     assert "RMS norms" in finished.observed["kernels"].note
     assert ("RMS norms" in ran, "gated MLPs" in ran) == (False, True)
     assert dict(losses(workspace, run)) == pytest.approx(dict(losses(workspace, finished)), abs=1e-4)
-    assert workspace._folder(run.id).state().restarts_forgiven == 1
+    assert folder_of(run).state().restarts_forgiven == 1
 
 
 @pytest.fixture
@@ -155,7 +155,7 @@ def test_a_fault_that_would_repeat_is_not_retried_and_the_queue_goes_on(workspac
     command(workspace, "move", following.id, 1)
 
     # Nobody asks after them meanwhile.
-    until(lambda: workspace._folder(following.id).state().status == "running")
+    until(lambda: folder_of(following).state().status == "running")
     assert workspace.stop(last.id).status == "cancelled"
     assert workspace.wait(following.id).status == "finished"
     assert "lacks 9 of the weights that LlamaForCausalLM needs" in command(workspace, "wait", bad["id"], status=1)

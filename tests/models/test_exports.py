@@ -1,22 +1,55 @@
+import io
 import json
 import shutil
 import subprocess
+import sys
+import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from typer.testing import CliRunner
 
 from support import tiny
 from support.commands import command
 from support.stock import by_its_card, logits
-from trainwright.backend import InputError
+from trainwright.backend import InputError, RunNotFoundError
+from trainwright.backend.checkpoints import exporters
+from trainwright.backend.cli.app import app
 from trainwright.backend.core.workers import converting
 from trainwright.backend.manager.scratch import scratch_folder, tie_to
+from trainwright.webui.api import api_routes
 
 ADAPTERS = ["lora", "dora", "tied head", "embeddings", "grown", "4bit", "mlm", "classify", "seq2seq", "reward", "dpo"]
+TOY_FORMAT = """
+import numpy as np
+from safetensors.numpy import load_file
+
+from trainwright.backend.checkpoints.exporters import Exporter
+from trainwright.backend.checkpoints.verify.verdict import Verdict
+
+
+class NumpyArchive(Exporter):
+    def size(self):
+        return self.manifest.model_files["model.safetensors"].size
+
+    def write(self):
+        np.savez(self.draft / "weights.npz", **load_file(self.source / "model.safetensors"))
+        return self.manifest
+
+    def verify(self):
+        lost = sorted(self.manifest.tensors.keys() - np.load(self.draft / "weights.npz").keys())
+        return Verdict(ok=not lost, problems=lost, checked=[], verified_at=0)
+
+
+EXPORTER = NumpyArchive
+"""
 
 
 @pytest.mark.parametrize("kind", ADAPTERS)
@@ -180,3 +213,64 @@ def test_only_a_draft_goes_with_an_abandoned_scratch_folder(tmp_path):
     with scratch_folder(tmp_path):
         pass
     assert [path for path in tmp_path.iterdir() if path.is_dir()] == [other]
+
+
+def test_an_export_with_no_folder_is_kept_in_the_workspace(workspace, run_of, in_process):
+    run = run_of("whole").folder.id
+    first, second = (workspace.export(run, step=step, dtype=dtype) for step, dtype in [(1, None), (2, "bf16")])
+    assert (first.name, second.name) == (f"{run}-step-1", f"{run}-step-2-bf16")
+    assert second.dir == str(workspace.runs_dir / "exports" / second.name / "model")
+    assert [each.model_dir for each in workspace.exports()] == [second.dir, first.dir]
+    assert [each.name for each in workspace.exports(workspace.checkpoint(run, 2))] == [second.name]
+    with pytest.raises(InputError, match="exported already"):
+        workspace.export(run, step=1)
+    assert [each["name"] for each in command(workspace, "exports", "--delete", first.name, "--json")] == [second.name]
+    assert not Path(first.dir).parent.exists()
+    for name in (first.name, "..", f"../{run}/checkpoints/step-000001"):
+        with pytest.raises(RunNotFoundError):
+            workspace.delete_export(name)
+
+
+@pytest.fixture
+def toy_format(tmp_path, monkeypatch):
+    """One more file among the exporters, and no other change."""
+    (folder := tmp_path / "exporters").mkdir()
+    (folder / "npz.py").write_text(TOY_FORMAT)
+    monkeypatch.setattr(exporters, "__path__", [*exporters.__path__, str(folder)])
+    yield exporters.exporter_for("npz")
+    del sys.modules[f"{exporters.__name__}.npz"]
+
+
+def test_a_format_of_one_file_exports_from_python_the_command_and_http(workspace, run_of, toy_format, tmp_path):
+    run = run_of("whole")
+    report = workspace.export(run.folder.id, tmp_path / "python", format="npz")
+    assert (report.ok, report.format) == (True, "npz")
+    subprocess.run(["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=report.dir, check=True)
+
+    arguments = ["export", run.folder.id, "--format", "npz", "--to", tmp_path / "cli", "--runs-dir", workspace.runs_dir]
+    assert CliRunner().invoke(app, list(map(str, arguments))).exit_code == 0
+
+    (server := FastAPI()).include_router(api_routes(workspace))
+    client = TestClient(server)
+    name = client.post(f"/api/runs/{run.folder.id}/export", json={"format": "npz"}).json()["name"]
+    assert name == f"{run.folder.id}-step-3-npz"
+    with tarfile.open(fileobj=io.BytesIO(client.get(f"/api/exports/{name}/download").content)) as archive:
+        archive.extractall(tmp_path, filter="data")
+
+    for folder in ("python", "cli", name):
+        written = {key: torch.from_numpy(array) for key, array in np.load(tmp_path / folder / "weights.npz").items()}
+        torch.testing.assert_close(written, load_file(run.model_dir / "model.safetensors"), atol=0, rtol=0)
+
+
+def test_any_format_is_held_to_its_verdict_and_to_the_free_disk(workspace, run_of, toy_format, monkeypatch):
+    run = run_of("whole").folder.id
+    monkeypatch.setattr(sys.modules[toy_format.__module__], "load_file", lambda _: {})
+    report = workspace.export(run, format="npz")
+    assert (report.ok, report.name, report.dir) == (False, None, None)
+    assert "model.embed_tokens.weight" in report.problems
+    monkeypatch.setattr(toy_format, "size", lambda _: 1 << 60)
+    with pytest.raises(InputError, match="but the export needs"):
+        workspace.export(run, format="npz")
+    with pytest.raises(InputError, match="Use hf or npz"):
+        workspace.export(run, format="../hf")
+    assert list((workspace.runs_dir / "exports").iterdir()) == []

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.commands import processes_of, until
+from support.commands import folder_of, processes_of, until
 from support.console import TRAINWRIGHT
 
 SETTINGS = """
@@ -129,7 +129,7 @@ def test_a_time_limit_saves_and_requeues_and_a_cancelled_job_stays_ended(workspa
     paused = reaches(workspace, run, lambda now: now.status == "queued")
     assert workspace.checkpoints(run.id)[-1].step == paused.step
     until(lambda: re.search("Restarts=1", slurm("scontrol", "show", "job", run.slurm_job)), 60)
-    reaches(workspace, run, lambda now: workspace._folder(now.id).state().attempt == 2 and now.status == "running")
+    reaches(workspace, run, lambda now: folder_of(now).state().attempt == 2 and now.status == "running")
     slurm("scancel", run.slurm_job)
     assert workspace.wait(run.id, 120).status == "interrupted"
     until(lambda: not processes_of(run), 30)

@@ -84,7 +84,7 @@ class Launch:
         config = {"eval.samples": 0} | flattened(nested(config))
         config |= {"compute.processes": self.processes, "compute.devices": self.devices}
         with self._machine():
-            report, plan = self.workspace._preflight(config)
+            report, plan = self.workspace.plan(config)
         assert plan, report.errors
         return self._queue(create_run(self.workspace.runs_dir, plan), sabotage)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from support.commands import processes_of, until, weights
+from support.commands import folder_of, processes_of, until, weights
 from support.console import TRAINWRIGHT
 from trainwright.backend.checkpoints.verify.verification import verify_checkpoint
 from trainwright.backend.workers import program_of
@@ -62,7 +62,7 @@ class Campaign:
         return ended
 
     def _strike(self, run, target, moment):
-        folder = self.workspace._folder(run.id)
+        folder = folder_of(run)
         ranks = folder.spec().compute.ranks
         until(lambda: len(self._processes(run)["rank"]) == ranks or folder.state().status == "finished")
         attempt = folder.state().attempt

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from support.console import TRAINWRIGHT
+from trainwright.backend.store.run_folder import RunFolder
 
 
 def command(workspace, *arguments, status=0):
@@ -28,6 +29,10 @@ def until(condition, seconds=120, pause=0.02):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(pause)
     return value
+
+
+def folder_of(run):
+    return RunFolder(Path(run.dir))
 
 
 def processes_of(run):

@@ -44,7 +44,7 @@ def make_run(workspace, config, monkeypatch):
         monkeypatch.setattr(module, "machine_for", lambda _: with_gpus(1))
 
     def make(changes=None, off=None, log=""):
-        run = create_run(workspace.runs_dir, workspace._preflight(config | (changes or {}))[1])
+        run = create_run(workspace.runs_dir, workspace.plan(config | (changes or {}))[1])
         spec = run.spec()
         spec.compute.kernels_off = off or {}
         write_record(run.spec_file, spec)

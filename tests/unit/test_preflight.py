@@ -212,7 +212,7 @@ def test_a_run_that_does_not_fit_is_offered_the_smallest_change_that_does(
 
 @pytest.mark.parametrize(("architecture", "lean"), [("llama", True), ("gemma2", False), ("mixtral", False)])
 def test_the_estimate_counts_on_lean_norms_only_where_all_of_a_blocks_are(workspace, config, model, architecture, lean):
-    _, plan = workspace._preflight(config | {"model.name": model(architecture)})
+    _, plan = workspace.plan(config | {"model.name": model(architecture)})
     assert read_description(plan.model_folder).lean_norms is lean
 
 
@@ -242,7 +242,7 @@ def test_with_no_kernels_the_estimate_has_what_whole_logits_really_take(
     texts = tiny.write_jsonl(tmp_path / "texts.jsonl", [{"text": f"row {n} " * 20} for n in range(40)])
     changes = {"task": "pretrain", "data.train": texts, "compute.precision": precision, "compute.kernels": "none"}
     monkeypatch.setattr(check, "machine_for", lambda _: CPU)
-    _, plan = workspace._preflight(config | changes | {"train.batch_size": 32, "compute.micro_batch_tokens": 500})
+    _, plan = workspace.plan(config | changes | {"train.batch_size": 32, "compute.micro_batch_tokens": 500})
     head = torch.zeros(read_description(plan.model_folder).embedding_rows, 2, dtype=dtype)
     hidden, every = torch.zeros(500, 2, dtype=dtype, requires_grad=True), torch.arange(500)
 

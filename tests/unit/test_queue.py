@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.commands import until
+from support.commands import folder_of, until
 from support.machines import with_gpus
 from trainwright.backend import InputError
 from trainwright.backend.manager.scheduling import devices, launcher, leases, needs, queue, recount, submission
@@ -34,19 +34,19 @@ def gpus(monkeypatch, workspace, request):
 
     def end(run, status):
         if status:
-            workspace._folder(run.id).update_state(status=status)
+            folder_of(run).update_state(status=status)
         os.close(held.pop(run.id))
 
     yield machine.gpus, end
     for run in workspace.list():
-        workspace._folder(run.id).update_state(status="cancelled")
+        folder_of(run).update_state(status="cancelled")
     for descriptor in held.values():
         os.close(descriptor)
 
 
 def places(workspace, *runs):
     queue.dispatch(workspace.runs_dir)
-    states = [workspace._folder(run.id).state() for run in runs]
+    states = [folder_of(run).state() for run in runs]
     return [
         state.gpus if state.status == "running" else workspace.show(run.id).waiting_for
         for run, state in zip(runs, states, strict=True)
@@ -97,7 +97,7 @@ def test_after_a_reboot_interrupted_runs_go_first_until_their_restarts_are_spent
 def test_a_queued_run_gets_its_submitters_settings_and_no_secret_is_kept(workspace, config, gpus, monkeypatch):
     monkeypatch.setenv("NCCL_DEBUG", "INFO")
     monkeypatch.setenv("HF_TOKEN", "hush")
-    folder = workspace._folder(workspace.train(config).id)
+    folder = folder_of(workspace.train(config))
     monkeypatch.delenv("NCCL_DEBUG")
     monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
     with monkeypatch.context() as patch:
@@ -118,7 +118,7 @@ def named(*numbers):
 
 
 def compute_of(workspace, run):
-    return workspace._folder(run.id).spec().compute
+    return workspace.spec(run.id).compute
 
 
 @pytest.mark.parametrize("gpus", [8], indirect=True)
@@ -188,7 +188,7 @@ def test_a_resume_is_counted_again_unless_its_checkpoint_binds_it(
         monkeypatch.setattr(module, "machine_for", lambda _: machine)
     occupy(gpus[0], 0)
     run = workspace.train(config | {"compute.strategy": strategy, "compute.deterministic": deterministic})
-    workspace._folder(run.id).checkpoint(4).mkdir(parents=True)
+    folder_of(run).checkpoint(4).mkdir(parents=True)
     gpus[1](run, "stopped")
     occupy(gpus[0])
     workspace.resume(run.id, ["compute.micro_batch_tokens=512"])
@@ -276,7 +276,7 @@ def test_the_ranks_cuda_defaults_yield_to_the_user_and_to_the_platform(
 ):
     for name, value in own.items():
         monkeypatch.setenv(name, value)
-    folder = workspace._folder(workspace.train(config | {"compute.processes": len(uuids)}).id)
+    folder = folder_of(workspace.train(config | {"compute.processes": len(uuids)}))
     with monkeypatch.context() as patch:
         patch.setattr("platform.release", lambda: kernel)
         patch.setattr("subprocess.Popen", lambda _, env, **__: env)

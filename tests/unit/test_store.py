@@ -41,7 +41,7 @@ def test_history_drops_superseded_steps_and_survives_half_a_line(tmp_path):
 
 
 def test_a_run_from_a_newer_release_is_refused_and_left_alone(workspace, config):
-    run = create_run(workspace.runs_dir, workspace._preflight(config)[1])
+    run = create_run(workspace.runs_dir, workspace.plan(config)[1])
     newer = run.state_file.read_text().replace('"format_version": 1', '"format_version": 2')
     run.state_file.write_text(newer)
     with pytest.raises(InputError, match="format 2, from a newer Trainwright"):
@@ -70,7 +70,7 @@ def test_a_new_checkpoint_is_kept_though_older_ones_are_of_later_steps():
 def test_the_queue_gives_each_run_gpus_of_its_own_in_order(workspace, config, monkeypatch):
     locks = []
     monkeypatch.setattr(queue, "start_detached", lambda *_, descriptor, **__: locks.append(open(descriptor)))  # noqa: PTH123, SIM115
-    plan, names = workspace._preflight(config)[1], ["GPU-a", "GPU-b", "GPU-c"]
+    plan, names = workspace.plan(config)[1], ["GPU-a", "GPU-b", "GPU-c"]
 
     def submit(processes):
         compute = plan.compute.model_copy(update={"gpus": names, "processes": processes})

@@ -58,7 +58,7 @@ def test_the_limit_follows_the_runs_pace_and_phase(asked, pace, phase, stopped, 
 
 def test_memory_that_runs_out_changes_only_what_was_auto(workspace, config):
     def after(changes):
-        run = create_run(workspace.runs_dir, workspace._preflight(config | changes)[1])
+        run = create_run(workspace.runs_dir, workspace.plan(config | changes)[1])
         run.update_state(status="cancelled")
         run.log_file.write_text("Rank 0 ended with status -9.\n")
         failure = diagnose(run, [beat(0, 7)], 1, kernel_killed=True)
@@ -115,7 +115,7 @@ def test_a_gpu_is_throttled_only_if_it_is_ours_and_stays_hot(tmp_path):
 
 
 def test_the_watchdog_takes_moving_bytes_for_progress_and_never_its_own(workspace, config, monkeypatch):
-    run = create_run(workspace.runs_dir, workspace._preflight(config)[1])
+    run = create_run(workspace.runs_dir, workspace.plan(config)[1])
     run.ranks.mkdir()
     run.update_state(status="cancelled")
     reporter, looks = Reporter(run, 1, 0), iter(range(400))

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from trainwright.backend.config.schema import Precision
+from trainwright.backend.manager.results import DEFAULT_FORMAT
 
 
 class Body(BaseModel):
@@ -57,6 +58,8 @@ class ExportRequest(Body):
     """Default: the newest checkpoint that is not damaged."""
     to: str | None = Field(None, min_length=1)
     """A new folder on the console's machine. Without one, the export stays in the workspace, to be downloaded."""
+    format: str = DEFAULT_FORMAT
+    """`hf` is a Hugging Face model folder."""
     merge: bool = False
     """Merge an adapter into its base model."""
     dtype: Precision | None = None

@@ -1,26 +1,21 @@
 """The routes that list, verify, keep, download and try checkpoints."""
 
 from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import iterate_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from trainwright.backend.checkpoints.archive import archive_of
-from trainwright.backend.checkpoints.verify.verdict import Verdict
-from trainwright.backend.errors import refusal
-from trainwright.backend.manager.checkpoint_actions import Step
-from trainwright.backend.manager.jobs.playground import Playground, Update
+from trainwright.backend.manager.results import Step, Update, Verdict
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.summaries import CheckpointInfo, WaitingWork
+from trainwright.backend.store.summaries import CheckpointInfo
 from trainwright.webui.api.bodies import FolderCheck, Prompt, Repair
-from trainwright.webui.lookup import of_step
 from trainwright.webui.server.downloads import TarResponse, download_response
 
 _ONE = "/runs/{run}/checkpoints/{step}"
+_Step = int | Literal["best"]
 
 
 class StartingPoint(BaseModel):
@@ -33,18 +28,9 @@ class LinesResponse(Response):
 
 
 def add_routes(router: APIRouter, workspace: Workspace) -> None:
-    playground = Playground(workspace.runs_dir)
-
-    def numbered(run: str, step: int | Literal["best"]) -> int:
-        return workspace._choose(workspace._folder(run), step).step if step == "best" else step
-
-    chosen = Depends(numbered)
-
-    def whole(run: str, step: int) -> CheckpointInfo:
-        found = of_step(workspace.checkpoints(run), run, step)
-        if found.ok is False:
-            raise refusal(f"step {step}", f"is damaged, and is not offered. {found.problems[0]}")
-        return found
+    router.get("/waiting")(workspace.waiting)
+    router.post("/waiting/{work}/cpu", status_code=204)(workspace.use_cpu)
+    router.delete(_ONE, status_code=204)(workspace.delete_checkpoint)
 
     @router.get("/checkpoints")
     def all_checkpoints() -> list[CheckpointInfo]:
@@ -62,25 +48,15 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         return workspace.verify(workspace.show(run).dir, step, behaviour=behaviour, cpu=cpu)
 
     @router.post(f"{_ONE}/verify-later", status_code=202)
-    def verify_later(run: str, number: Annotated[int, chosen], cpu: bool = False) -> CheckpointInfo:
+    def verify_later(run: str, step: _Step, cpu: bool = False) -> CheckpointInfo:
         """All three levels, in the background. The verdict shows in the run's checkpoints."""
-        workspace.verify_later(run, number, cpu=cpu)
-        return of_step(workspace.checkpoints(run), run, number)
+        workspace.verify_later(run, step, cpu=cpu)
+        return workspace.checkpoint(run, step)
 
     @router.post("/verify")
     def verify_folder(asked: FolderCheck) -> Verdict:
         """Check a model folder from any tool."""
         return workspace.verify(asked.folder, behaviour=asked.behaviour, base=asked.base, cpu=asked.cpu)
-
-    @router.get("/waiting")
-    def waiting() -> list[WaitingWork]:
-        """The reload checks, exports and playground questions that wait for a device, and for what."""
-        return workspace.waiting()
-
-    @router.post("/waiting/{work}/cpu", status_code=204)
-    def use_cpu(work: str) -> None:
-        """Have work that waits for a GPU take the CPU."""
-        workspace.use_cpu(work)
 
     @router.post("/repair")
     def repair(asked: Repair) -> Verdict:
@@ -88,39 +64,30 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         return workspace.repair(asked.folder, asked.to)
 
     @router.put(f"{_ONE}/pin")
-    def pin(run: str, number: Annotated[int, chosen]) -> CheckpointInfo:
+    def pin(run: str, step: _Step) -> CheckpointInfo:
         """Keep it from being pruned or deleted."""
-        return workspace.pin(run, number)
+        return workspace.pin(run, step)
 
     @router.delete(f"{_ONE}/pin")
-    def unpin(run: str, number: Annotated[int, chosen]) -> CheckpointInfo:
+    def unpin(run: str, step: _Step) -> CheckpointInfo:
         """Let it be pruned or deleted again."""
-        return workspace.pin(run, number, pinned=False)
-
-    @router.delete(_ONE, status_code=204)
-    def delete_checkpoint(run: str, step: int) -> None:
-        """Refused if it is pinned, or if an active run would resume from it."""
-        workspace.delete_checkpoint(run, step)
+        return workspace.pin(run, step, pinned=False)
 
     @router.get(f"{_ONE}/download", response_class=TarResponse)
     @router.head(f"{_ONE}/download", include_in_schema=False)
-    def download(run: str, number: Annotated[int, chosen], request: Request) -> Response:
+    def download(run: str, step: _Step, request: Request) -> Response:
         """The model folder as a tar archive. A `Range` header resumes it."""
-        found = whole(run, number)
-        return download_response(archive_of(Path(found.dir), f"{found.run_id}-step-{number}"), request)
+        return download_response(workspace.checkpoint_archive(run, step), request)
 
     @router.post(f"{_ONE}/starting-point")
-    def starting_point(run: str, number: Annotated[int, chosen], cpu: bool = False) -> StartingPoint:
+    def starting_point(run: str, step: _Step, cpu: bool = False) -> StartingPoint:
         """A model folder to start a new run from, which outlives the checkpoint. An adapter is merged first."""
-        return StartingPoint(model=workspace.starting_point(run, number, cpu=cpu))
+        return StartingPoint(model=workspace.starting_point(run, step, cpu=cpu))
 
     @router.post(f"{_ONE}/ask", response_class=LinesResponse)
-    def ask(run: str, number: Annotated[int, chosen], asked: Prompt) -> Response:
+    def ask(run: str, step: _Step, asked: Prompt) -> Response:
         """The checkpoint's answer beside its base model's, as lines of JSON that each hold all written so far."""
-        checkpoint = Path(whole(run, number).dir)
-        updates = playground.ask(
-            checkpoint, asked.prompt, max_tokens=asked.max_tokens, temperature=asked.temperature, cpu=asked.cpu
-        )
+        updates = workspace.ask(run, step, asked.prompt, asked.max_tokens, asked.temperature, asked.cpu)
         # Or nginx would hold the lines back until it had a buffer full.
         return StreamingResponse(_lines(updates), 200, {"X-Accel-Buffering": "no"}, LinesResponse.media_type)
 

@@ -7,10 +7,8 @@ from pathlib import Path
 from fastapi import APIRouter, Request, UploadFile
 
 from trainwright.backend.errors import InputError, Problem
-from trainwright.backend.importers import Imported
+from trainwright.backend.manager.results import CheckReport, DataReport, Imported
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.preflight.check import CheckReport
-from trainwright.backend.preflight.survey import DataReport
 from trainwright.webui.api.bodies import Check, DataRequest
 from trainwright.webui.server.uploads import Upload, plain_name, receive_upload
 

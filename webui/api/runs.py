@@ -2,20 +2,19 @@
 
 import asyncio
 import math
+import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 from fastapi import APIRouter, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 
-from trainwright.backend.manager.run_info import read_history
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.history import COLUMNS, History, as_steps
-from trainwright.backend.store.records import ACTIVE, Notice
+from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.webui.api.bodies import Overrides, Submission
 
@@ -29,57 +28,45 @@ class CsvResponse(Response):
 
 
 def add_routes(router: APIRouter, workspace: Workspace) -> None:
-    @router.get("/runs")
-    def list_runs() -> list[RunInfo]:
-        """All runs, newest first."""
-        return workspace.list()
+    router.get("/runs", name="list_runs")(workspace.list)
+    router.get("/runs/{run}")(workspace.show)
+    router.get("/runs/{run}/timeline")(workspace.timeline)
+    router.post("/runs/{run}/move")(workspace.move)
 
     @router.post("/runs", status_code=201)
     def train(asked: Submission) -> RunInfo:
         """Check a config and queue its run."""
         return workspace.train(asked.config, asked.overrides)
 
-    @router.get("/runs/{run}")
-    def show(run: str) -> RunInfo:
-        """`run` is an id, a unique start or end of one, or a name."""
-        return workspace.show(run)
-
     @router.get("/runs/{run}/wait")
     async def wait(run: str, timeout: Annotated[float, Query(ge=0, le=3600)] = 50) -> RunInfo:
         """The run once it has ended, or as it is after `timeout` seconds."""
-        folder, deadline = await run_in_threadpool(workspace._folder, run), time.monotonic() + timeout
-        while (info := await run_in_threadpool(workspace._report, folder)).status in ACTIVE:
-            if time.monotonic() >= deadline:
-                break
+        info, deadline = await run_in_threadpool(workspace.show, run), time.monotonic() + timeout
+        while info.status in ACTIVE and time.monotonic() < deadline:
             await asyncio.sleep(_WAIT_POLL_SECONDS)
+            info = await run_in_threadpool(workspace.show, info.id)
         return info
 
     @router.get("/runs/{run}/metrics", response_model=list[StepMetrics])
     def metrics(run: str, after: Annotated[int, Query(ge=0, le=2**53)] = 0) -> Response:
         """One entry for each step past `after`."""
-        history = read_history(workspace._folder(run))
-        return StreamingResponse(_json_steps(history, after), media_type="application/json")
+        return StreamingResponse(_json_steps(workspace.history(run), after), media_type="application/json")
 
     @router.get("/runs/{run}/metrics.csv", response_class=CsvResponse)
     def metrics_csv(run: str) -> Response:
         """One row a step, with the held-out scores at the steps that have them."""
-        folder = workspace._folder(run)
-        headers = {"Content-Disposition": f'attachment; filename="{folder.id}-metrics.csv"'}
-        return StreamingResponse(_csv_steps(read_history(folder)), headers=headers, media_type="text/csv")
-
-    @router.get("/runs/{run}/timeline")
-    def timeline(run: str) -> list[Notice]:
-        """Each start, save, alert, stall, restart and end, oldest first."""
-        return workspace.timeline(run)
+        details = workspace.details(run)
+        headers = {"Content-Disposition": f'attachment; filename="{details.info.id}-metrics.csv"'}
+        return StreamingResponse(_csv_steps(details.history), headers=headers, media_type="text/csv")
 
     @router.get("/runs/{run}/logs", response_class=PlainTextResponse)
     def logs(run: str, offset: int = 0) -> Response:
         """From byte `offset`, or that far before the end if it is negative. `X-Log-Size` is the next offset."""
-        path = workspace._folder(run).log_file
-        size = path.stat().st_size if path.exists() else 0
+        log = workspace.open_log(run)
+        size = log.seek(0, os.SEEK_END)
         part = range(size)[offset:]
         headers = {"X-Log-Size": str(size), "Content-Length": str(len(part))}
-        return StreamingResponse(_chunks(path, part) if part else iter(()), headers=headers, media_type="text/plain")
+        return StreamingResponse(_chunks(log, part), headers=headers, media_type="text/plain")
 
     @router.post("/runs/{run}/stop")
     def stop(run: str, force: bool = False) -> RunInfo:
@@ -91,14 +78,9 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         """Go on from the newest whole checkpoint. Only `compute` keys may change."""
         return workspace.resume(run, asked.overrides if asked else ())
 
-    @router.post("/runs/{run}/move")
-    def move(run: str, position: int) -> RunInfo:
-        """Give a queued run another place in the queue, where 1 is first."""
-        return workspace.move(run, position)
 
-
-def _chunks(path: Path, part: range) -> Iterator[bytes]:
-    with path.open("rb") as file:
+def _chunks(file: BinaryIO, part: range) -> Iterator[bytes]:
+    with file:
         file.seek(part.start)
         for start in part[::_CHUNK_BYTES]:
             yield file.read(min(_CHUNK_BYTES, part.stop - start))

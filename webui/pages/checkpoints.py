@@ -5,12 +5,9 @@ import shutil
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.tasks import METRICS
-from trainwright.backend.manager.run_info import open_index
+from trainwright.backend.manager.results import CheckpointQuery
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.index import CheckpointQuery
 from trainwright.webui import queries
-from trainwright.webui.exports import kept_exports
-from trainwright.webui.lookup import recheck_touched
 from trainwright.webui.rendering import render
 
 _KINDS = {
@@ -26,18 +23,16 @@ _MIB = 1 << 20
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
-    root, asked = workspace.runs_dir, _asked(query)
-    page = open_index(root).find_checkpoints(
-        asked, queries.whole(query, "start"), queries.PAGE_ROWS, queries.INDEXING_SECONDS
-    )
+    asked = _asked(query)
+    page = workspace.find_checkpoints(asked, queries.whole(query, "start"), queries.PAGE_ROWS, queries.INDEXING_SECONDS)
     return render(
         "checkpoints.html",
         page=page,
         waiting=workspace.waiting(),
         rows=queries.PAGE_ROWS,
-        touched=recheck_touched(page.items),
-        exports=kept_exports(root),
-        free_bytes=shutil.disk_usage(root).free if page.total else None,
+        touched=workspace.recheck_touched(page.items),
+        exports=workspace.exports(),
+        free_bytes=shutil.disk_usage(workspace.runs_dir).free if page.total else None,
         query=query,
         asked=asked,
         scored_by=METRICS[asked.metric],

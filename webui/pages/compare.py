@@ -6,7 +6,6 @@ from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.errors import refusal
-from trainwright.backend.manager.run_info import read_history
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.units import MISSING
 from trainwright.webui import curves, queries
@@ -17,12 +16,12 @@ MOST_COMPARED = 6
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
-    folders = list(dict.fromkeys(workspace._folder(run) for run in query.getlist("id")[:MOST_COMPARED]))
-    if not folders:
+    chosen = {each.info.id: each for each in map(workspace.details, query.getlist("id")[:MOST_COMPARED])}.values()
+    if not chosen:
         raise refusal("Compare", "no run is chosen. Tick some on the Runs page.")
-    runs = [workspace._report(folder) for folder in folders]
+    runs = [each.info for each in chosen]
     labels = [f"{run.name[:28]}{'…' * (len(run.name) > 28)} ({run.id[-6:]})" for run in runs]
-    configs = [shown_config(folder.spec().config) for folder in folders]
+    configs = [shown_config(each.spec.config) for each in chosen]
     values = {key: [_shown(config.get(key)) for config in configs] for key in KEYS if key != "name"}
     axis = queries.choice(query, "by", curves.AXES)
     return render(
@@ -31,7 +30,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         labels=labels,
         axes=curves.AXES,
         axis=axis,
-        charts=curves.overlaid(dict(zip(labels, map(read_history, folders), strict=True)), axis),
+        charts=curves.overlaid({label: each.history for label, each in zip(labels, chosen, strict=True)}, axis),
         differences={key: row for key, row in values.items() if len(set(row)) > 1},
     )
 

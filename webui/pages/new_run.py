@@ -1,6 +1,5 @@
 """The New run page: pick a model, drop a file, see what will be learned, press Start."""
 
-import copy
 import os
 import shlex
 import time
@@ -18,9 +17,8 @@ from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.presets import load_presets
 from trainwright.backend.data.formats import SUFFIXES
 from trainwright.backend.errors import InputError, Problem, disk_problem
+from trainwright.backend.manager.results import CheckReport, DataReport, Plan
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.preflight.check import CheckReport, Plan
-from trainwright.backend.preflight.survey import DataReport, field_names, survey
 from trainwright.webui import form, webhooks
 from trainwright.webui.rendering import render
 from trainwright.webui.server.uploads import keep_upload
@@ -160,16 +158,16 @@ class NewRunPage:
         """The run to clone, perhaps with one of its checkpoints as the model; or else the first preset."""
         query = dict(request.query_params)
         try:
-            folder = self.workspace._folder(query.get("clone", ""))
-            spec = folder.spec()
+            cloned = self.workspace.details(query.get("clone", ""))
         except InputError:
             title, config = next(iter(self.presets.items()))
             return [title, *self._filled(config)]
-        config, model = webhooks.cloned_config(spec.config, folder.id), Path(os.path.normpath(query.get("model", "")))
+        config = webhooks.cloned_config(cloned.spec.config, cloned.info.id)
+        model = Path(os.path.normpath(query.get("model", "")))
         # Only a folder of our own, since a link must not choose whose code a cloned `trust_remote_code` runs.
         if onward := model.is_relative_to(self.workspace.runs_dir):
             config |= {"model.name": str(model), "model.revision": None, "model.from_scratch": False}
-        name = spec.config.name and f"{spec.config.name:.180} ({'continued' if onward else 'clone'})"
+        name = config["name"] and f"{config['name']:.180} ({'continued' if onward else 'clone'})"
         return [None, *self._filled(config | {"name": name})]
 
     def apply_preset(self, title: str, *values: Any) -> list[Any]:
@@ -209,21 +207,17 @@ class NewRunPage:
         return self._filled(self._config(values) | {key: parse_value(key, text) for key, _, text in changes})
 
     def offer_fields(self, pattern: str) -> list[Any]:
-        fields = field_names(pattern.strip(), self.workspace._cache)
+        fields = self.workspace.columns(pattern.strip())
         return [gr.update(choices=form.field_choices(name, fields)) for name in self.columns]
 
     def check(self, row: int | None, *values: Any) -> tuple[str, str, str]:
         config = form.to_config(self._named(values))
-        report, plan = self.workspace._preflight(self._runnable(values), glance=True)
+        seen = self.workspace.preview(self._runnable(values), max(1, row or 1))
         command = shlex.join(["trainwright", "train", "run.yaml", "--runs-dir", str(self.workspace.runs_dir)])
         source = render("source.html", yaml=to_yaml(config), command=command)
-        data, fault = None, None
-        try:
-            data = survey(plan.config, plan.files, plan.encoder, plan.data, max(1, row or 1)) if plan else None
-        except InputError as error:
-            fault = error.problems[0].message
-        task = plan and plan.config.task_spec
-        return _verdict(report, plan, data), render("preview.html", data=data, task=task, fault=fault), source
+        task = seen.plan and seen.plan.config.task_spec
+        preview = render("preview.html", data=seen.data, task=task, fault=seen.data_fault)
+        return _verdict(seen.report, seen.plan, seen.data), preview, source
 
     def run_rehearsal(self, *values: Any) -> Iterator[tuple[str, gr.Button]]:
         began = time.monotonic()
@@ -240,15 +234,14 @@ class NewRunPage:
         yield render("rehearsal.html", seconds=None, report=report), gr.Button(interactive=True)
 
     def submit(self, *values: Any) -> Iterator[tuple[str, str]]:
-        workspace, shares = copy.copy(self.workspace), deque[float](maxlen=1)
-        workspace._progress = shares.append
-        checking = _in_background(lambda: workspace._preflight(self._runnable(values)))
+        shares = deque[float](maxlen=1)
+        checking = _in_background(lambda: self.workspace.plan(self._runnable(values), on_progress=shares.append))
         while not wait([checking], 0.5).done:
             if shares:
                 yield "", render("tokenising.html", share=shares[-1])
         report, plan = checking.result()
         try:
-            yield workspace._submit(plan, foreground=False).id if plan else "", _verdict(report, plan)
+            yield self.workspace.submit(plan).id if plan else "", _verdict(report, plan)
         except InputError as error:
             yield "", _verdict(CheckReport(errors=error.problems), None)
         except OSError as error:

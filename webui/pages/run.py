@@ -1,5 +1,6 @@
 """The Run page: whether all is well, at a glance."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,17 +8,11 @@ from typing import Any
 import numpy as np
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.checkpoints.catalogue import list_checkpoints
-from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.config.documents import nested, to_yaml
-from trainwright.backend.manager.run_info import read_history, read_timeline
+from trainwright.backend.manager.results import RunDetails, TelemetrySample
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.history import History
-from trainwright.backend.store.records import RunSpec
-from trainwright.backend.store.run_folder import RunFolder
-from trainwright.backend.telemetry.readings import TelemetrySample, spread_samples
 from trainwright.webui import curves, queries
-from trainwright.webui.lookup import recheck_touched
 from trainwright.webui.rendering import render
 from trainwright.webui.webhooks import shown_config
 
@@ -25,24 +20,21 @@ _LOG_BYTES = 1 << 15
 
 
 @dataclass(frozen=True)
-class Reading:
+class Reading(RunDetails):
     """What every tab starts from."""
 
-    folder: RunFolder
-    spec: RunSpec
-    history: History
+    workspace: Workspace
     nodes: list[list[TelemetrySample]]
     query: QueryParams
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
-    folder = workspace._folder(query.get("id", ""))
-    run, spec, history = workspace._report(folder), folder.spec(), read_history(folder)
-    nodes = [spread_samples(folder.telemetry_file(node)) for node in range(spec.compute.nodes)]
+    details = workspace.details(query.get("id", ""))
+    run, spec, history, saved = details.info, details.spec, details.history, details.checkpoints
+    nodes = [workspace.telemetry(run.id, node) for node in range(spec.compute.nodes)]
     present = {"labels": bool(spec.data.labels), "samples": any(each.samples for each in history.evaluations)}
     tabs = {name: title for name, (title, _) in _TABS.items() if present.get(name, True)}
     tab = queries.choice(query, "tab", tabs)
-    saved = folder.checkpoint_steps()
     return render(
         "run.html",
         run=run,
@@ -50,15 +42,15 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         history=history,
         metrics=[metric.name for metric in spec.config.task_spec.metrics],
         trend=_trend(history),
-        stopping=run.status == "running" and folder.stop_file.exists(),
+        stopping=details.stopping,
         stalled=run.stall is not None and run.stall.time > history.column("time")[-1:].max(initial=0),
         latest=[_last_seen(samples, 1 if run.status == "running" else spec.compute.processes) for samples in nodes],
-        newest=next((step for step in saved if str(folder.checkpoint(step) / MODEL_FOLDER) == run.model_dir), None),
-        best=next((info.step for info in list_checkpoints(folder, spec) if info.best), None) if run.ended_at else None,
-        loss_chart=curves.loss_chart(history, run.total_steps, saved),
+        newest=next((info.step for info in saved if info.model_dir == run.model_dir), None),
+        best=next((info.step for info in saved if info.best), None) if run.ended_at else None,
+        loss_chart=curves.loss_chart(history, run.total_steps, [info.step for info in saved]),
         tabs=tabs,
         tab=tab,
-        **_TABS[tab][1](Reading(folder, spec, history, nodes, query)),
+        **_TABS[tab][1](Reading(**vars(details), workspace=workspace, nodes=nodes, query=query)),
     )
 
 
@@ -104,12 +96,11 @@ def _samples(run: Reading) -> dict[str, Any]:
 
 
 def _checkpoints(run: Reading) -> dict[str, Any]:
-    found = list_checkpoints(run.folder, run.spec)[::-1]
-    return {"checkpoints": found, "touched": recheck_touched(found)}
+    return {"checkpoints": run.checkpoints[::-1], "touched": run.workspace.recheck_touched(run.checkpoints)}
 
 
 def _timeline(run: Reading) -> dict[str, Any]:
-    entries = read_timeline(run.folder)[::-1]
+    entries = run.workspace.timeline(run.info.id)[::-1]
     start = min(queries.whole(run.query, "start"), max(0, len(entries) - 1))
     rows = queries.PAGE_ROWS
     return {"entries": entries[start : start + rows], "start": start, "found": len(entries), "rows": rows}
@@ -122,15 +113,12 @@ def _config(run: Reading) -> dict[str, Any]:
 
 def _log(run: Reading) -> dict[str, Any]:
     """A window of whole lines, which follows the log's end unless the address says where it stops."""
-    path = run.folder.log_file
-    size = path.stat().st_size if path.exists() else 0
-    end = min(size, max(_LOG_BYTES, queries.whole(run.query, "until", size)))
-    start, text = max(0, end - _LOG_BYTES), b""
-    if size:
-        with path.open("rb") as file:
-            file.seek(start)
-            start += len(file.readline(_LOG_BYTES // 4)) if start else 0
-            text = file.read(end - start) + (file.readline(_LOG_BYTES // 4) if end < size else b"")
+    with run.workspace.open_log(run.info.id) as file:
+        size = file.seek(0, os.SEEK_END)
+        end = min(size, max(_LOG_BYTES, queries.whole(run.query, "until", size)))
+        start = file.seek(max(0, end - _LOG_BYTES))
+        start += len(file.readline(_LOG_BYTES // 4)) if start else 0
+        text = file.read(end - start) + (file.readline(_LOG_BYTES // 4) if end < size else b"")
     return {"log": text.decode(errors="replace"), "start": start, "end": end, "size": size, "window": _LOG_BYTES}
 
 

@@ -2,19 +2,17 @@
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.manager.run_info import open_index
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.run_folder import RunFolder
 from trainwright.webui import queries
 from trainwright.webui.pages.compare import MOST_COMPARED
 from trainwright.webui.rendering import render
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
-    text, root = query.get("q", ""), workspace.runs_dir
-    page = open_index(root).find_runs(text, queries.whole(query, "start"), queries.PAGE_ROWS, queries.INDEXING_SECONDS)
+    text = query.get("q", "")
+    page = workspace.find_runs(text, queries.whole(query, "start"), queries.PAGE_ROWS, queries.INDEXING_SECONDS)
     # The index knows that a run is active, but not how far it has come.
-    active = {run_id: workspace._report(RunFolder(root / run_id)) for run_id in page.active}
+    active = {run_id: workspace.show(run_id) for run_id in page.active}
     return render(
         "runs.html",
         page=page,

@@ -19,7 +19,6 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from trainwright.assets import ASSETS
-from trainwright.backend.checkpoints.leftovers import sweep_workspace
 from trainwright.backend.errors import TrainwrightError, refusal
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui.api import REFUSALS, api_routes, refused
@@ -91,7 +90,7 @@ def _recover(workspace: Workspace) -> None:
     """The pages are of use even if the workspace cannot be written."""
     try:
         workspace.recover()
-        threading.Thread(target=sweep_workspace, args=(workspace.runs_dir,), daemon=True).start()
+        threading.Thread(target=workspace.sweep, daemon=True).start()
     except (TrainwrightError, OSError) as error:
         log.warning("Interrupted runs were not resumed: %s", error)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
-from trainwright.backend.data.tokenize.cache import fingerprint
 from trainwright.backend.errors import refusal
 from trainwright.backend.units import size
 
@@ -36,7 +35,8 @@ def _place(name: str, sha256: str, runs_dir: Path) -> Path:
 
 
 def keep_upload(upload: Path, runs_dir: Path) -> Path:
-    kept = _place(upload.name, fingerprint(upload).sha256, runs_dir)
+    with upload.open("rb") as content:
+        kept = _place(upload.name, hashlib.file_digest(content, "sha256").hexdigest(), runs_dir)
     draft = kept.with_name(f".{kept.name}")
     shutil.move(upload, draft)
     return draft.replace(kept)

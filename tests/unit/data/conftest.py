@@ -7,10 +7,10 @@ from support import tiny
 def prepare(workspace, config, tmp_path):
     """The report and plan of a run on `rows`, which may be a path. `data__x=1` sets `data.x`."""
 
-    def prepare(rows, **changes):
+    def prepare(rows, on_progress=None, **changes):
         file = rows if hasattr(rows, "suffix") else tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
         changes = {key.replace("__", "."): value for key, value in changes.items()}
-        return workspace._preflight(config | {"data.train": file, "data.eval_fraction": 0} | changes)
+        return workspace.plan(config | {"data.train": file, "data.eval_fraction": 0} | changes, on_progress=on_progress)
 
     return prepare
 

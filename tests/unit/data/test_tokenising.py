@@ -88,9 +88,8 @@ def test_the_cache_is_reused_until_anything_that_decides_the_tokens_changes(prep
     assert learned_text(variants[0][1]) == ["odd<|end|>"]
 
 
-def test_progress_rises_to_the_whole(prepare, workspace):
-    workspace._progress = (shares := []).append
-    prepare(tiny.chats(600, seed=7))
+def test_progress_rises_to_the_whole(prepare):
+    prepare(tiny.chats(600, seed=7), on_progress=(shares := []).append)
     assert len(shares) > 2
     assert shares == sorted(shares)
     assert shares[0] < shares[-1] == 1

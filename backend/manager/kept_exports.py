@@ -14,6 +14,7 @@ from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MANIFEST
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.lookup import PLAIN_NAME
 from trainwright.backend.store.files import write_record
+from trainwright.backend.store.summaries import CheckpointInfo
 
 
 class KeptExport(BaseModel):
@@ -23,10 +24,16 @@ class KeptExport(BaseModel):
     created_at: float
 
 
-def kept_exports(runs_dir: Path) -> list[KeptExport]:
+def export_name(checkpoint: CheckpointInfo, *traits: str | None) -> str:
+    return "-".join([checkpoint.run_id, "step", str(checkpoint.step), *filter(None, traits)])
+
+
+def kept_exports(runs_dir: Path, of: CheckpointInfo | None) -> list[KeptExport]:
     """Newest first."""
     found = []
     for file in (runs_dir / "exports").glob(f"[!.]*/{MANIFEST_FILE}"):
+        if of and not f"{file.parent.name}-".startswith(f"{export_name(of)}-"):
+            continue
         with contextlib.suppress(InputError, FileNotFoundError):  # It is being deleted.
             found.append(
                 KeptExport(
@@ -41,13 +48,13 @@ def kept_exports(runs_dir: Path) -> list[KeptExport]:
 
 def export_folder(runs_dir: Path, name: str) -> Path:
     if not (PLAIN_NAME.fullmatch(name) and (runs_dir / "exports" / name / MANIFEST_FILE).exists()):
-        raise RunNotFoundError(Problem(name, "is no export of this workspace. See api/exports."))
+        raise RunNotFoundError(Problem(name, "is not an export of this workspace. See `trainwright exports`."))
     return runs_dir / "exports" / name
 
 
 @contextmanager
 def keeping(runs_dir: Path, name: str) -> Iterator[Path]:
-    """Yields the folder to export to. A whole export is kept even if a push of it then fails."""
+    """Yields the folder to export to."""
     folder = runs_dir / "exports" / name
     if (folder / MANIFEST_FILE).exists():
         raise refusal(name, "has been exported already. Download it, or delete it to export it again.")

@@ -1,5 +1,6 @@
 """Numbers as people read them, each with its unit."""
 
+import math
 from collections.abc import Iterable
 
 MISSING = "–"
@@ -58,3 +59,7 @@ def word(value: str | bool | float | None) -> str:
 
 def percent(share: float | None) -> str:
     return MISSING if share is None else f"{share:.1%}"
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -83,8 +83,8 @@ def _foreign_default_device():
         return wrapped
 
     with ExitStack() as stack:
-        for name in ("observe", "step", "evaluate"):
-            stack.enter_context(patch.object(Loop, name, elsewhere(getattr(Loop, name))))
+        for owner, name in ((rank, "observe"), (Loop, "step"), (Loop, "evaluate")):
+            stack.enter_context(patch.object(owner, name, elsewhere(getattr(owner, name))))
         stack.enter_context(
             patch.object(torch.distributed, "all_gather_object", on_cpu(torch.distributed.all_gather_object))
         )

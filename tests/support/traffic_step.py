@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import torch
@@ -20,6 +21,11 @@ BASELINE = "baseline"
 """In place of a value of `compute.kernels`, for a core from before the registry of kernels."""
 ROWS, LENGTH, RANK = 4, 2048, 16
 _TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_IN_THE_BASELINE = {
+    "core.train.blocks": "core.blocks",
+    "core.train.loading": "core.models",
+    "data.tokenize.encoding": "data.encoding",
+}
 
 
 def count(shape, kernels, checkpointing, source=None):
@@ -154,6 +160,8 @@ def _passes(folder, kernels, checkpointing):
 def _main(shape, all_kernels, checkpointing):
     from transformers import AutoConfig
 
+    for now, then in _IN_THE_BASELINE.items() if BASELINE in all_kernels else ():
+        sys.modules[f"trainwright.backend.{now}"] = import_module(f"trainwright.backend.{then}")
     os.environ.update(LOCAL_RANK="0", WORLD_SIZE="1")
     library = torch.library.Library("aten", "IMPL")
     for key in ("CUDA", "AutogradCUDA"):

@@ -1,6 +1,5 @@
 """What a rank tells the outside: its heartbeat and, from rank 0, the run's events."""
 
-import math
 import os
 import socket
 import threading
@@ -18,10 +17,6 @@ from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.records import FailureKind, Heartbeat, Phase
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.units import number
-
-
-def finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
 
 
 class Reporter:

@@ -1,4 +1,4 @@
-"""Where the time of a step goes, and what share of the device's speed the model gets. It adds no wait to a step."""
+"""Where the time of a step goes, and the model's FLOPs utilisation (MFU). It adds no wait to a step."""
 
 import time
 from collections import Counter, deque
@@ -17,9 +17,9 @@ _REPORT_SECONDS = 5
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate of square products, grown until one takes long enough to time and a larger one is no faster.
+    """The best rate of square matmuls, grown until one takes long enough to time and a larger one is no faster.
 
-    On a busy machine even a tiny product takes milliseconds, while its threads wait for a core.
+    On a busy machine even a tiny matmul takes milliseconds, while its threads wait for a core.
     """
     best, random = 0.0, torch.Generator(device).manual_seed(0)
     for side in (128, 256, 512, 1024, 2048, 4096):
@@ -38,7 +38,7 @@ class Stopwatch:
             sum(each.inputs * each.outputs for each in model.linears if each.is_head == is_head)
             for is_head in (False, True)
         )
-        # A frozen weight takes part in two products, a trained one in three. Attention and recomputation do not count.
+        # A frozen weight takes part in two matmuls, a trained one in three. Attention and recomputation do not count.
         each, added = (4, 6 * spec.recipe.trainable_parameters) if spec.recipe.adapter else (6, 0)
         added -= 6 * model.embedding_parameters if spec.recipe.adapter and spec.recipe.adapter.embeddings else 0
         # A token of seq2seq passes through the encoder or the decoder, not both.
@@ -68,19 +68,23 @@ class Stopwatch:
             if part := self._laps[0][0]:
                 self._seconds[part] += seconds  # type: ignore[assignment]
 
-    def own_pace(self) -> list[float]:
-        """Summed over ranks: each one's seconds a token, without the backward pass, in which they all wait."""
+    def own_timings(self) -> list[float]:
+        """To be summed over ranks: whether a report is due, then each one's seconds a token.
+
+        Those leave out the backward pass, in which all ranks wait for each other.
+        """
         self._read()
         own = (self._seconds["batching"] + self._seconds["forward"]) / max(1, self._tokens)
-        return [own * (rank == self._group.rank) for rank in range(self._group.size)]
+        is_due = time.monotonic() >= self._due_at
+        return [is_due, *(own * (rank == self._group.rank) for rank in range(self._group.size))]
 
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._due_at
+    def take_summed(self, timings: list[float]) -> None:
+        self._is_due, *self._rank_seconds = timings
+        self.lap("waiting")
 
-    def end_step(self, step: int, seconds: float, paces: list[float], due: bool) -> Pace | None:
+    def end_step(self, step: int, seconds: float) -> Pace | None:
         self._steps, self._step_seconds = self._steps + 1, self._step_seconds + seconds
-        if not due:
+        if not self._is_due:
             return None
         self._read()
         flops = self._flops / self._step_seconds
@@ -89,7 +93,7 @@ class Stopwatch:
         pace = Pace(
             step=step,
             parts={part: self._seconds[part] / self._steps for part in _PARTS},
-            rank_seconds=paces,
+            rank_seconds=self._rank_seconds,
             flops_per_second=flops,
             peak_flops_per_second=self._peak,
         )

@@ -1,17 +1,18 @@
 """What the loop needs of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trainwright.backend.config.schema import Split
 from trainwright.backend.core.batching.collators import Batch
-from trainwright.backend.core.batching.plan import Rows, micro_batches
+from trainwright.backend.core.batching.plan import Rows, micro_batches, step_rows
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.events import Observation
@@ -19,7 +20,31 @@ from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 
 
+@dataclass(frozen=True)
+class MicroBatch:
+    collate: Callable[[], Batch]
+    """Called in its turn, so that the host builds one while the device works on the one before."""
+    tokens: int
+    """0 for a filler of no weight, which keeps this rank in step with those that have more to do."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """All that the loop knows of an optimiser step's data."""
+
+    micro_batches: list[MicroBatch]
+    """This rank's. Every rank must have the same number."""
+    denominator: int
+    """What the loss, summed over all ranks, is divided by."""
+    tokens: int
+    """Of all ranks."""
+    source: Callable[[], str]
+    """Where the data came from, for an alert."""
+
+
 class Task(ABC):
+    """By default its steps are the run's tokenised rows. A task that makes its own data overrides `step`."""
+
     auto_class: ClassVar[Any]
     peft_task: ClassVar[str | None]
 
@@ -42,17 +67,47 @@ class Task(ABC):
         self.padded = True
         self.observations: dict[str, Observation] = {}
 
-    def begin(self, run: RunFolder, step: int, splits: Mapping[Split, TokenRows], beat: Callable[[], None]) -> None:
-        """Before anything else, on the weights of `step`. `beat` shows that long work goes on."""
-        self.beat = beat
+    def open(self, run: RunFolder, beat: Callable[[], None]) -> None:
+        """Before anything else. `beat` shows that long work goes on."""
+        self.data, self.beat = TokenRows.open(run.data("train")), beat
+        self.validation = TokenRows.open(run.data("eval")) if self.spec.data.eval_rows else None
+
+    def begin(self, run: RunFolder, step: int) -> None:
+        """Once the kernels are chosen, on the weights of `step`."""
+        return
+
+    def step(self, number: int) -> Step:
+        epoch, rows = self.rows_of_step(number)
+        self.prepare(self.data, rows)
+        lengths, filler = self.data.lengths, [self.data.shortest]
+        shares = [
+            MicroBatch(partial(self.batch, self.data, share or filler, epoch), int(lengths[share].sum()))
+            for share in self.my_share(self.data, rows)
+        ]
+        return Step(shares, self.count(self.data, rows, epoch), int(lengths[rows].sum()), partial(self._places, rows))
+
+    def rows_of_step(self, number: int) -> tuple[int, Rows]:
+        config = self.spec.config
+        return step_rows(number, len(self.data), config.train.batch_size, config.seed if config.data.shuffle else None)
+
+    def _places(self, rows: Rows) -> str:
+        return "; ".join(self.data.place(row) for row in sorted(rows)[:16]) + ("; …" if len(rows) > 16 else "")
 
     def prepare(self, data: TokenRows, rows: Rows) -> None:
         """Before the batches of a step or an evaluation, for what spans all of them."""
         return
 
-    def trial_pass(self, data: TokenRows) -> Tensor:
+    def trial_pass(self) -> Tensor:
         """A real row by the path of every step, which shows the calls that kernels must be proved for."""
-        return self.loss(self.batch(data, [data.shortest], 0), 0.0)
+        return self.loss(self.batch(self.data, [self.data.shortest], 0), 0.0)
+
+    def observed_batch(self) -> Batch:
+        """The least that shows what a step runs. A whole step would swell the profiler."""
+        # Padding brings a mask, which can change the kernel, so a padded task gets a second row of another length.
+        longer = np.flatnonzero(self.data.lengths > self.data.lengths.min())[: int(self.padded)]
+        rows = [self.data.shortest, *longer.tolist()]
+        self.prepare(self.data, rows)
+        return self.batch(self.data, rows, 0)
 
     def my_share(self, data: TokenRows, rows: Rows) -> list[Rows]:
         budget = self.spec.compute.micro_batch_tokens

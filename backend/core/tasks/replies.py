@@ -1,6 +1,6 @@
 """The log-probabilities of whole replies, which the preference tasks learn from."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainwright.backend.config.schema import Split
 from trainwright.backend.core.batching.collators import Batch
-from trainwright.backend.core.batching.plan import Rows, step_rows
+from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.tasks.causal import CausalTask
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
@@ -38,8 +37,8 @@ class Replies(CausalTask):
     def both_sums(self, data: TokenRows, rows: Rows) -> Tensor:
         return self.summed(self.owned([each for row in rows for each in self.pair(data, row)])).view(-1, 2)
 
-    def trial_pass(self, data: TokenRows) -> Tensor:
-        return self.both_sums(data, [data.shortest])
+    def trial_pass(self) -> Tensor:
+        return self.both_sums(self.data, [self.data.shortest])
 
     @property
     def beta(self) -> float:
@@ -55,39 +54,39 @@ class Referenced(Replies):
 
     def _table(self, data: TokenRows) -> Tensor:
         """On the device, so that a step need not wait for it."""
-        return self._tables["train" if data is self._train else "eval"]
+        return self._tables["train" if data is self.data else "eval"]
 
-    def begin(self, run: RunFolder, step: int, splits: Mapping[Split, TokenRows], beat: Callable[[], None]) -> None:
-        super().begin(run, step, splits, beat)
-        adapter, self._train = self.spec.recipe.adapter, splits["train"]
+    def begin(self, run: RunFolder, step: int) -> None:
+        adapter = self.spec.recipe.adapter
+        splits = {"train": self.data} | ({"eval": self.validation} if self.validation else {})
         self._recoverable = adapter is not None and not adapter.embeddings
         self._tables = {split: torch.zeros(len(data), 2, device=self.group.device) for split, data in splits.items()}
         note = "the same weights, asked at each step" if self._recoverable else "computed once, before the first step"
         ran = "adapter off" if self._recoverable else "cached"
         self.observations["reference"] = Observation(asked="auto", ran=ran, note=note)
         if self._recoverable:
-            if "eval" in splits:
-                self._fill(splits["eval"], list(range(len(splits["eval"]))))
+            self._fill_validation()
         elif run.reference.exists():
             self._tables = {split: self.group.upload(np.load(run.reference / f"{split}.npy")) for split in splits}
         elif step:
             raise TrainwrightError(f"{run.reference} is missing, and trained weights cannot give it again. Restore it.")
         else:
-            self._fill_and_keep(run, splits)
+            self._fill_and_keep(run)
 
     def prepare(self, data: TokenRows, rows: Rows) -> None:
         # Anew in each epoch: a kept value would differ in its last bits from one that a resumed run computes.
-        if self._recoverable and data is self._train:
+        if self._recoverable and data is self.data:
             self._fill(data, rows)
 
-    def _fill_and_keep(self, run: RunFolder, splits: Mapping[Split, TokenRows]) -> None:
-        config, recipe = self.spec.config, self.spec.recipe
+    def _fill_validation(self) -> None:
+        if self.validation:
+            self._fill(self.validation, list(range(len(self.validation))))
+
+    def _fill_and_keep(self, run: RunFolder) -> None:
         self.group.wait_for_all()  # Every rank has seen that there is none.
-        for step in range(1, min(recipe.steps, recipe.steps_per_epoch) + 1):
-            seed = config.seed if config.data.shuffle else None
-            self._fill(self._train, step_rows(step, len(self._train), config.train.batch_size, seed)[1])
-        if "eval" in splits:
-            self._fill(splits["eval"], list(range(len(splits["eval"]))))
+        for step in range(1, min(self.spec.recipe.steps, self.spec.recipe.steps_per_epoch) + 1):
+            self._fill(self.data, self.rows_of_step(step)[1])
+        self._fill_validation()
         if self.group.rank == 0:
             with building(run.reference) as draft:
                 for split, table in self._tables.items():

@@ -11,10 +11,12 @@ import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, STATE_FOLDER, TrainerState, read_manifest
+from trainwright.backend.core.batching.collators import Batch
 from trainwright.backend.core.batching.packed_attention import only_kernel
 from trainwright.backend.core.device import join_group
 from trainwright.backend.core.faults import KernelError, explain
 from trainwright.backend.core.kernels.selection import Kernels
+from trainwright.backend.core.monitor import observation
 from trainwright.backend.core.monitor.library_warnings import gathering_warnings
 from trainwright.backend.core.monitor.reporter import Reporter
 from trainwright.backend.core.monitor.watchdog import watched
@@ -25,7 +27,7 @@ from trainwright.backend.core.train.loading import load_model
 from trainwright.backend.core.train.loop import Loop
 from trainwright.backend.core.train.schedule import FIRST_LOSS_SCALE
 from trainwright.backend.errors import TrainwrightError
-from trainwright.backend.store.events import Began
+from trainwright.backend.store.events import Alert, Began, Observed
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
 from trainwright.backend.store.run_folder import RunFolder
 
@@ -86,13 +88,48 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
         progress.loss_scale = FIRST_LOSS_SCALE
 
     task = kind(spec, network, strategy, tokenizer)
-    loop = Loop(run, task, reporter, progress, kernels)
+    task.open(run, reporter.beat_if_due)
+    loop = Loop(run, task, reporter, progress)
     with only_kernel(spec.config.compute.attention), kernels.installed():
-        loop.choose_kernels()
+        _choose_kernels(loop, kernels)
         for block in blocks:
             if spec.compute.compile:
                 compile_block(block)
             if spec.compute.activation_checkpointing:
                 recompute_in_backward(block)
+        task.begin(run, progress.step)
+        observe(loop, kernels)
         loop.train()
     reporter.enter("done", progress.step)
+
+
+def _choose_kernels(loop: Loop, kernels: Kernels) -> None:
+    def trial_pass() -> None:
+        with loop.strategy.evaluating():
+            loop.strategy.forward(loop.task.trial_pass)
+
+    step, reporter = loop.progress.step, loop.reporter
+    reporter.enter("choosing kernels", step)
+    for message in kernels.choose(loop.run, step > 0, trial_pass, reporter.beat_if_due):
+        reporter.record(Alert(step=step, message=message))
+    reporter.enter("preparing", step)
+
+
+def observe(loop: Loop, kernels: Kernels) -> None:
+    """Fill the asked / ran table from one forward and backward pass, by the path of every step."""
+
+    def one_pass(batch: Batch) -> None:
+        loop.forward_backward(batch, 0.0, is_last=True)
+        loop.strategy.drop_gradients()
+
+    if loop.spec.compute.compile:
+        one_pass(loop.task.observed_batch())  # Tracing calls operators too, which would be taken for ones that ran.
+    batch = loop.task.observed_batch()
+    kernels.dispatcher.calls.clear()
+    with observation.operators_run() as operators:
+        one_pass(batch)
+    entries = observation.observe_first_pass(operators, loop.strategy) | loop.task.observations | kernels.observations()
+    loop.reporter.record(Observed(step=loop.progress.step, entries=entries))
+    observation.require_as_asked(entries, loop.strategy)
+    if not loop.progress.step:
+        kernels.require_as_asked(entries["kernels"])

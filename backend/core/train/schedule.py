@@ -1,4 +1,4 @@
-"""The learning rate, the fp16 loss scale, and ending early."""
+"""The learning rate, gradient clipping, the fp16 loss scale, and early stopping."""
 
 import math
 
@@ -20,6 +20,11 @@ def learning_rate(step: int, schedule: Schedule, recipe: Recipe) -> float:
     share = (done - recipe.warmup_steps) / max(1, recipe.steps - recipe.warmup_steps)
     factors = {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
     return recipe.learning_rate * factors[schedule]
+
+
+def clip_factor(grad_norm: float, limit: float) -> float:
+    """As `clip_grad_norm_` computes it. A limit of 0 turns clipping off."""
+    return min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0
 
 
 def adjust_loss_scale(progress: TrainerState, overflowed: bool) -> None:

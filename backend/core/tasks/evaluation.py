@@ -1,21 +1,45 @@
-"""Answers to a few held-out prompts, so that a person can read how the model changes."""
+"""Validation: the task's scores, and answers to a few prompts so that a person can read how the model changes."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from trainwright.backend.core.batching.collators import Ids, padded_inputs
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.generation import generating, greedy
 from trainwright.backend.data.tokenize.tokens import TokenRows
-from trainwright.backend.store.events import Answer
+from trainwright.backend.store.events import Answer, Evaluation
+from trainwright.backend.units import finite
 
 _MOST_TOKENS = 48
 _MOST_CHARACTERS = 2000
+_EPOCH = 2**32 - 1
+"""No training epoch has this number, and every evaluation does: they all see the same masks."""
 
 
-def sample_answers(task: Task, data: TokenRows) -> list[Answer]:
+def evaluate(task: Task, data: TokenRows, step: int) -> Evaluation:
+    rows = list(range(len(data)))
+    totals: Tensor | float = 0.0
+    task.prepare(data, rows)
+    with task.strategy.evaluating():
+        for share in task.my_share(data, rows):
+            task.beat()
+            sums = task.strategy.forward(partial(task.totals, task.batch(data, share or [data.shortest], _EPOCH)))
+            totals = totals + sums.double() * bool(share)
+    overall = task.group.sum(totals)
+    scores = task.scores(overall, task.count(data, rows, _EPOCH)) | task.generated_scores(data)
+    return Evaluation(
+        step=step,
+        scores={name: finite(score) for name, score in scores.items()},
+        rows=len(rows),
+        confusion=task.confusion(overall),
+        samples=_sample_answers(task, data),
+    )
+
+
+def _sample_answers(task: Task, data: TokenRows) -> list[Answer]:
     """Every rank writes them all, since a sharded model needs each rank for each token."""
     spec, network = task.spec, task.network
     if not spec.config.task_spec.generates:

@@ -19,15 +19,15 @@ _UNITS: dict[str, dict[str, float]] = {
 _GIB = 1 << 30
 
 
-def _held_out(history: History, metric: str) -> tuple[Numbers, Numbers]:
+def _validation(history: History, metric: str) -> tuple[Numbers, Numbers]:
     """Steps and scores, with a share as a percentage."""
     steps = np.array([each.step for each in history.evaluations], np.float64)
     scores = np.array([each.scores.get(metric) for each in history.evaluations], np.float64)
     return steps, scores * (100 if METRICS[metric].is_share else 1)
 
 
-def _held_out_title(metric: str) -> str:
-    return f"Held-out {METRICS[metric].title}" + " (%)" * METRICS[metric].is_share
+def _validation_title(metric: str) -> str:
+    return f"Validation {METRICS[metric].title}" + " (%)" * METRICS[metric].is_share
 
 
 def _metrics(*histories: History) -> list[str]:
@@ -37,7 +37,7 @@ def _metrics(*histories: History) -> list[str]:
 def loss_chart(history: History, total_steps: int, saved: Sequence[int]) -> Chart:
     series = [
         Series("training", history.column("step"), history.column("loss")),
-        Series("held-out", *_held_out(history, "loss"), dots=True),
+        Series("validation", *_validation(history, "loss"), dots=True),
     ]
     return chart("Loss", series, x_end=total_steps, marks=saved)
 
@@ -45,14 +45,16 @@ def loss_chart(history: History, total_steps: int, saved: Sequence[int]) -> Char
 def run_charts(history: History, total_steps: int) -> list[Chart]:
     """All but the loss and the memory."""
     scores = [
-        chart(_held_out_title(name), [Series(METRICS[name].title, *_held_out(history, name), True)], x_end=total_steps)
+        chart(
+            _validation_title(name), [Series(METRICS[name].title, *_validation(history, name), True)], x_end=total_steps
+        )
         for name in _metrics(history)
         if name != "loss"
     ]
     curves = {
         "Learning rate": history.column("learning_rate"),
         "Gradient norm": history.column("grad_norm"),
-        "Tokens a second": history.column("tokens") / history.column("step_seconds"),
+        "Tokens per second": history.column("tokens") / history.column("step_seconds"),
     }
     return scores + [
         chart(title, [Series(title, history.column("step"), values)], x_end=total_steps, from_zero=True)
@@ -80,12 +82,12 @@ def memory_chart(nodes: Sequence[Sequence[TelemetrySample]]) -> Chart:
 
 
 def overlaid(histories: Mapping[str, History], axis: str) -> list[Chart]:
-    """The training loss and each held-out score, with a line for each run."""
+    """The training loss and each validation score, with a line for each run."""
     positions = {label: _positions(history, axis) for label, history in histories.items()}
     unit, size = _unit(axis, max(each.max(initial=0) for each in positions.values()))
 
-    def held_out(label: str, metric: str) -> Series:
-        steps, scores = _held_out(histories[label], metric)
+    def validation(label: str, metric: str) -> Series:
+        steps, scores = _validation(histories[label], metric)
         known = np.append(0, histories[label].column("step")), np.append(0, positions[label])
         return Series(label, np.interp(steps, *known) / size, scores, dots=True)
 
@@ -93,7 +95,7 @@ def overlaid(histories: Mapping[str, History], axis: str) -> list[Chart]:
     return [
         chart("Training loss", training, unit),
         *(
-            chart(_held_out_title(metric), [held_out(label, metric) for label in histories], unit)
+            chart(_validation_title(metric), [validation(label, metric) for label in histories], unit)
             for metric in _metrics(*histories.values())
         ),
     ]

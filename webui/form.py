@@ -52,7 +52,7 @@ def suggested_models() -> list[str]:
 
 def control(name: str, **options: Any) -> Component:
     if name == METHOD:
-        return gr.Radio([("LoRA", "lora"), ("All weights", "full")], value="lora", label="Method", **options)
+        return gr.Radio([("LoRA", "lora"), ("Full fine-tuning", "full")], value="lora", label="Method", **options)
     key = KEYS[name]
     options = {"label": key.title, "info": key.help, "elem_id": f"field-{name}", "min_width": 130, **options}
     if name == "task":

@@ -15,9 +15,7 @@ def ui(
     context: typer.Context,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: the first free one from 7860.")] = None,
-    allow_host: Annotated[
-        list[str] | None, typer.Option(help="Another host name to answer to; may be repeated.")
-    ] = None,
+    allow_host: Annotated[list[str] | None, typer.Option(help="Another host name to accept. May be repeated.")] = None,
     root_path: Annotated[
         str, typer.Option(help="The sub-path under which a reverse proxy serves the console, such as /trainwright.")
     ] = "",

@@ -1,3 +1,3 @@
-# Chat fine-tuning of all weights
+# Full fine-tuning on chats
 task: sft
 train: {epochs: 2, batch_size: 32}

@@ -1,3 +1,3 @@
-# Prefer the better reply (DPO)
+# Preference tuning (DPO)
 task: dpo
 lora: {rank: 16}

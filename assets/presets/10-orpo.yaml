@@ -1,3 +1,3 @@
-# Prefer the better reply, with no reference (ORPO)
+# Preference tuning with no reference model (ORPO)
 task: orpo
 lora: {rank: 16}

@@ -1,4 +1,4 @@
-# Chat fine-tuning in little memory (QLoRA)
+# Chat fine-tuning with 4-bit QLoRA
 task: sft
 model: {quantize: 4bit}
 lora: {rank: 16}

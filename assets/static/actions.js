@@ -1,6 +1,6 @@
 // The buttons and forms of the live pages. Each sends one request to the HTTP API, and shows the answer as text.
 (() => {
-  const NO_ANSWER = { errors: [{ key: "", message: "The console did not answer. Try again once it is back." }] };
+  const NO_ANSWER = { errors: [{ key: "", message: "The console did not respond. Try again once it is back." }] };
 
   let toastTimer;
   function toast(text, seconds = 8) {
@@ -60,11 +60,11 @@
   }
 
   const OUTPUTS = {
-    verdict: (answer, sent) => verdictNodes(answer, sent.to ? `The copy in ${sent.to} is whole.` : "It is whole.", "It is damaged."),
+    verdict: (answer, sent) => verdictNodes(answer, sent.to ? `The copy in ${sent.to} passed verification.` : "The folder passed verification.", "The folder is damaged."),
     exported: (answer) => {
       const places = [answer.name ? "kept below" : `written to ${answer.dir}`, answer.pushed_to && `pushed to ${answer.pushed_to}`];
       const passed = `Verified in ${answer.dtype}, and ${places.filter(Boolean).join(" and ")}.`;
-      return verdictNodes(answer, passed, "It failed verification, and was not kept.");
+      return verdictNodes(answer, passed, "The export failed verification, and was not kept.");
     },
   };
 

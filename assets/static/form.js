@@ -18,7 +18,7 @@
     if (checkTimer === null) document.getElementById("answer").classList.remove("stale");
   }
 
-  // A rehearsal's figures are shown for as long as the form spells the config that was rehearsed.
+  // A dry run's figures are shown until the config in the form changes.
   function rehearsing() {
     document.getElementById("answer").classList.add("rehearsed");
   }

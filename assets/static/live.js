@@ -82,7 +82,7 @@
       clearTimeout(timer);
       const [mine, page, began] = [++latest, pageOf(location), performance.now()];
       let html = null;
-      let fault = "The console is not answering. Runs go on without it, and this page will catch up.";
+      let fault = "The console is not responding. Runs continue without it, and this page will update when it is back.";
       try {
         const response = await fetch(`live/${page}${location.search}`, { headers: polling ? { "X-Poll": "1" } : {} });
         if (response.ok) html = await response.text();

@@ -24,7 +24,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard 
 Detach = Annotated[bool, typer.Option("--detach", help="Return as soon as the run is queued.")]
 Start = Annotated[
     str | None,
-    typer.Option("--from", metavar="RUN[:STEP]", help="Start from a checkpoint's model, in place of model.name."),
+    typer.Option("--from", metavar="RUN[:STEP]", help="Start from a checkpoint's model instead of model.name."),
 ]
 
 

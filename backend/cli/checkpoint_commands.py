@@ -24,17 +24,17 @@ from trainwright.backend.store.summaries import CheckpointInfo
 
 app = typer.Typer()
 
-Cpu = Annotated[bool, typer.Option("--cpu", help="Load the model on the CPU, and wait for no GPU.")]
+Cpu = Annotated[bool, typer.Option("--cpu", help="Load the model on the CPU, without waiting for a GPU.")]
 
 
 @app.command()
 def checkpoints(
     context: typer.Context,
-    run: Annotated[str | None, typer.Argument(help="Only this run's.")] = None,
+    run: Annotated[str | None, typer.Argument(help="List only this run's checkpoints.")] = None,
     runs_dir: RunsDir = None,
     as_json: Json = False,
 ) -> None:
-    """List checkpoints, with their scores and verdicts."""
+    """List checkpoints, with their validation scores and verification results."""
     with opened(context, runs_dir, as_json) as workspace:
         tell(workspace.checkpoints(run), as_json, print_checkpoints)
         for each in () if as_json else workspace.waiting():
@@ -44,17 +44,17 @@ def checkpoints(
 @app.command()
 def waiting(
     context: typer.Context,
-    cpu: Annotated[str | None, typer.Option(metavar="ID", help="Have this work take the CPU.")] = None,
+    cpu: Annotated[str | None, typer.Option(metavar="ID", help="Run this work on the CPU instead.")] = None,
     runs_dir: RunsDir = None,
     as_json: Json = False,
 ) -> None:
-    """List the reload checks, exports and playground questions that wait for a device, and for what."""
+    """List the reload checks, exports and playground questions that are waiting for a device."""
     with opened(context, runs_dir, as_json) as workspace:
         if cpu is None:
             tell(workspace.waiting(), as_json, print_waiting)
         else:
             workspace.use_cpu(cpu)
-            tell({"ok": True, "id": cpu}, as_json, lambda _: say("It takes the CPU."))
+            tell({"ok": True, "id": cpu}, as_json, lambda _: say("It will run on the CPU."))
 
 
 @command(app, print_verdict, lambda verdict: 0 if verdict.ok else 1)

@@ -33,7 +33,7 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
         )
         for info in checkpoints
     ]
-    print_table(("Run", "Step", "Held-out", "Size", "On disk", "Verdict", "Reloaded", "Saved", "Model"), rows)
+    print_table(("Run", "Step", "Validation", "Size", "On disk", "Verification", "Reloaded", "Saved", "Model"), rows)
 
 
 def _reloaded(info: CheckpointInfo) -> Text:
@@ -43,7 +43,7 @@ def _reloaded(info: CheckpointInfo) -> Text:
 
 def print_waiting(waiting: Sequence[WaitingWork]) -> None:
     if not waiting:
-        say("No reload check, export or question waits for a device. For queued runs, see `trainwright list`.")
+        say("No reload check, export or question is waiting for a device. For queued runs, see `trainwright list`.")
         return
     rows = [
         (each.id, each.work, each.waiting_for, duration(time.time() - each.since), each.model_dir or "")
@@ -51,7 +51,7 @@ def print_waiting(waiting: Sequence[WaitingWork]) -> None:
     ]
     print_table(("Id", "Work", "Waiting for", "So far", "Model"), rows)
     if any(each.wants_gpu for each in waiting):
-        say("`trainwright waiting --cpu ID` has one take the CPU.", "dim")
+        say("`trainwright waiting --cpu ID` runs one on the CPU instead.", "dim")
 
 
 def print_exports(exports: Sequence[KeptExport]) -> None:
@@ -89,6 +89,6 @@ def print_export(report: ExportReport) -> None:
     what = {"adapter": "The adapter", "merged": "The merged model", "model": "The model"}[report.kind]
     say(f"{what} of step {report.step} is in {report.dir} ({report.dtype}, {size(report.size_bytes)}).", "green")
     base = "" if report.base_drift is None else f" With the adapter off it is {number(report.base_drift)}."
-    say(f"Drift from the model as it was trained: {number(report.drift)} of the largest logit.{base}")
+    say(f"Drift from the trained model: {number(report.drift)} of the largest logit.{base}")
     if report.pushed_to:
         say(f"Pushed to {report.pushed_to}")

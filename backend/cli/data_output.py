@@ -17,26 +17,26 @@ def print_data(report: DataReport) -> None:
     unused = f"; not used: {', '.join(report.unused_fields)}" if report.unused_fields else ""
     facts = [
         ("Size", amount),
-        ("Shape", f"{report.shape}, for {report.task}{others}"),
-        ("Fields", ", ".join(f"{role} = {name}" for role, name in report.columns.items()) + unused),
+        ("Format", f"{report.shape}, for {report.task}{others}"),
+        ("Column mapping", ", ".join(f"{role} = {name}" for role, name in report.columns.items()) + unused),
         *([("Examined", f"the first {counted(report.rows_examined, noun)}; --all reads the rest")] * report.partial),
         ("Duplicates", f"{report.duplicates:,}"),
-        ("Nothing to learn", f"{report.rows_dropped:,}"),
-        *([("Cut short", f"{report.rows_cut:,}, at {report.max_length:,} tokens")] if report.max_length else []),
+        ("Dropped", f"{report.rows_dropped:,} with no trained tokens"),
+        *([("Truncated", f"{report.rows_cut:,}, at {report.max_length:,} tokens")] if report.max_length else []),
         *([("Labels", _balance(report.labels))] if report.labels else []),
     ]
     print_table(("", ""), facts)
     print()
     tallest = max(each.rows for each in report.histogram)
     bars = [
-        (f"≤ {each.up_to:,}", f"{each.rows:,}", "█" * -(-_BAR_WIDTH * each.rows // tallest) + "  cut" * each.cut)
+        (f"≤ {each.up_to:,}", f"{each.rows:,}", "█" * -(-_BAR_WIDTH * each.rows // tallest) + "  truncated" * each.cut)
         for each in report.histogram
     ]
     print_table((f"{report.unit.capitalize()}s", "Rows", ""), bars)
     for preview in report.preview:
         _print_preview(preview, report.unit)
     if not report.max_length:
-        say("\nWith --model, lengths are in its tokens and chats are in its template.", "dim")
+        say("\nAdd --model to use that model's tokenizer and chat template.", "dim")
     print_problems("warning", report.warnings)
 
 
@@ -48,11 +48,11 @@ def _balance(labels: dict[str, int]) -> str:
 
 
 def _print_preview(preview: Preview, unit: str) -> None:
-    learned = f"{preview.learned:,} learned of " if preview.learned else ""
+    learned = f"{preview.learned:,} trained of " if preview.learned else ""
     facts = [preview.part, preview.label and f"label {preview.label}", learned + counted(preview.length, unit)]
-    say(f"\n{preview.place}: {', '.join(filter(None, facts))}{', cut short' * preview.cut}", "bold")
+    say(f"\n{preview.place}: {', '.join(filter(None, facts))}{', truncated' * preview.cut}", "bold")
     screen = console()
-    # Where there is no colour, brackets mark what is learned.
+    # Where there is no colour, brackets show the loss mask.
     marks = "{}" if screen.color_system else "⟦{}⟧"
     pieces = [
         (marks.format(inert(each.text)), "green") if each.learned else inert(each.text) for each in preview.pieces

@@ -1,4 +1,4 @@
-"""Following work that takes a while: tokenising, or a run until it ends."""
+"""Following work that takes a while: tokenizing, or a run until it ends."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ _PLAIN_LINE_SECONDS = 15
 def showing_progress() -> Iterator[Callable[[float], None]]:
     """Yields the `on_progress` that shows tokenization."""
     screen, said_at = console(stderr=True), time.monotonic()
-    columns = (TextColumn("Tokenising"), BarColumn(bar_width=24), TaskProgressColumn(), TimeRemainingColumn())
+    columns = (TextColumn("Tokenizing"), BarColumn(bar_width=24), TaskProgressColumn(), TimeRemainingColumn())
     with Progress(
         *columns, console=screen, transient=True, disable=not screen.is_terminal, redirect_stdout=False
     ) as progress:
@@ -30,7 +30,7 @@ def showing_progress() -> Iterator[Callable[[float], None]]:
             progress.update(bar, completed=share, visible=True)
             if not screen.is_terminal and time.monotonic() - said_at > _PLAIN_LINE_SECONDS:
                 said_at = time.monotonic()
-                say(f"Tokenising: {share:.0%}", stderr=True)
+                say(f"Tokenizing: {share:.0%}", stderr=True)
 
         yield show
 
@@ -50,7 +50,7 @@ def follow(workspace: Workspace, run_id: str) -> RunInfo:
                     say(_line(run), stderr=True)
                 time.sleep(0.25)
     except KeyboardInterrupt:
-        say(f"Detached. The run goes on: `trainwright wait {run_id}` follows it again.", stderr=True)
+        say(f"Detached. The run continues: `trainwright wait {run_id}` follows it again.", stderr=True)
     return workspace.show(run_id)
 
 

@@ -19,7 +19,7 @@ from trainwright.backend.preflight.check import CheckReport
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.records import Notice
 from trainwright.backend.store.summaries import RunInfo
-from trainwright.backend.units import MISSING, counted, duration, number, percent, size, word
+from trainwright.backend.units import counted, duration, number, percent, size, word
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STATUS_STYLES = {"running": "blue", "finished": "green", "failed": "red", "interrupted": "yellow"}
@@ -74,16 +74,16 @@ def print_check(report: CheckReport) -> None:
     data, recipe, compute, estimate = report.data, report.recipe, report.compute, report.estimate
     if not (report.ok and data and recipe and compute and estimate):
         return
-    method = f"LoRA of rank {recipe.adapter.rank}" if recipe.adapter else "all weights"
+    method = f"LoRA of rank {recipe.adapter.rank}" if recipe.adapter else "full fine-tuning"
     rows = [
-        ("Data", f"{counted(data.train_rows, 'row')} to train on ({data.shape}), {data.eval_rows:,} held out"),
+        ("Data", f"{counted(data.train_rows, 'row')} for training ({data.shape}), {data.eval_rows:,} for validation"),
         (
             "Tokens",
-            f"{data.train_tokens:,} an epoch, with "
-            f"{counted(len(data.labels), 'label') if data.labels else counted(data.target_tokens, 'target')}",
+            f"{data.train_tokens:,} per epoch, with "
+            f"{counted(len(data.labels), 'label') if data.labels else counted(data.target_tokens, 'trained token')}",
         ),
         ("Training", f"{method} ({recipe.trainable_parameters:,} parameters), {counted(recipe.steps, 'step')}"),
-        ("Rate", f"{number(recipe.learning_rate)} after {counted(recipe.warmup_steps, 'warm-up step')}"),
+        ("Learning rate", f"{number(recipe.learning_rate)} after {counted(recipe.warmup_steps, 'warm-up step')}"),
         (
             "Compute",
             f"{counted(compute.processes, 'process', 'processes')} on {compute.device}, {compute.strategy}, "
@@ -91,16 +91,16 @@ def print_check(report: CheckReport) -> None:
         ),
         *[("", compute.reasons.get("processes", ""))] * (bool(compute.gpus) and "processes" in compute.reasons),
         ("Kernels", report.kernels or ""),
-        ("Memory", f"about {size(estimate.peak_bytes)} of {size(estimate.available_bytes)} for each process"),
+        ("Memory", f"about {size(estimate.peak_bytes)} of {size(estimate.available_bytes)} per process"),
         ("", ", ".join(f"{part} {size(count)}" for part, count in estimate.parts.items() if count)),
         ("Disk", f"about {size(estimate.disk_bytes)} of {size(report.free_disk_bytes)} free"),
     ]
     if trial := report.rehearsal:
-        figures = f"{size(trial.peak_bytes)} at the peak, {number(trial.tokens_per_second)} tokens a second"
-        rows.append(("Rehearsal", f"{figures}, about {duration(trial.seconds_to_finish)} in all; the save verified"))
+        figures = f"{size(trial.peak_bytes)} peak memory, {number(trial.tokens_per_second)} tokens/s"
+        rows.append(("Dry run", f"{figures}, about {duration(trial.seconds_to_finish)} in total; checkpoint verified"))
     print_table(("", ""), rows)
     if not estimate.fits:
-        say("It can be started, but is unlikely to fit in memory. See the warning above.", "yellow")
+        say("The run can start, but is likely to run out of memory (OOM). See the warning above.", "yellow")
     else:
         say("Ready to train.", "green")
 
@@ -125,7 +125,7 @@ def print_runs(runs: Sequence[RunInfo]) -> None:
         )
         for run in runs
     ]
-    print_table(("Id", "Name", "Status", "Step", "Loss", "Held-out", "Left"), rows)
+    print_table(("Id", "Name", "Status", "Step", "Loss", "Validation loss", "Time left"), rows)
 
 
 def print_run(run: RunInfo) -> None:
@@ -138,11 +138,11 @@ def print_run(run: RunInfo) -> None:
             f"{run.step:,} of {run.total_steps:,}"
             + (f", {duration(run.seconds_left)} left" if run.seconds_left else ""),
         ),
-        ("Loss", number(run.loss)),
-        ("Held-out loss", f"{number(run.eval_loss)}, from {number(run.first_eval_loss)}" if run.eval_loss else MISSING),
-        *((f"Held-out {name}", METRICS[name].format(value)) for name, value in run.scores.items() if name != "loss"),
-        ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} a second" if run.step else "0"),
-        *([("Share of peak", percent(run.share_of_peak))] if run.share_of_peak else []),
+        ("Training loss", number(run.loss)),
+        ("Validation loss", number(run.eval_loss) + (f", from {number(run.first_eval_loss)}" if run.eval_loss else "")),
+        *((f"Validation {name}", METRICS[name].format(value)) for name, value in run.scores.items() if name != "loss"),
+        ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} tokens/s" if run.step else "0"),
+        *([("MFU", percent(run.share_of_peak))] if run.share_of_peak else []),
         ("Peak memory", f"{size(run.peak_bytes)} (estimated {size(run.estimated_peak_bytes)})"),
         ("Model", run.model_dir or "no checkpoint yet"),
     ]
@@ -171,7 +171,7 @@ def print_timeline(notices: Sequence[Notice]) -> None:
 
 
 def print_metrics(steps: Sequence[StepMetrics]) -> None:
-    print(f"{'Step':>8}{'Loss':>12}{'Rate':>12}{'Grad norm':>12}{'Tokens seen':>16}{'Seconds':>10}")
+    print(f"{'Step':>8}{'Loss':>12}{'LR':>12}{'Grad norm':>12}{'Tokens seen':>16}{'Seconds':>10}")
     for step in steps:
         loss, norm = ("not finite" if value is None else number(value) for value in (step.loss, step.grad_norm))
         print(
@@ -188,7 +188,7 @@ def print_doctor(report: DoctorReport) -> None:
         print_table(("Self-test", "Result", "Evidence"), rows)
     print_problems("warning", report.warnings)
     print_problems("error", report.errors)
-    say("All is well." if report.ok else "Mend these before you train.", "green" if report.ok else "red")
+    say("No problems found." if report.ok else "Fix these problems before you train.", "green" if report.ok else "red")
 
 
 def print_gpu_report(report: GpuReport) -> None:

@@ -113,9 +113,9 @@ class CheckpointActions(RunLookup):
         """
         path, base_path = _absolute(target), None if base is None else _absolute(base)
         if cpu and not behaviour:
-            raise refusal("cpu", "concerns only the reload. Ask for behaviour too, or leave it out.")
+            raise refusal("cpu", "affects only the reload check. Add behaviour, or leave it out.")
         if base_path and not (base_path / "config.json").is_file():
-            raise refusal(str(base_path), "has no config.json. Give the folder of the model that training began from.")
+            raise refusal(str(base_path), "has no config.json. Give the base model's folder.")
         if RunFolder(path).spec_file.exists():
             folder = RunFolder(path)
         elif os.fspath(target) and path.is_dir():
@@ -150,13 +150,13 @@ class CheckpointActions(RunLookup):
         return waiting_work(self.runs_dir)
 
     def use_cpu(self, work: str) -> None:
-        """Have the work with this id in `waiting` take the CPU in place of a GPU."""
+        """Run the work with this id in `waiting` on the CPU instead of a GPU."""
         send_to_cpu(self.runs_dir, work)
 
     def repair(self, folder: Place, to: Place) -> Verdict:
-        """Write a mended copy of a model folder, where nothing was lost, and return the verdict on the copy."""
+        """Write a repaired copy of a model folder, if no data was lost, and return the verdict on the copy."""
         if not _absolute(folder).is_dir():
-            raise refusal(os.fspath(folder), "is not a folder. Give that of a model or of one checkpoint.")
+            raise refusal(os.fspath(folder), "is not a folder. Give a model folder or a checkpoint folder.")
         return joined(repair(_absolute(folder), Path(to).expanduser(), self._cache), None)
 
     def pin(self, run: str, step: Step, pinned: bool = True) -> CheckpointInfo:
@@ -207,7 +207,7 @@ class CheckpointActions(RunLookup):
         if dtype not in (None, *get_args(Precision)):
             raise refusal("dtype", f"must be one of {', '.join(get_args(Precision))}.")
         if public and not push:
-            raise refusal("public", "concerns only a push. Name a repository to push to, or leave it out.")
+            raise refusal("public", "affects only a push. Name a repository to push to, or leave it out.")
         folder = self._folder(run)
         info, merge = self._choose(folder, step), merge and folder.spec().recipe.adapter is not None
         name = export_name(info, "merged" * merge, dtype, None if format == DEFAULT_FORMAT else format)
@@ -281,7 +281,7 @@ class CheckpointActions(RunLookup):
     def _choose(self, folder: RunFolder, step: Step, settle: bool = False) -> CheckpointInfo:
         found = list_checkpoints(folder, folder.spec(), settle)
         if step is None:
-            found, lack = [info for info in found if info.ok is not False], "has no whole checkpoint."
+            found, lack = [info for info in found if info.ok is not False], "has no undamaged checkpoint."
         elif step == "best":
             found, lack = [info for info in found if info.best], "has no best checkpoint, since none has a score."
         else:

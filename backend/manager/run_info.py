@@ -117,7 +117,7 @@ def read_timeline(run: RunFolder) -> list[Notice]:
 def _timeline(state: RunState, events: Sequence[Began | Saved | Alert]) -> list[Notice]:
     def notice(event: Began | Saved | Alert) -> Notice:
         if isinstance(event, Began):
-            message = f"Went on from the checkpoint of step {event.step:,}." if event.step else "Began."
+            message = f"Resumed from the checkpoint of step {event.step:,}." if event.step else "Started."
         else:
             message = event.message if isinstance(event, Alert) else f"Saved a checkpoint in {event.seconds:.1f} s."
         return Notice(time=event.time, step=event.step, kind=event.kind, message=message)

@@ -139,7 +139,7 @@ class Workspace(CheckpointActions):
         return ConfigPreview(report, plan, data)
 
     def import_config(self, *files: str | os.PathLike[str]) -> Imported:
-        """Our config for those of another tool, with every key that was not carried over."""
+        """Convert another tool's config, and list every key that was not carried over."""
         return import_config([Path(file).expanduser() for file in files])
 
     def train(self, config: ConfigSource, overrides: Sequence[str] = (), *, foreground: bool = False) -> RunInfo:
@@ -226,7 +226,7 @@ class Workspace(CheckpointActions):
         return path.open("rb") if path.exists() else io.BytesIO()
 
     def wait(self, run: str, timeout: float | None = None) -> RunInfo:
-        """Return when the run has ended. Raises TimeoutError after `timeout` seconds, and the run goes on."""
+        """Return when the run has ended. Raises TimeoutError after `timeout` seconds, and the run continues."""
         folder, began = self._folder(run), time.monotonic()
         while (info := self._report(folder)).status in ACTIVE:
             if timeout is not None and time.monotonic() - began > timeout:
@@ -253,7 +253,7 @@ class Workspace(CheckpointActions):
         return self.wait(folder.id) if wait else self._report(folder)
 
     def resume(self, run: str, overrides: Sequence[str] = ()) -> RunInfo:
-        """Queue the run again under its id, from its newest whole checkpoint. Only `compute` keys may change."""
+        """Queue the run again under its id, from its newest undamaged checkpoint. Only `compute` keys may change."""
         folder = self._folder(run)
         self._report(folder)
         spec = respecified(folder, overrides)
@@ -267,10 +267,10 @@ class Workspace(CheckpointActions):
         return self._report(folder)
 
     def move(self, run: str, position: int) -> RunInfo:
-        """Give a queued run another place in the queue; 1 is the next to start."""
+        """Move a queued run to another position in the queue; 1 is the next to start."""
         folder = self._folder(run)
         if position < 1:
-            raise refusal("position", f"{position} is no place in the queue. Use 1 for the first.")
+            raise refusal("position", f"{position} is not a position in the queue. Use 1 for the first.")
         if not move_in_queue(self.runs_dir, folder, position):
             raise refusal(folder.id, "is not waiting in this machine's queue, so it cannot be moved.")
         return self._report(folder)

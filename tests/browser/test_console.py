@@ -25,13 +25,13 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
     # Hidden from CUDA, the stand-in's GPUs are read but never trained on, whichever torch is installed.
     with Console(workspace.runs_dir, stand_in_nvml | {"CUDA_VISIBLE_DEVICES": ""}) as console:
         fill_in(page, console.address, model(), tiny.write_jsonl(tmp_path / "my chats.jsonl", rows))
-        expect(page.locator("#verdict")).to_contain_text("190 rows to train on (messages), 10 held out")
+        expect(page.locator("#verdict")).to_contain_text("190 rows for training (messages), 10 for validation")
         expect(page.locator("#preview pre mark")).to_have_text(HOSTILE + "<|end|>")
         field(page, "train.epochs").fill("10")
-        page.get_by_role("radio", name="All weights").check()
+        page.get_by_role("radio", name="Full fine-tuning").check()
         field(page, "train.learning_rate").fill("2e-3")
-        expect(page.locator("#verdict")).to_contain_text("240 steps at 0.002")
-        page.get_by_role("button", name="Rehearse").click()
+        expect(page.locator("#verdict")).to_contain_text("240 steps at learning rate 0.002")
+        page.get_by_role("button", name="Dry run").click()
         expect(page.locator("#rehearsal")).to_contain_text(
             re.compile(r"passed.*iB measured, against .*iB estimated.*tokens/s.*saved and verified", re.S)
         )
@@ -48,7 +48,7 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         expect(page.locator("#devices")).to_contain_text(
             re.compile(r"GPU 0.*94%.*31\.0 GiB of 80\.0 GiB.*Rank 0.*iB RAM", re.S)
         )
-        expect(page.locator(".chips")).to_contain_text("✓ weights moved")
+        expect(page.locator(".chips")).to_contain_text("✓ weights updated")
         before = shown_step(page)
         assert before > 5
         assert not any("torch/lib" in mapped.path for mapped in psutil.Process(console.process.pid).memory_maps())
@@ -59,9 +59,9 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         expect(page.locator("#tw-offline")).to_be_hidden()
         page.get_by_role("link", name="Machine").click()
         expect(page.locator("#gpu-0")).to_contain_text(
-            re.compile(f"slowed by heat.*Held by {re.escape(HOSTILE)}", re.S)
+            re.compile(f"throttled by heat.*Used by run {re.escape(HOSTILE)}", re.S)
         )
-        expect(page.locator("#gpu-1")).to_contain_text(re.compile(r"Load\s*unavailable.*62 °C", re.S))
+        expect(page.locator("#gpu-1")).to_contain_text(re.compile(r"Utilization\s*unavailable.*62 °C", re.S))
         page.locator("#gpu-0 a").click()
         expect(page.locator(".status")).to_have_text("running")
         readings = page.locator("polyline").first.get_attribute("data-readings")
@@ -77,9 +77,9 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         assert shown_step(page) == 240
         for tab, text in {
             "Asked / ran": "matmuls",
-            "Charts": "Where a step's time goes",
+            "Charts": "Step time breakdown",
             "Samples": "At step 240",
-            "Timeline": "Went on from the checkpoint",
+            "Timeline": "Resumed from the checkpoint",
             "Config": HOSTILE,
             "Log": "step 240",
         }.items():
@@ -95,7 +95,7 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         expect(page.locator("#tw-toast")).to_contain_text("Verified.")
 
         page.get_by_label("Prompt").fill("the red bird")
-        page.get_by_label("At most").fill("6")
+        page.get_by_label("Max new tokens").fill("6")
         page.get_by_role("button", name="Ask").click()
         expect(page.locator("[data-part=base_answer]")).not_to_be_empty()
         expect(page.get_by_role("button", name="Ask")).to_be_enabled()

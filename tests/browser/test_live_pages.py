@@ -127,7 +127,7 @@ def test_a_stall_is_shown_rank_by_rank_and_stays_open_while_the_page_polls(page,
 
 def test_a_run_shows_its_pace_samples_config_and_log(page, visit, site):
     visit(f"run?id={site.chat.id}")
-    expect(page.locator("#speed")).to_contain_text(re.compile("4,000 tokens/s.*54% of peak", re.S))
+    expect(page.locator("#speed")).to_contain_text(re.compile("4,000 tokens/s.*54% MFU", re.S))
     expect(page.locator("#memory")).to_contain_text(re.compile(r"3\.0 GiB of 16\.0 GiB.*3\.2 GiB estimated", re.S))
     expect(page.locator("#step-parts")).to_contain_text("backward 300 ms")
     with page.expect_download() as download:
@@ -163,7 +163,7 @@ def test_a_run_shows_its_pace_samples_config_and_log(page, visit, site):
 
 def test_a_classifier_has_its_scores_charted_and_its_mistakes_listed(page, visit, site):
     visit(f"run?id={site.labels.id}")
-    accuracy = page.locator(".chart", has_text="Held-out accuracy (%)").locator("polyline")
+    accuracy = page.locator(".chart", has_text="Validation accuracy (%)").locator("polyline")
     expect(accuracy).to_have_attribute("data-readings", re.compile("step 80: 80$"))
     page.get_by_role("tab", name="Labels").click()
     expect(page.locator("#tab-labels td")).to_have_text(["<b>", "a", "2 of 5"])
@@ -220,12 +220,14 @@ def test_anyones_folder_is_verified_and_repaired(page, visit, model, tmp_path):
     save_file({f"_orig_mod.{name}": each.clone() for name, each in load_file(file).items()}, file, {"format": "pt"})
     visit("checkpoints")
     page.get_by_text("Verify any folder").click()
-    page.get_by_label("Model folder").fill(str(file.parent))
+    page.get_by_label("Model folder on").fill(str(file.parent))
     page.get_by_role("button", name="Verify", exact=True).click()
     expect(page.locator("#any-folder output")).to_contain_text(re.compile(r"damaged.*_orig_mod\.", re.S))
     page.get_by_label("New folder").fill(str(tmp_path / "mended"))
     page.get_by_role("button", name="Repair").click()
-    expect(page.locator("#any-folder output")).to_contain_text(f"The copy in {tmp_path / 'mended'} is whole.")
+    expect(page.locator("#any-folder output")).to_contain_text(
+        f"The copy in {tmp_path / 'mended'} passed verification."
+    )
     assert b"_orig_mod" not in (tmp_path / "mended/model.safetensors").read_bytes()
 
 
@@ -242,7 +244,7 @@ def test_behind_a_proxy_pages_poll_and_files_go_both_ways(page, site, model, cha
         assert page.url == f"{proxy.root}/"
         assert [cookie["path"] for cookie in page.context.cookies()] == [PREFIX]
         assert Path(field(page, "data.train").input_value()).read_bytes() == chat_file.read_bytes()
-        expect(page.locator("#verdict")).to_contain_text("38 rows to train on (messages), 2 held out")
+        expect(page.locator("#verdict")).to_contain_text("38 rows for training (messages), 2 for validation")
 
         page.locator(".top").get_by_role("link", name="Runs").click()
         page.locator("#runs").get_by_role("link", name="running").click()

@@ -65,13 +65,13 @@ def test_mistakes_show_under_their_fields_and_start_nothing(page, console, model
     unfold(page, "Training")
     field(page, "lora.rank").fill("0")
     field(page, "train.learning_rate").fill(HOSTILE)
-    expect(page.locator("#verdict")).to_contain_text("2 things to mend")
+    expect(page.locator("#verdict")).to_contain_text("2 problems to fix")
     expect(page.locator('[id="field-lora.rank"]')).to_have_attribute("data-error", re.compile("^0 is not allowed"))
     page.evaluate(START_AND_WAIT)  # Mended any sooner, the form could still be started.
-    page.get_by_role("radio", name="All weights").check()
+    page.get_by_role("radio", name="Full fine-tuning").check()
     expect(field(page, "lora.rank")).to_be_hidden()
     field(page, "train.learning_rate").fill("3e-4")
-    expect(page.locator("#verdict")).to_contain_text("at 3e-4")
+    expect(page.locator("#verdict")).to_contain_text("at learning rate 3e-4")
     expect(page.locator("[data-error]")).to_have_count(0)
     expect(page.locator("#estimate")).to_contain_text(re.compile(r"iB of .*iB free.*weights .*activations ", re.S))
     expect(page.locator("#disk")).to_have_text(re.compile("iB for checkpoints, of .*iB free"))
@@ -80,7 +80,7 @@ def test_mistakes_show_under_their_fields_and_start_nothing(page, console, model
     unfold(page, "Compute")
     field(page, "train.batch_size").fill("1000000000")
     field(page, "compute.micro_batch_tokens").fill("100000000000")
-    expect(page.locator("#verdict h2")).to_have_text("It is unlikely to fit")
+    expect(page.locator("#verdict h2")).to_have_text("Likely to run out of memory (OOM)")
     page.get_by_role("button", name="Set compute.micro_batch_tokens=auto").click()
     expect(page.locator("#verdict h2")).to_have_text("✓ Ready")
     expect(field(page, "compute.micro_batch_tokens")).to_have_value("")
@@ -100,7 +100,7 @@ def test_a_fix_takes_one_click_and_any_row_and_column_can_be_chosen(page, consol
 
     page.get_by_label("Row", exact=True).fill("57")
     expect(page.locator("#preview")).to_contain_text(re.compile(f"line 57.*{rows[56]['text']}", re.S))
-    unfold(page, "Which field")
+    unfold(page, "Column mapping")
     expect(field(page, "data.columns.chosen")).to_be_hidden()
     choose(page, "field-data.columns.text", "note")
     expect(page.locator("#preview pre")).to_contain_text("note 57")
@@ -111,7 +111,7 @@ def test_a_fix_takes_one_click_and_any_row_and_column_can_be_chosen(page, consol
 def test_presets_tasks_and_an_import_fill_in_the_form(page, console, tmp_path):
     # With no such model, each check is over at once.
     fill_in(page, console.address, tmp_path / "absent", tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(4)))
-    unfold(page, "As YAML", "From another", "Recovery")
+    unfold(page, "YAML", "Import another", "Recovery")
     preset = load_presets()[-1]
     choose(page, "preset", preset.title)
     expect(page.locator("#source")).to_contain_text("4bit")

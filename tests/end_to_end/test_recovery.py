@@ -57,7 +57,7 @@ def test_a_hung_rank_and_a_frozen_one_are_named_and_a_slow_save_is_no_stall(
     assert "Rank 0 is frozen while training at step 9" in run.stall.summary
     assert "Rank 1 is waiting in all_reduce" in run.stall.summary
     assert (run.status, run.restarts, run.diagnosis) == ("finished", 2, None)
-    assert said(workspace, run, "began")[1:] == [f"Went on from the checkpoint of step {step}." for step in (4, 8)]
+    assert said(workspace, run, "began")[1:] == [f"Resumed from the checkpoint of step {step}." for step in (4, 8)]
     assert (weights(run), losses(workspace, run)) == (weights(finished), losses(workspace, finished))
     until(lambda: not processes_of(run), 30)
 
@@ -105,7 +105,7 @@ def test_a_kernel_that_faults_is_switched_off_and_the_run_goes_on_with_no_restar
         "A kernel faulted (RuntimeError: planted in the kernel). Restart with native RMS norms switched off; the "
         "recipe is unchanged."
     ]
-    assert said(workspace, run, "began")[1].startswith("Went on from the checkpoint of step")
+    assert said(workspace, run, "began")[1].startswith("Resumed from the checkpoint of step")
     ran, off = run.observed["kernels"].note.split("; off: ")
     assert off == "native RMS norms, since it faulted while training at step 3"
     assert "RMS norms" in finished.observed["kernels"].note

@@ -101,7 +101,7 @@ def test_a_real_process_waits_streams_stays_and_leaves(workspace, run_of, monkey
         claimed.clear()
         until(workers)
         claimed[CPU] = "run 7"
-        assert "A run wanted the device" in list(updates)[-1].status
+        assert "A run needed the device" in list(updates)[-1].status
         until(has_left, 10)
 
         claimed.clear()

@@ -88,7 +88,7 @@ def test_a_private_push_never_lands_in_a_public_repository(workspace, run_of, hu
 
 def test_a_refused_push_keeps_the_export_and_does_not_show_the_token(workspace, run_of, hub, tmp_path, capfd):
     hub.token = "another"
-    with pytest.raises(InputError, match=r"may not write.*is whole") as refused:
+    with pytest.raises(InputError, match=r"may not write.*is complete") as refused:
         workspace.export(run_of("lora").folder.id, tmp_path / "out", push="me/model")
     assert TOKEN not in str(refused.value) + "".join(capfd.readouterr())
     assert workspace.verify(tmp_path / "out").ok

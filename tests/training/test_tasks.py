@@ -105,7 +105,7 @@ def test_the_most_accurate_checkpoint_is_best_and_the_page_shows_the_matrix(runs
     assert best.scores["accuracy"] == max(info.scores["accuracy"] for info in found)
     page = run_page.view(runs.workspace, {"id": folder.id, "tab": "labels"})
     assert "Confusion matrix at step 8" in page
-    assert "&lt;hard&gt; taken for" in page
+    assert "&lt;hard&gt; predicted as" in page
     assert "<hard>" not in page
 
 

@@ -24,33 +24,33 @@ class Submission(Overrides):
 
 class Check(Submission):
     rehearse: bool = False
-    """Also train a few real steps on the longest rows, save and verify. Slow."""
+    """Also do a dry run: three steps, one on the longest rows, then a verified save. Slow."""
 
 
 class DataRequest(Overrides):
     data: str = Field(min_length=1)
-    """A file, folder or glob on the console's machine, or a data set on the hub."""
+    """A file, folder or glob on the console's machine, or a dataset on the Hub."""
     row: int | None = Field(None, ge=1)
-    """Show this row, in place of the first three."""
+    """Show this row instead of the first three."""
     whole: bool = False
-    """Examine every row of a large file, not only its start."""
+    """Read every row of a large file, not only its start."""
 
 
 class FolderCheck(Body):
     folder: str = Field(min_length=1)
     """A model folder from any tool, on the console's machine."""
     base: str | None = None
-    """The folder of the model that it was trained from, where that is unknown or has moved."""
+    """The folder of its base model, if that is unknown or has moved."""
     behaviour: bool = False
     """Also wait for a device, and reload the model in a fresh process."""
     cpu: bool = False
-    """Load the model on the CPU, and wait for no GPU."""
+    """Load the model on the CPU, without waiting for a GPU."""
 
 
 class Repair(Body):
     folder: str = Field(min_length=1)
     to: str = Field(min_length=1)
-    """A new folder for the mended copy."""
+    """A new folder for the repaired copy."""
 
 
 class ExportRequest(Body):
@@ -67,13 +67,13 @@ class ExportRequest(Body):
     """A repository on the Hub, as `owner/name`. The console's own Hub token is used."""
     public: bool = False
     cpu: bool = False
-    """Load the model on the CPU, and wait for no GPU."""
+    """Load the model on the CPU, without waiting for a GPU."""
 
 
 class Prompt(Body):
     prompt: str
     max_tokens: int = 128
     temperature: float = 0
-    """0 always takes the likeliest token."""
+    """0 is greedy decoding."""
     cpu: bool = False
-    """Load the model on the CPU, and wait for no GPU."""
+    """Load the model on the CPU, without waiting for a GPU."""

@@ -34,12 +34,12 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
 
     @router.get("/checkpoints")
     def all_checkpoints() -> list[CheckpointInfo]:
-        """Those of all runs, newest first."""
+        """The checkpoints of all runs, newest first."""
         return workspace.checkpoints()
 
     @router.get("/runs/{run}/checkpoints")
     def checkpoints(run: str) -> list[CheckpointInfo]:
-        """Oldest first."""
+        """One run's checkpoints, oldest first."""
         return workspace.checkpoints(run)
 
     @router.post("/runs/{run}/verify")
@@ -60,17 +60,17 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
 
     @router.post("/repair")
     def repair(asked: Repair) -> Verdict:
-        """Write a mended copy of a model folder, where nothing was lost. The verdict is on the copy."""
+        """Write a repaired copy of a model folder, if no data was lost. The verdict is on the copy."""
         return workspace.repair(asked.folder, asked.to)
 
     @router.put(f"{_ONE}/pin")
     def pin(run: str, step: _Step) -> CheckpointInfo:
-        """Keep it from being pruned or deleted."""
+        """Protect a checkpoint from pruning and deletion."""
         return workspace.pin(run, step)
 
     @router.delete(f"{_ONE}/pin")
     def unpin(run: str, step: _Step) -> CheckpointInfo:
-        """Let it be pruned or deleted again."""
+        """Let a checkpoint be pruned or deleted again."""
         return workspace.pin(run, step, pinned=False)
 
     @router.get(f"{_ONE}/download", response_class=TarResponse)

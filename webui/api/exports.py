@@ -13,16 +13,16 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
 
     @router.post("/runs/{run}/export")
     def export(run: str, asked: ExportRequest) -> ExportReport:
-        """It waits for its turn on a device. An export that fails verification is not kept, and is not `ok`."""
+        """Export a checkpoint once a device is free. An export that fails verification is not kept, and is not `ok`."""
         return workspace.export(run, **dict(asked))
 
     @router.get("/exports")
     def exports() -> list[KeptExport]:
-        """Those that stay in the workspace, newest first."""
+        """The exports kept in the workspace, newest first."""
         return workspace.exports()
 
     @router.get("/exports/{name}/download", response_class=TarResponse)
     @router.head("/exports/{name}/download", include_in_schema=False)
     def download_export(name: str, request: Request) -> Response:
-        """As a tar archive. A `Range` header resumes it."""
+        """The export as a tar archive. A `Range` header resumes it."""
         return download_response(workspace.export_archive(name), request)

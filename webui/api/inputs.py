@@ -29,7 +29,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
 
     @router.post("/import")
     def import_config(files: list[UploadFile]) -> Imported:
-        """Our config for those of another tool, with every key that was not carried over."""
+        """Convert another tool's config, and list every key that was not carried over."""
         with tempfile.TemporaryDirectory() as folder:
             paths = [Path(folder, plain_name(file.filename or "")) for file in files]
             for file, path in zip(files, paths, strict=True):
@@ -42,5 +42,5 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
 
     @router.post("/check")
     def check(asked: Check) -> CheckReport:
-        """Every problem of a config at once. The answer is 200 whether or not `ok` is true."""
+        """Report every problem in a config. The answer is 200 whether or not `ok` is true."""
         return workspace.check(asked.config, asked.overrides, rehearse=asked.rehearse)

@@ -54,7 +54,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
 
     @router.get("/runs/{run}/metrics.csv", response_class=CsvResponse)
     def metrics_csv(run: str) -> Response:
-        """One row a step, with the held-out scores at the steps that have them."""
+        """One row a step, with the validation scores at the steps that have them."""
         details = workspace.details(run)
         headers = {"Content-Disposition": f'attachment; filename="{details.info.id}-metrics.csv"'}
         return StreamingResponse(_csv_steps(details.history), headers=headers, media_type="text/csv")
@@ -75,7 +75,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
 
     @router.post("/runs/{run}/resume")
     def resume(run: str, asked: Overrides | None = None) -> RunInfo:
-        """Go on from the newest whole checkpoint. Only `compute` keys may change."""
+        """Resume from the newest undamaged checkpoint. Only `compute` keys may change."""
         return workspace.resume(run, asked.overrides if asked else ())
 
 

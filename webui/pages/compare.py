@@ -18,7 +18,7 @@ MOST_COMPARED = 6
 def view(workspace: Workspace, query: QueryParams) -> str:
     chosen = {each.info.id: each for each in map(workspace.details, query.getlist("id")[:MOST_COMPARED])}.values()
     if not chosen:
-        raise refusal("Compare", "no run is chosen. Tick some on the Runs page.")
+        raise refusal("Compare", "no run is selected. Select some on the Runs page.")
     runs = [each.info for each in chosen]
     labels = [f"{run.name[:28]}{'…' * (len(run.name) > 28)} ({run.id[-6:]})" for run in runs]
     configs = [shown_config(each.spec.config) for each in chosen]

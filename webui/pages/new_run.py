@@ -1,4 +1,4 @@
-"""The New run page: pick a model, drop a file, see what will be learned, press Start."""
+"""The New run page: pick a model, drop a file, see which tokens are trained, press Start."""
 
 import os
 import shlex
@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 
 # The folded groups, and the keys that each takes from those not already in view.
 _GROUPS = {
-    "Which field is which": (form.COLUMNS,),
+    "Column mapping": (form.COLUMNS,),
     "Training": ("train.", "lora.", "preference.", "seed"),
     "Data and model": ("data.", "model."),
     "Evaluation and checkpoints": ("eval.", "checkpoint."),
@@ -54,7 +54,7 @@ class NewRunPage:
             with gr.Column(scale=6, min_width=320, elem_classes="tw-card"):
                 self._lay_out_essentials()
                 self._lay_out_groups()
-                with gr.Accordion("From another tool's config", open=False):
+                with gr.Accordion("Import another tool's config", open=False):
                     self.foreign = gr.File(
                         label="LLaMA-Factory, Axolotl, TRL, accelerate or DeepSpeed",
                         file_count="multiple",
@@ -63,14 +63,14 @@ class NewRunPage:
                         elem_id="foreign",
                     )
                     self.imported = _panel(render("imported.html", imported=None, problems=[]))
-                with gr.Accordion("As YAML and as a command", open=False):
+                with gr.Accordion("YAML and command", open=False):
                     self.source = _panel()
             with gr.Column(scale=5, min_width=320, elem_id="answer"):
                 with gr.Column(elem_classes="tw-card"):
                     self.verdict = _panel(_verdict(None, None), js_on_load="trainwright.form(element, trigger)")
                     self.rehearsal = _panel(elem_id="rehearsal-panel")
                     with gr.Row(elem_id="launch"):
-                        self.rehearse = gr.Button("Rehearse", scale=1, min_width=110, elem_id="rehearse")
+                        self.rehearse = gr.Button("Dry run", scale=1, min_width=110, elem_id="rehearse")
                         self.start = gr.Button("Start", variant="primary", scale=2, min_width=110, elem_id="start")
                 with gr.Column(elem_classes="tw-card"):
                     self.preview = _panel(value=render("preview.html", data=None, fault=None))
@@ -90,14 +90,16 @@ class NewRunPage:
             self._add("task", info=None)
         self._add("model.name")
         _panel(render("models.html", names=form.suggested_models()), elem_id="suggestions")
-        self._add("data.train", info="A file, folder or glob on this machine, or a data set on the hub.")
+        self._add("data.train", info="A file, folder or glob on this machine, or a dataset on the Hub.")
         self.upload = gr.File(label=f"Upload {', '.join(SUFFIXES)}", show_label=False, height=52, elem_id="upload")
         with gr.Row():
             self._add(form.METHOD, min_width=230)
             self._add("name", info=None, min_width=200)
         with gr.Row():
             self._add("train.epochs", "train.batch_size", min_width=150)
-            self._add("train.learning_rate", info="The peak rate. `auto` suits the task and the method.", min_width=150)
+            self._add(
+                "train.learning_rate", info="The peak value. `auto` depends on the task and method.", min_width=150
+            )
 
     def _lay_out_groups(self) -> None:
         for title, prefixes in _GROUPS.items():
@@ -181,7 +183,7 @@ class NewRunPage:
             return str(keep_upload(Path(upload), self.workspace.runs_dir)), None
         except OSError as error:
             # A toast renders markup, so it gets the system's words and never the file's name.
-            gr.Warning(f"The upload could not be kept in the workspace: {error.strerror}.")
+            gr.Warning(f"The upload could not be saved in the workspace: {error.strerror}.")
             return gr.skip(), None
 
     def hide_what_does_not_apply(self, *switches: str) -> list[Any]:

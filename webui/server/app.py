@@ -113,7 +113,8 @@ def serve(
     shown = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
     address = f"http://{shown}:{listener.getsockname()[1]}{root_path}/?token={quote(token, safe='')}"
     print(
-        f"Trainwright is at {address}\nRuns are kept in {workspace.runs_dir}, and go on if this is closed.", flush=True
+        f"Trainwright is at {address}\nRuns are kept in {workspace.runs_dir}, and continue if the console is closed.",
+        flush=True,
     )
     # With no screen, Python would start a text browser in this terminal.
     if open_browser and (

@@ -65,4 +65,4 @@ def _require_room(name: str, count: int, free: int) -> None:
     if count > MAX_UPLOAD_BYTES:
         raise refusal(name, f"is over {size(MAX_UPLOAD_BYTES)}. Copy it to the machine, and give its path.")
     if count > free:
-        raise refusal(name, f"takes {size(count)}, but the workspace's disk has {size(free)} free. Make room.")
+        raise refusal(name, f"takes {size(count)}, but the workspace's disk has {size(free)} free. Free some space.")

@@ -20,7 +20,7 @@ def require_pushable(repository: str, public: bool) -> None:
     if not named_in_full:
         raise refusal("push", "needs a repository's name, such as owner/model.")
     if not get_token():
-        raise refusal("push", "needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+        raise refusal("push", "needs a token with write access. Run `hf auth login`, or set HF_TOKEN.")
     with _explained(repository, "Check the network and `hf auth login`."):
         try:
             found = HfApi().model_info(repository, timeout=30)
@@ -38,7 +38,7 @@ def push_folder(folder: Path, repository: str, public: bool, message: str) -> st
     from huggingface_hub import HfApi
 
     require_pushable(repository, public)  # Again, since the export may have waited for hours.
-    with _explained(repository, f"The export in {folder} is whole; `hf upload` can send it."):
+    with _explained(repository, f"The export in {folder} is complete; `hf upload` can send it."):
         hub = HfApi()
         address = hub.create_repo(repository, private=not public, exist_ok=True)
         hub.upload_folder(repo_id=repository, folder_path=folder, commit_message=message)

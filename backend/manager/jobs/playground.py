@@ -146,7 +146,7 @@ class Playground:
             if time.monotonic() - looked_at > POLL_SECONDS:
                 looked_at = time.monotonic()
                 if self._closed or lease.is_wanted():
-                    wanted = "A run wanted the device, so the answer was cut short. Ask again to wait for a turn."
+                    wanted = "A run needed the device, so generation was stopped. Ask again to wait for it."
                     asked.fail("The playground was closed." if self._closed else wanted)
                     return False
             if asked.abandoned and not halted:
@@ -172,7 +172,7 @@ def _question(checkpoint: Path, prompt: str, max_tokens: int, temperature: float
     if not 1 <= max_tokens <= MOST_TOKENS:
         raise refusal("max_tokens", f"must be between 1 and {MOST_TOKENS:,}.")
     if not (math.isfinite(temperature) and temperature >= 0):
-        raise refusal("temperature", "must be 0 or more; 0 always takes the likeliest token.")
+        raise refusal("temperature", "must be 0 or more; 0 is greedy decoding.")
     if (identity := identity_of(checkpoint)) is None:
         raise refusal(str(checkpoint), "is not a checkpoint, or was deleted. Choose another.")
     model, run = checkpoint / MODEL_FOLDER, RunFolder(checkpoint.parent.parent)

@@ -92,7 +92,9 @@ def check_when_free(
 
     behaviour = check_folder(root, checkpoint / MODEL_FOLDER, base, tell, is_needless, cpu, in_job)
     if base and not behaviour.ok:  # Recorded, it would count as damage, and a resume would pass the checkpoint over.
-        raise refusal(str(base), "did not give the trained model's outputs. Give the model that training began from.")
+        raise refusal(
+            str(base), "did not give the trained model's outputs. Give the base model that it was trained from."
+        )
     # A failure that came from files changing meanwhile is the first level's to name, and ends with their return.
     if behaviour.ok or not was_touched(checkpoint):
         record_behaviour(checkpoint, identity, behaviour)

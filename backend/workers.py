@@ -54,10 +54,11 @@ PROGRAMS = {
     "queue-watcher": Program("manager.scheduling.queue", "manager.queue"),
     "reload-check": Program("manager.jobs.reload_check", "manager.behaviour"),
     "torchrun": Program("core.workers.torchrun", "core.launch", tied=True),
-    "rank": Program("core.train.rank", "core", tied=True),
+    # accelerate would take an installed torch_xla for the device.
+    "rank": Program("core.train.rank", "core", tied=True, environment={"USE_TORCH_XLA": "0"}),
     "tracker": Program("core.workers.send_metrics", "core.tracker", tied=True, answers=True),
     "reload": Program("core.workers.reload", "core.reload", tied=True, answers=True, environment=_QUIET),
-    "playground": Program("core.workers.answering", "core.answering", tied=True, answers=True, environment=_QUIET),
+    "playground": Program("core.workers.playground", "core.answering", tied=True, answers=True, environment=_QUIET),
     "describe": Program("core.workers.describe", "core.describe", answers=True),
     "dry-load": Program("core.workers.dry_load", "core.dry_load", answers=True, environment=_OFFLINE),
     "hardware": Program("core.workers.hardware", "core.hardware", answers=True),

@@ -9,7 +9,7 @@ from hypothesis import settings
 from support import tiny
 from trainwright.backend import Workspace
 from trainwright.backend.config.loading import load_config
-from trainwright.backend.core.workers.description import describe
+from trainwright.backend.core.workers.describe import describe
 from trainwright.backend.preflight.models import description_folder, locate_model
 from trainwright.backend.store.files import building
 

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from trainwright.backend.checkpoints.manifest import FileEntry
 
 # Small enough to stay in the processor's cache between being read, hashed and examined.
 _BLOCK_VALUES = 1 << 16
+_LONGEST_HEADER = 100_000_000  # safetensors' own limit.
 
 # A value is NaN or infinite when all of these bits are set. Numpy has no bf16 or fp8, but this needs neither.
 _NOT_FINITE = {
@@ -62,7 +64,10 @@ def stored_tensors(file: Path) -> Stored:
             pass
     except (SafetensorError, OSError) as error:
         raise ValueError(str(error)) from None
-    head = _head(file)
+    return parse_header(file, _head(file))
+
+
+def parse_header(file: Path, head: bytes) -> Stored:
     header = json.loads(head[8:])
     header.pop("__metadata__", None)
     return {
@@ -71,10 +76,14 @@ def stored_tensors(file: Path) -> Stored:
     }
 
 
+def read_head(read: Callable[[int], bytes]) -> bytes:
+    """All that comes before the values. `read` gives that many of a file's first bytes, wherever the file is."""
+    return read(8 + min(int.from_bytes(read(8), "little"), _LONGEST_HEADER))
+
+
 def _head(file: Path) -> bytes:
     with file.open("rb") as content:
-        length = content.read(8)
-        return length + content.read(int.from_bytes(length, "little"))
+        return read_head(lambda count: os.pread(content.fileno(), count, 0))
 
 
 @dataclass
@@ -110,7 +119,7 @@ def same_values(one: StoredTensor, other: StoredTensor) -> bool:
     if one.dtype == other.dtype:
         return all(first == second for first, second in pairs)
     return {one.dtype, other.dtype} <= {*_FLOATS, "BF16"} and all(
-        np.array_equal(_values(first, one.dtype), _rounded(_values(second, other.dtype), one.dtype))
+        np.array_equal(values_of(first, one.dtype), _rounded(values_of(second, other.dtype), one.dtype))
         for first, second in pairs
     )
 
@@ -124,7 +133,7 @@ def _rounded(values: NDArray[Any], dtype: str) -> NDArray[Any]:
     return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view("<f4")
 
 
-def _values(block: bytes, dtype: str) -> NDArray[Any]:
+def values_of(block: bytes, dtype: str) -> NDArray[Any]:
     if dtype == "BF16":  # The upper half of an fp32 value.
         block, dtype = (np.frombuffer(block, "<u2").astype("<u4") << 16).tobytes(), "F32"
     return np.frombuffer(block, _FLOATS[dtype])

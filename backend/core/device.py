@@ -13,7 +13,8 @@ from typing import Any, cast
 import numpy as np
 import torch
 import torch.distributed as dist
-from accelerate.utils import check_cuda_p2p_ib_support
+from accelerate import PartialState
+from accelerate.utils import check_cuda_p2p_ib_support, patch_environment
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from trainwright.backend.store.records import Compute
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+_BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 _NO_MEMORY = ("out of memory", "allocate memory", "_alloc_failed", "_allocation_failed", "bad_alloc")
 
 
@@ -89,17 +91,33 @@ def join_group(compute: Compute, deterministic: bool) -> Group:
             os.environ.setdefault("NCCL_P2P_DISABLE", "1")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
         set_cuda_defaults()
-    if not dist.is_initialized():
-        on_gpu = device.type == "cuda"
-        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
+    state = _accelerate_state(device)
+    # accelerate falls back without a word: to the CPU, to a single process, or to a GPU that another rank has.
+    asked = (device.type, device.index or 0, _BACKENDS[device.type], compute.ranks)
+    ran = (state.device.type, state.device.index or 0, state.backend, state.num_processes)
+    if ran != asked:
+        wanted, found = ("{}:{} over {} in a group of {}".format(*each) for each in (asked, ran))
+        raise TrainwrightError(
+            f"This rank was to train on {wanted}, but accelerate set up {found}. Run `trainwright doctor`, then resume."
+        )
+    return Group(device, state.process_index, state.num_processes)
+
+
+def _accelerate_state(device: torch.device) -> PartialState:
+    """It starts the process group, or adopts one that exists."""
+    for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
+        del os.environ[name]  # Left by `accelerate launch` or a profile, these would overrule the run's config.
+    on_gpu = device.type == "cuda"
+    alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
+    with patch_environment(omp_num_threads=torch.get_num_threads()):  # Or it would choose another number.
+        return PartialState(
+            cpu=not on_gpu,
+            backend=_BACKENDS[device.type],
             device_id=device if on_gpu else None,
             # The supervisor names a hang. torch's timeout could only end a slow download or save, and say nothing.
             timeout=timedelta(days=1),
             **alone if os.environ["WORLD_SIZE"] == "1" else {},
         )
-    return Group(device, dist.get_rank(), dist.get_world_size())
 
 
 def device_name(device: torch.device) -> str:

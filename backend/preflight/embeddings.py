@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from trainwright.backend.checkpoints.tensors import parse_header, read_head, values_of
 from trainwright.backend.store.model_description import ModelDescription, ModelSource
 
 _ORDINARY_ROWS = 128
@@ -15,7 +16,6 @@ _NEIGHBOURS = 8
 _ALIKE = 0.05
 """As a share of the distance between ordinary tokens. SmolLM2's chat tokens lie 0.02 from its unused ones in the base
 model, and 0.12 to 0.14 once they have been tuned."""
-_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 def untrained_tokens(
@@ -67,18 +67,14 @@ class _Table:
             self._file = homes[among(homes)]
         except OSError:
             self._file = "model.safetensors"
-        length = int.from_bytes(self._bytes(self._file, 0, 8), "little")
-        header = json.loads(self._bytes(self._file, 8, min(length, 1 << 26)))
-        entry = header[among(header)]
-        self.rows, self._width = entry["shape"]
-        self._type, self._start = np.dtype(_TYPES[entry["dtype"]]), 8 + length + entry["data_offsets"][0]
+        stored = parse_header(Path(self._file), read_head(functools.partial(self._bytes, self._file, 0)))
+        self._tensor = stored[among(stored)]
+        self.rows, self._width = self._tensor.shape
 
     def read(self, first: int, count: int) -> NDArray[np.float32]:
-        size = self._width * self._type.itemsize
-        values = np.frombuffer(self._bytes(self._file, self._start + first * size, count * size), self._type)
-        if self._type.kind == "u":  # bf16 is the upper half of fp32.
-            values = (values.astype(np.uint32) << 16).view(np.float32)
-        return values.astype(np.float32).reshape(count, self._width)
+        size = self._width * self._tensor.value_bytes
+        block = self._bytes(self._file, self._tensor.start + first * size, count * size)
+        return values_of(block, self._tensor.dtype).astype(np.float32).reshape(count, self._width)
 
     def some(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         if tokens and max(tokens) - min(tokens) < 512:

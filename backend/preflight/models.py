@@ -21,6 +21,7 @@ class Described(BaseModel):
 
     obstacle: str | None = None
     """Why the model cannot be used, as the end of a sentence."""
+    wrong_task: bool = False
 
 
 def locate_model(model: ModelConfig) -> ModelSource:
@@ -116,7 +117,5 @@ def describe_into(folder: Path, source: ModelSource, config: RunConfig) -> None:
             except WorkerError as error:
                 answer = Described(obstacle=str(error))
             if answer.obstacle:
-                advice = (
-                    ", or choose another model." if "Set task" in answer.obstacle else ". Mend it or choose another."
-                )
+                advice = ", or choose another model." if answer.wrong_task else ". Mend it or choose another."
                 raise refusal("model.name", f"{source.name} cannot be used: {answer.obstacle:.400}{advice}")

@@ -12,7 +12,7 @@ from support.commands import until
 from support.side_processes import side_processes
 from support.stock import by_its_card
 from trainwright.backend import InputError
-from trainwright.backend.core.workers.answers import Answerer
+from trainwright.backend.core.workers.playground import Answerer
 from trainwright.backend.manager.jobs import playground
 from trainwright.backend.manager.jobs.playground import Playground
 from trainwright.backend.manager.scheduling import leases

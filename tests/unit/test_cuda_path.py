@@ -1,10 +1,13 @@
 """What can be known of the CUDA path without a GPU."""
 
+import os
+from datetime import timedelta
 from types import SimpleNamespace
 from unittest.mock import ANY, MagicMock
 
 import pytest
 import torch
+from accelerate import PartialState
 from torch.nn.attention import varlen
 from transformers import AutoModelForCausalLM
 
@@ -13,21 +16,75 @@ from trainwright.backend.core.batching.packed_attention import Scores, only_kern
 from trainwright.backend.core.kernels.dispatch import Dispatcher
 from trainwright.backend.core.kernels.ops import attention
 from trainwright.backend.core.kernels.registry import OPERATIONS
+from trainwright.backend.errors import TrainwrightError
 
 
-def test_the_device_is_set_before_any_other_use_of_it_and_nccl_is_bound_to_it(monkeypatch):
-    calls = MagicMock()
-    calls.dist.is_initialized.return_value = False
-    monkeypatch.setenv("LOCAL_RANK", "3")
-    monkeypatch.setenv("WORLD_SIZE", "4")
-    monkeypatch.setattr(torch, "cuda", calls.cuda)
-    monkeypatch.setattr(device, "dist", calls.dist)
+@pytest.fixture
+def calls(monkeypatch):
+    """Rank 3 of four, with the real accelerate over a torch that claims four GPUs and notes what it is asked."""
+    calls = MagicMock(**{"cuda.device_count.return_value": 4})
+    monkeypatch.setattr(os, "environ", os.environ | {"RANK": "3", "LOCAL_RANK": "3", "WORLD_SIZE": "4"})
+    os.environ["LOCAL_WORLD_SIZE"] = "4"
+    monkeypatch.setattr(PartialState, "_shared_state", {})
+    for name in ("is_available", "set_device", "device_count"):
+        monkeypatch.setattr(torch.cuda, name, getattr(calls.cuda, name))
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(device.dist, "init_process_group", calls.init_process_group)
+    monkeypatch.setattr(device.dist, "get_rank", lambda: 3)
+    monkeypatch.setattr(device.dist, "get_world_size", lambda: 4)
     monkeypatch.setattr(device, "check_cuda_p2p_ib_support", calls.peer_check)
-    group = device.join_group(SimpleNamespace(device="cuda"), False)
+    return calls
+
+
+def join(kind="cuda", ranks=4):
+    return device.join_group(SimpleNamespace(device=kind, ranks=ranks), False)
+
+
+@pytest.mark.parametrize(
+    "left_over",
+    [
+        {},
+        {"ACCELERATE_TORCH_DEVICE": "cpu", "ACCELERATE_USE_CPU": "true"},
+        {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_USE_SAGEMAKER": "true"},
+        {"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"},
+    ],
+    ids=str,
+)
+def test_the_device_is_set_before_any_other_use_of_it_and_nccl_is_bound_to_it(calls, left_over):
+    os.environ.update(left_over)
+    group = join()
     made = [call for call in calls.mock_calls if "__bool__" not in call[0]]
     assert [call[0] for call in made[:2]] == ["cuda.is_available", "cuda.set_device"]
-    assert made[1].args == (group.device,) == (torch.device("cuda", 3),)
-    calls.dist.init_process_group.assert_called_once_with("nccl", device_id=group.device, timeout=ANY)
+    assert {call.args[0] for call in calls.cuda.set_device.mock_calls} == {torch.device("cuda", 3)}
+    assert group == device.Group(torch.device("cuda", 3), 3, 4)
+    calls.init_process_group.assert_called_once_with(backend="nccl", device_id=group.device, timeout=timedelta(days=1))
+    assert not any(name.startswith("NCCL_") for name in os.environ)
+
+
+@pytest.mark.parametrize("threads", ["", "3,2"])
+def test_on_the_cpu_neither_mpi_nor_accelerates_choice_of_threads_has_a_say(calls, monkeypatch, threads):
+    os.environ.update(PMI_SIZE="9", PMI_RANK="8", OMPI_COMM_WORLD_SIZE="9", OMP_NUM_THREADS=threads)
+    monkeypatch.setattr(device.dist, "is_mpi_available", lambda: True)
+    monkeypatch.setattr(torch, "set_num_threads", calls.set_num_threads)
+    assert join("cpu") == device.Group(torch.device("cpu"), 3, 4)
+    calls.init_process_group.assert_called_once_with(backend="gloo", device_id=None, timeout=ANY, rank=3, world_size=4)
+    assert (calls.set_num_threads.called, os.environ["OMP_NUM_THREADS"]) == (False, threads)
+
+
+@pytest.mark.parametrize(
+    ("plant", "found"),
+    [
+        (lambda calls: PartialState(cpu=True), "cpu:0 over gloo in a group of 4"),
+        (lambda calls: calls.cuda.device_count.configure_mock(return_value=2), "cuda:1 over nccl in a group of 4"),
+        (lambda calls: setattr(device.dist, "get_world_size", lambda: 1), "cuda:3 over nccl in a group of 1"),
+        (lambda calls: PartialState(backend="gloo"), "cuda:3 over gloo in a group of 4"),
+    ],
+    ids=["the CPU", "another rank's GPU", "one process", "another backend"],
+)
+def test_a_silent_fall_back_of_accelerates_stops_the_rank(calls, plant, found):
+    plant(calls)
+    with pytest.raises(TrainwrightError, match=f"on cuda:3 over nccl in a group of 4, but accelerate set up {found}"):
+        join()
 
 
 def test_counters_are_one_reduction_on_the_groups_device_whatever_they_start_as(monkeypatch):

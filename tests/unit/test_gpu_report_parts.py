@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainwright.backend.config.loading import load_config
-from trainwright.backend.core.workers.description import describe
+from trainwright.backend.core.workers.describe import describe
 from trainwright.backend.core.workers.random_llamas import _lay_out, write_llamas
 from trainwright.backend.core.workers.stock_loop import StockLoop
 from trainwright.backend.manager.gpu_report import gpu_tests, speed

@@ -1,19 +1,128 @@
-"""The process that describes a model."""
+"""Describing a model without loading its weights, and exporting its tokenizer, for the layers that have no torch."""
 
+import copy
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 from trainwright.backend.config.schema import ModelConfig
-from trainwright.backend.core.workers.description import describe
+from trainwright.backend.config.tasks import TASKS, TaskName
+from trainwright.backend.core.kernels.ops.norm import norms_that_keep_outputs
+from trainwright.backend.core.modeling.hub_kernels import without_named_kernels
+from trainwright.backend.core.tasks import task_class
+from trainwright.backend.core.train.loading import embedding_weights, fit_embeddings
+from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.preflight.models import Described
+from trainwright.backend.store.files import write_record
+from trainwright.backend.store.model_description import DESCRIPTION_FILE, TOKENIZER_FOLDER, Linear, ModelDescription
 from trainwright.backend.workers import send
 
+# Configs have several names for each of these. They feed only the memory estimate.
+_ACTIVATION_KEYS = ("dense_act_fn", "hidden_activation", "hidden_act", "activation_function", "activation")
+_ATTENTION_DROPOUT_KEYS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "dropout_rate")
+_WHOLE_SCORE_KEYS = ("attn_logit_softcapping", "relative_attention_num_buckets")
 
-def main(folder: str, task: str, model: str) -> None:
+
+class _WrongTaskError(TrainwrightError):
+    """The model would suit another task."""
+
+
+def _has_lean_norms(model: nn.Module, layers: int, width: int) -> bool:
+    norms = {each for each in model.modules() if "Norm" in type(each).__name__ and _count(each) >= width}
+    lean = norms & norms_that_keep_outputs(model)
+    return len(lean) >= 2 * layers and len(norms - lean) <= 1
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
+    trust = source.trust_remote_code
+    config = without_named_kernels(
+        AutoConfig.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
+    )
+    spec = TASKS[task]
+    kind, stored_bytes = task_class(spec), getattr(config.dtype, "itemsize", 4)
+    if obstacle := kind.obstacle(config):
+        raise _WrongTaskError(f"it is a {config.model_type} model, but {task} {obstacle}")
+    tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
+    tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
+    if not (folder / TOKENIZER_FOLDER / "tokenizer.json").exists() or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise TrainwrightError("it has no tokenizer that can be saved as tokenizer.json")
+    if spec.head == "masked_lm" and tokenizer.mask_token is None:
+        raise TrainwrightError(f"its tokenizer has no mask token, which {task} needs")
+
+    def skeleton(labels: int) -> Any:
+        with torch.device("meta"):
+            config.num_labels = labels
+            network = kind.auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust)
+            fit_embeddings(network, len(tokenizer))
+        return network
+
+    model, text = skeleton(2), config.get_text_config()
+    per_label = _count(skeleton(3)) - _count(model) if spec.has_new_head else 0
+    heads = {name: child for name, child in model.named_children() if child is not model.base_model and _count(child)}
+    if model.base_model is model:  # T5 has no wrapper around its body.
+        heads = {name: child for name, child in heads.items() if child is model.get_output_embeddings()}
+    positions = getattr(text, "max_position_embeddings", None)
+    if positions and spec.adds_special_tokens and not spec.generates:  # RoBERTa's first two positions cannot be used.
+        positions = min(positions, tokenizer.model_max_length)
+    linears = []
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | Conv1D):
+            transposed = isinstance(module, Conv1D)
+            outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
+            linears.append(
+                Linear(
+                    name=name,
+                    inputs=inputs,
+                    outputs=outputs,
+                    is_head=name.split(".")[0] in heads,
+                    transposed=transposed,
+                )
+            )
+    template, embeddings = tokenizer.chat_template, embedding_weights(model)
+    description = ModelDescription(
+        architecture=type(model).__name__,
+        parameters=_count(model) - 2 * per_label,
+        head_modules=list(heads),
+        head_parameters=sum(map(_count, heads.values())) - 2 * per_label,
+        parameters_per_label=per_label,
+        layers=text.num_hidden_layers,
+        hidden_size=text.hidden_size,
+        heads=getattr(text, "num_attention_heads", None) or 0,
+        lean_norms=_has_lean_norms(model, text.num_hidden_layers, text.hidden_size),
+        activation=str(next(filter(None, (getattr(text, key, None) for key in _ACTIVATION_KEYS)), "")),
+        hidden_dropout=any(isinstance(each, nn.Dropout) and each.p > 0 for each in model.modules())
+        or bool(getattr(text, "dropout", 0)),
+        attention_dropout=any(getattr(text, key, 0) for key in _ATTENTION_DROPOUT_KEYS),
+        whole_scores=not model._supports_sdpa or any(getattr(text, key, None) for key in _WHOLE_SCORE_KEYS),
+        stored_bytes=stored_bytes,
+        tokenizer_bytes=(folder / TOKENIZER_FOLDER / "tokenizer.json").stat().st_size,
+        embedding_rows=len(model.get_input_embeddings().weight),
+        plain_embedding=type(model.get_input_embeddings()) is nn.Embedding,
+        embedding_name=next(name for name, value in model.named_parameters() if value is embeddings[0]),
+        embedding_parameters=sum(weight.numel() for weight in embeddings),
+        max_positions=positions,
+        linears=linears,
+        fused_experts=any(each.ndim == 3 and "experts" in name for name, each in model.named_parameters()),
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens={role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+    )
+    write_record(folder / DESCRIPTION_FILE, description)
+
+
+def main(folder: str, task: TaskName, model: str) -> None:
     try:
         describe(Path(folder), task, ModelConfig.model_validate_json(model))
     except Exception as error:
         cause = "it needs model.trust_remote_code" if "trust_remote_code" in str(error) else str(error).strip()
         cause = cause.partition("\n")[0].rstrip(".") or type(error).__name__
-        send(Described(obstacle=cause))
+        send(Described(obstacle=cause, wrong_task=isinstance(error, _WrongTaskError)))
         raise SystemExit(cause) from None  # Earlier releases read it from standard error.
     send(Described())

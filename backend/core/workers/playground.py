@@ -1,6 +1,9 @@
-"""What a checkpoint and its base model make of a prompt, for each task."""
+"""The playground's process: what a checkpoint and its base model make of a prompt, for each task."""
 
 import gc
+import os
+import queue
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -27,6 +30,7 @@ from trainwright.backend.core.modeling.stock import (
 )
 from trainwright.backend.errors import TrainwrightError, in_brief
 from trainwright.backend.units import number, percent
+from trainwright.backend.workers import send
 
 _LIKELIEST = 5
 
@@ -199,3 +203,22 @@ def _write(speaker: _Speaker, ids: Tensor, show: Show, question: Question, halte
         use_cache=True,
         stopping_criteria=[after_each_token],
     )
+
+
+def main() -> None:
+    """Questions arrive as lines of JSON, and an empty line ends the answer in progress."""
+    waiting: queue.SimpleQueue[tuple[Question, threading.Event]] = queue.SimpleQueue()
+
+    def listen() -> None:
+        halted = threading.Event()
+        for line in sys.stdin.buffer:
+            if line.strip():
+                waiting.put((Question.model_validate_json(line), halted := threading.Event()))
+            else:
+                halted.set()
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    answerer = Answerer(send)
+    while True:
+        answerer.answer(*waiting.get())

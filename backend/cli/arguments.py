@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
@@ -13,8 +13,6 @@ from trainwright.backend.cli import output
 from trainwright.backend.errors import InputError, disk_problem, refusal
 from trainwright.backend.manager.checkpoint_actions import Step
 from trainwright.backend.manager.workspace import Workspace
-
-Result = TypeVar("Result")
 
 Config = Annotated[Path, typer.Argument(help="A YAML, JSON or TOML config file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=3.")]
@@ -64,10 +62,6 @@ def opened(context: typer.Context, runs_dir: Path | None, as_json: bool = False)
         raise typer.Exit(2) from None
 
 
-def tell(result: Result, as_json: bool, in_words: Callable[[Result], None]) -> None:
-    (output.print_json if as_json else in_words)(result)
-
-
 def command(
     app: typer.Typer, in_words: Callable[[Any], None], status: Callable[[Any], int] = lambda _: 0, name: str = ""
 ) -> Callable[[Callable[..., object]], None]:
@@ -77,7 +71,7 @@ def command(
         def run(*, context: typer.Context, runs_dir: RunsDir = None, as_json: Json = False, **given: object) -> None:
             with opened(context, runs_dir, as_json) as workspace:
                 result = work(workspace, **given)
-            tell(result, as_json, in_words)
+            (output.print_json if as_json else in_words)(result)
             raise typer.Exit(status(result))
 
         # Typer reads a command's arguments from its signature.

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainwright.backend.cli.arguments import Json, Run, RunsDir, command, opened, parse_step, tell
+from trainwright.backend.cli.arguments import Run, command, parse_step
 from trainwright.backend.cli.checkpoint_output import (
     print_checkpoints,
     print_export,
@@ -27,34 +27,26 @@ app = typer.Typer()
 Cpu = Annotated[bool, typer.Option("--cpu", help="Load the model on the CPU, without waiting for a GPU.")]
 
 
-@app.command()
+@command(app, print_checkpoints)
 def checkpoints(
-    context: typer.Context,
-    run: Annotated[str | None, typer.Argument(help="List only this run's checkpoints.")] = None,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
+    workspace: Workspace, run: Annotated[str | None, typer.Argument(help="List only this run's checkpoints.")] = None
+) -> list[CheckpointInfo]:
     """List checkpoints, with their validation scores and verification results."""
-    with opened(context, runs_dir, as_json) as workspace:
-        tell(workspace.checkpoints(run), as_json, print_checkpoints)
-        for each in () if as_json else workspace.waiting():
-            print_status(f"{each.work.capitalize()} is waiting for {each.waiting_for}. See `trainwright waiting`.")
+    for each in workspace.waiting():
+        print_status(f"{each.work.capitalize()} is waiting for {each.waiting_for}. See `trainwright waiting`.")
+    return workspace.checkpoints(run)
 
 
-@app.command()
+@command(app, lambda result: print_waiting(result) if isinstance(result, list) else say("It will run on the CPU."))
 def waiting(
-    context: typer.Context,
+    workspace: Workspace,
     cpu: Annotated[str | None, typer.Option(metavar="ID", help="Run this work on the CPU instead.")] = None,
-    runs_dir: RunsDir = None,
-    as_json: Json = False,
-) -> None:
+) -> object:
     """List the reload checks, exports and playground questions that are waiting for a device."""
-    with opened(context, runs_dir, as_json) as workspace:
-        if cpu is None:
-            tell(workspace.waiting(), as_json, print_waiting)
-        else:
-            workspace.use_cpu(cpu)
-            tell({"ok": True, "id": cpu}, as_json, lambda _: say("It will run on the CPU."))
+    if cpu is None:
+        return workspace.waiting()
+    workspace.use_cpu(cpu)
+    return {"ok": True, "id": cpu}
 
 
 @command(app, print_verdict, lambda verdict: 0 if verdict.ok else 1)

@@ -16,6 +16,7 @@ from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints
 from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT, exporter_for
 from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MODEL_FOLDER, STATE_FOLDER, read_manifest
+from trainwright.backend.checkpoints.playground_messages import Update
 from trainwright.backend.checkpoints.repair import repair
 from trainwright.backend.checkpoints.side_files import (
     identity_of,
@@ -31,7 +32,7 @@ from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.jobs.export import ExportReport, export
 from trainwright.backend.manager.jobs.hub_push import push_folder, require_pushable
-from trainwright.backend.manager.jobs.playground import Playground, Update
+from trainwright.backend.manager.jobs.playground import Playground
 from trainwright.backend.manager.jobs.reload_check import check_folder, check_later, check_when_free
 from trainwright.backend.manager.kept_exports import KeptExport, export_folder, export_name, keeping, kept_exports
 from trainwright.backend.manager.locks import queue_lock

@@ -175,12 +175,12 @@ class Workspace(CheckpointActions):
             dispatch(self.runs_dir)
         else:
             supervise(folder, descriptor)
-        return self._report(folder)
+        return self.show(folder.id)
 
     def list(self) -> builtins.list[RunInfo]:
         """All runs, newest first."""
         runs = open_index(self.runs_dir).runs()
-        return [self._report(RunFolder(Path(info.dir))) if info.status in ACTIVE else info for info in runs]
+        return [self.show(info.id) if info.status in ACTIVE else info for info in runs]
 
     def find_runs(self, words: str, start: int, most: int, seconds: float = math.inf) -> "RunPage":
         """One page of a search, newest first. It spends at most `seconds` on runs that are new to the index."""
@@ -194,7 +194,13 @@ class Workspace(CheckpointActions):
         return self.details(run).info
 
     def details(self, run: str) -> RunDetails:
-        return self._details(self._folder(run))
+        folder = self._folder(run)
+        status = folder.state().status
+        if (status == "queued" and not is_watched(self.runs_dir)) or (
+            status == "running" and not is_supervised(folder)
+        ):
+            dispatch(self.runs_dir)
+        return read_details(folder)
 
     def spec(self, run: str) -> RunSpec:
         """The config, and all that was resolved from it when the run was created."""
@@ -228,7 +234,7 @@ class Workspace(CheckpointActions):
     def wait(self, run: str, timeout: float | None = None) -> RunInfo:
         """Return when the run has ended. Raises TimeoutError after `timeout` seconds, and the run continues."""
         folder, began = self._folder(run), time.monotonic()
-        while (info := self._report(folder)).status in ACTIVE:
+        while (info := self.show(folder.id)).status in ACTIVE:
             if timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"Run {info.id} is still {info.status} after {timeout:g} s.")
             time.sleep(_POLL_SECONDS)
@@ -238,7 +244,7 @@ class Workspace(CheckpointActions):
         """Save after the current step and stop; with `force`, kill the run at once. A queued run is cancelled."""
         folder = self._folder(run)
         if folder.state().status == "running":
-            self._report(folder)  # Its supervisor may be gone.
+            self.show(folder.id)  # Its supervisor may be gone.
         with queue_lock(self.runs_dir):
             state = folder.state()
             if state.status == "interrupted":  # So that the console does not resume it.
@@ -250,12 +256,12 @@ class Workspace(CheckpointActions):
             elif state.status == "running":
                 (folder.kill_file if force else folder.stop_file).touch()
         dispatch(self.runs_dir)
-        return self.wait(folder.id) if wait else self._report(folder)
+        return self.wait(folder.id) if wait else self.show(folder.id)
 
     def resume(self, run: str, overrides: Sequence[str] = ()) -> RunInfo:
         """Queue the run again under its id, from its newest undamaged checkpoint. Only `compute` keys may change."""
         folder = self._folder(run)
-        self._report(folder)
+        self.show(folder.id)
         spec = respecified(folder, overrides)
         with queue_lock(self.runs_dir):
             state, final = folder.state(), final_checkpoint(folder, spec)
@@ -264,7 +270,7 @@ class Workspace(CheckpointActions):
             anew = {"queued_at": time.time(), "restarts_forgiven": state.restarts}
             requeue(folder, spec, **anew, environment=training_environment())
         dispatch(self.runs_dir)
-        return self._report(folder)
+        return self.show(folder.id)
 
     def move(self, run: str, position: int) -> RunInfo:
         """Move a queued run to another position in the queue; 1 is the next to start."""
@@ -273,7 +279,7 @@ class Workspace(CheckpointActions):
             raise refusal("position", f"{position} is not a position in the queue. Use 1 for the first.")
         if not move_in_queue(self.runs_dir, folder, position):
             raise refusal(folder.id, "is not waiting in this machine's queue, so it cannot be moved.")
-        return self._report(folder)
+        return self.show(folder.id)
 
     def recover(self) -> builtins.list[RunInfo]:
         """Queue each interrupted run again, in its old place, as one of its restarts. The console does on starting."""
@@ -283,7 +289,7 @@ class Workspace(CheckpointActions):
             mark_the_dead(self.runs_dir)
             revived = [folder for folder in run_folders(self.runs_dir) if revive(folder)]
         dispatch(self.runs_dir)
-        return [self._report(folder) for folder in revived]
+        return [self.show(folder.id) for folder in revived]
 
     def sweep(self) -> None:
         """Delete the drafts that killed processes left behind."""
@@ -294,7 +300,7 @@ class Workspace(CheckpointActions):
         folders = [RunFolder(self.runs_dir / run) for run in self.find_runs("", 0, 0, seconds).active]
         active = sorted(((folder, folder.state()) for folder in folders), key=lambda entry: entry[1].queued_at)
         runs = {
-            folder.id: (self._report(folder), self._monitor.ranks(folder.heartbeats(state.attempt)))
+            folder.id: (self.show(folder.id), self._monitor.ranks(folder.heartbeats(state.attempt)))
             for folder, state in active
         }
         gpus = gpus_with_owners(active)
@@ -322,14 +328,3 @@ class Workspace(CheckpointActions):
     @cached_property
     def _monitor(self) -> HostMonitor:
         return HostMonitor(self.runs_dir)
-
-    def _report(self, folder: RunFolder) -> RunInfo:
-        return self._details(folder).info
-
-    def _details(self, folder: RunFolder) -> RunDetails:
-        status = folder.state().status
-        if (status == "queued" and not is_watched(self.runs_dir)) or (
-            status == "running" and not is_supervised(folder)
-        ):
-            dispatch(self.runs_dir)
-        return read_details(folder)

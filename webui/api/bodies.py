@@ -36,15 +36,18 @@ class DataRequest(Overrides):
     """Read every row of a large file, not only its start."""
 
 
-class FolderCheck(Body):
+class LoadsModel(Body):
+    cpu: bool = False
+    """Load the model on the CPU, without waiting for a GPU."""
+
+
+class FolderCheck(LoadsModel):
     folder: str = Field(min_length=1)
     """A model folder from any tool, on the console's machine."""
     base: str | None = None
     """The folder of its base model, if that is unknown or has moved."""
     behaviour: bool = False
     """Also wait for a device, and reload the model in a fresh process."""
-    cpu: bool = False
-    """Load the model on the CPU, without waiting for a GPU."""
 
 
 class Repair(Body):
@@ -53,7 +56,7 @@ class Repair(Body):
     """A new folder for the repaired copy."""
 
 
-class ExportRequest(Body):
+class ExportRequest(LoadsModel):
     step: int | Literal["best"] | None = None
     """Default: the newest checkpoint that is not damaged."""
     to: str | None = Field(None, min_length=1)
@@ -66,14 +69,10 @@ class ExportRequest(Body):
     push: str | None = None
     """A repository on the Hub, as `owner/name`. The console's own Hub token is used."""
     public: bool = False
-    cpu: bool = False
-    """Load the model on the CPU, without waiting for a GPU."""
 
 
-class Prompt(Body):
+class Prompt(LoadsModel):
     prompt: str
     max_tokens: int = 128
     temperature: float = 0
     """0 is greedy decoding."""
-    cpu: bool = False
-    """Load the model on the CPU, without waiting for a GPU."""

@@ -54,7 +54,7 @@ def build_pages(workspace: Workspace) -> gr.Blocks:
     blocks = gr.Blocks(title="Trainwright", analytics_enabled=False, fill_width=True)
     with blocks:
         _header("./")
-        new_run.build(workspace, blocks)
+        new_run.NewRunPage(workspace).wire(blocks)
     # Gradio takes any quoted word in the script for an event, so none may be the name of one of `gr.HTML`'s arguments.
     table = json.dumps(
         {path: {"everyMs": page.every_ms, "section": page.section} for path, page in _LIVE_PAGES.items()}

@@ -37,10 +37,6 @@ _GROUPS = {
 _QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
 
 
-def build(workspace: Workspace, blocks: gr.Blocks) -> None:
-    NewRunPage(workspace).wire(blocks)
-
-
 def _panel(value: str = "", js_on_load: str | None = None, elem_id: str | None = None) -> gr.HTML:
     return gr.HTML(value, apply_default_css=False, js_on_load=js_on_load, elem_id=elem_id)
 
@@ -229,10 +225,8 @@ class NewRunPage:
             wait([rehearsing], 1)
         try:
             report = rehearsing.result()
-        except InputError as error:
-            report = CheckReport(errors=error.problems)
-        except OSError as error:
-            report = CheckReport(errors=[disk_problem(error)])
+        except (InputError, OSError) as error:
+            report = _refused(error)
         yield render("rehearsal.html", seconds=None, report=report), gr.Button(interactive=True)
 
     def submit(self, *values: Any) -> Iterator[tuple[str, str]]:
@@ -244,10 +238,8 @@ class NewRunPage:
         report, plan = checking.result()
         try:
             yield self.workspace.submit(plan).id if plan else "", _verdict(report, plan)
-        except InputError as error:
-            yield "", _verdict(CheckReport(errors=error.problems), None)
-        except OSError as error:
-            yield "", _verdict(CheckReport(errors=[disk_problem(error)]), None)
+        except (InputError, OSError) as error:
+            yield "", _verdict(_refused(error), None)
 
 
 def _in_background(work: Callable[[], Result]) -> Future[Result]:
@@ -256,6 +248,10 @@ def _in_background(work: Callable[[], Result]) -> Future[Result]:
     future = pool.submit(work)
     pool.shutdown(wait=False)
     return future
+
+
+def _refused(error: InputError | OSError) -> CheckReport:
+    return CheckReport(errors=error.problems if isinstance(error, InputError) else [disk_problem(error)])
 
 
 def _verdict(report: CheckReport | None, plan: Plan | None, data: DataReport | None = None) -> str:

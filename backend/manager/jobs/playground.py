@@ -24,8 +24,6 @@ from trainwright.backend.manager.scheduling.needs import need_to_load
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.workers import Worker, encoded
 
-__all__ = ["MOST_TOKENS", "Playground", "Update"]
-
 MOST_TOKENS = 4096
 _MOST_CHARACTERS = 100_000
 

@@ -1,6 +1,11 @@
 """The training core: the only code that imports torch. It is reached by starting a process."""
 
-from trainwright.backend.core.modeling.hub_kernels import forbid_hub_kernels
+import os
+import sys
 
-# Here, so that it holds for every program of the core, before any of them imports a library.
-forbid_hub_kernels()
+# No library may download kernels from the Hub: unpinned code that nobody asked for. This is here so that it holds for
+# every program of the core, before any of them imports a library.
+os.environ["USE_HUB_KERNELS"] = "0"
+# That switch covers only transformers' own choices. A model's config can name a kernel too, and bitsandbytes fetches
+# one when it is imported on some CPUs. All go through this package, which now cannot be imported.
+sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]

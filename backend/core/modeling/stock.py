@@ -12,8 +12,8 @@ from trainwright.backend.checkpoints.outputs import Recorded
 from trainwright.backend.checkpoints.verify.model_files import GENERATION_FILE
 from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import DTYPES, set_cuda_defaults
-from trainwright.backend.core.modeling.hub_kernels import without_named_kernels
 from trainwright.backend.core.modeling.quantization import loading_options, patch_4bit_on_cpu
+from trainwright.backend.core.modeling.transformers_internals import without_named_kernels
 from trainwright.backend.errors import TrainwrightError
 
 

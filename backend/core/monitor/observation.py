@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.core.modeling.quantization import is_quantized, observe_quantization
 from trainwright.backend.core.strategies.base import Strategy, local_part, whole_size
+from trainwright.backend.core.strategies.zero import zero_stage
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation, Value
 from trainwright.backend.units import word
@@ -119,10 +120,8 @@ def _sharding(parameters: Sequence[Tensor]) -> str:
     for parameter in parameters:
         if isinstance(parameter, DTensor):
             return "hsdp" if parameter.device_mesh.ndim == 2 else "fsdp"
-        if hasattr(parameter, "ds_tensor"):
-            return "zero3"
-        if hasattr(parameter, "_hp_mapping"):
-            return "zero2"
+        if stage := zero_stage(parameter):
+            return stage
     return "ddp"
 
 

@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from trainwright.backend.checkpoints.card import CARD_FILE, model_card
@@ -30,6 +29,7 @@ from trainwright.backend.checkpoints.outputs import Loading, write_recorded
 from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE, INDEX_FILE
 from trainwright.backend.checkpoints.verify.stopping import stop_config_on, stop_tokenizer_on
+from trainwright.backend.core.modeling.transformers_internals import revert_weight_conversion
 from trainwright.backend.core.save.finalize import PendingCheckpoint
 from trainwright.backend.core.save.reference_outputs import read_tokenizer, record_outputs
 from trainwright.backend.core.strategies.base import Strategy, whole_size

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from trainwright.backend.checkpoints.outputs import Loading, Probe, Recorded
 from trainwright.backend.core.modeling.probing import kept_values, logits_of
+from trainwright.backend.core.modeling.transformers_internals import attention_of
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.generation import generating
 
@@ -36,7 +37,7 @@ def record_outputs(strategy: Strategy, network: PreTrainedModel, tokenizer: Any,
     rows = _rows(text_ids, tokenizer, spec.recipe.stop_token_id, min(_ROW_TOKENS, spec.recipe.max_length))
     probe, obstacle = None, None
     with torch.random.fork_rng(devices=[]), generating(network), strategy.evaluating():
-        attention: Literal["eager", "sdpa"] = "sdpa" if network.config._attn_implementation == "sdpa" else "eager"
+        attention: Literal["eager", "sdpa"] = "sdpa" if attention_of(network) == "sdpa" else "eager"
         try:
             logits = strategy.forward(lambda: logits_of(network, rows, device)).cpu()
         except (TypeError, ValueError, AttributeError, NotImplementedError, IndexError) as error:

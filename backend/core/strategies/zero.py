@@ -1,7 +1,8 @@
 """DeepSpeed ZeRO-2 and ZeRO-3.
 
 The engine only shards. It runs in its fp32 mode, with no clipping or loss scale of its own, so that precision,
-clipping and the refusal of a non-finite step are the loop's, as under every other strategy.
+clipping and the refusal of a non-finite step are the loop's, as under every other strategy. Only this module uses
+DeepSpeed's private names, and `test_library_internals.py` fails when one changes.
 """
 
 import importlib
@@ -112,6 +113,11 @@ class Zero(Strategy):
 
     def load_state(self, folder: Path) -> None:
         self._engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)
+
+
+def zero_stage(parameter: Tensor) -> str | None:
+    """By the mark that the engine leaves on it."""
+    return "zero3" if hasattr(parameter, "ds_tensor") else "zero2" if hasattr(parameter, "_hp_mapping") else None
 
 
 def _settings(spec: RunSpec, stage: int) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from trainwright.backend.core.batching.collators import Ids, padded_inputs, unpa
 from trainwright.backend.core.batching.packed_attention import ROW_ATTENTION
 from trainwright.backend.core.device import device_fault, is_out_of_memory
 from trainwright.backend.core.kernels.ops.cross_entropy import LogitTransform
+from trainwright.backend.core.modeling.transformers_internals import attention_of, can_switch_attention
 from trainwright.backend.core.strategies.base import Strategy
 
 # Config keys that limit how far back a token may look. The probe's rows are too short to reach such a limit.
@@ -84,13 +85,13 @@ def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, 
     """Switch the model to rows laid end to end; or leave it as it was, and say why."""
     config = network.config.get_text_config()
     first, other, second = _probe_rows(network, 7, 7, 5)
-    original = network.config._attn_implementation
+    original = attention_of(network)
 
     def states(inputs: dict[str, Any]) -> Tensor:
         return strategy.forward(lambda: network.base_model(**inputs, use_cache=False)[0][0])
 
     def probe() -> str | None:
-        if not network._can_set_attn_implementation():
+        if not can_switch_attention(network):
             return "the architecture has attention code of its own"
         if getattr(config, "attn_temperature_tuning", False):
             return "its attention scales a query by its place in the batch"
@@ -111,7 +112,7 @@ def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, 
         return None
 
     obstacle = _agreed(strategy, probe)
-    if obstacle and original and network.config._attn_implementation != original:
+    if obstacle and original and attention_of(network) != original:
         network.set_attn_implementation(original)
     return obstacle
 

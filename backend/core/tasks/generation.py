@@ -10,13 +10,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel, StoppingCriteriaList
 
 from trainwright.backend.core.batching.packed_attention import ROW_ATTENTION
+from trainwright.backend.core.modeling.transformers_internals import attention_of
 from trainwright.backend.core.strategies.base import Strategy
 
 
 @contextmanager
 def generating(network: PreTrainedModel) -> Iterator[None]:
     """The fast paths and the chosen kernel are for training's shapes, so the model's own code runs meanwhile."""
-    unpadded = network.config._attn_implementation == ROW_ATTENTION
+    unpadded = attention_of(network) == ROW_ATTENTION
     compiled = any(hasattr(module, "is_compiled") for module in network.modules())
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     if unpadded:

@@ -1,7 +1,6 @@
 """The log-probabilities of whole replies, which the preference tasks learn from."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from trainwright.backend.core.batching.collators import Batch
 from trainwright.backend.core.batching.plan import Rows
+from trainwright.backend.core.modeling.peft_internals import adapter_off
 from trainwright.backend.core.tasks.causal import CausalTask
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
@@ -93,18 +93,6 @@ class Referenced(Replies):
                     np.save(draft / f"{split}.npy", table.cpu().numpy())
 
     def _fill(self, data: TokenRows, rows: Rows) -> None:
-        with self._adapter_off():
+        with adapter_off(self.network):
             sums = self.measure_rows(data, rows, partial(self.both_sums, data))
         self._table(data).index_copy_(0, self.group.upload_indices(rows), sums.float())
-
-    @contextmanager
-    def _adapter_off(self) -> Iterator[None]:
-        """peft's own switch also freezes the adapter's parameters, which sharded ones must not undergo."""
-        layers = [vars(layer) for layer in self.network.modules() if hasattr(layer, "lora_A")]
-        for layer in layers:
-            layer["_disable_adapters"] = True
-        try:
-            yield
-        finally:
-            for layer in layers:
-                layer["_disable_adapters"] = False

@@ -15,14 +15,13 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 
 from trainwright.backend.core.device import DTYPES
-from trainwright.backend.core.modeling.experts import autocast_experts
-from trainwright.backend.core.modeling.hub_kernels import without_named_kernels
 from trainwright.backend.core.modeling.quantization import (
     DrawingOnCpu,
     loading_options,
     patch_4bit_on_cpu,
     without_idle_bitsandbytes,
 )
+from trainwright.backend.core.modeling.transformers_internals import autocast_experts, without_named_kernels
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.records import RunSpec

@@ -19,6 +19,7 @@ from trainwright.backend.checkpoints.verify.model_files import (
 from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.modeling.probing import difference, difference_from, logits_of
 from trainwright.backend.core.modeling.stock import add_adapter, load_base
+from trainwright.backend.core.modeling.transformers_internals import dequantized
 from trainwright.backend.units import number
 
 _SHARD_SIZE = "2GB"
@@ -48,7 +49,7 @@ def merge(job: Job, conversion: Conversion, recorded: Recorded, device: torch.de
     network = load_base(job.base, recorded, device, trained_in, job.trust_code)
     if recorded.quantize != "none":
         # The adapter was trained to suit the rounded weights, so it goes into those and not into the originals.
-        network = _unpacked(network, trained_in)
+        network = dequantized(network, trained_in)
     _cast_parameters(network, torch.float32)
     model, rows, found = add_adapter(network, job.model), recorded.probe.rows, Finding()
     if not recorded.loading.labels:
@@ -72,13 +73,6 @@ def merge(job: Job, conversion: Conversion, recorded: Recorded, device: torch.de
     if (job.model / GENERATION_FILE).exists():
         (conversion.to / GENERATION_FILE).write_bytes((job.model / GENERATION_FILE).read_bytes())
     return found
-
-
-def _unpacked(network: Any, dtype: torch.dtype) -> Any:
-    network = network.dequantize(dtype)
-    for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit", "_weight_conversions"):
-        vars(network).pop(flag, None)
-    return network
 
 
 def _cast_parameters(network: nn.Module, dtype: torch.dtype) -> None:

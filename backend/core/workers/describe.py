@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.core.kernels.ops.norm import norms_that_keep_outputs
-from trainwright.backend.core.modeling.hub_kernels import without_named_kernels
+from trainwright.backend.core.modeling.transformers_internals import supports_sdpa, without_named_kernels
 from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.train.loading import embedding_weights, fit_embeddings
 from trainwright.backend.errors import TrainwrightError
@@ -101,7 +101,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         hidden_dropout=any(isinstance(each, nn.Dropout) and each.p > 0 for each in model.modules())
         or bool(getattr(text, "dropout", 0)),
         attention_dropout=any(getattr(text, key, 0) for key in _ATTENTION_DROPOUT_KEYS),
-        whole_scores=not model._supports_sdpa or any(getattr(text, key, None) for key in _WHOLE_SCORE_KEYS),
+        whole_scores=not supports_sdpa(model) or any(getattr(text, key, None) for key in _WHOLE_SCORE_KEYS),
         stored_bytes=stored_bytes,
         tokenizer_bytes=(folder / TOKENIZER_FOLDER / "tokenizer.json").stat().st_size,
         embedding_rows=len(model.get_input_embeddings().weight),

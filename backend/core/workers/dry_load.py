@@ -17,13 +17,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.initialization import meta_device_safe_creation_ops
-from transformers.modeling_utils import LoadStateDictConfig
 
 from trainwright.backend.checkpoints.verify.architecture import Fit, FitRequest, Tie
 from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, Settings, plain_name
+from trainwright.backend.core.modeling.peft_internals import as_loaded, auto_class_for
+from trainwright.backend.core.modeling.transformers_internals import load_on_meta, meta_device_safe_creation_ops
 from trainwright.backend.workers import receive, send
 
 _PEFT_PREFIX = "base_model.model."
@@ -115,12 +113,7 @@ def _fit_model(settings: Settings, tensors: dict[str, Tensor]) -> Fit:
     model = _build(kind, settings)
     needed, rows = model.state_dict(keep_vars=True), _embedding_rows(model)
     groups = _shared(needed)
-    rules: list[Any] = get_model_conversion_mapping(model)
-    places = {name: _place(name, model, needed, rules) for name in tensors}
-
-    loading = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=rules)
-    report, _ = model._load_pretrained_model(model, tensors, None, loading)
-    model._adjust_missing_and_unexpected_keys(report)
+    report, places = load_on_meta(model, tensors)
     missing = _still_missing(report.missing_keys, groups) - report.conversion_errors.keys()
 
     body = model.base_model_prefix + "." if model.base_model is not model else ""
@@ -146,14 +139,6 @@ def _fit_model(settings: Settings, tensors: dict[str, Tensor]) -> Fit:
         embedding_rows=rows,
         chats=_chats(model),
     )
-
-
-def _place(name: str, model: Any, needed: dict[str, Tensor], rules: list[Any]) -> str:
-    """The name that a stored tensor has in the model, found as `from_pretrained` finds it."""
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    place, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, needed)
-    return name if place not in needed and name in needed else place
 
 
 def _unnumbered(name: str) -> str:
@@ -199,7 +184,6 @@ def _embedding_rows(model: Any) -> int | None:
 
 def _fit_adapter(settings: Settings, adapter: Settings, tensors: dict[str, Tensor]) -> Fit:
     import peft  # Two seconds that a whole model need not spend.
-    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
     if adapter.get("peft_type") != "LORA":
         return Fit(obstacle=f"only LoRA adapters are rebuilt, and this one is {adapter.get('peft_type')}")
@@ -213,8 +197,7 @@ def _fit_adapter(settings: Settings, adapter: Settings, tensors: dict[str, Tenso
     # Beside what it needs, an adapter may hold any of the base's tensors: embeddings that grew or were trained.
     state = model.state_dict(keep_vars=True)
     allowed = state | needed
-    converted = convert_peft_adapter_state_dict_for_transformers(model, config, tensors)
-    found = {plain_name(name): tensor for name, tensor in converted.items()}
+    found = {plain_name(name): tensor for name, tensor in as_loaded(model, config, tensors).items()}
     missing = needed.keys() - found.keys()
     head = {name for name in missing if ".lora_" not in name and not name.endswith(".bias")}
     head |= {name for name in missing if name.removesuffix("bias") + "weight" in head}
@@ -236,11 +219,7 @@ def _fit_adapter(settings: Settings, adapter: Settings, tensors: dict[str, Tenso
 
 def _base_for(settings: Settings, adapter: Settings, tensors: dict[str, Tensor]) -> Any:
     """The base as it was when the adapter was made: no config keeps its labels or its added tokens."""
-    import peft
-
-    wrapper = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(str(adapter.get("task_type")))
-    kind = getattr(getattr(peft, f"Auto{wrapper.__name__}", None), "_target_class", None) if wrapper else None
-    if kind is None:
+    if (kind := auto_class_for(str(adapter.get("task_type")))) is None:
         mapping = adapter.get("auto_mapping")
         kind = _model_class(settings, mapping.get("base_model_class") if isinstance(mapping, dict) else None)
     # What depends on the number of labels shows in building the model with two of them and with three.

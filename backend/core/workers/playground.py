@@ -21,13 +21,7 @@ from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import DTYPES, is_out_of_memory
-from trainwright.backend.core.modeling.stock import (
-    add_adapter,
-    as_trained,
-    best_device,
-    load_base,
-    load_whole,
-)
+from trainwright.backend.core.modeling.stock import add_adapter, as_trained, best_device, load_base, load_whole
 from trainwright.backend.errors import TrainwrightError, in_brief
 from trainwright.backend.units import number, percent
 from trainwright.backend.workers import send

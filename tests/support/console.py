@@ -63,3 +63,13 @@ def fill_in(page, address, model_dir, file):
     field(page, "model.name").fill(str(model_dir))
     page.locator("#upload input[type=file]").set_input_files(file)
     expect(field(page, "data.train")).to_have_value(re.compile(f"{file.name}$"))
+
+
+def choose(page, control, option):
+    page.locator(f'[id="{control}"] input').click()
+    page.get_by_role("option", name=option, exact=True).click()
+
+
+def unfold(page, *groups):
+    for group in groups:
+        page.get_by_role("button", name=re.compile(f"^{group}")).click()

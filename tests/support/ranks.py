@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from support.kernel_faults import FAULTS
@@ -17,9 +18,11 @@ from support.naive import fuse_qkv
 from trainwright.backend.core.monitor.observation import BACKWARD_MARK, operators_run
 from trainwright.backend.core.save import checkpoint as saving
 from trainwright.backend.core.strategies.base import Strategy
+from trainwright.backend.core.tasks.base import MicroBatch, Step
 from trainwright.backend.core.tasks.causal import CausalTask
 from trainwright.backend.core.train import blocks, rank
 from trainwright.backend.core.train.loop import Loop
+from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.store.run_folder import RunFolder
 
 
@@ -35,6 +38,16 @@ def _nan_in(calls):
         return value * torch.nan if len(seen) in calls and self.group.rank == self.group.size - 1 else value
 
     return patch.object(CausalTask, "loss", loss)
+
+
+def _own_steps():
+    """A task that reads no row. Step n counts from n, in micro-batches of 5 tokens and of 9."""
+
+    def step(task, number):
+        rows = [EncodedRow(np.arange(length, dtype=np.int32) + number, np.arange(length) > 0) for length in (5, 9)]
+        return Step([MicroBatch(partial(task.batch_of, [row]), len(row.ids)) for row in rows], 12, 14, lambda: "")
+
+    return patch.object(CausalTask, "step", step)
 
 
 def _stale_optimizer():
@@ -142,6 +155,7 @@ def _counting():
 
 SABOTAGE = FAULTS | {
     "counting": _counting,
+    "own steps": _own_steps,
     "views": _views_of_one_tensor,
     "foreign default device": _foreign_default_device,
     "warning": _warning_in_each_step,

@@ -1,4 +1,4 @@
-"""Classification and masked language modelling."""
+"""Classification, masked language modelling, and a task that makes its own data."""
 
 import json
 from collections import Counter
@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from support import tiny
+from support import reference, tiny
 from support.batched import Launch
 from trainwright.backend import Workspace
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
@@ -47,6 +47,7 @@ def runs(tmp_path_factory, model):
     configs["mlm lora"] = configs["mlm"] | {"lora.rank": 4}
     runs = SimpleNamespace(
         workspace=workspace,
+        own_data=one.add(base | {"task": "pretrain", "model.name": model()}, "own steps"),
         plain={key: one.add(config) for key, config in configs.items()},
         sharded={key: two.add(config | sharded) for key, config in configs.items()},
     )
@@ -62,6 +63,13 @@ def test_compute_does_not_change_what_is_learned(runs, case):
     assert runs.sharded[case].history.evaluations[-1].scores == pytest.approx(
         runs.plain[case].history.evaluations[-1].scores, abs=1e-4
     )
+
+
+def test_the_loop_trains_on_steps_that_the_task_makes_itself(runs, model):
+    rows = [list(range(step, step + length)) for step in range(1, 9) for length in (5, 9)]
+    plain = reference.plain_loop(model(), rows, steps=8, batch_size=2, rate=3e-3, label=lambda _, ids: (ids, ids))
+    assert runs.own_data.losses == pytest.approx([step["loss"] for step in plain], abs=1e-4)
+    assert runs.own_data.steps[-1].tokens_seen == 8 * 14
 
 
 def test_a_resume_restores_the_head_of_an_adapter(runs):

@@ -44,14 +44,14 @@ def model_card(
         "## How to load it",
         _block("python", _loading_code(spec, loading, bool(adapter))),
         "## Scores",
-        "\n".join([f"On {counted(data.eval_rows, 'held-out row')}:", "", *held_out])
+        "\n".join([f"On {counted(data.eval_rows, 'validation row')}:", "", *held_out])
         if held_out
         else "This step was not evaluated.",
         "## Recipe",
         _block("yaml", yaml.safe_dump(_recipe(spec), sort_keys=False)),
         "## Data",
         f"{counted(data.train_rows, 'training row')} of {counted(data.train_tokens, 'token')} in all, "
-        f"{data.target_tokens:,} of them learned.",
+        f"{data.target_tokens:,} of them trained on.",
         "\n".join(files),
         "## Versions",
         "\n".join(f"- {name} {found}" for name in _LIBRARIES if (found := _version(name))),

@@ -149,7 +149,7 @@ def _conflicts(config: RunConfig) -> list[Problem]:
         message = "leaves weights that cannot be trained. Add a lora section, or set it to none."
         problems.append(Problem("model.quantize", message, ("lora.rank=16",)))
     if config.eval.patience and not config.data.eval and config.data.eval_fraction == 0:
-        problems.append(Problem("eval.patience", "needs held-out rows. Raise data.eval_fraction, or remove it."))
+        problems.append(Problem("eval.patience", "needs validation rows. Raise data.eval_fraction, or remove it."))
     if config.report.webhook and not re.fullmatch(r"https?://[^\s/]+\S*", config.report.webhook):
         problems.append(Problem("report.webhook", "is not an address. Begin it with https:// or http://."))
     if config.model.from_scratch and config.lora:

@@ -11,15 +11,15 @@ LIGER = "is left to compute.kernels: auto takes Liger's where they are faster, l
 
 # Keys that change what is learned: their names, the values that mean what we do anyway, and what happens instead.
 _CHANGES: tuple[tuple[str, tuple[Any, ...], str], ...] = (
-    ("train_on_prompt|train_on_inputs", (False,), "only replies are learned, never prompts"),
-    ("mask_history", (False,), "every reply of a chat is learned, not just the last"),
+    ("train_on_prompt|train_on_inputs", (False,), "the loss mask covers only replies, never prompts"),
+    ("mask_history", (False,), "every reply of a chat is trained on, not just the last"),
     ("max_samples|shards", (), "every row is used. Cut the file to use fewer"),
     ("mix_strategy", ("concat",), "data sets are joined, and each row is seen once an epoch"),
     ("interleave_probs", (), "data sets are joined, and each row is seen once an epoch"),
     ("pissa_init|loraplus_lr_ratio|relora(_steps)?", (False,), "adapters are plain LoRA"),
     ("peft_layers_to_transform", (), "every block gets adapters"),
     ("use_(galore|apollo|badam|muon|adam_mini)", (False,), "the optimiser is the one in train.optimizer"),
-    ("unfrozen_parameters|use_llama_pro", (False,), "without a lora section, all weights train"),
+    ("unfrozen_parameters|use_llama_pro", (False,), "without a lora section, it is full fine-tuning"),
     ("adapter_name_or_path|lora_model_dir", (), "training starts without that adapter. Merge it into the model first"),
     ("resume_from_checkpoint", (False,), "training starts at step 1. Set model.name to that folder for its weights"),
     ("ref_model|ref_model_name_or_path", (), "the reference is the model as it starts"),

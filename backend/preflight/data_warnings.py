@@ -37,7 +37,7 @@ def _of_reading(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
             "task", f'{config.task} leaves "chosen" and "rejected" unused. dpo learns from them.', ("task=dpo",)
         )
     if held := [name for name in summary.files if _HELD_OUT_NAME.search(name)]:
-        message = f"{held[0]} is named like held-out data. If a score is to be taken on it, keep it out of training."
+        message = f"{held[0]} is named like validation data. If you will evaluate on it, keep it out of training."
         yield Problem("data.train", message)
 
 
@@ -86,13 +86,13 @@ def _of_the_split(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
         alike > copies
     )
     if found:
-        yield Problem("data.eval", f"{', and '.join(found)}, which flatters the held-out score. Remove them.")
+        yield Problem("data.eval", f"{', and '.join(found)}, which inflates the validation score. Remove them.")
     elif config.task_spec.rows == "chat":
         trained, held = set(_replies(data.train)), list(_replies(data.held_out))
         if (known := sum(reply in trained for reply in held)) > max(10, 0.9 * len(held)):
             message = (
-                f"{known:,} of {len(held):,} held-out replies are word for word in the training data, so a low "
-                "held-out loss will say little. Judge the model on other replies."
+                f"{known:,} of {len(held):,} validation replies are word for word in the training data, so a low "
+                "validation loss will say little. Judge the model on other replies."
             )
             yield Problem("data.eval", message)
 

@@ -47,7 +47,7 @@ def _changes(work: Workload) -> Iterator[tuple[Change, str]]:
     yield from ((freed[:count], same) for count in range(2, len(freed) + 1))
     yield (*freed, "compute.offload=true"), f"{same}, but it is slower and needs main memory"
     if config.compute.precision == "fp32":
-        yield (*freed, "compute.precision=auto"), "products are then rounded to 16 bits"
+        yield (*freed, "compute.precision=auto"), "matmuls are then rounded to 16 bits"
     lora = () if config.lora else ("lora.rank=16",)
     methods: list[tuple[Change, str]] = [
         ((), "longer rows are cut"),

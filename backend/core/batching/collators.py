@@ -1,4 +1,4 @@
-"""Rows as tensors: end to end, or padded for the architectures that need it."""
+"""Collators: rows as tensors, packed padding-free or padded for the architectures that need it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Attention over rows laid end to end without padding, each row attending only to itself."""
+"""Attention for padding-free packing, in which each row attends only to itself."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field

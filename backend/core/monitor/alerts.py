@@ -56,7 +56,7 @@ class Trends:
         if len(since) < _RISES or min(since[-_RISES:]) < 1.01 * best:
             return None
         return (
-            f"The held-out loss has risen from {number(best)} at step {best_step:,} to {number(loss)}. "
+            f"The validation loss has risen from {number(best)} at step {best_step:,} to {number(loss)}. "
             "More steps may do harm; eval.patience stops such a run by itself."
         )
 

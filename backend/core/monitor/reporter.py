@@ -96,7 +96,7 @@ def _log_line(event: Event) -> str | None:
                 f"gradient norm {number(event.grad_norm)}  {event.step_seconds:.2f} s"
             )
         case Evaluation():
-            return "held-out " + "  ".join(f"{name} {number(score)}" for name, score in event.scores.items())
+            return "validation " + "  ".join(f"{name} {number(score)}" for name, score in event.scores.items())
         case Saved():
             return f"checkpoint saved in {event.seconds:.1f} s"
         case Alert():

@@ -47,7 +47,7 @@ class CausalTask(Task):
             "batches": Observation(
                 asked="auto",
                 ran="padded" if self.padded else "unpadded",
-                note=obstacle or "rows laid end to end gave the same outputs as each row alone",
+                note=obstacle or "padding-free packing gave the same outputs as each row alone",
             ),
             "shared_prefixes": Observation(
                 asked="auto",

@@ -82,7 +82,7 @@ def find_logit_transform(network: PreTrainedModel, strategy: Strategy) -> tuple[
 
 
 def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, eager: bool) -> str | None:
-    """Switch the model to rows laid end to end; or leave it as it was, and say why."""
+    """Switch the model to padding-free packing; or leave it as it was, and say why."""
     config = network.config.get_text_config()
     first, other, second = _probe_rows(network, 7, 7, 5)
     original = attention_of(network)
@@ -101,9 +101,9 @@ def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, 
         together = states(inputs)
         beside_another = states(unpadded_inputs([other, second], strategy.group, eager)[0])
         if _difference(beside_another[len(first) :], together[len(first) :]) > 1e-4:
-            return "rows laid end to end would affect each other"
+            return "packed rows would attend to each other"
         if _difference(together, alone) > _rounding(strategy):
-            return "rows laid end to end gave other outputs than each row alone"
+            return "padding-free packing gave other outputs than each row alone"
         for key in _WINDOW_KEYS:
             window = getattr(config, key, None)
             unused = key == "sliding_window" and set(getattr(config, "layer_types", None) or ()) == {"full_attention"}
@@ -118,7 +118,7 @@ def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, 
 
 
 def try_sharing(network: PreTrainedModel, strategy: Strategy, eager: bool) -> str | None:
-    """Why rows laid end to end may not share the tokens that they begin with, if so."""
+    """Why packed rows may not share the tokens that they begin with, if so."""
     adapter, config = strategy.spec.recipe.adapter, network.config.get_text_config()
     if getattr(config, "output_router_logits", False):
         return "the loss that balances the experts counts every token"

@@ -69,7 +69,7 @@ def _message(turn: dict[str, Any]) -> Message:
         calls = unpacked("tool_calls", calls)
         message["tool_calls"] = [*map(_call, calls if isinstance(calls, list) else [calls])]
     if turn.get("weight", 1) not in (0, 1):
-        raise DataError(f'"weight" is {shown(turn["weight"])}, but a turn is learned or not. Use 1 or 0.')
+        raise DataError(f'"weight" is {shown(turn["weight"])}, but a turn is trained on or not. Use 1 or 0.')
     if turn.get("weight") == 0 or turn.get("train") is False:
         message["weight"] = 0
     return message | {key: turn[key] for key in _CARRIED if key in turn}

@@ -266,7 +266,7 @@ def _question(fitting: Sequence[ColumnMapping]) -> DataError | None:
         if rival != name and not settled:
             keys = " or ".join(dict.fromkeys(f"data.columns.{each}" for each in (role, rival_role)))
             return DataError(
-                f'either "{name}" or "{rival}" could be what is learned. Say which in {keys}.',
+                f'either "{name}" or "{rival}" could be the target. Say which in {keys}.',
                 f"data.columns.{role}={name}",
             )
     asking = fitting[0].names.get("prompt", ("",))[0]

@@ -46,7 +46,7 @@ class ChatFormat:
         request = [{"role": "user", "content": "Hello"}]
         sample = self._render([*request, {"role": "assistant", "content": _MARKER}])
         if _MARKER not in sample:
-            raise DataError("the chat template leaves out the assistant's reply, so no token could be learned.")
+            raise DataError("the chat template leaves out the assistant's reply, so the loss mask would be empty.")
         self._closing = sample.rpartition(_MARKER)[2]
         end_of_turn = self._control.search(self._closing)
         self._writes_stop = end_of_turn is not None

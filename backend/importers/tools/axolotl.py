@@ -179,14 +179,14 @@ def _turns(section: Entry, draft: Draft) -> None:
         if set(entry.names()) in ours:
             entry.use()
         else:
-            draft.lose(entry, "has no counterpart: each reply is learned, with its end-of-turn token.")
+            draft.lose(entry, "has no counterpart: each reply is trained on, with its end-of-turn token.")
 
 
 def _adapter(root: Entry, draft: Draft) -> None:
     adapter, linear, targets = root["adapter"], root["lora_target_linear"], root["lora_target_modules"]
     if adapter.word() not in ("lora", "qlora"):
         lora.drop_unused(root, "is unused unless adapter is lora or qlora.")
-        draft.lose(adapter, f"{adapter.shown} has no counterpart, so all weights train. Add a lora section for fewer.")
+        draft.lose(adapter, f"{adapter.shown} has no counterpart, so this is full fine-tuning. For LoRA, add `lora`.")
         return
     adapter.use()
     if adapter.word() == "qlora":

@@ -74,4 +74,4 @@ def _method(root: Entry, draft: Draft) -> None:
     if method.word() == "full":
         method.use()
     else:
-        draft.lose(method, f"{method.shown} has no counterpart, so all weights train. Add a lora section to train few.")
+        draft.lose(method, f"{method.shown} has no counterpart, so this is full fine-tuning. For LoRA, add `lora`.")

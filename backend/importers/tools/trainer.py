@@ -113,7 +113,7 @@ def _intervals(root: Entry, draft: Draft) -> None:
     if root["save_strategy"].word() == "epoch":
         draft.set("checkpoint.every_epochs", 1, root["save_strategy"])
     draft.set("checkpoint.keep", root["save_total_limit"].whole(-1) or None, root["save_total_limit"])
-    root["do_eval"].drop("is not needed: a run is evaluated whenever it has held-out rows.")
+    root["do_eval"].drop("is not needed: a run is evaluated whenever it has validation rows.")
     if root["metric_for_best_model"].word() in ("loss", "eval_loss"):
         draft.set("eval.metric", "loss", root["metric_for_best_model"])
     patience = root.first("early_stopping_patience", "early_stopping_steps")

@@ -142,7 +142,7 @@ def _learned_tokens(root: Entry, draft: Draft) -> None:
         if entry.switch():
             entry.use()
         else:
-            entry.drop("has no counterpart: only replies are learned.")
+            entry.drop("has no counterpart: the loss mask covers only replies.")
     if not any(entry.used for entry in switches):
         draft.note("task", "TRL learns every token of a chat, the user's too. sft learns only the replies.")
 

@@ -146,17 +146,17 @@ def test_rows_and_prompts_on_both_sides_are_reported_and_our_own_split_has_none(
         ("banking77_train.csv", "banking77_test.csv", "rows with a training row's prompt"),
     ):
         assert words in warnings_of(report(train, f"data.eval={public_data / held_out}"))
-        assert "flatters" not in warnings_of(report(train))
+        assert "inflates" not in warnings_of(report(train))
 
 
 def test_held_out_replies_that_are_all_trained_on_are_pointed_out(report):
-    assert "held-out replies are word for word" in warnings_of(report("sharegpt_plain.json"))
+    assert "validation replies are word for word" in warnings_of(report("sharegpt_plain.json"))
     assert "word for word" not in warnings_of(report("alpaca_instructions.json"))
 
 
 def test_training_on_a_benchmarks_test_split_is_pointed_out(report):
-    assert "named like held-out data" in warnings_of(report("gsm8k_test.jsonl"))
-    assert "named like held-out data" not in warnings_of(report("dolly_1000.jsonl"))
+    assert "named like validation data" in warnings_of(report("gsm8k_test.jsonl"))
+    assert "named like validation data" not in warnings_of(report("dolly_1000.jsonl"))
 
 
 def test_answers_are_kept_whole_in_both_formats(read, public_data):

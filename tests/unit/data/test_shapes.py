@@ -109,7 +109,7 @@ def test_where_two_shapes_fit_the_task_decides(read):
     ],
 )
 def test_where_the_task_cannot_decide_the_user_is_asked(read, row, task, columns):
-    with pytest.raises(DataError, match=f"could be what is learned. Say which in data.columns.{next(iter(columns))}"):
+    with pytest.raises(DataError, match=f"could be the target. Say which in data.columns.{next(iter(columns))}"):
         read(row, task=task)
     assert said(read(row, task=task, **columns)[0]) == EXCHANGE
 

@@ -32,7 +32,7 @@ def test_a_file_is_read_once_and_never_for_both_training_and_evaluation(workspac
     assert workspace.check(config).data.rows_read == 3
     assert "is training data too" in workspace.check(config | {"data.eval": file}).errors[0].message
     tiny.write_jsonl(tmp_path / "data/test.jsonl", tiny.chats(3, seed=1))
-    assert "test.jsonl is named like held-out data" in warnings_of(workspace.check(config))
+    assert "test.jsonl is named like validation data" in warnings_of(workspace.check(config))
 
 
 def test_a_saved_data_set_gives_the_split_that_suits_with_its_label_names(workspace, tmp_path):

@@ -1,4 +1,4 @@
-"""A CPU's flash attention over rows laid end to end, as one autograd function.
+"""A CPU's flash attention over packed rows, as one autograd function.
 
 The kernel takes one row at a time. Through autograd, row by row, every output would be kept twice.
 """

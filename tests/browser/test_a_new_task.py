@@ -43,7 +43,7 @@ def test_one_entry_and_one_file_give_a_task_with_a_metric_of_its_own(page, model
         field(page, "train.epochs").fill("4")
         field(page, "train.batch_size").fill("16")
         field(page, "train.learning_rate").fill("5e-3")
-        expect(page.locator("#verdict")).to_contain_text("4 steps at 0.005")
+        expect(page.locator("#verdict")).to_contain_text("4 steps at learning rate 0.005")
         page.get_by_role("button", name="Start").click()
         expect(page.locator(".status")).to_have_text("finished")
 

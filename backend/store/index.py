@@ -1,20 +1,20 @@
 """The SQLite index of runs and finished checkpoints. It holds nothing that the run folders do not."""
 
-import json
 import logging
 import math
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from filelock import FileLock
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from sqlite_utils import Database, Migrations
+from sqlite_utils.db import Table
 
 from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.store.files import Record
@@ -26,6 +26,7 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 migrations = Migrations("trainwright")
 
+_NEWEST_FIRST = "created_at desc"
 _SCORE = "json_extract(scores, :score_path)"
 _SORTS = {
     "saved": "created_at",
@@ -43,16 +44,6 @@ _KINDS = {
     "best": "best",
     "pinned": "pinned",
 }
-
-
-@migrations()
-def create_runs_and_checkpoints(db: Database) -> None:
-    db.table("runs").create(
-        {"id": str, "name": str, "status": str, "created_at": float, "stamp": str, "info": str}, pk="id"
-    )
-    db.table("checkpoints").create(
-        {"run_id": str, "step": int, "created_at": float, "ok": int, "info": str}, pk=("run_id", "step")
-    )
 
 
 @migrations()
@@ -117,10 +108,10 @@ class Index:
         self._summarise = summarise
 
     def runs(self) -> list[RunInfo]:
-        return self._newest_first("runs", RunInfo)
+        return self._use(lambda db, _unread: _records(db.table("runs"), RunInfo))
 
     def checkpoints(self) -> list[CheckpointInfo]:
-        return self._newest_first("checkpoints", CheckpointInfo)
+        return self._use(lambda db, _unread: _records(db.table("checkpoints"), CheckpointInfo))
 
     def refresh(self) -> None:
         self._use(lambda _db, _unread: None)
@@ -129,9 +120,8 @@ class Index:
         """Newest first. After `seconds`, the runs that are not yet in the index are left for the next use."""
 
         def read(db: Database, unread: int) -> RunPage:
-            where, values = _having(words)
-            page = _page(db, "runs", RunInfo, where, "created_at desc", values, start, most)
-            active = [row[0] for row in db.execute("select id from runs where status in (?, ?)", ACTIVE)]
+            page = _page(db.table("runs"), RunInfo, *_having(words), _NEWEST_FIRST, start, most)
+            active = [row["id"] for row in db.table("runs").rows_where("status in (?, ?)", ACTIVE, select="id")]
             return RunPage(*page, unread, active)
 
         return self._use(read, seconds)
@@ -150,23 +140,16 @@ class Index:
             if (bound := getattr(query, name)) is not None:
                 where += f" and {test} :{name}"
                 values[name] = bound
-        order = f"{_SORTS[query.sort]} {'desc' if query.descending else 'asc'} nulls last, created_at desc"
+        order = f"{_SORTS[query.sort]} {'desc' if query.descending else 'asc'} nulls last, {_NEWEST_FIRST}"
 
         def read(db: Database, unread: int) -> CheckpointPage:
-            page = _page(db, "checkpoints", CheckpointInfo, where, order, values, start, most)
+            page = _page(db.table("checkpoints"), CheckpointInfo, where, values, order, start, most)
             sums = f"select total(disk_bytes), total(disk_bytes) filter (where {where}) from checkpoints"
             everything, found = db.execute(sums, values).fetchone()
             metrics = [row[0] for row in db.execute("select distinct key from checkpoints, json_each(scores)")]
             return CheckpointPage(*page, unread, int(everything), int(found), metrics)
 
         return self._use(read, seconds)
-
-    def _newest_first(self, table: str, kind: type[Record]) -> list[Record]:
-        def read(db: Database, _unread: int) -> list[Record]:
-            rows = db.execute(f"select info from {table} order by created_at desc")
-            return [kind.model_validate_json(info) for (info,) in rows]
-
-        return self._use(read)
 
     def _use(self, read: Callable[[Database, int], Result], seconds: float = math.inf) -> Result:
         def attempt(db: Database, seconds: float) -> Result:
@@ -188,32 +171,31 @@ class Index:
 
     def _catch_up(self, db: Database, deadline: float) -> int:
         """Returns how many runs are left. The newest go first, and at least one does."""
-        stamps = self._stamps()
-        known = dict(db.execute("select id, stamp from runs").fetchall())
+        stamps, runs, checkpoints = self._stamps(), db.table("runs"), db.table("checkpoints")
+        known = {row["id"]: row["stamp"] for row in runs.rows_where(select="id, stamp")}
         changed = sorted(run_id for run_id in known.keys() | stamps.keys() if known.get(run_id) != stamps.get(run_id))
+        run_rows, checkpoint_rows = [], []
         with db.atomic():
             while changed:
-                run_id = changed.pop()
-                db.execute("delete from runs where id = ?", [run_id])
-                db.execute("delete from checkpoints where run_id = ?", [run_id])
+                if (run_id := changed.pop()) in known:
+                    runs.delete_where("id = ?", [run_id])
+                    checkpoints.delete_where("run_id = ?", [run_id])
                 if run_id in stamps and (summary := self._summarise(run_id)):
-                    _insert(db, stamps[run_id], *summary)
+                    run, saved = summary
+                    words = f"{run.name} {run.id} {run.model} {run.task} {run.method}".casefold()
+                    run_rows.append((run, {"words": f"{words} {run.status}", "stamp": stamps[run_id]}))
+                    checkpoint_rows += [(info, {"words": words, "scores": _finite(info.scores)}) for info in saved]
                     if time.monotonic() > deadline:
                         break
+            _insert(runs, run_rows)
+            _insert(checkpoints, checkpoint_rows)
         return len(changed)
 
 
-def _insert(db: Database, stamp: str, run: RunInfo, checkpoints: Sequence[CheckpointInfo]) -> None:
-    # Plain SQL, since sqlite-utils reads a table's schema again for each insert.
-    def insert(table: str, info: RunInfo | CheckpointInfo, columns: set[str], **derived: str) -> None:
-        row = info.model_dump(include={"created_at", *columns}) | derived | {"info": info.model_dump_json()}
-        db.execute(f"insert into {table} ({', '.join(row)}) values (:{', :'.join(row)})", row)
-
-    words = f"{run.name} {run.id} {run.model} {run.task} {run.method}".casefold()
-    insert("runs", run, {"id", "name", "status"}, words=f"{words} {run.status}", stamp=stamp)
-    for info in checkpoints:
-        columns = {"run_id", "step", "ok", "best", "pinned", "size_bytes", "disk_bytes"}
-        insert("checkpoints", info, columns, words=words, scores=json.dumps(_finite(info.scores)))
+def _insert(table: Table, rows: Iterable[tuple[BaseModel, dict[str, Any]]]) -> None:
+    """Records, each with its derived columns. All at once, since sqlite-utils reads the schema again in each call."""
+    columns = set(table.columns_dict)
+    table.insert_all(info.model_dump(include=columns) | more | {"info": info.model_dump_json()} for info, more in rows)
 
 
 def _finite(scores: Mapping[str, float | None]) -> dict[str, float]:
@@ -226,12 +208,15 @@ def _having(words: str) -> tuple[str, dict[str, Any]]:
     return " and ".join(["true", *(f"instr(words, :{name})" for name in values)]), values
 
 
+def _records(table: Table, kind: type[Record], order: str = _NEWEST_FIRST, **where: Any) -> list[Record]:
+    return [kind.model_validate_json(row["info"]) for row in table.rows_where(select="info", order_by=order, **where)]
+
+
 def _page(
-    db: Database, table: str, kind: type[Record], where: str, order: str, values: dict[str, Any], start: int, most: int
+    table: Table, kind: type[Record], where: str, values: dict[str, Any], order: str, start: int, most: int
 ) -> tuple[list[Record], int, int, int]:
     """A `start` past the end gives the last page."""
-    total, found = db.execute(f"select count(*), count(*) filter (where {where}) from {table}", values).fetchone()
+    found = table.count_where(where, values)
     start = max(0, min(start, (found - 1) // most * most)) if most else 0
-    chosen = f"select rowid from {table} where {where} order by {order} limit {most:d} offset {start:d}"
-    rows = db.execute(f"select info from {table} where rowid in ({chosen}) order by {order}", values)
-    return [kind.model_validate_json(info) for (info,) in rows], start, found, total
+    chosen = f"select rowid from {table.name} where {where} order by {order} limit {most:d} offset {start:d}"
+    return _records(table, kind, order, where=f"rowid in ({chosen})", where_args=values), start, found, table.count

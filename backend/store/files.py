@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from trainwright.backend.errors import refusal
+from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.store.drafts import drafting, replace_file
 
 FORMAT_VERSION = 1
@@ -21,6 +21,10 @@ class Versioned(BaseModel):
     format_version: int = FORMAT_VERSION
 
 
+class NewerRecordError(InputError):
+    """The record is whole, but only newer code can act on it."""
+
+
 Record = TypeVar("Record", bound=BaseModel)
 
 
@@ -29,17 +33,22 @@ def write_record(path: Path, record: BaseModel, durable: bool = True) -> None:
     replace_file(path, (record.model_dump_json(indent=2) + "\n").encode(), durable)
 
 
-def read_record(path: Path, kind: type[Record]) -> Record:
+def read_record(path: Path, kind: type[Record], whole: bool = False) -> Record:
+    """If it must be understood `whole`, an unknown field is refused."""
     try:
         content = path.read_bytes()
-        version = Versioned.model_validate_json(content).format_version
-        if version > FORMAT_VERSION:
-            raise refusal(str(path), f"has format {version}, from a newer Trainwright. Upgrade to open it.")
-        return kind.model_validate_json(content)
+        if (version := Versioned.model_validate_json(content).format_version) <= FORMAT_VERSION:
+            return kind.model_validate_json(content, extra="forbid" if whole else None)
+        unknown = f"format {version}"
     except OSError as error:
         raise refusal(str(path), f"cannot be read ({error.strerror}). Restore it from a copy.") from None
     except ValidationError as error:
-        raise refusal(str(path), f"is damaged ({error.errors()[0]['msg']}). Restore it from a copy.") from None
+        places = [each["loc"] for each in error.errors() if each["type"] in ("extra_forbidden", "literal_error")]
+        if not places:
+            raise refusal(str(path), f"is damaged ({error.errors()[0]['msg']}). Restore it from a copy.") from None
+        unknown = "an unknown setting at " + ".".join(str(part) for part in places[0] if "[" not in str(part))
+    advice = "Upgrade to open it, and restart a console that was started before the upgrade."
+    raise NewerRecordError(Problem(str(path), f"has {unknown}, from a newer Trainwright. {advice}"))
 
 
 def sync(path: Path) -> None:

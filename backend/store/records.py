@@ -168,7 +168,7 @@ class Rehearsal(BaseModel):
     verified: bool
 
 
-class Notice(BaseModel):
+class Notice(BaseModel, extra="allow"):
     """An entry of a run's timeline."""
 
     time: float
@@ -177,7 +177,7 @@ class Notice(BaseModel):
     message: str
 
 
-class RankReport(Versioned):
+class RankReport(Versioned, extra="allow"):
     rank: int
     host: str
     step: int
@@ -193,13 +193,15 @@ class RankReport(Versioned):
     """Its GPU has not finished the work before its next collective."""
 
 
-class Stall(BaseModel):
+class Stall(BaseModel, extra="allow"):
     time: float
     summary: str
     ranks: list[RankReport]
 
 
-class RunState(Versioned):
+class RunState(Versioned, extra="allow"):
+    """It and its parts keep unknown fields, since a process from before an upgrade may rewrite it."""
+
     status: Status
     attempt: int = 0
     queued_at: float

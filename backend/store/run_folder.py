@@ -118,13 +118,16 @@ class RunFolder:
         return sorted(int(name[1]) for name in names if name)
 
     def spec(self) -> RunSpec:
-        return read_record(self.spec_file, RunSpec)
+        return read_record(self.spec_file, RunSpec, whole=True)
 
     def state(self) -> RunState:
         return read_record(self.state_file, RunState)
 
     def update_state(self, **changes: object) -> RunState:
-        state = self.state().model_copy(update=changes)
+        """An unknown field or a value of the wrong type raises `ValidationError`, and nothing is written."""
+        state = self.state()
+        checked = RunState.model_validate(vars(state) | changes, strict=True, extra="forbid")
+        state = state.model_copy(update=vars(checked))
         write_record(self.state_file, state)
         return state
 

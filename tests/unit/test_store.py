@@ -1,8 +1,11 @@
+import json
+import shutil
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from trainwright.backend import InputError
 from trainwright.backend.checkpoints.catalogue import surplus
@@ -48,6 +51,70 @@ def test_a_run_from_a_newer_release_is_refused_and_left_alone(workspace, config)
         workspace.show(run.id)
     assert workspace.list() == []
     assert run.state_file.read_text() == newer
+
+
+@pytest.fixture
+def queued(workspace, config):
+    run = create_run(workspace.runs_dir, workspace._preflight(config)[1])
+    yield run
+    shutil.rmtree(run.path)
+
+
+def edit(file, change):
+    change(record := json.loads(file.read_text()))
+    file.write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda spec: spec["config"]["train"].update(label_smoothing=0.1), "at config.train.label_smoothing,"),
+        (lambda spec: spec["config"]["compute"].update(strategy="pipeline"), "at config.compute.strategy,"),
+        (lambda spec: spec["config"]["compute"].update(processes="all"), "at config.compute.processes,"),
+        (lambda spec: spec["recipe"].update(label_smoothing=0.1), "at recipe.label_smoothing,"),
+        (lambda spec: spec.update(format_version=2), "format 2"),
+    ],
+)
+def test_a_run_with_a_newer_setting_stays_queued_and_asks_for_an_upgrade(workspace, queued, change, named):
+    edit(queued.spec_file, change)
+    before = queued.spec_file.read_text(), queued.state_file.read_text()
+    queue.dispatch(workspace.runs_dir)
+    for action in (workspace.show, workspace.resume):
+        with pytest.raises(InputError, match=f"{named}.*newer Trainwright. Upgrade"):
+            action(queued.id)
+    assert (queued.spec_file.read_text(), queued.state_file.read_text()) == before
+
+
+def test_a_damaged_run_is_failed_when_its_turn_comes(workspace, queued):
+    edit(queued.spec_file, lambda spec: spec.pop("recipe"))
+    queue.dispatch(workspace.runs_dir)
+    assert queued.state().status == "failed"
+    assert "is damaged" in queued.state().diagnosis
+
+
+def test_a_change_of_state_keeps_the_fields_of_a_newer_release(queued):
+    rank = {"rank": 0, "host": "a", "step": 1, "phase": "training", "frozen": False, "stack": "", "gpu": 3}
+    stall = {"time": 1, "summary": "", "ranks": [rank | {"collective": None, "line": None}], "seconds": 9}
+    notice = {"time": 1, "step": 1, "kind": "alert", "message": "", "node": 2}
+    edit(queued.state_file, lambda state: state.update(priority=7, stall=stall, notices=[notice]))
+    queued.note("ended", 1, "Stopped.", status="stopped")
+    state = json.loads(queued.state_file.read_text())
+    assert (state["status"], state["priority"], state["notices"][0]) == ("stopped", 7, notice)
+    assert (state["stall"]["seconds"], state["stall"]["ranks"][0]["gpu"]) == (9, 3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"statsu": "stopped"}, {"status": "done"}, {"attempt": "2"}, {"gpus": "GPU-0"}, {"queued_at": None}, {"stall": 1}],
+    ids=str,
+)
+def test_a_change_of_state_with_a_wrong_field_or_type_writes_nothing(queued, change):
+    before = queued.state_file.read_text()
+    with pytest.raises(ValidationError, match=next(iter(change))):
+        queued.update_state(**change)
+    with pytest.raises(ValidationError, match=next(iter(change))):
+        queued.note("alert", 0, "Too hot.", **change)
+    assert queued.state_file.read_text() == before
 
 
 @pytest.mark.parametrize(

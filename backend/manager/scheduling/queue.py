@@ -1,14 +1,17 @@
 """Starting queued runs as their devices come free. There is no daemon: whoever changes anything calls `dispatch`.
 
 Another program's leaving a GPU changes nothing of ours, so while runs wait, a small process calls it now and then.
+A process from before an upgrade could misread newer runs, so it leaves the queue to a fresh watcher.
 """
 
+import contextlib
 import fcntl
 import os
 import time
 from collections.abc import Collection
 from pathlib import Path
 
+from trainwright.backend import config, store
 from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager.locks import is_supervised, queue_lock, take_lock
@@ -17,11 +20,20 @@ from trainwright.backend.manager.scheduling.devices import devices_in_use
 from trainwright.backend.manager.scheduling.launcher import kill_ranks
 from trainwright.backend.manager.scheduling.recount import recounted
 from trainwright.backend.store.claims import CPU, active_runs, gpus_running
-from trainwright.backend.store.files import is_held
+from trainwright.backend.store.files import NewerRecordError, is_held
 from trainwright.backend.store.records import ACTIVE, Compute, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.workers import start_detached
 
+
+def _record_code() -> set[int]:
+    """When the modules that define config keys and stored records were installed."""
+    with contextlib.suppress(FileNotFoundError):  # An upgrade is under way.
+        return {file.stat().st_mtime_ns for each in (config, store) for file in Path(*each.__path__).glob("*.py")}
+    return set()
+
+
+_LOADED_CODE = _record_code()
 _WATCH_SECONDS = 2
 
 
@@ -36,7 +48,7 @@ def is_watched(root: Path) -> bool:
 def dispatch(root: Path) -> None:
     if os.access(root, os.W_OK):
         with queue_lock(root):
-            if _start_what_fits(root) and not is_watched(root):
+            if (_record_code() != _LOADED_CODE or _start_what_fits(root)) and not is_watched(root):
                 descriptor = take_lock(_watcher_file(root))
                 start_detached("queue-watcher", root, descriptor, descriptor=descriptor)
 
@@ -80,13 +92,14 @@ def _start_what_fits(root: Path) -> bool:
 
 
 def _local_spec(run: RunFolder, claimed: Collection[str]) -> RunSpec | None:
-    """A run for Slurm is handed over, and one that cannot be started is failed."""
+    """A run for Slurm is handed over, and one that cannot be started is failed, unless newer code could start it."""
     try:
         if (spec := run.spec()).config.compute.launcher == "local":
             return recounted(run.path.parent, run, spec, claimed)
         run.update_state(slurm_job=slurm.submit(run, spec), waiting_for="Slurm")
     except InputError as error:
-        run.update_state(status="failed", ended_at=time.time(), diagnosis=str(error))
+        if not isinstance(error, NewerRecordError):
+            run.update_state(status="failed", ended_at=time.time(), diagnosis=str(error))
     return None
 
 
@@ -151,16 +164,14 @@ def _mark_interrupted(run: RunFolder, cause: str) -> None:
         )
 
 
-def _watch(root: Path, descriptor: int) -> None:
+def main(workspace: str, lock: str) -> None:
+    root, descriptor = Path(workspace), int(lock)
     while True:
         time.sleep(_WATCH_SECONDS)
         if not _watcher_file(root).exists():  # The workspace was moved or deleted.
-            return
+            return None
         with queue_lock(root):
+            if _record_code() != _LOADED_CODE:
+                return start_detached("queue-watcher", root, descriptor, descriptor=descriptor)
             if not _start_what_fits(root):
-                os.close(descriptor)  # Under the lock, so that the next run to wait gets a new watcher.
-                return
-
-
-def main(root: str, descriptor: str) -> None:
-    _watch(Path(root), int(descriptor))
+                return os.close(descriptor)  # Under the lock, so that the next run to wait gets a new watcher.

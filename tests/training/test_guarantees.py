@@ -1,7 +1,9 @@
-"""Faults planted in the ranks, and exact resume."""
+"""Faults planted in the ranks, and exact resume.
+
+Each test names the runs that it `needs`. Those of the selected tests are trained together, in four launches at most.
+"""
 
 import json
-from types import SimpleNamespace
 
 import peft
 import pytest
@@ -42,14 +44,16 @@ def text_labels(tokenizer, row):
 
 STRATEGIES = ["ddp", "fsdp", "zero2", "zero3"]
 TEXTS = [{"text": chat["messages"][0]["content"]} for chat in tiny.chats(8)]
+RESUMED = ["full", "lora fp16", "zero3 lora", *STRATEGIES]
+
+needs = pytest.mark.needs
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory, config, model):
-    folder = tmp_path_factory.mktemp("guarantees")
-    one, two = (Launch(Workspace(folder / "runs"), count, cpu=True) for count in (1, 2))
+def fresh_runs(folder, config, model):
+    """By name: the processes, the config and any sabotage."""
     short = config | {"train.steps": 4, "eval.every_steps": 4}
     in_order = short | {"data.shuffle": False, "data.eval_fraction": 0, "compute.micro_batch_tokens": 4096}
+    recomputed = {"compute.activation_checkpointing": True}
     # Nineteen training rows make epochs of five steps, so step 3 is inside one and step 5 at its end.
     resumable = config | {
         "data.train": tiny.write_jsonl(folder / "twenty.jsonl", tiny.chats(20)),
@@ -58,118 +62,132 @@ def runs(tmp_path_factory, config, model):
         "compute.micro_batch_tokens": 70,
     }
     dropout = resumable | {"model.name": model("llama-dropout")}
-    runs = SimpleNamespace(
-        fp32=one.add(short),
-        same_rows=two.add(
-            in_order
-            | {"data.train": tiny.write_jsonl(folder / "same.jsonl", tiny.chats(1) * 9), "train.learning_rate": 0}
-        ),
-        pretrain=two.add(
-            in_order
-            | {
-                "task": "pretrain",
-                "data.train": tiny.write_jsonl(folder / "texts.jsonl", TEXTS),
-                "train.schedule": "linear",
-            }
-        ),
-        kernels={
-            kernel: one.add(short | {"compute.attention": kernel, "compute.activation_checkpointing": True})
-            for kernel in ("flash", "math", "eager")
-        },
-        one_nan={
-            name: two.add(in_order | {"checkpoint.every_steps": 1, "compute.strategy": name}, "one NaN")
-            for name in STRATEGIES
-        },
-        offloaded={name: two.add(short | {"compute": {"strategy": name, "offload": True}}) for name in STRATEGIES[1:]},
-        counted={
-            name: two.add(
-                short | {"train.batch_size": 8, "compute": {"strategy": name, "micro_batch_tokens": 90}}, "counting"
-            )
-            for name in STRATEGIES[:2]
-        },
-        impatient=one.add(config | {"train.steps": 200, "eval": {"every_steps": 5, "patience": 2}}),
-        answering={
-            name: two.add(short | {"eval.samples": 2, "compute.strategy": name}) for name in ("ddp", "fsdp", "zero3")
-        },
-        no_compile=one.add(short | {"compute.compile": True}, "no compile"),
-        warned=two.add(short, "warning"),
-        foreign={
-            name: two.add(
-                short | {"compute.strategy": name, "compute.activation_checkpointing": True}, "foreign default device"
-            )
-            for name in STRATEGIES[:2]
-        },
-        untied=one.add(short | {"model.name": model(prepare=untie_in_the_file)}),
-        grown={
-            lora: two.add(
-                short
-                | {
-                    "model.name": model(prepare=add_tokens),
-                    "compute.strategy": "fsdp",
-                    "model.chat_template": tiny.CHATML + "<|new|>",
-                }
-                | ({"lora.rank": 4} if lora else {})
-            )
-            for lora in (False, True)
-        },
-        always_nan=two.add(in_order | {"train.steps": 20}, "always NaN"),
-        stale=two.add(short | {"compute.strategy": "fsdp"}, "stale optimizer"),
-        no_autocast=one.add(short | {"compute.precision": "fp16"}, "no autocast"),
-        kernel_ignored=one.add(short | {"compute.attention": "math"}, "kernel ignored"),
-        no_recomputation=one.add(short | {"compute.activation_checkpointing": True}, "no recomputation"),
-        dropped=one.add(short, "dropped tensor"),
-        generation=one.add(short | {"model.name": model(prepare=spoil_generation_config)}),
-        whole={
-            "full": one.add(dropout),
-            "lora fp16": one.add(dropout | {"lora.dropout": 0.3, "compute.precision": "fp16"}),
-            "ddp": two.add(dropout),
-            "zero2": two.add(dropout | {"compute.strategy": "zero2"}),
-            "zero3 lora": two.add(dropout | {"compute.strategy": "zero3", "lora.dropout": 0.3}),
-            "zero3": two.add(dropout | {"compute.strategy": "zero3"}),
-            "fsdp": two.add(dropout | {"compute.strategy": "fsdp", "compute.activation_checkpointing": True}),
-        },
-        fsdp_without_recomputation=two.add(dropout | {"compute.strategy": "fsdp"}),
-        sharded=two.add(resumable | {"compute.strategy": "fsdp"}),
-        single=one.add(resumable),
-    )
-    one.run()
-    two.run()
-    runs.resumed = {
-        (name, step): (one if run.folder.spec().compute.processes == 1 else two).add_resumed(run, step)
-        for name, run in runs.whole.items()
-        for step in (3, 5)
+    same_rows, texts = tiny.write_jsonl(folder / "same.jsonl", tiny.chats(1) * 9), folder / "texts.jsonl"
+    pretrain = {"task": "pretrain", "data.train": tiny.write_jsonl(texts, TEXTS), "train.schedule": "linear"}
+    grown = short | {
+        "model.name": model(prepare=add_tokens),
+        "compute.strategy": "fsdp",
+        "model.chat_template": tiny.CHATML + "<|new|>",
     }
-    runs.impatient_resumed = one.add_resumed(runs.impatient, runs.impatient.folder.checkpoint_steps()[-2])
-    runs.gathered = one.add_resumed(runs.sharded, 3, ["compute.strategy=ddp", "compute.micro_batch_tokens=500"])
-    runs.scattered = two.add_resumed(runs.single, 3, ["compute.strategy=fsdp"])
-    one.run()
-    two.run()
+    runs = {
+        "fp32": (1, short),
+        "same rows": (2, in_order | {"data.train": same_rows, "train.learning_rate": 0}),
+        "pretrain": (2, in_order | pretrain),
+        "impatient": (1, config | {"train.steps": 200, "eval": {"every_steps": 5, "patience": 2}}),
+        "no compile": (1, short | {"compute.compile": True}, "no compile"),
+        "warned": (2, short, "warning"),
+        "untied": (1, short | {"model.name": model(prepare=untie_in_the_file)}),
+        "grown full": (2, grown),
+        "grown lora": (2, grown | {"lora.rank": 4}),
+        "always NaN": (2, in_order | {"train.steps": 20}, "always NaN"),
+        "stale": (2, short | {"compute.strategy": "fsdp"}, "stale optimizer"),
+        "no autocast": (1, short | {"compute.precision": "fp16"}, "no autocast"),
+        "kernel ignored": (1, short | {"compute.attention": "math"}, "kernel ignored"),
+        "no recomputation": (1, short | recomputed, "no recomputation"),
+        "dropped": (1, short, "dropped tensor"),
+        "generation": (1, short | {"model.name": model(prepare=spoil_generation_config)}),
+        "whole full": (1, dropout),
+        "whole lora fp16": (1, dropout | {"lora.dropout": 0.3, "compute.precision": "fp16"}),
+        "whole ddp": (2, dropout),
+        "whole zero2": (2, dropout | {"compute.strategy": "zero2"}),
+        "whole zero3 lora": (2, dropout | {"compute.strategy": "zero3", "lora.dropout": 0.3}),
+        "whole zero3": (2, dropout | {"compute.strategy": "zero3"}),
+        "whole fsdp": (2, dropout | {"compute.strategy": "fsdp"} | recomputed),
+        "fsdp without recomputation": (2, dropout | {"compute.strategy": "fsdp"}),
+        "sharded": (2, resumable | {"compute.strategy": "fsdp"}),
+        "single": (1, resumable),
+    }
+    for kernel in ("flash", "math", "eager"):
+        runs[f"kernel {kernel}"] = (1, short | {"compute.attention": kernel} | recomputed)
+    for name in STRATEGIES:
+        strategy = {"compute.strategy": name}
+        runs |= {
+            f"one NaN {name}": (2, in_order | strategy | {"checkpoint.every_steps": 1}, "one NaN"),
+            f"offloaded {name}": (2, short | strategy | {"compute.offload": True}),
+            f"counted {name}": (
+                2,
+                short | strategy | {"train.batch_size": 8, "compute.micro_batch_tokens": 90},
+                "counting",
+            ),
+            f"answering {name}": (2, short | strategy | {"eval.samples": 2}),
+            f"foreign {name}": (2, short | strategy | recomputed, "foreign default device"),
+        }
     return runs
 
 
+def resumed_runs(fresh):
+    """By name: the processes, the fresh run, the step or else its place among the checkpoints, and any overrides."""
+    runs = {
+        "impatient resumed": (1, "impatient", -2),
+        "gathered": (1, "sharded", 3, "compute.strategy=ddp", "compute.micro_batch_tokens=500"),
+        "scattered": (2, "single", 3, "compute.strategy=fsdp"),
+    }
+    for name in RESUMED:
+        runs |= {f"{name} from {step}": (fresh[f"whole {name}"][0], f"whole {name}", step) for step in (3, 5)}
+    return runs
+
+
+def needed_by(test):
+    parameters = test.callspec.params if hasattr(test, "callspec") else {}
+    return [name.format(**parameters) for name in test.get_closest_marker("needs").args]
+
+
+@pytest.fixture(scope="module")
+def trained(request, tmp_path_factory, config, model):
+    folder = tmp_path_factory.mktemp("guarantees")
+    launches = {count: Launch(Workspace(folder / "runs"), count, cpu=True) for count in (1, 2)}
+
+    def train():
+        for launch in launches.values():
+            if launch.jobs:
+                launch.run()
+
+    wanted = {name for test in request.session.items if test.path == request.path for name in needed_by(test)}
+    fresh = fresh_runs(folder, config, model)
+    resumed = {name: recipe for name, recipe in resumed_runs(fresh).items() if name in wanted}
+    wanted |= {source for _, source, *_ in resumed.values()}
+    runs = {name: launches[count].add(*recipe) for name, (count, *recipe) in fresh.items() if name in wanted}
+    train()
+    for name, (count, source, step, *overrides) in resumed.items():
+        step = runs[source].folder.checkpoint_steps()[step] if step < 0 else step
+        runs[name] = launches[count].add_resumed(runs[source], step, overrides)
+    train()
+    return runs
+
+
+@pytest.fixture
+def runs(request, trained):
+    """Only those that the test names, so that it also passes alone."""
+    return {name: trained[name] for name in needed_by(request.node)}
+
+
+@needs("same rows")
 def test_a_short_last_step_is_divided_by_what_it_holds(runs):
-    steps = runs.same_rows.steps
+    steps = runs["same rows"].steps
     assert steps[0].tokens == 4 * steps[2].tokens
     assert [step.loss for step in steps] == pytest.approx([steps[0].loss] * 4, abs=1e-5)
     assert [step.grad_norm for step in steps] == pytest.approx([steps[0].grad_norm] * 4, rel=1e-5)
 
 
+@needs("pretrain")
 def test_pretraining_learns_every_token_of_each_text_alone(runs, model):
     plain = reference.plain_loop(model(), TEXTS, steps=4, batch_size=4, rate=5e-3, schedule="linear", label=text_labels)
-    assert runs.pretrain.losses == pytest.approx([step["loss"] for step in plain], abs=1e-5)
+    assert runs["pretrain"].losses == pytest.approx([step["loss"] for step in plain], abs=1e-5)
 
 
+@needs("kernel {kernel}", "fp32")
 @pytest.mark.parametrize("kernel", ["flash", "math", "eager"])
 def test_the_chosen_kernel_runs_forward_and_backward_and_changes_nothing(runs, kernel):
-    run = runs.kernels[kernel]
+    run = runs[f"kernel {kernel}"]
     assert run.history.observed["attention"].note == f"forward {kernel}, backward {kernel}"
-    assert run.losses == pytest.approx(runs.fp32.losses, abs=1e-5)
+    assert run.losses == pytest.approx(runs["fp32"].losses, abs=1e-5)
 
 
+@needs("one NaN {strategy}", "one NaN ddp")
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_nan_on_one_rank_is_shown_updates_nothing_and_names_its_rows(runs, strategy):
-    run = runs.one_nan[strategy]
-    assert run.losses[2:] == pytest.approx(runs.one_nan["ddp"].losses[2:], abs=1e-5)
+    run = runs[f"one NaN {strategy}"]
+    assert run.losses[2:] == pytest.approx(runs["one NaN ddp"].losses[2:], abs=1e-5)
     assert [(step.loss is None, step.updated) for step in run.steps] == [
         (False, True),
         (True, False),
@@ -183,45 +201,50 @@ def test_a_nan_on_one_rank_is_shown_updates_nothing_and_names_its_rows(runs, str
     assert "chats.jsonl, line 5; chats.jsonl, line 6" in alert.message
 
 
+@needs("always NaN")
 def test_a_lasting_nan_ends_the_run(runs):
-    assert "not finite in 5 steps in a row" in runs.always_nan.failure
-    assert len(runs.always_nan.history.steps) == 6
+    assert "not finite in 5 steps in a row" in runs["always NaN"].failure
+    assert len(runs["always NaN"].history.steps) == 6
 
 
+@needs("{name}")
 @pytest.mark.parametrize(
     ("name", "diagnosis"),
     [
-        ("no_compile", "compute.compile: true was asked for, but false ran"),
+        ("no compile", "compute.compile: true was asked for, but false ran"),
         ("stale", "The first update changed no weight"),
-        ("no_autocast", "compute.precision: fp16 was asked for, but fp32 ran"),
-        ("kernel_ignored", "compute.attention: math was asked for, but flash ran"),
-        ("no_recomputation", "compute.activation_checkpointing: true was asked for, but false ran"),
+        ("no autocast", "compute.precision: fp16 was asked for, but fp32 ran"),
+        ("kernel ignored", "compute.attention: math was asked for, but flash ran"),
+        ("no recomputation", "compute.activation_checkpointing: true was asked for, but false ran"),
     ],
 )
 def test_a_request_that_did_not_take_effect_ends_the_run_at_its_first_step(runs, name, diagnosis):
-    run = getattr(runs, name)
+    run = runs[name]
     assert diagnosis in run.failure
     assert run.history.steps == []
 
 
+@needs("dropped")
 def test_a_save_that_lacks_a_tensor_is_never_published(runs):
-    assert "was not published" in runs.dropped.failure
-    assert runs.dropped.folder.checkpoint_steps() == []
+    assert "was not published" in runs["dropped"].failure
+    assert runs["dropped"].folder.checkpoint_steps() == []
 
 
+@needs("generation")
 def test_a_generation_config_that_cannot_be_saved_is_repaired_and_stops_on_the_trained_token(runs, model):
     with pytest.raises(ValueError, match="temperature"):
         GenerationConfig.from_pretrained(model(prepare=spoil_generation_config)).validate(strict=True)
-    saved = GenerationConfig.from_pretrained(runs.generation.model_dir)
+    saved = GenerationConfig.from_pretrained(runs["generation"].model_dir)
     saved.validate(strict=True)
     assert not saved.do_sample
     assert saved.eos_token_id == [tiny.make_tokenizer().convert_tokens_to_ids("<|end|>"), 1]
 
 
+@needs("whole {name}", "{name} from {step}")
 @pytest.mark.parametrize("step", [3, 5])
-@pytest.mark.parametrize("name", ["full", "lora fp16", "zero3 lora", *STRATEGIES])
+@pytest.mark.parametrize("name", RESUMED)
 def test_resume_is_bit_exact_with_dropout_on(runs, name, step):
-    whole, resumed = runs.whole[name], runs.resumed[name, step]
+    whole, resumed = runs[f"whole {name}"], runs[f"{name} from {step}"]
     assert [metrics.attempt for metrics in resumed.steps] == [1] * step + [2] * (8 - step)
     numbers = {"step", "loss", "grad_norm", "learning_rate", "tokens_seen", "loss_scale"}
     assert [metrics.model_dump(include=numbers) for metrics in resumed.steps] == [
@@ -230,39 +253,45 @@ def test_resume_is_bit_exact_with_dropout_on(runs, name, step):
     assert all(torch.equal(weight, resumed.weights[key]) for key, weight in whole.weights.items())
 
 
+@needs("whole full", "fp32", "whole ddp", "whole fsdp", "fsdp without recomputation")
 def test_dropout_is_on_and_recomputation_repeats_it(runs):
-    assert [runs.whole["full"].ran["shared_prefixes"], runs.fp32.ran["shared_prefixes"]] == [False, True]
-    assert runs.whole["full"].losses[0] != pytest.approx(runs.whole["ddp"].losses[0], abs=1e-4)
-    assert runs.whole["fsdp"].losses == pytest.approx(runs.fsdp_without_recomputation.losses, abs=1e-5)
+    assert [runs["whole full"].ran["shared_prefixes"], runs["fp32"].ran["shared_prefixes"]] == [False, True]
+    assert runs["whole full"].losses[0] != pytest.approx(runs["whole ddp"].losses[0], abs=1e-4)
+    assert runs["whole fsdp"].losses == pytest.approx(runs["fsdp without recomputation"].losses, abs=1e-5)
 
 
+@needs("gathered", "scattered", "sharded", "single")
 def test_a_run_resumes_on_another_layout_within_rounding(runs):
-    assert (runs.gathered.ran["processes"], runs.scattered.ran["strategy"]) == (1, "fsdp")
-    assert runs.gathered.losses == pytest.approx(runs.sharded.losses, abs=1e-5)
-    assert runs.scattered.losses == pytest.approx(runs.single.losses, abs=1e-5)
+    assert (runs["gathered"].ran["processes"], runs["scattered"].ran["strategy"]) == (1, "fsdp")
+    assert runs["gathered"].losses == pytest.approx(runs["sharded"].losses, abs=1e-5)
+    assert runs["scattered"].losses == pytest.approx(runs["single"].losses, abs=1e-5)
 
 
+@needs("whole zero3")
 def test_deepspeed_refuses_to_reshard_and_names_both_counts(runs, workspace, config):
     with pytest.raises(InputError, match=r"saved by 2 under zero3.*for 1 under zero3"):
-        respecified(runs.whole["zero3"].folder, ["compute.processes=1"])
+        respecified(runs["whole zero3"].folder, ["compute.processes=1"])
     assert "cannot reshard" in workspace.check(config | {"compute.strategy": "zero2"}).warnings[0].message
 
 
+@needs("offloaded {strategy}", "fp32")
 @pytest.mark.parametrize("strategy", STRATEGIES[1:])
 def test_offload_changes_nothing(runs, strategy):
-    assert runs.offloaded[strategy].ran["offload"]
-    assert runs.offloaded[strategy].losses == pytest.approx(runs.fp32.losses, abs=1e-5)
+    assert runs[f"offloaded {strategy}"].ran["offload"]
+    assert runs[f"offloaded {strategy}"].losses == pytest.approx(runs["fp32"].losses, abs=1e-5)
 
 
+@needs("foreign {strategy}", "fp32")
 @pytest.mark.parametrize("strategy", STRATEGIES[:2])
 def test_no_tensor_or_collective_of_the_loop_is_off_the_ranks_device(runs, strategy):
-    assert runs.foreign[strategy].losses == pytest.approx(runs.fp32.losses, abs=1e-5)
+    assert runs[f"foreign {strategy}"].losses == pytest.approx(runs["fp32"].losses, abs=1e-5)
 
 
+@needs("counted {strategy}")
 @pytest.mark.parametrize("strategy", STRATEGIES[:2])
 def test_a_step_waits_for_the_device_once_and_reduces_gradients_no_more_than_it_must(runs, strategy):
-    assert runs.counted[strategy].failure is None
-    counts = json.loads((runs.counted[strategy].folder.path / "counts-0.json").read_text())
+    assert runs[f"counted {strategy}"].failure is None
+    counts = json.loads((runs[f"counted {strategy}"].folder.path / "counts-0.json").read_text())
     assert counts["reads"] == ["tolist"]
     assert counts["passes"] > 1
     if strategy == "ddp":  # The gradients, DDP's list of unused parameters, and the step's totals.
@@ -274,17 +303,19 @@ def test_a_step_waits_for_the_device_once_and_reduces_gradients_no_more_than_it_
         )
 
 
+@needs("impatient", "impatient resumed")
 def test_a_run_ends_early_when_its_patience_is_spent_and_a_resume_ends_there_too(runs):
-    scores = [each.scores["loss"] for each in runs.impatient.history.evaluations]
+    scores = [each.scores["loss"] for each in runs["impatient"].history.evaluations]
     ends = [5 * at for at in range(2, len(scores)) if min(scores[: at - 1]) <= min(scores[at - 1 : at + 1])]
-    assert ends[0] == len(runs.impatient.steps) == len(runs.impatient_resumed.steps) < 200
-    assert final_checkpoint(runs.impatient.folder, runs.impatient.folder.spec()).step == ends[0]
+    assert ends[0] == len(runs["impatient"].steps) == len(runs["impatient resumed"].steps) < 200
+    assert final_checkpoint(runs["impatient"].folder, runs["impatient"].folder.spec()).step == ends[0]
 
 
+@needs("answering {strategy}", "fp32")
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero3"])
 def test_sample_answers_are_the_saved_models_own_and_change_nothing(runs, strategy):
-    run = runs.answering[strategy]
-    assert run.losses == pytest.approx(runs.fp32.losses, abs=1e-5)
+    run = runs[f"answering {strategy}"]
+    assert run.losses == pytest.approx(runs["fp32"].losses, abs=1e-5)
     tokenizer, loaded = AutoTokenizer.from_pretrained(run.model_dir), reference.load_stock(run.model_dir)
     held_out = TokenRows.open(run.folder.data("eval"))
     expected = {}
@@ -296,33 +327,39 @@ def test_sample_answers_are_the_saved_models_own_and_change_nothing(runs, strate
     assert {each.prompt: each.written for each in run.history.evaluations[-1].samples} == expected
 
 
+@needs("fp32")
 def test_the_time_of_a_step_is_accounted_for(runs):
-    first = next(line for line in runs.fp32.folder.events_file.read_text().splitlines() if '"pace"' in line)
+    first = next(line for line in runs["fp32"].folder.events_file.read_text().splitlines() if '"pace"' in line)
     pace = Pace.model_validate_json(first)
-    assert sum(pace.parts.values()) == pytest.approx(runs.fp32.steps[0].step_seconds, rel=0.2)
+    assert sum(pace.parts.values()) == pytest.approx(runs["fp32"].steps[0].step_seconds, rel=0.2)
     # Two layers of attention (q, k, v, o) and MLP, and the head; each weight in three products.
     body, head = 2 * 32 * (32 + 16 + 16 + 32 + 3 * 48), 32 * 330
-    flops = pace.flops_per_second * runs.fp32.steps[0].step_seconds
-    assert 0.7 * body < flops / 6 / runs.fp32.steps[0].tokens < body + head
+    flops = pace.flops_per_second * runs["fp32"].steps[0].step_seconds
+    assert 0.7 * body < flops / 6 / runs["fp32"].steps[0].tokens < body + head
 
 
+@needs("warned")
 def test_a_warning_from_every_rank_and_step_is_counted_once_and_explained(runs):
-    (explanation,) = [text for message, text in runs.warned.history.warnings.items() if "cuDNN" in message]
+    (explanation,) = [text for message, text in runs["warned"].history.warnings.items() if "cuDNN" in message]
     assert "The result is right" in explanation
 
 
+@needs("untied")
 def test_a_head_that_differs_from_the_embeddings_is_not_saved_as_tied(runs, model):
     assert json.loads((model(prepare=untie_in_the_file) / "config.json").read_text())["tie_word_embeddings"]
-    assert not json.loads((runs.untied.model_dir / "config.json").read_text())["tie_word_embeddings"]
+    assert not json.loads((runs["untied"].model_dir / "config.json").read_text())["tie_word_embeddings"]
     assert torch.equal(
-        reference.load_stock(runs.untied.model_dir).lm_head.weight, runs.untied.weights["lm_head.weight"]
+        reference.load_stock(runs["untied"].model_dir).lm_head.weight, runs["untied"].weights["lm_head.weight"]
     )
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_added_tokens_get_embeddings_in_training_and_after_loading(runs, lora):
-    run = runs.grown[lora]
-    loaded = (peft.AutoPeftModelForCausalLM.from_pretrained if lora else reference.load_stock)(run.model_dir)
+@needs("grown {method}")
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_added_tokens_get_embeddings_in_training_and_after_loading(runs, method):
+    run = runs[f"grown {method}"]
+    loaded = (peft.AutoPeftModelForCausalLM.from_pretrained if method == "lora" else reference.load_stock)(
+        run.model_dir
+    )
     (saved,) = [tensor for name, tensor in run.weights.items() if "embed_tokens" in name]
     assert len(saved) == len(AutoTokenizer.from_pretrained(run.model_dir)) == len(tiny.make_tokenizer()) + 1
     assert torch.equal(loaded.get_input_embeddings().weight, saved)

@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
+# Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
+COMPILE := $(BIN)/python -m compileall -q --invalidation-mode checked-hash backend webui tests/support
 
-.PHONY: run gpu-report test test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
+.PHONY: run gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -15,9 +17,20 @@ gpu-report:
 
 test: $(VENV)/.installed-dev
 	scripts/install-test-tools $(BIN)
-	@# Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
-	$(BIN)/python -m compileall -q --invalidation-mode checked-hash backend webui tests/support
+	$(COMPILE)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-quick: $(VENV)/.installed-dev
+	$(COMPILE)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile @tests/quick.txt $(ARGS)
+
+# Each release in tests/support/releases.py has a worker to itself.
+test-upgrade: $(VENV)/.installed-dev
+	$(COMPILE)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -rfEs tests/upgrade/test_released_workspaces.py $(ARGS)
+
+released-interface: $(VENV)/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m support.releases
 
 test-sweep:
 	TRAINWRIGHT_TEST_SWEEP=1 $(MAKE) test

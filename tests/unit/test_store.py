@@ -55,7 +55,7 @@ def test_a_run_from_a_newer_release_is_refused_and_left_alone(workspace, config)
 
 @pytest.fixture
 def queued(workspace, config):
-    run = create_run(workspace.runs_dir, workspace._preflight(config)[1])
+    run = create_run(workspace.runs_dir, workspace.plan(config)[1])
     yield run
     shutil.rmtree(run.path)
 

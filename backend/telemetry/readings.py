@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from trainwright.backend.store.files import read_tail
+from trainwright.backend.store.run_folder import RunFolder
 
 _THROTTLED_SAMPLES = 10
 
@@ -17,6 +18,17 @@ class HostReading(BaseModel):
     memory_total_bytes: int
     disk_free_bytes: int
     disk_total_bytes: int
+
+
+class RankDeath(BaseModel):
+    """What a launcher saw of a rank that a signal ended, and that could therefore report nothing itself."""
+
+    rank: int
+    signal: str
+
+    @staticmethod
+    def file(run: RunFolder) -> Path:
+        return run.ranks / f"death-{run.state().attempt}.json"
 
 
 class RankReading(BaseModel):

@@ -12,6 +12,7 @@ import pytest
 from support.commands import processes_of, stepping
 from trainwright.backend import workers
 from trainwright.backend.checkpoints.outputs import Finding
+from trainwright.backend.data import hub
 from trainwright.backend.preflight.hardware.torch_build import TorchBuild
 from trainwright.backend.telemetry.host import memory_of_ranks
 
@@ -81,6 +82,12 @@ def test_a_released_console_finds_why_a_model_was_refused_on_the_last_line_of_st
     command = released_command("describe", tmp_path, "mlm", json.dumps({"name": str(model())}))
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode and result.stderr.splitlines()[-1].startswith("it is a llama model, but mlm needs")
+
+
+def test_a_released_console_finds_a_cause_only_in_the_answer_of_a_download_that_failed():
+    assert "cause" not in json.loads(workers.encoded(hub._Answer(files=["train.jsonl"])))
+    output = subprocess.check_output(released_command("hub-data", "nobody/nothing", "", "train"))
+    assert json.loads(output.splitlines()[-1])["cause"]
 
 
 def test_what_a_library_prints_stays_out_of_the_answer_and_a_death_is_named(on_path):

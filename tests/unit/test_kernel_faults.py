@@ -19,6 +19,7 @@ from trainwright.backend.preflight import check
 from trainwright.backend.preflight.hardware.kernels import kernels_in_words
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.records import Compute, Heartbeat, RankReport, Stall
+from trainwright.backend.telemetry.readings import RankDeath
 
 WATCHDOG = (
     "[rank0]:[E ProcessGroupNCCL.cpp:2057] [PG ID 0 Rank 0] Process group watchdog thread terminated with exception: "
@@ -27,8 +28,9 @@ WATCHDOG = (
 OFF = {"liger RMS norms": "it faulted"}
 
 
-def ended(number):
-    return f"Rank 0 ended with status -{number}.\n"
+def kill(run, name):
+    run.ranks.mkdir(exist_ok=True)
+    write_record(RankDeath.file(run), RankDeath(rank=0, signal=name))
 
 
 def beat(phase="training", rank=0, **failure):
@@ -43,13 +45,15 @@ def make_run(workspace, config, monkeypatch):
     for module in (check, submission):
         monkeypatch.setattr(module, "machine_for", lambda _: with_gpus(1))
 
-    def make(changes=None, off=None, log=""):
+    def make(changes=None, off=None, log="", signal=None):
         run = create_run(workspace.runs_dir, workspace.plan(config | (changes or {}))[1])
         spec = run.spec()
         spec.compute.kernels_off = off or {}
         write_record(run.spec_file, spec)
         run.update_state(status="cancelled")
         run.log_file.write_text(log)
+        if signal:
+            kill(run, signal)
         return run
 
     return make
@@ -75,19 +79,19 @@ def test_each_kernel_goes_off_once_and_leaves_the_restarts_for_other_faults(make
 
 
 @pytest.mark.parametrize(
-    ("log", "phase", "blamed"),
+    ("log", "signal", "phase", "blamed"),
     [
-        (WATCHDOG + ended(6), "training", True),
-        (WATCHDOG + "srun: error: task 0: Aborted\n", "training", True),
-        *[(ended(number), "choosing kernels", True) for number in (11, 6, 4, 7)],
-        (ended(9), "choosing kernels", False),
-        (ended(11), "training", False),
-        (ended(11), "loading the model", False),
+        (WATCHDOG, "SIGABRT", "training", True),
+        (WATCHDOG + "srun: error: task 0: Aborted\n", None, "training", True),
+        *[("", name, "choosing kernels", True) for name in ("SIGSEGV", "SIGABRT", "SIGILL", "SIGBUS")],
+        ("", "SIGKILL", "choosing kernels", False),
+        ("", "SIGSEGV", "training", False),
+        ("", "SIGSEGV", "loading the model", False),
     ],
     ids=lambda value: str(value)[-12:],
 )
-def test_a_rank_that_dies_with_no_word_is_blamed_on_liger_only_with_evidence(make_run, log, phase, blamed):
-    run = make_run({"recovery.max_restarts": 0}, log=log)
+def test_a_rank_that_dies_with_no_word_is_blamed_on_liger_only_with_evidence(make_run, log, signal, phase, blamed):
+    run = make_run({"recovery.max_restarts": 0}, log=log, signal=signal)
     failure = diagnose(run, [beat(phase)], 1)
     assert (failure.fault, failure.kernel) == (("kernel", "liger") if blamed else ("passing", None))
     restart = decide(failure, run.spec(), run.state()).restart_with
@@ -95,7 +99,7 @@ def test_a_rank_that_dies_with_no_word_is_blamed_on_liger_only_with_evidence(mak
 
 
 def test_liger_is_not_blamed_where_it_cannot_have_run(make_run, monkeypatch):
-    log = WATCHDOG + ended(6)
+    log = WATCHDOG
     settings = [{"compute.kernels": "native"}, {"compute.kernels": "none"}, {"compute.devices": "cpu"}]
     runs = [*(make_run(each, log=log) for each in settings), make_run(off={"liger": "it faulted"}, log=log)]
     assert [diagnose(run, [beat()], 1).fault for run in runs] == ["passing"] * 4
@@ -106,15 +110,18 @@ def test_liger_is_not_blamed_where_it_cannot_have_run(make_run, monkeypatch):
 
 
 def test_an_earlier_attempts_bad_access_is_no_evidence(make_run):
-    run = make_run(log=WATCHDOG + ended(6) + ended(9))
-    failure = diagnose(run, [beat()], 1, log_start=len(WATCHDOG + ended(6)))
+    run = make_run(log=WATCHDOG, signal="SIGABRT")
+    run.update_state(attempt=run.state().attempt + 1)
+    assert "SIGABRT" not in diagnose(run, [beat()], 1, log_start=len(WATCHDOG)).cause
+    kill(run, "SIGKILL")
+    failure = diagnose(run, [beat()], 1, log_start=len(WATCHDOG))
     assert failure == Failure("Rank 0 was killed by SIGKILL while training at step 7.", "passing")
 
 
 @pytest.mark.parametrize(("fault", "found"), [("passing", "kernel"), ("memory", "memory"), ("lasting", "lasting")])
 def test_another_ranks_word_outweighs_the_log_unless_it_only_lost_its_peer(make_run, fault, found):
     beats = [beat(), beat(rank=1, failure="It failed.", fault=fault)]
-    assert diagnose(make_run(log=WATCHDOG + ended(6)), beats, 1).fault == found
+    assert diagnose(make_run(log=WATCHDOG, signal="SIGABRT"), beats, 1).fault == found
 
 
 @pytest.mark.parametrize(

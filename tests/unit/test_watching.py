@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from trainwright.backend import core
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.monitor import throughput, watchdog
 from trainwright.backend.core.monitor.alerts import Trends
@@ -21,10 +22,10 @@ from trainwright.backend.manager.supervision.diagnosis import Failure, diagnose
 from trainwright.backend.manager.supervision.recovery import decide
 from trainwright.backend.manager.supervision.stalls import StallClock, _findings
 from trainwright.backend.store.events import Pace, StepMetrics
-from trainwright.backend.store.files import LineWriter
+from trainwright.backend.store.files import LineWriter, write_record
 from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.telemetry.host import HostMonitor
-from trainwright.backend.telemetry.readings import GpuReading, TelemetrySample, throttled_gpus
+from trainwright.backend.telemetry.readings import GpuReading, RankDeath, TelemetrySample, throttled_gpus
 
 
 def beat(time, step=0, phase="training"):
@@ -60,7 +61,8 @@ def test_memory_that_runs_out_changes_only_what_was_auto(workspace, config):
     def after(changes):
         run = create_run(workspace.runs_dir, workspace.plan(config | changes)[1])
         run.update_state(status="cancelled")
-        run.log_file.write_text("Rank 0 ended with status -9.\n")
+        run.ranks.mkdir(exist_ok=True)
+        write_record(RankDeath.file(run), RankDeath(rank=0, signal="SIGKILL"))
         failure = diagnose(run, [beat(0, 7)], 1, kernel_killed=True)
         assert failure == Failure(
             "Rank 0 was killed by the kernel while training at step 7, because memory ran out.", "memory"
@@ -155,12 +157,12 @@ def report_from(monkeypatch, file, ranks=2, states=(), timed=True, device=None):
             reports.append(watchdog._report(reporter))
 
     monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
-    code = compile("def step():\n    group.sum(1)\nstep()", Path(watchdog.__file__).parent / file, "exec")
+    code = compile("def step():\n    group.sum(1)\nstep()", Path(core.__file__).parent / file, "exec")
     exec(code, {"group": Group(torch.device("cpu"), 0, ranks)})
     return reports[0]
 
 
-@pytest.mark.parametrize("file", ["loop.py", "tasks/base.py"])
+@pytest.mark.parametrize("file", ["train/loop.py", "tasks/base.py"])
 @pytest.mark.parametrize("states", [(), ("started",)])
 def test_a_stall_names_the_caller_of_our_own_waits(monkeypatch, file, states):
     assert report_from(monkeypatch, file, states=states).line == f"{file}:2 in step"

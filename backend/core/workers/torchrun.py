@@ -1,17 +1,33 @@
-"""torchrun, tied to the supervisor's life. The arguments are torchrun's own."""
+"""torchrun, tied to the supervisor's life. The arguments are torchrun's own, and it starts in the run's folder."""
 
 import os
 import signal
 import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
 
 from trainwright.backend.workers import PYTHON
+
+
+def _fail(rank: int, status: int) -> NoReturn:
+    # Only now, so that the launcher holds little memory while the ranks train.
+    from trainwright.backend.store.files import write_record
+    from trainwright.backend.store.run_folder import RunFolder
+    from trainwright.backend.telemetry.readings import RankDeath
+
+    if status < 0:
+        with suppress(OSError, ValueError):  # A full disk, or a signal with no name.
+            death = RankDeath(rank=rank, signal=signal.Signals(-status).name)
+            write_record(RankDeath.file(RunFolder(Path.cwd())), death)
+    raise SystemExit(f"Rank {rank} ended with status {status}.") from None  # Earlier releases read this line.
 
 
 def _one_rank(program: tuple[str, ...]) -> None:
     """It has nobody to meet, so the seconds and the memory of a second import of torch are spared."""
     places = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), "0") | {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     if status := subprocess.call([*PYTHON, *program], env=os.environ | places):
-        raise SystemExit(f"Rank 0 ended with status {status}.")
+        _fail(0, status)
 
 
 def _many_ranks(*arguments: str) -> None:
@@ -23,7 +39,7 @@ def _many_ranks(*arguments: str) -> None:
     except ChildFailedError as error:
         # The rank has already logged its own traceback; the launcher's would only bury it.
         rank, failure = error.get_first_failure()
-        raise SystemExit(f"Rank {rank} ended with status {failure.exitcode}.") from None
+        _fail(rank, failure.exitcode)
 
 
 def main(*arguments: str) -> None:

@@ -1,4 +1,4 @@
-"""A rehearsal: the real run for a few steps, one of them on the longest rows, with a save and its verification."""
+"""A dry run: the real run for a few steps, one of them on the longest rows, with a save and its verification."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,9 @@ _STEPS = 3
 
 def rehearse(root: Path, plan: Plan) -> Rehearsal:
     if plan.config.compute.launcher == "slurm":
-        raise refusal("compute.launcher", "a rehearsal runs here. Rehearse inside an allocation, with local.")
+        raise refusal(
+            "compute.launcher", "a dry run happens on this machine. Start it inside an allocation, with local."
+        )
     if not plan.config.model.from_scratch:
         fetch_weights(plan.source)
     root.mkdir(parents=True, exist_ok=True)

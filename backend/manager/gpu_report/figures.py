@@ -68,12 +68,12 @@ class Figures:
 
     def summary(self) -> str:
         measured = sum(not loops["trainwright"].reason for loops in self._cases.values())
-        cells = [cell for row in self._part.tables[0].rows for cell in row]
-        met, missed = (sum(cell.endswith(mark) for cell in cells) for mark in (": met", ": missed"))
+        met, missed = self._targets_met.count(True), self._targets_met.count(False)
         targets = f"Targets: {met} met, {missed} missed." if self._on_gpu else "The targets apply only to a GPU."
         return f"{measured} of {len(self._cases)} cases were measured. {targets}"
 
     def _tabulate(self) -> None:
+        self._targets_met: list[bool] = []
         headers = ["Case", "Speed / stock", f"Speed / stock + Liger (target {_SPEED_UP_TARGET})"]
         ours = Table(headers=[*headers, f"MFU (target {_MFU_TARGET:.0%})", "Peak / estimate"], rows=[])
         headers = ["Case", "Loop", "Tokens/s", "MFU", "Peak memory", "Estimate", "First loss", "Settings, or why not"]
@@ -94,7 +94,10 @@ class Figures:
         self._part.tables = [ours, every]
 
     def _against(self, value: float | None, shown: str, target: float) -> str:
-        return f"{shown}: {'met' if value >= target else 'missed'}" if value and self._on_gpu else shown
+        if not (value and self._on_gpu):
+            return shown
+        self._targets_met.append(value >= target)
+        return f"{shown}: {'met' if value >= target else 'missed'}"
 
     def _method(self, case: Case, precision: str) -> list[str]:
         measured = f"{number(self._measured_peak / 1e12 or None)} TFLOP/s"

@@ -137,5 +137,5 @@ def devices_now(root: Path, compute: Compute, share: bool) -> Iterator[list[str]
                 )
                 raise refusal("compute.share_devices", message, "compute.share_devices=true")
             for device in devices:
-                held.enter_context(hold_turn(root, device, "a rehearsal"))
+                held.enter_context(hold_turn(root, device, "a dry run"))
         yield devices if compute.gpus else []

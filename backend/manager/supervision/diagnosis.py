@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from trainwright.backend.errors import is_bad_access
 from trainwright.backend.preflight.hardware.kernels import liger_may_run
-from trainwright.backend.store.files import read_tail
+from trainwright.backend.store.files import read_record, read_tail
 from trainwright.backend.store.records import FailureKind, Heartbeat, Stall
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.telemetry.readings import RankDeath
 
 # What a rank sees when another has died.
 _ECHOES = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
@@ -52,10 +53,11 @@ def diagnose(
     Earlier attempts wrote the first `log_start` bytes of the log.
     """
     log = read_tail(run.log_file, max(0, min(_LOG_BYTES, log_bytes(run) - log_start))).decode(errors="replace")
+    death = read_record(file, RankDeath) if (file := RankDeath.file(run)).exists() else None
     failure = own_failure(beats) or (
-        Failure(stall.summary, "passing") if stall else _unreported(log, beats, status, kernel_killed)
+        Failure(stall.summary, "passing") if stall else _unreported(log, death, beats, status, kernel_killed)
     )
-    if failure.fault == "passing" and (evidence := _against_liger(log, beats, stall)):
+    if failure.fault == "passing" and (evidence := _against_liger(log, death, beats, stall)):
         spec = run.spec()
         if spec.compute.device == "cuda" and liger_may_run(spec.config.compute, spec.compute):
             return Failure(f"{failure.cause} Liger is suspected, since {evidence}.", "kernel", "liger", evidence)
@@ -66,11 +68,13 @@ def log_bytes(run: RunFolder) -> int:
     return run.log_file.stat().st_size if run.log_file.exists() else 0
 
 
-def _unreported(log: str, beats: Sequence[Heartbeat], status: int, kernel_killed: bool) -> Failure:
+def _unreported(
+    log: str, death: RankDeath | None, beats: Sequence[Heartbeat], status: int, kernel_killed: bool
+) -> Failure:
     if status < 0:
         return Failure(f"The launcher was killed by {signal.Signals(-status).name}.", "passing")
-    if killed := _killed(log):
-        rank, name = killed
+    if death:
+        rank, name = death.rank, death.signal
         place = next((f" while {beat.phase} at step {beat.step}" for beat in beats if beat.rank == rank), "")
         if name == "SIGKILL" and kernel_killed:
             return Failure(f"Rank {rank} was killed by the kernel{place}, because memory ran out.", "memory")
@@ -83,14 +87,7 @@ def _unreported(log: str, beats: Sequence[Heartbeat], status: int, kernel_killed
     )
 
 
-def _killed(log: str) -> tuple[int, str] | None:
-    """The rank and its signal, from the launcher's last words."""
-    last_lines = "\n".join(log.strip().splitlines()[-8:])
-    found = re.findall(r"^Rank (\d+) ended with status -(\d+)\.$", last_lines, re.MULTILINE)
-    return (int(found[-1][0]), signal.Signals(int(found[-1][1])).name) if found else None
-
-
-def _against_liger(log: str, beats: Sequence[Heartbeat], stall: Stall | None) -> str | None:
+def _against_liger(log: str, death: RankDeath | None, beats: Sequence[Heartbeat], stall: Stall | None) -> str | None:
     """What no rank can report: NCCL's watchdog aborts it on a bad access, and a compiler's crash ends it at once."""
     if is_bad_access(log):
         return "a GPU kernel made a bad access"
@@ -98,7 +95,7 @@ def _against_liger(log: str, beats: Sequence[Heartbeat], stall: Stall | None) ->
         return "a GPU kernel hung"
     if stall and any(report.phase == "choosing kernels" for report in stall.ranks):
         return "the run stalled while its kernels were being compiled and proved"
-    rank, name = _killed(log) or (None, None)
-    if name in _CRASHES and any(beat.rank == rank and beat.phase == "choosing kernels" for beat in beats):
+    choosing = {beat.rank for beat in beats if beat.phase == "choosing kernels"}
+    if death and death.signal in _CRASHES and death.rank in choosing:
         return "a rank crashed while its kernels were being compiled and proved"
     return None

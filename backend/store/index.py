@@ -5,7 +5,7 @@ import math
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -172,6 +172,8 @@ class Index:
     def _catch_up(self, db: Database, deadline: float) -> int:
         """Returns how many runs are left. The newest go first, and at least one does."""
         stamps, runs, checkpoints = self._stamps(), db.table("runs"), db.table("checkpoints")
+        if not (runs.exists() and checkpoints.exists()):  # sqlite-utils would read a missing table as an empty one.
+            raise sqlite3.DatabaseError("a table is missing")
         known = {row["id"]: row["stamp"] for row in runs.rows_where(select="id, stamp")}
         changed = sorted(run_id for run_id in known.keys() | stamps.keys() if known.get(run_id) != stamps.get(run_id))
         run_rows, checkpoint_rows = [], []
@@ -184,7 +186,9 @@ class Index:
                     run, saved = summary
                     words = f"{run.name} {run.id} {run.model} {run.task} {run.method}".casefold()
                     run_rows.append((run, {"words": f"{words} {run.status}", "stamp": stamps[run_id]}))
-                    checkpoint_rows += [(info, {"words": words, "scores": _finite(info.scores)}) for info in saved]
+                    for info in saved:
+                        scores = {k: v for k, v in info.scores.items() if v is not None and math.isfinite(v)}
+                        checkpoint_rows.append((info, {"words": words, "scores": scores}))
                     if time.monotonic() > deadline:
                         break
             _insert(runs, run_rows)
@@ -196,10 +200,6 @@ def _insert(table: Table, rows: Iterable[tuple[BaseModel, dict[str, Any]]]) -> N
     """Records, each with its derived columns. All at once, since sqlite-utils reads the schema again in each call."""
     columns = set(table.columns_dict)
     table.insert_all(info.model_dump(include=columns) | more | {"info": info.model_dump_json()} for info, more in rows)
-
-
-def _finite(scores: Mapping[str, float | None]) -> dict[str, float]:
-    return {name: score for name, score in scores.items() if score is not None and math.isfinite(score)}
 
 
 def _having(words: str) -> tuple[str, dict[str, Any]]:

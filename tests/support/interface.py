@@ -71,8 +71,9 @@ def python():
             yield (head := f"python Workspace.{name}")
             for place, parameter in list(enumerate(inspect.signature(method).parameters.values()))[1:]:
                 where = "by keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"in place {place}"
-                optional = "" if parameter.default is parameter.empty else ", optional"
-                yield f"{head} takes .{parameter.name} {where}{optional}"
+                yield f"{head} takes .{parameter.name} {where}"
+                if parameter.default is not parameter.empty:
+                    yield f"{head} needs no .{parameter.name}"
             if name in _RETURNING_RESULTS:
                 schema = TypeAdapter(typing.get_type_hints(method)["return"]).json_schema(mode="serialization")
                 yield from (f"{head} returns {line}" for line in _result_fields(schema, schema))

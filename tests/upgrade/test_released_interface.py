@@ -12,7 +12,7 @@ PLANTED = [
     ("webui/main.py", '"--open"', '"--browse"', "command trainwright ui --open"),
     ("backend/config", "    max_grad_norm:", "    clip_norm:", "key train.max_grad_norm"),
     ("backend/config", '"cosine", "linear", ', '"cosine", ', "key train.schedule = linear"),
-    ("backend/manager", "def timeline(", "def notices(", "python Workspace.timeline"),
+    ("backend/manager", "def gpu_report(", "def test_gpu(", "python Workspace.gpu_report"),
     (
         "backend/manager",
         "run: str, position: int",

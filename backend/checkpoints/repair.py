@@ -43,7 +43,8 @@ def repair(folder: Path, target: Path, cache: Path | None = None) -> Verdict:
         for path in (*draft.rglob("*"), draft):
             sync(path)
         _require_free(target)
-    verdict.checked[:0] = dict.fromkeys(f"mended: {mend.words}" for mend in mends)
+    verdict.mended = list(dict.fromkeys(mend.words for mend in mends))
+    verdict.checked[:0] = (f"mended: {words}" for words in verdict.mended)
     return verdict
 
 

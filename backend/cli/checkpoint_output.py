@@ -74,9 +74,8 @@ def _print_levels(levels: Sequence[Level], problems: Sequence[str]) -> None:
 
 
 def print_verdict(verdict: Verdict) -> None:
-    for line in verdict.checked:
-        if line.startswith("mended: "):
-            say(line)
+    for words in verdict.mended:
+        say(f"mended: {words}")
     _print_levels(verdict.levels, verdict.problems)
     say("Verified." if verdict.ok else "Verification failed.", "green" if verdict.ok else "red")
 

@@ -141,9 +141,9 @@ class TrainConfig(Section):
     epochs: Positive | None = Field(None, title="Epochs")
     """Passes over the data. One, unless this or `train.steps` is set."""
     steps: Count | None = Field(None, title="Steps")
-    """Optimiser steps, instead of `train.epochs`. On the command line, either replaces the config's other."""
+    """Optimizer steps, instead of `train.epochs`. On the command line, either replaces the config's other."""
     batch_size: Count = Field(16, title="Global batch size")
-    """Rows in each optimiser step, over all processes. Gradient accumulation is automatic."""
+    """Rows in each optimizer step, over all processes. Gradient accumulation is automatic."""
     learning_rate: Auto | NonNegative = Field("auto", title="Learning rate")
     """The peak rate. `auto` is 2e-4 for LoRA, 5e-4 from scratch, and else 2e-5 (5e-5 for `mlm` and `classify`,
     2e-4 for `seq2seq`). For `dpo`, `orpo` and `kto` it is 5e-5 with LoRA and 2e-6 without."""
@@ -155,7 +155,7 @@ class TrainConfig(Section):
     """Decoupled weight decay. Biases and norms are excluded."""
     max_grad_norm: NonNegative = Field(1.0, title="Gradient clipping")
     """The gradient is scaled down to this norm; 0 turns clipping off."""
-    optimizer: Literal["adamw", "adamw_8bit", "sgd"] = Field("adamw", title="Optimiser")
+    optimizer: Literal["adamw", "adamw_8bit", "sgd"] = Field("adamw", title="Optimizer")
     """`adamw_8bit` keeps its state in 8 bits, through bitsandbytes. `sgd` is gradient descent with no momentum."""
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = Field([0.9, 0.999], title="AdamW betas")
     """The decay rates of AdamW's two moving averages."""
@@ -195,7 +195,7 @@ class ComputeConfig(Section):
     strategy: Literal[Auto, StrategyName] = Field("auto", title="Strategy")
     """`ddp` gives each process the whole model; the others shard it. `auto` is the simplest that fits."""
     offload: bool = Field(False, title="Offload to CPU memory")
-    """With a sharding strategy, keep the optimiser, and any sharded weights, in main memory. Slower."""
+    """With a sharding strategy, keep the optimizer, and any sharded weights, in main memory. Slower."""
     precision: Literal[Auto, Precision] = Field("auto", title="Precision")
     """Mixed precision: the dtype of matmuls. Trained weights stay fp32. `auto` is bf16 where the hardware has it."""
     attention: Attention = Field("auto", title="Attention kernel")

@@ -7,7 +7,7 @@ import yaml
 from playwright.sync_api import expect
 
 from support import tiny
-from support.console import HOSTILE, Console, field, fill_in
+from support.console import HOSTILE, Console, choose, field, fill_in, unfold
 from trainwright.backend import Workspace
 from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.presets import load_presets
@@ -25,16 +25,6 @@ START_AND_WAIT = """() => new Promise((answered) => {
 def console(tmp_path_factory):
     with Console(tmp_path_factory.mktemp("form") / "runs") as console:
         yield console
-
-
-def choose(page, control, option):
-    page.locator(f'[id="{control}"] input').click()
-    page.get_by_role("option", name=option, exact=True).click()
-
-
-def unfold(page, *groups):
-    for group in groups:
-        page.get_by_role("button", name=re.compile(f"^{group}")).click()
 
 
 def spelled(page):

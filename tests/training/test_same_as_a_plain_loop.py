@@ -108,7 +108,7 @@ class TestEveryLayout:
 )
 def test_each_rank_holds_the_share_that_its_strategy_promises(runs, processes, strategy, held, optimised):
     note = runs["llama", processes, strategy, False, 90, False].history.observed["strategy"].note
-    assert note.endswith(f": {', '.join([held] * processes)}; optimiser state on rank 0: {optimised}")
+    assert note.endswith(f": {', '.join([held] * processes)}; optimizer state on rank 0: {optimised}")
 
 
 def test_tied_weights_are_saved_once_in_shards_and_tied_again_on_loading(runs):

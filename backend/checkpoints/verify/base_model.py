@@ -77,7 +77,7 @@ def check_adapter_trained(layout: ModelFiles, scan: Scan, found: Findings) -> No
     elif not moved:
         found.fault(
             "The adapter is untrained: every one of its B matrices is still zero, so it changes nothing in the base "
-            "model. Use a later checkpoint, or see that the adapter was in the optimiser."
+            "model. Use a later checkpoint, or see that the adapter was in the optimizer."
         )
     elif (layout.config or {}).get("init_lora_weights", True) not in (True, "gaussian", "eva"):
         found.unseen.append(f"{_QUESTION}, since this adapter did not begin at zero")

@@ -47,6 +47,7 @@ def joined(files: Verdict, behaviour: Verdict | None) -> Verdict:
         checked=files.checked + third.checked,
         verified_at=max(files.verified_at, third.verified_at) if has_run(third) else files.verified_at,
         levels=files.levels + third.levels,
+        mended=files.mended,
     )
 
 

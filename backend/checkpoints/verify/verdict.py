@@ -17,6 +17,8 @@ class Verdict(Versioned):
     """What was looked at, and what could not be, in words."""
     verified_at: float
     levels: list[Level] = []
+    mended: list[str] = []
+    """What a repair changed."""
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
         "strategy": entry(
             "strategy",
             _sharding(parameters),
-            f"parameters held by each rank: {', '.join(f'{share:.0%}' for share in shares)}; optimiser state "
+            f"parameters held by each rank: {', '.join(f'{share:.0%}' for share in shares)}; optimizer state "
             f"on rank 0: {optimised:.0%}",
         ),
         "processes": entry(
@@ -88,7 +88,7 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
         **(
             {
                 "offload": entry(
-                    "offload", home == "cpu" and strategy.offloads(), f"the optimiser's weights are on {home}"
+                    "offload", home == "cpu" and strategy.offloads(), f"the optimizer's weights are on {home}"
                 )
             }
             if asked.offload
@@ -180,7 +180,7 @@ def weights_must_move(strategy: Strategy, step: int, entries: dict[str, Observat
     """Surrounds an update with a rate and a gradient above zero, and adds its finding to `entries`."""
 
     def samples() -> list[Tensor]:
-        # From the model, not the optimiser, which may hold parameters that the model no longer uses.
+        # From the model, not the optimizer, which may hold parameters that the model no longer uses.
         parts = [local_part(value).detach().flatten() for value in strategy.model.parameters() if value.requires_grad]
         return [part[:: 1 + len(part) // _SAMPLED_VALUES].clone() for part in parts]
 

@@ -132,7 +132,7 @@ def _require_reshardable(old: Compute, new: Compute) -> None:
     if {old.strategy, new.strategy} & {"zero2", "zero3"} and (old.strategy, old.ranks) != (new.strategy, new.ranks):
         raise refusal(
             "compute.processes" if old.strategy == new.strategy else "compute.strategy",
-            f"the optimiser state was saved by {old.ranks} under {old.strategy}, and DeepSpeed cannot reshard it for "
+            f"the optimizer state was saved by {old.ranks} under {old.strategy}, and DeepSpeed cannot reshard it for "
             f"{new.ranks} under {new.strategy}. Resume as it was, or start a new run from its model folder.",
         )
 

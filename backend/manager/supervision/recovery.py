@@ -66,5 +66,5 @@ def _memory_advice(spec: RunSpec) -> str:
     settings += ["compute.activation_checkpointing=true"] * (not spec.compute.activation_checkpointing)
     settings += ["compute.kernels=auto"] * (spec.config.compute.kernels == "none")
     if settings:
-        return f"Resume with {' and '.join(settings)}; what is learned stays the same."
+        return f"Resume with {' and '.join(settings)}; the recipe is unchanged."
     return "Resume on more devices with compute.strategy=fsdp, or start a run with LoRA or a lower data.max_length."

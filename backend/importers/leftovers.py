@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.entries import Entry
+from trainwright.backend.importers.draft import Draft, Entry
 
 UNKNOWN = "has no counterpart here. Check whether your run depends on it."
 LIGER = "is left to compute.kernels: auto takes Liger's where they are faster, liger always, and native never."
@@ -69,10 +68,7 @@ def note_changes(section: Entry, draft: Draft) -> None:
     for entry in section.children():
         for names, neutral, instead in _CHANGES:
             if re.fullmatch(names, entry.path[-1]):
-                if entry.value in neutral:
-                    entry.use()
-                else:
-                    draft.lose(entry, f"has no counterpart: {instead}.")
+                draft.lose_unless(entry.value in neutral, entry, f"has no counterpart: {instead}.")
 
 
 def other_plugins(plugins: Entry) -> list[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from trainwright.backend.errors import refusal
-from trainwright.backend.importers.entries import Entry, read_entries
+from trainwright.backend.importers.draft import Entry, read_entries
 
 Kind = Literal["LLaMA-Factory", "Axolotl", "TRL", "DeepSpeed", "accelerate", "data set list"]
 

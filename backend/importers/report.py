@@ -8,8 +8,7 @@ from trainwright.backend.config.documents import Document, nested, to_yaml
 from trainwright.backend.config.keys import KEYS, SECTIONS
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.errors import Problem
-from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.entries import printable
+from trainwright.backend.importers.draft import Draft, printable
 from trainwright.backend.importers.leftovers import UNKNOWN, harmless_reason
 
 _ORDER = ("name", "task", "seed", "model", "data", "lora", "preference", "train", "eval", "compute", "checkpoint")

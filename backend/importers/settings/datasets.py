@@ -4,9 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.entries import Entry
-from trainwright.backend.importers.paths import locate
+from trainwright.backend.importers.draft import Draft, Entry
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".gz", ".zst"}
@@ -35,7 +33,7 @@ class Dataset:
 
 def place(source: Entry, written: str, draft: Draft, config: str | None = None, split: str | None = None) -> str:
     """A full path or a hub address. What is neither stays as written, so that the run is refused rather than short."""
-    if path := locate(source, written):
+    if path := source.locate(written):
         if path.is_dir() and (config or split):
             draft.note(source.name, f"every file in {path} is read, whatever its split. Name the files you want.")
         return str(path)
@@ -57,8 +55,8 @@ def described(path: Entry, config: Entry, split: Entry, files: Entry, draft: Dra
     written = path.text()
     if not written:
         raise path.wrong("a file or a hub id")
-    if files.given and not files.children() and (written in _FILE_READERS or locate(path, written)):
-        names = [name if locate(files, name) else f"{written}/{name}" for name in files.names()]
+    if files.given and not files.children() and (written in _FILE_READERS or path.locate(written)):
+        names = [name if files.locate(name) else f"{written}/{name}" for name in files.names()]
         names = files.names() if written in _FILE_READERS else names
         return Dataset([place(files, name, draft) for name in names], [path, files])
     draft.lose(files, f"single files of {written} cannot be chosen. Download them, and name them in data.train.")
@@ -110,11 +108,6 @@ def carry_held_out_share(size: Entry, draft: Draft) -> None:
             f"counts rows, and we take a share: 5%, at most 500 rows, unless set. Set data.eval_fraction to {share} "
             "divided by the number of rows.",
         )
-
-
-def carry_max_length(entry: Entry, default: int, draft: Draft) -> None:
-    draft.set("data.max_length", entry.whole(1), entry)
-    draft.default("data.max_length", default)
 
 
 def carry_packing(entry: Entry, draft: Draft) -> None:

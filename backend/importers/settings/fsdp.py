@@ -1,7 +1,6 @@
 """FSDP settings, which accelerate, the Trainer and Axolotl each spell a little differently."""
 
-from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.entries import Entry
+from trainwright.backend.importers.draft import Draft, Entry
 
 # FSDP1 names or numbers its strategies. FSDP2 has only a switch, under a key that FSDP1 may use for a name.
 _STRATEGIES = {

@@ -2,20 +2,17 @@
 
 import re
 
-from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.entries import Entry
+from trainwright.backend.importers.draft import Draft, Entry
 
 _EMBEDDINGS = {"embed_tokens", "lm_head"}
 
 
 def carry_sizes(root: Entry, draft: Draft, rank_key: str, rank: int, alpha: int | None, dropout: float) -> None:
     """The numbers are the tool's defaults. An `alpha` of None is twice the rank, as ours is."""
-    draft.set("lora.rank", root[rank_key].whole(1), root[rank_key])
-    draft.default("lora.rank", rank)
-    draft.set("lora.alpha", root["lora_alpha"].number(), root["lora_alpha"])
-    draft.default("lora.alpha", alpha or 2 * draft.get("lora.rank"))
-    draft.set("lora.dropout", root["lora_dropout"].number(), root["lora_dropout"])
-    draft.default("lora.dropout", dropout)
+    draft.set("lora.rank", root[rank_key].whole(1), root[rank_key], default=rank)
+    alpha = alpha or 2 * draft.get("lora.rank")
+    draft.set("lora.alpha", root["lora_alpha"].number(), root["lora_alpha"], default=alpha)
+    draft.set("lora.dropout", root["lora_dropout"].number(), root["lora_dropout"], default=dropout)
     for variant in ("dora", "rslora"):
         entry = root.first(f"use_{variant}", f"peft_use_{variant}")
         draft.set(f"lora.{variant}", entry.value if isinstance(entry.value, bool) else None, entry)

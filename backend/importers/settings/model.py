@@ -1,8 +1,6 @@
 """The model, its attention kernel, quantisation and chat template."""
 
-from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.entries import Entry
-from trainwright.backend.importers.paths import locate, locate_file
+from trainwright.backend.importers.draft import Draft, Entry
 
 _KERNELS = {
     **dict.fromkeys(("flash_attention_2", "flash_attention_3", "fa2", "fa3"), "flash"),
@@ -14,10 +12,10 @@ _KERNELS = {
 def carry_model(name: Entry, revision: Entry, draft: Draft) -> None:
     written = name.text()
     # Only a real model folder may take the place of what could be a hub id.
-    config = written and locate_file(name, f"{written}/config.json")
+    config = written and name.locate_file(f"{written}/config.json")
     draft.set("model.name", str(config.parent) if config else written, name)
     draft.set("model.revision", revision.text(), revision)
-    if written and written.startswith((".", "/", "~")) and not locate(name, written):
+    if written and written.startswith((".", "/", "~")) and not name.locate(written):
         draft.note("model.name", f"{written} was not found. Give the folder's full path.")
 
 
@@ -45,7 +43,7 @@ def carry_chat_template(entry: Entry, draft: Draft) -> None:
         entry.drop("is not used in pre-training.")
     elif "{" in written or written == "chatml":
         draft.set("model.chat_template", written, entry)
-    elif "." in written and (path := locate_file(entry, written)):
+    elif "." in written and (path := entry.locate_file(written)):
         draft.set("model.chat_template", str(path), entry)
     else:
         cause = "was not found" if "/" in written else "names a template that only the other tool has"

@@ -1,7 +1,6 @@
 """The file that `accelerate config` writes."""
 
-from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.entries import Entry
+from trainwright.backend.importers.draft import Draft, Entry
 from trainwright.backend.importers.settings.batch import PROCESSES
 from trainwright.backend.importers.settings.fsdp import carry_accelerate_fsdp
 from trainwright.backend.importers.tools import deepspeed
@@ -85,9 +84,6 @@ def _deepspeed(section: Entry, kind: Entry, draft: Draft) -> None:
     for name in ("offload_optimizer_device", "offload_param_device"):
         deepspeed.carry_offload(section[name], draft)
     deepspeed.carry_step(section, draft)
-    if kind.used:
-        return
-    if draft.get("compute.strategy") in ("zero2", "zero3"):
-        kind.use()
-    else:
-        draft.lose(kind, "asks for DeepSpeed, but no ZeRO stage was carried. Set compute.strategy to zero2 or zero3.")
+    if not kind.used:
+        why = "asks for DeepSpeed, but no ZeRO stage was carried. Set compute.strategy to zero2 or zero3."
+        draft.lose_unless(draft.get("compute.strategy") in ("zero2", "zero3"), kind, why)

@@ -2,13 +2,11 @@
 
 import math
 
-from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.entries import Entry, printable
+from trainwright.backend.importers.draft import Draft, Entry, printable
 from trainwright.backend.importers.leftovers import LIGER, UNKNOWN, note_changes, other_plugins
 from trainwright.backend.importers.settings import datasets, lora, model
 from trainwright.backend.importers.settings.datasets import Dataset
-from trainwright.backend.importers.settings.objective import carry_beta, lose_method
-from trainwright.backend.importers.tools.trainer import Dialect, carry_trainer
+from trainwright.backend.importers.tools.trainer import Dialect, carry_beta, carry_trainer, lose_method
 
 _DIALECT = Dialect(
     per_device_key="micro_batch_size",
@@ -115,7 +113,7 @@ def _data(root: Entry, draft: Draft) -> None:
         train = [_dataset(section, draft) for section in listed.sections()]
     datasets.carry_datasets(train, [_dataset(section, draft) for section in root["test_datasets"].sections()], draft)
     datasets.carry_held_out_share(root["val_set_size"], draft)
-    datasets.carry_max_length(root["sequence_len"], 512, draft)
+    draft.set("data.max_length", root["sequence_len"].whole(1), root["sequence_len"], default=512)
     datasets.carry_packing(root["sample_packing"], draft)
     if root["excess_length_strategy"].word() == "truncate":
         root["excess_length_strategy"].use()
@@ -165,21 +163,16 @@ def _turns(section: Entry, draft: Draft) -> None:
     usual = {"role": ("role", "from"), "content": ("content", "value")}
     for part, names in usual.items():
         for entry in (section["message_property_mappings"][part], section[f"message_field_{part}"]):
-            if entry.value in names:
-                entry.use()
-            else:
-                draft.lose(entry, f'has no counterpart. Rename that field of each turn to "{part}".')
+            why = f'has no counterpart. Rename that field of each turn to "{part}".'
+            draft.lose_unless(entry.value in names, entry, why)
     for entry in section["roles"].children():
         role = entry.path[-1]
-        if set(entry.names()) <= {role, {"user": "human", "assistant": "gpt"}.get(role)}:
-            entry.use()
-        else:
-            draft.lose(entry, f'has no counterpart. Rename those roles to "{role}" in the rows.')
+        known = {role, {"user": "human", "assistant": "gpt"}.get(role)}
+        why = f'has no counterpart. Rename those roles to "{role}" in the rows.'
+        draft.lose_unless(set(entry.names()) <= known, entry, why)
     for entry, ours in ((section["roles_to_train"], ({"assistant"}, {"gpt"})), (section["train_on_eos"], ({"turn"},))):
-        if set(entry.names()) in ours:
-            entry.use()
-        else:
-            draft.lose(entry, "has no counterpart: each reply is trained on, with its end-of-turn token.")
+        why = "has no counterpart: each reply is trained on, with its end-of-turn token."
+        draft.lose_unless(set(entry.names()) in ours, entry, why)
 
 
 def _adapter(root: Entry, draft: Draft) -> None:

@@ -3,9 +3,7 @@
 from pathlib import Path
 
 from trainwright.backend.errors import InputError
-from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.entries import Entry, read_entries
-from trainwright.backend.importers.paths import locate_file
+from trainwright.backend.importers.draft import Draft, Entry, read_entries
 from trainwright.backend.importers.recognition import recognise
 from trainwright.backend.importers.settings.batch import ACCUMULATION, PER_DEVICE
 
@@ -35,7 +33,7 @@ def follow(reference: Entry, draft: Draft) -> None:
         return
     if reference.word() in ("false", "none") or not (written := reference.text()):
         return
-    path = locate_file(reference, written)
+    path = reference.locate_file(written)
     if path is None and draft.deepspeed_given:
         reference.drop("names a file that was not found. The DeepSpeed file given with it was read instead.")
     elif path is None:

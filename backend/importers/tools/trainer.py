@@ -1,11 +1,10 @@
-"""The arguments of transformers' Trainer, on which all three training tools are built."""
+"""What all three training tools share: the arguments of transformers' Trainer, and the choice of an objective."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.entries import Entry
+from trainwright.backend.importers.draft import Draft, Entry
 from trainwright.backend.importers.leftovers import note_changes
 from trainwright.backend.importers.settings.batch import ACCUMULATION, PER_DEVICE
 from trainwright.backend.importers.settings.fsdp import carry_trainer_fsdp
@@ -14,6 +13,7 @@ from trainwright.backend.importers.tools import deepspeed
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
 _ADAMW = ("adamw", "adamw_hf", "adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit")
 _OUR_WARMUP_SHARE = 0.03
+_USUAL_BETA = 0.1
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,18 @@ class Dialect:
     round_warmup: Callable[[float], int] = math.ceil
 
 
+def lose_method(entry: Entry, draft: Draft) -> None:
+    """A method that we lack leaves `task` unset, so that nothing else trains in its place."""
+    draft.lose(entry, f"{entry.shown} belongs to a method that Trainwright lacks, so task is left for you to choose.")
+
+
+def carry_beta(entry: Entry, draft: Draft) -> None:
+    if draft.get("task") in ("dpo", "orpo", "kto"):
+        draft.set("preference.beta", entry.number(), entry, default=_USUAL_BETA)
+    else:
+        entry.drop("applies only to dpo, orpo and kto.")
+
+
 def carry_trainer(root: Entry, draft: Draft, dialect: Dialect) -> None:
     draft.set("name", root["run_name"].text(), root["run_name"])
     seed = root["seed"].whole()
@@ -45,16 +57,14 @@ def carry_trainer(root: Entry, draft: Draft, dialect: Dialect) -> None:
 
 
 def _length(root: Entry, draft: Draft, dialect: Dialect) -> None:
-    steps, epochs = root["max_steps"], root[dialect.epochs_key]
+    steps, epochs, per_device = root["max_steps"], root[dialect.epochs_key], root[dialect.per_device_key]
     if (steps.whole(-1) or 0) > 0:
         draft.set("train.steps", steps.whole(), steps)
         epochs.drop("is overruled by max_steps.")
     else:
         steps.use()
-        draft.set("train.epochs", epochs.number(), epochs)
-        draft.default("train.epochs", dialect.epochs)
-    draft.set(PER_DEVICE, root[dialect.per_device_key].whole(1), root[dialect.per_device_key])
-    draft.default(PER_DEVICE, dialect.per_device)
+        draft.set("train.epochs", epochs.number(), epochs, default=dialect.epochs)
+    draft.set(PER_DEVICE, per_device.whole(1), per_device, default=dialect.per_device)
     draft.set(ACCUMULATION, root["gradient_accumulation_steps"].whole(1), root["gradient_accumulation_steps"])
 
 
@@ -91,20 +101,16 @@ def _schedule(root: Entry, draft: Draft, dialect: Dialect) -> None:
     elif (steps.number() or 0) >= 1:
         draft.set("train.warmup_steps", steps.whole(), steps)
         ratio.drop("is overruled by warmup_steps.")
-    elif steps.number() or ratio.number():
+    elif share := steps.number() or ratio.number():
         # Since transformers 5, a warmup_steps below 1 is a ratio.
-        _warmup_share(steps if steps.number() else ratio, draft, dialect)
+        source = steps if steps.number() else ratio
+        draft.set("train.warmup_steps", dialect.round_warmup(share * total) if total else share, source)
     elif dialect.warms_up_unasked:
         draft.default("train.warmup_steps", min(int(_OUR_WARMUP_SHARE * total), 100) if total else "auto")
         for entry in (steps, ratio):
             entry.drop("had no effect: Axolotl reads 0 as unset, and warms up over 3% of the run.")
     else:
         draft.set("train.warmup_steps", 0, steps, ratio)
-
-
-def _warmup_share(entry: Entry, draft: Draft, dialect: Dialect) -> None:
-    share, total = entry.number() or 0, draft.get("train.steps")
-    draft.set("train.warmup_steps", dialect.round_warmup(share * total) if total else share, entry)
 
 
 def _intervals(root: Entry, draft: Draft) -> None:

@@ -2,12 +2,10 @@
 
 import re
 
-from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.entries import Entry, printable
+from trainwright.backend.importers.draft import Draft, Entry, printable
 from trainwright.backend.importers.settings import datasets, lora, model
 from trainwright.backend.importers.settings.datasets import Dataset
-from trainwright.backend.importers.settings.objective import carry_beta, lose_method
-from trainwright.backend.importers.tools.trainer import Dialect, carry_trainer
+from trainwright.backend.importers.tools.trainer import Dialect, carry_beta, carry_trainer, lose_method
 
 _LEARNING_RATES = {"sft": 2e-5, "pretrain": 2e-5, "dpo": 1e-6, "orpo": 1e-6, "kto": 1e-6, "reward": 1e-4}
 _OTHER_METHODS = (
@@ -76,7 +74,8 @@ def _data(root: Entry, draft: Draft) -> None:
             dataset.add_column("text", root.first("dataset_text_field", "text_column"))
     datasets.carry_datasets(train, held_out, draft)
     datasets.carry_held_out_share(mixture["test_split_size"], draft)
-    datasets.carry_max_length(root.first("max_length", "max_seq_length"), 1024, draft)
+    length = root.first("max_length", "max_seq_length")
+    draft.set("data.max_length", length.whole(1), length, default=1024)
     if root.value.get("max_length", 0) is None:
         draft.note("max_length", "is empty, which to TRL means no limit. Raise data.max_length to your longest row.")
     datasets.carry_packing(root["packing"], draft)
@@ -128,10 +127,8 @@ def _mixer(root: Entry, draft: Draft) -> tuple[list[Dataset], list[Dataset]]:
 
 
 def _weight(share: Entry, draft: Draft) -> None:
-    if share.number() == 1:
-        share.use()
-    else:
-        draft.lose(share, f"takes {share.shown} of the rows, but here all are used. Save that part as a file.")
+    why = f"takes {share.shown} of the rows, but here all are used. Save that part as a file."
+    draft.lose_unless(share.number() == 1, share, why)
 
 
 def _learned_tokens(root: Entry, draft: Draft) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.units import listed
 
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
 
@@ -72,7 +73,6 @@ def _key(name: str, spec: dict[str, Any], required: bool) -> Key:
             choices += option.get("enum") or [option["const"]]
         elif option["type"] != "null":
             free.append(option)
-    *others, last = [*choices, *map(_phrase, free)]
     return Key(
         name=name,
         title=spec["title"],
@@ -81,7 +81,7 @@ def _key(name: str, spec: dict[str, Any], required: bool) -> Key:
         default=spec.get("default"),
         choices=tuple(choices),
         types=tuple(option["type"] for option in free),
-        accepts=f"{', '.join(others)} or {last}" if others else last,
+        accepts=listed([*choices, *map(_phrase, free)], "or"),
     )
 
 

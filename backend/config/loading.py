@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> LoadedCo
         except ValidationError as error:
             problems += _set_aside(document, error, {problem.key for problem in problems})
         else:
-            return LoadedConfig(config, problems + _conflicts(config))
+            return LoadedConfig(config, [*problems, *_conflicts(config)])
 
 
 def _override(document: Document, overrides: Sequence[str]) -> list[Problem]:
@@ -125,35 +125,29 @@ def _explain(key: str, value: Any, missing: bool) -> str:
     return f"{shown} is not allowed. Use {KEYS[key].accepts}."
 
 
-def _conflicts(config: RunConfig) -> list[Problem]:
-    problems = []
+def _conflicts(config: RunConfig) -> Iterator[Problem]:
     if config.train.epochs is not None and config.train.steps is not None:
-        problems.append(
-            Problem(
-                "train.steps", "cannot be set together with train.epochs. Clear one of the two.", ("train.epochs=null",)
-            )
-        )
+        message = "cannot be set together with train.epochs. Clear one of the two."
+        yield Problem("train.steps", message, ("train.epochs=null",))
     if config.data.eval and config.data.eval_fraction not in ("auto", 0):
-        problems.append(Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two."))
+        yield Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two.")
     metrics = [metric.name for metric in (LOSS, *config.task_spec.metrics)]
     if config.eval.metric not in ("auto", *metrics):
         message = f"{config.eval.metric} is no score of {config.task}. Use {listed(metrics, 'or')}."
-        problems.append(Problem("eval.metric", message))
+        yield Problem("eval.metric", message)
     if config.compute.launcher != "slurm" and config.compute.slurm != SlurmConfig():
-        problems.append(Problem("compute.slurm", "would be ignored. Set compute.launcher to slurm, or remove it."))
+        yield Problem("compute.slurm", "would be ignored. Set compute.launcher to slurm, or remove it.")
     if config.model.chat_template and not config.task_spec.uses_chat_template:
-        problems.append(Problem("model.chat_template", f"would be ignored by {config.task}. Remove it."))
+        yield Problem("model.chat_template", f"would be ignored by {config.task}. Remove it.")
     if config.preference != PreferenceConfig() and not config.task_spec.has_beta:
-        problems.append(Problem("preference.beta", f"would be ignored by {config.task}. Remove it."))
+        yield Problem("preference.beta", f"would be ignored by {config.task}. Remove it.")
     if config.model.quantize != "none" and not config.lora:
         message = "leaves weights that cannot be trained. Add a lora section, or set it to none."
-        problems.append(Problem("model.quantize", message, ("lora.rank=16",)))
+        yield Problem("model.quantize", message, ("lora.rank=16",))
     if config.eval.patience and not config.data.eval and config.data.eval_fraction == 0:
-        problems.append(Problem("eval.patience", "needs validation rows. Raise data.eval_fraction, or remove it."))
+        yield Problem("eval.patience", "needs validation rows. Raise data.eval_fraction, or remove it.")
     if config.report.webhook and not re.fullmatch(r"https?://[^\s/]+\S*", config.report.webhook):
-        problems.append(Problem("report.webhook", "is not an address. Begin it with https:// or http://."))
+        yield Problem("report.webhook", "is not an address. Begin it with https:// or http://.")
     if config.model.from_scratch and config.lora:
-        problems.append(
-            Problem("model.from_scratch", "would leave LoRA adapting random, frozen weights. Remove the lora section.")
-        )
-    return problems
+        message = "would leave LoRA adapting random, frozen weights. Remove the lora section."
+        yield Problem("model.from_scratch", message)

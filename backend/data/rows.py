@@ -3,12 +3,13 @@
 import gzip
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
+from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.text import WINDOWS, TextStream
 
 MOST_ROW_CHARACTERS = 8_000_000
@@ -23,6 +24,15 @@ class DataError(ValueError):
     def __init__(self, message: str, *fix: str) -> None:
         super().__init__(message)
         self.fix = fix
+
+
+@contextmanager
+def blamed_on(key: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        *lines, last = str(error).split("\n")
+        raise InputError(*(Problem(key, line) for line in lines), Problem(key, last, error.fix)) from None
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,8 @@ from trainwright.backend.data.formats import SUFFIXES
 from trainwright.backend.data.hub import fetch_data_set
 from trainwright.backend.data.rows import DataError, kind_of
 
+Files = dict[Split, list[Path]]
+
 SPLITS: dict[Split, tuple[str, ...]] = {"train": ("train",), "eval": ("validation", "valid", "dev", "eval", "test")}
 
 _ABOUT_THE_DATA = re.compile(

@@ -10,22 +10,15 @@ import numpy as np
 from pydantic import BaseModel
 
 from trainwright.backend.config.loading import ConfigSource, LoadedConfig, load_config
-from trainwright.backend.config.schema import RunConfig, Split
-from trainwright.backend.data.sources import find_files
+from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.data.rows import blamed_on
+from trainwright.backend.data.sources import Files, find_files
 from trainwright.backend.data.tokenize.cache import OnProgress
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, disk_problem
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
-from trainwright.backend.preflight.data import (
-    Files,
-    PreparedData,
-    blamed_on,
-    layout_of,
-    make_encoder,
-    prepare_data,
-    read_template,
-)
+from trainwright.backend.preflight.data import PreparedData, layout_of, make_encoder, prepare_data, read_template
 from trainwright.backend.preflight.data_warnings import data_warnings
 from trainwright.backend.preflight.embeddings import untrained_tokens
 from trainwright.backend.preflight.fitting import memory_warnings
@@ -130,9 +123,8 @@ def _plan(
         if config.compute.launcher == "local" and not config.compute.share_devices:
             machine = replace(machine, taken=occupancy(runs_dir, machine.gpus))
     placement = place(config.compute, machine)
-    report.errors += (
-        loaded.problems + placement.errors + version_problems(config.compute.strategy in ("zero2", "zero3"))
-    )
+    report.errors += loaded.problems + placement.errors
+    report.errors += version_problems(config.compute.strategy in ("zero2", "zero3"))
     report.errors += quantization_problems(config, machine)
     report.warnings += placement.warnings + _missing_trackers(config)
 
@@ -151,7 +143,7 @@ def _plan(
     model = read_description(folder)
     adapter = None
     with _collected(report):
-        adapter = resolve_adapter(config.lora, model, config.task_spec) if config.lora else None
+        adapter = resolve_adapter(config, model)
     if not loaded.usable("task") or any(error.key == "model.chat_template" for error in report.errors):
         return None
     encoder = make_encoder(config, folder, model)
@@ -165,16 +157,12 @@ def _plan(
     work = Workload(config, model, data.summary, recipe)
     compute, estimate = resolve_compute(work, placement, machine)
     report.data, report.recipe, report.compute, report.estimate = data.summary, recipe, compute, estimate
-    report.warnings += data_warnings(config, data, encoder.max_length) + memory_warnings(
-        work, encoder, machine, estimate
-    )
+    report.warnings += data_warnings(config, data, encoder.max_length)
+    report.warnings += memory_warnings(work, encoder, machine, estimate)
     report.warnings += _frozen_blank_tokens(config, model_source, model, encoder, data)
     if not recipe.learning_rate or (recipe.learning_rate > 0.05 and config.train.optimizer != "sgd"):
-        message = (
-            f"{recipe.learning_rate:g} will "
-            f"{'most likely diverge' if recipe.learning_rate else 'learn nothing'}. Try auto."
-        )
-        report.warnings.append(Problem("train.learning_rate", message))
+        outcome = "most likely diverge" if recipe.learning_rate else "learn nothing"
+        report.warnings.append(Problem("train.learning_rate", f"{recipe.learning_rate:g} will {outcome}. Try auto."))
     if recipe.warmup_steps >= recipe.steps and not data.partial:
         message = f"the run ends after {recipe.steps:,} steps, before the rate reaches its peak. Shorten the warm-up."
         report.warnings.append(Problem("train.warmup_steps", message))
@@ -193,7 +181,7 @@ def _missing_trackers(config: RunConfig) -> list[Problem]:
 
 def _find_data(loaded: LoadedConfig, cache: Path, glance: bool, report: CheckReport) -> Files:
     config = loaded.config
-    files: dict[Split, list[Path]] = {}
+    files: Files = {}
     for split, patterns in config.data.sources.items():
         for pattern in patterns if loaded.usable(f"data.{split}") else ():
             with _collected(report), blamed_on(f"data.{split}"):

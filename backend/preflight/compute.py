@@ -1,5 +1,6 @@
 """Resolving the `compute` section against the machine."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 
@@ -54,43 +55,27 @@ def place(asked: ComputeConfig, machine: Machine) -> Placement:
     elif asked.attention == "cudnn":
         message = "cudnn plans anew for each shape, and micro-batches vary in shape, so steps may be slow. Use auto."
         warnings.append(Problem("compute.attention", message, ("compute.attention=auto",)))
-    errors += _unworkable(asked, machine) + liger_errors(asked, bool(gpus), machine.missing_for_liger)
-    warnings += _caveats(asked, bool(gpus), processes) + liger_warnings(asked, bool(gpus), machine.missing_for_liger)
+    errors += [*_unworkable(asked, machine), *liger_errors(asked, bool(gpus), machine.missing_for_liger)]
+    warnings += [*_caveats(asked, bool(gpus), processes), *liger_warnings(asked, bool(gpus), machine.missing_for_liger)]
     may_widen = asked.processes == "auto" and not any(gpu.is_slice for gpu in gpus)
     return Placement(gpus, processes, precision, choice.reasons | {"precision": reason}, errors, warnings, may_widen)
 
 
-def _unworkable(asked: ComputeConfig, machine: Machine) -> list[Problem]:
+def _unworkable(asked: ComputeConfig, machine: Machine) -> Iterator[Problem]:
     """Each refusal names the nearest setting that works."""
-    refusals = [
-        (
-            asked.strategy in ("zero2", "zero3") and not machine.has_deepspeed,
-            "strategy",
-            f"{asked.strategy} needs DeepSpeed. Run {how_to_install('deepspeed')}, or use fsdp.",
-        ),
-        (
-            asked.offload and asked.strategy == "ddp",
-            "offload",
-            "needs a strategy that shards. Set compute.strategy to fsdp.",
-        ),
-        (
-            asked.compile is True and not machine.has_compiler,
-            "compile",
-            "needs a C++ compiler, and none is on the path. Install g++, or set it to false.",
-        ),
-        (
-            asked.launcher == "slurm" and not machine.has_slurm,
-            "launcher",
-            "slurm needs sbatch, which is not on the path. Use local.",
-        ),
-        (
-            asked.launcher == "local" and asked.nodes > machine.allocated_nodes,
-            "nodes",
-            f"{asked.nodes} machines need Slurm. Set compute.launcher to slurm, or start inside an allocation "
-            "of that size.",
-        ),
-    ]
-    return [Problem(f"compute.{key}", message) for applies, key, message in refusals if applies]
+    if asked.strategy in ("zero2", "zero3") and not machine.has_deepspeed:
+        message = f"{asked.strategy} needs DeepSpeed. Run {how_to_install('deepspeed')}, or use fsdp."
+        yield Problem("compute.strategy", message)
+    if asked.offload and asked.strategy == "ddp":
+        yield Problem("compute.offload", "needs a strategy that shards. Set compute.strategy to fsdp.")
+    if asked.compile is True and not machine.has_compiler:
+        message = "needs a C++ compiler, and none is on the path. Install g++, or set it to false."
+        yield Problem("compute.compile", message)
+    if asked.launcher == "slurm" and not machine.has_slurm:
+        yield Problem("compute.launcher", "slurm needs sbatch, which is not on the path. Use local.")
+    if asked.launcher == "local" and asked.nodes > machine.allocated_nodes:
+        advice = "Set compute.launcher to slurm, or start inside an allocation of that size."
+        yield Problem("compute.nodes", f"{asked.nodes} machines need Slurm. {advice}")
 
 
 def quantization_problems(config: RunConfig, machine: Machine) -> list[Problem]:
@@ -113,32 +98,21 @@ def _packed(config: RunConfig) -> list[str]:
     return [key for key, applies in quantizes.items() if applies]
 
 
-def _caveats(asked: ComputeConfig, on_gpu: bool, processes: int) -> list[Problem]:
-    caveats = [
-        (
-            asked.strategy in ("zero2", "zero3"),
-            "strategy",
+def _caveats(asked: ComputeConfig, on_gpu: bool, processes: int) -> Iterator[Problem]:
+    if asked.strategy in ("zero2", "zero3"):
+        yield Problem(
+            "compute.strategy",
             "DeepSpeed cannot reshard its optimiser state, so this run can resume only under the same strategy and "
             "number of processes. fsdp has no such limit.",
-        ),
-        (
-            asked.strategy == "hsdp" and asked.nodes == 1 and (processes < 4 or processes % 2 == 1),
-            "strategy",
-            "hsdp makes a single group here, and so works as fsdp does. It needs several nodes, or 4, 6 or "
-            "8 processes.",
-        ),
-        (
-            asked.launcher == "local" and asked.nodes > 1 and asked.devices == "auto" and not on_gpu,
-            "devices",
-            "this host has no GPU, so every node will train on its CPU. For GPUs, start on a node of the allocation.",
-        ),
-        (
-            asked.offload and not on_gpu,
-            "offload",
-            "saves nothing on a CPU, where everything is in main memory already.",
-        ),
-    ]
-    return [Problem(f"compute.{key}", message) for applies, key, message in caveats if applies]
+        )
+    if asked.strategy == "hsdp" and asked.nodes == 1 and (processes < 4 or processes % 2 == 1):
+        advice = "It needs several nodes, or 4, 6 or 8 processes."
+        yield Problem("compute.strategy", f"hsdp makes a single group here, and so works as fsdp does. {advice}")
+    if asked.launcher == "local" and asked.nodes > 1 and asked.devices == "auto" and not on_gpu:
+        advice = "For GPUs, start on a node of the allocation."
+        yield Problem("compute.devices", f"this host has no GPU, so every node will train on its CPU. {advice}")
+    if asked.offload and not on_gpu:
+        yield Problem("compute.offload", "saves nothing on a CPU, where everything is in main memory already.")
 
 
 def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> tuple[Compute, Estimate]:
@@ -158,13 +132,8 @@ def _resolve(work: Workload, placement: Placement, machine: Machine) -> tuple[Co
     sizes = [gpu.usable_bytes for gpu in gpus if gpu.usable_bytes]
     available = min(sizes, default=None) if gpus else machine.memory_bytes // processes
     device = "cuda" if gpus else "cpu"
-    simple_first: list[StrategyName] = (
-        ["fsdp"]
-        if asked.offload
-        else ["ddp", "fsdp"]
-        if processes * asked.nodes > 1 and not _packed(work.config)
-        else ["ddp"]
-    )
+    may_shard = processes * asked.nodes > 1 and not _packed(work.config)
+    simple_first: list[StrategyName] = ["fsdp"] if asked.offload else ["ddp", "fsdp"] if may_shard else ["ddp"]
     tried = []
     for strategy, recompute, tokens in product(
         simple_first if asked.strategy == "auto" else [asked.strategy],

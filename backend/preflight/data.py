@@ -2,8 +2,6 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -12,20 +10,18 @@ from trainwright.backend.config.schema import TEMPLATE_NAMES, RunConfig, Split
 from trainwright.backend.config.tasks import TaskName
 from trainwright.backend.data.hub import is_excerpt
 from trainwright.backend.data.reading import Reading
-from trainwright.backend.data.rows import DataError
+from trainwright.backend.data.rows import blamed_on
 from trainwright.backend.data.schemas.shapes import ColumnMapping
-from trainwright.backend.data.split import hold_out
+from trainwright.backend.data.sources import Files
 from trainwright.backend.data.tokenize.cache import OnProgress, Tokeniser, fingerprint
 from trainwright.backend.data.tokenize.encoding import Encoder, chat_format
-from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.data.tokenize.tokens import TokenRows, hold_out
 from trainwright.backend.data.tokenize.vocabulary import Tokens
-from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.preflight.recipe import held_out_count, resolve_max_length
 from trainwright.backend.store.model_description import ModelDescription
 from trainwright.backend.store.records import DataFile, DataSummary
 from trainwright.backend.text import decode
-
-Files = Mapping[Split, list[Path]]
 
 
 @dataclass(frozen=True)
@@ -36,15 +32,6 @@ class PreparedData:
     held_out: TokenRows | None
     summary: DataSummary
     partial: bool
-
-
-@contextmanager
-def blamed_on(key: str) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        *lines, last = str(error).split("\n")
-        raise InputError(*(Problem(key, line) for line in lines), Problem(key, last, error.fix)) from None
 
 
 def read_template(config: RunConfig) -> str | None:

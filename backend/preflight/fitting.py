@@ -32,14 +32,7 @@ def memory_warnings(work: Workload, encoder: Encoder, machine: Machine, estimate
 def _changes(work: Workload) -> Iterator[tuple[Change, str]]:
     """The mildest first: those that cost only speed, then those that change what is learned."""
     config = work.config
-    knobs = (
-        "micro_batch_tokens",
-        "activation_checkpointing",
-        "attention",
-        "strategy",
-        "processes",
-        "devices",
-    )
+    knobs = ("micro_batch_tokens", "activation_checkpointing", "attention", "strategy", "processes", "devices")
     freed = tuple(f"compute.{key}=auto" for key in knobs if getattr(config.compute, key) not in ("auto", "cpu"))
     freed += ("compute.kernels=auto",) * (config.compute.kernels == "none")
     same = "what is learned stays the same"
@@ -74,7 +67,7 @@ def _with(change: Change, work: Workload, encoder: Encoder, machine: Machine) ->
     if config.compute.offload and not (placement.gpus and work.recipe.trainable_parameters * 16 < machine.memory_bytes):
         return None
     try:
-        adapter = resolve_adapter(config.lora, work.model, config.task_spec) if config.lora else None
+        adapter = resolve_adapter(config, work.model)
     except InputError:
         return None
     data = work.data

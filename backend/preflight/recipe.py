@@ -3,8 +3,7 @@
 import math
 from fractions import Fraction
 
-from trainwright.backend.config.schema import Auto, LoraConfig, RunConfig
-from trainwright.backend.config.tasks import TaskSpec
+from trainwright.backend.config.schema import Auto, RunConfig
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import refusal
 from trainwright.backend.store.model_description import Linear, ModelDescription
@@ -29,32 +28,38 @@ def held_out_count(config: RunConfig, rows: int) -> int:
     return max(1, round(rows * share)) if share else 0
 
 
-def resolve_adapter(lora: LoraConfig, model: ModelDescription, task: TaskSpec) -> Adapter:
-    def leaves(linears: list[Linear]) -> list[str]:
-        return sorted({linear.name.rpartition(".")[2] for linear in linears})
+def _matched(model: ModelDescription, targets: list[str]) -> dict[str, Linear]:
+    return {linear.name: linear for target in targets for linear in model.linears_named(target)}
 
+
+def _adapts_head(model: ModelDescription, targets: list[str]) -> bool:
+    return any(linear.is_head for linear in _matched(model, targets).values())
+
+
+def _leaves(linears: list[Linear]) -> list[str]:
+    return sorted({linear.name.rpartition(".")[2] for linear in linears})
+
+
+def resolve_adapter(config: RunConfig, model: ModelDescription) -> Adapter | None:
+    if not (lora := config.lora):
+        return None
     inner = [linear for linear in model.linears if not linear.is_head]
-    targets = leaves(inner) if isinstance(lora.targets, str) else lora.targets
+    targets = _leaves(inner) if isinstance(lora.targets, str) else lora.targets
     if unmatched := [target for target in targets if not model.linears_named(target)]:
-        message = (
-            f"{', '.join(unmatched)} matches no layer of this model. Choose among {', '.join(leaves(model.linears))}."
-        )
-        raise refusal("lora.targets", message)
-    if isinstance(lora.targets, str) and any(
-        linear.is_head for name in targets for linear in model.linears_named(name)
-    ):
+        advice = f"Choose among {', '.join(_leaves(model.linears))}."
+        raise refusal("lora.targets", f"{', '.join(unmatched)} matches no layer of this model. {advice}")
+    if isinstance(lora.targets, str) and _adapts_head(model, targets):
         targets = [linear.name for linear in inner]  # The head shares its short name with an inner layer.
     if model.fused_experts:  # Given a short name such as gate_proj, peft would adapt every expert as well.
-        targets = list(dict.fromkeys(linear.name for name in targets for linear in model.linears_named(name)))
-    new_modules = model.head_modules if task.has_new_head else []
-    if new_modules and any(linear.is_head for name in targets for linear in model.linears_named(name)):
+        targets = list(_matched(model, targets))
+    new_modules = model.head_modules if config.task_spec.has_new_head else []
+    if new_modules and _adapts_head(model, targets):
         raise refusal("lora.targets", "names a layer of the classifier's head, which is trained whole. Leave it out.")
-    alpha = 2 * lora.rank if lora.alpha == "auto" else lora.alpha
-    if lora.train_embeddings and any(linear.is_head for name in targets for linear in model.linears_named(name)):
+    if lora.train_embeddings and _adapts_head(model, targets):
         raise refusal("lora.targets", "names the output head, which lora.train_embeddings trains whole. Leave it out.")
     return Adapter(
         rank=lora.rank,
-        alpha=alpha,
+        alpha=2 * lora.rank if lora.alpha == "auto" else lora.alpha,
         dropout=lora.dropout,
         targets=targets,
         new_modules=new_modules,
@@ -85,7 +90,7 @@ def resolve_recipe(
     for_labels = (len(data.labels) or 1) * model.parameters_per_label
     trainable = model.parameters + for_labels
     if adapter:
-        adapted = {linear.name: linear for target in adapter.targets for linear in model.linears_named(target)}
+        adapted = _matched(model, adapter.targets)
         trainable = adapter.rank * sum(linear.inputs + linear.outputs for linear in adapted.values())
         trainable += sum(linear.outputs for linear in adapted.values()) if adapter.dora else 0
         trainable += model.head_parameters + for_labels if adapter.new_modules else 0

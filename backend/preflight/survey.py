@@ -9,26 +9,18 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from trainwright.backend.config.loading import load_config
-from trainwright.backend.config.schema import RunConfig, Split
+from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.data.formats import count_rows
 from trainwright.backend.data.hub import is_excerpt, rows_on_hub
 from trainwright.backend.data.reading import Reading
-from trainwright.backend.data.rows import DataError, place
-from trainwright.backend.data.sources import find_files
+from trainwright.backend.data.rows import DataError, blamed_on, place
+from trainwright.backend.data.sources import Files, find_files
 from trainwright.backend.data.tokenize.cache import OnProgress, is_small
 from trainwright.backend.data.tokenize.encoding import EncodedRow, Encoder
 from trainwright.backend.data.tokenize.vocabulary import Characters
 from trainwright.backend.errors import InputError, Problem, refusal
-from trainwright.backend.preflight.data import (
-    Files,
-    PreparedData,
-    blamed_on,
-    chosen_columns,
-    layout_of,
-    make_encoder,
-    prepare_data,
-)
+from trainwright.backend.preflight.data import PreparedData, chosen_columns, layout_of, make_encoder, prepare_data
 from trainwright.backend.preflight.data_warnings import data_warnings
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
 from trainwright.backend.store.model_description import read_description
@@ -223,7 +215,7 @@ def examine_data(
         return result.config
 
     config = loaded("sft")
-    files: dict[Split, list[Path]] = {}
+    files: Files = {}
     for split, patterns in config.data.sources.items():
         with blamed_on(f"data.{split}"):
             files[split] = [file for pattern in patterns for file in find_files(pattern, split, cache, not whole)]

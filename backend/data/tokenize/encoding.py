@@ -13,7 +13,7 @@ from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.schemas.examples import Chat, Example, Labelled, Pair
 from trainwright.backend.data.tokenize.chat import ChatFormat, without_template
-from trainwright.backend.data.tokenize.templates import NAMED_TEMPLATES, named_template
+from trainwright.backend.data.tokenize.templates import NAMED_TEMPLATES
 from trainwright.backend.data.tokenize.vocabulary import Characters, Flags, Ids, Marked, Tokens
 from trainwright.backend.store.model_description import ModelDescription
 
@@ -101,18 +101,14 @@ class Encoder:
             return self._texts(example.chosen) + self._texts(example.rejected)
         if not isinstance(example, Chat):
             text = example if isinstance(example, str) else example.text
-            self._note_special(text)
+            self.special_met.update(self.vocabulary.special_in(text))
             return [(text, None)]
         for message in example.messages:
-            self._note_special(message["content"])
+            self.special_met.update(self.vocabulary.special_in(message["content"]))
         if not self._has_target:
             return [self.chat.render(example) if self.chat else without_template(example)]
         *source, target = (message["content"] for message in example.messages)
         return [("\n\n".join(source), None), (target, None)]
-
-    def _note_special(self, text: str) -> None:
-        for token in self.vocabulary.special_in(text):
-            self.special_met[token] += 1
 
     def encode(self, batch: Sequence[tuple[Row, Rendered]]) -> Iterator[EncodedRow]:
         """The last row of a text waits for the next batch, or for `finish`, since the text may go on."""
@@ -220,5 +216,5 @@ def chat_format(tokens: Tokens, model: ModelDescription, task: TaskName, templat
         return None
     template = template or model.chat_template or "plain"
     if template in NAMED_TEMPLATES:
-        template = named_template(template, bool(tokens.bos))
+        template = ("{{ bos_token }}" if tokens.bos else "") + NAMED_TEMPLATES[template]
     return ChatFormat(template, model.special_tokens, list(tokens.added.values()))

@@ -26,7 +26,3 @@ NAMED_TEMPLATES = {
         "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
     ),
 }
-
-
-def named_template(name: str, with_bos: bool) -> str:
-    return ("{{ bos_token }}" if with_bos else "") + NAMED_TEMPLATES[name]

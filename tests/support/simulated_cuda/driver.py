@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 NAME = "Simulated GPU"
 _device = None
+gpu_generator = torch.Generator().manual_seed(1)
 
 
 def waits():
@@ -118,11 +119,11 @@ def install(device, capability):
         mem_get_info=lambda *_: (80 << 30, 80 << 30),
         memory_reserved=lambda *_: 0,
         memory_allocated=lambda *_: 0,
-        # Its dropout draws from the CPU's generator.
-        manual_seed=lambda _: None,
-        manual_seed_all=lambda _: None,
-        get_rng_state=lambda *_: torch.get_rng_state(),
-        set_rng_state=lambda state, *_: torch.set_rng_state(state),
+        # For `normal_` and `uniform_`. Its dropout draws from the CPU's generator.
+        manual_seed=lambda seed: gpu_generator.manual_seed(int(seed) ^ 1),
+        manual_seed_all=lambda seed: gpu_generator.manual_seed(int(seed) ^ 1),
+        get_rng_state=lambda *_: gpu_generator.get_state(),
+        set_rng_state=lambda state, *_: gpu_generator.set_state(state),
     )
 
     torch.backends.cudnn.version = lambda: 91900

@@ -5,10 +5,9 @@ from itertools import pairwise
 
 import torch
 
-from support.simulated_cuda.driver import waits_put_back
+from support.simulated_cuda.driver import gpu_generator, waits_put_back
 
 _libraries = []
-_own_generator = torch.Generator().manual_seed(1)
 
 
 def _attention(query, key, value, bounds, longest, causal, scale, left):
@@ -105,7 +104,7 @@ def _drawing(name):
     def draw(tensor, *limits, generator=None):
         with waits_put_back():
             values = torch.empty_like(tensor, device="cpu")
-            return tensor.copy_(getattr(values, name)(*limits, generator=generator or _own_generator))
+            return tensor.copy_(getattr(values, name)(*limits, generator=generator or gpu_generator))
 
     return draw
 

@@ -47,6 +47,11 @@ _KINDS = {
 
 
 @migrations()
+def create_runs_and_checkpoints(db: Database) -> None:
+    """Superseded. It stays on record, or a process of an earlier release would apply its own over today's tables."""
+
+
+@migrations()
 def search_and_sort_without_reading_the_records(db: Database) -> None:
     # `info` goes last, so that a scan of the other columns need not step over it.
     run = {"id": str, "name": str, "status": str, "created_at": float, "words": str, "stamp": str, "info": str}

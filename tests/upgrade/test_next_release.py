@@ -30,6 +30,16 @@ def add_a_key(package):
     schema.write_text(schema.read_text().replace(section, section + key))
 
 
+def fail_to_start_once(package, sign):
+    """As when the next release is half installed."""
+    entry = package / "backend/__main__.py"
+    whole = entry.read_text()
+    entry.write_text(f"open({str(sign)!r}, 'w').close()\nimport not_installed_yet\n")
+    (package / "backend/config/schema.py").touch()
+    until(sign.exists)
+    entry.write_text(whole)
+
+
 @pytest.mark.parametrize("survivor", ["watcher", "supervisor"])
 def test_a_process_from_before_an_upgrade_hands_a_newer_run_to_a_fresh_one(workspace, config, tmp_path, survivor):
     root, package = workspace.runs_dir, copy_checkout(tmp_path / "site/trainwright")
@@ -47,6 +57,9 @@ def test_a_process_from_before_an_upgrade_hands_a_newer_run_to_a_fresh_one(works
             process.communicate(b"\n")
             waiting.update_state(waiting_for=None)
             until(lambda: waiting.state().waiting_for)  # So the watcher has loaded its code.
+            fail_to_start_once(package, tmp_path / "failed")
+            waiting.update_state(waiting_for=None)
+            until(lambda: waiting.state().waiting_for)
         add_a_key(package)
         command = [TRAINWRIGHT, "train", tmp_path / "run.json", "train.label_smoothing=0.1", "--detach", "--json"]
         newer = Path(json.loads(subprocess.check_output([*command, "--runs-dir", root], env=environment))["dir"])

@@ -23,7 +23,7 @@ from trainwright.backend.store.claims import CPU, active_runs, gpus_running
 from trainwright.backend.store.files import NewerRecordError, is_held
 from trainwright.backend.store.records import ACTIVE, Compute, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder
-from trainwright.backend.workers import start_detached
+from trainwright.backend.workers import start, start_detached
 
 
 def _record_code() -> set[int]:
@@ -35,6 +35,7 @@ def _record_code() -> set[int]:
 
 _LOADED_CODE = _record_code()
 _WATCH_SECONDS = 2
+_HANDOVER_TRIES = 300
 
 
 def _watcher_file(root: Path) -> Path:
@@ -48,7 +49,9 @@ def is_watched(root: Path) -> bool:
 def dispatch(root: Path) -> None:
     if os.access(root, os.W_OK):
         with queue_lock(root):
-            if (_record_code() != _LOADED_CODE or _start_what_fits(root)) and not is_watched(root):
+            if outdated := _record_code() != _LOADED_CODE:
+                mark_the_dead(root)
+            if (outdated or _start_what_fits(root)) and not is_watched(root):
                 descriptor = take_lock(_watcher_file(root))
                 start_detached("queue-watcher", root, descriptor, descriptor=descriptor)
 
@@ -169,9 +172,15 @@ def main(workspace: str, lock: str) -> None:
     while True:
         time.sleep(_WATCH_SECONDS)
         if not _watcher_file(root).exists():  # The workspace was moved or deleted.
-            return None
+            return
         with queue_lock(root):
             if _record_code() != _LOADED_CODE:
-                return start_detached("queue-watcher", root, descriptor, descriptor=descriptor)
+                break
             if not _start_what_fits(root):
-                return os.close(descriptor)  # Under the lock, so that the next run to wait gets a new watcher.
+                # Under the queue lock, and for an outdated parent too, so that the next run to wait gets a new watcher.
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+                return
+    for _ in range(_HANDOVER_TRIES):  # The new code cannot start while it is half installed.
+        if start("queue-watcher", root, descriptor, pass_fds=[descriptor]).wait() == 0:
+            return
+        time.sleep(_WATCH_SECONDS)

@@ -21,8 +21,10 @@ from support.commands import command
 from support.stock import by_its_card, logits
 from trainwright.backend import InputError, RunNotFoundError
 from trainwright.backend.checkpoints import exporters
+from trainwright.backend.checkpoints.outputs import Finding
 from trainwright.backend.cli.app import app
 from trainwright.backend.core.workers import converting
+from trainwright.backend.manager.jobs import side_process
 from trainwright.backend.manager.scratch import scratch_folder, tie_to
 from trainwright.webui.api import api_routes
 
@@ -117,7 +119,16 @@ def test_weights_that_were_spoiled_in_the_writing_are_not_offered(workspace, run
     monkeypatch.setattr(converting, "save_file", save_reversed)
     report = workspace.export(run_of("whole").folder.id, tmp_path / "out", dtype="bf16")
     assert "Loaded in a fresh process, this is not the model" in report.problems[0]
+    assert report.drift > report.bound and [level.outcome for level in report.levels] == ["failed"]
     assert not (tmp_path / "out").exists()
+
+
+def test_an_export_that_cannot_be_reloaded_says_why_and_is_not_offered(workspace, run_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(side_process, "do_when_free", lambda *_: Finding(obstacle="memory ran out"))
+    report = workspace.export(run_of("whole").folder.id, tmp_path / "out")
+    assert report.problems == ["The export could not be verified, since memory ran out."]
+    assert [level.outcome for level in report.levels] == ["not run"] and "memory ran out" in report.levels[0].summary
+    assert not report.ok and not (tmp_path / "out").exists()
 
 
 def test_a_merge_into_a_head_that_stays_tied_is_not_offered(workspace, run_of, tmp_path, in_process, monkeypatch):

@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -13,6 +13,7 @@ from trainwright.backend.checkpoints.verify.verdict import Verdict
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
 from trainwright.backend.store.records import RunSpec
+from trainwright.backend.store.summaries import Level
 from trainwright.backend.units import listed
 
 DEFAULT_FORMAT = "hf"
@@ -20,6 +21,10 @@ DEFAULT_FORMAT = "hf"
 
 class RejectedError(Exception):
     """Discards the export. Its arguments are the reasons."""
+
+    def __init__(self, *problems: str, levels: Sequence[Level] = ()) -> None:
+        super().__init__(*problems)
+        self.levels = list(levels)
 
 
 @dataclass

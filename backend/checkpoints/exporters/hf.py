@@ -27,12 +27,15 @@ class HuggingFaceFolder(Exporter):
         made = self._convert() if converts else Finding()
         # The model card states the drift, so that is measured before the checksums are taken.
         self.measured = self._load(self.draft, None if self.merge else self.base)
-        if self.measured.obstacle:
-            raise RejectedError(f"The export could not be verified, since {self.measured.obstacle}.")
+        if self.merge:
+            self.measured.merge_difference, self.measured.base_difference = made.merge_difference, made.base_difference
+        behaviour = judged(self.measured)
+        if self.measured.obstacle or not behaviour.ok:
+            unverified = f"The export could not be verified, since {self.measured.obstacle}."
+            raise RejectedError(*behaviour.problems or [unverified], levels=behaviour.levels)
         self._write_card()
         if not self.merge:
             return self.manifest
-        self.measured.merge_difference, self.measured.base_difference = made.merge_difference, made.base_difference
         # The fresh process has found these to be all that the architecture needs.
         stored = [stored_tensors(path) for path in sorted(self.draft.rglob("*.safetensors"))]
         shapes = {name: tensor.shape for tensors in stored for name, tensor in tensors.items()}
@@ -40,8 +43,7 @@ class HuggingFaceFolder(Exporter):
         return self.manifest.model_copy(update={"tensors": shapes, "live": live})
 
     def verify(self) -> Verdict:
-        behaviour = judged(self.measured)
-        return joined(verify_folder(self.draft), behaviour) if behaviour.ok else behaviour
+        return joined(verify_folder(self.draft), judged(self.measured))
 
     def _copy(self, weights: bool) -> None:
         """Only what the manifest lists. Never links, or an edit of the export would change the checkpoint."""

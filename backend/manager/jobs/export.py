@@ -105,17 +105,18 @@ def export(
             written = exporter.write()
             say("Writing the checksums and verifying the export.")
             size_bytes = _seal(draft, written)
-            verdict, measured = exporter.verify(), exporter.measured
-            report.drift, report.bound = measured.difference, measured.bound
-            report.base_drift, report.levels = measured.base_difference, verdict.levels
-            if not verdict.ok:
-                raise RejectedError(*verdict.problems)
+            if not (verdict := exporter.verify()).ok:
+                raise RejectedError(*verdict.problems, levels=verdict.levels)
             _require_free(target)
     except NoBaseError as error:
         raise refusal(run.id, f"cannot be exported, since {error}.") from None
     except RejectedError as error:
-        return report.model_copy(update={"problems": list(error.args)})
-    return report.model_copy(update={"ok": True, "dir": str(target), "size_bytes": size_bytes})
+        report.problems, report.levels = list(error.args), error.levels
+    else:
+        report.ok, report.dir, report.size_bytes, report.levels = True, str(target), size_bytes, verdict.levels
+    measured = exporter.measured
+    report.drift, report.bound, report.base_drift = measured.difference, measured.bound, measured.base_difference
+    return report
 
 
 def _require_free(target: Path) -> None:

@@ -155,8 +155,7 @@ def print_run(run: RunInfo) -> None:
         say(f"warning: {message}" + (f"\n  {explanation}" if explanation else ""), "dim")
     for alert in run.alerts:
         say(alert, "yellow")
-    stalled = run.stall.ranks if run.stall and run.diagnosis else []
-    for rank in stalled if any(rank.step >= run.step for rank in stalled) else ():  # Or the run got past that stall.
+    for rank in run.stall.ranks if run.stall and run.stall.summary in (run.diagnosis or "") else ():
         say(f"\nStack of rank {rank.rank}:\n{rank.stack or 'no answer'}", "dim")
     if run.diagnosis:
         say(f"\n{run.diagnosis}", "red")

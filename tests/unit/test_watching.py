@@ -12,7 +12,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from support.written import write_run
 from trainwright.backend import core
+from trainwright.backend.cli.output import print_run
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.monitor import throughput, watchdog
 from trainwright.backend.core.monitor.alerts import Trends
@@ -23,7 +25,7 @@ from trainwright.backend.manager.supervision.recovery import decide
 from trainwright.backend.manager.supervision.stalls import StallClock, _findings
 from trainwright.backend.store.events import Pace, StepMetrics
 from trainwright.backend.store.files import LineWriter, write_record
-from trainwright.backend.store.records import Heartbeat
+from trainwright.backend.store.records import Heartbeat, RankReport, Stall
 from trainwright.backend.telemetry.host import HostMonitor
 from trainwright.backend.telemetry.readings import GpuReading, RankDeath, TelemetrySample, throttled_gpus
 
@@ -201,3 +203,15 @@ def test_the_peak_is_found_even_if_each_product_first_waits_for_a_core(monkeypat
 def test_a_share_of_peak_is_never_above_the_whole(peak, share):
     found = Pace(step=1, parts={}, rank_seconds=[], flops_per_second=2, peak_flops_per_second=peak)
     assert found.share_of_peak == share
+
+
+@pytest.mark.parametrize(("diagnosis", "shown"), [("Rank 0 is frozen. No restart is left.", True), ("No disk.", False)])
+def test_a_stalls_stacks_are_shown_only_if_the_stall_ended_the_run(workspace, capsys, diagnosis, shown):
+    where = {"host": "box", "phase": "training", "step": 60, "collective": None, "line": None}
+    stall = Stall(
+        time=0, summary="Rank 0 is frozen.", ranks=[RankReport(rank=0, frozen=True, stack="in wait", **where)]
+    )
+    run = write_run(workspace.runs_dir, "stalled", status="failed", diagnosis=diagnosis, stall=stall)
+    print_run(workspace.show(run.id))
+    printed = capsys.readouterr()
+    assert ("in wait" in printed.out + printed.err) == shown

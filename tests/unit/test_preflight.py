@@ -10,6 +10,8 @@ from support import tiny
 from support.machines import CPU, with_cards, with_gpus
 from trainwright.backend import InputError
 from trainwright.backend.config.schema import ComputeConfig
+from trainwright.backend.config.tasks import TASKS
+from trainwright.backend.core.tasks import task_class
 from trainwright.backend.manager.diagnostics.doctor import examine
 from trainwright.backend.manager.scheduling.slurm import warning_seconds
 from trainwright.backend.preflight import check
@@ -301,3 +303,10 @@ def test_a_tracker_that_is_not_installed_is_warned_of(workspace, config, monkeyp
     report = workspace.check(config | {"report.trackers": ["tensorboard", "wandb"]})
     assert report.ok
     assert [each.message.split()[0] for each in report.warnings if each.key == "report.trackers"] == ["wandb"]
+
+
+def test_tasks_that_share_a_cached_description_load_the_same_class():
+    first = {}
+    for name, task in TASKS.items():
+        loads = (task_class(task).auto_class, task_class(task).obstacle)
+        assert first.setdefault((task.head, task.adds_special_tokens), loads) == loads, name

@@ -30,7 +30,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Step:
-    """All that the loop knows of an optimiser step's data."""
+    """All that the loop knows of an optimizer step's data."""
 
     micro_batches: list[MicroBatch]
     """This rank's. Every rank must have the same number."""
@@ -51,7 +51,10 @@ class Task(ABC):
     @staticmethod
     @abstractmethod
     def obstacle(config: Any) -> str | None:
-        """Why an architecture does not suit the task, as the end of a sentence that begins with the task's name."""
+        """Why an architecture does not suit the task, as the end of a sentence that begins with the task's name.
+
+        Tasks with the same head share a model's cached description, so they must share this and `auto_class`.
+        """
 
     @staticmethod
     def configure(config: Any, spec: RunSpec, tokenizer: Any) -> None:

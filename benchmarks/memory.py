@@ -25,7 +25,7 @@ CASES = {
     "DistilGPT2, all weights": ("pretrain", GPT2),
     "DistilGPT2, all weights, FSDP on two": ("pretrain", GPT2, "compute.processes=2", "compute.strategy=fsdp"),
     "DistilBERT, classify": ("classify", "distilbert/distilbert-base-uncased"),
-    "BERT, masked, 8-bit optimiser": ("mlm", "google-bert/bert-base-cased", "train.optimizer=adamw_8bit"),
+    "BERT, masked, 8-bit optimizer": ("mlm", "google-bert/bert-base-cased", "train.optimizer=adamw_8bit"),
     "Flan-T5 small, seq2seq": ("seq2seq", "google/flan-t5-small"),
     "GPT-2, LoRA": ("pretrain", "openai-community/gpt2", "lora.rank=16"),
     "RoBERTa, classify, checkpointing": (

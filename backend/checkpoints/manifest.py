@@ -22,7 +22,7 @@ class FileEntry(BaseModel):
 
 
 class TrainerState(BaseModel):
-    """All that a resume needs besides weights and optimiser state. Data order and dropout follow from the step."""
+    """All that a resume needs besides weights and optimizer state. Data order and dropout follow from the step."""
 
     step: int = 0
     tokens_seen: int = 0

@@ -17,7 +17,7 @@ _CHANGES: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("interleave_probs", (), "data sets are joined, and each row is seen once an epoch"),
     ("pissa_init|loraplus_lr_ratio|relora(_steps)?", (False,), "adapters are plain LoRA"),
     ("peft_layers_to_transform", (), "every block gets adapters"),
-    ("use_(galore|apollo|badam|muon|adam_mini)", (False,), "the optimiser is the one in train.optimizer"),
+    ("use_(galore|apollo|badam|muon|adam_mini)", (False,), "the optimizer is the one in train.optimizer"),
     ("unfrozen_parameters|use_llama_pro", (False,), "without a lora section, it is full fine-tuning"),
     ("adapter_name_or_path|lora_model_dir", (), "training starts without that adapter. Merge it into the model first"),
     ("resume_from_checkpoint", (False,), "training starts at step 1. Set model.name to that folder for its weights"),

@@ -102,7 +102,7 @@ def _caveats(asked: ComputeConfig, on_gpu: bool, processes: int) -> Iterator[Pro
     if asked.strategy in ("zero2", "zero3"):
         yield Problem(
             "compute.strategy",
-            "DeepSpeed cannot reshard its optimiser state, so this run can resume only under the same strategy and "
+            "DeepSpeed cannot reshard its optimizer state, so this run can resume only under the same strategy and "
             "number of processes. fsdp has no such limit.",
         )
     if asked.strategy == "hsdp" and asked.nodes == 1 and (processes < 4 or processes % 2 == 1):

@@ -44,7 +44,7 @@ def _changes(work: Workload) -> Iterator[tuple[Change, str]]:
     lora = () if config.lora else ("lora.rank=16",)
     methods: list[tuple[Change, str]] = [
         ((), "longer rows are cut"),
-        (("train.optimizer=adamw_8bit",), "the optimiser's state is rounded"),
+        (("train.optimizer=adamw_8bit",), "the optimizer's state is rounded"),
         (lora, "only an adapter is trained"),
         ((*lora, "model.quantize=8bit"), "an adapter is trained over rounded weights"),
         ((*lora, "model.quantize=4bit"), "an adapter is trained over rounded weights"),

@@ -14,7 +14,7 @@ _TOKENIZER_SWELLING = 12
 _GAPS = {"cpu": 1.1, "cuda": 1.2}
 """An allocator cannot fill every gap between tensors that come and go."""
 _QUANTIZED_BYTES = {"4bit": 0.52, "8bit": 1.0}
-_OPTIMISER_BYTES = {"adamw": 8, "adamw_8bit": 2.1, "sgd": 0}
+_OPTIMIZER_BYTES = {"adamw": 8, "adamw_8bit": 2.1, "sgd": 0}
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
     config, model, trained = work.config, work.model, work.recipe.trainable_parameters
     # On a CPU, offloading moves nothing.
     on_device = not (config.compute.offload and compute.device == "cuda")
-    state = trained * _OPTIMISER_BYTES[config.train.optimizer]
+    state = trained * _OPTIMIZER_BYTES[config.train.optimizer]
     rows = -(-config.train.batch_size // compute.ranks)
     tokens = max(work.data.longest_row, min(compute.micro_batch_tokens, rows * work.data.longest_row))
     parts = {

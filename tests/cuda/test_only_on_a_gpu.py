@@ -89,7 +89,7 @@ def sharded(folder, model):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_an_optimiser_in_main_memory_learns_the_same(sharded, strategy):
+def test_an_optimizer_in_main_memory_learns_the_same(sharded, strategy):
     run = sharded.offloaded[strategy]
     assert_learned_the_same(run, sharded.own, 2e-4)
     assert (run.ran["offload"], run.history.observed["processes"].note[:18]) == (True, "on cuda, over nccl")

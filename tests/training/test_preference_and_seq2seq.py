@@ -40,7 +40,7 @@ VARIANTS = {
     "dora": {"lora.dora": True},
     "rslora": {"lora.rslora": True},
     "embeddings": {"lora.train_embeddings": True},
-    "8-bit optimiser": {"train.optimizer": "adamw_8bit", "lora.train_embeddings": True},
+    "8-bit optimizer": {"train.optimizer": "adamw_8bit", "lora.train_embeddings": True},
 }
 
 

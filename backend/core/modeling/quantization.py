@@ -1,4 +1,4 @@
-"""Frozen weights in 4 or 8 bits, and an optimiser's state in 8, through bitsandbytes."""
+"""Frozen weights in 4 or 8 bits, and an optimizer's state in 8, through bitsandbytes."""
 
 import functools
 import math

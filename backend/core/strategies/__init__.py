@@ -1,4 +1,4 @@
-"""A strategy supplies wrapping, the step, and the saving and loading of optimiser state."""
+"""A strategy supplies wrapping, the step, and the saving and loading of optimizer state."""
 
 from trainwright.backend.config.schema import StrategyName
 from trainwright.backend.core.strategies.base import Strategy

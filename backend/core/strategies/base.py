@@ -113,7 +113,7 @@ class Strategy(ABC):
         self.host.train()
 
     def optimised(self) -> list[Tensor]:
-        """The tensors that this rank's optimiser updates."""
+        """The tensors that this rank's optimizer updates."""
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def offloads(self) -> bool:
@@ -153,7 +153,7 @@ class Strategy(ABC):
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))  # type: ignore[attr-defined]
 
     def load_state(self, folder: Path) -> None:
-        # A fresh optimiser has no state to load into, so it is laid out from what was saved.
+        # A fresh optimizer has no state to load into, so it is laid out from what was saved.
         state: dict[str, Any] = {}
         for key, saved in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items():  # type: ignore[attr-defined]
             parameter = self.trainable[key.rpartition("/")[0]]

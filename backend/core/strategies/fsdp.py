@@ -1,4 +1,4 @@
-"""FSDP2: each process holds a share of every parameter, its gradient and its optimiser state."""
+"""FSDP2: each process holds a share of every parameter, its gradient and its optimizer state."""
 
 from contextlib import AbstractContextManager, nullcontext
 

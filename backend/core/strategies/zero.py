@@ -94,7 +94,7 @@ class Zero(Strategy):
         self._engine.step()
 
     def _step_partition(self) -> None:
-        """The engine calls this for each flat partition, as it would the optimiser's own step."""
+        """The engine calls this for each flat partition, as it would the optimizer's own step."""
         if self._factor is not None:
             for group in self.optimizer.param_groups:
                 for partition in group["params"]:

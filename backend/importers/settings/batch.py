@@ -1,4 +1,4 @@
-"""Rows in an optimiser step, whose factors may lie in three different files."""
+"""Rows in an optimizer step, whose factors may lie in three different files."""
 
 from trainwright.backend.importers.draft import Draft
 

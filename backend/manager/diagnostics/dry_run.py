@@ -46,7 +46,7 @@ def _longest(data: TokenRows, count: int) -> list[int]:
 
 
 def _shortened(plan: Plan) -> Plan:
-    """The longest rows come second, when the optimiser's state is in memory too."""
+    """The longest rows come second, when the optimizer's state is in memory too."""
     config, train, held_out = plan.config, plan.data.train, plan.data.held_out
     size = min(config.train.batch_size, len(train))
     typical = np.resize(np.random.RandomState(config.seed).permutation(len(train))[: 2 * size], 2 * size)

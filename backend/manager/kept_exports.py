@@ -4,6 +4,8 @@ Each is laid out as a checkpoint is, with `model/` and a manifest beside it, and
 """
 
 import contextlib
+import fcntl
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,13 +60,28 @@ def keeping(runs_dir: Path, name: str) -> Iterator[Path]:
     folder = runs_dir / "exports" / name
     if (folder / MANIFEST_FILE).exists():
         raise refusal(name, "has been exported already. Download it, or delete it to export it again.")
+    with _locked(folder):
+        try:
+            yield folder / MODEL_FOLDER
+        finally:
+            if (folder / MODEL_FOLDER / DOWNLOAD_MANIFEST).exists():
+                manifest = read_manifest(folder / MODEL_FOLDER, DOWNLOAD_MANIFEST)
+                manifest.files = {f"{MODEL_FOLDER}/{file}": entry for file, entry in manifest.files.items()}
+                write_record(folder / MANIFEST_FILE, manifest)
+            else:
+                with contextlib.suppress(OSError):  # A draft may be left in it.
+                    folder.rmdir()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        yield folder / MODEL_FOLDER
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise refusal(folder.name, "is being exported already. It will be listed when it is done.") from None
+        yield
     finally:
-        if (folder / MODEL_FOLDER / DOWNLOAD_MANIFEST).exists():
-            manifest = read_manifest(folder / MODEL_FOLDER, DOWNLOAD_MANIFEST)
-            manifest.files = {f"{MODEL_FOLDER}/{file}": entry for file, entry in manifest.files.items()}
-            write_record(folder / MANIFEST_FILE, manifest)
-        else:
-            with contextlib.suppress(OSError):  # It was never made, or another request is exporting to it.
-                folder.rmdir()
+        os.close(descriptor)

@@ -226,6 +226,16 @@ def test_only_a_draft_goes_with_an_abandoned_scratch_folder(tmp_path):
     assert [path for path in tmp_path.iterdir() if path.is_dir()] == [other]
 
 
+def test_a_second_request_for_an_export_under_way_is_refused_at_once(workspace, run_of, in_process):
+    run = run_of("whole").folder.id
+
+    def ask_again(_):
+        with pytest.raises(InputError, match="is being exported already"):
+            workspace.export(run)
+
+    assert workspace.export(run, say=ask_again).name == workspace.exports()[0].name
+
+
 def test_an_export_with_no_folder_is_kept_in_the_workspace(workspace, run_of, in_process):
     run = run_of("whole").folder.id
     first, second = (workspace.export(run, step=step, dtype=dtype) for step, dtype in [(1, None), (2, "bf16")])

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from itertools import product
+from itertools import combinations, product
 from typing import Any
 
 from trainwright.backend.config.tasks import TASKS, RowKind, TaskName
@@ -216,7 +216,8 @@ def _resolved(columns: Mapping[str, str], sample: FirstRows) -> dict[str, str]:
         name = field_name(written)
         name = f"column_{name}" if name.isdecimal() and name not in sample.names else name
         if name not in sample.names and not (name == UNUSED and role in OPTIONAL_ROLES):
-            nearest = difflib.get_close_matches(name, sample.names, 1)
+            taken = set(map(field_name, columns.values()))
+            nearest = difflib.get_close_matches(name, [each for each in sample.names if each not in taken], 1)
             raise DataError(
                 f'data.columns.{role} names "{written}", but the fields are {_listed(sample)}. Choose one of them.',
                 *(f"data.columns.{role}={name}" for name in nearest),
@@ -289,6 +290,12 @@ def _no_fit(
         default=(),
     )
     keys = listed([f"data.columns.{role}" for role in needs] or ["data.columns"])
+    for first, second in combinations(needs, 2):
+        if first in chosen and chosen[first] == chosen.get(second):
+            return DataError(
+                f'data.columns.{first} and data.columns.{second} both name "{chosen[first]}". Give each a field of '
+                f"its own: the fields are {_listed(sample)}."
+            )
     if layouts:
         tasks = layouts[0].shape.tasks
         return DataError(

@@ -124,6 +124,15 @@ def test_columns_override_the_guess(read, saved):
     assert refusal.value.fix == ("data.columns.prompt=ask_me",)
 
 
+def test_one_field_is_neither_suggested_nor_accepted_for_two_parts(read):
+    row = {"text": "Where is my card?", "category": "cards"}
+    with pytest.raises(DataError, match="the fields are text, category") as refusal:
+        read(row, task="sft", prompt="text", completion="intent")
+    assert refusal.value.fix == ()
+    with pytest.raises(DataError, match=r'prompt and data\.columns\.completion both name "text"'):
+        read(row, task="sft", prompt="text", completion="text")
+
+
 @pytest.mark.parametrize(
     ("row", "task", "cause"),
     [

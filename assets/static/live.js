@@ -87,6 +87,7 @@
         const response = await fetch(`live/${page}${location.search}`, { headers: polling ? { "X-Poll": "1" } : {} });
         if (response.ok) html = await response.text();
         else if (response.status === 401) fault = "The console has a new token. Open the address that it printed.";
+        else if (response.status === 500) fault = "The console could not draw this page. Its terminal has the error.";
       } catch {}
       if (mine !== latest) return;
       float("tw-offline", html === null ? fault : "");

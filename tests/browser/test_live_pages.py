@@ -125,6 +125,12 @@ def test_a_stall_is_shown_rank_by_rank_and_stays_open_while_the_page_polls(page,
     expect(page.locator("#stall pre")).to_be_visible()
 
 
+def test_a_page_that_fails_is_not_called_an_outage(page, visit):
+    visit("runs")
+    page.route("**/live/runs*", lambda route: route.fulfill(status=500))
+    expect(page.locator("#tw-offline")).to_contain_text("could not draw this page")
+
+
 def test_a_run_shows_its_pace_samples_config_and_log(page, visit, site):
     visit(f"run?id={site.chat.id}")
     expect(page.locator("#speed")).to_contain_text(re.compile("4,000 tokens/s.*54% MFU", re.S))

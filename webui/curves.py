@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.manager.results import TelemetrySample
 from trainwright.backend.store.history import History, Numbers
 from trainwright.webui.charts import Chart, Series, chart
@@ -23,11 +23,11 @@ def _validation(history: History, metric: str) -> tuple[Numbers, Numbers]:
     """Steps and scores, with a share as a percentage."""
     steps = np.array([each.step for each in history.evaluations], np.float64)
     scores = np.array([each.scores.get(metric) for each in history.evaluations], np.float64)
-    return steps, scores * (100 if METRICS[metric].is_share else 1)
+    return steps, scores * (100 if stored_metric(metric).is_share else 1)
 
 
 def _validation_title(metric: str) -> str:
-    return f"Validation {METRICS[metric].title}" + " (%)" * METRICS[metric].is_share
+    return f"Validation {stored_metric(metric).title}" + " (%)" * stored_metric(metric).is_share
 
 
 def _metrics(*histories: History) -> list[str]:
@@ -46,7 +46,9 @@ def run_charts(history: History, total_steps: int) -> list[Chart]:
     """All but the loss and the memory."""
     scores = [
         chart(
-            _validation_title(name), [Series(METRICS[name].title, *_validation(history, name), True)], x_end=total_steps
+            _validation_title(name),
+            [Series(stored_metric(name).title, *_validation(history, name), True)],
+            x_end=total_steps,
         )
         for name in _metrics(history)
         if name != "loss"

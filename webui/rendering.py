@@ -9,7 +9,7 @@ from markupsafe import Markup, escape
 
 from trainwright.assets import ASSETS
 from trainwright.backend import units
-from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.config.tasks import stored_metric
 
 
 def _ago(moment: float) -> str:
@@ -46,8 +46,8 @@ _templates.filters |= {
     "number": units.number,
     "counted": units.counted,
     "percent": units.percent,
-    "score": lambda name, value: METRICS[name].format(value),
-    "metric": lambda name: METRICS[name].title,
+    "score": lambda name, value: stored_metric(name).format(value),
+    "metric": lambda name: stored_metric(name).title,
     "brief_time": _brief_time,
     "word": units.word,
     "ago": _ago,

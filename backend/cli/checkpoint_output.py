@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from trainwright.backend.cli.output import print_table, say
-from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.manager.results import ExportReport, KeptExport, Verdict
 from trainwright.backend.store.summaries import CheckpointInfo, Level, WaitingWork
 from trainwright.backend.units import duration, number, size
@@ -22,7 +22,7 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
         (
             info.run_id,
             str(info.step) + (" (pinned)" if info.pinned else ""),
-            ", ".join(f"{name} {METRICS[name].format(value)}" for name, value in info.scores.items())
+            ", ".join(f"{name} {stored_metric(name).format(value)}" for name, value in info.scores.items())
             + (" (best)" if info.best else ""),
             size(info.size_bytes),
             size(info.disk_bytes),
@@ -88,6 +88,7 @@ def print_export(report: ExportReport) -> None:
     what = {"adapter": "The adapter", "merged": "The merged model", "model": "The model"}[report.kind]
     say(f"{what} of step {report.step} is in {report.dir} ({report.dtype}, {size(report.size_bytes)}).", "green")
     base = "" if report.base_drift is None else f" With the adapter off it is {number(report.base_drift)}."
-    say(f"Drift from the trained model: {number(report.drift)} of the largest logit.{base}")
+    if report.drift is not None:
+        say(f"Drift from the trained model: {number(report.drift)} of the largest logit.{base}")
     if report.pushed_to:
         say(f"Pushed to {report.pushed_to}")

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.errors import Problem
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport
 from trainwright.backend.manager.gpu_report.report import GpuReport
@@ -140,7 +140,11 @@ def print_run(run: RunInfo) -> None:
         ),
         ("Training loss", number(run.loss)),
         ("Validation loss", number(run.eval_loss) + (f", from {number(run.first_eval_loss)}" if run.eval_loss else "")),
-        *((f"Validation {name}", METRICS[name].format(value)) for name, value in run.scores.items() if name != "loss"),
+        *(
+            (f"Validation {name}", stored_metric(name).format(value))
+            for name, value in run.scores.items()
+            if name != "loss"
+        ),
         ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} tokens/s" if run.step else "0"),
         *([("MFU", percent(run.share_of_peak))] if run.share_of_peak else []),
         ("Peak memory", f"{size(run.peak_bytes)} (estimated {size(run.estimated_peak_bytes)})"),

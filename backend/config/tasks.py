@@ -127,6 +127,12 @@ _SPECS = (
 TASKS = {task.name: task for task in _SPECS}
 METRICS = {metric.name: metric for task in _SPECS for metric in (LOSS, *task.metrics)}
 
+
+def stored_metric(name: str) -> MetricSpec:
+    """A stored run can have a score that no task declares any more."""
+    return METRICS.get(name) or MetricSpec(name, name)
+
+
 if TYPE_CHECKING:  # mypy cannot follow a Literal that is built at run time.
     TaskName = str
     MetricName = str

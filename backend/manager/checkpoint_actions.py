@@ -50,6 +50,7 @@ Step = int | Literal["best"] | None
 """None is the newest checkpoint that is not damaged."""
 Place = str | os.PathLike[str]
 
+_NONE_SAVED = "has saved no checkpoint, or has none left."
 _SEE_LIST = "See `trainwright checkpoints`."
 _rechecking = threading.Lock()
 
@@ -139,7 +140,9 @@ class CheckpointActions(RunLookup):
             if checkpoint.exists():  # A running run may have pruned it while it was being read.
                 verdicts[each] = verdict
         if not verdicts:
-            raise RunNotFoundError(Problem(folder.id, f"has no such checkpoint. {_SEE_LIST}"))
+            raise RunNotFoundError(
+                Problem(folder.id, f"{_NONE_SAVED if step is None else 'has no such checkpoint.'} {_SEE_LIST}")
+            )
         return combined(verdicts)
 
     def verify_later(self, run: str, step: Step, *, cpu: bool = False) -> None:
@@ -281,7 +284,9 @@ class CheckpointActions(RunLookup):
 
     def _choose(self, folder: RunFolder, step: Step, settle: bool = False) -> CheckpointInfo:
         found = list_checkpoints(folder, folder.spec(), settle)
-        if step is None:
+        if step is None and not found:
+            lack = _NONE_SAVED
+        elif step is None:
             found, lack = [info for info in found if info.ok is not False], "has no undamaged checkpoint."
         elif step == "best":
             found, lack = [info for info in found if info.best], "has no best checkpoint, since none has a score."

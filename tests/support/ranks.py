@@ -177,6 +177,7 @@ SABOTAGE = FAULTS | {
     "dropped tensor": lambda: patch.object(
         saving, "revert_weight_conversion", lambda _, tensors: dict(list(tensors.items())[1:])
     ),
+    "misnamed score": lambda: patch.object(CausalTask, "scores", lambda *_: {"los": 1.0}),
     "small shards": lambda: patch.object(saving, "SHARD_BYTES", 20_000),
 }
 

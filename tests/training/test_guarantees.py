@@ -84,6 +84,7 @@ def fresh_runs(folder, config, model):
         "no autocast": (1, short | {"compute.precision": "fp16"}, "no autocast"),
         "kernel ignored": (1, short | {"compute.attention": "math"}, "kernel ignored"),
         "no recomputation": (1, short | recomputed, "no recomputation"),
+        "misnamed score": (1, short | {"data.eval_fraction": 0.2}, "misnamed score"),
         "dropped": (1, short, "dropped tensor"),
         "generation": (1, short | {"model.name": model(prepare=spoil_generation_config)}),
         "whole full": (1, dropout),
@@ -215,6 +216,7 @@ def test_a_lasting_nan_ends_the_run(runs):
         ("stale", "The first update changed no weight"),
         ("no autocast", "compute.precision: fp16 was asked for, but fp32 ran"),
         ("kernel ignored", "compute.attention: math was asked for, but flash ran"),
+        ("misnamed score", "The task returned the scores los, but its TaskSpec declares loss."),
         ("no recomputation", "compute.activation_checkpointing: true was asked for, but false ran"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from itertools import pairwise
 
@@ -7,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from support.commands import command
+from support.written import write_run
 from trainwright.backend import InputError
 from trainwright.backend.checkpoints.catalogue import surplus
 from trainwright.backend.manager.scheduling import queue
@@ -170,3 +173,17 @@ def test_thinning_a_chart_keeps_its_ends_and_its_spike(count, place):
     assert len(kept) <= 302
     assert {points[0], points[spike], points[-1]} <= set(kept)
     assert all(left[0] < right[0] for left, right in pairwise(kept))
+
+
+def test_a_score_that_no_task_declares_is_still_listed(workspace):
+    scores = {"scores": {"loss": 1.0, "retired": 0.625}}
+    run = write_run(workspace.runs_dir, "old", saves=[60], evaluation=lambda _: scores)
+    for arguments in (["show", run.id], ["checkpoints"]):
+        assert re.search(r"retired\s+0.625", command(workspace, *arguments))
+
+
+def test_a_run_that_has_not_saved_is_not_called_damaged(workspace):
+    run = write_run(workspace.runs_dir, "young", 3)
+    for action in (workspace.verify, workspace.export):
+        with pytest.raises(InputError, match="has saved no checkpoint"):
+            action(run.id)

@@ -10,8 +10,9 @@ from trainwright.backend.core.batching.collators import Ids, padded_inputs
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.generation import generating, greedy
 from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Answer, Evaluation
-from trainwright.backend.units import finite
+from trainwright.backend.units import finite, listed
 
 _MOST_TOKENS = 48
 _MOST_CHARACTERS = 2000
@@ -30,6 +31,11 @@ def evaluate(task: Task, data: TokenRows, step: int) -> Evaluation:
             totals = totals + sums.double() * bool(share)
     overall = task.group.sum(totals)
     scores = task.scores(overall, task.count(data, rows, _EPOCH)) | task.generated_scores(data)
+    if scores.keys() != set(declared := ["loss", *(metric.name for metric in task.spec.config.task_spec.metrics)]):
+        raise TrainwrightError(
+            f"The task returned the scores {listed(list(scores))}, but its TaskSpec declares {listed(declared)}. "
+            "Use the same names in both."
+        )
     return Evaluation(
         step=step,
         scores={name: finite(score) for name, score in scores.items()},

@@ -165,7 +165,7 @@ class EvalConfig(Section):
     every_steps: Auto | Count = Field("auto", title="Evaluate every (steps)")
     """A run also evaluates at its start and end. `auto` is the checkpoint interval, or else five evaluations."""
     metric: Auto | MetricName = Field("auto", title="Best checkpoint by")
-    """The validation score that decides which checkpoint is best. `auto` is accuracy for `classify`, else loss."""
+    """The validation score that picks the best checkpoint. `auto` is the task's default, such as loss or accuracy."""
     patience: Count | None = Field(None, title="Stop early after (evaluations)")
     """Early stopping: finish once this many evaluations in a row have not improved that score."""
     samples: Whole = Field(2, title="Sample answers")

@@ -4,12 +4,11 @@ Each is laid out as a checkpoint is, with `model/` and a manifest beside it, and
 """
 
 import contextlib
-import fcntl
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MANIFEST_FILE, MODEL_FOLDER, read_manifest
@@ -60,7 +59,12 @@ def keeping(runs_dir: Path, name: str) -> Iterator[Path]:
     folder = runs_dir / "exports" / name
     if (folder / MANIFEST_FILE).exists():
         raise refusal(name, "has been exported already. Download it, or delete it to export it again.")
-    with _locked(folder):
+    lock_file = folder / ".lock"
+    try:
+        held = FileLock(lock_file).acquire(blocking=False)
+    except Timeout:
+        raise refusal(name, "is being exported already. It will be listed when it is done.") from None
+    with held:
         try:
             yield folder / MODEL_FOLDER
         finally:
@@ -70,18 +74,5 @@ def keeping(runs_dir: Path, name: str) -> Iterator[Path]:
                 write_record(folder / MANIFEST_FILE, manifest)
             else:
                 with contextlib.suppress(OSError):  # A draft may be left in it.
+                    lock_file.unlink()
                     folder.rmdir()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise refusal(folder.name, "is being exported already. It will be listed when it is done.") from None
-        yield
-    finally:
-        os.close(descriptor)

@@ -12,7 +12,6 @@ from pydantic import ValidationError
 from trainwright.backend.config.documents import Document, flattened, nested, parse_value, put, read_document, take
 from trainwright.backend.config.keys import KEYS, SECTIONS, nearest_key
 from trainwright.backend.config.schema import TEMPLATE_NAMES, PreferenceConfig, RunConfig, SlurmConfig
-from trainwright.backend.config.tasks import LOSS
 from trainwright.backend.errors import Problem
 from trainwright.backend.units import listed
 
@@ -131,7 +130,7 @@ def _conflicts(config: RunConfig) -> Iterator[Problem]:
         yield Problem("train.steps", message, ("train.epochs=null",))
     if config.data.eval and config.data.eval_fraction not in ("auto", 0):
         yield Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two.")
-    metrics = [metric.name for metric in (LOSS, *config.task_spec.metrics)]
+    metrics = config.task_spec.score_names
     if config.eval.metric not in ("auto", *metrics):
         message = f"{config.eval.metric} is no score of {config.task}. Use {listed(metrics, 'or')}."
         yield Problem("eval.metric", message)

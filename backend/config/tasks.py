@@ -49,6 +49,10 @@ class TaskSpec:
     """What the playground asks for."""
 
     @property
+    def score_names(self) -> list[str]:
+        return [metric.name for metric in (LOSS, *self.metrics)]
+
+    @property
     def uses_chat_template(self) -> bool:
         return self.rows in ("chat", "preference pair", "rated chat")
 

@@ -31,7 +31,7 @@ def evaluate(task: Task, data: TokenRows, step: int) -> Evaluation:
             totals = totals + sums.double() * bool(share)
     overall = task.group.sum(totals)
     scores = task.scores(overall, task.count(data, rows, _EPOCH)) | task.generated_scores(data)
-    if scores.keys() != set(declared := ["loss", *(metric.name for metric in task.spec.config.task_spec.metrics)]):
+    if scores.keys() != set(declared := task.spec.config.task_spec.score_names):
         raise TrainwrightError(
             f"The task returned the scores {listed(list(scores))}, but its TaskSpec declares {listed(declared)}. "
             "Use the same names in both."

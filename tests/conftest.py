@@ -87,6 +87,13 @@ def public_data():
 
 
 @pytest.fixture(scope="session")
+def cases():
+    if "TRAINWRIGHT_TEST_CASES" not in os.environ:
+        pytest.skip("TRAINWRIGHT_TEST_CASES names no folder of hard cases")
+    return Path(os.environ["TRAINWRIGHT_TEST_CASES"])
+
+
+@pytest.fixture(scope="session")
 def stand_in_nvml(tmp_path_factory):
     """The environment in which a new process finds the stand-in where it looks for NVIDIA's library."""
     folder = tmp_path_factory.mktemp("nvml")

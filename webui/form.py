@@ -34,6 +34,9 @@ _WELL_KNOWN = (
 )
 _NEEDED_BY: dict[str, Callable[[TaskSpec], bool]] = {
     "model.chat_template": lambda task: task.uses_chat_template,
+    "model.chat_template_kwargs": lambda task: task.uses_chat_template,
+    "data.multi_label": lambda task: task.head == "classifier",
+    "data.packing": lambda task: task.rows == "text" and task.generates,
     "eval.metric": lambda task: bool(task.metrics),
     "eval.samples": lambda task: task.generates,
     "preference.beta": lambda task: task.has_beta,

@@ -159,11 +159,12 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def flattened(document: Document) -> Document:
+def flattened(document: Document, prefix: str = "") -> Document:
+    """By dotted key. A key whose value is a mapping keeps it whole."""
     flat: Document = {}
     for name, value in document.items():
-        inner = flattened(value) if isinstance(value, dict) else None
-        flat |= {name: value} if inner is None else {f"{name}.{leaf}": item for leaf, item in inner.items()}
+        key = f"{prefix}{name}"
+        flat |= flattened(value, f"{key}.") if isinstance(value, dict) and key not in KEYS else {key: value}
     return flat
 
 

@@ -59,6 +59,8 @@ def _phrase(option: dict[str, Any]) -> str:
         return f"a list of {count}items, each {_phrase(option['items'])}"
     if kind == "string":
         return f"text of at most {option['maxLength']} characters" if "maxLength" in option else "text"
+    if kind == "object":
+        return "a mapping of names to values"
     if kind == "boolean":
         return "true or false"
     bounds = " and ".join(f"{words} {option[bound]:,}" for bound, words in _BOUNDS.items() if bound in option)

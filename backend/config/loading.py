@@ -138,6 +138,8 @@ def _conflicts(config: RunConfig) -> Iterator[Problem]:
         yield Problem("compute.slurm", "would be ignored. Set compute.launcher to slurm, or remove it.")
     if config.model.chat_template and not config.task_spec.uses_chat_template:
         yield Problem("model.chat_template", f"would be ignored by {config.task}. Remove it.")
+    if config.model.chat_template_kwargs and not config.task_spec.uses_chat_template:
+        yield Problem("model.chat_template_kwargs", f"would be ignored by {config.task}. Remove it.")
     if config.preference != PreferenceConfig() and not config.task_spec.has_beta:
         yield Problem("preference.beta", f"would be ignored by {config.task}. Remove it.")
     if config.model.quantize != "none" and not config.lora:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from trainwright.backend.config.tasks import TASKS, MetricName, TaskName, TaskSpec
 
@@ -62,6 +62,8 @@ class ModelConfig(Section):
     """With LoRA, hold the frozen linear layers in 4 bits (NF4, as in QLoRA) or 8. It saves memory, not time."""
     chat_template: Text | None = Field(None, title="Chat template")
     """Replaces the model's own template: `plain`, `chatml`, Jinja text, or a file that holds it."""
+    chat_template_kwargs: dict[str, JsonValue] = Field({}, title="Chat template arguments")
+    """Variables for the chat template, such as `{enable_thinking: false}`. A row's own `chat_template_kwargs` win."""
     trust_remote_code: bool = Field(False, title="Trust remote code")
     """Run the Python code that comes with the model. Read that code first."""
 
@@ -84,9 +86,11 @@ class ColumnsConfig(Section):
     target: Text | None = Field(None, title="Target")
     """The field that holds its translation or summary."""
     text: Text | None = Field(None, title="Text")
-    """The field that holds the text. In a table with no header, the column's number."""
+    """The field that holds the text or, for `tag`, its words. In a table with no header, the column's number."""
+    text_pair: Text | None = Field(None, title="Second text")
+    """The field that holds the second text of a sentence pair, or `none`."""
     label: Text | None = Field(None, title="Label")
-    """The field that holds the class or, for `kto`, whether the reply is wanted."""
+    """The field that holds the class or classes, the score, the words' tags, or whether a reply is wanted."""
     input_ids: Text | None = Field(None, title="Token ids")
     """The field that holds token ids."""
     system: Text | None = Field(None, title="System prompt")
@@ -108,6 +112,12 @@ class DataConfig(Section):
     """Reorder the rows in each epoch. When off, step k takes the file's k-th batch of rows."""
     skip_bad_rows: bool = Field(False, title="Skip bad rows")
     """Skip and count the rows that cannot be read, instead of refusing the run."""
+    encoding: Text | None = Field(None, title="Encoding")
+    """The character encoding of text files, such as `cp1250`. Without it, the encoding is detected."""
+    multi_label: Auto | bool = Field("auto", title="Multi-label")
+    """For `classify`, whether a row may have several labels, as a list or separated by commas."""
+    packing: bool = Field(False, title="Packing")
+    """For `pretrain`, fill each row of a batch with short documents. They still do not attend to each other."""
     columns: ColumnsConfig = ColumnsConfig()
 
     @property

@@ -12,6 +12,7 @@ from trainwright.backend.data.rows import DataError, Row, Source, place
 from trainwright.backend.data.schemas.examples import Example, has_empty_request
 from trainwright.backend.data.schemas.fields import fields_of, is_texts
 from trainwright.backend.data.schemas.shapes import ColumnMapping, FirstRows, recognise
+from trainwright.backend.errors import Problem
 
 Prepared = TypeVar("Prepared")
 
@@ -41,8 +42,9 @@ class BadRows:
 
 
 class Reading(Source):
-    def __init__(self, file: Path) -> None:
-        super().__init__(file)
+    def __init__(self, file: Path, encoding: str | None = None) -> None:
+        super().__init__(file, encoding)
+        self.left_out: list[Problem] = []
         self.rows_read = 0
         self._rows = read_rows(self)
         self._first: list[Row] = []

@@ -64,9 +64,9 @@ def too_long(file: Path, line: int) -> DataError:
 class Source(ExitStack):
     """A file that is being read, and what its reader has noticed."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, encoding: str | None = None) -> None:
         super().__init__()
-        self.file = file
+        self.file, self.encoding = file, encoding
         self.stated_rows: int | None = None
         """For a format that states their number."""
         self.lines_read: int | None = None

@@ -1,6 +1,5 @@
 """Reading a run's data through to tokens."""
 
-import math
 import time
 from dataclasses import dataclass
 from itertools import chain
@@ -14,10 +13,12 @@ from trainwright.backend.data.rows import blamed_on
 from trainwright.backend.data.schemas.shapes import ColumnMapping
 from trainwright.backend.data.sources import Files
 from trainwright.backend.data.tokenize.cache import OnProgress, Tokeniser, fingerprint
-from trainwright.backend.data.tokenize.encoding import Encoder, chat_format
+from trainwright.backend.data.tokenize.encoding import Encoder
+from trainwright.backend.data.tokenize.templates import chat_format
 from trainwright.backend.data.tokenize.tokens import TokenRows, hold_out
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, refusal
+from trainwright.backend.preflight.labels import resolve_labels
 from trainwright.backend.preflight.recipe import held_out_count, resolve_max_length
 from trainwright.backend.store.model_description import ModelDescription
 from trainwright.backend.store.records import DataFile, DataSummary
@@ -48,7 +49,7 @@ def read_template(config: RunConfig) -> str | None:
 def make_encoder(config: RunConfig, folder: Path, model: ModelDescription) -> Encoder:
     tokens = Tokens(folder, model)
     with blamed_on("model.chat_template"):
-        chat = chat_format(tokens, model, config.task, read_template(config))
+        chat = chat_format(tokens, model, config, read_template(config))
     with blamed_on("data.max_length"):
         return Encoder(tokens, config.task, resolve_max_length(config, model), chat)
 
@@ -59,7 +60,7 @@ def chosen_columns(config: RunConfig) -> dict[str, str]:
 
 def layout_of(file: Path, task: TaskName | None, config: RunConfig) -> ColumnMapping:
     """What can be said of a file at once, with no tokenizer."""
-    with Reading(file) as reading:
+    with Reading(file, config.data.encoding) as reading:
         return reading.layout(task, chosen_columns(config))
 
 
@@ -74,7 +75,9 @@ def prepare_data(
 ) -> PreparedData:
     """A `glance` is kept shorter by the time that has passed since `began`, on the monotonic clock."""
     began = began or time.monotonic()
-    tokeniser = Tokeniser(encoder, chosen_columns(config), config.data.skip_bad_rows, cache, progress)
+    tokeniser = Tokeniser(
+        encoder, chosen_columns(config), config.data.skip_bad_rows, cache, progress, config.data.encoding
+    )
     read: dict[Split, TokenRows] = {}
     records: dict[Split, list[DataFile]] = {}
     problems = []
@@ -94,7 +97,9 @@ def prepare_data(
     if held_out is None and (count := held_out_count(config, len(train))):
         train, held_out = hold_out(train, count, config.seed)
     summary = DataSummary(
-        labels=_labels(train, held_out, partial) if config.task_spec.head == "classifier" else [],
+        labels=resolve_labels(config, encoder.vocabulary.model, train, held_out, partial)
+        if config.task_spec.head == "classifier"
+        else [],
         shape=train.summary.shape,
         columns=train.summary.columns,
         train_files=records["train"],
@@ -111,16 +116,3 @@ def prepare_data(
         longest_row=max(int(rows.lengths.max()) for rows in read.values()),
     )
     return PreparedData(read, train, held_out or None, summary, partial)
-
-
-def _labels(train: TokenRows, held_out: TokenRows | None, partial: bool) -> list[str]:
-    """Sorted, so that they do not depend on the order of rows, and so that label 7 is output 7."""
-    labels = sorted(train.summary.labels, key=lambda label: (int(label) if label.isdecimal() else math.inf, label))
-    unknown = sorted(set(held_out.summary.labels) - set(labels)) if held_out else []
-    if len(labels) < 2 and not partial:
-        raise refusal("data.train", f"every row has the label {labels[0]!r}. A classifier needs at least two.")
-    if unknown and not partial:
-        raise refusal(
-            "data.eval", f"no training row has the label {unknown[0]!r}. Mend its spelling, or add such rows."
-        )
-    return labels

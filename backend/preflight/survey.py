@@ -154,7 +154,7 @@ def _find_row(config: RunConfig, files: Sequence[Path], encoder: Encoder, number
     """From the file itself, so that it may lie past what has been tokenised, or be one that is left out."""
     passed = 0
     for file in files:
-        with blamed_on("data.train"), Reading(file) as reading:
+        with blamed_on("data.train"), Reading(file, config.data.encoding) as reading:
             layout = reading.layout(config.task, chosen_columns(config))
             for row in islice(reading.rows(), number - passed - 1, None):
                 try:

@@ -10,10 +10,12 @@ from typing import Any
 
 from trainwright.backend.config.tasks import TASKS, RowKind, TaskName
 from trainwright.backend.data.rows import DataError, Row
-from trainwright.backend.data.schemas import examples, fields
-from trainwright.backend.data.schemas.examples import Chat, Example, Parts
+from trainwright.backend.data.schemas import chats, documents, fields, labelled
+from trainwright.backend.data.schemas.chats import Chat
+from trainwright.backend.data.schemas.examples import Example
 from trainwright.backend.data.schemas.fields import Fields, Names, field_name, fields_of
 from trainwright.backend.data.schemas.messages import is_turns
+from trainwright.backend.data.schemas.parts import Parts
 from trainwright.backend.units import listed
 
 UNUSED = "none"
@@ -44,21 +46,21 @@ _RANKED: tuple[RowKind, ...] = ("preference pair",)
 
 
 def _exchange(name: str, prompts: Names, replies: Names = fields.REPLIES) -> Shape:
-    return Shape(name, _REPLIED, examples.read_exchange, {"prompt": prompts, "completion": replies}, _WITH_INPUT)
+    return Shape(name, _REPLIED, chats.read_exchange, {"prompt": prompts, "completion": replies}, _WITH_INPUT)
 
 
 def _thumbed(shape: Shape) -> Shape:
     def read(parts: Parts) -> Chat:
         chat = shape.read(parts)
         assert isinstance(chat, Chat)
-        return examples.with_thumb(chat, parts)
+        return chats.with_thumb(chat, parts)
 
     return Shape("thumbs up/down", ("rated chat",), read, {"label": fields.THUMBS} | shape.needs, shape.may_have)
 
 
 _SIDES: dict[str, Names] = {"rejected": fields.REJECTED, "chosen": fields.CHOSEN}
 _CHATS = (
-    Shape("messages", ("chat",), examples.read_chat, {"messages": fields.CHATS}, _AROUND),
+    Shape("messages", ("chat",), chats.read_chat, {"messages": fields.CHATS}, _AROUND),
     _exchange("prompt/completion", ("prompt",), ("completion",)),
     _exchange("instruction", ("instruction",)),
     _exchange("prompt/completion", ("prompt", *fields.CHATS)),
@@ -66,22 +68,22 @@ _CHATS = (
 )
 # The most particular first, for rows that fit several.
 _SHAPES = (
-    Shape("preference pairs", _RANKED, examples.read_pair, {"prompt": _PROMPTS} | _SIDES, _WITH_INPUT),
-    Shape("preference pairs", _RANKED, examples.read_pair, _SIDES, _AROUND),
+    Shape("preference pairs", _RANKED, chats.read_pair, {"prompt": _PROMPTS} | _SIDES, _WITH_INPUT),
+    Shape("preference pairs", _RANKED, chats.read_pair, _SIDES, _AROUND),
     *map(_thumbed, _CHATS),
     *_CHATS,
     Shape(
-        "text with a label", ("labelled text",), examples.read_labelled, {"text": fields.TEXTS, "label": fields.LABELS}
+        "text with a label", ("labelled text",), labelled.read_labelled, {"text": fields.TEXTS, "label": fields.LABELS}
     ),
     Shape(
         "source/target",
         ("source and target", "chat"),
-        examples.read_exchange,
+        chats.read_exchange,
         {"source": fields.SOURCES, "target": fields.TARGETS},
         {"system": fields.SYSTEMS},
     ),
-    Shape("token ids", ("text",), examples.read_ids, {"input_ids": ("input_ids",)}),
-    Shape("text", ("text",), examples.read_text, {"text": fields.TEXTS}),
+    Shape("token ids", ("text",), documents.read_ids, {"input_ids": ("input_ids",)}),
+    Shape("text", ("text",), documents.read_text, {"text": fields.TEXTS}),
 )
 
 
@@ -131,7 +133,7 @@ class ColumnMapping:
     def example(self, read: Row) -> Example:
         row = fields_of(read)
         for name in self.sample.thumbs if self.task and TASKS[self.task].rows == "chat" else ():
-            if examples.thumb(row.get(name)) is False:
+            if chats.thumb(row.get(name)) is False:
                 raise DataError(
                     f'"{name}" is false, which marks an unwanted reply that would be taught. Set task to kto.'
                 )
@@ -150,7 +152,7 @@ class FirstRows:
             name for name in counts if self.all_are(name, lambda value: type(value) in (int, float))
         )
         self.thumbs = [
-            name for name in fields.THUMBS if self.all_are(name, lambda value: examples.thumb(value) is not None)
+            name for name in fields.THUMBS if self.all_are(name, lambda value: chats.thumb(value) is not None)
         ]
 
     def inputs_inside(self, prompt: str) -> frozenset[str]:
@@ -176,7 +178,7 @@ class FirstRows:
         if name in fields.CHATS and role in ("messages", "prompt"):
             return any(is_turns(value) or str(value).lstrip()[:1] == "[" for value in self.values(name))
         if "rated chat" in shape.kinds and role == "label":
-            return any(examples.thumb(value) is not None for value in self.values(name))
+            return any(chats.thumb(value) is not None for value in self.values(name))
         if (role, name) == ("text", "content") and "role" in self.names:
             return False  # These rows are the turns of a chat.
         if (role, name) == ("label", "target"):

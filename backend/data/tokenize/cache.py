@@ -4,26 +4,24 @@ import hashlib
 import json
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from filelock import FileLock
 
 from trainwright.backend.data.reading import BadRows, Reading
 from trainwright.backend.data.rows import DataError, Row
-from trainwright.backend.data.tokenize.encoding import EncodedRow, Encoder, Rendered
-from trainwright.backend.data.tokenize.tokens import ROW, SUMMARY_FILE, TokenRows, TokenSummary
+from trainwright.backend.data.tokenize.encoding import Encoder, Rendered
+from trainwright.backend.data.tokenize.tokens import SUMMARY_FILE, TokenRows, TokenSummary
+from trainwright.backend.data.tokenize.writing import TokenWriter
 from trainwright.backend.store.files import building, sync, write_record
 from trainwright.backend.store.records import DataFile
 
 OnProgress = Callable[[float], None]
 """Is told the share of the work that is done."""
 
-_MASKING_VERSION = 2
+_MASKING_VERSION = 3
 """Raised when the same inputs would be tokenised or masked differently, so that old cache entries are not reused."""
 _SMALL_BYTES = 2 << 20
 _BATCH_ROWS = 256
@@ -49,6 +47,7 @@ class Tokeniser:
     skip_bad_rows: bool
     cache: Path
     progress: OnProgress | None = None
+    encoding: str | None = None
 
     def whole(self, files: Sequence[DataFile]) -> TokenRows:
         """From the cache, if the files' bytes and all settings are as they were."""
@@ -62,28 +61,28 @@ class Tokeniser:
         return self._cached(files, stamps, max(0.4, 1.5 - spent) if is_small(files) else 0.2)
 
     def _cached(self, files: Sequence[Path], identity: object, seconds: float) -> TokenRows:
-        settings = [_MASKING_VERSION, self.encoder.fingerprint, self.columns, self.skip_bad_rows]
+        settings = [_MASKING_VERSION, self.encoder.fingerprint, self.columns, self.skip_bad_rows, self.encoding]
         key = json.dumps([settings, [file.name for file in files], identity])
         folder = self.cache / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
                 with building(folder) as draft:
-                    with _Writer(draft, files) as writer:
+                    with TokenWriter(draft, files) as writer:
                         self._read(files, writer, seconds)
                     write_record(draft / SUMMARY_FILE, writer.summary)
                     for file in draft.iterdir():
                         sync(file)
         return TokenRows.open(folder)
 
-    def _read(self, files: Sequence[Path], writer: "_Writer", seconds: float) -> None:
+    def _read(self, files: Sequence[Path], writer: TokenWriter, seconds: float) -> None:
         encoder, summary, bad = self.encoder, writer.summary, BadRows()
         encoder.special_met.clear()
         sizes, deadline = [file.stat().st_size for file in files], math.inf
         shapes: dict[str, None] = {}
         asked = False
         for number, file in enumerate(files):
-            with Reading(file) as reading:
+            with Reading(file, self.encoding) as reading:
                 layout = reading.layout(encoder.task, self.columns)
                 # The first file's question is the caller's to ask, who may want to show the rows beside it.
                 if layout.question and not (asked := asked or not number):
@@ -104,6 +103,7 @@ class Tokeniser:
             summary.rows_read += examined
             summary.long_text |= reading.lines_read is not None
             summary.notes += reading.notes
+            summary.left_out += reading.left_out
             summary.columns = layout.columns | summary.columns
             summary.unused_fields = list(dict.fromkeys([*summary.unused_fields, *layout.unused]))
             if summary.partial:
@@ -139,35 +139,3 @@ def _batches(items: Iterable[tuple[Row, Rendered | None]]) -> Iterable[list[tupl
             batch, rows, characters = [], 0, 0
     if batch:
         yield batch
-
-
-class _Writer(ExitStack):
-    def __init__(self, folder: Path, files: Sequence[Path]) -> None:
-        super().__init__()
-        self.summary = TokenSummary(files=[file.name for file in files])
-        self.tokens = 0
-        self._labels: dict[str, int] = {}
-        self._lengths: Counter[int] = Counter()
-        self._ids, self._learned, self._table = (
-            self.enter_context((folder / name).open("wb")) for name in ("ids.bin", "learned.bin", "rows.bin")
-        )
-        self.callback(self._conclude)
-
-    def add(self, file: int, rows: Iterable[EncodedRow]) -> None:
-        entries = []
-        for row in rows:
-            self._lengths[row.uncut_length] += 1
-            self.summary.rows_cut += row.cut
-            if not (targets := row.targets):
-                self.summary.rows_dropped += 1
-                continue
-            label = -1 if row.label is None else self._labels.setdefault(row.label, len(self._labels))
-            self._ids.write(row.ids.astype("<i4").tobytes())
-            self._learned.write(row.learned.tobytes())
-            digests = (row.digest, row.prompt_digest)
-            entries.append((self.tokens, len(row.ids), row.split, targets, *digests, file, row.line, label, row.cut))
-            self.tokens += len(row.ids)
-        self._table.write(np.array(entries, dtype=ROW).tobytes())
-
-    def _conclude(self) -> None:
-        self.summary.labels, self.summary.lengths = list(self._labels), dict(self._lengths)

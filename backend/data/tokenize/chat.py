@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainwright.backend.data.rows import DataError
-from trainwright.backend.data.schemas.examples import Chat
+from trainwright.backend.data.schemas.chats import Chat
 from trainwright.backend.data.schemas.messages import Message
 
 Span = tuple[int, int]
@@ -37,7 +37,7 @@ def without_template(chat: Chat) -> tuple[str, list[Span]]:
 
 class ChatFormat:
     def __init__(self, template: str, special_tokens: dict[str, str], control_tokens: Sequence[str]) -> None:
-        self.template = template
+        self.template = self.fingerprint = template
         self._special_tokens = special_tokens
         self._written = {"assistant"}
         """What the template has been seen to write out."""

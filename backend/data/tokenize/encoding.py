@@ -11,11 +11,11 @@ import numpy as np
 
 from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.data.rows import DataError, Row
-from trainwright.backend.data.schemas.examples import Chat, Example, Labelled, Pair
+from trainwright.backend.data.schemas.chats import Chat, Pair
+from trainwright.backend.data.schemas.examples import Example
+from trainwright.backend.data.schemas.labelled import Labelled
 from trainwright.backend.data.tokenize.chat import ChatFormat, without_template
-from trainwright.backend.data.tokenize.templates import NAMED_TEMPLATES
-from trainwright.backend.data.tokenize.vocabulary import Characters, Flags, Ids, Marked, Tokens
-from trainwright.backend.store.model_description import ModelDescription
+from trainwright.backend.data.tokenize.vocabulary import Characters, Flags, Ids, Marked
 
 WANTED, UNWANTED = "wanted", "unwanted"
 
@@ -75,7 +75,7 @@ class Encoder:
     @property
     def fingerprint(self) -> list[object]:
         """All that decides the tokens and targets of a given example."""
-        return [self.vocabulary.fingerprint, self.task, self.max_length, self.chat and self.chat.template]
+        return [self.vocabulary.fingerprint, self.task, self.max_length, self.chat and self.chat.fingerprint]
 
     @property
     def stop_token_id(self) -> int | None:
@@ -208,13 +208,3 @@ class Encoder:
             pieces.append((text[shown:], bool(row.learned[end - 1 : end].any())))
             shown = len(text)
         return pieces
-
-
-def chat_format(tokens: Tokens, model: ModelDescription, task: TaskName, template: str | None) -> ChatFormat | None:
-    """`template` is Jinja text, the name of one of ours, or None for the model's own."""
-    if not TASKS[task].uses_chat_template:
-        return None
-    template = template or model.chat_template or "plain"
-    if template in NAMED_TEMPLATES:
-        template = ("{{ bos_token }}" if tokens.bos else "") + NAMED_TEMPLATES[template]
-    return ChatFormat(template, model.special_tokens, list(tokens.added.values()))

@@ -1,5 +1,10 @@
 """The chat templates that come with Trainwright. Both write out tools, calls and their results."""
 
+from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.data.tokenize.chat import ChatFormat
+from trainwright.backend.data.tokenize.vocabulary import Tokens
+from trainwright.backend.store.model_description import ModelDescription
+
 _CALLS = (
     "{% for call in message.tool_calls or () %}{{ '\\n' if message.content or not loop.first }}"
     "{{ '<tool_call>' + {'name': call.function.name, 'arguments': call.function.arguments} | tojson + '</tool_call>' }}"
@@ -26,3 +31,13 @@ NAMED_TEMPLATES = {
         "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
     ),
 }
+
+
+def chat_format(tokens: Tokens, model: ModelDescription, config: RunConfig, template: str | None) -> ChatFormat | None:
+    """`template` is Jinja text, the name of one of ours, or None for the model's own."""
+    if not config.task_spec.uses_chat_template:
+        return None
+    template = template or model.chat_template or "plain"
+    if template in NAMED_TEMPLATES:
+        template = ("{{ bos_token }}" if tokens.bos else "") + NAMED_TEMPLATES[template]
+    return ChatFormat(template, model.special_tokens, list(tokens.added.values()))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from trainwright.backend.data.rows import place
 from trainwright.backend.data.tokenize.encoding import EncodedRow
+from trainwright.backend.errors import Problem
 from trainwright.backend.store.files import Versioned, link_tree, read_record
 
 ROW = np.dtype(
@@ -36,6 +37,8 @@ class TokenSummary(Versioned):
     columns: dict[str, str] = {}
     unused_fields: list[str] = []
     notes: list[str] = []
+    left_out: list[Problem] = []
+    """The parts of rows that do not reach the tokens."""
     partial: bool = False
     """Whether reading was stopped early."""
     long_text: bool = False

@@ -22,6 +22,7 @@ Marked = tuple[str, Sequence[Span] | None]
 class Characters:
     unit = "character"
     fingerprint = "characters"
+    model: ModelDescription | None = None
     size = 2**31
     bos: list[int] = []
     eos: list[int] = []
@@ -54,7 +55,7 @@ class Tokens(Characters):
         self.tokenizer = tokenizer = Tokenizer.from_str(source)
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        self.size = model.embedding_rows
+        self.model, self.size = model, model.embedding_rows
         self.fingerprint = hashlib.sha256((source + json.dumps([model.special_tokens, self.size])).encode()).hexdigest()
         framed = tokenizer.encode("a")
         content = [at for at, special in enumerate(framed.special_tokens_mask) if not special]

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from support.rows import examples_of, rows_of, said, values_of, warnings_of
 from trainwright.backend.data.formats import count_rows, json_rows, long_text
 from trainwright.backend.data.rows import MOST_NESTING, MOST_ROW_CHARACTERS, DataError
-from trainwright.backend.data.schemas.examples import Labelled
+from trainwright.backend.data.schemas.labelled import Labelled
 
 TABLE = [["Café, twice", "good"], ['A "fair" price; paid', "bad"], ["null", "good"], ["Two\nlines", "bad"]]
 TABLE += [[f"{text} again", label] for text, label in TABLE]

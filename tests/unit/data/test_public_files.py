@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from support.rows import examples_of, said, warnings_of
 from trainwright.backend import InputError
-from trainwright.backend.data.schemas.examples import Labelled
+from trainwright.backend.data.schemas.labelled import Labelled
 
 FILES = {
     "alpaca_instructions.json": (1100, "instruction", "sft"),

@@ -8,7 +8,7 @@ import pytest
 from support import tiny
 from support.rows import examples_of, said
 from trainwright.backend.data.rows import DataError
-from trainwright.backend.data.schemas.examples import Labelled
+from trainwright.backend.data.schemas.labelled import Labelled
 
 ASKED, REPLY = {"role": "user", "content": "red\n\nold"}, {"role": "assistant", "content": "42"}
 OTHER = REPLY | {"content": "7"}

@@ -1,0 +1,126 @@
+"""Rows that are chats, exchanges or preference pairs."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainwright.backend.data.rows import DataError
+from trainwright.backend.data.schemas.fields import checked_text, shown
+from trainwright.backend.data.schemas.messages import WRITTEN_TURNS, Message, is_turns, read_tools, read_turns, unpacked
+from trainwright.backend.data.schemas.parts import Parts
+
+_THUMBS = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "up", "good"), True),
+    **dict.fromkeys(("false", "0", "0.0", "-1", "no", "down", "bad"), False),
+}
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    first_learned: int = 0
+    """Replies before this message belong to the prompt."""
+    tools: list[Any] | None = None
+    wanted: bool | None = None
+    """A thumb up or down on the last reply."""
+
+    @property
+    def learned_replies(self) -> list[int]:
+        return [
+            index
+            for index, message in enumerate(self.messages)
+            if index >= self.first_learned and message["role"] == "assistant" and message.get("weight") != 0
+        ]
+
+    @property
+    def prompt(self) -> list[Message]:
+        return self.messages[: min(self.learned_replies, default=len(self.messages))]
+
+
+@dataclass(frozen=True)
+class Pair:
+    chosen: Chat
+    rejected: Chat
+
+
+def thumb(value: Any) -> bool | None:
+    return _THUMBS.get(str(value).strip().lower())
+
+
+def _turns(parts: Parts, role: str, speaker: str) -> list[Message]:
+    name, value = parts.required(role)
+    if is_turns(value) or (isinstance(value, str) and WRITTEN_TURNS.match(value)):
+        return read_turns(name, value)
+    return [{"role": speaker, "content": parts.text(role)}]
+
+
+def _chat(parts: Parts, messages: list[Message], first_learned: int) -> Chat:
+    system, tools = parts.name("system"), parts.name("tools")
+    if system and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": parts.as_text(system)}, *messages]
+        first_learned += 1
+    elif system and not messages[0]["content"].strip():
+        messages = [messages[0] | {"content": parts.as_text(system)}, *messages[1:]]
+    return Chat(messages, first_learned, read_tools(tools, parts.fields[tools]) if tools else None)
+
+
+def read_chat(parts: Parts) -> Chat:
+    name, value = parts.required("messages")
+    messages = read_turns(name, value)
+    if not any(message["role"] == "assistant" for message in messages):
+        raise DataError(
+            f'"{name}" has no assistant turn, so there is nothing to learn. Add the reply or remove the row.'
+        )
+    return _chat(parts, messages, 0)
+
+
+def _history(parts: Parts) -> list[Message]:
+    history = unpacked("history", parts.fields.get("history") or None) or []
+    if history and is_turns(history):
+        return read_turns("history", history)
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise DataError('"history" must be a list of [request, reply] pairs. Mend or remove the row.')
+    return [
+        {"role": role, "content": checked_text("history", text)}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _prompt(parts: Parts, role: str) -> list[Message]:
+    turns = _turns(parts, role, "user")
+    for name in parts.names.get("input", ()):
+        value = parts.fields.get(name)
+        # pandas writes an empty cell as NaN; an object here is the prompt itself.
+        if value is None or value != value or isinstance(value, dict) or name == parts.names[role][0]:
+            continue
+        context, request = parts.as_text(name), turns[-1]["content"]
+        if context.strip() and not (name in parts.inside_prompt and context in request):
+            turns[-1]["content"] = f"{request}\n\n{context}" if request.strip() else context
+    return turns
+
+
+def read_exchange(parts: Parts) -> Chat:
+    asking, answering = ("source", "target") if "source" in parts.names else ("prompt", "completion")
+    history, prompt = _history(parts), _prompt(parts, asking)
+    # Replies in a `history` are learned, as where that field comes from; those inside a prompt are not.
+    return _chat(parts, [*history, *prompt, *_turns(parts, answering, "assistant")], 0 if history else len(prompt))
+
+
+def read_pair(parts: Parts) -> Pair:
+    sides = [_turns(parts, role, "assistant") for role in ("chosen", "rejected")]
+    if sides[0][0]["role"] == "assistant":
+        if "prompt" not in parts.names:
+            raise DataError("the replies have no prompt. Name its field in data.columns.prompt.")
+        prompt = [*_history(parts), *_prompt(parts, "prompt")]
+        sides = [prompt + side for side in sides]
+    shared = next((at for at, (one, other) in enumerate(zip(*sides, strict=False)) if one != other), len(sides[0]) - 1)
+    if not all(side[shared:] and side[shared]["role"] == "assistant" for side in sides):
+        raise DataError("the chosen and rejected chats differ before a reply. Give both the same prompt.")
+    return Pair(*(_chat(parts, side, shared) for side in sides))
+
+
+def with_thumb(chat: Chat, parts: Parts) -> Chat:
+    name, value = parts.required("label")
+    if (wanted := thumb(value)) is None:
+        raise DataError(f'"{name}" holds {shown(value)}. Use true for a wanted reply, and false for an unwanted one.')
+    return replace(chat, wanted=wanted, first_learned=max(chat.learned_replies, default=len(chat.messages)))

@@ -62,6 +62,8 @@ class Plan:
     recipe: Recipe
     compute: Compute
     estimate: Estimate
+    warnings: list[Problem]
+    """All of the report's."""
 
 
 @contextmanager
@@ -101,7 +103,7 @@ def preflight(
             )
             report.errors.append(Problem("checkpoint", message))
         report.ok = not report.errors
-        return report, plan if report.ok else None
+        return report, replace(plan, warnings=list(report.warnings)) if plan and report.ok else None
     return report, None
 
 
@@ -166,7 +168,7 @@ def _plan(
     if recipe.warmup_steps >= recipe.steps and not data.partial:
         message = f"the run ends after {recipe.steps:,} steps, before the rate reaches its peak. Shorten the warm-up."
         report.warnings.append(Problem("train.warmup_steps", message))
-    return Plan(config, model_source, folder, files, encoder, data, recipe, compute, estimate)
+    return Plan(config, model_source, folder, files, encoder, data, recipe, compute, estimate, report.warnings)
 
 
 def _missing_trackers(config: RunConfig) -> list[Problem]:

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from trainwright.backend.config.schema import Precision, RunConfig, StrategyName
 from trainwright.backend.config.tasks import MetricName
+from trainwright.backend.errors import Problem
 from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.model_description import ModelSource
 
@@ -147,6 +148,8 @@ class RunSpec(Versioned):
     recipe: Recipe
     compute: Compute
     estimate: Estimate
+    warnings: list[Problem] = []
+    """Those of the check before the run was created."""
 
     @property
     def micro_batch_in_effect(self) -> int:

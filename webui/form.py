@@ -13,7 +13,8 @@ from trainwright.backend.config.documents import Document, nested, parse_value
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.schema import Tracker
 from trainwright.backend.config.tasks import TASKS, TaskSpec
-from trainwright.backend.data.schemas.shapes import OPTIONAL_ROLES, UNUSED, roles_of
+from trainwright.backend.data.schemas.mapping import UNUSED
+from trainwright.backend.data.schemas.shapes import OPTIONAL_ROLES, roles_of
 
 METHOD = "method"
 """The one control that is no key: it says whether the config has a `lora` section."""

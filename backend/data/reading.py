@@ -11,7 +11,7 @@ from trainwright.backend.data.formats import read_rows
 from trainwright.backend.data.rows import DataError, Row, Source, place
 from trainwright.backend.data.schemas.examples import Example, has_empty_request
 from trainwright.backend.data.schemas.fields import fields_of, is_texts
-from trainwright.backend.data.schemas.shapes import ColumnMapping, FirstRows, recognise
+from trainwright.backend.data.schemas.mapping import ColumnMapping, FirstRows, recognise
 from trainwright.backend.errors import Problem
 
 Prepared = TypeVar("Prepared")

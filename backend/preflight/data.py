@@ -10,7 +10,7 @@ from trainwright.backend.config.tasks import TaskName
 from trainwright.backend.data.hub import is_excerpt
 from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import blamed_on
-from trainwright.backend.data.schemas.shapes import ColumnMapping
+from trainwright.backend.data.schemas.mapping import ColumnMapping
 from trainwright.backend.data.sources import Files
 from trainwright.backend.data.tokenize.cache import OnProgress, Tokeniser, fingerprint
 from trainwright.backend.data.tokenize.encoding import Encoder

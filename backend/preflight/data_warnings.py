@@ -1,8 +1,6 @@
 """What is doubtful about data that could be read."""
 
 import re
-import unicodedata
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,6 +9,7 @@ from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import Problem
 from trainwright.backend.preflight.data import PreparedData
+from trainwright.backend.preflight.labels import label_warnings
 from trainwright.backend.units import counted
 
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.IGNORECASE)
@@ -19,7 +18,12 @@ _PAIRED = {"chosen", "rejected"}
 
 
 def data_warnings(config: RunConfig, data: PreparedData, max_length: int) -> list[Problem]:
-    return [*_of_reading(config, data), *_of_rows(data, max_length), *_of_labels(data), *_of_the_split(config, data)]
+    return [
+        *_of_reading(config, data),
+        *_of_rows(data, max_length),
+        *label_warnings(config, data),
+        *_of_the_split(config, data),
+    ]
 
 
 def _of_reading(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
@@ -52,24 +56,6 @@ def _of_rows(data: PreparedData, max_length: int) -> Iterator[Problem]:
             f"{counted(summary.rows_dropped, 'row')} left out with nothing to learn: empty, or cut too soon{same}."
         )
         yield Problem("data.train", message)
-
-
-def _of_labels(data: PreparedData) -> Iterator[Problem]:
-    labels, rows = data.train.summary.labels, data.summary.train_rows
-    if len(labels) > max(10, rows // 2) and not data.partial:
-        message = (
-            f"{counted(len(labels), 'label')} for {counted(rows, 'row')}: too few of each. Check data.columns.label."
-        )
-        yield Problem("data.train", message)
-    spellings = Counter(map(_loosely, labels))
-    if alike := [label for label in labels if spellings[_loosely(label)] > 1]:
-        first, second = sorted(alike, key=_loosely)[:2]
-        yield Problem("data.train", f"{first!r} and {second!r} are two labels. If they are one, spell them alike.")
-
-
-def _loosely(label: str) -> str:
-    plain = " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())
-    return re.sub(r"(\.0+|\.)$", "", plain)
 
 
 def _of_the_split(config: RunConfig, data: PreparedData) -> Iterator[Problem]:

@@ -1,7 +1,7 @@
 """Every task and metric, declared once. No other code branches on a task's name: it asks the task's `TaskSpec`."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, Self
 
 from trainwright.backend.units import number, percent
 
@@ -42,15 +42,28 @@ class TaskSpec:
     metrics: tuple[MetricSpec, ...] = ()
     """The validation scores besides the loss, the main one first."""
     best_by: MetricSpec = LOSS
+    multi_label_metrics: tuple[MetricSpec, ...] = ()
+    """Those in their place where a row can have several labels. The first then picks the best checkpoint."""
     learning_rates: tuple[float, float] = (2e-4, 2e-5)
     """The defaults with LoRA, and for full fine-tuning."""
     has_beta: bool = False
     prompt_hint: str = "A message to answer"
     """What the playground asks for."""
 
+    def given(self, multi_label: bool) -> Self:
+        """With just the metrics of a run on such data."""
+        metrics, best_by = self.metrics, self.best_by
+        if multi_label:
+            metrics, best_by = self.multi_label_metrics, self.multi_label_metrics[0]
+        return replace(self, metrics=metrics, best_by=best_by, multi_label_metrics=())
+
+    @property
+    def all_metrics(self) -> list[MetricSpec]:
+        return list(dict.fromkeys((LOSS, *self.metrics, *self.multi_label_metrics)))
+
     @property
     def score_names(self) -> list[str]:
-        return [metric.name for metric in (LOSS, *self.metrics)]
+        return [metric.name for metric in self.all_metrics]
 
     @property
     def uses_chat_template(self) -> bool:
@@ -129,7 +142,7 @@ _SPECS = (
     ),
 )
 TASKS = {task.name: task for task in _SPECS}
-METRICS = {metric.name: metric for task in _SPECS for metric in (LOSS, *task.metrics)}
+METRICS = {metric.name: metric for task in _SPECS for metric in task.all_metrics}
 
 
 def stored_metric(name: str) -> MetricSpec:

@@ -64,12 +64,37 @@ class Answer(BaseModel):
     written: str
 
 
-class Evaluation(BaseEvent):
-    kind: Literal["evaluation"] = "evaluation"
+class Tally(BaseModel):
+    """How often a label, or a type of entity, was predicted, was true, and was both."""
+
+    predicted: int
+    true: int
+    right: int
+
+    @property
+    def precision(self) -> float:
+        return self.right / max(1, self.predicted)
+
+    @property
+    def recall(self) -> float:
+        return self.right / max(1, self.true)
+
+    @property
+    def f1(self) -> float:
+        return 2 * self.right / max(1, self.predicted + self.true)
+
+
+class Validation(BaseModel):
     scores: dict[str, float | None]
-    rows: int
     confusion: list[tuple[int, int, int]] = []
-    """For `classify`: the true label, the predicted one and the count, wherever that is not 0."""
+    """With one label a row: the true label, the predicted one and the count, wherever that is not 0."""
+    tallies: dict[str, Tally] = {}
+    """With several labels a row, or with tags: for each that was true or predicted at least once."""
+
+
+class Evaluation(Validation, BaseEvent):
+    kind: Literal["evaluation"] = "evaluation"
+    rows: int
     samples: list[Answer] = []
 
 

@@ -1,6 +1,7 @@
 """What the layers without torch know of a model. A short core process writes it, beside the model's tokenizer."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -8,6 +9,11 @@ from trainwright.backend.store.files import Versioned, read_record
 
 DESCRIPTION_FILE = "description.json"
 TOKENIZER_FOLDER = "tokenizer"
+DESCRIPTION_VERSION = 2
+"""Raised when a description gains a fact, so that those in the cache are made again. A run's own stays as it is."""
+
+LabelForm = Literal["whole", "lists", "commas", "multi-hot"]
+"""How a row's label field gives its labels."""
 
 
 class ModelSource(BaseModel):
@@ -27,6 +33,19 @@ class Linear(BaseModel):
     """Whether it lies outside the body of the model."""
     transposed: bool
     """Whether it stores its matrix the other way round, as GPT-2's do."""
+
+
+class Outputs(BaseModel):
+    """What the head of a model that labels or scores is to be in a run."""
+
+    kept: bool
+    """Whether it is the base model's own. If not, its last layer starts from random weights."""
+    note: str
+    """The same in words, with the reason."""
+    multi_label: bool = False
+    label_form: LabelForm = "whole"
+    names: dict[str, str] = {}
+    """The output's name for each label that the data spells otherwise."""
 
 
 class ModelDescription(Versioned):
@@ -63,6 +82,15 @@ class ModelDescription(Versioned):
     chat_template: str | None
     special_tokens: dict[str, str]
     """By role, such as `bos_token`."""
+    head_labels: list[str] = []
+    """The outputs' names, if the model was saved with the kind of head that the task needs."""
+    token_types: bool = False
+    """Whether the model is told which text of a pair each token belongs to."""
+    truncates_left: bool = False
+    target_frame: tuple[list[int], list[int]] | None = None
+    """What the tokenizer puts before and after a target, such as the code of its language."""
+    assumed_language: str | None = None
+    """The language that targets are marked with, where the tokenizer has languages but names none for them."""
 
     def linears_named(self, target: str) -> list[Linear]:
         """The layers that a LoRA target matches, by peft's rule."""

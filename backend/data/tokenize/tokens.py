@@ -133,22 +133,23 @@ class TokenRows:
         return place(Path(self.summary.files[self.table[index]["file"]]), int(self.table[index]["line"]))
 
 
-def hold_out(rows: TokenRows, count: int, seed: int) -> tuple[TokenRows, TokenRows]:
-    """The rest, and about `count` rows, each in their order. Every label gives its share, and keeps a row to train on.
+def hold_out(rows: TokenRows, count: int, seed: int, stratified: bool = True) -> tuple[TokenRows, TokenRows]:
+    """The rest, and about `count` rows, each in their order.
 
+    If `stratified`, every label gives its share, and keeps a row to train on.
     Rows with the same prompt stay on one side. Where the prompts are too few for that, copies of a row still do.
     """
-    held = _choose(rows, "prompt_digest", count, seed)
+    labels = (rows.table["label"] + 1) * stratified
+    held = _choose(rows, "prompt_digest", labels, count, seed)
     if 2 * held.sum() < count:
-        held = _choose(rows, "digest", count, seed)
+        held = _choose(rows, "digest", labels, count, seed)
     return rows.select(np.flatnonzero(~held)), rows.select(np.flatnonzero(held))
 
 
-def _choose(rows: TokenRows, by: str, count: int, seed: int) -> NDArray[np.bool_]:
+def _choose(rows: TokenRows, by: str, labels: NDArray[np.int32], count: int, seed: int) -> NDArray[np.bool_]:
     _, first, group, sizes = np.unique(rows.table[by], return_index=True, return_inverse=True, return_counts=True)
     # Unlike numpy's newer generators, RandomState promises the same stream in every release.
     random = np.random.RandomState(seed)
-    labels = rows.table["label"] + 1
     totals = np.bincount(labels)
     # Rounding the running total, in a random order, makes the shares add up and favours no label.
     order, quotas = random.permutation(len(totals)), np.zeros_like(totals)

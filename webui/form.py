@@ -11,6 +11,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from trainwright.backend.config.documents import Document, nested, parse_value
 from trainwright.backend.config.keys import KEYS
+from trainwright.backend.config.loading import can_pack
 from trainwright.backend.config.schema import Tracker
 from trainwright.backend.config.tasks import TASKS, TaskSpec
 from trainwright.backend.data.schemas.mapping import UNUSED
@@ -37,7 +38,7 @@ _NEEDED_BY: dict[str, Callable[[TaskSpec], bool]] = {
     "model.chat_template": lambda task: task.uses_chat_template,
     "model.chat_template_kwargs": lambda task: task.uses_chat_template,
     "data.multi_label": lambda task: task.head == "classifier",
-    "data.packing": lambda task: task.rows == "text" and task.generates,
+    "data.packing": can_pack,
     "eval.metric": lambda task: bool(task.metrics),
     "eval.samples": lambda task: task.generates,
     "preference.beta": lambda task: task.has_beta,

@@ -4,6 +4,7 @@ from rich.text import Text
 
 from trainwright.backend.cli.output import console, inert, print_problems, print_table, say
 from trainwright.backend.preflight.survey import DataReport, Preview
+from trainwright.backend.store.records import is_mixture
 from trainwright.backend.units import counted
 
 _BAR_WIDTH = 40
@@ -20,6 +21,10 @@ def print_data(report: DataReport) -> None:
         ("Format", f"{report.shape}, for {report.task}{others}"),
         ("Column mapping", ", ".join(f"{role} = {name}" for role, name in report.columns.items()) + unused),
         *([("Examined", f"the first {counted(report.rows_examined, noun)}; --all reads the rest")] * report.partial),
+        *(
+            ("" if number else "Each epoch", source.describe(estimated=report.partial))
+            for number, source in enumerate(report.sources if is_mixture(report.sources) else ())
+        ),
         ("Duplicates", f"{report.duplicates:,}"),
         ("Dropped", f"{report.rows_dropped:,} with no trained tokens"),
         *([("Truncated", f"{report.rows_cut:,}, at {report.max_length:,} tokens")] if report.max_length else []),

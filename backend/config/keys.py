@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.config.schema import DataSource, RunConfig
 from trainwright.backend.units import listed
 
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
@@ -51,6 +51,10 @@ class Key:
 
 
 def _phrase(option: dict[str, Any]) -> str:
+    if "anyOf" in option:
+        return listed(map(_phrase, option["anyOf"]), "or")
+    if "$ref" in option:
+        return f"a mapping of {listed(DataSource.model_fields)}"
     kind = option["type"]
     if "enum" in option:
         return f"one of {', '.join(option['enum'])}"
@@ -97,6 +101,8 @@ def _walk(section: dict[str, Any], definitions: dict[str, Any], prefix: str = ""
 
 _SCHEMA = RunConfig.model_json_schema()
 KEYS = {key.name: key for key in _walk(_SCHEMA, _SCHEMA["$defs"])}
+SOURCE_KEYS = {key.name: key for key in _walk(_SCHEMA["$defs"][DataSource.__name__], {})}
+"""Those of an item of `data.train` or `data.eval`."""
 SECTIONS = tuple(dict.fromkeys(name.rpartition(".")[0] for name in KEYS if "." in name))
 
 

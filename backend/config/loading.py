@@ -10,15 +10,28 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainwright.backend.config.documents import Document, flattened, nested, parse_value, put, read_document, take
-from trainwright.backend.config.keys import KEYS, SECTIONS, nearest_key
-from trainwright.backend.config.schema import TEMPLATE_NAMES, PreferenceConfig, RunConfig, SlurmConfig
+from trainwright.backend.config.keys import KEYS, SECTIONS, SOURCE_KEYS, nearest_key
+from trainwright.backend.config.schema import (
+    TEMPLATE_NAMES,
+    ColumnsConfig,
+    DataSource,
+    PreferenceConfig,
+    RunConfig,
+    SlurmConfig,
+)
+from trainwright.backend.config.tasks import TaskSpec
 from trainwright.backend.errors import Problem
 from trainwright.backend.units import listed
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _STAND_INS = {"task": "sft", "model.name": "?", "data.train": ["?"]}
-_HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.jsonl)(?<!\.[ct]sv)(?<!\.txt)(?<!\.gz)(:[\w.-]+)?(#\w+)?")
+_HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?(#\w+)?")
+_FILE_NAME = re.compile(
+    r".*\.(jsonl?|ndjson|[ct]sv|txt|md|markdown|parquet|pq|arrow|feather|xlsx?|ods|gz|zst|bz2|xz|zip|tar|pkl)",
+    re.IGNORECASE,
+)
+SOURCE_LISTS = ("data.train", "data.eval")
 _LENGTH_KEYS = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
 
 
@@ -69,8 +82,13 @@ def _override(document: Document, overrides: Sequence[str]) -> list[Problem]:
     return problems
 
 
+def can_pack(task: TaskSpec) -> bool:
+    return task.rows == "text" and task.generates
+
+
 def is_hub_data(name: str) -> bool:
-    return bool(_HUB_DATA.fullmatch(name))
+    """One whose name ends like a file's needs its `#split`."""
+    return bool(_HUB_DATA.fullmatch(name)) and not _FILE_NAME.fullmatch(name)
 
 
 def _anchored(document: Document, folder: Path) -> Document:
@@ -78,11 +96,14 @@ def _anchored(document: Document, folder: Path) -> Document:
         return os.path.normpath(folder / os.path.expanduser(value)) if isinstance(value, str) and value else value  # noqa: PTH111
 
     def anchor_data(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: anchor_data(item) if name == "path" else item for name, item in value.items()}
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
         on_hub = isinstance(value, str) and is_hub_data(value) and not os.path.exists(folder / value.split("/")[0])  # noqa: PTH110
         return value if on_hub else anchor(value)
 
     for key, value in flattened(document).items():
-        if key in ("data.train", "data.eval"):
+        if key in SOURCE_LISTS:
             put(document, key, [*map(anchor_data, value)] if isinstance(value, list) else anchor_data(value))
         elif isinstance(value, str) and (
             (key == "model.name" and (value.startswith((".", "~")) or os.path.isdir(anchor(value))))  # noqa: PTH112
@@ -119,9 +140,36 @@ def _explain(key: str, value: Any, missing: bool) -> str:
         return f"is not a known key. Did you mean {nearest_key(key)}?"
     if missing:
         return f"is missing. Set it: {KEYS[key].help}"
+    if key in SOURCE_LISTS and (fault := _explain_items(value if isinstance(value, list) else [value])):
+        return fault
     if isinstance(value, float) and KEYS[key].types == ("string",):
         return f"was read as the number {shown}. Put it in quotes."
     return f"{shown} is not allowed. Use {KEYS[key].accepts}."
+
+
+def _explain_items(items: list[Any]) -> str | None:
+    for number, item in enumerate(items, 1):
+        try:
+            if isinstance(item, Mapping):
+                DataSource.model_validate(item)
+        except ValidationError as error:
+            # A misspelt key is the likely cause of a missing one.
+            detail = min(error.errors(), key=lambda each: each["type"] == "missing")
+            name, *inner = map(str, detail["loc"])
+            if name not in SOURCE_KEYS:
+                whole = "An override gives the whole list, such as [{path: a.jsonl, weight: 2}, b.jsonl]."
+                advice = whole if name.isdecimal() else f"Use {listed(SOURCE_KEYS, 'or')}."
+                return f"item {number} has the unknown key {name:.80}. {advice}"
+            if detail["type"] == "missing":
+                return f"item {number} has no {name}. Set it: {SOURCE_KEYS[name].help}"
+            if inner and inner[0] not in ColumnsConfig.model_fields:
+                nearest = nearest_key(f"data.columns.{inner[0]}").rpartition(".")[2]
+                hint = f"Did you mean {nearest}?" if nearest in ColumnsConfig.model_fields else "See data.columns."
+                return f"item {number} has the unknown key columns.{inner[0]:.80}. {hint}"
+            wanted = "a field's name" if inner else SOURCE_KEYS[name].accepts
+            where = ".".join([name, *inner[:1]])
+            return f"item {number} has {detail['input']!r:.80} for {where}, which is not allowed. Use {wanted}."
+    return None
 
 
 def _conflicts(config: RunConfig) -> Iterator[Problem]:
@@ -130,6 +178,18 @@ def _conflicts(config: RunConfig) -> Iterator[Problem]:
         yield Problem("train.steps", message, ("train.epochs=null",))
     if config.data.eval and config.data.eval_fraction not in ("auto", 0):
         yield Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two.")
+    sources = config.data.by_split
+    if any(item.weight != 1 for item in sources.get("eval", ())):
+        yield Problem("data.eval", "takes no weight, since each validation row counts once. Use max_rows for fewer.")
+    if config.data.columns != ColumnsConfig() and all(
+        item.columns is not None for items in sources.values() for item in items
+    ):
+        yield Problem("data.columns", "would be ignored, since every source has columns of its own. Remove it.")
+    if config.data.packing and not can_pack(config.task_spec):
+        message = (
+            f"is for pretrain, and would be ignored by {config.task}. For more rows a step, raise train.batch_size."
+        )
+        yield Problem("data.packing", message, ("data.packing=false",))
     metrics = config.task_spec.score_names
     if config.eval.metric not in ("auto", *metrics):
         message = f"{config.eval.metric} is no score of {config.task}. Use {listed(metrics, 'or')}."

@@ -1,6 +1,7 @@
 """Every config key, declared once. The form, its help, the overrides and the reference page all come from here."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
@@ -20,7 +21,7 @@ def _not_a_decimal(value: object) -> object:
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str | int) else value
+    return [value] if isinstance(value, str | int | Mapping) else value
 
 
 _NUMERIC = BeforeValidator(_not_a_switch)
@@ -99,11 +100,32 @@ class ColumnsConfig(Section):
     """The field that holds the tools on offer, or `none`."""
 
 
+if TYPE_CHECKING:  # mypy cannot follow a Literal that is built at run time.
+    Role = str
+else:
+    Role = Literal[*ColumnsConfig.model_fields]
+
+
+class DataSource(Section):
+    path: Text = Field(title="Path")
+    """A file, folder or glob, or a data set on the hub."""
+    weight: Positive = Field(1, title="Weight")
+    """How often each row is seen in an epoch. A fraction is a seeded sample of the rows."""
+    max_rows: Count | None = Field(None, title="Max rows")
+    """Read only this many rows, from the start."""
+    columns: dict[Role, Text] | None = Field(None, title="Column mapping")
+    """Replaces `data.columns` for this source."""
+
+
+Sources = Annotated[list[Text | DataSource], Field(min_length=1), BeforeValidator(_listed)]
+
+
 class DataConfig(Section):
-    train: Texts = Field(title="Training data")
-    """Files, folders or globs, relative to the config file; or data sets on the hub, as `owner/name`."""
-    eval: Texts | None = Field(None, title="Validation data")
-    """Validation files. Without them, part of the training data is held out for validation."""
+    train: Sources = Field(title="Training data")
+    """Files, folders or globs, relative to the config file; or data sets on the hub, as `owner/name`. An item may be
+    `{path, weight, max_rows, columns}`: a weight of 2 shows each of its rows twice an epoch."""
+    eval: Sources | None = Field(None, title="Validation data")
+    """As `data.train`, without weights. Without it, part of the training data is held out for validation."""
     eval_fraction: Auto | Fraction = Field("auto", title="Validation split")
     """The share of training rows to hold out; 0 for none. `auto` is 5%, at most 500 rows, and none under 20 rows."""
     max_length: Auto | Annotated[int, Field(ge=2), _NUMERIC] = Field("auto", title="Max length (tokens)")
@@ -117,12 +139,21 @@ class DataConfig(Section):
     multi_label: Auto | bool = Field("auto", title="Multi-label")
     """For `classify`, whether a row may have several labels, as a list or separated by commas."""
     packing: bool = Field(False, title="Packing")
-    """For `pretrain`, fill each row of a batch with short documents. They still do not attend to each other."""
+    """For `pretrain`, batch documents in packs of `data.max_length` tokens. They still do not attend to each other."""
     columns: ColumnsConfig = ColumnsConfig()
 
     @property
     def sources(self) -> dict[Split, list[str]]:
-        return {"train": self.train, "eval": self.eval} if self.eval else {"train": self.train}
+        return {split: [item.path for item in items] for split, items in self.by_split.items()}
+
+    @property
+    def by_split(self) -> dict[Split, list[DataSource]]:
+        given: dict[Split, list[str | DataSource] | None] = {"train": self.train, "eval": self.eval}
+        return {
+            split: [DataSource(path=item) if isinstance(item, str) else item for item in items]
+            for split, items in given.items()
+            if items
+        }
 
 
 class LoraConfig(Section):
@@ -153,7 +184,7 @@ class TrainConfig(Section):
     steps: Count | None = Field(None, title="Steps")
     """Optimizer steps, instead of `train.epochs`. On the command line, either replaces the config's other."""
     batch_size: Count = Field(16, title="Global batch size")
-    """Rows in each optimizer step, over all processes. Gradient accumulation is automatic."""
+    """Rows (with `data.packing`, packs) in each optimizer step, over all processes. Accumulation is automatic."""
     learning_rate: Auto | NonNegative = Field("auto", title="Learning rate")
     """The peak rate. `auto` is 2e-4 for LoRA, 5e-4 from scratch, and else 2e-5 (5e-5 for `mlm` and `classify`,
     2e-4 for `seq2seq`). For `dpo`, `orpo` and `kto` it is 5e-5 with LoRA and 2e-6 without."""

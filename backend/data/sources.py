@@ -1,56 +1,120 @@
 """From what `data.train` and `data.eval` name to files on this machine."""
 
-import glob
+import difflib
 import json
-import re
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from trainwright.backend.config.loading import is_hub_data
-from trainwright.backend.config.schema import Split
-from trainwright.backend.data.formats import SUFFIXES
+from trainwright.backend.config.schema import DataSource, Split
+from trainwright.backend.data.folders import Listing
 from trainwright.backend.data.hub import fetch_data_set
-from trainwright.backend.data.rows import DataError, kind_of
-
-Files = dict[Split, list[Path]]
+from trainwright.backend.data.rows import DataError
+from trainwright.backend.errors import Problem
 
 SPLITS: dict[Split, tuple[str, ...]] = {"train": ("train",), "eval": ("validation", "valid", "dev", "eval", "test")}
 
-_ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|changelog)\.(md|markdown|txt)|dataset_infos?\.json|~\$.*", re.IGNORECASE
-)
+
+@dataclass(frozen=True)
+class Found:
+    """An item of `data.train` or `data.eval`, with its files."""
+
+    item: DataSource
+    files: list[Path]
+    columns: dict[str, str]
+    """Its own, or else `data.columns`."""
+
+    def fitted(self, problem: Problem) -> Problem:
+        """Advice to set `data.columns` could not be followed for a source that has its own."""
+        if self.item.columns is None:
+            return problem
+        message = problem.message.replace("data.columns", "this source's columns")
+        return Problem(problem.key, message, tuple(fix for fix in problem.fix if not fix.startswith("data.columns")))
+
+    @contextmanager
+    def advised(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            problem = self.fitted(Problem("", str(error), error.fix))
+            raise DataError(problem.message, *problem.fix) from None
 
 
-def find_files(pattern: str, split: Split, cache: Path, excerpt: bool = False) -> list[Path]:
+Files = dict[Split, list[Found]]
+
+
+def files_of(sources: Sequence[Found]) -> list[Path]:
+    return [file for source in sources for file in source.files]
+
+
+def find_files(
+    pattern: str, split: Split, cache: Path, excerpt: bool = False, listing: Listing | None = None
+) -> list[Path]:
     """With `excerpt`, only the first rows of a data set on the hub are fetched."""
     if is_hub_data(pattern):
         return fetch_data_set(pattern, SPLITS[split], cache, excerpt)
-    path = Path(pattern)
+    path, listing = Path(pattern), listing or Listing()
     try:
         if path.is_dir():
-            found = _saved_data_set(path, split) or _data_in(path)
+            found = _saved_data_set(path, split) or listing.data_in(path)
         else:
-            found = [path] if path.exists() else sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
-        found = [file for file in found if file.is_file()]
+            found = [path] if path.is_file() else [] if path.exists() else listing.matches(pattern)
     except DataError:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DataError(f"{pattern:.200} cannot be read ({error}). Check the path.") from None
     if not found:
-        cause = "holds no data files" if path.is_dir() else "does not exist"
-        raise DataError(
-            f"{pattern} {cause}. Give a path on this machine; in a config file it is relative to that file."
-        )
+        raise DataError(_why_none(path, listing))
     return found
 
 
-def _data_in(folder: Path) -> list[Path]:
-    return sorted(
-        file
-        for file in folder.rglob("*")
-        if kind_of(file) in SUFFIXES
-        and "/." not in f"/{file.relative_to(folder)}"
-        and not _ABOUT_THE_DATA.fullmatch(file.name)
-    )
+def _why_none(path: Path, listing: Listing) -> str:
+    if link := next((each for each in (path, *path.parents) if each.is_symlink() and not each.exists()), None):
+        return f"{link} is a link to {link.readlink()}, which does not exist. Mend the link."
+    if listing.passed_over:
+        return f"{path} holds no data files: {' It also '.join(listing.passed_over)}"
+    cause = "holds no data files" if path.is_dir() else "does not exist"
+    if not path.exists() and (meant := _likeliest(path)):
+        return f"{path} {cause}. Did you mean {meant}?"
+    return f"{path} {cause}. Give a path on this machine; in a config file it is relative to that file."
+
+
+def _likeliest(path: Path) -> Path | None:
+    """The path that exists, if each part that does not is a slip of the keys."""
+    meant = Path()
+    with suppress(OSError, IndexError):
+        for part in path.parts:
+            known = os.path.lexists(meant / part)
+            meant /= part if known else difflib.get_close_matches(part, os.listdir(meant), 1, 0.8)[0]  # noqa: PTH208
+        return meant
+    return None
+
+
+def without_repeats(sources: Sequence[Found]) -> tuple[list[Found], list[str]]:
+    """Each file once for each column mapping, under the first of its names; and a note on those that came again."""
+    owners: dict[tuple[str, str], tuple[Path, DataSource]] = {}
+    kept, repeats = [], []
+    for source in sources:
+        files, item = [], source.item
+        for file in source.files:
+            key = os.path.realpath(file), json.dumps(source.columns, sort_keys=True)
+            if key not in owners:
+                owners[key] = file, item
+                files.append(file)
+                continue
+            first, owner = owners[key]
+            twice = f"{first} is listed twice" + (f", the second time as {file}" if file != first else "")
+            if (owner.weight, owner.max_rows) != (item.weight, item.max_rows):
+                raise DataError(f"{twice}, with another weight or max_rows. List it once, outside any listed folder.")
+            repeats.append(twice)
+        if files:
+            kept.append(Found(item, files, source.columns))
+    others = f" So it is with {len(repeats) - 1:,} more." * (len(repeats) > 1)
+    advice = "To train on rows twice an epoch, list them as {path: …, weight: 2}."
+    return kept, [f"{twice}, and is read once.{others} {advice}" for twice in repeats[:1]]
 
 
 def _saved_data_set(folder: Path, split: Split) -> list[Path]:

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from trainwright.backend.config.loading import ConfigSource, LoadedConfig, load_config
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.data.rows import blamed_on
-from trainwright.backend.data.sources import Files, find_files
+from trainwright.backend.data.sources import Files
 from trainwright.backend.data.tokenize.cache import OnProgress
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.data.tokenize.vocabulary import Tokens
@@ -29,6 +29,7 @@ from trainwright.backend.preflight.hardware.versions import version_problems
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
 from trainwright.backend.preflight.recipe import resolve_adapter, resolve_recipe
+from trainwright.backend.preflight.sources import epoch_warnings, find_data, shared_files
 from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
 from trainwright.backend.store.records import Compute, DataSummary, Estimate, Recipe, Rehearsal
 from trainwright.backend.telemetry.host import free_disk_bytes
@@ -130,7 +131,7 @@ def _plan(
     report.errors += quantization_problems(config, machine)
     report.warnings += placement.warnings + _missing_trackers(config)
 
-    files = _find_data(loaded, cache, glance, report)
+    files = _find_data(loaded, runs_dir, cache, glance, report)
     with _collected(report):
         read_template(config)
     if not loaded.usable("model.name"):
@@ -160,6 +161,7 @@ def _plan(
     compute, estimate = resolve_compute(work, placement, machine)
     report.data, report.recipe, report.compute, report.estimate = data.summary, recipe, compute, estimate
     report.warnings += data_warnings(config, data, encoder.max_length)
+    report.warnings += epoch_warnings(config, data.summary, encoder.max_length)
     report.warnings += memory_warnings(work, encoder, machine, estimate)
     report.warnings += _frozen_blank_tokens(config, model_source, model, encoder, data)
     if not recipe.learning_rate or (recipe.learning_rate > 0.05 and config.train.optimizer != "sgd"):
@@ -181,19 +183,20 @@ def _missing_trackers(config: RunConfig) -> list[Problem]:
     ]
 
 
-def _find_data(loaded: LoadedConfig, cache: Path, glance: bool, report: CheckReport) -> Files:
+def _find_data(loaded: LoadedConfig, runs_dir: Path, cache: Path, glance: bool, report: CheckReport) -> Files:
     config = loaded.config
+    splits = [split for split in config.data.by_split if loaded.usable(f"data.{split}")]
+    search = find_data(config.data, splits, runs_dir, cache, excerpt=glance)
+    report.errors += search.errors
+    report.warnings += search.warnings
     files: Files = {}
-    for split, patterns in config.data.sources.items():
-        for pattern in patterns if loaded.usable(f"data.{split}") else ():
-            with _collected(report), blamed_on(f"data.{split}"):
-                found = find_files(pattern, split, cache, excerpt=glance)
-                if loaded.usable("task") and (question := layout_of(found[0], config.task, config).question):
+    for split, sources in search.files.items():
+        for source in sources:
+            with _collected(report), blamed_on(f"data.{split}"), source.advised():
+                if loaded.usable("task") and (question := layout_of(source, config.task, config).question):
                     raise question
-                files[split] = list(dict.fromkeys([*files.get(split, ()), *found]))
-    for shared in sorted(set(files.get("train", ())) & set(files.get("eval", ())))[:1]:
-        message = f"{shared} is training data too, so its score would mean nothing. Keep it out of data.train."
-        report.errors.append(Problem("data.eval", message))
+                files.setdefault(split, []).append(source)
+    report.errors += shared_files(files)
     return files
 
 

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from trainwright.backend.config.schema import TEMPLATE_NAMES, RunConfig, Split
 from trainwright.backend.config.tasks import TaskName
 from trainwright.backend.data.hub import is_excerpt
+from trainwright.backend.data.mixing import Indices, pack_bounds, packing_order, weighted
 from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import blamed_on
 from trainwright.backend.data.schemas.mapping import ColumnMapping
-from trainwright.backend.data.sources import Files
-from trainwright.backend.data.tokenize.cache import OnProgress, Tokeniser, fingerprint
+from trainwright.backend.data.sources import Files, Found, files_of
+from trainwright.backend.data.tokenize.cache import OnProgress, Tokeniser
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.data.tokenize.templates import chat_format
 from trainwright.backend.data.tokenize.tokens import TokenRows, hold_out
@@ -20,6 +23,7 @@ from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.preflight.labels import resolve_labels
 from trainwright.backend.preflight.recipe import held_out_count, resolve_max_length
+from trainwright.backend.preflight.sources import owners, shares
 from trainwright.backend.store.model_description import ModelDescription
 from trainwright.backend.store.records import DataFile, DataSummary
 from trainwright.backend.text import decode
@@ -30,6 +34,7 @@ class PreparedData:
     read: dict[Split, TokenRows]
     """All rows of `data.train`, and of any `data.eval`."""
     train: TokenRows
+    """The rows of an epoch, with the repeats that weights ask for."""
     held_out: TokenRows | None
     summary: DataSummary
     partial: bool
@@ -54,14 +59,10 @@ def make_encoder(config: RunConfig, folder: Path, model: ModelDescription) -> En
         return Encoder(tokens, config.task, resolve_max_length(config, model), chat)
 
 
-def chosen_columns(config: RunConfig) -> dict[str, str]:
-    return config.data.columns.model_dump(exclude_none=True)
-
-
-def layout_of(file: Path, task: TaskName | None, config: RunConfig) -> ColumnMapping:
-    """What can be said of a file at once, with no tokenizer."""
-    with Reading(file, config.data.encoding) as reading:
-        return reading.layout(task, chosen_columns(config))
+def layout_of(source: Found, task: TaskName | None, config: RunConfig) -> ColumnMapping:
+    """What can be said of its first file at once, with no tokenizer."""
+    with source.advised(), Reading(source.files[0], config.data.encoding) as reading:
+        return reading.layout(task, source.columns)
 
 
 def prepare_data(
@@ -75,27 +76,28 @@ def prepare_data(
 ) -> PreparedData:
     """A `glance` is kept shorter by the time that has passed since `began`, on the monotonic clock."""
     began = began or time.monotonic()
-    tokeniser = Tokeniser(
-        encoder, chosen_columns(config), config.data.skip_bad_rows, cache, progress, config.data.encoding
-    )
+    tokeniser = Tokeniser(encoder, config.data.skip_bad_rows, cache, progress, config.data.encoding)
     read: dict[Split, TokenRows] = {}
     records: dict[Split, list[DataFile]] = {}
     problems = []
-    for split, paths in files.items():
+    for split, sources in files.items():
         try:
             with blamed_on(f"data.{split}"):
-                spent = time.monotonic() - began
-                records[split] = [] if glance else [fingerprint(path) for path in paths]
-                read[split] = tokeniser.glance(paths, spent) if glance else tokeniser.whole(records[split])
+                if glance:
+                    read[split], records[split] = tokeniser.glance(sources, time.monotonic() - began), []
+                else:
+                    read[split], records[split] = tokeniser.whole(sources)
         except InputError as error:
             problems += error.problems
     if problems:
         raise InputError(*problems)
     summaries = [rows.summary for rows in read.values()]
-    partial = any(each.partial for each in summaries) or any(map(is_excerpt, chain(*files.values())))
+    partial = any(each.partial for each in summaries) or any(map(is_excerpt, files_of([*chain(*files.values())])))
     train, held_out = read["train"], read.get("eval")
     if held_out is None and (count := held_out_count(config, len(train))):
         train, held_out = hold_out(train, count, config.seed)
+    # After the split, so that no repeat of a training row is held out.
+    train, packs = _epoch(config, files["train"], train, encoder.max_length)
     summary = DataSummary(
         labels=resolve_labels(config, encoder.vocabulary.model, train, held_out, partial)
         if config.task_spec.head == "classifier"
@@ -114,5 +116,20 @@ def prepare_data(
         train_tokens=int(train.lengths.sum()),
         target_tokens=int(train.targets.sum()),
         longest_row=max(int(rows.lengths.max()) for rows in read.values()),
+        sources=shares(files["train"], train),
+        packs=len(packs) or None,
+        fullest_pack=int(packs.max(initial=0)),
     )
     return PreparedData(read, train, held_out or None, summary, partial)
+
+
+def _epoch(config: RunConfig, sources: list[Found], rows: TokenRows, max_length: int) -> tuple[TokenRows, Indices]:
+    """Its rows, and with packing the tokens of each pack."""
+    if any(source.item.weight != 1 for source in sources):
+        with blamed_on("data.train"):
+            rows = rows.select(weighted(owners(sources, rows), [each.item.weight for each in sources], config.seed))
+    if not config.data.packing:
+        return rows, np.zeros(0, dtype=np.int64)
+    if config.data.shuffle:
+        rows = rows.select(packing_order(rows.lengths, max_length, config.seed))
+    return rows, np.add.reduceat(rows.lengths, pack_bounds(rows.lengths, max_length)[:-1], dtype=np.int64)

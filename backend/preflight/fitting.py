@@ -51,7 +51,7 @@ def _changes(work: Workload) -> Iterator[tuple[Change, str]]:
     ]
     for change, effect in methods[1:]:
         yield from (((*others, *change), effect) for others in dict.fromkeys([(), freed]) if change)
-    limit = 1 << (work.data.longest_row - 1).bit_length()
+    limit = 1 << (work.data.longest_item - 1).bit_length()
     while (limit := limit // 2) >= _SHORTEST_LIMIT:
         for change, effect in methods:
             yield (*freed, *change, f"data.max_length={limit}"), f"{effect}{', and longer rows are cut' * bool(change)}"
@@ -73,6 +73,8 @@ def _with(change: Change, work: Workload, encoder: Encoder, machine: Machine) ->
     data = work.data
     if config.data.max_length != "auto":
         longest = config.task_spec.sequences_per_row * config.data.max_length
-        data = data.model_copy(update={"longest_row": min(data.longest_row, longest)})
+        data = data.model_copy(
+            update={key: min(getattr(data, key), longest) for key in ("longest_row", "fullest_pack")}
+        )
     recipe = resolve_recipe(config, work.model, adapter, encoder, data)
     return resolve_compute(replace(work, config=config, data=data, recipe=recipe), placement, machine)[1]

@@ -79,7 +79,7 @@ def resolve_recipe(
     config: RunConfig, model: ModelDescription, adapter: Adapter | None, encoder: Encoder, data: DataSummary
 ) -> Recipe:
     train, saving = config.train, config.checkpoint
-    per_epoch = math.ceil(data.train_rows / train.batch_size)
+    per_epoch = math.ceil((data.packs or data.train_rows) / train.batch_size)
     steps = train.steps or math.ceil(Fraction(str(train.epochs or 1)) * per_epoch)
     lora_rate, full_rate = config.task_spec.learning_rates
     default_rate = lora_rate if adapter else 5e-4 if config.model.from_scratch else full_rate

@@ -1,13 +1,17 @@
 """Seeing data before anything is spent on it: its counts, its lengths, and any row as the model will see it."""
 
 import math
+import os
+import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import islice, pairwise
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from trainwright.backend.config.documents import parse_value
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.config.tasks import TASKS, TaskName
@@ -15,15 +19,17 @@ from trainwright.backend.data.formats import count_rows
 from trainwright.backend.data.hub import is_excerpt, rows_on_hub
 from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import DataError, blamed_on, place
-from trainwright.backend.data.sources import Files, find_files
-from trainwright.backend.data.tokenize.cache import OnProgress, is_small
+from trainwright.backend.data.sources import Files, Found, files_of
+from trainwright.backend.data.tokenize.cache import OnProgress, SourceReading, Tally, is_small, tallies
 from trainwright.backend.data.tokenize.encoding import EncodedRow, Encoder
 from trainwright.backend.data.tokenize.vocabulary import Characters
 from trainwright.backend.errors import InputError, Problem, refusal
-from trainwright.backend.preflight.data import PreparedData, chosen_columns, layout_of, make_encoder, prepare_data
+from trainwright.backend.preflight.data import PreparedData, layout_of, make_encoder, prepare_data
 from trainwright.backend.preflight.data_warnings import data_warnings
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
+from trainwright.backend.preflight.sources import epoch_warnings, find_data, shares
 from trainwright.backend.store.model_description import read_description
+from trainwright.backend.store.records import SourceShare
 from trainwright.backend.units import counted
 
 _COUNTING_SECONDS = 0.2
@@ -80,6 +86,8 @@ class DataReport(BaseModel):
     duplicates: int
     shared_with_eval: int
     labels: dict[str, int]
+    sources: list[SourceShare] = []
+    """Unless `exact`, these are scaled up too."""
     preview: list[Preview]
     warnings: list[Problem]
 
@@ -87,14 +95,12 @@ class DataReport(BaseModel):
 def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData, row: int | None = None) -> DataReport:
     """`row` counts from 1. Without it, the first few rows are shown."""
     rows, summary = data.read["train"], data.train.summary
-    count, exact = _count(files["train"]) if summary.partial else (summary.rows_read, True)
     warnings = data_warnings(config, data, encoder.max_length)
-    for excerpt in filter(is_excerpt, files["train"]):
-        fetched, stated = count_rows(excerpt, math.inf)[0], rows_on_hub(excerpt)
-        count, exact = count + (stated or fetched) - fetched, exact and bool(stated)
-        if not stated:
-            message = f"only the first {fetched:,} rows were fetched, and the hub does not say how many there are."
-            warnings.append(Problem("data.train", message))
+    read = tallies(rows)
+    seconds = _SECONDS_FOR_AN_EXACT_COUNT if is_small(files_of(files["train"])) else _COUNTING_SECONDS
+    seconds /= max(1, sum(tally.partial for tally in read))
+    counts = [_rows_of(source, tally, seconds, warnings) for source, tally in zip(files["train"], read, strict=True)]
+    scales = [count / max(1, tally.rows_read) for (count, _), tally in zip(counts, read, strict=True)]
     limit = encoder.max_length if encoder.vocabulary.unit == "token" else None
     if row is None or summary.long_text:
         indices = range(min(_ROWS_SHOWN, len(rows))) if row is None else [min(row, len(rows)) - 1]
@@ -102,8 +108,8 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
     else:
         shown = [_find_row(config, files["train"], encoder, row)]
     return DataReport(
-        rows=max(count, summary.rows_read),
-        exact=exact,
+        rows=sum(count for count, _ in counts),
+        exact=all(exact for _, exact in counts),
         counts_lines=summary.long_text,
         partial=data.partial,
         rows_examined=summary.rows_read,
@@ -120,14 +126,31 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
         duplicates=rows.duplicates,
         shared_with_eval=data.held_out.count_also_in(data.train, "digest") if data.held_out else 0,
         labels=dict(sorted(rows.label_counts().items(), key=lambda entry: -entry[1])),
+        sources=shares(files["train"], data.train, scales),
         preview=[each for where, encoded in shown for each in _previews(encoder, where, encoded)],
         warnings=warnings,
     )
 
 
-def _count(files: Sequence[Path]) -> tuple[int, bool]:
+def _rows_of(source: Found, tally: Tally, seconds: float, warnings: list[Problem]) -> tuple[int, bool]:
+    """Those that a run would read, and whether that is exact."""
+    most = source.item.max_rows
+    if tally.rows == most:
+        return tally.rows_read, True
+    count, exact = _count(source.files, seconds) if tally.partial else (tally.rows_read, True)
+    for excerpt in filter(is_excerpt, source.files):
+        fetched, stated = count_rows(excerpt, math.inf)[0], rows_on_hub(excerpt)
+        count, exact = count + (stated or fetched) - fetched, exact and bool(stated)
+        if not stated:
+            message = f"only the first {fetched:,} rows were fetched, and the hub does not say how many there are."
+            warnings.append(Problem("data.train", message))
+    if most and tally.rows:
+        count = min(count, most * tally.rows_read // tally.rows)
+    return max(count, tally.rows_read), exact
+
+
+def _count(files: Sequence[Path], seconds: float) -> tuple[int, bool]:
     some = files[:8]
-    seconds = _SECONDS_FOR_AN_EXACT_COUNT if is_small(files) else _COUNTING_SECONDS
     counts = [count_rows(file, seconds / len(some)) for file in some]
     scale = sum(file.stat().st_size for file in files) / sum(file.stat().st_size for file in some)
     return round(scale * sum(count for count, _ in counts)), some == files and all(exact for _, exact in counts)
@@ -150,19 +173,27 @@ def _histogram(lengths: Mapping[int, int], max_length: int | None) -> list[Bin]:
     ]
 
 
-def _find_row(config: RunConfig, files: Sequence[Path], encoder: Encoder, number: int) -> tuple[str, EncodedRow]:
+def _find_row(config: RunConfig, sources: Sequence[Found], encoder: Encoder, number: int) -> tuple[str, EncodedRow]:
     """From the file itself, so that it may lie past what has been tokenised, or be one that is left out."""
     passed = 0
-    for file in files:
-        with blamed_on("data.train"), Reading(file, config.data.encoding) as reading:
-            layout = reading.layout(config.task, chosen_columns(config))
-            for row in islice(reading.rows(), number - passed - 1, None):
-                try:
-                    rendered = encoder.render(layout.example(row))
-                except DataError as error:
-                    raise DataError(f"{place(file, row.line)}: {error}") from None
-                return place(file, row.line), [*encoder.encode([(row, rendered)]), *encoder.finish()][0]
-        passed += reading.rows_read
+    for source in sources:
+        wanted = source.item.max_rows
+        for file in source.files:
+            with (
+                blamed_on("data.train"),
+                source.advised(),
+                SourceReading(file, config.data.encoding, wanted) as reading,
+            ):
+                layout = reading.layout(config.task, source.columns)
+                for row in islice(reading.rows(), min(number - passed - 1, sys.maxsize), None):
+                    try:
+                        rendered = encoder.render(layout.example(row))
+                    except DataError as error:
+                        raise DataError(f"{place(file, row.line)}: {error}") from None
+                    return place(file, row.line), [*encoder.encode([(row, rendered)]), *encoder.finish()][0]
+            passed += reading.rows_read
+            if (wanted := wanted and max(0, wanted - reading.rows_read)) == 0:
+                break
     raise refusal("row", f"the data has {counted(passed, 'row')}. Choose one of those.")
 
 
@@ -186,14 +217,16 @@ def _previews(encoder: Encoder, where: str, row: EncodedRow) -> list[Preview]:
     ]
 
 
-def field_names(data: str, cache: Path) -> list[str]:
-    """Those of the first rows, whether or not they fit a shape; none if the data cannot be read."""
+def field_names(data: str, cache: Path, runs_dir: Path | None = None) -> list[str]:
+    """Those of each source's first rows, whether or not they fit a shape; none if the data cannot be read."""
     config = load_config({"task": "sft", "model.name": "none"}, [f"data.train={data}"]).config
-    try:
-        with Reading(find_files(config.data.train[0], "train", cache, excerpt=True)[0]) as reading:
-            return reading.sample().names
-    except DataError:
-        return []
+    names: list[str] = []
+    for source in find_data(config.data, ["train"], runs_dir or cache.parent, cache, excerpt=True).files.get(
+        "train", ()
+    ):
+        with suppress(DataError), Reading(source.files[0]) as reading:
+            names += reading.sample().names
+    return list(dict.fromkeys(names))
 
 
 def examine_data(
@@ -203,22 +236,25 @@ def examine_data(
     row: int | None = None,
     whole: bool = False,
     progress: OnProgress | None = None,
+    runs_dir: Path | None = None,
 ) -> DataReport:
     """With no `task` among the overrides, the rows decide it; with no `model.name`, characters stand in for tokens."""
     began = time.monotonic()
     given = {override.partition("=")[0] for override in overrides}
 
-    def loaded(task: TaskName) -> RunConfig:
-        result = load_config({"task": task, "model.name": "none", "data.train": data}, overrides)
-        if result.problems:
-            raise InputError(*result.problems)
+    sources = data if os.path.lexists(data) or not data.startswith(("[", "{")) else parse_value("data.train", data)
+
+    def loaded(task: TaskName, is_known: bool = True) -> RunConfig:
+        result = load_config({"task": task, "model.name": "none", "data.train": sources}, overrides)
+        if problems := [each for each in result.problems if is_known or each.key != "data.packing"]:
+            raise InputError(*problems)
         return result.config
 
-    config = loaded("sft")
-    files: Files = {}
-    for split, patterns in config.data.sources.items():
-        with blamed_on(f"data.{split}"):
-            files[split] = [file for pattern in patterns for file in find_files(pattern, split, cache, not whole)]
+    config = loaded("sft", is_known="task" in given)
+    search = find_data(config.data, list(config.data.by_split), runs_dir or cache.parent, cache, excerpt=not whole)
+    if search.errors:
+        raise InputError(*search.errors)
+    files = search.files
     with blamed_on("data.train"):
         layout = layout_of(files["train"][0], config.task if "task" in given else None, config)
     config = config if "task" in given else loaded(layout.shape.tasks[0])
@@ -231,6 +267,9 @@ def examine_data(
     prepared = prepare_data(config, files, encoder, cache, not whole, progress, began)
     report = survey(config, files, encoder, prepared, row)
     report.other_tasks = list(layout.other_tasks)
-    if layout.question:
-        report.warnings.insert(0, Problem("data.columns", str(layout.question), layout.question.fix))
+    report.warnings[:0] = search.warnings
+    if "model.name" in given:
+        report.warnings += epoch_warnings(config, prepared.summary, encoder.max_length)
+    if question := layout.question:
+        report.warnings.insert(0, files["train"][0].fitted(Problem("data.columns", str(question), question.fix)))
     return report

@@ -9,6 +9,7 @@ from trainwright.backend.config.tasks import MetricName
 from trainwright.backend.errors import Problem
 from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.model_description import ModelSource
+from trainwright.backend.units import counted, percent
 
 Status = Literal["queued", "running", "finished", "stopped", "failed", "interrupted", "cancelled"]
 Phase = Literal[
@@ -27,6 +28,40 @@ LOGITS_AT_ONCE = {"cpu": (1 << 23) - 4096, "cuda": 1 << 27}
 class DataFile(BaseModel):
     path: str
     sha256: str
+
+
+class SourceShare(BaseModel):
+    """What one item of `data.train` gives to an epoch."""
+
+    path: str
+    weight: float
+    max_rows: int | None
+    columns: dict[str, str]
+    rows: int
+    """After `max_rows`, the validation split and the weight, as are the tokens."""
+    tokens: int
+    trained_tokens: int
+    """For a task that has a label for each row, its rows."""
+    row_share: float
+    trained_share: float
+
+    @property
+    def settings(self) -> str:
+        """Those that are not the default, in words."""
+        parts = [f"weight {self.weight:.4g}"] * (self.weight != 1)
+        return ", ".join(parts + ([f"first {counted(self.max_rows, 'row')}"] if self.max_rows else []))
+
+    def describe(self, estimated: bool = False) -> str:
+        rows = f"{'about ' * estimated}{counted(self.rows, 'row')} ({percent(self.row_share)})"
+        trained = f", {counted(self.trained_tokens, 'trained token')} ({percent(self.trained_share)})"
+        return f"{rows}{trained * (self.trained_tokens != self.rows)} from {self.path}" + (
+            f" ({self.settings})" if self.settings else ""
+        )
+
+
+def is_mixture(sources: list[SourceShare]) -> bool:
+    """Whether their shares say more than the totals do."""
+    return len(sources) > 1 or any(source.weight != 1 or source.max_rows for source in sources)
 
 
 class DataSummary(BaseModel):
@@ -50,6 +85,20 @@ class DataSummary(BaseModel):
     longest_row: int
     labels: list[str]
     """For `classify`, in the order of the model's outputs."""
+    sources: list[SourceShare] = []
+    packs: int | None = None
+    """With `data.packing`, those of an epoch. `train.batch_size` then counts packs."""
+    fullest_pack: int = 0
+    """In tokens."""
+
+    @property
+    def mixture(self) -> list[SourceShare]:
+        return self.sources if is_mixture(self.sources) else []
+
+    @property
+    def longest_item(self) -> int:
+        """The most tokens in one of what `train.batch_size` counts."""
+        return max(self.longest_row, self.fullest_pack)
 
 
 class Adapter(BaseModel):
@@ -155,7 +204,7 @@ class RunSpec(Versioned):
     def micro_batch_in_effect(self) -> int:
         """In tokens. A step may not fill the budget."""
         rows = -(-self.config.train.batch_size // self.compute.ranks)
-        return min(self.compute.micro_batch_tokens, rows * self.data.longest_row)
+        return min(self.compute.micro_batch_tokens, rows * self.data.longest_item)
 
 
 class Rehearsal(BaseModel):

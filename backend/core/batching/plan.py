@@ -24,6 +24,12 @@ def step_rows(step: int, count: int, batch_size: int, seed: int | None) -> tuple
     return epoch, list(range(start, end)) if seed is None else _epoch_order(count, seed, epoch)[start:end].tolist()
 
 
+def step_packs(step: int, bounds: NDArray[np.int64], batch_size: int, seed: int | None) -> tuple[int, Rows]:
+    """As `step_rows`, for packs with these bounds. Their documents stay rows, so none attends to another."""
+    epoch, packs = step_rows(step, len(bounds) - 1, batch_size, seed)
+    return epoch, [row for pack in packs for row in range(bounds[pack], bounds[pack + 1])]
+
+
 def micro_batches(rows: Rows, lengths: NDArray[np.int32], ranks: int, budget: int, padded: bool) -> list[list[Rows]]:
     """For each rank, its micro-batches of at most `budget` tokens, padding included; a longer row goes alone.
 

@@ -12,12 +12,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trainwright.backend.core.batching.collators import Batch
-from trainwright.backend.core.batching.plan import Rows, micro_batches, step_rows
+from trainwright.backend.core.batching.plan import Rows, micro_batches, step_packs, step_rows
 from trainwright.backend.core.strategies.base import Strategy
+from trainwright.backend.data.mixing import pack_bounds
 from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.seals import damaged_tokens
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,11 @@ class Task(ABC):
 
     def open(self, run: RunFolder, beat: Callable[[], None]) -> None:
         """Before anything else. `beat` shows that long work goes on."""
+        if problems := damaged_tokens(run, hashes=False):
+            raise TrainwrightError(str(problems[0]))
         self.data, self.beat = TokenRows.open(run.data("train")), beat
         self.validation = TokenRows.open(run.data("eval")) if self.spec.data.eval_rows else None
+        self._packs = pack_bounds(self.data.lengths, self.spec.recipe.max_length) if self.spec.data.packs else None
 
     def begin(self, run: RunFolder, step: int) -> None:
         """Once the kernels are chosen, on the weights of `step`."""
@@ -91,7 +97,10 @@ class Task(ABC):
 
     def rows_of_step(self, number: int) -> tuple[int, Rows]:
         config = self.spec.config
-        return step_rows(number, len(self.data), config.train.batch_size, config.seed if config.data.shuffle else None)
+        size, seed = config.train.batch_size, config.seed if config.data.shuffle else None
+        if self._packs is None:
+            return step_rows(number, len(self.data), size, seed)
+        return step_packs(number, self._packs, size, seed)
 
     def _places(self, rows: Rows) -> str:
         return "; ".join(self.data.place(row) for row in sorted(rows)[:16]) + ("; …" if len(rows) > 16 else "")
@@ -114,6 +123,8 @@ class Task(ABC):
 
     def my_share(self, data: TokenRows, rows: Rows) -> list[Rows]:
         budget = self.spec.compute.micro_batch_tokens
+        if self.spec.data.packs and self.padded:  # Padding would swell the packs past the memory estimate.
+            budget = self.spec.micro_batch_in_effect
         return micro_batches(rows, data.lengths, self.group.size, budget, self.padded)[self.group.rank]
 
     def measure_rows(self, data: TokenRows, rows: Rows, measure: Callable[[Rows], Tensor]) -> Tensor:

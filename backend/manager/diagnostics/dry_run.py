@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from trainwright.backend.config.schema import RecoveryConfig, ReportConfig
+from trainwright.backend.data.mixing import Indices, pack_bounds
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.run_info import read_history
@@ -45,12 +46,25 @@ def _longest(data: TokenRows, count: int) -> list[int]:
     return list(np.argsort(data.lengths, kind="stable")[-count:])
 
 
+def _packed_steps(data: TokenRows, size: int, capacity: int, seed: int) -> Indices:
+    """Rows that make `size` typical packs, as many of the longest documents, and typical packs again."""
+    bounds = pack_bounds(data.lengths, capacity)
+    packs = np.resize(np.random.RandomState(seed).permutation(len(bounds) - 1)[: 2 * size], (2, size))
+    first, last = (np.concatenate([np.arange(*bounds[pack : pack + 2]) for pack in step]) for step in packs)
+    longest = np.array(_longest(data, size * capacity)[::-1])
+    longest = longest[: pack_bounds(data.lengths[longest], capacity)[: size + 1][-1]]
+    return np.concatenate([first, longest, last])
+
+
 def _shortened(plan: Plan) -> Plan:
     """The longest rows come second, when the optimizer's state is in memory too."""
     config, train, held_out = plan.config, plan.data.train, plan.data.held_out
-    size = min(config.train.batch_size, len(train))
-    typical = np.resize(np.random.RandomState(config.seed).permutation(len(train))[: 2 * size], 2 * size)
-    rows = np.array([*typical[:size], *_longest(train, size), *typical[size:]])
+    size = min(config.train.batch_size, plan.data.summary.packs or len(train))
+    if config.data.packing:
+        rows = _packed_steps(train, size, plan.recipe.max_length, config.seed)
+    else:
+        typical = np.resize(np.random.RandomState(config.seed).permutation(len(train))[: 2 * size], 2 * size)
+        rows = np.array([*typical[:size], *_longest(train, size), *typical[size:]])
     changes = {
         "data": config.data.model_copy(update={"shuffle": False}),
         "train": config.train.model_copy(update={"batch_size": size}),

@@ -137,7 +137,8 @@ class DataConfig(Section):
     encoding: Text | None = Field(None, title="Encoding")
     """The character encoding of text files, such as `cp1250`. Without it, the encoding is detected."""
     multi_label: Auto | bool = Field("auto", title="Multi-label")
-    """For `classify`, whether a row may have several labels, as a list or separated by commas."""
+    """For `classify`, whether a row may have several labels: a list, ones and zeros, or names between commas.
+    `auto` decides from all rows."""
     packing: bool = Field(False, title="Packing")
     """For `pretrain`, batch documents in packs of `data.max_length` tokens. They still do not attend to each other."""
     columns: ColumnsConfig = ColumnsConfig()
@@ -186,8 +187,9 @@ class TrainConfig(Section):
     batch_size: Count = Field(16, title="Global batch size")
     """Rows (with `data.packing`, packs) in each optimizer step, over all processes. Accumulation is automatic."""
     learning_rate: Auto | NonNegative = Field("auto", title="Learning rate")
-    """The peak rate. `auto` is 2e-4 for LoRA, 5e-4 from scratch, and else 2e-5 (5e-5 for `mlm` and `classify`,
-    2e-4 for `seq2seq`). For `dpo`, `orpo` and `kto` it is 5e-5 with LoRA and 2e-6 without."""
+    """The peak rate. `auto` is 2e-4 for LoRA, 5e-4 from scratch, and else 2e-5 (5e-5 for `mlm`, `classify`,
+    `regress` and `tag`, 2e-4 for `seq2seq`). For `dpo`, `orpo` and `kto` it is 5e-5 with LoRA and 2e-6
+    without."""
     schedule: Schedule = Field("cosine", title="Schedule")
     """How the learning rate decays after the warm-up."""
     warmup_steps: Auto | Whole | Fraction = Field("auto", title="Warm-up steps")
@@ -294,8 +296,9 @@ class RunConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32), _NUMERIC] = Field(0, title="Seed")
     """Decides initial weights, the validation split, the order of rows and dropout."""
     task: TaskName = Field(title="Task")
-    """What is trained: `sft` replies, `pretrain` all text, `mlm` masked tokens, `classify` labels, `seq2seq` targets;
-    `dpo`, `orpo` and `reward` the better of two replies, and `kto` replies marked as wanted or not."""
+    """What is trained: `sft` replies, `pretrain` all text, `mlm` masked tokens, `classify` labels, `regress` scores,
+    `tag` the tags of words, `seq2seq` targets; `dpo`, `orpo` and `reward` the better of two replies, and `kto` replies
+    marked as wanted or not."""
     model: ModelConfig
     data: DataConfig
     lora: LoraConfig | None = None

@@ -102,7 +102,9 @@ def resolve_recipe(
         warmup_steps=_warmup_steps(train.warmup_steps, steps),
         max_length=encoder.max_length,
         eval_every_steps=eval_every,
-        metric=config.task_spec.best_by.name if config.eval.metric == "auto" else config.eval.metric,
+        metric=config.task_spec.given(data.multi_label).best_by.name
+        if config.eval.metric == "auto"
+        else config.eval.metric,
         save_every_steps=intervals or [eval_every],
         adapter=adapter,
         trainable_parameters=trainable,

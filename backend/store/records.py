@@ -8,7 +8,7 @@ from trainwright.backend.config.schema import Precision, RunConfig, StrategyName
 from trainwright.backend.config.tasks import MetricName
 from trainwright.backend.errors import Problem
 from trainwright.backend.store.files import Versioned
-from trainwright.backend.store.model_description import ModelSource
+from trainwright.backend.store.model_description import ModelSource, Outputs
 from trainwright.backend.units import counted, percent
 
 Status = Literal["queued", "running", "finished", "stopped", "failed", "interrupted", "cancelled"]
@@ -84,12 +84,18 @@ class DataSummary(BaseModel):
     target_tokens: int
     longest_row: int
     labels: list[str]
-    """For `classify`, in the order of the model's outputs."""
+    """The classes or tags, in the order of the model's outputs."""
+    outputs: Outputs | None = None
+    """For a model that labels or scores. Runs of earlier releases have none."""
     sources: list[SourceShare] = []
     packs: int | None = None
     """With `data.packing`, those of an epoch. `train.batch_size` then counts packs."""
     fullest_pack: int = 0
     """In tokens."""
+
+    @property
+    def multi_label(self) -> bool:
+        return bool(self.outputs and self.outputs.multi_label)
 
     @property
     def mixture(self) -> list[SourceShare]:

@@ -17,7 +17,7 @@ from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.data.mixing import pack_bounds
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import TrainwrightError
-from trainwright.backend.store.events import Observation
+from trainwright.backend.store.events import Observation, Validation
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.seals import damaged_tokens
@@ -150,6 +150,23 @@ class Task(ABC):
     @abstractmethod
     def loss(self, batch: Batch, weight: float) -> Tensor:
         """`weight` times the batch's summed loss."""
+
+    def validate(self, data: TokenRows, epoch: int) -> Validation:
+        """Override it where the scores do not follow from sums."""
+        scores = self.scores(self.summed_totals(data, epoch), self.count(data, list(range(len(data))), epoch))
+        return Validation(scores={**scores, **self.generated_scores(data)})
+
+    def summed_totals(self, data: TokenRows, epoch: int) -> list[float]:
+        """Over all rows and ranks."""
+        rows = list(range(len(data)))
+        totals: Tensor | float = 0.0
+        self.prepare(data, rows)
+        with self.strategy.evaluating():
+            for share in self.my_share(data, rows):
+                self.beat()
+                sums = self.strategy.forward(partial(self.totals, self.batch(data, share or [data.shortest], epoch)))
+                totals = totals + sums.double() * bool(share)
+        return self.group.sum(totals)
 
     def totals(self, batch: Batch) -> Tensor:
         """Sums from which `scores` follow. Only these leave a batch, so evaluation's memory does not grow."""

@@ -26,7 +26,7 @@ from trainwright.backend.checkpoints.verify.fit import check_fit
 from trainwright.backend.checkpoints.verify.model_files import ModelFiles, plain_name, read_model_files
 from trainwright.backend.checkpoints.verify.stopping import check_all_stop
 from trainwright.backend.checkpoints.verify.verdict import Findings, Mend, Report, Verdict
-from trainwright.backend.checkpoints.verify.vocabulary import check_rows, check_stop, end_of_turn, read_vocabulary
+from trainwright.backend.checkpoints.verify.vocabulary import check_rows, check_stop, ends_of_turn, read_vocabulary
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.units import counted
 
@@ -94,8 +94,8 @@ def examine(folder: Path, cache: Path | None, base: Path | None = None) -> tuple
     fills_masks = fit is not None and fit.architecture.endswith(("ForMaskedLM", "ForPreTraining"))
     check_rows(vocabulary, fit.embedding_rows if fit else None, fills_masks, found)
     declared = config.get("task_type") == "CAUSAL_LM" or "ForCausalLM" in str(config.get("architectures"))
-    if (fit.chats if fit else declared) and (token := end_of_turn(vocabulary, found)) is not None:
-        check_stop(token, vocabulary, [folder, base] if layout.is_adapter and base else [folder], found)
+    if (fit.chats if fit else declared) and (tokens := ends_of_turn(vocabulary, found)):
+        check_stop(tokens, vocabulary, [folder, base] if layout.is_adapter and base else [folder], found)
     if layout.is_adapter:
         check_adapter_trained(layout, scan, found)
     elif base:
@@ -177,7 +177,7 @@ def _check_saved(manifest: Manifest, layout: ModelFiles, scan: Scan, report: Rep
     vocabulary = read_vocabulary(layout.folder, report.files)
     check_rows(vocabulary, live.embedding_rows, False, found)
     if live.stop_token_id is not None:
-        check_stop(live.stop_token_id, vocabulary, [layout.folder], found)
+        check_stop([live.stop_token_id], vocabulary, [layout.folder], found)
         check_all_stop(live.stop_token_id, vocabulary, layout.folder, found)
 
     if not live.updated:

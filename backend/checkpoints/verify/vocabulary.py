@@ -92,19 +92,19 @@ def check_rows(vocabulary: Vocabulary | None, rows: int | None, fills_masks: boo
         found.seen.append(f"the tokenizer's {len(vocabulary.ids):,} tokens fit the {rows:,} embedding rows{but}")
 
 
-def end_of_turn(vocabulary: Vocabulary | None, found: Findings) -> int | None:
-    """The token with which the chat template ends a reply. The template is rendered in Jinja's sandbox."""
+def ends_of_turn(vocabulary: Vocabulary | None, found: Findings) -> list[int]:
+    """The tokens with which the chat template ends a reply. The template is rendered in Jinja's sandbox."""
     if vocabulary is None or vocabulary.template is None:
-        return None
+        return []
     try:
         chat = ChatFormat(vocabulary.template, vocabulary.roles, [token for token in vocabulary.added if token.strip()])
     except DataError as error:
         found.unseen.append(f"the stop token, since {str(error).rstrip('.')}")
-        return None
-    return vocabulary.ids.get(chat.stop_token)
+        return []
+    return [vocabulary.ids[token] for token in chat.stop_tokens if token in vocabulary.ids]
 
 
-def check_stop(token: int, vocabulary: Vocabulary | None, folders: list[Path], found: Findings) -> None:
+def check_stop(tokens: list[int], vocabulary: Vocabulary | None, folders: list[Path], found: Findings) -> None:
     """`generate` goes by the first of these folders' generation configs, or else by a model's config."""
     files = [folder / name for name in (GENERATION_FILE, CONFIG_FILE) for folder in folders]
     file, settings = next(((file, each) for file in files if (each := read_settings(file)) is not None), (None, {}))
@@ -118,6 +118,7 @@ def check_stop(token: int, vocabulary: Vocabulary | None, folders: list[Path], f
         settings = {key: value for key, value in both if key in wanted and value is not None}
     stops = settings.get("eos_token_id")
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    token = next((token for token in tokens if token in stops), tokens[0])
     names = {at: text for text, at in (vocabulary.ids if vocabulary else {}).items() if at in (token, *stops)}
 
     def shown(at: Any) -> str:

@@ -1,11 +1,12 @@
 """Rows that are chats, exchanges or preference pairs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainwright.backend.data.rows import DataError
-from trainwright.backend.data.schemas.fields import checked_text, shown
-from trainwright.backend.data.schemas.messages import WRITTEN_TURNS, Message, is_turns, read_tools, read_turns, unpacked
+from trainwright.backend.data.schemas.calls import read_tools
+from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS, checked_text, shown, unpacked
+from trainwright.backend.data.schemas.messages import WRITTEN_TURNS, Message, is_transcript, is_turns, read_turns
 from trainwright.backend.data.schemas.parts import Parts
 
 _THUMBS = {
@@ -22,6 +23,7 @@ class Chat:
     tools: list[Any] | None = None
     wanted: bool | None = None
     """A thumb up or down on the last reply."""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
     def learned_replies(self) -> list[int]:
@@ -48,7 +50,8 @@ def thumb(value: Any) -> bool | None:
 
 def _turns(parts: Parts, role: str, speaker: str) -> list[Message]:
     name, value = parts.required(role)
-    if is_turns(value) or (isinstance(value, str) and WRITTEN_TURNS.match(value)):
+    transcript = role in ("chosen", "rejected") and is_transcript(value)
+    if transcript or is_turns(value) or (isinstance(value, str) and WRITTEN_TURNS.match(value)):
         return read_turns(name, value)
     return [{"role": speaker, "content": parts.text(role)}]
 
@@ -60,7 +63,16 @@ def _chat(parts: Parts, messages: list[Message], first_learned: int) -> Chat:
         first_learned += 1
     elif system and not messages[0]["content"].strip():
         messages = [messages[0] | {"content": parts.as_text(system)}, *messages[1:]]
-    return Chat(messages, first_learned, read_tools(tools, parts.fields[tools]) if tools else None)
+    offered = read_tools(tools, parts.fields[tools]) if tools else None
+    return Chat(messages, first_learned, offered, template_kwargs=_template_kwargs(parts))
+
+
+def _template_kwargs(parts: Parts) -> dict[str, Any]:
+    value = parts.fields.get(TEMPLATE_KWARGS)
+    value = unpacked(TEMPLATE_KWARGS, value if value and value == value else {})
+    if not isinstance(value, dict):
+        raise DataError(f'"{TEMPLATE_KWARGS}" holds {shown(value)}, not an object. Mend or remove the row.')
+    return value
 
 
 def read_chat(parts: Parts) -> Chat:
@@ -102,17 +114,39 @@ def _prompt(parts: Parts, role: str) -> list[Message]:
 def read_exchange(parts: Parts) -> Chat:
     asking, answering = ("source", "target") if "source" in parts.names else ("prompt", "completion")
     history, prompt = _history(parts), _prompt(parts, asking)
+    completion = _turns(parts, answering, "assistant")
+    if is_transcript(text := completion[0]["content"]) and prompt[-1]["content"].strip() in text:
+        completion = read_turns(answering, text)
+    if completion[0]["role"] != "assistant":
+        prompt, completion = _without_the_request(prompt, _turns(parts, asking, "user"), completion)
     # Replies in a `history` are learned, as where that field comes from; those inside a prompt are not.
-    return _chat(parts, [*history, *prompt, *_turns(parts, answering, "assistant")], 0 if history else len(prompt))
+    return _chat(parts, [*history, *prompt, *completion], 0 if history else len(prompt))
+
+
+def _without_the_request(
+    prompt: list[Message], request: list[Message], chat: list[Message]
+) -> tuple[list[Message], list[Message]]:
+    """A completion that is the whole chat has the request in it already. `prompt` is that request with its input."""
+    asked, said = ([(turn["role"], turn["content"].strip()) for turn in turns] for turns in (request, chat))
+    for start in range(len(chat) - len(request)):
+        if said[start : start + len(request)] == asked:
+            merged = [old | new for old, new in zip(chat[start:], prompt, strict=False)]
+            return chat[:start] + merged, chat[start + len(request) :]
+    return prompt, chat
 
 
 def read_pair(parts: Parts) -> Pair:
     sides = [_turns(parts, role, "assistant") for role in ("chosen", "rejected")]
-    if sides[0][0]["role"] == "assistant":
-        if "prompt" not in parts.names:
+    wholes = [side for side in sides if side[0]["role"] != "assistant"]
+    if len(wholes) < len(sides):
+        if wholes:  # The other side stands in for all that follows the last request.
+            last = max((at for at, turn in enumerate(wholes[0]) if turn["role"] == "user"), default=0)
+            prompt = wholes[0][: last + 1]
+        elif "prompt" in parts.names:
+            prompt = [*_history(parts), *_prompt(parts, "prompt")]
+        else:
             raise DataError("the replies have no prompt. Name its field in data.columns.prompt.")
-        prompt = [*_history(parts), *_prompt(parts, "prompt")]
-        sides = [prompt + side for side in sides]
+        sides = [side if side in wholes else prompt + side for side in sides]
     shared = next((at for at, (one, other) in enumerate(zip(*sides, strict=False)) if one != other), len(sides[0]) - 1)
     if not all(side[shared:] and side[shared]["role"] == "assistant" for side in sides):
         raise DataError("the chosen and rejected chats differ before a reply. Give both the same prompt.")

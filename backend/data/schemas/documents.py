@@ -1,7 +1,7 @@
 """Rows that are a text, or its token ids."""
 
 from trainwright.backend.data.rows import DataError
-from trainwright.backend.data.schemas.messages import unpacked
+from trainwright.backend.data.schemas.fields import unpacked
 from trainwright.backend.data.schemas.parts import Parts
 
 

@@ -15,13 +15,14 @@ QUESTIONS = ("question", "query", "problem")
 REPLIES = ("completion", "output", "response", "answer", "solution", "reply", "answers.text")
 SOURCES = ("source", "src", "input", "input_text", "document", "article", "dialogue", "text", "translation.*")
 TARGETS = ("target", "tgt", "output", "target_text", "summary", "highlights", "translation.*")
-CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen", "accepted")
-REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
+CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen", "accepted", "chosen_messages")
+REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages")
 THUMBS = ("label", "kto_tag", "thumbs_up", "thumbs")
 TEXTS = ("text", "sentence", "content", "review", "message", "comment", "tweet", "sms", "utterance", "document", "body")
 LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "topic", "target", "label_text")
 CONTEXTS = ("input", "context")
 SYSTEMS = ("system", "system_prompt")
+TEMPLATE_KWARGS = "chat_template_kwargs"
 TOOLS = ("tools", "functions", "input.tools")
 
 KNOWN = frozenset(
@@ -52,6 +53,14 @@ def fields_of(row: Row) -> Fields:
         if isinstance(item, dict):
             fields |= {f"{name}.{field_name(inner)}": part for inner, part in item.items()}
     return fields
+
+
+def unpacked(name: str, value: Any) -> Any:
+    """Many data sets keep JSON inside a string."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise DataError(f'"{name}" holds {shown(value)}, which is not valid JSON. Mend or remove the row.') from None
 
 
 def shown(value: Any) -> str:

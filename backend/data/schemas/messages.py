@@ -1,20 +1,25 @@
-"""The turns and tools of a chat, in any dialect, as the messages that chat templates take."""
+"""The turns of a chat, in any dialect, as the messages that chat templates take."""
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from trainwright.backend.data.rows import DataError
-from trainwright.backend.data.schemas.fields import checked_text, field_name, shown
+from trainwright.backend.data.schemas.calls import read_calls
+from trainwright.backend.data.schemas.fields import checked_text, field_name, shown, unpacked
 
 Message = dict[str, Any]
+"""`role` and `content`, which is text; perhaps `reasoning_content`, `tool_calls`, `weight`, and keys of its own."""
 
 WRITTEN_TURNS = re.compile(
     r"""\[\s*\{\s*["'](role|from)["']|\[\s*\{\s*["'](content|value)["'].*["'](role|from)["']\s*:""", re.DOTALL
 )
 """The start of a chat that was written into a text."""
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "thinking", "reasoning")
 
-_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _CALL = "function_call"
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", _CALL)},
@@ -23,7 +28,18 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "ipython", "tool_response", "function_response"), "tool"),
     "tool_call": _CALL,
 }
-_CARRIED = ("name", "tool_call_id", "reasoning_content", "thinking", "reasoning")
+_CONTENTS = ("content", "value", "text", "parts")
+_FLAGS = {
+    **dict.fromkeys(("weight", "loss_weight", "loss_scale", "loss", "train", "training", "trainable"), True),
+    "masked": False,
+}
+"""Each with the value that has a turn trained on."""
+_SWITCH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_PART_KINDS = {
+    **dict.fromkeys(("reasoning", "thinking", "reasoning_text"), REASONING),
+    **dict.fromkeys(("tool_call", "tool_use", "function_call"), "call"),
+    **dict.fromkeys(("tool_result", "tool_response"), "result"),
+}
 
 
 def is_turns(value: Any) -> bool:
@@ -31,79 +47,138 @@ def is_turns(value: Any) -> bool:
     return isinstance(first, dict) and any(field_name(key) in ("role", "from") for key in first)
 
 
-def unpacked(name: str, value: Any) -> Any:
-    """Many data sets keep JSON inside a string."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise DataError(f'"{name}" holds {shown(value)}, which is not valid JSON. Mend or remove the row.') from None
+def is_transcript(value: Any) -> bool:
+    """A chat as one text, with `Human:` and `Assistant:` after blank lines."""
+    return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
 
 
 def read_turns(name: str, value: Any) -> list[Message]:
+    if is_transcript(value):
+        pieces = _SPEAKER.split(value)[1:]
+        value = [{"role": role, "content": text} for role, text in zip(pieces[::2], pieces[1::2], strict=True)]
     turns = unpacked(name, value)
     turns = [turns] if isinstance(turns, dict) else turns
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
         raise DataError(f'"{name}" must be a list of turns, each with "role" and "content". Mend or remove the row.')
-    messages = []
+    messages: list[Message] = []
     for number, turn in enumerate(turns, 1):
         try:
-            messages.append(_message({field_name(key): item for key, item in turn.items() if item is not None}))
+            for message in _messages({field_name(key): item for key, item in turn.items() if item is not None}):
+                _append(messages, message)
         except DataError as error:
             raise DataError(f'in turn {number} of "{name}", {error}') from None
     return messages
 
 
-def _message(turn: dict[str, Any]) -> Message:
-    written = turn.get("role", turn.get("from"))
+def _append(messages: list[Message], message: Message) -> None:
+    """A call that is a turn of its own belongs to the reply before it, which must not end without it."""
+    if "tool_calls" in message and not message["content"] and messages and messages[-1]["role"] == "assistant":
+        reply = messages[-1]
+        others = {key: value for key, value in message.items() if key not in ("content", "tool_calls")}
+        if reply.get("weight") == message.get("weight") and all(
+            reply.get(key, each) == each for key, each in others.items()
+        ):
+            messages[-1] = reply | others | {"tool_calls": [*reply.get("tool_calls", ()), *message["tool_calls"]]}
+            return
+    messages.append(message)
+
+
+def _messages(turn: dict[str, Any]) -> Iterator[Message]:
+    """One, unless the turn has tool results inside it. Keys are taken out of `turn` as they are understood."""
+    written = turn.pop("role" if "role" in turn else "from", None)
     role = _ROLES.get(field_name(written)) if isinstance(written, str) else None
     if role is None:
         raise DataError(f"the role is {shown(written)}. Use system, user, assistant or tool.")
-    key = next((key for key in ("content", "value", "text", "parts") if key in turn), "content")
-    content, calls = turn.get(key), turn.get("tool_calls") or turn.get(_CALL)
+    key = next((key for key in _CONTENTS if key in turn), "content")
+    content = turn.pop(key, None)
+    if len(turn) == 0 and role != _CALL and isinstance(content, str):
+        yield {"role": role, "content": content}
+        return
+    calls = turn.pop("tool_calls", None) or turn.pop(_CALL, None)
     if role == _CALL:
-        role, content, calls = "assistant", "", content
-    if content is None and not calls:
+        role, content, calls = "assistant", None, content or calls
+    results, weight = turn.pop("tool_responses", None), _weight(role, turn)
+    reasoning = [turn.pop(each) for each in REASONING_KEYS if isinstance(turn.get(each), str)]
+    if content is None and not (calls or results or any(reasoning)):
         raise DataError(f'"{key}" is missing or null. Add the text or remove the row.')
-    message: Message = {"role": role, "content": "" if content is None else _content(key, content)}
-    if calls:
-        calls = unpacked("tool_calls", calls)
-        message["tool_calls"] = [*map(_call, calls if isinstance(calls, list) else [calls])]
-    if turn.get("weight", 1) not in (0, 1):
-        raise DataError(f'"weight" is {shown(turn["weight"])}, but a turn is trained on or not. Use 1 or 0.')
-    if turn.get("weight") == 0 or turn.get("train") is False:
-        message["weight"] = 0
-    return message | {key: turn[key] for key in _CARRIED if key in turn}
+    parts: list[tuple[str, Any]] = [(REASONING, "\n\n".join(dict.fromkeys(filter(None, reasoning))))]
+    if results:  # As Gemma has them: the content is what is said once they are known.
+        parts += [
+            ("call", calls),
+            *(("result", each) for each in (results if isinstance(results, list) else [results])),
+        ]
+        calls = None
+    parts += [*_parts(key, content, role), ("call", calls)]
+    yield from _assembled({"role": role, "content": ""} | weight, parts, turn)
 
 
-def _content(name: str, content: Any) -> str:
+def _assembled(blank: Message, parts: list[tuple[str, Any]], others: dict[str, Any]) -> list[Message]:
+    messages, message = [], dict(blank)
+    for kind, value in parts:
+        if kind == "result":
+            messages += [message] * (message != blank) + [_result(value)]
+            message = dict(blank)
+        elif kind == "call" and value:
+            message["tool_calls"] = [*message.get("tool_calls", ()), *read_calls(value)]
+        elif value:
+            message[kind] = message.get(kind, "") + value
+    messages += [message] * (message != blank or not messages)
+    return [others | messages[0], *messages[1:]]
+
+
+def _weight(role: str, turn: dict[str, Any]) -> Message:
+    trained = []
+    for flag in _FLAGS.keys() & turn.keys():
+        if (value := _SWITCH.get(str(given := turn.pop(flag)).lower())) is None:
+            raise DataError(f'"{flag}" is {shown(given)}, but a turn is trained on or not. Use 1 or 0.')
+        trained.append(value == _FLAGS[flag])
+    if not trained or (all(trained) and role == "assistant"):
+        return {}
+    return {"weight": int(all(trained))}
+
+
+def _parts(name: str, content: Any, role: str) -> Iterator[tuple[str, Any]]:
+    if role == "tool" and content is not None:
+        yield "content", _result_text(name, content)
+        return
     if not isinstance(content, list):
-        return checked_text(name, content)
-    parts = [{"text": part} if isinstance(part, str) else part for part in content]
-    for part in parts:
-        is_text = isinstance(part, dict) and str(part.get("type") or "text").endswith("text")
-        if not is_text or not isinstance(part.get("text"), str):
-            kind = part.get("type", part) if isinstance(part, dict) else part
-            raise DataError(f'"{name}" has a part that is {shown(kind)}, and only text is trained. Remove the row.')
-    return "".join(part["text"] for part in parts)
+        yield "content", "" if content is None else checked_text(name, content)
+        return
+    for part in content:
+        if isinstance(part, str):
+            yield "content", part
+            continue
+        written = str(part.get("type") or "text") if isinstance(part, dict) else None
+        kind = written and _PART_KINDS.get(written, "content" if written.endswith("text") else None)
+        text = kind and next(
+            (part[key] for key in ("text", "value", "content", written) if part.get(key) is not None), None
+        )
+        if kind == "call":
+            yield kind, part if text is None else text
+        elif kind == "result":
+            yield kind, part
+        elif kind and isinstance(text, str):
+            yield REASONING if part.get("thought") is True else kind, text
+        else:
+            what = part.get("type", part) if isinstance(part, dict) else part
+            raise DataError(f'"{name}" has a part that is {shown(what)}, and only text is trained. Remove the row.')
 
 
-def _call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise DataError(f'the tool call {shown(call)} has no "name". Mend or remove the row.')
-    known = (*_ARGUMENTS, "name", "id", "type", "index")
-    given: Any = next(filter(None, map(function.get, _ARGUMENTS)), {})
-    if not given and (others := [key for key, value in function.items() if value and key not in known]):
-        raise DataError(f'a tool call has "{others[0]}" and no "arguments". Rename it.')
-    # Templates write the arguments as JSON themselves, so a string would be quoted twice.
-    arguments = unpacked("arguments", given)
-    identity = {"id": call["id"]} if call.get("id") else {}
-    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _result(result: Any) -> Message:
+    given = {key: value for key, value in result.items() if value is not None} if isinstance(result, dict) else {}
+    key = next((key for key in ("response", "output", *_CONTENTS) if key in given), None)
+    names = {"name": given.get("name"), "tool_call_id": given.get("tool_use_id", given.get("tool_call_id"))}
+    content = _result_text("content", given[key] if key else result)
+    return {"role": "tool", "content": content} | {name: value for name, value in names.items() if value}
 
 
-def read_tools(name: str, value: Any) -> list[dict[str, Any]] | None:
-    tools = unpacked(name, value or None) or []
-    tools = [unpacked(name, tool) for tool in tools] if isinstance(tools, list) else [tools]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise DataError(f'"{name}" must be a list of function schemas. Mend or remove it.')
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+def _result_text(name: str, result: Any) -> str:
+    """A tool may answer with any JSON value."""
+    if isinstance(result, str):
+        return result
+    kinds = (
+        [part.get("type") if isinstance(part, dict) else None for part in result] if isinstance(result, list) else []
+    )
+    if kinds and all(str(kind).endswith(("text", "image", "image_url")) for kind in kinds):
+        return "".join(text for _, text in _parts(name, result, "user"))
+    return json.dumps(result, ensure_ascii=False, default=str)

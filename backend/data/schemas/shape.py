@@ -17,6 +17,8 @@ class Shape:
     needs: dict[str, Names]
     """For each part, the fields that may play it, the likeliest first. The last part is what is learned."""
     may_have: dict[str, Names] = field(default_factory=dict)
+    unless: Names = ()
+    """Fields that rule it out."""
 
     @property
     def tasks(self) -> list[TaskName]:

@@ -29,7 +29,10 @@ def _thumbed(shape: Shape) -> Shape:
     return Shape("thumbs up/down", ("rated chat",), read, {"label": fields.THUMBS} | shape.needs, shape.may_have)
 
 
-_SIDES: dict[str, Names] = {"rejected": fields.REJECTED, "chosen": fields.CHOSEN}
+def _beside(chosen: Names, **others: Names) -> dict[str, Names]:
+    return others | {"rejected": fields.REJECTED, "chosen": chosen}
+
+
 _CHATS = (
     Shape("messages", ("chat",), chats.read_chat, {"messages": fields.CHATS}, _AROUND),
     _exchange("prompt/completion", ("prompt",), ("completion",)),
@@ -39,8 +42,18 @@ _CHATS = (
 )
 # The most particular first, for rows that fit several.
 SHAPES = (
-    Shape("preference pairs", RANKED, chats.read_pair, {"prompt": _PROMPTS} | _SIDES, _WITH_INPUT),
-    Shape("preference pairs", RANKED, chats.read_pair, _SIDES, _AROUND),
+    Shape("preference pairs", RANKED, chats.read_pair, _beside(fields.CHOSEN, prompt=_PROMPTS), _WITH_INPUT),
+    Shape("preference pairs", RANKED, chats.read_pair, _beside(fields.CHOSEN), _AROUND),
+    # As ms-swift has them: the row's own reply is the chosen one.
+    Shape(
+        "preference pairs",
+        RANKED,
+        chats.read_pair,
+        _beside(fields.REPLIES, prompt=_PROMPTS),
+        _WITH_INPUT,
+        fields.CHOSEN,
+    ),
+    Shape("preference pairs", RANKED, chats.read_pair, _beside(fields.CHATS), _AROUND, fields.CHOSEN + fields.REPLIES),
     *map(_thumbed, _CHATS),
     *_CHATS,
     *LABELLED_SHAPES,

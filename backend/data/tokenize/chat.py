@@ -1,36 +1,47 @@
-"""Rendering a chat with its template, and finding the replies in the result.
+"""Writing a chat with its template: the text, the replies in it, and each part that the template left out."""
 
-Templates trim, wrap and rewrite what they are given, so a row's text is never searched for. A reply is found by
-rendering the chat again with a marker in its place, and seeing what stayed the same around it.
-"""
-
-import contextlib
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from trainwright.backend.data.omissions import Omission
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.schemas.chats import Chat
-from trainwright.backend.data.schemas.messages import Message
+from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS
+from trainwright.backend.data.schemas.messages import REASONING, Message
+from trainwright.backend.data.tokenize.dialect import END_THINK, RESERVED, THINK, Dialect
+from trainwright.backend.data.tokenize.marks import TOOLS, Marked, Part, Unmarked, is_own_key
+from trainwright.backend.data.tokenize.replies import USE_PLAIN, Frame, Replies
+from trainwright.backend.data.tokenize.replies import Span as Span
 
-Span = tuple[int, int]
-
-_MARKER = "\ue000reply\ue001"
-
-_USE_PLAIN = "model.chat_template=plain"
+_TEMPLATE = "model.chat_template"
 _OTHER_TEMPLATE = "Use a model whose template has them, or set model.chat_template to plain or chatml."
+_ABOUT_REASONING = re.compile(r"\b[a-z_]*(?:think|reason)[a-z_]*\b")
+_RESULT_TAGS = re.compile(r"<(tool_response|tool_result)>")
+
+
+@dataclass(frozen=True)
+class Written:
+    text: str
+    spans: list[Span]
+    """The characters of each reply that is trained on, with its end-of-turn token."""
+    omissions: list[Omission]
 
 
 def without_template(chat: Chat) -> tuple[str, list[Span]]:
-    """As `ChatFormat.render`, to show a chat when no model has been named."""
+    """The text and the replies, to show a chat when no model has been named."""
     text, spans = f"tools: {json.dumps(chat.tools, ensure_ascii=False)}\n" if chat.tools else "", []
+    replies = chat.learned_replies
     for index, message in enumerate(chat.messages):
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-        said = "\n".join(filter(None, [message["content"], *calls]))
+        calls = [
+            json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ())
+        ]
+        reasoning = f"{THINK}{message[REASONING]}{END_THINK}" if message.get(REASONING) else ""
+        said = "\n".join(filter(None, [reasoning, message["content"], *calls]))
         text += f"{message['role']}: {said}\n"
-        if said.strip() and index in chat.learned_replies:
+        if said.strip() and index in replies:
             spans.append((len(text) - len(said) - 1, len(text) - 1))
     return text, spans
 
@@ -38,123 +49,163 @@ def without_template(chat: Chat) -> tuple[str, list[Span]]:
 class ChatFormat:
     def __init__(self, template: str, special_tokens: dict[str, str], control_tokens: Sequence[str]) -> None:
         self.template = self.fingerprint = template
-        self._special_tokens = special_tokens
-        self._written = {"assistant"}
-        """What the template has been seen to write out."""
-        longest_first = sorted(control_tokens, key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        request = [{"role": "user", "content": "Hello"}]
-        sample = self._render([*request, {"role": "assistant", "content": _MARKER}])
-        if _MARKER not in sample:
-            raise DataError("the chat template leaves out the assistant's reply, so the loss mask would be empty.")
-        self._closing = sample.rpartition(_MARKER)[2]
-        end_of_turn = self._control.search(self._closing)
-        self._writes_stop = end_of_turn is not None
-        self._after_stop = len(self._closing) - (end_of_turn.end() if end_of_turn else 0)
-        asked, prompted = self._render(request), self._render(request, prompt=True)
-        self._header = prompted[len(asked) :] if prompted.startswith(asked) else ""
-        stop_token = end_of_turn[0] if end_of_turn else special_tokens.get("eos_token")
-        if stop_token is None:
+        self._dialect = Dialect(template, special_tokens)
+        self._frame = Frame(self._dialect, control_tokens)
+        self._words = frozenset(re.findall(r"\w+", template))
+        self._reasoning_fixes: dict[bool, tuple[str, ...]] = {}
+        eos = [special_tokens["eos_token"]] if "eos_token" in special_tokens else []
+        self.stop_tokens = self._frame.stop_tokens + ([] if self._frame.ending else eos)
+        """Any of these ends a reply."""
+        if not self.stop_tokens:
             raise DataError("neither the chat template nor the tokenizer has a token that ends a reply.")
-        self.stop_token = stop_token
+        self.stop_token = self.stop_tokens[0]
 
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
-        """The text that the model sees, and the characters of each reply with its end-of-turn token."""
-        text = self._render(chat.messages, chat.tools)
-        self._require_all_of(chat, text)
-        spans: list[Span] = []
-        for index in chat.learned_replies:
-            if span := self._locate(chat, index, text, spans[-1][1] if spans else 0):
-                spans.append(span)
-        if spans and not self._writes_stop and chat.learned_replies[-1] == len(chat.messages) - 1:
-            # Otherwise the model would never learn to stop.
-            start, end = spans.pop()
-            text = text[:end] + self.stop_token
-            spans.append((start, len(text)))
-        return text, spans
+        written = self.write(chat)
+        return written.text, written.spans
 
-    def _require_all_of(self, chat: Chat, text: str) -> None:
-        """Many templates pass over what they do not know, and the replies would then follow from nothing."""
-        if chat.tools and "tools" not in self._written:
-            if self._render(chat.messages) == text:
-                raise DataError(f"the chat template leaves out this row's tools. {_OTHER_TEMPLATE}", _USE_PLAIN)
-            self._written.add("tools")
-        for index, message in enumerate(chat.messages[: max(chat.learned_replies, default=0)]):
-            role = message["role"]
-            # Some write a system turn only if it comes first.
-            if (kind := f"later {role}" if index and role == "system" else role) not in self._written:
-                marked = [*chat.messages[:index], message | {"content": "0" * 24}, *chat.messages[index + 1 :]]
-                if self._render(marked, chat.tools) == text:
-                    raise DataError(f"the chat template leaves out {kind} turns. {_OTHER_TEMPLATE}", _USE_PLAIN)
-                self._written.add(kind)
+    def write(self, chat: Chat) -> Written:
+        kwargs, messages = chat.template_kwargs, [*map(self._dialect.adapted, chat.messages)]
+        if reserved := RESERVED & kwargs.keys():
+            raise DataError(f'"{TEMPLATE_KWARGS}" sets {min(reserved)}, which is not its to set. Remove that key.')
+        marked, whole, missing = self._marked(messages, chat.tools, kwargs)
+        trained = chat.learned_replies
+        gone = [part for part, partly in missing if not partly]
+        written = [part for part in marked.parts if not any(part is other for other in gone)]
+        omissions = [self._judged(chat, trained, part, partly, marked, written) for part, partly in missing]
+        spoken = {part.turn for part in written if part.kind != "key"}
+        replies = Replies(self._frame, marked, kwargs, whole)
+        spans = [span for turn in trained if turn in spoken for span in replies.spans(turn)]
+        text = replies.text
+        if spans and not self._frame.stop_tokens:
+            if trained[-1] == len(messages) - 1 and trained[-1] in spoken:  # Or the model would never learn to stop.
+                text = text[: spans[-1][1]] + self.stop_token
+                spans[-1] = spans[-1][0], len(text)
+            if trained[0] < len(messages) - 1:
+                message = (
+                    "the chat template ends a reply with no token of this tokenizer, so replies in mid-chat learn no "
+                    "stop. Use the model's own template, or plain."
+                )
+                omissions.append(Omission(message, _TEMPLATE, (USE_PLAIN,)))
+        omissions += self._unheeded(chat, trained, marked)
+        return Written(text, spans, omissions)
 
-    def _locate(self, chat: Chat, index: int, text: str, not_before: int) -> Span | None:
-        reply = chat.messages[index]
-        if not reply.get("tool_calls"):
-            if not reply["content"].strip():
-                return None
-            # Most rows end on a bare reply, straight after the generation prompt. Those need no second rendering.
-            ending, is_last = reply["content"] + self._closing, index == len(chat.messages) - 1
-            if is_last and len(reply) == 2 and self._header and text.endswith(self._header + ending):
-                return len(text) - len(ending), len(text) - self._after_stop
-            return self._by_marker(chat, index, text)[0]
-        so_far = replace(chat, messages=chat.messages[: index + 1])
-        text_so_far = self._render(so_far.messages, chat.tools)
-        without_calls = {"role": "assistant", "content": reply["content"]}
-        if self._render([*chat.messages[:index], without_calls], chat.tools) == text_so_far:
-            raise DataError(f"the chat template leaves out this row's tool calls. {_OTHER_TEMPLATE}", _USE_PLAIN)
-        with contextlib.suppress(DataError):
-            span, exact = self._by_marker(chat, index, text)
-            if exact:
-                return span
-        # The template refuses a result that follows no call, or writes it differently. So the call is found in the
-        # chat that ends with it, and then, as the template wrote it there, in the whole.
-        span, _ = self._by_marker(so_far, index, text_so_far)
-        call = text_so_far[slice(*span)] if span else ""
-        in_place = span and span[0] >= not_before and text.startswith(text_so_far[: span[1]])
-        start = span[0] if span and in_place else text.find(call, not_before)
-        if not call or start < 0:
-            message = "where the chat template writes a tool call cannot be told. Set model.chat_template to another."
-            raise DataError(message, _USE_PLAIN)
-        return start, start + len(call)
+    def _marked(
+        self, messages: list[Message], tools: list[Any] | None, kwargs: Mapping[str, Any]
+    ) -> tuple[Marked, Unmarked, list[tuple[Part, bool]]]:
+        """With the parts that are missing, and whether only partly."""
 
-    def _by_marker(self, chat: Chat, index: int, text: str) -> tuple[Span | None, bool]:
-        """And whether all that follows the reply stayed the same."""
-        earlier, later = chat.messages[:index], chat.messages[index + 1 :]
-        marked = self._render([*earlier, {"role": "assistant", "content": _MARKER}, *later], chat.tools)
-        before, found, after = marked.partition(_MARKER)
-        if not found:
-            return None, True
-        start = _shared_length(before, text)
-        kept = _shared_length(after[::-1], text[start:][::-1])
-        end, exact = len(text) - kept, kept == len(after)
-        if self._writes_stop and exact and (stop := self._control.search(after, 0, len(self._closing) + 32)):
-            end += stop.end()
-        elif not exact:  # A call may end on another token, of which only a part differs from the usual one.
-            end = next(
-                (each.end() for each in self._control.finditer(text, start) if each.start() < end < each.end()), end
+        def rendered(only: set[int] | None = None) -> tuple[Marked, Unmarked | None]:
+            marked = Marked(messages, tools, only)
+            try:
+                return marked, Unmarked(self._dialect.render(marked.messages, marked.tools, kwargs))
+            except DataError:
+                return marked, None
+
+        text, (marked, whole) = self._dialect.render(messages, tools, kwargs), rendered()
+        numbers: Sequence[int] = range(len(marked.parts))
+        if whole is None or whole.text != text:
+            # The template acts on what a part says, so it has read that part, which goes without marks.
+            numbers = [number for number in numbers if (alone := rendered({number})[1]) and alone.text == text]
+            marked, whole = rendered(set(numbers))
+            if whole is None or whole.text != text:
+                raise DataError(
+                    f"where the chat template writes a reply cannot be told. Set {_TEMPLATE} to another.", USE_PLAIN
+                )
+        missing = [
+            (marked.parts[number], 2 * number in whole.places or 2 * number + 1 in whole.places)
+            for number in numbers
+            if not any(_holds(written, marked.parts[number].text) for written in whole.written(number))
+        ]
+        return marked, whole, missing
+
+    def _judged(
+        self, chat: Chat, trained: list[int], part: Part, partly: bool, marked: Marked, written: list[Part]
+    ) -> Omission:
+        """A row is refused if its replies would follow from nothing, or its results from no call."""
+        role = "" if part.turn == TOOLS else chat.messages[part.turn]["role"]
+        if part.kind == "reasoning":
+            return self._lost_reasoning(chat, part, marked)
+        if part.kind == "key":
+            return _unknown_key(part.name)
+        if part.kind == "description":
+            what = "descriptions of tools or their parameters"
+        elif part.kind == "tool":
+            what = "this row's tools"
+        elif part.kind == "call":
+            several = any(other[:2] == part[:2] for other in written)
+            what = "all but one of a reply's parallel tool calls" if several else "this row's tool calls"
+        elif part.kind == "argument":
+            what = f'the argument "{part.name:.60}" of a tool call' if part.name else "a tool call's arguments"
+        elif role == "assistant":
+            what = "the text beside a tool call" if "tool_calls" in chat.messages[part.turn] else "replies"
+        else:  # Some write a system turn only if it comes first.
+            what = f"later {role} turns" if part.turn and role == "system" else f"{role} turns"
+        needed = part.kind in ("tool", "call") or (part.kind == "text" and role != "assistant")
+        if needed and not partly and part.turn <= max(trained, default=TOOLS):
+            raise DataError(f"the chat template leaves out {what}. {_OTHER_TEMPLATE}", USE_PLAIN)
+        message = f"the chat template leaves out {'part of ' * partly}{what}. {_OTHER_TEMPLATE}"
+        return Omission(message, _TEMPLATE, (USE_PLAIN,))
+
+    def _lost_reasoning(self, chat: Chat, part: Part, marked: Marked) -> Omission:
+        earlier = self._dialect.writes_reasoning and any(
+            message["role"] in ("user", "assistant") for message in chat.messages[part.turn + 1 :]
+        )
+        if earlier not in self._reasoning_fixes:
+            self._reasoning_fixes[earlier] = next(self._keeping(chat, marked.parts.index(part), marked), ())
+        fix = self._reasoning_fixes[earlier]
+        if fix:
+            step = f"To train on it, set {fix[0]}."
+        elif earlier:
+            step = "To train on it, give each such reply a row that ends with it, or use a template that keeps it."
+        else:
+            step = (
+                "To train on it, use a model whose template writes it, or set model.chat_template to plain or chatml."
             )
-        # What the template puts between the generation prompt and the reply, the model must also write itself.
-        prompt = self._render(earlier, chat.tools, prompt=True) if earlier else text
-        if start != len(prompt) < end and text.startswith(prompt) and prompt != self._render(earlier, chat.tools):
-            start = len(prompt)
-        return (start, end), exact
+        whose = "the reasoning of earlier replies" if earlier else "the replies' reasoning"
+        return Omission(f"the chat template leaves out {whose}. {step}", _TEMPLATE, fix)
 
-    def _render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        # Imported on use, since it takes a second. It is the renderer behind `apply_chat_template`, without torch.
-        from transformers.utils.chat_template_utils import render_jinja_template
+    def _keeping(self, chat: Chat, number: int, marked: Marked) -> Iterator[tuple[str, ...]]:
+        """The settings of the template's own switches with which it writes this part."""
+        for name in sorted(set(_ABOUT_REASONING.findall(self.template)) - chat.template_kwargs.keys()):
+            for value in (True, False):
+                try:
+                    rendered = self._dialect.render(marked.messages, marked.tools, chat.template_kwargs | {name: value})
+                except DataError:
+                    continue
+                if any(Unmarked(rendered).written(number)):
+                    yield (f"model.{TEMPLATE_KWARGS}={{{name}: {json.dumps(value)}}}",)
 
-        variables: dict[str, Any] = self._special_tokens
-        try:
-            result = render_jinja_template(
-                [messages], tools=tools, chat_template=self.template, add_generation_prompt=prompt, **variables
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise DataError(f"the chat template failed ({error}). Mend the row or the template.") from None
-        return result[0][0]
+    def _unheeded(self, chat: Chat, trained: list[int], marked: Marked) -> Iterator[Omission]:
+        """What holds no text, and so could take no mark."""
+        for name in chat.template_kwargs:
+            if name not in self._words:
+                yield Omission(
+                    f'"{TEMPLATE_KWARGS}" sets "{name:.60}", which the chat template lacks. Check its spelling.'
+                )
+        for turn, message in enumerate(chat.messages):
+            if message.get("weight") == 1:
+                yield Omission(
+                    f"a {message['role']} turn is flagged to be trained on, but only replies are. Remove the flag."
+                )
+            for key, value in message.items() if len(message) > 2 else ():
+                unmarked = (
+                    is_own_key(message, key) and value not in ("", [], {}) and value == marked.messages[turn][key]
+                )
+                if unmarked and key not in self._words:
+                    yield _unknown_key(key)
+        for turn in trained:
+            if tag := _RESULT_TAGS.search(chat.messages[turn]["content"]):
+                yield Omission(f"a reply holds {tag[0]}, so a tool's result is trained on. Move it to a tool turn.")
 
 
-def _shared_length(first: str, second: str) -> int:
-    if second.startswith(first):
-        return len(first)
-    return next((at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other), len(second))
+def _unknown_key(key: str) -> Omission:
+    return Omission(
+        f'the key "{key:.60}" of a turn has no effect, since the chat template does not write it. Move it into the '
+        'text, or remove it; to leave a reply out of the loss, give it "weight": 0.'
+    )
+
+
+def _holds(written: str, text: str) -> bool:
+    """Escaping only adds to a text, and tidying takes only spaces away."""
+    return len(written) >= len(text) or len("".join(written.split())) >= len("".join(text.split()))

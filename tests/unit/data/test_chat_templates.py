@@ -48,8 +48,9 @@ FAMILIES = {
     "rewriting": (
         "{% set last = namespace(at=0) %}{% for m in messages %}{% if m.role == 'user' %}"
         "{% set last.at = loop.index %}{% endif %}{% endfor %}{{ tools | tojson if tools }}"
-        "{% for m in messages %}<|start|>{{ m.role }}\n{% if m.role == 'assistant' %}«"
-        "{% if loop.index > last.at %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+        "{% for m in messages %}<|start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
+        "{% if loop.index > last.at and not m.reasoning_content %}<think></think>{% endif %}«"
+        "{% if loop.index > last.at and m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
         "{{ m.content.split('</think>')[-1] }}{% for c in m.tool_calls or () %}" + _CALL + "{% endfor %}<|end|>»"
         "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
         "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"

@@ -1,0 +1,187 @@
+"""Counting what a file's rows hold against what is read of them.
+
+Nothing here knows what a reader ignores. A value is changed and the row is read again: if the example is the same, the
+value reaches no token. That is done once for each form of row, and every row of that form is then counted.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from trainwright.backend.config.tasks import TASKS
+from trainwright.backend.data.omissions import LeftOut, Omission, is_bookkeeping
+from trainwright.backend.data.rows import DataError, Row, place
+from trainwright.backend.data.schemas.calls import ARGUMENTS
+from trainwright.backend.data.schemas.chats import Chat
+from trainwright.backend.data.schemas.examples import Example
+from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS, TOOLS, field_name, unpacked
+from trainwright.backend.data.schemas.mapping import ColumnMapping
+from trainwright.backend.data.schemas.messages import WRITTEN_TURNS
+from trainwright.backend.units import listed
+
+Route = tuple[Any, ...]
+"""The way to a value: keys, and for an item of a list, a tuple that tells its kind."""
+
+_LATER_ITEMS = ("later items",)
+_PASSED_ON = frozenset((*TOOLS, TEMPLATE_KWARGS))
+"""These go to the chat template whole, as a call's arguments do, and are accounted for there."""
+_MEDIA = re.compile(r"(.*_)?(image|img|picture|photo|video|audio)s?(_.*)?")
+_MOST_FORMS, _MOST_KINDS, _MOST_NAMED = 10_000, 100, 20
+_UNUSED = Omission("")
+"""Stands for all unused fields, which make one warning."""
+
+
+class Ledger:
+    def __init__(self, file: Path, layout: ColumnMapping) -> None:
+        self._file, self._layout = file, layout
+        self._has_template = bool(layout.task and TASKS[layout.task].uses_chat_template)
+        self._unread: dict[frozenset[Route], list[Route]] = {}
+        self._unused: dict[str, None] = {}
+        self._entries: dict[Omission, LeftOut] = {}
+
+    def enter(self, row: Row, example: Example, omissions: Iterable[Omission]) -> None:
+        """`omissions` are those of the step from the example to its text."""
+        found = dict.fromkeys(omissions)
+        if isinstance(example, Chat) and not self._has_template:
+            found |= dict.fromkeys(_beside_the_texts(example, str(self._layout.task)))
+        for route in self._lost(row, example):
+            name, keys = _shown(route), _keys(route)
+            if route[-1] == _LATER_ITEMS and ".".join(keys) == self._layout.learned[1]:
+                found[Omission(f"{name} lists alternatives, and only the first of each row is learned.")] = None
+            elif _MEDIA.fullmatch(keys[0]):
+                message = (
+                    f"the pictures or other media in {name} are never shown to the model, which would learn to answer "
+                    "without seeing them. Remove the rows that depend on them."
+                )
+                found[Omission(message)] = None
+            else:
+                self._unused[name] = found[_UNUSED] = None
+        for omission in found:
+            if entry := self._entries.get(omission):
+                entry.rows += 1
+            elif len(self._entries) < _MOST_KINDS or omission is _UNUSED:
+                self._entries[omission] = LeftOut(omission=omission, rows=1, first=place(self._file, row.line))
+
+    @property
+    def left_out(self) -> list[LeftOut]:
+        return [
+            entry.model_copy(update={"omission": self._of_unused()}) if omission is _UNUSED else entry
+            for omission, entry in self._entries.items()
+        ]
+
+    def _of_unused(self) -> Omission:
+        names, more = list(self._unused)[:_MOST_NAMED], len(self._unused) - _MOST_NAMED
+        role = next((role for role in ("input", "text_pair") if role in self._layout.shape.may_have), None)
+        step = f"name it in data.columns.{role}, or add it to the text" if role else "add it to the text"
+        verb, one = ("is", "it") if len(names) == 1 else ("are", "one")
+        fields = listed(names + [f"{more:,} more fields"] * (more > 0))
+        return Omission(f"{fields} {verb} never shown to the model. If the answer depends on {one}, {step}.")
+
+    def _lost(self, row: Row, example: Example) -> Iterator[Route]:
+        if isinstance(row.value, str):
+            return
+        values: dict[Route, list[Any]] = {}
+        _each_value(row.value, (), lambda route, value: values.setdefault(route, []).append(value))
+        if (unread := self._unread.get(form := frozenset(values))) is None:
+            unread = list(self._without_effect(row, example, list(values)))
+            if len(self._unread) < _MOST_FORMS:
+                self._unread[form] = unread
+        texts: set[str] | None = None
+        for route in unread:
+            for value in values[route]:
+                if not is_bookkeeping(_keys(route), value):
+                    texts = texts or set(_texts(example))
+                    copies = value if isinstance(value, list) else [value]
+                    if not all(isinstance(copy, str) and copy.strip() in texts for copy in copies):
+                        yield route
+                        break
+
+    def _without_effect(self, row: Row, example: Example, routes: list[Route]) -> Iterator[Route]:
+        """By halves, so that a wide table needs few readings."""
+        chosen = set(routes)
+        changed = _each_value(row.value, (), lambda route, value: _other(value) if route in chosen else None)
+        try:
+            same = self._layout.example(replace(row, value=changed)) == example
+        except DataError:
+            same = False
+        if same:
+            yield from routes
+        elif len(routes) > 1:
+            yield from self._without_effect(row, example, routes[: len(routes) // 2])
+            yield from self._without_effect(row, example, routes[len(routes) // 2 :])
+
+
+def _each_value(value: Any, route: Route, visit: Callable[[Route, Any], Any]) -> Any:
+    """A copy in which each value that is not empty is what `visit` makes of it, unless that is None."""
+    if isinstance(value, str) and len(route) == 1 and WRITTEN_TURNS.match(value):
+        with contextlib.suppress(DataError):
+            value = unpacked("", value)
+    if isinstance(value, dict) and not _is_passed_on(route):
+        return {key: _each_value(item, (*route, key), visit) for key, item in value.items()}
+    if isinstance(value, list) and value and not _is_passed_on(route):
+        if isinstance(value[0], dict | list):
+            return [_each_value(item, (*route, _kind(item)), visit) for item in value]
+        later = visit((*route, _LATER_ITEMS), value[1:]) if len(value) > 1 else None
+        return [_each_value(value[0], route, visit), *(later or value[1:])]
+    if value is None or value != value or value in ([], {}) or (isinstance(value, str) and not value.strip()):
+        return value
+    return value if (other := visit(route, value)) is None else other
+
+
+def _is_passed_on(route: Route) -> bool:
+    return bool(route) and (route[-1] in _PASSED_ON or (len(route) > 2 and route[-1] in ARGUMENTS))
+
+
+def _kind(item: Any) -> tuple[Any, ...]:
+    if not isinstance(item, dict):
+        return ()
+    return str(item.get("role") or item.get("from") or item.get("type")), *item
+
+
+def _other(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*value[:-1], _other(value[-1])]
+    if isinstance(value, dict):
+        return value | {"changed": True}
+    if isinstance(value, int | float):
+        return type(value)(not value) if value in (0, 1) else value + 1
+    return f"{value}~"
+
+
+@lru_cache(maxsize=4096)
+def _keys(route: Route) -> tuple[str, ...]:
+    return tuple(field_name(key) for key in route if isinstance(key, str)) or ("messages",)
+
+
+def _shown(route: Route) -> str:
+    return f'"{".".join(_keys(route)):.80}"'
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, list | tuple | dict) or hasattr(value, "__dataclass_fields__"):
+        items = (
+            value if isinstance(value, list | tuple) else (value if isinstance(value, dict) else vars(value)).values()
+        )
+        for item in items:
+            yield from _texts(item)
+
+
+def _beside_the_texts(chat: Chat, task: str) -> Iterator[Omission]:
+    """With no chat template, only what the turns say is read."""
+    names = [name for name, value in (("tools", chat.tools), (TEMPLATE_KWARGS, chat.template_kwargs)) if value]
+    for message in chat.messages:
+        names += [
+            key
+            for key, value in message.items()
+            if key not in ("role", "content") and not is_bookkeeping((key,), value)
+        ]
+    return (
+        Omission(f'{task} reads only the text of each turn, so "{name:.60}" is left out. Use sft to keep it.')
+        for name in names
+    )

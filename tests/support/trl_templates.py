@@ -9,7 +9,7 @@ NAMES = sorted(file.stem for file in FOLDER.glob("*.jinja"))
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
 _TOKEN = re.compile(
-    r"<[|｜][^<>\s]{1,40}>|<[^<>\s]{1,40}\|>|\[/?[A-Z_]{3,}\]|<\w+_of_\w+>"
+    r"<[|\uff5c][^<>\s]{1,40}>|<[^<>\s]{1,40}\|>|\[/?[A-Z_]{3,}\]|<\w+_of_\w+>"
     r"|</?(?:think|tool_call|tool_response|arg_key|arg_value|assistant)>"
 )
 

@@ -54,7 +54,9 @@ def _run_status(run: RunInfo) -> int:
 @command(app, print_data)
 def data(
     workspace: Workspace,
-    file: Annotated[str, typer.Argument(help="A file, folder or glob, or a dataset on the Hub.")],
+    file: Annotated[
+        str, typer.Argument(help="A file, folder or glob, a dataset on the Hub, or a list as data.train takes.")
+    ],
     overrides: Annotated[
         list[str] | None,
         typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.columns.text=body or data.eval=FILE."),

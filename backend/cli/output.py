@@ -17,7 +17,7 @@ from trainwright.backend.manager.diagnostics.doctor import DoctorReport
 from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.preflight.check import CheckReport
 from trainwright.backend.store.events import StepMetrics
-from trainwright.backend.store.records import Notice
+from trainwright.backend.store.records import DataSummary, Notice, Recipe
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import counted, duration, number, percent, size, word
 
@@ -68,6 +68,13 @@ def print_problems(kind: str, problems: Sequence[Problem]) -> None:
             say(f"  try: {shlex.join(problem.fix)}", "dim", stderr=True)
 
 
+def _packing(data: DataSummary, recipe: Recipe) -> list[tuple[str, str]]:
+    if not data.packs:
+        return []
+    full = percent(data.train_tokens / data.packs / recipe.max_length)
+    return [("Packing", f"{counted(data.packs, 'pack')} of up to {recipe.max_length:,} tokens, {full} full")]
+
+
 def print_check(report: CheckReport) -> None:
     print_problems("error", report.errors)
     print_problems("warning", report.warnings)
@@ -82,6 +89,8 @@ def print_check(report: CheckReport) -> None:
             f"{data.train_tokens:,} per epoch, with "
             f"{counted(len(data.labels), 'label') if data.labels else counted(data.target_tokens, 'trained token')}",
         ),
+        *(("" if number else "Each epoch", source.describe()) for number, source in enumerate(data.mixture)),
+        *_packing(data, recipe),
         ("Training", f"{method} ({recipe.trainable_parameters:,} parameters), {counted(recipe.steps, 'step')}"),
         ("Learning rate", f"{number(recipe.learning_rate)} after {counted(recipe.warmup_steps, 'warm-up step')}"),
         (

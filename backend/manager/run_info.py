@@ -100,7 +100,8 @@ def read_details(run: RunFolder) -> RunDetails:
         stall=state.stall,
         observed=history.observed,
         alerts=[f"Step {notice.step}: {notice.message}" for notice in alarming[-_ALERTS_SHOWN:]],
-        warnings=history.warnings,
+        warnings={str(each): f"Try {' '.join(each.fix)}" if each.fix else None for each in spec.warnings}
+        | history.warnings,
         slurm_job=state.slurm_job,
         scores=history.evaluations[-1].scores if history.evaluations else {},
         diagnosis=state.diagnosis,

@@ -123,11 +123,11 @@ class Workspace(CheckpointActions):
 
         Unless `whole`, only as much of a large file is examined as a moment allows.
         """
-        return examine_data(os.fspath(data), overrides, self._cache, row, whole, on_progress)
+        return examine_data(os.fspath(data), overrides, self._cache, row, whole, on_progress, self.runs_dir)
 
     def columns(self, data: str) -> builtins.list[str]:
         """The column names of the first rows; none if the data cannot be read."""
-        return field_names(data, self._cache)
+        return field_names(data, self._cache, self.runs_dir)
 
     def preview(self, config: ConfigSource, row: int) -> ConfigPreview:
         """A check that is quick enough to follow each edit of a form, with one row as the model will see it."""

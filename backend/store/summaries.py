@@ -48,7 +48,7 @@ class RunInfo(BaseModel):
     observed: dict[str, Observation]
     alerts: list[str]
     warnings: dict[str, str | None]
-    """Each distinct warning of the libraries, with its explanation if we know one."""
+    """Those of the check before the run, then each distinct one of the libraries; with any explanation or fix."""
     diagnosis: str | None
     peak_bytes: int | None
     estimated_peak_bytes: int

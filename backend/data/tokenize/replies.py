@@ -60,7 +60,7 @@ class Frame:
         """What follows those at the end of a chat."""
         next_role = self.control.match(onward, _after_space(onward, 0))
         self.ends_on_next_role = bool(next_role and not self.ending)
-        self.stop_tokens = [token[0] for token in reversed(self.ending or [next_role]) if token]
+        self.stop_tokens = [token[0] for token in (*reversed(self.ending), next_role) if token][: len(self.ending) or 1]
         self.mid_chat_stops = {*self.stop_tokens, *([next_role[0]] if next_role else ())}
         before, _, after = dialect.tried([REQUEST, REPLY | {REASONING: THOUGHT}]).partition(THOUGHT)
         tags = [*self.tag.findall(before)[-1:], *self.tag.findall(after.partition(SAID)[0])[:1]]

@@ -1,16 +1,12 @@
 """Creating a run's folder from a plan, and readying an ended run to go on."""
 
-import contextlib
 import secrets
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainwright.backend.config.documents import flattened
-from trainwright.backend.config.loading import is_hub_data, load_config
-from trainwright.backend.data.rows import DataError
-from trainwright.backend.data.sources import find_files
-from trainwright.backend.data.tokenize.cache import fingerprint
+from trainwright.backend.config.loading import load_config
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.manager.scheduling.launcher import training_environment
 from trainwright.backend.manager.scheduling.recount import keeps_its_count, with_lessons
@@ -18,6 +14,7 @@ from trainwright.backend.preflight.check import Plan
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
 from trainwright.backend.preflight.hardware.machine import cache_of, machine_for, this_machine, with_torch
 from trainwright.backend.preflight.memory import Workload
+from trainwright.backend.preflight.sources import changed_data
 from trainwright.backend.store.files import building, link_tree, write_record
 from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.records import Compute, RunSpec, RunState
@@ -38,6 +35,7 @@ def create_run(root: Path, plan: Plan) -> RunFolder:
         recipe=plan.recipe,
         compute=plan.compute,
         estimate=plan.estimate,
+        warnings=plan.warnings,
     )
     with building(run.path) as path:
         draft = RunFolder(path)
@@ -79,7 +77,7 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) 
         loaded.problems
         + placement.errors
         + quantization_problems(config, machine)
-        + ([] if in_job else _changed_data(spec))
+        + ([] if in_job else changed_data(run, spec, cache_of(run.path.parent)))
     )
     if problems:
         raise InputError(*problems)
@@ -135,23 +133,6 @@ def _require_reshardable(old: Compute, new: Compute) -> None:
             f"the optimizer state was saved by {old.ranks} under {old.strategy}, and DeepSpeed cannot reshard it for "
             f"{new.ranks} under {new.strategy}. Resume as it was, or start a new run from its model folder.",
         )
-
-
-def _changed_data(spec: RunSpec) -> list[Problem]:
-    """A file that is gone is no obstacle, as the run has its own tokens. One edited or added would be ignored."""
-    problems = []
-    for split, patterns in spec.config.data.sources.items():
-        known = {file.path: file for file in (spec.data.train_files if split == "train" else spec.data.eval_files)}
-        for pattern in patterns:
-            with contextlib.suppress(DataError):
-                for file in () if is_hub_data(pattern) else find_files(pattern, split, Path()):
-                    if str(file) not in known or fingerprint(file) != known[str(file)]:
-                        message = (
-                            f"{file} {'has changed' if str(file) in known else 'was added'} since the run began. "
-                            "Start a new run to use it, or move it away to go on with the old rows."
-                        )
-                        problems.append(Problem(f"data.{split}", message))
-    return problems
 
 
 def restarts_left(spec: RunSpec, state: RunState) -> int:

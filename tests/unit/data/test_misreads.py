@@ -34,7 +34,7 @@ def calling(**call):
         ),
         (calling(params={"city": "Oslo"}), "sft", 'has "params" and no "arguments"'),
         ({"text": "red", "label": "[1, 2]"}, "classify", "holds the list"),
-        ({"messages": [ASKED, REPLY | {"content": [{"type": "reasoning", "text": "hm"}]}]}, "sft", "reasoning"),
+        ({"messages": [ASKED, REPLY | {"content": [{"type": "image", "text": "hm"}]}]}, "sft", "image"),
     ],
 )
 def test_it_is_refused(read, row, task, cause):

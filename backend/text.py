@@ -5,87 +5,149 @@ import io
 import re
 from typing import IO
 
-WINDOWS = "Windows-1252"
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_NOT_TEXT = re.compile("[\x01-\x08\ufffd]")
+_WESTERN = "Windows-1252"
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_DOUBT = 0.1
+"""How far chardet's confidence may be off when it has one accent to go by."""
+_HEAD_BYTES = 4096
+_SAMPLE_BYTES = 1 << 14
+_SEARCHED_BYTES = 1 << 23
+_ACCENT = re.compile("[^\x00-\x7f]")
+_ACCENTED_BYTES = re.compile(rb"[\x80-\xff].{0,80}")
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# What Cyrillic, Greek, East Asian, DOS and Mac encodings turn into when they are read as Windows-1252.
-_NOT_WESTERN = re.compile(
-    "[\xc0-\xff]{4}|[\xa1-\xff]{6}|[\u0192\u02c6]|[a-z][\u017d\u0160\u0152\u0178\u2021\u2030\u201a\u201e\u2039]"
-)
 
 
 class TextError(ValueError):
-    """Bytes that are not text in any encoding that can be told. The message names the line."""
+    """Bytes that are not text in the encoding that was given or detected. The message names the line."""
 
 
-def _unicode_form(head: bytes) -> str:
-    if marked := next((name for mark, name in _MARKS if head.startswith(mark)), None):
-        return marked
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8 and min(even, odd) < max(even, odd) / 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    # Fixed-width exports leave a NUL here and there in what is otherwise text.
-    if (even or odd) and (even + odd > len(head) // 4 or _NOT_TEXT.search(head.decode(errors="replace")[:-1])):
-        raise TextError("line 1 is binary data, not text")
-    return "utf-8-sig"
+def is_encoding(name: str) -> bool:
+    try:
+        b"text".decode(name, "ignore")
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
+def is_unicode(encoding: str) -> bool:
+    return codecs.lookup(encoding).name.startswith(("utf-8", "utf-16", "utf-32"))
+
+
+def _detect(sample: bytes) -> str | None:
+    """None for binary data."""
+    import chardet
+
+    era = chardet.EncodingEra.ALL ^ chardet.EncodingEra.MAINFRAME
+    ranked = chardet.detect_all(sample, ignore_threshold=True, encoding_era=era, prefer_superset=True)
+    # An accent or two fit a dozen code pages about equally, and then the commonest is the likeliest.
+    accents = len(sample) - len(sample.decode("ascii", "ignore"))
+    western = next((each["confidence"] for each in ranked if each["encoding"] == _WESTERN), 0)
+    is_tied = ranked[0]["confidence"] - western < _DOUBT / max(1, accents) ** 0.5
+    return _WESTERN if is_tied else ranked[0]["encoding"]
+
+
+def _accented_passages(raw: IO[bytes]) -> bytes:
+    """chardet judges by the start of what it is given, where a file may have nothing but ASCII."""
+    raw.seek(0)
+    passages: dict[bytes, None] = {}
+    searched = 0
+    while searched < _SEARCHED_BYTES and sum(map(len, passages)) < _SAMPLE_BYTES and (block := raw.read(1 << 16)):
+        block += raw.readline(1 << 16)
+        end = 0
+        for found in () if block.isascii() else _ACCENTED_BYTES.finditer(block):
+            start = max(end, found.start() - 40, block.rfind(b"\n", end, found.start()) + 1)
+            passages[b"\n" * (start > end or not end) + block[start : found.end()]] = None
+            end = found.end()
+        searched += len(block) * bool(passages)
+    return b"".join(passages)
+
+
+def _is_mostly_utf8(content: bytes) -> bool:
+    text = content.decode(errors="surrogateescape")
+    return 2 * len(_UNDECODED.findall(text)) <= len(_ACCENT.findall(text))
+
+
+def is_garbled_utf8(line: str, encoding: str) -> bool:
+    """Whether this is what a one-byte encoding makes of UTF-8. A pair of odd characters may be so by chance."""
+    try:
+        content = line.encode(encoding)
+        meant = content.decode()
+        return len(meant) < len(line) == len(content) and (len(line) - len(meant) > 2 or bool(meant.encode(encoding)))
+    except UnicodeError:
+        return False
 
 
 class TextStream:
-    """Unicode in any form, or else Windows-1252, with every line ending as a newline.
+    """With every line ending as a newline.
 
-    The first text outside ASCII decides between UTF-8 and Windows-1252, so that no file is scanned before it is read.
+    Without an `encoding`, it is UTF-8 until a byte says otherwise, so that no file is scanned before it is read.
     """
 
-    def __init__(self, raw: IO[bytes]) -> None:
-        form = _unicode_form(raw.read(512))
-        raw.seek(0)
-        self._text = io.TextIOWrapper(raw, form, errors="surrogateescape")
-        self.encoding: str | None = None
-        """None for as long as all of it has been ASCII."""
+    def __init__(self, raw: IO[bytes], encoding: str | None = None) -> None:
+        self._raw, self._chosen = raw, encoding
+        self.characters_read = 0
         self.line = 1
         """Where the next read begins."""
+        self.example: tuple[int, str] | None = None
+        """The first passage that goes beyond ASCII, with its line."""
+        head = raw.read(_HEAD_BYTES)
+        marked = head.startswith((codecs.BOM_UTF8, *_WIDE_MARKS))
+        if encoding and marked and not is_unicode(encoding):
+            raise TextError(f"line 1 has Unicode's byte-order mark, so it is not {encoding} text")
+        if not encoding and (b"\0" in head or head.startswith(_WIDE_MARKS)):
+            found = _detect(head)
+            # Fixed-width exports leave a NUL here and there in what is otherwise text.
+            if not found and (head.count(0) > len(head) // 4 or not _is_mostly_utf8(head)):
+                raise TextError("line 1 is binary data, not text")
+            encoding = found if found and found.upper().startswith(("UTF-16", "UTF-32")) else None
+        self._settled = marked or bool(encoding)
+        self._open(encoding or "UTF-8")
+
+    def _open(self, encoding: str) -> None:
+        self._raw.seek(0)
+        self.encoding = encoding
+        self._text = io.TextIOWrapper(self._raw, encoding, errors="surrogateescape")
 
     def read(self, most: int = -1) -> str:
-        return self._next(most, whole_line=False)
-
-    def readline(self, most: int) -> str:
-        return self._next(most, whole_line=True)
-
-    def _next(self, most: int, whole_line: bool) -> str:
-        try:
-            text = self._text.readline(most) if whole_line else self._text.read(most)
-        except UnicodeError:
-            raise TextError(f"line {self.line} or a later one is not whole {self._text.encoding.upper()}") from None
+        text = self._decoded(most)
+        if not self.characters_read and text.startswith("\ufeff"):
+            text = text[1:] + self._decoded(1)
         if not text.isascii():
-            text = self._settled(text)
+            if not self._settled and _UNDECODED.search(text):
+                text = self._in_another_encoding(most) or text
+            self._settled = True
+            self._examine(text)
+        self.characters_read += len(text)
         self.line += text.count("\n")
         return text
 
-    def _settled(self, text: str) -> str:
-        stray, proper = _UNDECODED.search(text), _DECODED.search(text)
-        self.encoding = self.encoding or ("Unicode" if proper else WINDOWS)
-        if self.encoding != WINDOWS:
-            if stray:
-                raise self._fault(text, stray.start(), "is not UTF-8 text, though other parts of the file are")
-            return text
-        if proper and not stray:
-            raise self._fault(text, proper.start(), f"is UTF-8, though earlier parts of the file are {WINDOWS}")
-        text = text.encode(errors="surrogateescape").decode("cp1252", errors="surrogateescape")
-        if odd := _UNDECODED.search(text) or _NOT_WESTERN.search(text):
-            raise self._fault(text, odd.start(), f"is neither UTF-8 nor {WINDOWS} text")
-        return text
+    def _decoded(self, most: int) -> str:
+        try:
+            return self._text.read(most)
+        except UnicodeError:
+            raise TextError(f"line {self.line} or a later one is not {self.encoding} text") from None
 
-    def _fault(self, text: str, position: int, cause: str) -> TextError:
-        line = self.line + text.count("\n", 0, position)
-        return TextError(f"line {line} {cause}")
+    def _in_another_encoding(self, most: int) -> str | None:
+        """None for damaged UTF-8, of which any code page would garble the rest. All that was read so far is ASCII."""
+        if _is_mostly_utf8(sample := _accented_passages(self._raw)):
+            return None
+        self._text.detach()
+        self._open(_detect(sample) or _WESTERN)
+        for done in range(0, self.characters_read, _SEARCHED_BYTES):
+            self._decoded(min(_SEARCHED_BYTES, self.characters_read - done))
+        return self._decoded(most)
+
+    def _examine(self, text: str) -> None:
+        if stray := _UNDECODED.search(text):
+            line = self.line + text.count("\n", 0, stray.start())
+            raise TextError(f"line {line} is not {self.encoding} text{'' if self._chosen else ', unlike the rest'}")
+        if is_unicode(self.encoding):
+            return
+        for number, passage in enumerate(text.split("\n"), self.line):
+            if not self.example and (accent := _ACCENT.search(passage)):
+                self.example = number, passage[max(0, accent.start() - 30) :][:80]
+            if not (self._chosen or passage.isascii()) and is_garbled_utf8(passage, self.encoding):
+                raise TextError(f"line {number} is UTF-8, though other lines are {self.encoding}")
 
 
 def likely_slip(line: str) -> str | None:

@@ -21,10 +21,36 @@ MAX_CONFIG_BYTES = 1 << 20
 # A few lines of YAML aliases can stand for billions of keys, or for themselves.
 _MAX_VALUES = 20_000
 _MAX_DEPTH = 20
+_TOO_LARGE = "has too many keys, or nests them too deeply, to be a config. Give another file."
+_MAPPING = re.compile(r"""\{\s*["']?\w+["']?\s*:""")
+# tomllib takes time and memory by the square of a key's parts.
+_DEEP_TOML_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{10 * _MAX_DEPTH}}}""")
+
+
+class _TooLargeError(ValueError):
+    pass
 
 
 class _Loader(yaml.SafeLoader):
     """YAML without its silent surprises."""
+
+    _values = _depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        """Parsing is slow, so it stops at the limits. A key has no `index`, and is not counted."""
+        self._values += index is not None
+        self._depth += 1
+        if self._values > _MAX_VALUES or self._depth > _MAX_DEPTH + 1:
+            raise _TooLargeError
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Each `<<` copies another mapping's keys."""
+        super().flatten_mapping(node)
+        if len(node.value) > _MAX_VALUES:
+            raise _TooLargeError
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -74,15 +100,19 @@ def read_document(path: Path) -> Document:
         level = list(islice(chain.from_iterable(inner), _MAX_VALUES + 1))
         count += len(level)
     if count > _MAX_VALUES or any(isinstance(each, dict | list) for each in level):
-        raise refusal(key, "has too many keys, or nests them too deeply, to be a config. Give another file.")
+        raise refusal(key, _TOO_LARGE)
     return document
 
 
 def _parsed(key: str, text: str, suffix: str) -> Any:
     try:
         if suffix == ".toml":
+            if _DEEP_TOML_KEY.search(text):
+                raise _TooLargeError
             return tomllib.loads(text)
         return json.loads(text, object_pairs_hook=_without_repeats) if suffix == ".json" else yaml.load(text, _Loader)
+    except _TooLargeError:
+        raise refusal(key, _TOO_LARGE) from None
     except yaml.MarkedYAMLError as error:
         # YAML may notice a slip only on the line after it.
         number = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -115,11 +145,12 @@ def parse_value(key: str, text: str) -> Any:
     if key == "lora" and not text:
         return {}
     types = KEYS[key].types if key in KEYS else ()
+    structured = text[:1] == "[" or (key in ("data.train", "data.eval") and _MAPPING.match(text))
     if text != "null" and (
-        types == ("string",) or (key.startswith(("data.", "compute.slurm.")) and "array" in types and text[:1] != "[")
+        types == ("string",) or (key.startswith(("data.", "compute.slurm.")) and "array" in types and not structured)
     ):
         return text
-    if "array" in types and "," in text and not text.startswith("["):
+    if "array" in types and "," in text and not structured:
         text = f"[{text}]"
     try:
         return yaml.load(text, _Loader)
@@ -137,7 +168,7 @@ def nested(values: Mapping[Any, Any]) -> Document:
 
 def put(document: Document, key: str, value: Any) -> None:
     """Set a dotted key. A mapping is merged into its section."""
-    *sections, leaf = key.split(".")
+    *sections, leaf = key.split(".", _MAX_DEPTH)
     for section in [*sections, leaf] if isinstance(value, Mapping) else sections:
         if not isinstance(document.get(section), dict):
             document[section] = {}

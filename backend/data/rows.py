@@ -1,7 +1,6 @@
 """Rows, and the open file that they come from. Every row knows its place, so that a fault can be named by it."""
 
 import gzip
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,11 +9,17 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from trainwright.backend.errors import InputError, Problem
-from trainwright.backend.text import WINDOWS, TextStream
+from trainwright.backend.text import TextStream, is_encoding, is_garbled_utf8
 
 MOST_ROW_CHARACTERS = 8_000_000
 MOST_NESTING = 100
+MOST_COLUMNS = 16_384
+"""As many as Excel has."""
+MOST_BLANK_CHARACTERS = 1 << 21
 
+_BLOCK_CHARACTERS = 2048
+_MOST_EXPANSION = 200
+_HARMLESS_BYTES = 1 << 27
 _GZIP = b"\x1f\x8b"
 
 
@@ -61,6 +66,47 @@ def too_long(file: Path, line: int) -> DataError:
     )
 
 
+def too_wide(file: Path, line: int) -> DataError:
+    return DataError(
+        f"{place(file, line)}: the row is over the limit of {MOST_COLUMNS:,} columns. Remove the columns that are "
+        "not needed, or look for line endings that are missing."
+    )
+
+
+def too_blank(file: Path, line: int) -> DataError:
+    return DataError(f"{place(file, line)}: the file is almost all blank up to here. Remove its blank lines.")
+
+
+class DataText(TextStream):
+    """Stops at a flood of blank space, of which a small gzip file can hold gigabytes."""
+
+    def __init__(self, file: Path, raw: IO[bytes], encoding: str | None) -> None:
+        super().__init__(raw, encoding)
+        self._file, self._blank = file, 0
+
+    def read(self, most: int = -1) -> str:
+        text = super().read(most)
+        if text.isspace() or text.count("\n") + text.count(" ") > 0.99 * len(text):
+            self._blank += len(text)
+            if self._blank > max(MOST_BLANK_CHARACTERS, 0.9 * self.characters_read):
+                raise too_blank(self._file, self.line)
+        return text
+
+    def lines(self) -> Iterator[str]:
+        """Without their endings."""
+        rest = ""
+        while True:
+            line = self.line
+            if not (block := self.read(max(_BLOCK_CHARACTERS, min(len(rest), MOST_ROW_CHARACTERS // 8)))):
+                break
+            *whole, rest = (rest + block).split("\n")
+            if len(whole[0] if whole else rest) > MOST_ROW_CHARACTERS:
+                raise too_long(self._file, line)
+            yield from whole
+        if rest:
+            yield rest
+
+
 class Source(ExitStack):
     """A file that is being read, and what its reader has noticed."""
 
@@ -76,7 +122,7 @@ class Source(ExitStack):
         """For rows that lie in one part of an archive, how much of that part has been read."""
         self._notes: dict[str, None] = {}
         self._raw: IO[bytes] | None = None
-        self._stream: TextStream | None = None
+        self._stream: DataText | None = None
 
     def note(self, text: str) -> None:
         """Something that was decided for the user, who should know of it."""
@@ -84,10 +130,17 @@ class Source(ExitStack):
 
     @property
     def notes(self) -> list[str]:
-        encoding = [f"read as {WINDOWS}, since it is not UTF-8."] * bool(
-            self._stream and self._stream.encoding == WINDOWS
-        )
-        return [f"{self.file.name}: {note}" for note in (*encoding, *self._notes)]
+        return [f"{self.file.name}: {note}" for note in (*self._encoding_note(), *self._notes)]
+
+    def _encoding_note(self) -> list[str]:
+        if not (self._stream and self._stream.example):
+            return []
+        encoding, (line, passage) = self._stream.encoding, self._stream.example
+        shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in passage)
+        advice = f"If that is wrong, {'change' if self.encoding else 'set'} data.encoding."
+        if self.encoding and is_garbled_utf8(passage, encoding):
+            advice = "That looks like UTF-8 read wrongly: remove data.encoding."
+        return [f'read as {encoding}, in which line {line} has "{shown}". {advice}']
 
     def binary(self) -> IO[bytes]:
         """From the start, each time."""
@@ -102,13 +155,21 @@ class Source(ExitStack):
         if content is self._raw:
             return content
         unpacked = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(content, unpacked)
+        while block := content.read(1 << 20):
+            unpacked.write(block)
+            if unpacked.tell() > max(_HARMLESS_BYTES, _MOST_EXPANSION * self.bytes_read):
+                raise DataError(
+                    f"{self.file.name} unpacks to over {_MOST_EXPANSION} times its size. Check it, and unpack it first."
+                )
         unpacked.seek(0)
         return unpacked
 
-    def text(self) -> TextStream:
+    def text(self) -> DataText:
         """From the start, each time."""
-        self._stream = TextStream(self.binary())
+        if self.encoding and not is_encoding(self.encoding):
+            message = f"data.encoding is {self.encoding!r:.40}, which names no encoding. Use one such as cp1250."
+            raise DataError(message, "data.encoding=null")
+        self._stream = DataText(self.file, self.binary(), self.encoding)
         return self._stream
 
     @property

@@ -59,17 +59,19 @@ def read_rows(source: Source) -> Iterator[Row]:
     try:
         yield from _reader(source)(source)
     except TextError as error:
-        raise DataError(f"{name}, {error}. Save the file as UTF-8.") from None
+        if source.encoding:
+            raise DataError(f"{name}, {error}. Change or remove data.encoding.", "data.encoding=null") from None
+        raise DataError(f"{name}, {error}. Save the file as UTF-8, or name its encoding in data.encoding.") from None
     except (EOFError, zlib.error):
         raise DataError(f"{name} is a gzip file that is cut short or damaged. Copy it again.") from None
     except OSError as error:
         raise DataError(f"{source.file} cannot be read ({error.strerror or error}). Check the file.") from None
 
 
-def count_rows(file: Path, seconds: float) -> tuple[int, bool]:
+def count_rows(file: Path, seconds: float, encoding: str | None = None) -> tuple[int, bool]:
     """And whether that is exact. If time runs out, the count so far is scaled by the bytes still unread."""
     deadline, count = time.monotonic() + seconds, 0
-    with Source(file) as source:
+    with Source(file, encoding) as source:
         for count, _ in enumerate(read_rows(source), 1):
             if source.stated_rows is not None:
                 return source.stated_rows, True

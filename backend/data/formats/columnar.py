@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trainwright.backend.data.rows import MOST_ROW_CHARACTERS, DataError, Row, Source, too_long
+from trainwright.backend.data.rows import MOST_COLUMNS, MOST_ROW_CHARACTERS, DataError, Row, Source, too_long, too_wide
 
 _BATCH_ROWS = 128
 _DAMAGE = (OSError, ValueError, OverflowError)
@@ -18,11 +18,27 @@ def read_parquet(source: Source) -> Iterator[Row]:
         # A buffer, or each column of a row group would be loaded whole.
         file = pyarrow.parquet.ParquetFile(source.seekable(), buffer_size=1 << 20, pre_buffer=False)
         source.stated_rows = file.metadata.num_rows
+        _refuse_huge_texts(source, file.metadata)
         yield from _rows(source, file.schema_arrow, file.iter_batches(_BATCH_ROWS, use_threads=False))
     except DataError:
         raise
     except (pyarrow.ArrowException, *_DAMAGE) as error:
         raise _damaged(source, "Parquet", error) from None
+
+
+def _refuse_huge_texts(source: Source, metadata: Any) -> None:
+    """Before they are unpacked. Only a whole group of rows has its size stated, so this goes by the average."""
+    first = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        most_bytes = 4 * MOST_ROW_CHARACTERS * max(1, group.num_rows)
+        for index in range(group.num_columns if group.total_byte_size > most_bytes else 0):
+            is_text = metadata.schema.column(index).logical_type.type == "STRING"
+            if is_text and group.column(index).total_uncompressed_size > most_bytes:
+                raise DataError(
+                    f"{source.file.name}: one of rows {first:,} to {first + group.num_rows - 1:,} is over the limit "
+                    f"of {MOST_ROW_CHARACTERS:,} characters. Split it."
+                )
+        first += group.num_rows
 
 
 def read_arrow(source: Source) -> Iterator[Row]:
@@ -50,9 +66,25 @@ def _label_names(schema: Any) -> dict[str, list[str]]:
     """A Hugging Face `ClassLabel` column holds numbers, and its names are in the schema."""
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
-        return {name: kind["names"] for name, kind in features.items() if isinstance(kind, dict) and "names" in kind}
-    except (KeyError, ValueError, TypeError, AttributeError):
+        # A list of them is written in either of two ways.
+        kinds = {
+            name: kind[0] if isinstance(kind, list) else kind.get("feature", kind) for name, kind in features.items()
+        }
+        return {
+            name: kind["names"]
+            for name, kind in kinds.items()
+            if isinstance(kind, dict) and isinstance(kind.get("names"), list)
+        }
+    except (LookupError, ValueError, TypeError, AttributeError):
         return {}
+
+
+def _named(label: Any, names: list[str]) -> Any:
+    if isinstance(label, list):
+        return [_named(each, names) for each in label]
+    if not isinstance(label, int):
+        return label
+    return names[label] if 0 <= label < len(names) else None  # Hidden labels are stored as -1.
 
 
 def _as_written(value: Any, kind: Any) -> Any:
@@ -73,6 +105,8 @@ def _as_written(value: Any, kind: Any) -> Any:
 
 
 def _rows(source: Source, schema: Any, batches: Iterable[Any]) -> Iterator[Row]:
+    if len(schema) > MOST_COLUMNS:
+        raise too_wide(source.file, 1)
     names, number = _label_names(schema), 0
     nested = [field for field in schema if field.type.num_fields or hasattr(field.type, "extension_name")]
     for batch in batches:
@@ -83,7 +117,5 @@ def _rows(source: Source, schema: Any, batches: Iterable[Any]) -> Iterator[Row]:
                 if any(isinstance(item, str) and len(item) > MOST_ROW_CHARACTERS for item in value.values()):
                     raise too_long(source.file, number)
                 value |= {field.name: _as_written(value[field.name], field.type) for field in nested}
-                for column, labels in names.items():
-                    if isinstance(label := value.get(column), int):  # Hidden labels are stored as -1.
-                        value[column] = labels[label] if 0 <= label < len(labels) else None
+                value |= {column: _named(value[column], labels) for column, labels in names.items() if column in value}
                 yield Row(number, value)

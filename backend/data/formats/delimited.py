@@ -10,7 +10,16 @@ from itertools import islice
 from typing import Any
 
 from trainwright.backend.data.formats.table import SAMPLE_ROWS, Cells, Record, known_names, table_rows
-from trainwright.backend.data.rows import MOST_ROW_CHARACTERS, DataError, Row, Source, kind_of, place, too_long
+from trainwright.backend.data.rows import (
+    MOST_COLUMNS,
+    MOST_ROW_CHARACTERS,
+    DataError,
+    Row,
+    Source,
+    kind_of,
+    place,
+    too_long,
+)
 
 _SAMPLE_CHARACTERS = 1 << 20
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
@@ -30,7 +39,7 @@ def _sample_rows(sample: str, separator: str) -> list[Cells]:
     rows: list[Cells] = []
     with contextlib.suppress(csv.Error):
         rows += islice(filter(any, csv.reader(io.StringIO(sample), delimiter=separator)), SAMPLE_ROWS)
-    return rows
+    return [cells[: MOST_COLUMNS + 1] for cells in rows]
 
 
 def _separator(sample: str, usual: str) -> str:
@@ -76,22 +85,24 @@ def read_delimited(source: Source) -> Iterator[Row]:
 
 
 def _records(source: Source, dialect: dict[str, Any], skip: int) -> Iterator[Record]:
-    stream, end, doubted = source.text(), 0, False
+    end, length, doubted = 0, 0, False
 
     def lines() -> Iterator[str]:
-        while line := stream.readline(MOST_ROW_CHARACTERS + 1):
-            if len(line) > MOST_ROW_CHARACTERS:
+        nonlocal length
+        for line in source.text().lines():
+            length += len(line) + 1
+            if length > MOST_ROW_CHARACTERS + 1:  # Quotes may join any number of lines into one row.
                 raise too_long(source.file, end + 1)
-            yield line
+            yield line + "\n"
 
     reader = csv.reader(lines(), **dialect)
     try:
         for cells in reader:
-            line, end = end + 1, reader.line_num
+            line, end, length = end + 1, reader.line_num, 0
             if end > line and not doubted and dialect["delimiter"] == "\t" and _could_be_rows(cells, end - line):
                 doubted = True
                 source.note(f"quotes join lines {line} to {end} into one row. If each is a row, remove the quotes.")
-            if line > skip:
+            if cells and line > skip:
                 yield line, cells
     except csv.Error as error:
         if "field limit" in str(error):

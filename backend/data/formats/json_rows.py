@@ -1,4 +1,8 @@
-"""JSON Lines, a JSON array, or objects one after another. Each is read a row at a time."""
+"""JSON Lines, a JSON array, or objects one after another. Each is read a row at a time.
+
+The standard library parses each row. Streaming parsers such as ijson would refuse the NaN and the raw line breaks that
+real files hold, and can neither name a row's line nor go on after a bad one.
+"""
 
 import json
 import re
@@ -6,7 +10,16 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from trainwright.backend.data.rows import MOST_NESTING, MOST_ROW_CHARACTERS, DataError, Row, Source, place, too_long
+from trainwright.backend.data.rows import (
+    MOST_COLUMNS,
+    MOST_NESTING,
+    MOST_ROW_CHARACTERS,
+    DataError,
+    Row,
+    Source,
+    place,
+    too_long,
+)
 from trainwright.backend.data.schemas.fields import shown
 from trainwright.backend.text import likely_slip
 
@@ -19,6 +32,7 @@ _WRAPPER = re.compile(
     re.IGNORECASE,
 )
 _TOO_DEEP = f"it is nested too deeply, past {MOST_NESTING} levels, to be training data. Check the file."
+_TOO_WIDE = f"it has over {MOST_COLUMNS:,} fields. Write the file as a list of rows, each with only the fields to use."
 
 
 class _Parser(json.JSONDecoder):
@@ -38,6 +52,8 @@ class _Parser(json.JSONDecoder):
         value, end = self.raw_decode(text, start)
         if self._repeated is not None:
             return Row(line, None, fault=f"{shown(self._repeated)} is given twice. Keep one of the two."), end
+        if isinstance(value, dict) and len(value) > MOST_COLUMNS:
+            return Row(line, None, fault=_TOO_WIDE), end
         brackets = text.count("[", start, end) + text.count("{", start, end)
         level = [value] if brackets > MOST_NESTING and isinstance(value, dict | list) else []
         for _ in range(MOST_NESTING if level else 0):
@@ -79,13 +95,12 @@ def _invalid(error: ValueError, with_column: bool) -> str:
 
 
 def _read_lines(source: Source) -> Iterator[Row]:
-    stream, parser, number = source.text(), _Parser(), 0
-    while line := stream.readline(MOST_ROW_CHARACTERS + 1):
-        number += 1
-        if len(line) > MOST_ROW_CHARACTERS:
-            raise too_long(source.file, number)
+    parser = _Parser()
+    for number, line in enumerate(source.text().lines(), 1):
+        if not (text := line.rstrip()):
+            continue
         # Files that were joined with `cat` keep their byte-order marks, and may lack a line ending between them.
-        text, rows = line.rstrip(), []
+        rows = []
         try:
             end = _past(_SPACE, text, 0)
             while end < len(text):

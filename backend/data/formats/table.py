@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
-from trainwright.backend.data.rows import DataError, Row, Source
+from trainwright.backend.data.rows import MOST_COLUMNS, MOST_ROW_CHARACTERS, DataError, Row, Source, too_blank, too_wide
 from trainwright.backend.data.schemas.fields import KNOWN, field_name
 from trainwright.backend.data.schemas.messages import WRITTEN_TURNS
 from trainwright.backend.text import likely_slip
@@ -21,6 +21,10 @@ Record = tuple[int, Cells]
 
 SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 20
+_SAMPLE_CELLS = 100_000
+# Excel may write out every row of a sheet, filled or not.
+_MOST_BLANK_ROWS = 1 << 20
+_MOST_BLANK_CELLS = 1 << 25
 _NO_NAME = re.compile(r"[-+]?[\d.,]+|.{41,}|.*[.!?]|(\S+\s+){4}.*", re.DOTALL)
 
 
@@ -79,10 +83,37 @@ def _value(cell: str) -> Any:
     return cell
 
 
+def filled_records(source: Source, records: Iterator[Record]) -> Iterator[Record]:
+    filled = blank_rows = blank_cells = 0
+    for record in records:
+        line, cells = record
+        if len(cells) > MOST_COLUMNS:
+            raise too_wide(source.file, line)
+        if "".join(cells).strip():
+            filled += 1
+            yield record
+            continue
+        blank_rows, blank_cells = blank_rows + 1, blank_cells + len(cells)
+        if blank_rows > 10 * filled and (blank_rows > _MOST_BLANK_ROWS or blank_cells > _MOST_BLANK_CELLS):
+            raise too_blank(source.file, line)
+
+
+def first_records(records: Iterator[Record], most: int) -> list[Record]:
+    """Fewer if they are very large."""
+    taken: list[Record] = []
+    characters = cells = 0
+    for record in records:
+        taken.append(record)
+        characters, cells = characters + sum(map(len, record[1])), cells + len(record[1])
+        if len(taken) == most or characters > 2 * MOST_ROW_CHARACTERS or cells > _SAMPLE_CELLS:
+            break
+    return taken
+
+
 def table_rows(source: Source, records: Iterator[Record], ragged: bool) -> Iterator[Row]:
     """With `ragged`, a record may leave out its empty last cells."""
-    records = (record for record in records if any(map(str.strip, record[1])))
-    sample = list(islice(records, SAMPLE_ROWS))
+    records = filled_records(source, records)
+    sample = first_records(records, SAMPLE_ROWS)
     if not sample:
         return
     start, has_header = _find_header([cells for _, cells in sample])
@@ -97,7 +128,7 @@ def table_rows(source: Source, records: Iterator[Record], ragged: bool) -> Itera
     elif ragged:  # A column may have cells and no name.
         header = header + [""] * (max(len(cells) for _, cells in sample[start:]) - len(header))
     names = [field_name(cell) or f"column_{number}" for number, cell in enumerate(header, 1)]
-    if repeated := [name for name in names if names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(f'{source.file.name} has two columns named "{repeated[0]}". Rename one.')
     needed = max((number for number, cell in enumerate(header, 1) if cell.strip()), default=len(names))
     for line, cells in chain(sample[start + has_header :], records):

@@ -1,7 +1,8 @@
 """Excel workbooks. Each cell becomes the text that a CSV of the sheet would hold.
 
-openpyxl's `load_workbook` reads every string of a workbook before the first row, and may scan a whole sheet for its
-size. Its parts are used here instead, so that the first rows of a large file come at once.
+This is the one module that uses openpyxl's private names. Its `load_workbook` reads every string of a workbook before
+the first row, and calamine reads the whole sheet and turns errors such as #REF! into empty cells. Neither can be
+stopped at a limit.
 """
 
 import datetime
@@ -9,15 +10,26 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from itertools import islice
-from typing import IO, Any
+from typing import Any
 from xml.etree.ElementTree import ParseError, iterparse
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile, ZipInfo
 
-from trainwright.backend.data.formats.table import ErrorCell, Record, known_names, table_rows
-from trainwright.backend.data.rows import DataError, Row, Source
+from trainwright.backend.data.formats.table import (
+    ErrorCell,
+    Record,
+    filled_records,
+    first_records,
+    known_names,
+    table_rows,
+)
+from trainwright.backend.data.rows import MOST_ROW_CHARACTERS, DataError, Row, Source, place, too_long
 
 _XML = "{http://schemas.openxmlformats.org/spreadsheetml/2006/main}"
 _DAMAGE = (BadZipFile, LookupError, ParseError, OSError, EOFError, ValueError, TypeError, RuntimeError, zlib.error)
+_MOST_BYTES_AT_ONCE = 2 * MOST_ROW_CHARACTERS
+_MOST_TAGS_AT_ONCE = 400_000
+_MOST_EXPANSION = 100
+_HARMLESS_BYTES = 1 << 19
 
 
 def _text(value: object) -> str:
@@ -32,10 +44,54 @@ def _text(value: object) -> str:
     return "" if value is None else str(value).lower()
 
 
+class _TooLargeError(Exception):
+    pass
+
+
+def _is_inflated(part: ZipInfo) -> bool:
+    """Spreadsheets number every cell, so what they write packs far less well than this."""
+    return part.file_size > max(_HARMLESS_BYTES, _MOST_EXPANSION * part.compress_size)
+
+
+class _Archive(ZipFile):
+    def read(self, name: str | ZipInfo, pwd: bytes | None = None) -> bytes:
+        """openpyxl reads the styles and the lists of parts whole."""
+        part = self.getinfo(name) if isinstance(name, str) else name
+        if _is_inflated(part) or part.file_size > 4 * _MOST_BYTES_AT_ONCE:
+            raise _TooLargeError
+        return super().read(name, pwd)
+
+
+class _Part:
+    """A sheet or the strings, which stops a parser that has read too much without `progress`."""
+
+    def __init__(self, source: Source, archive: ZipFile, name: str) -> None:
+        self._info = archive.getinfo(name)
+        self._content = source.enter_context(archive.open(name))
+        self._is_inflated = _is_inflated(self._info)
+        self._bytes = self._tags = 0
+
+    def read(self, size: int = 0) -> bytes:
+        # Blocks grow, since the parser scans an unfinished tag again with each.
+        block = self._content.read(max(size, 1, self._bytes // 4))
+        self._bytes, self._tags = self._bytes + len(block), self._tags + block.count(b"<")
+        if self._bytes > _MOST_BYTES_AT_ONCE or self._tags > _MOST_TAGS_AT_ONCE or b"<!ENTITY" in block:
+            raise _TooLargeError
+        return block
+
+    def progress(self, useful: bool) -> None:
+        if useful or not self._is_inflated:
+            self._bytes = self._tags = 0
+
+    def share_read(self) -> float:
+        return self._content.tell() / self._info.file_size
+
+
 class _Strings:
     """The texts that cells refer to by number, read only as far as they are asked for."""
 
-    def __init__(self, part: IO[bytes]) -> None:
+    def __init__(self, part: _Part) -> None:
+        self._part = part
         self._elements = (element for _, element in iterparse(part) if element.tag == f"{_XML}si")
         self._known: list[str] = []
 
@@ -44,6 +100,7 @@ class _Strings:
             runs = [*element.findall(f"{_XML}t"), *element.findall(f"{_XML}r/{_XML}t")]
             self._known.append("".join(run.text or "" for run in runs))
             element.clear()
+            self._part.progress(useful=len(self._known) > number)
         return self._known[number]
 
 
@@ -53,8 +110,9 @@ class _Book:
         from openpyxl.styles.stylesheet import apply_stylesheet
         from openpyxl.xml.constants import SHARED_STRINGS
 
-        reader: Any = ExcelReader(source.seekable(), read_only=True, keep_links=False)
-        self._source, self._archive = source, source.enter_context(reader.archive)
+        reader: Any = ExcelReader(content := source.seekable(), read_only=True, keep_links=False)
+        self._source, self._archive = source, source.enter_context(_Archive(content))
+        reader.archive = self._archive
         with warnings.catch_warnings(action="ignore"):  # Of styles and extensions, which are not read.
             reader.read_manifest()
             reader.read_workbook()
@@ -65,7 +123,7 @@ class _Book:
                 if sheet.state == "visible" and "chartsheet" not in link.Type
             }
         strings = reader.package.find(SHARED_STRINGS)
-        self._strings = _Strings(self._archive.open(strings.PartName[1:])) if strings else None
+        self._strings = _Strings(_Part(source, self._archive, strings.PartName[1:])) if strings else None
         self._book = reader.wb
 
     def records(self, title: str) -> Iterator[Record]:
@@ -73,28 +131,38 @@ class _Book:
 
         book: Any = self._book
         strings: Any = self._strings
-        part = self._source.enter_context(self._archive.open(self.sheets[title]))
-        size = self._archive.getinfo(self.sheets[title]).file_size
-        self._source.share_of_part = lambda: part.tell() / size
+        part: Any = _Part(self._source, self._archive, self.sheets[title])
+        self._source.share_of_part = part.share_read
         parser = WorkSheetParser(part, strings, True, book.epoch, book._date_formats, book._timedelta_formats)
-        for number, cells in parser.parse():
-            texts = {
-                cell["column"]: (ErrorCell if cell["data_type"] == "e" else _text)(cell["value"])
-                for cell in cells
-                if cell["value"] is not None
-            }
-            parser.row_dimensions.clear()
-            if texts:
-                yield number, [texts.get(column, "") for column in range(1, max(texts) + 1)]
+        number = 0
+        try:
+            for number, cells in parser.parse():
+                parser.row_dimensions.clear()
+                cells = [cell for cell in cells if cell["value"] is not None]
+                if sum(len(cell["value"]) for cell in cells if isinstance(cell["value"], str)) > MOST_ROW_CHARACTERS:
+                    raise too_long(self._source.file, number)
+                texts = {
+                    cell["column"]: (ErrorCell if cell["data_type"] == "e" else _text)(cell["value"]) for cell in cells
+                }
+                part.progress(useful=any(map(str.strip, texts.values())))
+                if texts:
+                    yield number, [texts.get(column, "") for column in range(1, max(texts) + 1)]
+        except _TooLargeError:
+            raise DataError(
+                f"{place(self._source.file, number + 1)}: the row is over the limit of {MOST_ROW_CHARACTERS:,} "
+                "characters, or follows a flood of empty ones. Split it, or save the sheet as CSV."
+            ) from None
 
 
 def read_workbook(source: Source) -> Iterator[Row]:
     name = source.file.name
     try:
         book = _Book(source)
-        tops = {title: [cells for _, cells in islice(book.records(title), 50) if any(cells)] for title in book.sheets}
-        filled = [title for title, top in tops.items() if top]
-        headed = [title for title in filled if any(known_names(cells) > 1 for cells in tops[title])]
+        filled, headed = [], []
+        for title in book.sheets:
+            if top := first_records(filled_records(source, book.records(title)), 50):
+                filled.append(title)
+                headed += [title] * any(known_names(cells) > 1 for _, cells in top)
         if len(chosen := headed or filled) > 1:
             titles = ", ".join(f'"{title}"' for title in chosen)
             raise DataError(f"{name} has rows on several sheets ({titles}). Save the one to use as a file of its own.")
@@ -104,5 +172,7 @@ def read_workbook(source: Source) -> Iterator[Row]:
             yield from table_rows(source, book.records(title), ragged=True)
     except DataError:
         raise
+    except _TooLargeError:
+        raise DataError(f"{name} has styles or settings that are too large to read. Save the sheet as CSV.") from None
     except _DAMAGE:
         raise DataError(f"{name} is not a whole Excel workbook. Save it again as .xlsx, or as CSV.") from None

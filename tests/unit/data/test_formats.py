@@ -179,7 +179,6 @@ REFUSED = {
     "twice.csv": ("text,label,Text\na,b,c\n", 'two columns named "text"'),
     "comma.csv": ("text,label\na,1\nb,c,2\nd,1\n", "line 3: it has 3 cells"),
     "quote.csv": ('text,label\na,1\n"b,2\nc,1\n', "line 3: its quotes do not pair up"),
-    "cyrillic.csv": (b"text,label\n\xef\xf0\xe8\xe2\xe5\xf2,1\n", "line 2 is neither UTF-8 nor Windows-1252"),
     "mixed.csv": ("text,label\né,1\n".encode() + "é,2\n".encode("cp1252"), "line 3 is not UTF-8"),
     "picture.txt": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + b"x" * 99, "binary data"),
     "cut.jsonl.gz": (gzip.compress(lines(RECORDS).encode())[:-20], "cut short or damaged"),

@@ -43,6 +43,7 @@ def model_card(
         f"{counted(progress.tokens_seen, 'token')}.",
         "## How to load it",
         _block("python", _loading_code(spec, loading, bool(adapter))),
+        *_use(spec, loading),
         "## Scores",
         "\n".join([f"On {counted(data.eval_rows, 'validation row')}:", "", *held_out])
         if held_out
@@ -57,6 +58,19 @@ def model_card(
         "\n".join(f"- {name} {found}" for name in _LIBRARIES if (found := _version(name))),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _use(spec: RunSpec, loading: Loading) -> list[str]:
+    """What someone must know to give the model its input and read its outputs."""
+    outputs = spec.data.outputs
+    facts = {
+        "It takes a pair of texts: `tokenizer(first, second, truncation=True)`.": loading.takes_pairs,
+        "Each output is a label of its own, which applies where its sigmoid is above 0.5.": spec.data.multi_label,
+        'Its output is the score: give a pipeline `function_to_apply="none"`.': loading.problem_type == "regression",
+        "Give it running text, and read each word's tag at its first token.": spec.config.task_spec.head == "tagger",
+        "Its head was trained on from the base model's own.": outputs and outputs.kept,
+    }
+    return [" ".join(found)] if (found := [fact for fact, holds in facts.items() if holds]) else []
 
 
 def with_export(card: str, saved: str, note: str) -> str:
@@ -96,6 +110,7 @@ def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
     if loading.labels:
         lines.append(f"labels = dict(enumerate({loading.labels!r}))")
         options += ", id2label=labels, ignore_mismatched_sizes=True"
+        options += f", problem_type={loading.problem_type!r}" if loading.problem_type else ""
     if quantize != "none":  # The adapter was trained to suit the rounded weights.
         dtype = _TORCH_TYPES[spec.compute.precision]
         nf4 = f"bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={dtype!r}"

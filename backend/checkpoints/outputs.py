@@ -24,15 +24,21 @@ class Loading(BaseModel):
     """What the code that loads the model must know, beyond the folder's own configs."""
 
     auto_class: Literal[
-        "AutoModelForCausalLM", "AutoModelForMaskedLM", "AutoModelForSeq2SeqLM", "AutoModelForSequenceClassification"
+        "AutoModelForCausalLM",
+        "AutoModelForMaskedLM",
+        "AutoModelForSeq2SeqLM",
+        "AutoModelForSequenceClassification",
+        "AutoModelForTokenClassification",
     ]
     generates: bool
     grown_rows: int | None
     """The embeddings' rows, if the base model has fewer."""
     labels: list[str]
-    """The outputs of a head that the base model lacks."""
+    """The outputs of the head that an adapter brings."""
     new_modules: list[str]
     pad_token_id: int | None
+    problem_type: str | None = None
+    takes_pairs: bool = False
 
 
 class Probe(BaseModel):

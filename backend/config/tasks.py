@@ -5,8 +5,13 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from trainwright.backend.units import number, percent
 
-RowKind = Literal["chat", "text", "labelled text", "source and target", "preference pair", "rated chat"]
-Head = Literal["causal_lm", "masked_lm", "seq2seq_lm", "classifier", "scorer"]
+RowKind = Literal[
+    "chat", "text", "labelled text", "scored text", "tagged words", "source and target", "preference pair", "rated chat"
+]
+Head = Literal["causal_lm", "masked_lm", "seq2seq_lm", "classifier", "scorer", "tagger"]
+
+PAIR_HINT = "The first text, then a blank line, then the second"
+"""What the playground asks for, if the run's rows were sentence pairs."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class MetricSpec:
 
 LOSS = MetricSpec("loss", "loss", lower_is_better=True)
 _ACCURACY = MetricSpec("accuracy", "accuracy", is_share=True)
+_MACRO_F1 = MetricSpec("macro_f1", "macro F1", is_share=True)
+_ENTITY_F1 = MetricSpec("entity_f1", "entity F1", is_share=True)
 _REWARD_ACCURACY = MetricSpec("reward_accuracy", "reward accuracy", is_share=True)
 _REWARD_MARGIN = MetricSpec("reward_margin", "reward margin")
 
@@ -84,7 +91,8 @@ class TaskSpec:
 
     @property
     def has_new_head(self) -> bool:
-        return self.head in ("classifier", "scorer")
+        """Whether its head is made for the data, and so is new unless the base model has that very one."""
+        return self.head in ("classifier", "scorer", "tagger")
 
 
 def _preference(name: str, title: str, code: str, rows: RowKind, *metrics: MetricSpec) -> TaskSpec:
@@ -109,10 +117,41 @@ _SPECS = (
         "classify.ClassifyTask",
         "labelled text",
         "classifier",
-        metrics=(_ACCURACY, MetricSpec("macro_f1", "macro F1", is_share=True)),
+        metrics=(_ACCURACY, _MACRO_F1),
         best_by=_ACCURACY,
+        multi_label_metrics=(MetricSpec("micro_f1", "micro F1", is_share=True), _MACRO_F1, _ACCURACY),
         learning_rates=(2e-4, 5e-5),
         prompt_hint="A text to label",
+    ),
+    TaskSpec(
+        "regress",
+        "Text regression",
+        "regress.RegressTask",
+        "scored text",
+        "scorer",
+        metrics=(
+            MetricSpec("spearman", "Spearman correlation"),
+            MetricSpec("pearson", "Pearson correlation"),
+            MetricSpec("mae", "mean absolute error", lower_is_better=True),
+        ),
+        learning_rates=(2e-4, 5e-5),
+        prompt_hint="A text to score",
+    ),
+    TaskSpec(
+        "tag",
+        "Token classification (tagging)",
+        "tag.TagTask",
+        "tagged words",
+        "tagger",
+        metrics=(
+            _ENTITY_F1,
+            MetricSpec("entity_precision", "entity precision", is_share=True),
+            MetricSpec("entity_recall", "entity recall", is_share=True),
+            _ACCURACY,
+        ),
+        best_by=_ENTITY_F1,
+        learning_rates=(2e-4, 5e-5),
+        prompt_hint="A text whose words are to be tagged",
     ),
     TaskSpec(
         "seq2seq",

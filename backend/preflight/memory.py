@@ -39,7 +39,7 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
     on_device = not (config.compute.offload and compute.device == "cuda")
     state = trained * _OPTIMIZER_BYTES[config.train.optimizer]
     rows = -(-config.train.batch_size // compute.ranks)
-    tokens = max(work.data.longest_row, min(compute.micro_batch_tokens, rows * work.data.longest_row))
+    tokens = max(work.data.longest_row, min(compute.micro_batch_tokens, rows * work.data.longest_item))
     parts = {
         "weights": _weights(work, compute, on_device),
         "gradients": on_device * trained * 4 / compute.shards + _passing_gradients(work, compute),
@@ -48,7 +48,7 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         "logits": _logits(work, compute, tokens),
         "runtime": _RUNTIME_BYTES[compute.device],
     }
-    if rows * work.data.longest_row <= compute.micro_batch_tokens:
+    if rows * work.data.longest_item <= compute.micro_batch_tokens:
         # In a step of one pass, most gradients come only as the activations go.
         late = on_device * (trained - _with_lasting_gradients(work, compute)) * 4 / compute.shards
         parts["activations"] -= 0.5 * min(parts["activations"], late)
@@ -176,8 +176,9 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
 
 def _logits(work: Workload, compute: Compute, tokens: int) -> float:
     task, vocabulary = work.config.task_spec, work.model.embedding_rows
-    if task.has_new_head:
-        return 0
+    if task.has_new_head:  # Of every token or every row: in fp32, normalised, and with their gradients.
+        positions = tokens if task.head == "tagger" else min(tokens, work.config.train.batch_size)
+        return 16 * positions * len(work.data.labels)
     if task.head == "masked_lm":  # Of every position, and their gradient.
         return 2 * _width(compute) * tokens * vocabulary
     adapter = work.recipe.adapter

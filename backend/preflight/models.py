@@ -10,9 +10,14 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from trainwright.backend.config.schema import ModelConfig, RunConfig
-from trainwright.backend.errors import InputError, refusal
+from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.store.files import FORMAT_VERSION, building
-from trainwright.backend.store.model_description import ModelSource, read_description
+from trainwright.backend.store.model_description import (
+    DESCRIPTION_VERSION,
+    ModelDescription,
+    ModelSource,
+    read_description,
+)
 from trainwright.backend.workers import WorkerError, ask
 
 
@@ -38,6 +43,16 @@ def locate_model(model: ModelConfig) -> ModelSource:
     if not model.from_scratch and not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         raise refusal("model.name", f"{folder} has no weights. Add them, or set model.from_scratch.")
     return ModelSource(name=model.name, revision=None, fingerprint=weights_fingerprint(folder))
+
+
+def model_warnings(model: ModelDescription) -> list[Problem]:
+    if not model.assumed_language:
+        return []
+    message = (
+        f"its tokenizer has no tgt_lang, so targets are marked as {model.assumed_language}, like the sources. To "
+        "translate, set src_lang and tgt_lang in the tokenizer_config.json of a copy of the model."
+    )
+    return [Problem("model.name", message)]
 
 
 def weights_fingerprint(folder: Path) -> str:
@@ -91,6 +106,7 @@ def description_folder(source: ModelSource, config: RunConfig, cache: Path) -> P
     trust = config.model.trust_remote_code
     key = [
         FORMAT_VERSION,
+        DESCRIPTION_VERSION,
         version("transformers"),
         source.name,
         source.revision,

@@ -2,6 +2,7 @@
 
 from starlette.datastructures import QueryParams
 
+from trainwright.backend.config.tasks import PAIR_HINT
 from trainwright.backend.manager.results import MOST_TOKENS
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
@@ -19,7 +20,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         waiting=[each for each in workspace.waiting() if each.model_dir == item.model_dir],
         touched=workspace.recheck_touched([item]),
         exports=workspace.exports(item),
-        hint=spec.config.task_spec.prompt_hint,
+        hint=PAIR_HINT if "text_pair" in spec.data.columns else spec.config.task_spec.prompt_hint,
         writes=spec.config.task_spec.generates,
         most_tokens=MOST_TOKENS,
     )

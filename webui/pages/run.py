@@ -18,6 +18,8 @@ from trainwright.webui.webhooks import shown_config
 
 _LOG_BYTES = 1 << 15
 
+_MOST_TALLIES = 200
+
 
 @dataclass(frozen=True)
 class Reading(RunDetails):
@@ -40,7 +42,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         run=run,
         spec=spec,
         history=history,
-        metrics=[metric.name for metric in spec.config.task_spec.metrics],
+        metrics=[metric.name for metric in spec.config.task_spec.given(spec.data.multi_label).metrics],
         trend=_trend(history),
         stopping=details.stopping,
         stalled=run.stall is not None and run.stall.time > history.column("time")[-1:].max(initial=0),
@@ -74,13 +76,18 @@ def _charts(run: Reading) -> dict[str, Any]:
 
 def _labels(run: Reading) -> dict[str, Any]:
     if not run.history.evaluations:
-        return {"confusion": None}
+        return {"confusion": None, "tallies": None}
     last = run.history.evaluations[-1]
+    if not last.confusion:
+        shown = sorted(last.tallies.items(), key=lambda entry: -entry[1].true)[:_MOST_TALLIES]
+        tallies = {"step": last.step, "shown": shown, "others": len(last.tallies) - len(shown)}
+        return {"confusion": None, "tallies": tallies}
     totals = [0] * len(run.spec.data.labels)
     for true, _, count in last.confusion:
         totals[true] += count
     mistakes = sorted((cell for cell in last.confusion if cell[0] != cell[1]), key=lambda cell: -cell[2])
-    return {"confusion": {"step": last.step, "cells": last.confusion, "totals": totals, "mistakes": mistakes[:12]}}
+    confusion = {"step": last.step, "cells": last.confusion, "totals": totals, "mistakes": mistakes[:12]}
+    return {"confusion": confusion, "tallies": None}
 
 
 def _samples(run: Reading) -> dict[str, Any]:

@@ -16,6 +16,9 @@ from trainwright.backend.core.modeling.quantization import loading_options, patc
 from trainwright.backend.core.modeling.transformers_internals import without_named_kernels
 from trainwright.backend.errors import TrainwrightError
 
+_EARLIER_PROBLEM_TYPES = {"classifier": "single_label_classification", "scorer": "regression"}
+"""For checkpoints of releases that did not record it."""
+
 
 class UnfitError(TrainwrightError):
     """The folder's tensors are not those of its architecture."""
@@ -56,8 +59,7 @@ def load_base(
     if adapted and loading.labels:
         config.id2label = dict(enumerate(loading.labels))
         config.label2id = {label: number for number, label in enumerate(loading.labels)}
-        is_scorer = TASKS[recorded.task].head == "scorer"
-        config.problem_type = "regression" if is_scorer else "single_label_classification"
+        config.problem_type = loading.problem_type or _EARLIER_PROBLEM_TYPES.get(TASKS[recorded.task].head)
         config.get_text_config().pad_token_id = loading.pad_token_id
     quantized = recorded.quantize != "none"
     network = getattr(transformers, loading.auto_class).from_pretrained(

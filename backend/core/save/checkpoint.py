@@ -148,6 +148,8 @@ def _loading(strategy: Strategy, network: PreTrainedModel) -> Loading:
         labels=list(config.id2label.values()) if adapter and adapter.new_modules else [],
         new_modules=adapter.new_modules if adapter else [],
         pad_token_id=getattr(config.get_text_config(), "pad_token_id", None),
+        problem_type=getattr(config, "problem_type", None) if strategy.spec.config.task_spec.has_new_head else None,
+        takes_pairs="text_pair" in strategy.spec.data.columns,
     )
 
 

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from trainwright.backend.core.batching.collators import Ids, padded_inputs
 from trainwright.backend.core.tasks.base import Task
@@ -21,26 +20,20 @@ _EPOCH = 2**32 - 1
 
 
 def evaluate(task: Task, data: TokenRows, step: int) -> Evaluation:
-    rows = list(range(len(data)))
-    totals: Tensor | float = 0.0
-    task.prepare(data, rows)
-    with task.strategy.evaluating():
-        for share in task.my_share(data, rows):
-            task.beat()
-            sums = task.strategy.forward(partial(task.totals, task.batch(data, share or [data.shortest], _EPOCH)))
-            totals = totals + sums.double() * bool(share)
-    overall = task.group.sum(totals)
-    scores = task.scores(overall, task.count(data, rows, _EPOCH)) | task.generated_scores(data)
-    if scores.keys() != set(declared := task.spec.config.task_spec.score_names):
+    found, spec = task.validate(data, _EPOCH), task.spec
+    if (scores := found.scores).keys() != set(
+        declared := spec.config.task_spec.given(spec.data.multi_label).score_names
+    ):
         raise TrainwrightError(
             f"The task returned the scores {listed(list(scores))}, but its TaskSpec declares {listed(declared)}. "
             "Use the same names in both."
         )
     return Evaluation(
         step=step,
-        scores={name: finite(score) for name, score in scores.items()},
-        rows=len(rows),
-        confusion=task.confusion(overall),
+        scores={name: score and finite(score) for name, score in scores.items()},
+        rows=len(data),
+        confusion=found.confusion,
+        tallies=found.tallies,
         samples=_sample_answers(task, data),
     )
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 from trainwright.backend.core.batching.collators import Batch, padded_inputs
 from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.tasks.base import Ranking
-from trainwright.backend.core.tasks.classify import ClassifyTask, give_pad_token, row_logits
+from trainwright.backend.core.tasks.classify import Labelling, give_pad_token, name_outputs, row_logits
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.records import RunSpec
 
@@ -21,11 +21,11 @@ class RewardTask(Ranking):
 
     @staticmethod
     def obstacle(config: Any) -> str | None:
-        return ClassifyTask.obstacle(config)
+        return Labelling.obstacle(config)
 
     @staticmethod
     def configure(config: Any, spec: RunSpec, tokenizer: Any) -> None:
-        config.id2label, config.label2id, config.problem_type = {0: "reward"}, {"reward": 0}, "regression"
+        name_outputs(config, ["reward"], "regression")
         give_pad_token(config, tokenizer)
 
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:

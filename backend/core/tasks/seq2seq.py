@@ -15,7 +15,9 @@ from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.generation import generating, greedy
 from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.records import RunSpec
+from trainwright.backend.store.run_folder import RunFolder
 
 _MOST_GENERATED_ROWS = 128
 
@@ -39,13 +41,26 @@ class Seq2SeqTask(Task):
     def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
         super().__init__(spec, network, strategy, tokenizer)
         self._pad = tokenizer.pad_token_id or 0
+        # Each architecture has its own way to begin the decoder's input, and makes it from the labels.
+        self._shift: Callable[..., Tensor] | None = getattr(network, "prepare_decoder_input_ids_from_labels", None)
+
+    def open(self, run: RunFolder, beat: Callable[[], None]) -> None:
+        """Generation, here and from the saved model, must begin a target as training does: with its language."""
+        super().open(run, beat)
+        if (frame := read_description(run.base_model).target_frame) is None:
+            return
+        settings: Any = self.network.generation_config
+        if opening := frame[0]:
+            settings.forced_bos_token_id = opening[0]
+        if self._shift:
+            target = torch.tensor([self.data[0].sequences()[1].ids.tolist()])
+            settings.decoder_start_token_id = int(self._shift(labels=target)[0, 0])
 
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
         sources, targets = zip(*([each.ids for each in data[row].sequences()] for row in rows), strict=True)
         inputs, _ = padded_inputs(sources, self.group, self._pad)
         labels, places = padded_inputs(targets, self.group, -100)
-        # Each architecture has its own way to begin the decoder's input, and makes it from the labels.
-        shift: Callable[..., Tensor] | None = getattr(self.network, "prepare_decoder_input_ids_from_labels", None)
+        shift = self._shift
         inputs |= {"decoder_input_ids": shift(labels=labels["input_ids"])} if shift else {"labels": labels["input_ids"]}
         positions = np.concatenate(places)
         return Batch(inputs, self.group.upload(positions), self.group.upload(np.concatenate(targets, dtype=np.int64)))

@@ -24,6 +24,7 @@ from trainwright.backend.core.modeling.quantization import (
 from trainwright.backend.core.modeling.transformers_internals import autocast_experts, without_named_kernels
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.store.events import Observation
 from trainwright.backend.store.records import RunSpec
 
 
@@ -89,7 +90,8 @@ def _load_network(
     )
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     if spec.config.task_spec.has_new_head and not folder:
-        # A classifier's head is new, and so may BERT's pooler be, as long as it is trained.
+        _settle_head(network, spec, fresh)
+        # A classifier's head may be new, and so may BERT's pooler, as long as it is trained.
         body = f"{network.base_model_prefix}."
         fresh = [key for key in fresh if key.startswith(body) and (spec.recipe.adapter or ".pooler." not in key)]
     if fresh:
@@ -100,6 +102,34 @@ def _load_network(
     _widen_computed_buffers(network, task, trust)
     patch_4bit_on_cpu(network)
     return cast(PreTrainedModel, network)
+
+
+def _settle_head(network: Any, spec: RunSpec, fresh: list[str]) -> None:
+    """Loading keeps any stored layer of the right size, whatever labels or task it was trained for."""
+    if (outputs := spec.data.outputs) is None:
+        return
+    *_, (name, last) = (
+        (name, layer)
+        for name, layer in network.named_modules()
+        if isinstance(layer, nn.Linear) and not name.startswith(f"{network.base_model_prefix}.")
+    )
+    was_loaded = f"{name}.weight" not in fresh
+    if was_loaded and not outputs.kept:
+        spread = getattr(network.config.get_text_config(), "initializer_range", None) or 0.02
+        last.weight.data = (spread * torch.randn(last.weight.shape)).to(last.weight)
+        if last.bias is not None:
+            last.bias.data = torch.zeros_like(last.bias)
+    network.head_is_lacking = outputs.kept and not was_loaded
+
+
+def observe_head(spec: RunSpec, network: PreTrainedModel) -> dict[str, Observation]:
+    """For a model that has been loaded from its base."""
+    if (outputs := spec.data.outputs) is None:
+        return {}
+    if getattr(network, "head_is_lacking", False):
+        note = "new, since the base model's config names a head that its weights lack"
+        return {"head": Observation(asked="kept", ran="new", note=note)}
+    return {"head": Observation(asked="auto", ran="kept" if outputs.kept else "new", note=outputs.note)}
 
 
 def embedding_weights(network: Any) -> list[nn.Parameter]:

@@ -23,7 +23,7 @@ from trainwright.backend.core.monitor.watchdog import watched
 from trainwright.backend.core.strategies import STRATEGIES
 from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.train.blocks import compile_block, recompute_in_backward, repeated_blocks
-from trainwright.backend.core.train.loading import load_model
+from trainwright.backend.core.train.loading import load_model, observe_head
 from trainwright.backend.core.train.loop import Loop
 from trainwright.backend.core.train.schedule import FIRST_LOSS_SCALE
 from trainwright.backend.errors import TrainwrightError
@@ -89,6 +89,7 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
 
     task = kind(spec, network, strategy, tokenizer)
     task.open(run, reporter.beat_if_due)
+    task.observations |= {} if resumed else observe_head(spec, network)
     loop = Loop(run, task, reporter, progress)
     with only_kernel(spec.config.compute.attention), kernels.installed():
         _choose_kernels(loop, kernels)

@@ -1,6 +1,7 @@
 """Describing a model without loading its weights, and exporting its tokenizer, for the layers that have no torch."""
 
 import copy
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,12 @@ def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+def _target_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+    framed = tokenizer(text_target="a", return_special_tokens_mask=True)
+    content = [at for at, special in enumerate(framed.special_tokens_mask) if not special]
+    return framed.input_ids[: content[0]], framed.input_ids[content[-1] + 1 :]
+
+
 def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     trust = source.trust_remote_code
     config = without_named_kernels(
@@ -56,6 +63,11 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         raise TrainwrightError("it has no tokenizer that can be saved as tokenizer.json")
     if spec.head == "masked_lm" and tokenizer.mask_token is None:
         raise TrainwrightError(f"its tokenizer has no mask token, which {task} needs")
+
+    # Before `skeleton` and the first target, which change them.
+    saved_labels = [str(name) for _, name in sorted(config.id2label.items())]
+    has_target = spec.head == "seq2seq_lm"
+    assumes_language = has_target and hasattr(tokenizer, "tgt_lang") and tokenizer.tgt_lang is None
 
     def skeleton(labels: int) -> Any:
         with torch.device("meta"):
@@ -113,6 +125,12 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         fused_experts=any(each.ndim == 3 and "experts" in name for name, each in model.named_parameters()),
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+        head_labels=saved_labels if spec.has_new_head and type(model).__name__ in (config.architectures or ()) else [],
+        token_types="token_type_ids" in tokenizer.model_input_names
+        and "token_type_ids" in inspect.signature(model.forward).parameters,
+        truncates_left=tokenizer.truncation_side == "left",
+        target_frame=_target_frame(tokenizer) if has_target else None,
+        assumed_language=tokenizer.src_lang if assumes_language else None,
     )
     write_record(folder / DESCRIPTION_FILE, description)
 

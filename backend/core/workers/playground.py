@@ -1,8 +1,10 @@
 """The playground's process: what a checkpoint and its base model make of a prompt, for each task."""
 
 import gc
+import inspect
 import os
 import queue
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -11,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
@@ -22,13 +25,17 @@ from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import DTYPES, is_out_of_memory
 from trainwright.backend.core.modeling.stock import add_adapter, as_trained, best_device, load_base, load_whole
+from trainwright.backend.data.tokenize.vocabulary import first_tokens
 from trainwright.backend.errors import TrainwrightError, in_brief
 from trainwright.backend.units import number, percent
 from trainwright.backend.workers import send
 
 _LIKELIEST = 5
 
+_WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|\w+(?:[-.'\u2019]\w+)*|\S")
+
 Show = Callable[[str], None]
+Inputs = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -68,12 +75,16 @@ class _Pair:
         if question.base is None:
             return question.no_base
         config = AutoConfig.from_pretrained(question.base, trust_remote_code=question.trust_code)
-        if TASKS[self.recorded.task].has_new_head and "ForSequenceClassification" not in str(config.architectures):
+        kind = self.recorded.loading.auto_class.removeprefix("AutoModel")
+        if TASKS[self.recorded.task].has_new_head and kind not in str(config.architectures):
             return "The base model has no head for this task, so it has no answer."
         try:
             network = load_base(question.base, *self._settings, adapted=False)
         except Exception as error:  # The checkpoint's answer stands by itself.
             return f"The base model could not be loaded beside the checkpoint ({in_brief(error)})."
+        if network.config.is_encoder_decoder:  # Or it would not know which language to write.
+            for setting in ("decoder_start_token_id", "forced_bos_token_id"):
+                setattr(network.generation_config, setting, getattr(self.trained.network.generation_config, setting))
         return _Speaker(network, AutoTokenizer.from_pretrained(question.base, trust_remote_code=question.trust_code))
 
 
@@ -107,13 +118,20 @@ class Answerer:
         task = TASKS[pair.recorded.task]
         chats = task.uses_chat_template and pair.trained.tokenizer.chat_template is not None
         text = _as_chat(pair.trained.tokenizer, question.prompt, task.has_new_head) if chats else question.prompt
-        write = partial(_write, question=question, halted=halted)
-        respond = {"classifier": _labels, "scorer": _score, "masked_lm": _fill_ins}.get(task.head, write)
+        texts = _as_pair(text) if pair.recorded.loading.takes_pairs else [text]
+        responders: dict[str, Callable[[_Speaker, Inputs, Show], None]] = {
+            "classifier": _labels,
+            "scorer": partial(_labels, score="Reward" if task.uses_chat_template else "Score"),
+            "tagger": partial(_tags, text=text),
+            "masked_lm": _fill_ins,
+        }
+        respond = responders.get(task.head, partial(_write, question=question, halted=halted))
 
         def speak(speaker: _Speaker, field: str) -> None:
-            ids = _encoded(speaker, text, chats).to(pair.device)
+            encoded = _encoded(speaker, texts, chats, replaces_masks=task.head != "tagger")
+            inputs = {name: each.to(pair.device) for name, each in encoded.items()}
             with torch.no_grad(), speaker.switch(), as_trained(pair.recorded, pair.device, pair.dtype):
-                respond(speaker, ids, lambda written: self._tell(**{field: written}))
+                respond(speaker, inputs, lambda written: self._tell(**{field: written}))
 
         self._tell(status="The checkpoint is answering.")
         speak(pair.trained, "answer")
@@ -136,34 +154,53 @@ def _as_chat(tokenizer: Any, prompt: str, with_reply: bool) -> str:
     return text
 
 
+def _as_pair(prompt: str) -> list[str]:
+    first, _, second = prompt.strip().partition("\n\n")
+    if not second:
+        raise TrainwrightError("This model takes a pair of texts. Write the first, a blank line, and the second.")
+    return [first, second]
+
+
 def _positions(speaker: _Speaker) -> int | None:
     return getattr(speaker.network.config.get_text_config(), "max_position_embeddings", None)
 
 
-def _encoded(speaker: _Speaker, text: str, is_chat: bool) -> Tensor:
+def _encoded(speaker: _Speaker, texts: list[str], is_chat: bool, replaces_masks: bool) -> Inputs:
     tokenizer = speaker.tokenizer
-    if tokenizer.mask_token:
-        text = text.replace("[MASK]", tokenizer.mask_token)
-    ids = tokenizer.encode(text, add_special_tokens=not is_chat)  # A template writes its own.
-    if (most := _positions(speaker)) and len(ids) >= most - 1:
-        raise TrainwrightError(
-            f"The prompt has {len(ids):,} tokens, but the model takes under {most - 1:,}. Shorten it."
-        )
-    return torch.tensor([ids])
+    if tokenizer.mask_token and replaces_masks:
+        texts = [text.replace("[MASK]", tokenizer.mask_token) for text in texts]
+    encoded = tokenizer(*texts, add_special_tokens=not is_chat, return_tensors="pt")  # A template writes its own.
+    if (most := _positions(speaker)) and (count := encoded.input_ids.shape[1]) >= most - 1:
+        raise TrainwrightError(f"The prompt has {count:,} tokens, but the model takes under {most - 1:,}. Shorten it.")
+    taken = inspect.signature(speaker.network.forward).parameters
+    return {name: encoded[name] for name in ("input_ids", "token_type_ids") if name in encoded and name in taken}
 
 
-def _labels(speaker: _Speaker, ids: Tensor, show: Show) -> None:
-    chances = speaker.network(input_ids=ids).logits[0].float().softmax(0)
+def _labels(speaker: _Speaker, inputs: Inputs, show: Show, score: str = "Score") -> None:
+    """By the model's own head, since a base model's may be of another kind than the checkpoint's."""
+    config, logits = speaker.network.config, speaker.network(**inputs).logits[0].float()
+    is_multi_label = config.problem_type == "multi_label_classification"
+    if len(logits) == 1 and not is_multi_label:
+        show(f"{score}: {number(float(logits))}")
+        return
+    chances = logits.sigmoid() if is_multi_label else logits.softmax(0)
+    best = chances.topk(min(max(_LIKELIEST, int((chances > 0.5).sum())), len(chances))).indices.tolist()
+    show("\n".join(f"{config.id2label[at]}: {percent(float(chances[at]))}" for at in best))
+
+
+def _tags(speaker: _Speaker, inputs: Inputs, show: Show, text: str) -> None:
+    encoded, words = speaker.tokenizer(text, return_offsets_mapping=True), list(_WORD.finditer(text))
+    content = np.flatnonzero([side is not None for side in encoded.sequence_ids()])
+    starts = np.array([start for start, _ in encoded.offset_mapping])[content]
+    found, firsts = first_tokens([word.end() for word in words], starts)
+    chances, tags = speaker.network(**inputs).logits[0].float().softmax(1).cpu()[content[firsts].tolist()].max(1)
     names = speaker.network.config.id2label
-    best = chances.topk(min(_LIKELIEST, len(chances))).indices.tolist()
-    show("\n".join(f"{names[at]}: {percent(float(chances[at]))}" for at in best))
+    rows = zip(found, tags.tolist(), chances.tolist(), strict=True)
+    show("\n".join(f"{words[word][0]}: {names[tag]} ({percent(chance)})" for word, tag, chance in rows))
 
 
-def _score(speaker: _Speaker, ids: Tensor, show: Show) -> None:
-    show(f"Reward: {number(float(speaker.network(input_ids=ids).logits[0, 0]))}")
-
-
-def _fill_ins(speaker: _Speaker, ids: Tensor, show: Show) -> None:
+def _fill_ins(speaker: _Speaker, inputs: Inputs, show: Show) -> None:
+    ids = inputs["input_ids"]
     masked = ids[0] == speaker.tokenizer.mask_token_id
     if not masked.any():
         raise TrainwrightError("There is nothing to fill in. Put [MASK] in place of a word.")
@@ -176,8 +213,8 @@ def _fill_ins(speaker: _Speaker, ids: Tensor, show: Show) -> None:
     show("\n".join(lines))
 
 
-def _write(speaker: _Speaker, ids: Tensor, show: Show, question: Question, halted: threading.Event) -> None:
-    network = speaker.network
+def _write(speaker: _Speaker, inputs: Inputs, show: Show, question: Question, halted: threading.Event) -> None:
+    network, ids = speaker.network, inputs["input_ids"]
     start = 0 if network.config.is_encoder_decoder else ids.shape[1]
 
     def after_each_token(sequences: Tensor, *_scores: Any, **_others: Any) -> Tensor:

@@ -1,9 +1,9 @@
 """What a row means, once it is known which field plays which part."""
 
 from trainwright.backend.data.schemas.chats import Chat, Pair
-from trainwright.backend.data.schemas.labelled import Labelled
+from trainwright.backend.data.schemas.labelled import Labelled, Tagged
 
-Example = Chat | Pair | Labelled | str | list[int]
+Example = Chat | Pair | Labelled | Tagged | str | list[int]
 
 
 def has_empty_request(example: Example) -> bool:

@@ -5,20 +5,18 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Literal
 
+from trainwright.backend.data.schemas.labelled import as_items
 from trainwright.backend.store.model_description import LabelForm
 
-_LIST = "\0"
-"""Begins a label that stands for a list."""
 
-
-def as_list(labels: list[str]) -> str:
-    """A row has room for one string, so a list is kept as one."""
-    return _LIST + json.dumps(labels, ensure_ascii=False)
+def as_written(label: str | tuple[str, ...]) -> str:
+    """A row has room for one string, so a list is kept as JSON. No other label is valid JSON for a list."""
+    return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
 
 
 def _items(written: str, at_commas: bool) -> list[str]:
-    if written.startswith(_LIST):
-        return list(json.loads(written[1:]))
+    if (items := as_items(written)) is not None:
+        return items
     return list(filter(None, map(str.strip, written.split(",")))) if at_commas else [written]
 
 
@@ -49,12 +47,12 @@ def lengths_of(written: Collection[str]) -> set[int]:
 
 
 def form_of(written: Collection[str], multi_label: Literal["auto"] | bool) -> LabelForm:
-    has_lists = any(each.startswith(_LIST) for each in written)
+    has_lists = any(as_items(each) is not None for each in written)
     if (has_lists or multi_label is not False) and are_flags(written):
         shortest, *others = sorted(lengths_of(written))
         if shortest > 1 and not others:
             return "multi-hot"
-    has_commas = any("," in each for each in written if not each.startswith(_LIST))
+    has_commas = any("," in each for each in written if as_items(each) is None)
     if has_commas and (multi_label is True or (multi_label == "auto" and _recombine(written))):
         return "commas"
     return "lists" if has_lists else "whole"

@@ -13,6 +13,8 @@ from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.schemas import chats, fields
 from trainwright.backend.data.schemas.examples import Example
 from trainwright.backend.data.schemas.fields import Fields, Names, field_name, fields_of
+from trainwright.backend.data.schemas.labelled import as_number
+from trainwright.backend.data.schemas.labelled_shapes import LAST_RESORT, likelihood
 from trainwright.backend.data.schemas.messages import is_turns
 from trainwright.backend.data.schemas.parts import Parts
 from trainwright.backend.data.schemas.shape import Shape
@@ -62,6 +64,10 @@ class ColumnMapping:
         parents = {name.partition(".")[0] for name in used if name in self.sample.names}
         return [name for name in self.sample.names if "." not in name and name not in used | parents]
 
+    @property
+    def likelihood(self) -> int:
+        return likelihood(self.shape, self.names, self.sample.rows, len(self.unused))
+
     def example(self, read: Row) -> Example:
         row = fields_of(read)
         for name in self.sample.thumbs if self.task and TASKS[self.task].rows == "chat" else ():
@@ -76,7 +82,7 @@ class FirstRows:
     """The first rows of a file."""
 
     def __init__(self, rows: Sequence[Fields]) -> None:
-        self._rows = rows
+        self.rows = rows
         counts = Counter(name for row in rows for name in row)
         self.names = list(counts)
         self.usual = [name for name, count in counts.items() if 2 * count >= len(rows)]
@@ -92,11 +98,11 @@ class FirstRows:
         return frozenset(
             name
             for name in fields.CONTEXTS
-            if all(row[name] in str(row.get(prompt)) for row in self._rows if isinstance(row.get(name), str))
+            if all(row[name] in str(row.get(prompt)) for row in self.rows if isinstance(row.get(name), str))
         )
 
     def values(self, name: str) -> list[Any]:
-        return [row[name] for row in self._rows if row.get(name) is not None] or [None]
+        return [row[name] for row in self.rows if row.get(name) is not None] or [None]
 
     def all_are(self, name: str, test: Callable[[Any], bool]) -> bool:
         return all(map(test, self.values(name)))
@@ -104,6 +110,10 @@ class FirstRows:
     def is_category(self, name: str) -> bool:
         values = [str(value).strip() for value in self.values(name)]
         return max(map(len, values)) <= 64 and 2 * len(set(values)) <= len(values)
+
+    def is_score(self, name: str) -> bool:
+        numbers = list(map(as_number, self.values(name)))
+        return None not in numbers and any(number and number % 1 for number in numbers)
 
     def suits(self, shape: Shape, role: str, name: str) -> bool:
         """Where one name is used for different things, the values tell them apart."""
@@ -119,8 +129,14 @@ class FirstRows:
 
 
 def _layouts(sample: FirstRows, chosen: Mapping[str, str]) -> Iterator[ColumnMapping]:
+    is_single = chosen.get("text_pair") == UNUSED
+    chosen = {role: name for role, name in chosen.items() if (role, name) != ("text_pair", UNUSED)}
     for shape in SHAPES:
         if not chosen.keys() <= shape.needs.keys() | shape.may_have.keys():
+            continue
+        # A second text is guessed only beside the first that it is known to go with.
+        firsts = shape.needs["text"] if "text_pair" in shape.needs and "text_pair" not in chosen else None
+        if firsts and (is_single or chosen.get("text", firsts[0]) not in firsts):
             continue
         candidates = [
             [chosen[role]]
@@ -149,7 +165,7 @@ def _resolved(columns: Mapping[str, str], sample: FirstRows) -> dict[str, str]:
     for role, written in columns.items():
         name = field_name(written)
         name = f"column_{name}" if name.isdecimal() and name not in sample.names else name
-        if name not in sample.names and not (name == UNUSED and role in OPTIONAL_ROLES):
+        if name not in sample.names and not (name == UNUSED and role in (*OPTIONAL_ROLES, "text_pair")):
             taken = set(map(field_name, columns.values()))
             nearest = difflib.get_close_matches(name, [each for each in sample.names if each not in taken], 1)
             raise DataError(
@@ -164,7 +180,7 @@ def _guessed_without_header(sample: FirstRows) -> dict[str, str]:
     filled = [name for name in sample.names if any(sample.values(name))]
     if len(filled) == 1:
         return {"text": filled[0]}
-    categories = [name for name in filled if sample.is_category(name)]
+    categories = [name for name in filled if sample.is_category(name) or sample.is_score(name)]
     texts = [name for name in filled if name not in categories]
     return {"text": texts[0], "label": categories[0]} if len(texts) == len(categories) == 1 else {}
 
@@ -179,12 +195,14 @@ def recognise(sample: FirstRows, task: TaskName | None, columns: Mapping[str, st
     if headerless and not chosen:
         chosen = _guessed_without_header(sample)
         chosen = {"text": chosen["text"]} if chosen and task and TASKS[task].rows == "text" else chosen
-    layouts = list(_layouts(sample, chosen))
+    found = sorted(_layouts(sample, chosen), key=lambda layout: layout.likelihood)
+    layouts = [layout for layout in found if layout.likelihood != LAST_RESORT]
     if layouts and layouts[0].shape.kinds == RANKED:
         # The chat beside a pair is its prompt, and lacks the last reply.
         layouts = [layout for layout in layouts if "messages" not in layout.names]
     task = task or (layouts[0].shape.tasks[0] if layouts else None)
     fitting = [layout for layout in layouts if task in layout.shape.tasks]
+    fitting = fitting or [each for each in found if task in each.shape.tasks and each.likelihood == LAST_RESORT]
     if not fitting:
         raise _no_fit(sample, task, layouts, chosen)
     others = dict.fromkeys(each for layout in layouts for each in layout.shape.tasks if each != task)
@@ -219,7 +237,7 @@ def _no_fit(
     sample: FirstRows, task: TaskName | None, layouts: Sequence[ColumnMapping], chosen: Mapping[str, str]
 ) -> DataError:
     needs = max(
-        (shape.needs for shape in SHAPES if task in shape.tasks and "input_ids" not in shape.needs),
+        (shape.needs for shape in SHAPES if task in shape.tasks and not {"input_ids", "text_pair"} & {*shape.needs}),
         key=len,
         default=(),
     )

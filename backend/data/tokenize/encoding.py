@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.schemas.chats import Chat, Pair
 from trainwright.backend.data.schemas.examples import Example
-from trainwright.backend.data.schemas.labelled import Labelled
+from trainwright.backend.data.schemas.label_forms import as_written
+from trainwright.backend.data.schemas.labelled import Labelled, Tagged
 from trainwright.backend.data.tokenize.chat import ChatFormat, without_template
-from trainwright.backend.data.tokenize.vocabulary import Characters, Flags, Ids, Marked
+from trainwright.backend.data.tokenize.vocabulary import Characters, Flags, Framed, Ids, Marked, first_tokens
 
 WANTED, UNWANTED = "wanted", "unwanted"
 
@@ -35,10 +37,17 @@ class EncodedRow:
     uncut_length: int = 0
     digest: int = 0
     prompt_digest: int = 0
+    types: NDArray[np.uint8] | None = None
+    """The `token_type_ids`."""
+    score: float | None = None
+    tags: Sequence[str] = ()
+    """One for each learned token, which is the first of its word."""
+    words_lost: int = 0
+    """Those with a tag but no token: past `max_length`, or made of characters that the tokenizer drops."""
 
     @property
     def targets(self) -> int:
-        return int(np.count_nonzero(self.learned)) or int(self.label is not None)
+        return int(np.count_nonzero(self.learned)) or int(self.label is not None or self.score is not None)
 
     def sequences(self) -> list[Self]:
         parts = [slice(self.split), slice(self.split, None)] if self.split else [slice(None)]
@@ -58,6 +67,34 @@ def _digest(content: object) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
 
 
+def _labelled(line: int, example: Labelled | Tagged, framed: Framed) -> EncodedRow:
+    texts = [example.text, example.pair] if isinstance(example, Labelled) and example.pair else [example.text]
+    answer = example.label if isinstance(example, Labelled) else example.tags
+    row = EncodedRow(
+        framed.ids,
+        np.zeros(len(framed.ids), dtype=np.bool_),
+        line,
+        cut=framed.uncut_length > len(framed.ids),
+        uncut_length=framed.uncut_length,
+        digest=_digest([*texts, answer]),
+        prompt_digest=_digest(" \0 ".join(texts).casefold().split()),
+        types=framed.types,
+    )
+    if isinstance(example, Tagged):
+        return _with_tags(row, example, framed)
+    if not (framed.content.any() and "".join(texts).strip()):
+        return row
+    return replace(row, score=answer) if isinstance(answer, float) else replace(row, label=as_written(answer))
+
+
+def _with_tags(row: EncodedRow, example: Tagged, framed: Framed) -> EncodedRow:
+    ends = np.cumsum([len(word) + 1 for word in example.words]) - 1
+    places = np.flatnonzero(framed.content)
+    words, firsts = first_tokens(ends.tolist(), framed.starts[places])
+    row.learned[places[firsts]] = True
+    return replace(row, tags=[example.tags[word] for word in words], words_lost=len(ends) - len(words))
+
+
 class Encoder:
     def __init__(self, vocabulary: Characters, task: TaskName, max_length: int, chat: ChatFormat | None = None) -> None:
         self.vocabulary, self.max_length, self.chat = vocabulary, max_length, chat
@@ -66,10 +103,11 @@ class Encoder:
         """Special tokens that the data itself spells out."""
         self._framed_task = TASKS[task].adds_special_tokens
         self._has_target = TASKS[task].rows == "source and target"
-        frame = len(vocabulary.opening) + len(vocabulary.closing) if self._framed_task else 0
-        if max_length <= frame:
-            raise DataError(f"the tokenizer adds {frame} tokens of its own to each row. Use at least {frame + 1}.")
-        self._room = max_length - frame
+        self._frame = (vocabulary.opening, vocabulary.closing) if self._framed_task else ([], [])
+        self._target_frame = vocabulary.target_frame if self._has_target else self._frame
+        if max_length <= (added := max(sum(map(len, frame)) for frame in (self._frame, self._target_frame))):
+            raise DataError(f"the tokenizer adds {added} tokens of its own to each row. Use at least {added + 1}.")
+        self._room = max_length - sum(map(len, self._frame))
         self._carried: tuple[int, Ids] | None = None
 
     @property
@@ -100,9 +138,11 @@ class Encoder:
         if isinstance(example, Pair):
             return self._texts(example.chosen) + self._texts(example.rejected)
         if not isinstance(example, Chat):
-            text = example if isinstance(example, str) else example.text
-            self.special_met.update(self.vocabulary.special_in(text))
-            return [(text, None)]
+            texts = [example if isinstance(example, str) else example.text]
+            texts += [example.pair] if isinstance(example, Labelled) and example.pair else []
+            for text in texts:
+                self.special_met.update(self.vocabulary.special_in(text))
+            return [(text, None) for text in texts]
         for message in example.messages:
             self.special_met.update(self.vocabulary.special_in(message["content"]))
         if not self._has_target:
@@ -112,17 +152,19 @@ class Encoder:
 
     def encode(self, batch: Sequence[tuple[Row, Rendered]]) -> Iterator[EncodedRow]:
         """The last row of a text waits for the next batch, or for `finish`, since the text may go on."""
-        encoded = iter(self.vocabulary.encode([text for _, item in batch for text in item.texts]))
+        unframed = [item for _, item in batch if not isinstance(item.example, Labelled | Tagged)]
+        encoded = iter(self.vocabulary.encode([text for item in unframed for text in item.texts]))
+        labelled = [item for _, item in batch if isinstance(item.example, Labelled | Tagged)]
+        framed = iter(self.vocabulary.frame([[text for text, _ in item.texts] for item in labelled], self.max_length))
         for row, item in batch:
-            example, parts = item.example, [next(encoded) for _ in item.texts]
-            if isinstance(example, str):
-                yield from self._text_rows(row, parts[0][0])
+            if isinstance(example := item.example, str):
+                yield from self._text_rows(row, next(encoded)[0])
             elif isinstance(example, list):
                 yield self._run_of_tokens(row.line, np.array(example, dtype=np.int32))
-            elif isinstance(example, Labelled):
-                yield self._labelled(row.line, example, parts[0][0])
+            elif isinstance(example, Labelled | Tagged):
+                yield _labelled(row.line, example, next(framed))
             else:
-                yield self._chats(row.line, example, parts)
+                yield self._chats(row.line, example, [next(encoded) for _ in item.texts])
 
     def finish(self) -> Iterator[EncodedRow]:
         """The last row of a text, closed with EOS if there is room and it is not empty."""
@@ -152,30 +194,18 @@ class Encoder:
         learned = ~np.isin(kept, [*self.vocabulary.special]) if self._framed_task else np.arange(len(kept)) > 0
         return EncodedRow(kept, learned, line, len(ids) > len(kept), None, 0, len(ids), digest, digest)
 
-    def _framed(self, ids: Ids) -> Ids:
-        if self._room == self.max_length:
-            return ids[: self._room]
-        return np.array([*self.vocabulary.opening, *ids[: self._room].tolist(), *self.vocabulary.closing], np.int32)
-
-    def _labelled(self, line: int, example: Labelled, ids: Ids) -> EncodedRow:
-        framed = self._framed(ids)
-        return EncodedRow(
-            framed,
-            np.zeros(len(framed), dtype=np.bool_),
-            line,
-            cut=len(ids) > self._room,
-            label=example.label if example.text.strip() and len(ids) else None,
-            uncut_length=len(ids) + self.max_length - self._room,
-            digest=_digest([example.text, example.label]),
-            prompt_digest=_digest(example.text.casefold().split()),
-        )
+    def _framed(self, ids: Ids, is_target: bool = False) -> Ids:
+        opening, closing = self._target_frame if is_target else self._frame
+        kept = ids[: self.max_length - len(opening) - len(closing)]
+        return np.array([*opening, *kept.tolist(), *closing], np.int32) if opening or closing else kept
 
     def _chats(self, line: int, example: Chat | Pair, parts: list[tuple[Ids, Flags]]) -> EncodedRow:
         chats = [example] if isinstance(example, Chat) else [example.chosen, example.rejected]
-        longest = max(len(ids) for ids, _ in parts)
+        frames = (self._frame, self._target_frame)
+        longest = max(len(ids) + sum(map(len, frame)) for (ids, _), frame in zip(parts, frames, strict=False))
         if self._has_target:
             usable = all(len(ids) for ids, _ in parts)
-            sequences = [self._framed(ids) for ids, _ in parts]
+            sequences = [self._framed(ids, number == 1) for number, (ids, _) in enumerate(parts)]
             flags = [np.full(len(ids), usable and number == 1) for number, ids in enumerate(sequences)]
         else:
             sequences = [ids[: self.max_length] for ids, _ in parts]
@@ -189,17 +219,18 @@ class Encoder:
             np.concatenate(sequences),
             np.concatenate(flags) & usable,
             line,
-            cut=longest > self._room,
+            cut=longest > self.max_length,
             label=None if wanted is None or not usable else WANTED if wanted else UNWANTED,
             split=len(sequences[0]) if len(parts) == 2 else 0,
-            uncut_length=longest + self.max_length - self._room,
+            uncut_length=longest,
             digest=_digest([(chat.messages, chat.tools, chat.wanted) for chat in chats]),
             prompt_digest=_digest([message["content"] for message in chats[0].prompt]),
         )
 
     def pieces(self, row: EncodedRow) -> list[tuple[str, bool]]:
-        """One sequence as text, in runs that are learned or not."""
-        ends = [*(np.flatnonzero(np.diff(row.learned)) + 1).tolist(), len(row.ids)]
+        """One sequence as text, in runs that are learned or not. A token that has a tag is a run of its own."""
+        edges = row.learned[1:] | row.learned[:-1] if row.tags else np.diff(row.learned)
+        ends = [*(np.flatnonzero(edges) + 1).tolist(), len(row.ids)]
         pieces, shown = [], 0
         for end in ends:
             # Decoding from the start keeps the spaces and characters that span a boundary.

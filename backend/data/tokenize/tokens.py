@@ -27,6 +27,8 @@ ROW = np.dtype(
         ("cut", "?"),
     ]
 )
+EXTRAS = {"types": "u1", "tags": "<i4", "scores": "<f8"}
+"""Files that only some tasks have. `scores` has a value for each row, and the others one for each token."""
 SUMMARY_FILE = "summary.json"
 _SELECTION = "selection.npy"
 
@@ -46,11 +48,12 @@ class TokenSummary(Versioned):
     rows_read: int = 0
     rows_cut: int = 0
     rows_dropped: int = 0
+    words_lost: int = 0
     rows_skipped: int = 0
     skipped: list[str] = []
     """The first few, each with its place and fault."""
     labels: list[str] = []
-    """In the order in which they were met."""
+    """As the rows write them, in the order in which they were met."""
     lengths: dict[int, int] = {}
     """How many rows had each length before they were cut."""
     special_tokens: dict[str, int] = {}
@@ -66,6 +69,7 @@ class TokenRows:
     selection: NDArray[np.int64]
     ids: NDArray[np.int32]
     learned: NDArray[np.bool_]
+    extras: dict[str, NDArray[Any]]
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -77,6 +81,11 @@ class TokenRows:
             np.arange(len(table)),
             np.memmap(folder / "ids.bin", dtype="<i4", mode="r"),
             np.memmap(folder / "learned.bin", dtype=np.bool_, mode="r"),
+            {
+                name: np.memmap(file, dtype=dtype, mode="r")
+                for name, dtype in EXTRAS.items()
+                if (file := folder / f"{name}.bin").exists()
+            },
         )
         return rows.select(np.load(folder / _SELECTION)) if (folder / _SELECTION).exists() else rows
 
@@ -93,6 +102,7 @@ class TokenRows:
     def __getitem__(self, index: int) -> EncodedRow:
         row = self.table[index]
         span = slice(row["offset"], row["offset"] + row["length"])
+        types, tags, scores = (self.extras.get(name) for name in ("types", "tags", "scores"))
         return EncodedRow(
             np.asarray(self.ids[span]),
             np.asarray(self.learned[span]),
@@ -100,6 +110,9 @@ class TokenRows:
             bool(row["cut"]),
             self.summary.labels[row["label"]] if row["label"] >= 0 else None,
             int(row["split"]),
+            types=None if types is None else np.asarray(types[span]),
+            score=None if scores is None else float(scores[self.selection[index]]),
+            tags=() if tags is None else [self.summary.labels[tag] for tag in tags[span].tolist() if tag >= 0],
         )
 
     @property
@@ -109,6 +122,10 @@ class TokenRows:
     @property
     def targets(self) -> NDArray[np.int32]:
         return self.table["targets"]
+
+    @property
+    def scores(self) -> NDArray[np.float64] | None:
+        return self.extras["scores"][self.selection] if "scores" in self.extras else None
 
     @cached_property
     def shortest(self) -> int:
@@ -125,7 +142,12 @@ class TokenRows:
         return int(np.count_nonzero(np.searchsorted(known, asked, "right") > np.searchsorted(known, asked)))
 
     def label_counts(self) -> dict[str, int]:
+        """Of rows, or of words for tags."""
         labels = self.table["label"]
+        if (tags := self.extras.get("tags")) is not None:
+            labels = np.concatenate(
+                [tags[start : start + length] for start, length in self.table[["offset", "length"]]]
+            )
         counts = np.bincount(labels[labels >= 0], minlength=len(self.summary.labels))
         return dict(zip(self.summary.labels, counts.tolist(), strict=True))
 

@@ -4,11 +4,12 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from trainwright.backend.data.tokenize.chat import Span
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER, ModelDescription
@@ -17,6 +18,20 @@ Ids = NDArray[np.int32]
 Flags = NDArray[np.bool_]
 Marked = tuple[str, Sequence[Span] | None]
 """A text, and the characters of it that are learned; None for all of them."""
+
+
+@dataclass(frozen=True)
+class Framed:
+    """A text or a pair of texts as the tokenizer hands it to a model."""
+
+    ids: Ids
+    types: NDArray[np.uint8] | None
+    """The `token_type_ids`, for a model that takes them."""
+    content: Flags
+    """False for the tokens of the frame."""
+    starts: NDArray[np.int64]
+    """Where in its text each token begins."""
+    uncut_length: int
 
 
 class Characters:
@@ -40,6 +55,18 @@ class Characters:
             encoded.append((np.frombuffer(text.encode("utf-32-le"), dtype=np.int32), learned))
         return encoded
 
+    @property
+    def target_frame(self) -> tuple[list[int], list[int]]:
+        return (self.model and self.model.target_frame) or (self.opening, self.closing)
+
+    def frame(self, rows: Sequence[Sequence[str]], max_length: int) -> list[Framed]:
+        """Each row is a text or a pair."""
+        framed = []
+        for ids, _ in self.encode([("\n".join(texts), None) for texts in rows]):
+            places = np.arange(min(len(ids), max_length))
+            framed.append(Framed(ids[places], None, places >= 0, places, len(ids)))
+        return framed
+
     def decode(self, ids: Ids) -> str:
         return ids.astype("<i4").tobytes().decode("utf-32-le", errors="replace")
 
@@ -56,7 +83,9 @@ class Tokens(Characters):
         tokenizer.no_padding()
         tokenizer.no_truncation()
         self.model, self.size = model, model.embedding_rows
-        self.fingerprint = hashlib.sha256((source + json.dumps([model.special_tokens, self.size])).encode()).hexdigest()
+        self._has_types, self._truncates_left = model.token_types, model.truncates_left
+        facts = [model.special_tokens, self.size, model.target_frame, model.token_types, model.truncates_left]
+        self.fingerprint = hashlib.sha256((source + json.dumps(facts)).encode()).hexdigest()
         framed = tokenizer.encode("a")
         content = [at for at, special in enumerate(framed.special_tokens_mask) if not special]
         self.opening, self.closing = framed.ids[: content[0]], framed.ids[content[-1] + 1 :]
@@ -78,11 +107,41 @@ class Tokens(Characters):
             for each, (_, spans) in zip(encodings, texts, strict=True)
         ]
 
+    def frame(self, rows: Sequence[Sequence[str]], max_length: int) -> list[Framed]:
+        inputs = [tuple(texts) if len(texts) == 2 else texts[0] for texts in rows]
+        return [self._cut(each, max_length) for each in self.tokenizer.encode_batch(inputs)]
+
+    def _cut(self, whole: Encoding, max_length: int) -> Framed:
+        # The library's own truncation also builds every pairing of the pieces that it cuts off, which for two long
+        # texts takes gigabytes.
+        sides = np.array([-1 if side is None else side for side in whole.sequence_ids], dtype=np.int8)
+        kept = np.ones(len(sides), np.bool_)
+        if (excess := len(sides) - max_length) > 0:
+            first, second = np.flatnonzero(sides == 0), np.flatnonzero(sides == 1)
+            room = max(0, len(first) + len(second) - excess)
+            shorter, longer = sorted((first, second), key=len)
+            share = min(len(shorter), room // 2)
+            for places, count in ((shorter, share), (longer, room - share)):
+                kept[places[: len(places) - count] if self._truncates_left else places[count:]] = False
+        return Framed(
+            np.array(whole.ids, np.int32)[kept],
+            np.array(whole.type_ids, np.uint8)[kept] if self._has_types else None,
+            sides[kept] >= 0,
+            np.array([start for start, _ in whole.offsets], np.int64)[kept],
+            len(sides),
+        )
+
     def decode(self, ids: Ids) -> str:
         return str(self.tokenizer.decode(ids.tolist(), skip_special_tokens=False))
 
     def special_in(self, text: str) -> list[str]:
         return self._special.findall(text)
+
+
+def first_tokens(word_ends: Sequence[int], starts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The words that have a token, and the first token of each. The space before a word counts as part of it."""
+    words, firsts = np.unique(np.searchsorted(word_ends, starts, "right"), return_index=True)
+    return words[words < len(word_ends)], firsts[words < len(word_ends)]
 
 
 def _within(offsets: Sequence[Span], spans: Sequence[Span]) -> Flags:

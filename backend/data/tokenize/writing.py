@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainwright.backend.data.tokenize.encoding import EncodedRow
-from trainwright.backend.data.tokenize.tokens import ROW, TokenSummary
+from trainwright.backend.data.tokenize.tokens import EXTRAS, ROW, TokenSummary
 
 
 class TokenWriter(ExitStack):
@@ -21,6 +23,8 @@ class TokenWriter(ExitStack):
         self._ids, self._learned, self._table = (
             self.enter_context((folder / name).open("wb")) for name in ("ids.bin", "learned.bin", "rows.bin")
         )
+        self._folder = folder
+        self._extras: dict[str, IO[bytes]] = {}
         self.callback(self._conclude)
 
     def add(self, file: int, rows: Iterable[EncodedRow]) -> None:
@@ -28,16 +32,36 @@ class TokenWriter(ExitStack):
         for row in rows:
             self._lengths[row.uncut_length] += 1
             self.summary.rows_cut += row.cut
+            self.summary.words_lost += row.words_lost
             if not (targets := row.targets):
                 self.summary.rows_dropped += 1
                 continue
-            label = -1 if row.label is None else self._labels.setdefault(row.label, len(self._labels))
+            label = -1 if row.label is None else self._number(row.label)
             self._ids.write(row.ids.astype("<i4").tobytes())
             self._learned.write(row.learned.tobytes())
+            self._add_extras(row)
             digests = (row.digest, row.prompt_digest)
             entries.append((self.tokens, len(row.ids), row.split, targets, *digests, file, row.line, label, row.cut))
             self.tokens += len(row.ids)
         self._table.write(np.array(entries, dtype=ROW).tobytes())
+
+    def _number(self, label: str) -> int:
+        return self._labels.setdefault(label, len(self._labels))
+
+    def _add_extras(self, row: EncodedRow) -> None:
+        if row.types is not None:
+            self._add_extra("types", row.types)
+        if row.score is not None:
+            self._add_extra("scores", np.array([row.score]))
+        if row.tags:
+            tags = np.full(len(row.ids), -1)
+            tags[row.learned] = list(map(self._number, row.tags))
+            self._add_extra("tags", tags)
+
+    def _add_extra(self, name: str, values: NDArray[Any]) -> None:
+        if name not in self._extras:
+            self._extras[name] = self.enter_context((self._folder / f"{name}.bin").open("wb"))
+        self._extras[name].write(values.astype(EXTRAS[name]).tobytes())
 
     def _conclude(self) -> None:
         self.summary.labels, self.summary.lengths = list(self._labels), dict(self._lengths)

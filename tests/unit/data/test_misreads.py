@@ -33,7 +33,7 @@ def calling(**call):
             "not valid JSON",
         ),
         (calling(params={"city": "Oslo"}), "sft", 'has "params" and no "arguments"'),
-        ({"text": "red", "label": "[1, 2]"}, "classify", "holds the list"),
+        ({"text": "red", "label": "[a, b]"}, "classify", "no valid list"),
         ({"messages": [ASKED, REPLY | {"content": [{"type": "image", "text": "hm"}]}]}, "sft", "image"),
     ],
 )

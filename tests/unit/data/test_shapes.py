@@ -146,7 +146,7 @@ def test_one_field_is_neither_suggested_nor_accepted_for_two_parts(read):
         ({"messages": [ASKED, REPLY], "tools": "[{"}, "sft", '"tools" holds "[{", which is not valid JSON'),
         ({"chosen": "a", "rejected": "b"}, "dpo", "the replies have no prompt"),
         ({"chosen": [ASKED, REPLY], "rejected": [ASKED | {"content": "x"}, REPLY]}, "dpo", "differ before a reply"),
-        ({"text": "a", "label": ["x", "y"]}, "classify", '"label" holds ["x", "y"]'),
+        ({"text": "a", "label": [0.2, 0.8]}, "classify", '"label" holds [0.2, 0.8]'),
         ({"input_ids": [1, -2]}, "pretrain", "none negative"),
         ({"input_ids": [5, 6], "labels": [5, -100]}, "pretrain", "would be ignored"),
     ],

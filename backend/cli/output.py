@@ -75,6 +75,13 @@ def _packing(data: DataSummary, recipe: Recipe) -> list[tuple[str, str]]:
     return [("Packing", f"{counted(data.packs, 'pack')} of up to {recipe.max_length:,} tokens, {full} full")]
 
 
+def _targets(data: DataSummary) -> str:
+    if data.labels:
+        return counted(len(data.labels), "label") + ", any number a row" * data.multi_label
+    is_scored = data.outputs is not None and "label" in data.columns
+    return "a score for each row" if is_scored else counted(data.target_tokens, "trained token")
+
+
 def print_check(report: CheckReport) -> None:
     print_problems("error", report.errors)
     print_problems("warning", report.warnings)
@@ -84,11 +91,8 @@ def print_check(report: CheckReport) -> None:
     method = f"LoRA of rank {recipe.adapter.rank}" if recipe.adapter else "full fine-tuning"
     rows = [
         ("Data", f"{counted(data.train_rows, 'row')} for training ({data.shape}), {data.eval_rows:,} for validation"),
-        (
-            "Tokens",
-            f"{data.train_tokens:,} per epoch, with "
-            f"{counted(len(data.labels), 'label') if data.labels else counted(data.target_tokens, 'trained token')}",
-        ),
+        ("Tokens", f"{data.train_tokens:,} per epoch, with {_targets(data)}"),
+        *([("Head", data.outputs.note)] if data.outputs else []),
         *(("" if number else "Each epoch", source.describe()) for number, source in enumerate(data.mixture)),
         *_packing(data, recipe),
         ("Training", f"{method} ({recipe.trainable_parameters:,} parameters), {counted(recipe.steps, 'step')}"),

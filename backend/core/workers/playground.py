@@ -25,6 +25,7 @@ from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import DTYPES, is_out_of_memory
 from trainwright.backend.core.modeling.stock import add_adapter, as_trained, best_device, load_base, load_whole
+from trainwright.backend.data.tokenize.dialect import Dialect
 from trainwright.backend.data.tokenize.vocabulary import first_tokens
 from trainwright.backend.errors import TrainwrightError, in_brief
 from trainwright.backend.units import number, percent
@@ -150,6 +151,8 @@ def _as_chat(tokenizer: Any, prompt: str, with_reply: bool) -> str:
         if not reply:
             raise TrainwrightError("A reward model scores a reply. Write the request, a blank line, and the reply.")
         turns = [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
+    if isinstance(template := tokenizer.chat_template, str):
+        return Dialect(template, tokenizer.special_tokens_map).render(turns, prompt=not with_reply)
     text: str = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=not with_reply)
     return text
 

@@ -73,7 +73,7 @@ def _label(name: str, value: Any) -> str:
 
 
 def _pair(parts: Parts) -> str:
-    return parts.text("text_pair") if "text_pair" in parts.names else ""
+    return parts.text("text_pair") if parts.names.get("text_pair") else ""
 
 
 def read_labelled(parts: Parts) -> Labelled:

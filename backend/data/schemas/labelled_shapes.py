@@ -1,6 +1,7 @@
 """The shapes of rows that have labels, scores or tags, and how the values tell them apart."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 from trainwright.backend.config.tasks import RowKind
@@ -34,16 +35,16 @@ _PAIRS: tuple[tuple[Names, Names], ...] = (
     (("premise",), ("hypothesis",)),
     (("claim",), ("evidence",)),
     (("question", "query"), ("sentence", "passage", "document", "text", "answer", "context")),
-    (("prompt",), ("response", "completion")),
 )
 
 
 def _shapes(noun: str, kind: RowKind, read: Callable[[Parts], Labelled], labels: Names) -> Iterator[Shape]:
-    for first, second in _PAIRS:
-        yield Shape(
-            f"sentence pair with a {noun}", (kind,), read, {"text": first, "text_pair": second, "label": labels}
-        )
-    yield Shape(f"text with a {noun}", (kind,), read, {"text": fields.TEXTS, "label": labels})
+    def pair(first: Names, second: Names) -> Shape:
+        return Shape(f"sentence pair with a {noun}", (kind,), read, {"text": first, "text_pair": second, "label": labels})
+
+    yield from starmap(pair, _PAIRS)
+    yield Shape(f"text with a {noun}", (kind,), read, {"text": fields.TEXTS, "label": labels}, {"text_pair": ()})
+    yield pair(("prompt",), ("response", "completion"))
 
 
 LABELLED_SHAPES = (
@@ -68,8 +69,8 @@ def likelihood(shape: Shape, names: Mapping[str, Names], rows: Sequence[Fields],
     are_numbers = _mostly([number is not None for number in numbers])
     if "scored text" in shape.kinds:
         # A corpus for pre-training often has a score among its many fields.
-        return LAST_RESORT if not are_numbers else POSSIBLE if unused > 2 and "text_pair" not in names else LIKELY
-    if label not in fields.LABELS and "text_pair" not in names:
+        return LAST_RESORT if not are_numbers else POSSIBLE if unused > 2 and not names.get("text_pair") else LIKELY
+    if label not in fields.LABELS and not names.get("text_pair"):
         return LAST_RESORT
     are_scores = are_numbers and len(set(numbers)) > 2 and any(number and number % 1 for number in numbers)
     return POSSIBLE if are_scores else LIKELY

@@ -60,7 +60,7 @@ class ColumnMapping:
 
     @property
     def unused(self) -> list[str]:
-        used = {name for names in self.names.values() for name in names} | {"history", "attention_mask"}
+        used = {name for names in self.names.values() for name in names} | {"history", "attention_mask", fields.TEMPLATE_KWARGS}
         parents = {name.partition(".")[0] for name in used if name in self.sample.names}
         return [name for name in self.sample.names if "." not in name and name not in used | parents]
 
@@ -134,6 +134,8 @@ def _layouts(sample: FirstRows, chosen: Mapping[str, str]) -> Iterator[ColumnMap
     for shape in SHAPES:
         if not chosen.keys() <= shape.needs.keys() | shape.may_have.keys():
             continue
+        if "chosen" not in chosen and any(name in sample.usual for name in shape.unless):
+            continue
         # A second text is guessed only beside the first that it is known to go with.
         firsts = shape.needs["text"] if "text_pair" in shape.needs and "text_pair" not in chosen else None
         if firsts and (is_single or chosen.get("text", firsts[0]) not in firsts):
@@ -197,7 +199,7 @@ def recognise(sample: FirstRows, task: TaskName | None, columns: Mapping[str, st
         chosen = {"text": chosen["text"]} if chosen and task and TASKS[task].rows == "text" else chosen
     found = sorted(_layouts(sample, chosen), key=lambda layout: layout.likelihood)
     layouts = [layout for layout in found if layout.likelihood != LAST_RESORT]
-    if layouts and layouts[0].shape.kinds == RANKED:
+    if layouts and layouts[0].shape.kinds == RANKED and layouts[0].learned[1] not in fields.CHATS:
         # The chat beside a pair is its prompt, and lacks the last reply.
         layouts = [layout for layout in layouts if "messages" not in layout.names]
     task = task or (layouts[0].shape.tasks[0] if layouts else None)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainwright.backend.config.tasks import TASKS, TaskName
+from trainwright.backend.data.omissions import Omission
 from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.schemas.chats import Chat, Pair
 from trainwright.backend.data.schemas.examples import Example
@@ -60,6 +61,7 @@ class Rendered:
 
     example: Example
     texts: list[Marked]
+    omissions: Sequence[Omission] = ()
 
 
 def _digest(content: object) -> int:
@@ -120,7 +122,8 @@ class Encoder:
         return int(self.vocabulary.encode([(self.chat.stop_token, None)])[0][0][-1]) if self.chat else None
 
     def render(self, example: Example) -> Rendered:
-        texts = self._texts(example)
+        omissions: list[Omission] = []
+        texts = self._texts(example, omissions)
         try:
             "".join(text for text, _ in texts).encode()
         except UnicodeEncodeError:
@@ -130,13 +133,13 @@ class Encoder:
                 f"token id {max(example)} is past the model's {self.vocabulary.size:,} embeddings. Use the model that "
                 "this data and tokenizer were made for."
             )
-        return Rendered(example, texts)
+        return Rendered(example, texts, omissions)
 
-    def _texts(self, example: Example) -> list[Marked]:
+    def _texts(self, example: Example, omissions: list[Omission]) -> list[Marked]:
         if isinstance(example, list):
             return []
         if isinstance(example, Pair):
-            return self._texts(example.chosen) + self._texts(example.rejected)
+            return self._texts(example.chosen, omissions) + self._texts(example.rejected, omissions)
         if not isinstance(example, Chat):
             texts = [example if isinstance(example, str) else example.text]
             texts += [example.pair] if isinstance(example, Labelled) and example.pair else []
@@ -145,10 +148,14 @@ class Encoder:
             return [(text, None) for text in texts]
         for message in example.messages:
             self.special_met.update(self.vocabulary.special_in(message["content"]))
-        if not self._has_target:
-            return [self.chat.render(example) if self.chat else without_template(example)]
-        *source, target = (message["content"] for message in example.messages)
-        return [("\n\n".join(source), None), (target, None)]
+        if self._has_target:
+            *source, target = (message["content"] for message in example.messages)
+            return [("\n\n".join(source), None), (target, None)]
+        if self.chat is None:
+            return [without_template(example)]
+        written = self.chat.write(example)
+        omissions += written.omissions
+        return [(written.text, written.spans)]
 
     def encode(self, batch: Sequence[tuple[Row, Rendered]]) -> Iterator[EncodedRow]:
         """The last row of a text waits for the next batch, or for `finish`, since the text may go on."""
@@ -223,7 +230,7 @@ class Encoder:
             label=None if wanted is None or not usable else WANTED if wanted else UNWANTED,
             split=len(sequences[0]) if len(parts) == 2 else 0,
             uncut_length=longest,
-            digest=_digest([(chat.messages, chat.tools, chat.wanted) for chat in chats]),
+            digest=_digest([(chat.messages, chat.tools, chat.wanted, *filter(None, [chat.template_kwargs])) for chat in chats]),
             prompt_digest=_digest([message["content"] for message in chats[0].prompt]),
         )
 

@@ -13,7 +13,9 @@ from trainwright.backend.data.schemas.shape import Shape
 
 _WORDS = ("tokens", "words", *fields.TEXTS)
 _TAGS = ("label", "labels", "ner_tags", "tags", "ner", "word_labels", "slots", "pos_tags", "upos", "pos", "chunk_tags")
-_CLASSES = (*fields.LABELS, "gold_label", "is_duplicate", "tags", "categories", "classes", "topics", "genres")
+_LISTS = ("tags", "categories", "classes", "topics", "genres")
+"""More often notes beside a text than what is to be learned from it."""
+_CLASSES = (*fields.LABELS, "gold_label", "is_duplicate", *_LISTS)
 _SCORES = (
     "label",
     "labels",
@@ -40,7 +42,9 @@ _PAIRS: tuple[tuple[Names, Names], ...] = (
 
 def _shapes(noun: str, kind: RowKind, read: Callable[[Parts], Labelled], labels: Names) -> Iterator[Shape]:
     def pair(first: Names, second: Names) -> Shape:
-        return Shape(f"sentence pair with a {noun}", (kind,), read, {"text": first, "text_pair": second, "label": labels})
+        return Shape(
+            f"sentence pair with a {noun}", (kind,), read, {"text": first, "text_pair": second, "label": labels}
+        )
 
     yield from starmap(pair, _PAIRS)
     yield Shape(f"text with a {noun}", (kind,), read, {"text": fields.TEXTS, "label": labels}, {"text_pair": ()})
@@ -56,8 +60,11 @@ LABELLED_SHAPES = (
 LIKELY, POSSIBLE, LAST_RESORT = range(3)
 
 
-def likelihood(shape: Shape, names: Mapping[str, Names], rows: Sequence[Fields], unused: int) -> int:
-    """A last resort is taken only for a task that was asked for, and that nothing else fits."""
+def likelihood(shape: Shape, names: Mapping[str, Names], rows: Sequence[Fields], unused: int, is_chosen: bool) -> int:
+    """A last resort is taken only for a task that was asked for, and that nothing else fits.
+
+    `is_chosen` says that the config names the label's field.
+    """
     if shape not in LABELLED_SHAPES:
         return LIKELY
     text, label = names["text"][0], names["label"][0]
@@ -70,7 +77,7 @@ def likelihood(shape: Shape, names: Mapping[str, Names], rows: Sequence[Fields],
     if "scored text" in shape.kinds:
         # A corpus for pre-training often has a score among its many fields.
         return LAST_RESORT if not are_numbers else POSSIBLE if unused > 2 and not names.get("text_pair") else LIKELY
-    if label not in fields.LABELS and not names.get("text_pair"):
+    if label in _LISTS and not is_chosen:
         return LAST_RESORT
     are_scores = are_numbers and len(set(numbers)) > 2 and any(number and number % 1 for number in numbers)
     return POSSIBLE if are_scores else LIKELY

@@ -14,7 +14,7 @@ from trainwright.backend.data.schemas import chats, fields
 from trainwright.backend.data.schemas.examples import Example
 from trainwright.backend.data.schemas.fields import Fields, Names, field_name, fields_of
 from trainwright.backend.data.schemas.labelled import as_number
-from trainwright.backend.data.schemas.labelled_shapes import LAST_RESORT, likelihood
+from trainwright.backend.data.schemas.labelled_shapes import LAST_RESORT, LIKELY, POSSIBLE, likelihood
 from trainwright.backend.data.schemas.messages import is_turns
 from trainwright.backend.data.schemas.parts import Parts
 from trainwright.backend.data.schemas.shape import Shape
@@ -60,13 +60,13 @@ class ColumnMapping:
 
     @property
     def unused(self) -> list[str]:
-        used = {name for names in self.names.values() for name in names} | {"history", "attention_mask", fields.TEMPLATE_KWARGS}
+        used = {name for names in self.names.values() for name in names} | {
+            "history",
+            "attention_mask",
+            fields.TEMPLATE_KWARGS,
+        }
         parents = {name.partition(".")[0] for name in used if name in self.sample.names}
         return [name for name in self.sample.names if "." not in name and name not in used | parents]
-
-    @property
-    def likelihood(self) -> int:
-        return likelihood(self.shape, self.names, self.sample.rows, len(self.unused))
 
     def example(self, read: Row) -> Example:
         row = fields_of(read)
@@ -197,14 +197,16 @@ def recognise(sample: FirstRows, task: TaskName | None, columns: Mapping[str, st
     if headerless and not chosen:
         chosen = _guessed_without_header(sample)
         chosen = {"text": chosen["text"]} if chosen and task and TASKS[task].rows == "text" else chosen
-    found = sorted(_layouts(sample, chosen), key=lambda layout: layout.likelihood)
-    layouts = [layout for layout in found if layout.likelihood != LAST_RESORT]
+    tiers: list[list[ColumnMapping]] = [[], [], []]
+    for each in _layouts(sample, chosen):
+        tiers[likelihood(each.shape, each.names, sample.rows, len(each.unused), "label" in chosen)].append(each)
+    layouts = tiers[LIKELY] + tiers[POSSIBLE]
     if layouts and layouts[0].shape.kinds == RANKED and layouts[0].learned[1] not in fields.CHATS:
         # The chat beside a pair is its prompt, and lacks the last reply.
         layouts = [layout for layout in layouts if "messages" not in layout.names]
     task = task or (layouts[0].shape.tasks[0] if layouts else None)
     fitting = [layout for layout in layouts if task in layout.shape.tasks]
-    fitting = fitting or [each for each in found if task in each.shape.tasks and each.likelihood == LAST_RESORT]
+    fitting = fitting or [layout for layout in tiers[LAST_RESORT] if task in layout.shape.tasks]
     if not fitting:
         raise _no_fit(sample, task, layouts, chosen)
     others = dict.fromkeys(each for layout in layouts for each in layout.shape.tasks if each != task)

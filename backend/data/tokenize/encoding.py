@@ -230,7 +230,9 @@ class Encoder:
             label=None if wanted is None or not usable else WANTED if wanted else UNWANTED,
             split=len(sequences[0]) if len(parts) == 2 else 0,
             uncut_length=longest,
-            digest=_digest([(chat.messages, chat.tools, chat.wanted, *filter(None, [chat.template_kwargs])) for chat in chats]),
+            digest=_digest(
+                [(chat.messages, chat.tools, chat.wanted, *filter(None, [chat.template_kwargs])) for chat in chats]
+            ),
             prompt_digest=_digest([message["content"] for message in chats[0].prompt]),
         )
 

@@ -19,7 +19,7 @@ WRITTEN = {
     "cp1251": RUSSIAN,
     "koi8-r": RUSSIAN,
     "cp1253": ["Ευχαριστώ για τη βοήθεια", "Το δέμα δεν έφτασε ακόμη"],  # noqa: RUF001
-    "cp1254": ["Siparişim henüz gelmedi", "Teşekkür ederim, çok sağ olun", "Kartım çalışmıyor, yardım eder misiniz"],
+    "cp1254": ["Siparişim henüz gelmedi", "Teşekkür ederim, çok sağ olun", "Kartım çalışmıyor, yardım eder misiniz"],  # noqa: RUF001
     "cp932": ["荷物がまだ届いていません", "表示がおかしいので返金してください"],
     "gbk": ["我的包裹还没有到", "请问怎么申请退款", "女"],
     "cp949": ["배송이 아직 안 왔어요", "환불을 받고 싶습니다"],

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from trainwright.backend.core.batching.collators import Batch
 from trainwright.backend.core.batching.plan import Rows, micro_batches, step_packs, step_rows
+from trainwright.backend.core.modeling.rope import keep_rope_apart
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.data.mixing import pack_bounds
 from trainwright.backend.data.tokenize.tokens import TokenRows
@@ -72,6 +73,11 @@ class Task(ABC):
         self.group = strategy.group
         self.padded = True
         self.observations: dict[str, Observation] = {}
+        # KTO joins one row's prompt to another's reply.
+        self.rope_limit = keep_rope_apart(network, self.group, min(spec.recipe.max_length, 2 * spec.data.longest_row))
+        if self.rope_limit:
+            note = f"only sequences of over {self.rope_limit:,} tokens take LongRoPE's long factors, in any batch"
+            self.observations["rope"] = Observation(asked="auto", ran="by row", note=note)
 
     def open(self, run: RunFolder, beat: Callable[[], None]) -> None:
         """Before anything else. `beat` shows that long work goes on."""

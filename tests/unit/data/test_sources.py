@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+import shutil
 
 import datasets
 import pytest
@@ -12,6 +14,10 @@ from support.rows import examples_of, values_of, warnings_of
 from trainwright.backend import InputError
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.sources import find_files
+from trainwright.backend.config.loading import is_hub_data
+from trainwright.backend.data.formats import SUFFIXES
+from trainwright.backend.manager.scheduling.submission import create_run, respecified
+from trainwright.backend.store.files import write_record
 
 
 def test_a_folder_gives_its_data_files_and_not_what_is_hidden_or_about_them(saved, tmp_path):
@@ -29,10 +35,85 @@ def test_a_file_is_read_once_and_never_for_both_training_and_evaluation(workspac
     (tmp_path / "data").mkdir()
     file = tiny.write_jsonl(tmp_path / "data/a.jsonl", tiny.chats(3))
     config = config | {"data.train": [tmp_path / "data", file]}
-    assert workspace.check(config).data.rows_read == 3
+    report = workspace.check(config)
+    assert report.data.rows_read == 3
+    assert f"{file} is listed twice, and is read once" in warnings_of(report)
+    assert workspace.data(json.dumps([str(file)] * 2)).rows == 3
+    (link := tmp_path / "link.jsonl").symlink_to(file)
+    assert f"the second time as {link}" in warnings_of(workspace.check(config | {"data.train": [file, link]}))
+    assert "is training data too" in workspace.check(config | {"data.eval": link}).errors[0].message
+    heavier = [tmp_path / "data", {"path": file, "weight": 2}]
+    assert "with another weight" in workspace.check(config | {"data.train": heavier}).errors[0].message
     assert "is training data too" in workspace.check(config | {"data.eval": file}).errors[0].message
     tiny.write_jsonl(tmp_path / "data/test.jsonl", tiny.chats(3, seed=1))
     assert "test.jsonl is named like validation data" in warnings_of(workspace.check(config))
+
+
+@pytest.mark.parametrize("pattern", ["data", "data/**/*.jsonl", "data/**"])
+def test_links_are_followed_once_and_those_that_lead_nowhere_are_named(workspace, saved, tmp_path, pattern):
+    for name in ("data/a.jsonl", "data/deep/b.jsonl", "elsewhere/c.jsonl"):
+        saved(name, json.dumps({"text": name}))
+    links = {"more": "../elsewhere", "again": "deep", "deep/up": "..", "self": ".", "gone.jsonl": "no", "lost": "no"}
+    for name, target in links.items():
+        (tmp_path / "data" / name).symlink_to(target)
+    report = workspace.data(tmp_path / pattern)
+    assert [shown.place for shown in report.preview] == [f"{name}.jsonl, line 1" for name in "abc"]
+    said = warnings_of(report).replace(f"{tmp_path}/data/", "")
+    assert report.rows == 3
+    assert "gone.jsonl and lost: a broken link" in said
+    assert "self and deep/up: a link back" in said
+    assert "again: the same folder as deep" in said
+
+
+def test_what_a_folder_or_a_glob_passes_over_is_named(workspace, saved, tmp_path):
+    for name in ("a.jsonl", "b.jsonl.zst", "c.xls", "README.md", ".hidden.zst", "deep/d.jsonl"):
+        saved(f"data/{name}", '{"text": "red"}')
+    (warning,) = workspace.data(tmp_path / "data").warnings
+    assert "b.jsonl.zst and c.xls: not of a kind" in warning.message.replace(f"{tmp_path}/data/", "")
+    assert "deep: a folder, which this pattern does not enter" in warnings_of(workspace.data(tmp_path / "data/[ad]*"))
+    (tmp_path / "gone.csv").symlink_to("nowhere.csv")
+    with pytest.raises(InputError, match=r"is a link to nowhere\.csv"):
+        workspace.data(tmp_path / "gone.csv")
+
+
+@pytest.mark.parametrize("pattern", [".", "**/*.jsonl"])
+def test_the_working_folder_gives_no_run_upload_or_model(workspace, config, model, tmp_path, monkeypatch, pattern):
+    monkeypatch.chdir(tmp_path)
+    tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(3))
+    run = create_run(workspace.runs_dir, workspace.plan(config | {"data.train": pattern})[1])
+    run.update_state(status="stopped")
+    (workspace.runs_dir / "uploads").mkdir()
+    tiny.write_jsonl(workspace.runs_dir / "uploads/b.jsonl", tiny.chats(2))
+    shutil.copytree(run.path, tmp_path / "copied-run")
+    shutil.copytree(model(), tmp_path / "exported")
+    report = workspace.check(config | {"data.train": pattern})
+    assert [file.path for file in report.data.train_files] == [str(tmp_path / "a.jsonl")]
+    assert "copied-run, exported and runs: a workspace" in warnings_of(report).replace(f"{tmp_path}/", "")
+    assert respecified(run, ()) == run.spec()
+    assert workspace.data("runs/uploads").rows == 2
+
+
+def test_a_file_in_a_linked_folder_is_new_to_a_run_unless_its_release_never_looked(workspace, config, tmp_path):
+    for folder in ("data", "elsewhere"):
+        (tmp_path / folder).mkdir()
+        tiny.write_jsonl(tmp_path / folder / "a.jsonl", tiny.chats(3))
+    run = create_run(workspace.runs_dir, workspace.plan(config | {"data.train": tmp_path / "data"})[1])
+    spec = run.spec()
+    run.update_state(status="stopped")
+    (tmp_path / "data/more").symlink_to("../elsewhere")
+    with pytest.raises(InputError, match=r"more/a\.jsonl was added"):
+        respecified(run, ())
+    write_record(run.spec_file, spec.model_copy(update={"data": spec.data.model_copy(update={"sources": []})}))
+    assert respecified(run, ()) == run.spec()
+
+
+@pytest.mark.parametrize("suffix", [*SUFFIXES, ".CSV", ".jsonl.zst"])
+def test_a_mistyped_file_is_not_looked_for_on_the_hub(workspace, saved, tmp_path, monkeypatch, suffix):
+    monkeypatch.chdir(tmp_path)
+    meant = saved(f"data/train{suffix}", "x")
+    with pytest.raises(InputError, match=re.escape(f"does not exist. Did you mean {meant}?")):
+        workspace.data(f"dta/train{suffix}")
+    assert is_hub_data(f"acme/train{suffix}#train") and is_hub_data("acme/words-v1.5")
 
 
 def test_a_saved_data_set_gives_the_split_that_suits_with_its_label_names(workspace, tmp_path):

@@ -108,6 +108,7 @@ SECTIONS = tuple(dict.fromkeys(name.rpartition(".")[0] for name in KEYS if "." i
 
 def nearest_key(unknown: str) -> str:
     """The real key most like `unknown`, be it misspelt or in the wrong section."""
+    unknown = unknown[-80:]
     leaf = unknown.rsplit(".", 1)[-1]
     if leaf in _SYNONYMS:
         return _SYNONYMS[leaf]

@@ -21,6 +21,7 @@ from trainwright.backend.config.schema import (
 )
 from trainwright.backend.config.tasks import TaskSpec
 from trainwright.backend.errors import Problem
+from trainwright.backend.text import is_encoding
 from trainwright.backend.units import listed
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -32,6 +33,7 @@ _FILE_NAME = re.compile(
     re.IGNORECASE,
 )
 SOURCE_LISTS = ("data.train", "data.eval")
+_MOST_UNKNOWN = 20
 _LENGTH_KEYS = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
 
 
@@ -115,7 +117,7 @@ def _anchored(document: Document, folder: Path) -> Document:
 
 def _set_aside(document: Document, error: ValidationError, known: set[str]) -> list[Problem]:
     """Explain each refused key once, and take it out of the document."""
-    problems = {}
+    problems, unknown = {}, 0
     for detail in error.errors():
         key, *rest = map(str, detail["loc"])
         while key in SECTIONS and rest:
@@ -123,12 +125,17 @@ def _set_aside(document: Document, error: ValidationError, known: set[str]) -> l
         if key in problems:
             continue
         value = take(document, key)
-        problems[key] = Problem(key, _explain(key, value, missing=detail["type"] == "missing"))
+        is_ours = key in KEYS or key in SECTIONS
+        unknown += not is_ours
+        if is_ours or unknown <= _MOST_UNKNOWN:
+            problems[key] = Problem(key[:200], _explain(key, value, missing=detail["type"] == "missing"))
         if key in _STAND_INS:
             put(document, key, _STAND_INS[key])
         elif key in SECTIONS:
             put(document, key, {})
-    return [problem for key, problem in problems.items() if key.split(".")[0] not in known]
+    more = f"has {unknown - _MOST_UNKNOWN:,} more unknown keys. Check that it is the right file."
+    explained = [problem for key, problem in problems.items() if key.split(".")[0] not in known]
+    return explained + [Problem("config", more)] * (unknown > _MOST_UNKNOWN)
 
 
 def _explain(key: str, value: Any, missing: bool) -> str:
@@ -178,6 +185,9 @@ def _conflicts(config: RunConfig) -> Iterator[Problem]:
         yield Problem("train.steps", message, ("train.epochs=null",))
     if config.data.eval and config.data.eval_fraction not in ("auto", 0):
         yield Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two.")
+    if config.data.encoding and not is_encoding(config.data.encoding):
+        message = f"{config.data.encoding!r:.40} names no encoding. Use one such as cp1250, or remove it."
+        yield Problem("data.encoding", message, ("data.encoding=null",))
     sources = config.data.by_split
     if any(item.weight != 1 for item in sources.get("eval", ())):
         yield Problem("data.eval", "takes no weight, since each validation row counts once. Use max_rows for fewer.")

@@ -12,7 +12,7 @@ LIGER = "is left to compute.kernels: auto takes Liger's where they are faster, l
 _CHANGES: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("train_on_prompt|train_on_inputs", (False,), "the loss mask covers only replies, never prompts"),
     ("mask_history", (False,), "every reply of a chat is trained on, not just the last"),
-    ("max_samples|shards", (), "every row is used. Cut the file to use fewer"),
+    ("max_samples|shards", (), "every row is used. Give a source max_rows or a weight to use fewer"),
     ("mix_strategy", ("concat",), "data sets are joined, and each row is seen once an epoch"),
     ("interleave_probs", (), "data sets are joined, and each row is seen once an epoch"),
     ("pissa_init|loraplus_lr_ratio|relora(_steps)?", (False,), "adapters are plain LoRA"),
@@ -67,7 +67,7 @@ _HARMLESS = {
 def note_changes(section: Entry, draft: Draft) -> None:
     for entry in section.children():
         for names, neutral, instead in _CHANGES:
-            if re.fullmatch(names, entry.path[-1]):
+            if re.fullmatch(names, entry.path[-1]) and not (entry.used or entry.reason):
                 draft.lose_unless(entry.value in neutral, entry, f"has no counterpart: {instead}.")
 
 

@@ -99,7 +99,10 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
     read = tallies(rows)
     seconds = _SECONDS_FOR_AN_EXACT_COUNT if is_small(files_of(files["train"])) else _COUNTING_SECONDS
     seconds /= max(1, sum(tally.partial for tally in read))
-    counts = [_rows_of(source, tally, seconds, warnings) for source, tally in zip(files["train"], read, strict=True)]
+    counts = [
+        _rows_of(source, tally, seconds, config.data.encoding, warnings)
+        for source, tally in zip(files["train"], read, strict=True)
+    ]
     scales = [count / max(1, tally.rows_read) for (count, _), tally in zip(counts, read, strict=True)]
     limit = encoder.max_length if encoder.vocabulary.unit == "token" else None
     if row is None or summary.long_text:
@@ -132,12 +135,14 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
     )
 
 
-def _rows_of(source: Found, tally: Tally, seconds: float, warnings: list[Problem]) -> tuple[int, bool]:
+def _rows_of(
+    source: Found, tally: Tally, seconds: float, encoding: str | None, warnings: list[Problem]
+) -> tuple[int, bool]:
     """Those that a run would read, and whether that is exact."""
     most = source.item.max_rows
     if tally.rows == most:
         return tally.rows_read, True
-    count, exact = _count(source.files, seconds) if tally.partial else (tally.rows_read, True)
+    count, exact = _count(source.files, seconds, encoding) if tally.partial else (tally.rows_read, True)
     for excerpt in filter(is_excerpt, source.files):
         fetched, stated = count_rows(excerpt, math.inf)[0], rows_on_hub(excerpt)
         count, exact = count + (stated or fetched) - fetched, exact and bool(stated)
@@ -149,9 +154,9 @@ def _rows_of(source: Found, tally: Tally, seconds: float, warnings: list[Problem
     return max(count, tally.rows_read), exact
 
 
-def _count(files: Sequence[Path], seconds: float) -> tuple[int, bool]:
+def _count(files: Sequence[Path], seconds: float, encoding: str | None) -> tuple[int, bool]:
     some = files[:8]
-    counts = [count_rows(file, seconds / len(some)) for file in some]
+    counts = [count_rows(file, seconds / len(some), encoding) for file in some]
     scale = sum(file.stat().st_size for file in files) / sum(file.stat().st_size for file in some)
     return round(scale * sum(count for count, _ in counts)), some == files and all(exact for _, exact in counts)
 

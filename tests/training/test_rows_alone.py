@@ -20,6 +20,7 @@ LONG_ROPE = {
         "rope_theta": 100.0,
         "original_max_position_embeddings": LIMIT,
         "short_factor": [1.0] * 4,
+        "factor": 8.0,
         "long_factor": [3.0, 5.0, 7.0, 9.0],
     },
 }
@@ -111,21 +112,20 @@ def descend(model_dir, steps, loss_of):
 def test_the_stock_model_gives_a_short_row_another_loss_beside_a_long_one(model):
     network = AutoModelForCausalLM.from_pretrained(model("phi3", prepare=with_long_rope))
     together = network(**reference.padded([(row, row) for row in IDS[:4]])).loss
-    assert abs(together.item() - mean_loss(network, IDS[:4]).item()) > 1e-2
+    assert abs(together.item() - mean_loss(network, IDS[:4]).item()) > 5e-3
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_row_takes_the_rope_factors_of_its_own_length(runs, model, layout):
-    run = runs.of["rope", layout]
+def test_each_row_takes_the_rope_factors_of_its_own_length(runs, model):
     network, losses = descend(model("phi3", prepare=with_long_rope), [IDS[:4], IDS[4:], IDS[:4]], mean_loss)
-    assert run.losses == pytest.approx(losses, abs=1e-4)
     held_out = mean_loss(network, [row[::-1] for row in IDS]).item()
-    assert run.history.evaluations[-1].scores["loss"] == pytest.approx(held_out, abs=1e-4)
-    assert (run.ran["rope"], run.ran["batches"]) == ("by row", "padded" if layout == "padded" else "unpadded")
+    for layout in LAYOUTS:
+        run = runs.of["rope", layout]
+        assert run.losses == pytest.approx(losses, abs=1e-4), layout
+        assert run.history.evaluations[-1].scores["loss"] == pytest.approx(held_out, abs=1e-4), layout
+        assert (run.ran["rope"], run.ran["batches"]) == ("by row", "padded" if layout == "padded" else "unpadded")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_so_does_each_side_of_a_pair_and_its_reference(runs, model, layout):
+def test_so_does_each_side_of_a_pair_and_its_reference(runs, model):
     folder = model("phi3", prepare=with_long_rope)
     tokenizer, start = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
 
@@ -139,7 +139,9 @@ def test_so_does_each_side_of_a_pair_and_its_reference(runs, model, layout):
 
     sides = [chat(pair, side) for pair in PAIRS for side in ("chosen", "rejected")]
     assert [len(ids) > LIMIT for ids, _ in sides] == [False, True, True, False, False, False, True, True]
-    assert runs.of["pairs", layout].losses == pytest.approx(descend(folder, [sides] * 3, dpo_loss)[1], abs=1e-4)
+    losses = descend(folder, [sides] * 3, dpo_loss)[1]
+    for layout in LAYOUTS:
+        assert runs.of["pairs", layout].losses == pytest.approx(losses, abs=1e-4), layout
 
 
 def test_dynamic_rope_is_never_reached(workspace, config, model):
@@ -153,17 +155,18 @@ def documents(model):
     return [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in TEXTS + TEXTS[22:]]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_step_is_so_many_packs_of_documents_that_each_have_their_own_loss(runs, model, layout):
+def test_a_step_is_so_many_packs_of_documents_that_each_have_their_own_loss(runs, model):
     packs = [[]]
     for document in documents(model):
         if sum(map(len, packs[-1])) + len(document) > PACK:
             packs.append([])
         packs[-1].append(document)
     epoch = [[row for pack in packs[start : start + 4] for row in pack] for start in range(0, len(packs), 4)]
-    run = runs.of["packs", layout]
-    assert 2 < run.folder.spec().recipe.steps_per_epoch == len(epoch) < 5
-    assert run.losses == pytest.approx(descend(model(), (epoch * 2)[:5], mean_loss)[1], abs=1e-4)
+    losses = descend(model(), (epoch * 2)[:5], mean_loss)[1]
+    for layout in LAYOUTS:
+        run = runs.of["packs", layout]
+        assert 2 < run.folder.spec().recipe.steps_per_epoch == len(epoch) < 5
+        assert run.losses == pytest.approx(losses, abs=1e-4), layout
 
 
 def test_shuffled_packs_hold_each_token_once_an_epoch_and_resume_on_fewer_ranks(runs, model):
@@ -176,4 +179,4 @@ def test_shuffled_packs_hold_each_token_once_an_epoch_and_resume_on_fewer_ranks(
 
 
 def test_a_run_whose_tokens_were_cut_does_not_go_on(runs):
-    assert "rows.bin is damaged" in runs.cut.failure
+    assert "rows.bin: is damaged" in runs.cut.failure

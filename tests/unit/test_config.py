@@ -169,3 +169,10 @@ def test_slurm_keys_nest_three_deep(load):
 
 def test_a_revision_that_yaml_read_as_a_number_is_refused(load):
     assert "Put it in quotes" in load(MINIMAL + "model.revision: 1.10").problems[0].message
+
+
+def test_only_the_first_of_very_many_unknown_keys_are_explained():
+    unknown = {f"key{number}": 1 for number in range(20_000)}
+    loaded = load_config({"x" * 10**6: 1, **unknown, "task": "sft", "model.name": "a/b", "data.train": 1.5})
+    assert len(loaded.problems) == 22 and max(len(problem.key) for problem in loaded.problems) == 200
+    assert "19,981 more unknown keys" in loaded.problems[-1].message and not loaded.usable("data.train")

@@ -270,11 +270,12 @@ def test_data_set_names_become_files_hub_ids_and_columns(tmp_path):
         return import_config([write(tmp_path / "examples/lora/run.yaml", FACTORY | {"dataset": names})])
 
     result = naming("mine, theirs")
-    assert result.config["data"]["train"] == [str(rows), "acme/qa:en#dev"]
+    assert result.config["data"]["train"] == [str(rows), {"path": "acme/qa:en#dev", "max_rows": 9}]
     assert result.config["data"]["columns"] == {"prompt": "ask", "completion": "reply"}
-    assert "theirs.num_samples" in note(result, "dataset")
+    assert "the first 9 rows" in note(result, "theirs.num_samples")
     assert "columns" not in naming("plain").config["data"]
-    assert "rename ask to prompt" in note(naming("plain,mine"), "data.columns")
+    own = {"path": str(rows), "columns": {"prompt": "ask", "completion": "reply"}}
+    assert values(naming("plain,mine"), "data.train", "data.columns.prompt") == [[str(rows), own], None]
     assert naming("plain,unlisted").config["data"]["train"] == [str(rows), "unlisted"]
 
 
@@ -301,9 +302,9 @@ def test_paths_that_exist_become_absolute(tmp_path):
 def test_the_handbooks_mixer_sorts_splits_by_name(imported):
     mixer = {"dataset_mixer": {"acme/v1.5": 1.0, "acme/b": 0.5}, "dataset_splits": ["train_x", "test_x"]}
     result = imported({"model_name_or_path": "acme/base"} | mixer)
-    assert result.config["data"]["train"] == ["acme/v1.5#train_x", "acme/b#train_x"]
+    assert result.config["data"]["train"] == ["acme/v1.5#train_x", {"path": "acme/b#train_x", "weight": 0.5}]
     assert result.config["data"]["eval"] == ["acme/v1.5#test_x", "acme/b#test_x"]
-    assert dropped(result) == {"dataset_mixer.acme/b"}
+    assert dropped(result) == set()
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,9 @@ class CausalTask(Task):
                 obstacle = try_unpadded(network, strategy, spec.recipe.max_length, self._eager)
                 sharing_obstacle = "rows are padded" if obstacle else None
                 if self.rope_limit:
-                    sharing_obstacle = "with LongRoPE, the same tokens have other states in a long row than in a short one"
+                    sharing_obstacle = (
+                        "with LongRoPE, the same tokens have other states in a long row than in a short one"
+                    )
                 sharing_obstacle = sharing_obstacle or try_sharing(network, strategy, self._eager)
         self.padded, self._share = obstacle is not None, sharing_obstacle is None
         self.observations |= {

@@ -124,6 +124,9 @@ def _data(root: Entry, draft: Draft) -> None:
 def _dataset(section: Entry, draft: Draft) -> Dataset:
     split = section.first("split", "train_on_split")
     dataset = datasets.described(section["path"], section["name"], split, section["data_files"], draft)
+    if shards := section["shards"].whole(1):  # One of them, after a shuffle.
+        dataset.weigh(1 / shards, section["shards"])
+        section["shards"].use()
     kind = section["type"]
     # A custom prompt format lists its fields under `type`.
     for fields in (section, kind):

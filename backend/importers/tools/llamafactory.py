@@ -17,10 +17,12 @@ def carry(root: Entry, draft: Draft, given_lists: list[Entry]) -> None:
     _task(root, draft)
     carry_beta(root["pref_beta"], draft)
     _model(root, draft)
-    datasets.carry_datasets(*_named_datasets(root, draft, given_lists), draft)
+    train, held_out = _named_datasets(root, draft, given_lists)
+    _interleave(root, train, draft)
+    datasets.carry_datasets(train, held_out, draft)
     datasets.carry_held_out_share(root["val_size"], draft)
     draft.set("data.max_length", root["cutoff_len"].whole(1), root["cutoff_len"], default=2048)
-    datasets.carry_packing(root["neat_packing" if root["neat_packing"].switch() else "packing"], draft)
+    datasets.carry_packing(root["neat_packing" if root["neat_packing"].switch() else "packing"], draft, by_default=True)
     for key, name in _OPPOSITES.items():
         if (disabled := root[name].switch()) is not None:
             draft.set(key, not disabled, root[name])
@@ -85,16 +87,29 @@ def _named_datasets(root: Entry, draft: Draft, given_lists: list[Entry]) -> tupl
         folder.drop(f"was not used to find {_FILE}.")
 
     def resolve(source: Entry, name: str) -> Dataset:
-        if online:
-            return Dataset([name], [source])
+        dataset = Dataset([name], [source])
+        dataset.limit(root["max_samples"].whole(1), root["max_samples"])
         if listed := next((info[name] for info in lists if info[name].given), None):
-            return _described(source, listed, draft)
-        cause = f"is not in {lists[0].file}" if lists else f"is a name from a {_FILE} that was not found"
-        draft.note(source.name, f"{name} {cause}. Put its file or hub id in its place, or import that list too.")
-        return Dataset([name], [source])
+            _describe(dataset, source, listed, draft)
+        elif not online:
+            cause = f"is not in {lists[0].file}" if lists else f"is a name from a {_FILE} that was not found"
+            draft.note(source.name, f"{name} {cause}. Put its file or hub id in its place, or import that list too.")
+        return dataset
 
     train, held_out = root["dataset"], root["eval_dataset"]
     return [resolve(train, name) for name in train.names()], [resolve(held_out, name) for name in held_out.names()]
+
+
+def _interleave(root: Entry, train: list[Dataset], draft: Draft) -> None:
+    strategy, shares = root["mix_strategy"], root["interleave_probs"]
+    if strategy.word() not in ("interleave_under", "interleave_over") or len(train) < 2:
+        return
+    try:
+        numbers = [float(share) for share in shares.names()] or [1] * len(train)
+    except ValueError:
+        raise shares.wrong("a list of numbers") from None
+    asked = [shares, strategy] if shares.given else [strategy]
+    datasets.carry_proportions(train, numbers, strategy.word() == "interleave_over", asked, draft)
 
 
 def _found(folder: Entry) -> list[Entry]:
@@ -104,8 +119,12 @@ def _found(folder: Entry) -> list[Entry]:
     return []
 
 
-def _described(source: Entry, listed: Entry, draft: Draft) -> Dataset:
-    dataset = Dataset([_place(source, listed, draft)], [source])
+def _describe(dataset: Dataset, source: Entry, listed: Entry, draft: Draft) -> None:
+    dataset.places = [_place(source, listed, draft)]
+    if "[" in (split := listed["split"].text() or "") or "+" in split:
+        listed["split"].use()
+        datasets.carry_slice(dataset, source, split, draft)
+    datasets.carry_sample_count(dataset, listed["num_samples"], draft)
     _columns(dataset, listed, draft.get("task"))
     for entry in (listed["formatting"], listed["ranking"], listed["ms_hub_url"], listed["om_hub_url"]):
         entry.use()
@@ -116,14 +135,13 @@ def _described(source: Entry, listed: Entry, draft: Draft) -> Dataset:
             tag.use()
     if lost := [leaf.name for leaf in listed.left_over() if leaf.given]:
         draft.note(source.name, f"in {_FILE}, nothing here matches {', '.join(lost)}. Check how the rows are read.")
-    return dataset
 
 
 def _place(source: Entry, listed: Entry, draft: Draft) -> str:
     if hub_id := listed["hf_hub_url"].text():
         for name in ("hf_hub_url", "subset", "split", "file_name"):
             listed[name].use()
-        return datasets.hub_address(source, hub_id, draft, listed["subset"].text(), listed["split"].text())
+        return datasets.hub_address(hub_id, listed["subset"].text(), listed["split"].text())
     if file := listed["file_name"].text():
         listed["file_name"].use()
         if path := listed.locate(str(listed.file.parent / file)):

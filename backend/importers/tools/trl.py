@@ -65,6 +65,9 @@ def _data(root: Entry, draft: Draft) -> None:
     mixture = root["dataset_mixture"] if root["dataset_mixture"].given else root
     if mixture["datasets"].given:
         train, held_out = [_mixed(section, draft) for section in mixture["datasets"].sections()], list[Dataset]()
+        fractions = [section["fraction"] for section in mixture["datasets"].sections()]
+        if given := [fraction for fraction in fractions if fraction.given]:
+            datasets.carry_proportions(train, [each.number() or 0 for each in given], False, given, draft)
     elif root["dataset_mixer"].given:
         train, held_out = _mixer(root, draft)
     else:
@@ -80,7 +83,7 @@ def _data(root: Entry, draft: Draft) -> None:
         draft.note("max_length", "is empty, which to TRL means no limit. Raise data.max_length to your longest row.")
     datasets.carry_packing(root["packing"], draft)
     if draft.get("task") == "pretrain" and not root["packing"].given:
-        draft.note("train.batch_size", "counts rows of data.max_length tokens cut from the text, not whole documents.")
+        draft.note("train.batch_size", "counts rows, and a document longer than data.max_length makes several.")
 
 
 def _single(root: Entry, draft: Draft) -> tuple[list[Dataset], list[Dataset]]:
@@ -88,23 +91,25 @@ def _single(root: Entry, draft: Draft) -> tuple[list[Dataset], list[Dataset]]:
     if not (written := name.text()):
         return [], []
     train, test = root["dataset_train_split"], root["dataset_test_split"]
-    trained = Dataset([datasets.place(name, written, draft, config.text(), train.text())], [name, config, train])
+    trained = datasets.located(name, written, draft, config.text(), train.text())
+    trained.sources += [config, train]
     if root.first("eval_strategy", "evaluation_strategy").word() in ("", "no", "false"):
         test.drop("is unused unless eval_strategy is set.")
     elif trained.places[0].startswith("/"):
         draft.note("data.eval", f"a split of {written} cannot be chosen. Name the files of each split.")
     else:
-        return [trained], [
-            Dataset([datasets.place(name, written, draft, config.text(), test.text() or "test")], [name, test])
-        ]
+        held_out = datasets.located(name, written, draft, config.text(), test.text() or "test")
+        held_out.sources.append(test)
+        return [trained], [held_out]
     return [trained], []
 
 
 def _mixed(section: Entry, draft: Draft) -> Dataset:
     path, config = section.first("id", "path"), section.first("config", "name")
-    _weight(section["weight"], draft)
     section["columns"].drop("picks the columns to keep. Here the row's shape decides which are read.")
-    return datasets.described(path, config, section["split"], section["data_files"], draft)
+    dataset = datasets.described(path, config, section["split"], section["data_files"], draft)
+    _weigh(dataset, section["weight"])
+    return dataset
 
 
 def _mixer(root: Entry, draft: Draft) -> tuple[list[Dataset], list[Dataset]]:
@@ -120,15 +125,18 @@ def _mixer(root: Entry, draft: Draft) -> tuple[list[Dataset], list[Dataset]]:
         name = printable(share.path[-1])
         config = configs.names()[index] if configs.given else None
         for split in splits.names() or ["train", "test"]:
-            dataset = Dataset([datasets.place(share, name, draft, config, split)], [mixer, splits, configs])
+            dataset = datasets.located(share, name, draft, config, split)
+            dataset.sources += [mixer, splits, configs]
             (train if "train" in split else held_out).append(dataset)
-        _weight(share, draft)
+            if "train" in split:
+                _weigh(dataset, share)
     return train, held_out
 
 
-def _weight(share: Entry, draft: Draft) -> None:
-    why = f"takes {share.shown} of the rows, but here all are used. Save that part as a file."
-    draft.lose_unless(share.number() == 1, share, why)
+def _weigh(dataset: Dataset, share: Entry) -> None:
+    if (share.number() or 0) < 0:
+        raise share.wrong("a share of at least 0")
+    dataset.weigh(share.number(), share)
 
 
 def _learned_tokens(root: Entry, draft: Draft) -> None:

@@ -58,7 +58,9 @@ def test_each_sources_share_is_what_an_independent_count_gives(planned, files, m
         for rows in (A[:7], B * 2)
     ]
     shares = report.data.sources
-    assert [(each.path, each.rows, each.trained_tokens) for each in shares] == [*zip(files, (7, 20), trained, strict=True)]
+    assert [(each.path, each.rows, each.trained_tokens) for each in shares] == [
+        *zip(files, (7, 20), trained, strict=True)
+    ]
     assert (shares[0].row_share, shares[0].trained_share) == (7 / 27, trained[0] / sum(trained))
     assert (report.data.train_rows, report.recipe.steps, report.warnings) == (27, 7, [])
     assert create_run(workspace.runs_dir, plan).spec().data.sources == shares
@@ -118,7 +120,10 @@ def test_max_rows_of_a_plain_text_counts_the_rows_that_it_is_cut_into(planned, s
 def test_a_source_has_its_own_columns_and_one_file_may_be_read_two_ways(planned, saved, workspace, config):
     words = saved("words.csv", "en,de\nred,old\nbird,stone\n")
     other = saved("other.csv", "ask,tell\nriver,lamp\n")
-    sources = [other, *({"path": words, "columns": {"prompt": a, "completion": b}} for a, b in (("en", "de"), ("de", "en")))]
+    sources = [
+        other,
+        *({"path": words, "columns": {"prompt": a, "completion": b}} for a, b in (("en", "de"), ("de", "en"))),
+    ]
     report, plan = planned(sources, data__columns={"prompt": "ask", "completion": "tell"})
     learned = [text for row in plan.data.train for text, is_learned in plan.encoder.pieces(row) if is_learned]
     assert learned == [f"{word}<|end|>" for word in ("lamp", "old", "stone", "red", "bird")]
@@ -138,7 +143,9 @@ def test_a_preview_estimates_the_share_of_every_large_source(workspace, saved, m
 
 
 def test_plain_items_stay_plain_and_paths_are_relative_to_the_config(saved, tmp_path):
-    text = "task: sft\nmodel: {name: a/b}\ndata:\n  train: [a.jsonl, {path: b.csv, columns: {prompt: 1}}, {path: acme/c}]"
+    text = (
+        "task: sft\nmodel: {name: a/b}\ndata:\n  train: [a.jsonl, {path: b.csv, columns: {prompt: 1}}, {path: acme/c}]"
+    )
     config = load_config(saved("in/run.yaml", text)).config
     plain, own, on_hub = config.model_dump()["data"]["train"]
     assert (plain, own["path"], on_hub["path"]) == (f"{tmp_path}/in/a.jsonl", f"{tmp_path}/in/b.csv", "acme/c")

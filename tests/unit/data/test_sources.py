@@ -12,10 +12,10 @@ from support import hub as stand_in
 from support import tiny
 from support.rows import examples_of, values_of, warnings_of
 from trainwright.backend import InputError
-from trainwright.backend.data.rows import DataError
-from trainwright.backend.data.sources import find_files
 from trainwright.backend.config.loading import is_hub_data
 from trainwright.backend.data.formats import SUFFIXES
+from trainwright.backend.data.rows import DataError
+from trainwright.backend.data.sources import find_files
 from trainwright.backend.manager.scheduling.submission import create_run, respecified
 from trainwright.backend.store.files import write_record
 
@@ -68,7 +68,7 @@ def test_links_are_followed_once_and_those_that_lead_nowhere_are_named(workspace
 def test_what_a_folder_or_a_glob_passes_over_is_named(workspace, saved, tmp_path):
     for name in ("a.jsonl", "b.jsonl.zst", "c.xls", "README.md", ".hidden.zst", "deep/d.jsonl"):
         saved(f"data/{name}", '{"text": "red"}')
-    (warning,) = workspace.data(tmp_path / "data").warnings
+    (warning,) = workspace.data(tmp_path / "data", ["data.eval_fraction=0"]).warnings
     assert "b.jsonl.zst and c.xls: not of a kind" in warning.message.replace(f"{tmp_path}/data/", "")
     assert "deep: a folder, which this pattern does not enter" in warnings_of(workspace.data(tmp_path / "data/[ad]*"))
     (tmp_path / "gone.csv").symlink_to("nowhere.csv")

@@ -77,7 +77,7 @@ def control(name: str, **options: Any) -> Component:
 
 
 def field_choices(name: str, fields: Collection[str]) -> list[tuple[str, str]]:
-    optional = [UNUSED] * (name.removeprefix(COLUMNS) in OPTIONAL_ROLES)
+    optional = [UNUSED] * (name.removeprefix(COLUMNS) in (*OPTIONAL_ROLES, "text_pair"))
     return [("auto", ""), *((field, field) for field in (*fields, *optional))]
 
 

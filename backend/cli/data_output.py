@@ -29,6 +29,11 @@ def print_data(report: DataReport) -> None:
         ("Dropped", f"{report.rows_dropped:,} with no trained tokens"),
         *([("Truncated", f"{report.rows_cut:,}, at {report.max_length:,} tokens")] if report.max_length else []),
         *([("Labels", _balance(report.labels))] if report.labels else []),
+        *(
+            [("", f"several in {counted(report.rows_with_several_labels, 'row')}")]
+            * bool(report.rows_with_several_labels)
+        ),
+        *([("Scores", "from {0:g} to {2:g}, with a mean of {1:g}".format(*report.scores))] if report.scores else []),
     ]
     print_table(("", ""), facts)
     print()
@@ -60,6 +65,9 @@ def _print_preview(preview: Preview, unit: str) -> None:
     # Where there is no colour, brackets show the loss mask.
     marks = "{}" if screen.color_system else "⟦{}⟧"
     pieces = [
-        (marks.format(inert(each.text)), "green") if each.learned else inert(each.text) for each in preview.pieces
+        (marks.format(inert(f"{each.text} → {each.tag}" if each.tag else each.text)), "green")
+        if each.learned
+        else inert(each.text)
+        for each in preview.pieces
     ]
     screen.print(Text.assemble(*pieces), soft_wrap=True)

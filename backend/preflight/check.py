@@ -27,7 +27,7 @@ from trainwright.backend.preflight.hardware.kernels import kernels_in_words
 from trainwright.backend.preflight.hardware.machine import machine_for, with_torch
 from trainwright.backend.preflight.hardware.versions import version_problems
 from trainwright.backend.preflight.memory import Workload
-from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
+from trainwright.backend.preflight.models import describe_into, description_folder, locate_model, model_warnings
 from trainwright.backend.preflight.recipe import resolve_adapter, resolve_recipe
 from trainwright.backend.preflight.sources import epoch_warnings, find_data, shared_files
 from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
@@ -160,6 +160,7 @@ def _plan(
     work = Workload(config, model, data.summary, recipe)
     compute, estimate = resolve_compute(work, placement, machine)
     report.data, report.recipe, report.compute, report.estimate = data.summary, recipe, compute, estimate
+    report.warnings += model_warnings(model)
     report.warnings += data_warnings(config, data, encoder.max_length)
     report.warnings += epoch_warnings(config, data.summary, encoder.max_length)
     report.warnings += memory_warnings(work, encoder, machine, estimate)

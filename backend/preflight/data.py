@@ -21,7 +21,7 @@ from trainwright.backend.data.tokenize.templates import chat_format
 from trainwright.backend.data.tokenize.tokens import TokenRows, hold_out
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, refusal
-from trainwright.backend.preflight.labels import resolve_labels
+from trainwright.backend.preflight.labels import resolve_outputs
 from trainwright.backend.preflight.recipe import held_out_count, resolve_max_length
 from trainwright.backend.preflight.sources import owners, shares
 from trainwright.backend.store.model_description import ModelDescription
@@ -93,15 +93,15 @@ def prepare_data(
         raise InputError(*problems)
     summaries = [rows.summary for rows in read.values()]
     partial = any(each.partial for each in summaries) or any(map(is_excerpt, files_of([*chain(*files.values())])))
+    labels, outputs = resolve_outputs(config, encoder.vocabulary.model, read, partial)
     train, held_out = read["train"], read.get("eval")
     if held_out is None and (count := held_out_count(config, len(train))):
-        train, held_out = hold_out(train, count, config.seed)
+        train, held_out = hold_out(train, count, config.seed, stratified=not (outputs and outputs.multi_label))
     # After the split, so that no repeat of a training row is held out.
     train, packs = _epoch(config, files["train"], train, encoder.max_length)
     summary = DataSummary(
-        labels=resolve_labels(config, encoder.vocabulary.model, train, held_out, partial)
-        if config.task_spec.head == "classifier"
-        else [],
+        labels=labels,
+        outputs=outputs,
         shape=train.summary.shape,
         columns=train.summary.columns,
         train_files=records["train"],

@@ -26,9 +26,10 @@ from trainwright.backend.data.tokenize.vocabulary import Characters
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.preflight.data import PreparedData, layout_of, make_encoder, prepare_data
 from trainwright.backend.preflight.data_warnings import data_warnings
+from trainwright.backend.preflight.labels import label_counts, rows_with_several, shown_label
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
 from trainwright.backend.preflight.sources import epoch_warnings, find_data, shares
-from trainwright.backend.store.model_description import read_description
+from trainwright.backend.store.model_description import Outputs, read_description
 from trainwright.backend.store.records import SourceShare
 from trainwright.backend.units import counted
 
@@ -43,6 +44,7 @@ _TEXT_CHARACTERS = 4096
 class Piece(BaseModel):
     text: str
     learned: bool
+    tag: str | None = None
 
 
 class Preview(BaseModel):
@@ -86,6 +88,12 @@ class DataReport(BaseModel):
     duplicates: int
     shared_with_eval: int
     labels: dict[str, int]
+    """The number of rows with each, or of words for tags."""
+    rows_with_several_labels: int = 0
+    words_lost: int = 0
+    """Words whose tags are not trained on, most often because they lie past `max_length`."""
+    scores: tuple[float, float, float] | None = None
+    """The lowest, the mean and the highest."""
     sources: list[SourceShare] = []
     """Unless `exact`, these are scaled up too."""
     preview: list[Preview]
@@ -94,7 +102,7 @@ class DataReport(BaseModel):
 
 def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData, row: int | None = None) -> DataReport:
     """`row` counts from 1. Without it, the first few rows are shown."""
-    rows, summary = data.read["train"], data.train.summary
+    rows, summary, outputs = data.read["train"], data.train.summary, data.summary.outputs
     warnings = data_warnings(config, data, encoder.max_length)
     read = tallies(rows)
     seconds = _SECONDS_FOR_AN_EXACT_COUNT if is_small(files_of(files["train"])) else _COUNTING_SECONDS
@@ -128,9 +136,12 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
         rows_skipped=summary.rows_skipped,
         duplicates=rows.duplicates,
         shared_with_eval=data.held_out.count_also_in(data.train, "digest") if data.held_out else 0,
-        labels=dict(sorted(rows.label_counts().items(), key=lambda entry: -entry[1])),
+        labels=label_counts(rows, outputs),
+        rows_with_several_labels=rows_with_several(rows, outputs),
+        words_lost=summary.words_lost,
+        scores=None if (scores := rows.scores) is None else (scores.min(), scores.mean(), scores.max()),
         sources=shares(files["train"], data.train, scales),
-        preview=[each for where, encoded in shown for each in _previews(encoder, where, encoded)],
+        preview=[each for where, encoded in shown for each in _previews(encoder, where, encoded, outputs)],
         warnings=warnings,
     )
 
@@ -202,19 +213,23 @@ def _find_row(config: RunConfig, sources: Sequence[Found], encoder: Encoder, num
     raise refusal("row", f"the data has {counted(passed, 'row')}. Choose one of those.")
 
 
-def _previews(encoder: Encoder, where: str, row: EncodedRow) -> list[Preview]:
+def _previews(encoder: Encoder, where: str, row: EncodedRow, outputs: Outputs | None) -> list[Preview]:
     sides = ("chosen", "rejected") if TASKS[encoder.task].rows == "preference pair" else ("source", "target")
-    parts = sides if row.split else [None]
+    parts, tags = sides if row.split else [None], iter(row.tags)
     return [
         Preview(
             place=where,
             part=part,
-            label=row.label,
+            label=shown_label(row, outputs),
             length=len(sequence.ids),
             learned=int(sequence.learned.sum()),
             cut=row.cut,
             pieces=[
-                Piece(text=text[:_PIECE_CHARACTERS] + "…" * (len(text) > _PIECE_CHARACTERS), learned=learned)
+                Piece(
+                    text=text[:_PIECE_CHARACTERS] + "…" * (len(text) > _PIECE_CHARACTERS),
+                    learned=learned,
+                    tag=next(tags, None) if learned else None,
+                )
                 for text, learned in encoder.pieces(sequence)
             ],
         )

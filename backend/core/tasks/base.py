@@ -185,9 +185,6 @@ class Task(ABC):
         """Those that need text to be generated."""
         return {}
 
-    def confusion(self, totals: Sequence[float]) -> list[tuple[int, int, int]]:
-        return []
-
 
 class Ranking(Task):
     """A task whose rows are pairs, of which the first should come out ahead."""

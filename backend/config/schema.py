@@ -144,10 +144,6 @@ class DataConfig(Section):
     columns: ColumnsConfig = ColumnsConfig()
 
     @property
-    def sources(self) -> dict[Split, list[str]]:
-        return {split: [item.path for item in items] for split, items in self.by_split.items()}
-
-    @property
     def by_split(self) -> dict[Split, list[DataSource]]:
         given: dict[Split, list[str | DataSource] | None] = {"train": self.train, "eval": self.eval}
         return {

@@ -237,13 +237,11 @@ def _previews(encoder: Encoder, where: str, row: EncodedRow, outputs: Outputs | 
     ]
 
 
-def field_names(data: str, cache: Path, runs_dir: Path | None = None) -> list[str]:
+def field_names(data: str, cache: Path, runs_dir: Path) -> list[str]:
     """Those of each source's first rows, whether or not they fit a shape; none if the data cannot be read."""
     config = load_config({"task": "sft", "model.name": "none"}, [f"data.train={data}"]).config
     names: list[str] = []
-    for source in find_data(config.data, ["train"], runs_dir or cache.parent, cache, excerpt=True).files.get(
-        "train", ()
-    ):
+    for source in find_data(config.data, ["train"], runs_dir, cache, excerpt=True).files.get("train", ()):
         with suppress(DataError), Reading(source.files[0]) as reading:
             names += reading.sample().names
     return list(dict.fromkeys(names))
@@ -253,10 +251,10 @@ def examine_data(
     data: str,
     overrides: Sequence[str],
     cache: Path,
-    row: int | None = None,
-    whole: bool = False,
-    progress: OnProgress | None = None,
-    runs_dir: Path | None = None,
+    row: int | None,
+    whole: bool,
+    progress: OnProgress | None,
+    runs_dir: Path,
 ) -> DataReport:
     """With no `task` among the overrides, the rows decide it; with no `model.name`, characters stand in for tokens."""
     began = time.monotonic()
@@ -271,7 +269,7 @@ def examine_data(
         return result.config
 
     config = loaded("sft", is_known="task" in given)
-    search = find_data(config.data, list(config.data.by_split), runs_dir or cache.parent, cache, excerpt=not whole)
+    search = find_data(config.data, list(config.data.by_split), runs_dir, cache, excerpt=not whole)
     if search.errors:
         raise InputError(*search.errors)
     files = search.files

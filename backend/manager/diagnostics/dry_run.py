@@ -47,9 +47,11 @@ def _longest(data: TokenRows, count: int) -> list[int]:
 
 
 def _packed_steps(data: TokenRows, size: int, capacity: int, seed: int) -> Indices:
-    """Rows that make `size` typical packs, as many of the longest documents, and typical packs again."""
+    """Rows that make `size` full packs, as many of the longest documents, and full packs again."""
     bounds = pack_bounds(data.lengths, capacity)
-    packs = np.resize(np.random.RandomState(seed).permutation(len(bounds) - 1)[: 2 * size], (2, size))
+    loads = np.add.reduceat(data.lengths, bounds[:-1])
+    fuller = np.flatnonzero(loads >= np.median(loads))  # An emptier one could merge with the next.
+    packs = np.resize(np.random.RandomState(seed).permutation(fuller)[: 2 * size], (2, size))
     first, last = (np.concatenate([np.arange(*bounds[pack : pack + 2]) for pack in step]) for step in packs)
     longest = np.array(_longest(data, size * capacity)[::-1])
     longest = longest[: pack_bounds(data.lengths[longest], capacity)[: size + 1][-1]]

@@ -5,8 +5,9 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from trainwright.backend.config.loading import is_hub_data
 from trainwright.backend.config.schema import DataSource, Split
@@ -14,6 +15,8 @@ from trainwright.backend.data.folders import Listing
 from trainwright.backend.data.hub import fetch_data_set
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.errors import Problem
+
+AnyProblem = TypeVar("AnyProblem", bound=Problem)
 
 SPLITS: dict[Split, tuple[str, ...]] = {"train": ("train",), "eval": ("validation", "valid", "dev", "eval", "test")}
 
@@ -27,12 +30,13 @@ class Found:
     columns: dict[str, str]
     """Its own, or else `data.columns`."""
 
-    def fitted(self, problem: Problem) -> Problem:
+    def fitted(self, problem: AnyProblem) -> AnyProblem:
         """Advice to set `data.columns` could not be followed for a source that has its own."""
         if self.item.columns is None:
             return problem
         message = problem.message.replace("data.columns", "this source's columns")
-        return Problem(problem.key, message, tuple(fix for fix in problem.fix if not fix.startswith("data.columns")))
+        fixes = tuple(fix for fix in problem.fix if not fix.startswith("data.columns"))
+        return replace(problem, message=message, fix=fixes)
 
     @contextmanager
     def advised(self) -> Iterator[None]:

@@ -1,10 +1,17 @@
 """Faults that are reported to a user in words, never as a traceback."""
 
+import re
 import shlex
 import sys
 from dataclasses import dataclass
 
 from trainwright.backend.units import size
+
+
+def spelt_out(text: str) -> str:
+    """Python holds a byte of a name that is not UTF-8 as a lone surrogate, which no JSON, page or log can take."""
+    text = re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) - 0xDC00:x}", text)
+    return text.encode(errors="backslashreplace").decode()
 
 
 @dataclass(frozen=True)
@@ -15,6 +22,11 @@ class Problem:
     message: str
     fix: tuple[str, ...] = ()
     """Overrides, each `key=value`, that would mend it."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", spelt_out(self.key))
+        object.__setattr__(self, "message", spelt_out(self.message))
+        object.__setattr__(self, "fix", tuple(each for each in self.fix if each == spelt_out(each)))
 
     def __str__(self) -> str:
         return f"{self.key}: {self.message}"
@@ -38,6 +50,10 @@ class RunNotFoundError(InputError):
 
 def refusal(key: str, message: str, *fix: str) -> InputError:
     return InputError(Problem(key, message, fix))
+
+
+def not_utf8(name: str) -> str:
+    return f"{spelt_out(name):.200} is not UTF-8 text, so a run could not record it. Give it another name."
 
 
 def disk_problem(error: OSError) -> Problem:

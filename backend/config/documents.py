@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from trainwright.backend.config.keys import KEYS
-from trainwright.backend.errors import refusal
+from trainwright.backend.errors import refusal, spelt_out
 from trainwright.backend.text import TextError, decode, likely_slip
 
 Document = dict[str, Any]
@@ -168,7 +168,7 @@ def nested(values: Mapping[Any, Any]) -> Document:
 
 def put(document: Document, key: str, value: Any) -> None:
     """Set a dotted key. A mapping is merged into its section."""
-    *sections, leaf = key.split(".", _MAX_DEPTH)
+    *sections, leaf = spelt_out(key).split(".", _MAX_DEPTH)
     for section in [*sections, leaf] if isinstance(value, Mapping) else sections:
         if not isinstance(document.get(section), dict):
             document[section] = {}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainwright.backend.importers.draft import Draft
-from trainwright.backend.importers.recognition import read_files
+from trainwright.backend.importers.recognition import read_files, refuse_if_mistaken
 from trainwright.backend.importers.report import Imported, report
 from trainwright.backend.importers.settings.batch import settle_batch_size
 from trainwright.backend.importers.tools import accelerate, axolotl, deepspeed, llamafactory, trl
@@ -30,4 +30,8 @@ def import_config(paths: Sequence[Path]) -> Imported:
     for root in files["accelerate"]:
         accelerate.carry(draft.begin("accelerate", root), draft)
     settle_batch_size(draft)
+    given = [root for roots in files.values() for root in roots]
+    for tool, root in draft.files:
+        if any(root is each for each in given):  # Not one that a config names as its DeepSpeed file.
+            refuse_if_mistaken(tool, root)
     return report(draft, trains)

@@ -365,6 +365,58 @@ def test_bad_input_is_refused_in_words(imported, documents, words):
         imported(*documents)
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("lf_v1_lora_dpo.yaml", "LLaMA-Factory's v1 trainer"),
+        ("torchtune_1B_lora.yaml", "config of torchtune"),
+        ("autotrain_dpo_qlora.yml", "config of AutoTrain"),
+    ],
+)
+def test_other_tools_public_configs_are_refused_by_name(cases, name, words):
+    with pytest.raises(InputError, match=words):
+        import_config([cases / "public" / name])
+
+
+FOREIGN = {"features": [{"name": "question", "kind": "text"}], "fit": {"passes": 3, "step_size": 0.1}}
+
+
+@pytest.mark.parametrize(
+    "shared",
+    [
+        {"base_model": "acme/base"},
+        {"model_name_or_path": "acme/base"},
+        {"dataset_name": "acme/chats"},
+        {"finetuning_type": "lora"},
+        {"train_batch_size": 8},
+        {"distributed_type": "NO"},
+    ],
+)
+def test_one_shared_key_does_not_make_a_file_that_tools(imported, shared):
+    assert imported(shared).tools
+    with pytest.raises(InputError, match=r"another tool's config.* 4 of its 5 settings .* features\.0\.name"):
+        imported(shared | FOREIGN)
+
+
+def test_a_tools_own_file_may_have_many_keys_that_we_do_not_know(imported):
+    for document in (FACTORY, AXOLOTL, TRL, ZERO3, ACCELERATE):
+        assert "fit.passes" in dropped(imported(document | FOREIGN))
+
+
+def test_a_model_section_does_not_make_a_file_ours(imported):
+    with pytest.raises(InputError, match="is not a config of"):
+        imported({"model": {"name": "causal"}} | FOREIGN)
+
+
+def test_template_arguments_are_carried(imported):
+    arguments = {"enable_thinking": False, "style": {"brief": True}}
+    result = imported(AXOLOTL | {"chat_template_kwargs": arguments})
+    assert result.config["model"]["chat_template_kwargs"] == arguments and not dropped(result)
+    result = imported(FACTORY | {"enable_thinking": False})
+    assert result.config["model"]["chat_template_kwargs"] == {"enable_thinking": False}
+    assert "enable_thinking" in dropped(imported(FACTORY | {"stage": "pt", "enable_thinking": False}))
+
+
 def test_aliases_that_multiply_are_refused(tmp_path):
     levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
     (tmp_path / "a.yaml").write_text("\n".join(["base_model: a", "a0: &a0 {b: 1}", *levels]))

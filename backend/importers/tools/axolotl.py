@@ -92,6 +92,16 @@ def _model(root: Entry, draft: Draft) -> None:
             draft.set("compute.attention", kernel, root[name])
     draft.set("model.from_scratch", root["reinit_weights"].switch(), root["reinit_weights"])
     _chat_template(root, draft)
+    _template_arguments(root["chat_template_kwargs"], draft)
+
+
+def _template_arguments(entry: Entry, draft: Draft) -> None:
+    if entry.given and not isinstance(entry.value, dict):
+        raise entry.wrong("a mapping of names to values")
+    if draft.get("task") == "pretrain":
+        entry.drop("is not used in pre-training.")
+    elif entry.given:
+        draft.set("model.chat_template_kwargs", entry.value, *entry.walk())
 
 
 def _chat_template(section: Entry, draft: Draft) -> None:

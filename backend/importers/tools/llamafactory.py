@@ -50,6 +50,7 @@ def _task(root: Entry, draft: Draft) -> None:
 def _model(root: Entry, draft: Draft) -> None:
     model.carry_model(root["model_name_or_path"], root["model_revision"], draft)
     model.carry_chat_template(root["template"], draft)
+    _thinking(root["enable_thinking"], draft)
     model.carry_attention(root["flash_attn"], draft)
     draft.set("model.from_scratch", root["train_from_scratch"].switch(), root["train_from_scratch"])
     bits, method = root["quantization_bit"], root["quantization_method"]
@@ -59,6 +60,15 @@ def _model(root: Entry, draft: Draft) -> None:
         draft.lose_unless(method.word() in ("bnb", "bitsandbytes"), method, why)
     elif bits.whole():
         draft.lose(bits, "has no counterpart, so the model is not quantised. Set model.quantize to 4bit or 8bit.")
+
+
+def _thinking(entry: Entry, draft: Draft) -> None:
+    if draft.get("task") == "pretrain":
+        entry.drop("is not used in pre-training.")
+    elif (thinks := entry.switch()) is not None:
+        draft.set("model.chat_template_kwargs", {"enable_thinking": thinks}, entry)
+        if not thinks:
+            draft.note(entry.name, "is passed to the chat template, which may still write any reasoning in the rows.")
 
 
 def _method(root: Entry, draft: Draft) -> None:

@@ -1,9 +1,10 @@
 """How reading data grows with its size.
 
-    python benchmarks/data.py [labels] [chats] [preview]
+    python benchmarks/data.py [labels] [chats] [preview] [limits]
 
 `labels` and `chats` tokenise 100,000 and 1,000,000 rows of that kind, and `preview` opens a large file of each format.
-`chats` takes five minutes more, and runs only when it is named.
+`limits` gives small files that hold far too much, which must be refused early. `chats` takes five minutes more, and
+runs only when it is named.
 
 Each figure is of a fresh `trainwright data` process, start-up included. The rows are random words. Only the model's
 config and tokenizer are downloaded. The exit status is 1 if a limit is passed.
@@ -28,6 +29,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = 1_000_000
 MOST_BYTES = 1.5e9
 MOST_PREVIEW_SECONDS = 3
+MOST_REFUSAL_SECONDS = 3
+MOST_REFUSAL_BYTES = 500e6
 
 _WORDS = "the a red small old river stone bird lamp sings falls waits near under over quietly today and but"
 _XML = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
@@ -38,24 +41,25 @@ class Measured:
     seconds: float
     cpu_seconds: float
     peak_bytes: int
-    rows: int
+    report: dict
 
     def __str__(self) -> str:
         return f"{self.seconds:6.1f} s  {self.cpu_seconds:6.1f} s of CPU  {self.peak_bytes / 1e6:5.0f} MB"
 
 
-def measure(file: Path, *options: str) -> Measured:
-    command = [sys.executable, "-c", "from trainwright.webui.main import main; main()", "data", file, "--json"]
+def measure(file: Path, *options: str, action: str = "data", expected: int = 0) -> Measured:
+    command = [sys.executable, "-c", "from trainwright.webui.main import main; main()", action, file, "--json"]
     environment = os.environ | {"TRAINWRIGHT_CACHE": str(file.with_name("cache"))}
     began = time.monotonic()
-    with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, env=environment, cwd=file.parent) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL if expected else None}
+    with subprocess.Popen([*command, *options], **pipes, env=environment, cwd=file.parent) as process:
         assert process.stdout
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     seconds = time.monotonic() - began
-    if status:
+    if os.waitstatus_to_exitcode(status) != expected:
         sys.exit(output.decode())
-    return Measured(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, json.loads(output)["rows"])
+    return Measured(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, json.loads(output))
 
 
 def exchanges(count: int) -> Iterator[tuple[str, str]]:
@@ -141,7 +145,7 @@ def scale(name: str, write: Callable[[Path, int], None], folder: Path) -> bool:
     for number, count in enumerate((100, ROWS // 10, ROWS, ROWS // 10)):
         write(file := folder / f"{number}-{name}", count)
         results.append(result := measure(file, "--model", MODEL, "--all"))
-        print(f"{name:14} {file.stat().st_size / 1e6:4.0f} MB  {result.rows:9,} rows {result}", flush=True)
+        print(f"{name:14} {file.stat().st_size / 1e6:4.0f} MB  {result.report['rows']:9,} rows {result}", flush=True)
     _, before, large, after = results  # The first only has the model described.
     wall = 2 * large.seconds / (before.seconds + after.seconds)
     cpu = 2 * large.cpu_seconds / (before.cpu_seconds + after.cpu_seconds)
@@ -157,9 +161,25 @@ def preview(folder: Path) -> bool:
         write(file := folder / name)
         bare, tokenised = measure(file), measure(file, "--model", MODEL)
         size = file.stat().st_size / 1e6
-        print(f"{name:14} {size:4.0f} MB  says {bare.rows:9,} rows {bare}   with the model {tokenised}", flush=True)
+        print(
+            f"{name:14} {size:4.0f} MB  says {bare.report['rows']:9,} rows {bare}   with the model {tokenised}",
+            flush=True,
+        )
         slowest = max(slowest, bare.seconds, tokenised.seconds)
     return slowest < MOST_PREVIEW_SECONDS
+
+
+def limits(folder: Path) -> bool:
+    """The files are written by a process of their own, since a child's peak memory begins at its parent's."""
+    (folder := folder / "limits").mkdir()
+    subprocess.run([sys.executable, Path(__file__).parents[1] / "tests/support/oversized.py", folder], check=True)
+    passed = True
+    for file in sorted(folder.iterdir()):
+        result = measure(file, action="check" if file.name.startswith("config") else "data", expected=2)
+        cause = result.report["errors"][0]["message"]
+        print(f"{file.name:28} {file.stat().st_size / 1e6:4.1f} MB {result}  {cause:.90}", flush=True)
+        passed &= result.seconds < MOST_REFUSAL_SECONDS and result.peak_bytes < MOST_REFUSAL_BYTES
+    return passed
 
 
 def main(names: list[str]) -> int:
@@ -167,9 +187,10 @@ def main(names: list[str]) -> int:
         "labels": partial(scale, "labels.csv", write_labelled),
         "chats": partial(scale, "chats.jsonl", write_chats),
         "preview": preview,
+        "limits": limits,
     }
     with tempfile.TemporaryDirectory() as folder:
-        passed = [parts[name](Path(folder)) for name in names or ("labels", "preview")]
+        passed = [parts[name](Path(folder)) for name in names or ("labels", "preview", "limits")]
     return int(not all(passed))
 
 

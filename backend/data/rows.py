@@ -120,6 +120,8 @@ class Source(ExitStack):
         self.headerless = False
         self.share_of_part: Callable[[], float] | None = None
         """For rows that lie in one part of an archive, how much of that part has been read."""
+        self.cell_characters = 0
+        """For a workbook, the length of the texts read so far."""
         self._notes: dict[str, None] = {}
         self._raw: IO[bytes] | None = None
         self._stream: DataText | None = None
@@ -175,6 +177,11 @@ class Source(ExitStack):
     @property
     def bytes_read(self) -> int:
         return self._raw.tell() if self._raw and not self._raw.closed else 0
+
+    @property
+    def unpacked_read(self) -> int:
+        """About how much has come out of the file, which for one that is compressed is more than `bytes_read`."""
+        return max(self.bytes_read, self._stream.characters_read if self._stream else self.cell_characters)
 
     def share_read(self, rows: int) -> float:
         if self.stated_rows:

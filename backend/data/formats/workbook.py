@@ -139,7 +139,9 @@ class _Book:
             for number, cells in parser.parse():
                 parser.row_dimensions.clear()
                 cells = [cell for cell in cells if cell["value"] is not None]
-                if sum(len(cell["value"]) for cell in cells if isinstance(cell["value"], str)) > MOST_ROW_CHARACTERS:
+                length = sum(len(cell["value"]) for cell in cells if isinstance(cell["value"], str))
+                self._source.cell_characters += length
+                if length > MOST_ROW_CHARACTERS:
                     raise too_long(self._source.file, number)
                 texts = {
                     cell["column"]: (ErrorCell if cell["data_type"] == "e" else _text)(cell["value"]) for cell in cells

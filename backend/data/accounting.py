@@ -6,6 +6,7 @@ value reaches no token. That is done once for each form of row, and every row of
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -41,7 +42,8 @@ class Ledger:
         self._has_template = bool(layout.task and TASKS[layout.task].uses_chat_template)
         self._unread: dict[frozenset[Route], list[Route]] = {}
         self._unused: dict[str, None] = {}
-        self._entries: dict[Omission, LeftOut] = {}
+        self._first: dict[Omission, str] = {}
+        self._rows: Counter[Omission] = Counter()
 
     def enter(self, row: Row, example: Example, omissions: Iterable[Omission]) -> None:
         """`omissions` are those of the step from the example to its text."""
@@ -61,16 +63,17 @@ class Ledger:
             else:
                 self._unused[name] = found[_UNUSED] = None
         for omission in found:
-            if entry := self._entries.get(omission):
-                entry.rows += 1
-            elif len(self._entries) < _MOST_KINDS or omission is _UNUSED:
-                self._entries[omission] = LeftOut(omission=omission, rows=1, first=place(self._file, row.line))
+            if omission not in self._first and (len(self._first) < _MOST_KINDS or omission is _UNUSED):
+                self._first[omission] = place(self._file, row.line)
+            if omission in self._first:
+                self._rows[omission] += 1
 
     @property
     def left_out(self) -> list[LeftOut]:
+        worded = {omission: self._of_unused() if omission is _UNUSED else omission for omission in self._first}
         return [
-            entry.model_copy(update={"omission": self._of_unused()}) if omission is _UNUSED else entry
-            for omission, entry in self._entries.items()
+            LeftOut(each.key, each.message, each.fix, self._rows[omission], self._first[omission])
+            for omission, each in worded.items()
         ]
 
     def _of_unused(self) -> Omission:

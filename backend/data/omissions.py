@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
+from trainwright.backend.errors import Problem
 
 _BOOKKEEPING = re.compile(
     r"(.*_)?(ids?|idx|index|uid|uuid|guid|hash|md5|sha\d*|ur[il]|timestamp|time|date|version|scores?|ratings?|rank)"
@@ -20,16 +20,18 @@ _PROSE_WORDS = 6
 class Omission:
     message: str
     """What is left out, then the next step."""
-    key: str | None = None
+    key: str = ""
     """The config key that it concerns, if not the data itself."""
     fix: tuple[str, ...] = ()
 
 
-class LeftOut(BaseModel):
-    omission: Omission
-    rows: int
-    first: str
-    """The place of the first such row."""
+@dataclass(frozen=True)
+class LeftOut(Problem):
+    """An omission, with the rows that have it."""
+
+    rows: int = 0
+    first: str = ""
+    """The place of the first."""
 
 
 def is_bookkeeping(names: tuple[str, ...], value: Any) -> bool:

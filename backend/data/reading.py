@@ -1,20 +1,27 @@
 """One pass over a file: its shape from its first rows, then each row's meaning, with the bad rows set aside."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from trainwright.backend.config.tasks import TaskName
+from trainwright.backend.data.accounting import Ledger
 from trainwright.backend.data.formats import read_rows
+from trainwright.backend.data.omissions import LeftOut, Omission
 from trainwright.backend.data.rows import DataError, Row, Source, place
 from trainwright.backend.data.schemas.examples import Example, has_empty_request
-from trainwright.backend.data.schemas.fields import fields_of, is_texts
+from trainwright.backend.data.schemas.fields import fields_of
 from trainwright.backend.data.schemas.mapping import ColumnMapping, FirstRows, recognise
-from trainwright.backend.errors import Problem
 
-Prepared = TypeVar("Prepared")
+
+class _Rendering(Protocol):
+    @property
+    def omissions(self) -> Sequence[Omission]: ...
+
+
+Prepared = TypeVar("Prepared", bound=_Rendering)
 
 _SAMPLE_ROWS = 200
 _SAMPLE_BYTES = 4 << 20
@@ -44,10 +51,15 @@ class BadRows:
 class Reading(Source):
     def __init__(self, file: Path, encoding: str | None = None) -> None:
         super().__init__(file, encoding)
-        self.left_out: list[Problem] = []
+        self._ledger: Ledger | None = None
         self.rows_read = 0
         self._rows = read_rows(self)
         self._first: list[Row] = []
+
+    @property
+    def left_out(self) -> list[LeftOut]:
+        """Of the examples so far."""
+        return self._ledger.left_out if self._ledger else []
 
     def sample(self) -> FirstRows:
         rows, bad = [], BadRows()
@@ -71,11 +83,6 @@ class Reading(Source):
             layout = recognise(sample, task, columns, self.headerless)
         except DataError as error:
             raise DataError(f"{self.file.name}: {error}", *error.fix) from None
-        role, name = layout.learned
-        if role in ("completion", "target") and any(
-            is_texts(value) and len(value) > 1 for value in sample.values(name)
-        ):
-            self.note(f'"{name}" lists alternatives, and the first of each row is learned.')
         return layout
 
     def rows(self) -> Iterator[Row]:
@@ -87,7 +94,7 @@ class Reading(Source):
         self, layout: ColumnMapping, prepare: Callable[[Example], Prepared], bad: BadRows
     ) -> Iterator[tuple[Row, Prepared | None]]:
         """None stands for a bad row, so that a reader can keep its time in a file that has nothing else."""
-        unasked = False
+        unasked, self._ledger = False, Ledger(self.file, layout)
         for row in self.rows():
             try:
                 prepared = prepare(example := layout.example(row))
@@ -99,4 +106,5 @@ class Reading(Source):
                     self.note(
                         f"the request at {place(self.file, row.line)} is empty, as others may be. Check the rows."
                     )
+                self._ledger.enter(row, example, prepared.omissions)
                 yield row, prepared

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.data.omissions import LeftOut
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import Problem
 from trainwright.backend.preflight.data import PreparedData
@@ -13,6 +14,7 @@ from trainwright.backend.preflight.labels import label_warnings
 from trainwright.backend.units import counted
 
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.IGNORECASE)
+_NOTES_SHOWN = 8
 _ROWS_COMPARED = 2000
 _PAIRED = {"chosen", "rejected"}
 
@@ -29,7 +31,10 @@ def data_warnings(config: RunConfig, data: PreparedData, max_length: int) -> lis
 def _of_reading(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
     for split, rows in data.read.items():
         key, summary = f"data.{split}", rows.summary
-        yield from (Problem(key, note) for note in summary.notes[:5])
+        yield from (Problem(key, note) for note in summary.notes[:_NOTES_SHOWN])
+        if (more := len(summary.notes) - _NOTES_SHOWN) > 0:
+            yield Problem(key, f"{counted(more, 'more note')} on the files. Preview a file alone to see its own.")
+        yield from _of_omissions(key, summary.left_out)
         if summary.rows_skipped:
             yield Problem(key, f"{counted(summary.rows_skipped, 'bad row')} skipped. The first is {summary.skipped[0]}")
         if summary.special_tokens:
@@ -43,6 +48,17 @@ def _of_reading(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
     if held := [name for name in summary.files if _HELD_OUT_NAME.search(name)]:
         message = f"{held[0]} is named like validation data. If you will evaluate on it, keep it out of training."
         yield Problem("data.train", message)
+
+
+def _of_omissions(split_key: str, found: list[LeftOut]) -> Iterator[Problem]:
+    """One warning for each, however many files have it."""
+    alike: dict[str, list[LeftOut]] = {}
+    for each in found:
+        alike.setdefault(each.message, []).append(each)
+    for message, (first, *others) in alike.items():
+        rows = first.rows + sum(each.rows for each in others)
+        where = first.first if rows == 1 else f"{counted(rows, 'row')}, from {first.first}"
+        yield Problem(first.key or split_key, f"{where}: {message}", first.fix)
 
 
 def _of_rows(data: PreparedData, max_length: int) -> Iterator[Problem]:

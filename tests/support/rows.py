@@ -3,6 +3,7 @@
 from trainwright.backend.data.formats import read_rows
 from trainwright.backend.data.reading import BadRows, Reading
 from trainwright.backend.data.rows import Source
+from trainwright.backend.data.tokenize.encoding import Rendered
 
 
 def rows_of(file):
@@ -20,7 +21,7 @@ def examples_of(file, task=None, **columns):
         layout, bad = reading.layout(task, columns), BadRows()
         if layout.question:
             raise layout.question
-        examples = [example for _, example in reading.examples(layout, lambda example: example, bad)]
+        examples = [each.example for _, each in reading.examples(layout, lambda read: Rendered(read, []), bad) if each]
     if bad.count:
         raise bad.as_error(skippable=False)
     return examples

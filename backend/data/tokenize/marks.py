@@ -49,6 +49,9 @@ class Marked:
             start, end = len(text) - len(text.lstrip()), len(text.rstrip())
             if start >= end or kind == "reasoning":
                 return text
+        return self._between(text, start, end, turn, kind, name)
+
+    def _between(self, text: str, start: int, end: int, turn: int, kind: Kind, name: str) -> str:
         number = len(self.parts)
         self.parts.append(Part(turn, kind, name, text[start:end]))
         if self._only is not None and number not in self._only:
@@ -86,9 +89,9 @@ class Marked:
         marked = {}
         for key, item in value.items():
             inner = self._within(item, turn, kind, name or key)
-            # A number cannot take a mark, so its key does.
+            # A number cannot take a mark, so its key does: at its end, since templates sort by key.
             unseen = kind == "argument" and inner == item
-            marked[self._around(key, turn, kind, name or key) if unseen else key] = inner
+            marked[self._between(key, len(key), len(key), turn, kind, name or key) if unseen else key] = inner
         return marked
 
     def _tool(self, tool: Any) -> Any:

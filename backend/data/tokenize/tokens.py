@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from trainwright.backend.data.omissions import LeftOut
 from trainwright.backend.data.rows import place
 from trainwright.backend.data.tokenize.encoding import EncodedRow
-from trainwright.backend.errors import Problem
 from trainwright.backend.store.files import Versioned, link_tree, read_record
 
 ROW = np.dtype(
@@ -39,7 +39,7 @@ class TokenSummary(Versioned):
     columns: dict[str, str] = {}
     unused_fields: list[str] = []
     notes: list[str] = []
-    left_out: list[Problem] = []
+    left_out: list[LeftOut] = []
     """The parts of rows that do not reach the tokens."""
     partial: bool = False
     """Whether reading was stopped early."""

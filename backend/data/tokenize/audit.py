@@ -2,18 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from trainwright.backend.data.omissions import Omission
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.schemas.chats import Chat
 from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS
-from trainwright.backend.data.schemas.messages import REASONING, Message
-from trainwright.backend.data.tokenize.dialect import END_THINK, RESERVED, THINK, Dialect
-from trainwright.backend.data.tokenize.marks import TOOLS, Marked, Part, Unmarked, is_own_key
-from trainwright.backend.data.tokenize.replies import USE_PLAIN, Frame, Replies
+from trainwright.backend.data.tokenize.dialect import Dialect
+from trainwright.backend.data.tokenize.marks import TOOLS, Marked, Unmarked, is_own_key
+from trainwright.backend.data.tokenize.replies import USE_PLAIN
 
 _TEMPLATE = "model.chat_template"
 _OTHER_TEMPLATE = "Use a model whose template has them, or set model.chat_template to plain or chatml."
@@ -41,7 +38,9 @@ class Audit:
         lost = [self._judged(chat, trained, marked, missing, number) for number in missing]
         return [*lost, *self._unheeded(chat, trained, marked)]
 
-    def _judged(self, chat: Chat, trained: list[int], marked: Marked, missing: Mapping[int, bool], number: int) -> Omission:
+    def _judged(
+        self, chat: Chat, trained: list[int], marked: Marked, missing: Mapping[int, bool], number: int
+    ) -> Omission:
         """A row is refused if its replies would follow from nothing, or its results from no call."""
         part, partly = marked.parts[number], missing[number]
         role = "" if part.turn == TOOLS else chat.messages[part.turn]["role"]
@@ -125,5 +124,3 @@ def _unknown_key(key: str) -> Omission:
         f'the key "{key:.60}" of a turn has no effect, since the chat template does not write it. Move it into the '
         'text, or remove it; to leave a reply out of the loss, give it "weight": 0.'
     )
-
-

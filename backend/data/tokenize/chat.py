@@ -1,8 +1,7 @@
 """Writing a chat with its template: the text, the replies in it, and each part that the template left out."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,8 @@ from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS
 from trainwright.backend.data.schemas.messages import REASONING, Message
 from trainwright.backend.data.tokenize.audit import NO_STOP_IN_MID_CHAT, Audit
 from trainwright.backend.data.tokenize.dialect import END_THINK, RESERVED, THINK, Dialect
-from trainwright.backend.data.tokenize.marks import TOOLS, Marked, Part, Unmarked, is_own_key
-from trainwright.backend.data.tokenize.replies import USE_PLAIN, Frame, Replies
+from trainwright.backend.data.tokenize.marks import Marked, Unmarked
+from trainwright.backend.data.tokenize.replies import Frame, Replies
 from trainwright.backend.data.tokenize.replies import Span as Span
 
 
@@ -65,7 +64,7 @@ class ChatFormat:
         spoken = {part.turn for number, part in enumerate(marked.parts) if number not in gone and part.kind != "key"}
         omissions = self._audit.omissions(chat, marked, missing)
         replies = Replies(self._frame, marked, kwargs, whole)
-        spans = [span for turn in trained if turn in spoken for span in replies.spans(turn)]
+        spans = replies.spans([turn for turn in trained if turn in spoken])
         text = replies.text
         if spans and not self._frame.stop_tokens:
             if trained[-1] == len(messages) - 1 and trained[-1] in spoken:  # Or the model would never learn to stop.

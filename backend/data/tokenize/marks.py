@@ -32,6 +32,8 @@ class Part(NamedTuple):
     kind: Kind
     name: str
     text: str
+    edges: tuple[str, str]
+    """What its text has before the first mark, and after the second."""
 
 
 class Marked:
@@ -53,7 +55,7 @@ class Marked:
 
     def _between(self, text: str, start: int, end: int, turn: int, kind: Kind, name: str) -> str:
         number = len(self.parts)
-        self.parts.append(Part(turn, kind, name, text[start:end]))
+        self.parts.append(Part(turn, kind, name, text[start:end], (text[:start], text[end:])))
         if self._only is not None and number not in self._only:
             return text
         return f"{text[:start]}{_PREFIX}{2 * number:07}{text[start:end]}{_PREFIX}{2 * number + 1:07}{text[end:]}"

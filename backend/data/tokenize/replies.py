@@ -5,7 +5,9 @@ rendered, and laid over the whole text from the last mark that they share with i
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from trainwright.backend.data.rows import DataError
@@ -97,25 +99,40 @@ class Replies:
     def _turn(self, found: Found) -> int:
         return self._marked.parts[found.mark // 2].turn
 
-    def spans(self, turn: int) -> list[Span]:
-        """More than one, if the template writes a tool's result inside the reply."""
-        own = self._by_turn.get(turn, [])
-        results = next((self._by_turn[later][0] for later in (turn + 1, turn + 2) if later in self._by_turn), None)
-        if results is None or self._marked.messages[turn + 1]["role"] != "tool":
-            results = len(self._marks)
-        before = [number for number in own if number < results]
-        displaced = [self._marks[number] for number in own if number > results and self._is_text(number)]
-        start = self._start(turn, before[0] if before else None)
-        spans = [(start, max(start, self._end(turn, before[-1] if before else None, bool(displaced))))]
-        if displaced:
-            stop = self._frame.control.match(self.text, displaced[-1].at)
-            spans.append(
-                (displaced[0].at, stop.end() if stop and stop[0] in self._frame.mid_chat_stops else displaced[-1].at)
-            )
+    def spans(self, turns: Sequence[int]) -> list[Span]:
+        """Each mark is then seen to lie on its side of the mask."""
+        spans = [span for turn in turns for span in self._spans(turn)]
+        starts, trained = [start for start, _ in spans], set(turns)
+        for found in self._marks:
+            part = self._marked.parts[found.mark // 2]
+            if part.kind not in ("call", "key"):  # Templates repeat those in the heading of a turn.
+                at = found.at - found.mark % 2
+                inside = (span := bisect_right(starts, at)) > 0 and at < spans[span - 1][1]
+                if inside != (part.turn in trained):
+                    raise _untold()
         return spans
 
-    def _is_text(self, number: int) -> bool:
-        return self._marked.parts[self._marks[number].mark // 2].kind == "text"
+    def _spans(self, turn: int) -> list[Span]:
+        """Two, if the template writes a tool's result between a reply's call and its text."""
+        own, messages = self._by_turn.get(turn, []), self._marked.messages
+        results = takewhile(lambda later: messages[later]["role"] == "tool", range(turn + 1, len(messages)))
+        result = next((self._by_turn[later][0] for later in results if later in self._by_turn), len(self._marks))
+        before = [number for number in own if number < result]
+        after = [self._marks[number] for number in own if number > result and self._is_said(self._marks[number])]
+        start = self._start(turn, before[0] if before else None)
+        spans = [(start, max(start, self._end(turn, before[-1] if before else None, bool(after))))]
+        return [*spans, self._displaced(after[0], after[-1])] if after else spans
+
+    def _is_said(self, found: Found) -> bool:
+        return self._marked.parts[found.mark // 2].kind in ("text", "reasoning")
+
+    def _displaced(self, first: Found, last: Found) -> Span:
+        opening = self._marked.parts[first.mark // 2].edges[0].lstrip()
+        closing = self._marked.parts[last.mark // 2].edges[1].rstrip()
+        start = first.at - len(opening) * self.text.endswith(opening, 0, first.at)
+        end = last.at + len(closing) * self.text.startswith(closing, last.at)
+        stop = self._frame.control.match(self.text, _after_space(self.text, end))
+        return start, stop.end() if stop and stop[0] in self._frame.mid_chat_stops else end
 
     def _start(self, turn: int, first: int | None) -> int:
         message, frame = self._marked.messages[turn], self._frame
@@ -170,8 +187,7 @@ class Replies:
         else:  # It ends on another token in mid-chat.
             end = at + frame.shared(tail, self.text[at : at + len(tail) + 64])
             if frame.tag.sub("", tail[end - at :]).strip():
-                message = "where the chat template ends a reply cannot be told. Set model.chat_template to another."
-                raise DataError(message, USE_PLAIN)
+                raise _untold()
         if is_last:  # Or the model would never learn to stop.
             going_on = self._rendered([*so_far, RESULT if "tool_calls" in reply else REQUEST]).text
             stop = (
@@ -198,6 +214,11 @@ class Replies:
     def _remember(self, key: tuple[object, ...], boundary: int, length: int) -> None:
         if length <= _LONGEST_REMEMBERED and len(self._frame.remembered) < _MOST_REMEMBERED:
             self._frame.remembered[key] = boundary
+
+
+def _untold() -> DataError:
+    message = "where the chat template writes this row's replies cannot be told. Set model.chat_template to another."
+    return DataError(message, USE_PLAIN)
 
 
 def _after_space(text: str, at: int) -> int:

@@ -69,7 +69,7 @@ class Reading(Source):
                 rows.append(fields_of(row))
             except DataError as error:
                 bad.add(place(self.file, row.line), error)
-            if len(self._first) == _SAMPLE_ROWS or row.continues or (rows and self.bytes_read > _SAMPLE_BYTES):
+            if len(self._first) == _SAMPLE_ROWS or row.continues or (rows and self.unpacked_read > _SAMPLE_BYTES):
                 break
         if not rows:
             raise (

@@ -22,12 +22,6 @@ if TYPE_CHECKING:
 _NAMES_SHOWN = 4
 
 
-def resolve_labels(
-    config: RunConfig, model: ModelDescription | None, train: TokenRows, held_out: TokenRows | None, partial: bool
-) -> list[str]:
-    return resolve_outputs(config, model, {"train": train, "eval": held_out or train}, partial)[0]
-
-
 def resolve_outputs(
     config: RunConfig, model: ModelDescription | None, read: Mapping[Split, TokenRows], partial: bool
 ) -> tuple[list[str], Outputs | None]:
@@ -113,10 +107,10 @@ def _loosely(label: str) -> str:
 
 
 def label_warnings(config: RunConfig, data: "PreparedData") -> Iterator[Problem]:
-    outputs, rows = data.summary.outputs or Outputs(kept=False, note=""), data.read["train"]
+    outputs, rows = data.summary.outputs, data.read["train"]
     if (scores := rows.scores) is not None and scores.min() == scores.max() and not data.partial:
         yield Problem("data.train", f"every row has the score {scores[0]:g}. Check data.columns.label.")
-    if not (labels := data.summary.labels):
+    if outputs is None or not (labels := data.summary.labels):
         return
     yield from _of_scores(config, rows.summary.labels)
     yield from _of_commas(config, rows, outputs)

@@ -12,7 +12,7 @@ from trainwright.backend.data.schemas.parts import Parts
 from trainwright.backend.data.schemas.shape import Shape
 
 _WORDS = ("tokens", "words", *fields.TEXTS)
-_TAGS = ("label", "labels", "ner_tags", "tags", "ner", "word_labels", "slots", "pos_tags", "upos", "pos", "chunk_tags")
+_TAGS = ("ner_tags", "tags", "ner", "word_labels", "slots", "pos_tags", "upos", "pos", "chunk_tags")
 _LISTS = ("tags", "categories", "classes", "topics", "genres")
 """More often notes beside a text than what is to be learned from it."""
 _CLASSES = (*fields.LABELS, "gold_label", "is_duplicate", *_LISTS)
@@ -52,7 +52,12 @@ def _shapes(noun: str, kind: RowKind, read: Callable[[Parts], Labelled], labels:
 
 
 LABELLED_SHAPES = (
-    Shape("words with tags", ("tagged words",), labelled.read_tagged, {"text": _WORDS, "label": _TAGS}),
+    Shape(
+        "words with tags",
+        ("tagged words",),
+        labelled.read_tagged,
+        {"text": _WORDS, "label": ("label", "labels", *_TAGS)},
+    ),
     *_shapes("label", "labelled text", labelled.read_labelled, _CLASSES),
     *_shapes("score", "scored text", labelled.read_scored, _SCORES),
 )
@@ -71,7 +76,10 @@ def likelihood(shape: Shape, names: Mapping[str, Names], rows: Sequence[Fields],
     values = [row[label] for row in rows if row.get(label) is not None]
     if "tagged words" in shape.kinds:
         counts = [(_count(row.get(text)), _count(row.get(label))) for row in rows]
-        return LIKELY if _mostly([words == tags for words, tags in counts]) and max(counts)[0] > 1 else LAST_RESORT
+        # A text can have as many words as labels by chance.
+        is_marked = label in _TAGS or labelled.as_items(rows[0].get(text)) is not None
+        is_plain = (is_marked and max(counts)[0] > 1) or len(set(counts)) > 2
+        return LIKELY if is_plain and _mostly([words == tags for words, tags in counts]) else LAST_RESORT
     numbers = [labelled.as_number(value) for value in values]
     are_numbers = _mostly([number is not None for number in numbers])
     if "scored text" in shape.kinds:
@@ -88,4 +96,4 @@ def _count(value: Any) -> int:
 
 
 def _mostly(flags: Sequence[bool]) -> bool:
-    return sum(flags) > 0.8 * len(flags)
+    return sum(flags) > 0.9 * len(flags)

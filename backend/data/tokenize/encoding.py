@@ -22,6 +22,11 @@ from trainwright.backend.data.tokenize.vocabulary import Characters, Flags, Fram
 
 WANTED, UNWANTED = "wanted", "unwanted"
 
+_NO_SEPARATOR = Omission(
+    "its tokenizer puts nothing between the two texts of a pair, so the model is not told where the first ends. "
+    "End each first text with a mark, or choose an encoder such as BERT.",
+    "model.name",
+)
 _CANONICAL = json.JSONEncoder(default=str, check_circular=False)
 
 
@@ -142,7 +147,9 @@ class Encoder:
             return self._texts(example.chosen, omissions) + self._texts(example.rejected, omissions)
         if not isinstance(example, Chat):
             texts = [example if isinstance(example, str) else example.text]
-            texts += [example.pair] if isinstance(example, Labelled) and example.pair else []
+            if isinstance(example, Labelled) and example.pair:
+                texts.append(example.pair)
+                omissions += [] if self.vocabulary.separates_pairs else [_NO_SEPARATOR]
             for text in texts:
                 self.special_met.update(self.vocabulary.special_in(text))
             return [(text, None) for text in texts]

@@ -45,6 +45,7 @@ class Characters:
     closing: list[int] = []
     """What the tokenizer puts around a text when it is left to itself, such as [CLS] and [SEP]."""
     special: dict[int, str] = {}
+    separates_pairs = True
 
     def encode(self, texts: Sequence[Marked]) -> list[tuple[Ids, Flags]]:
         encoded = []
@@ -89,6 +90,8 @@ class Tokens(Characters):
         framed = tokenizer.encode("a")
         content = [at for at, special in enumerate(framed.special_tokens_mask) if not special]
         self.opening, self.closing = framed.ids[: content[0]], framed.ids[content[-1] + 1 :]
+        pair = tokenizer.encode("a", "a")
+        self.separates_pairs = model.token_types or None in pair.sequence_ids[content[0] : pair.sequence_ids.index(1)]
         bos, eos = (tokenizer.token_to_id(model.special_tokens.get(role, "")) for role in ("bos_token", "eos_token"))
         self.bos, self.eos = framed.ids[: int(framed.ids[0] == bos)], [] if eos is None else [eos]
         added = tokenizer.get_added_tokens_decoder()

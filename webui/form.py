@@ -73,7 +73,7 @@ def control(name: str, **options: Any) -> Component:
         choices = [*key.choices, *(("true", "false") if key.types else ())]
         return gr.Dropdown(choices, value=key.default, filterable=False, **options)
     lines = 6 if name == "model.chat_template" else 1
-    return gr.Textbox(placeholder=_as_text(key.default), max_lines=lines, **options)
+    return gr.Textbox(placeholder=as_text(key.default), max_lines=lines, **options)
 
 
 def field_choices(name: str, fields: Collection[str]) -> list[tuple[str, str]]:
@@ -118,15 +118,22 @@ def to_values(config: Mapping[str, Any]) -> dict[str, Any]:
             values[name] = value
         else:
             typed = key.types not in ((), ("boolean",))
-            values[name] = "" if typed and value == key.default else _as_text(value)
+            values[name] = "" if typed and value == key.default else as_text(value)
     return values
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
         return value[0]
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
-    return yaml.safe_dump(value, default_flow_style=True, width=10**6).removesuffix("...\n").strip()
+    if isinstance(value, list):  # A cloned source has its unset keys too.
+        value = [_given(item) if isinstance(item, Mapping) else item for item in value]
+    text = yaml.safe_dump(value, default_flow_style=True, sort_keys=False, allow_unicode=True, width=10**6)
+    return text.removesuffix("...\n").strip()
+
+
+def _given(item: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in item.items() if value is not None}

@@ -35,6 +35,7 @@ def model_card(
     commit = f" at commit {_code(spec.model.revision)}" if spec.model.revision else ""
     held_out = [f"- {name}: {number(score)}" for name, score in scores.items()]
     files = [*_files("Training", data.train_files), *_files("Evaluation", data.eval_files)]
+    files += [f"- Each epoch: {source.describe(name=_code(Path(source.path).name))}" for source in data.mixture]
     sections = [
         f"---\n{yaml.safe_dump(front)}---",
         f"# {_code(spec.name)}",
@@ -84,7 +85,8 @@ def _recipe(spec: RunSpec) -> dict[str, Any]:
     train = {key: value for key, value in config["train"].items() if key != "epochs"}
     shown = {key: value for key, value in config.items() if key in _RECIPE} | {
         "model": {key: value for key, value in config["model"].items() if key not in ("name", "chat_template")},
-        "data": {"max_length": recipe.max_length, "shuffle": config["data"]["shuffle"]},
+        "data": {"max_length": recipe.max_length, "shuffle": config["data"]["shuffle"]}
+        | ({"packing": True} if spec.config.data.packing else {}),
         "train": train | recipe.model_dump(include={"steps", "learning_rate", "warmup_steps"}),
     }
     if recipe.adapter:

@@ -20,7 +20,7 @@ from trainwright.backend.config.schema import (
     SlurmConfig,
 )
 from trainwright.backend.config.tasks import TaskSpec
-from trainwright.backend.errors import Problem
+from trainwright.backend.errors import Problem, not_utf8, spelt_out
 from trainwright.backend.text import is_encoding
 from trainwright.backend.units import listed
 
@@ -147,7 +147,11 @@ def _explain(key: str, value: Any, missing: bool) -> str:
         return f"is not a known key. Did you mean {nearest_key(key)}?"
     if missing:
         return f"is missing. Set it: {KEYS[key].help}"
-    if key in SOURCE_LISTS and (fault := _explain_items(value if isinstance(value, list) else [value])):
+    items = value if isinstance(value, list) else [value]
+    texts = [item.get("path") if isinstance(item, dict) else item for item in items]
+    if odd := [text for text in texts if isinstance(text, str) and spelt_out(text) != text]:
+        return not_utf8(odd[0])
+    if key in SOURCE_LISTS and (fault := _explain_items(items)):
         return fault
     if isinstance(value, float) and KEYS[key].types == ("string",):
         return f"was read as the number {shown}. Put it in quotes."

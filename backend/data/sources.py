@@ -14,7 +14,7 @@ from trainwright.backend.config.schema import DataSource, Split
 from trainwright.backend.data.folders import Listing
 from trainwright.backend.data.hub import fetch_data_set
 from trainwright.backend.data.rows import DataError
-from trainwright.backend.errors import Problem
+from trainwright.backend.errors import Problem, not_utf8, spelt_out
 
 AnyProblem = TypeVar("AnyProblem", bound=Problem)
 
@@ -72,6 +72,8 @@ def find_files(
         raise DataError(f"{pattern:.200} cannot be read ({error}). Check the path.") from None
     if not found:
         raise DataError(_why_none(path, listing))
+    if odd := [str(file) for file in found if spelt_out(str(file)) != str(file)]:
+        raise DataError(not_utf8(odd[0]))
     return found
 
 

@@ -51,10 +51,10 @@ class SourceShare(BaseModel):
         parts = [f"weight {self.weight:.4g}"] * (self.weight != 1)
         return ", ".join(parts + ([f"first {counted(self.max_rows, 'row')}"] if self.max_rows else []))
 
-    def describe(self, estimated: bool = False) -> str:
+    def describe(self, estimated: bool = False, name: str | None = None) -> str:
         rows = f"{'about ' * estimated}{counted(self.rows, 'row')} ({percent(self.row_share)})"
         trained = f", {counted(self.trained_tokens, 'trained token')} ({percent(self.trained_share)})"
-        return f"{rows}{trained * (self.trained_tokens != self.rows)} from {self.path}" + (
+        return f"{rows}{trained * (self.trained_tokens != self.rows)} from {name or self.path}" + (
             f" ({self.settings})" if self.settings else ""
         )
 

@@ -102,7 +102,7 @@ def test_presets_tasks_and_an_import_fill_in_the_form(page, console, tmp_path):
     # With no such model, each check is over at once.
     fill_in(page, console.address, tmp_path / "absent", tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(4)))
     unfold(page, "YAML", "Import another", "Recovery")
-    preset = load_presets()[-1]
+    preset = next(each for each in load_presets() if "model.quantize" in each.values)
     choose(page, "preset", preset.title)
     expect(page.locator("#source")).to_contain_text("4bit")
     field(page, "recovery.max_restarts").fill("7")
@@ -126,3 +126,25 @@ def test_presets_tasks_and_an_import_fill_in_the_form(page, console, tmp_path):
     expect(field(page, "train.learning_rate")).to_have_value("0.003")
     expect(field(page, "preference.beta")).to_be_hidden()
     expect(page.locator("#preset input")).to_have_value("")
+
+
+def test_a_mixture_is_typed_into_a_table_and_its_shares_are_shown(page, console, model, tmp_path):
+    def type_in(row, column, text):
+        page.locator(f'#sources [data-row="{row}"][data-col="{column}"]').last.dblclick()
+        page.keyboard.type(f"{text}\n")
+        expect(field(page, "data.train")).to_have_value(re.compile(re.escape(text)))
+
+    other = tmp_path / f"{HOSTILE}.csv"
+    other.write_text("ask,tell\n" + "".join(f"red {number},old bird\n" for number in range(4)))
+    fill_in(page, console.address, model(), tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.chats(12)))
+    unfold(page, "Data mixture")
+    expect(page.locator("#sources")).to_contain_text("chats.jsonl")
+    type_in(1, 0, str(other))
+    expect(page.locator('#sources [data-row="2"][data-col="0"]')).to_be_visible()
+    type_in(1, 3, "prompt: ask, completion: tell")
+    type_in(1, 1, "2.25")
+    expect(page.locator("#shares tbody tr").last).to_contain_text(re.compile(r"alert.*weight 2\.25\s*9 \(42\.9%\)"))
+    field(page, "data.train").fill(typed := f"[{{path:  {tmp_path}/chats.jsonl,max_rows: 5}}]")
+    expect(page.locator("#shares")).to_contain_text("first 5 rows")
+    expect(page.locator('#sources [data-row="0"][data-col="2"]').last).to_contain_text("5")
+    expect(field(page, "data.train")).to_have_value(typed)

@@ -19,7 +19,7 @@ from trainwright.backend.data.formats import SUFFIXES
 from trainwright.backend.errors import InputError, Problem, disk_problem
 from trainwright.backend.manager.results import CheckReport, DataReport, Plan
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.webui import form, webhooks
+from trainwright.webui import form, source_table, webhooks
 from trainwright.webui.rendering import render
 from trainwright.webui.server.uploads import keep_upload
 
@@ -98,6 +98,20 @@ class NewRunPage:
             )
 
     def _lay_out_groups(self) -> None:
+        with gr.Accordion("Data mixture", open=False):
+            _panel(render("mixture_help.html"))
+            self.sources = gr.Dataframe(
+                source_table.to_table(""),
+                headers=source_table.HEADERS,
+                datatype="str",
+                type="array",
+                column_widths=["39%", "17%", "16%", "28%"],
+                interactive=True,
+                wrap=True,
+                buttons=[],
+                show_label=False,
+                elem_id="sources",
+            )
         for title, prefixes in _GROUPS.items():
             names = [name for name in KEYS if name.startswith(prefixes) and name not in self.controls]
             with gr.Accordion(title, open=False), gr.Row(elem_classes="tw-fields"):
@@ -122,6 +136,8 @@ class NewRunPage:
         self.foreign.upload(None, None, self.preset, js="() => null")
         self.verdict.apply(self.apply_fix, controls, controls, **_QUIET)
         data = self.controls["data.train"]
+        data.change(self.show_sources, [data, self.sources], self.sources, trigger_mode="always_last", **_QUIET)  # type: ignore[attr-defined]
+        self.sources.input(source_table.from_table, self.sources, data, trigger_mode="always_last", **_QUIET)
         self.verdict.submit(self.offer_fields, data, list(self.columns.values()), trigger_mode="always_last", **_QUIET)
         switches = [self.controls[name] for name in form.SWITCHES]
         gr.on([each.change for each in switches], self.hide_what_does_not_apply, switches, controls, **_QUIET)  # type: ignore[attr-defined]
@@ -203,6 +219,11 @@ class NewRunPage:
     def apply_fix(self, click: gr.EventData, *values: Any) -> list[Any]:
         changes = (str(override).partition("=") for override in click.overrides)
         return self._filled(self._config(values) | {key: parse_value(key, text) for key, _, text in changes})
+
+    def show_sources(self, text: str, table: source_table.Table) -> Any:
+        """A table that already says the same is left alone, since somebody may be typing in it."""
+        is_current = source_table.from_table(table) == text and table and not any(table[-1])
+        return gr.skip() if is_current else source_table.to_table(text)
 
     def offer_fields(self, pattern: str) -> list[Any]:
         fields = self.workspace.columns(pattern.strip())

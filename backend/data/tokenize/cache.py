@@ -184,7 +184,7 @@ class Tokeniser:
 
             work.deadline = min(work.deadline, time.monotonic() + work.seconds)
             for batch in _batches(reading.examples(layout, encoder.render, bad)):
-                has_seen_some = writer.tokens > work.tokens_before or bad.count > _BATCH_ROWS
+                has_seen_some = writer.tokens > work.tokens_before or bad.count > (0 if writer.tokens else _BATCH_ROWS)
                 tally.partial = has_seen_some and time.monotonic() > work.deadline
                 if tally.partial:
                     break

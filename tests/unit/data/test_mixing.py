@@ -17,12 +17,14 @@ from support import reference, tiny
 from support.rows import warnings_of
 from trainwright.backend import InputError
 from trainwright.backend.cli.data_output import print_data
+from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.core.batching.plan import step_packs
 from trainwright.backend.data.mixing import pack_bounds, packing_order, weighted
 from trainwright.backend.data.tokenize import cache as token_cache
 from trainwright.backend.manager.diagnostics import dry_run
 from trainwright.backend.manager.scheduling.submission import create_run
+from trainwright.webui import form, source_table
 
 A, B = tiny.chats(20), tiny.chats(10, seed=1)
 
@@ -151,6 +153,15 @@ def test_plain_items_stay_plain_and_paths_are_relative_to_the_config(saved, tmp_
     assert (plain, own["path"], on_hub["path"]) == (f"{tmp_path}/in/a.jsonl", f"{tmp_path}/in/b.csv", "acme/c")
     assert own["columns"] == {"prompt": "1"}
     assert load_config(config.model_dump()).config == config
+
+
+def test_a_cloned_mixture_survives_the_form_and_its_table():
+    sources = ["/a, b.jsonl", {"path": "/ż: [1].csv", "weight": 0.25, "max_rows": 9, "columns": {"prompt": "a: b"}}]
+    config = load_config({"task": "sft", "model.name": "a/b", "data.train": [*sources, {"path": "/c.csv"}]}).config
+    values = form.to_values(flattened(config.model_dump()))
+    assert load_config(form.to_config(values)).config == config
+    values["data.train"] = source_table.from_table(source_table.to_table(values["data.train"]))
+    assert form.to_config(values)["data"]["train"] == [*sources, "/c.csv"]
 
 
 @pytest.mark.parametrize(

@@ -121,8 +121,11 @@ def changed_data(run: RunFolder, spec: RunSpec, cache: Path) -> list[Problem]:
                     else:
                         change = None if os.path.realpath(file) in under_any_name else "was added"
                     if change:
-                        advice = "Start a new run to use it, or move it away to go on with the old rows."
-                        problems.append(Problem(f"data.{split}", f"{file} {change} since the run began. {advice}"))
+                        message = (
+                            f"{file} {change} since the run began. Start a new run to use it, or move it away to go on "
+                            "with the old rows."
+                        )
+                        problems.append(Problem(f"data.{split}", message))
     return problems + damaged_tokens(run)
 
 

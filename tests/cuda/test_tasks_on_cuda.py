@@ -26,7 +26,7 @@ from trainwright.backend.preflight.hardware.machine import this_machine
 
 HALF = "bf16" if all(gpu.has_bf16 for gpu in this_machine().gpus) else "fp16"
 MODELS = dict.fromkeys(("sft", "pretrain", "dpo", "orpo", "kto", "reward"), "llama")
-MODELS |= {"classify": "distilbert", "mlm": "bert", "seq2seq": "t5"}
+MODELS |= {"classify": "distilbert", "regress": "distilbert", "tag": "bert", "mlm": "bert", "seq2seq": "t5"}
 METHODS = {
     "full": {},
     "lora": {"lora.rank": 4},

@@ -40,6 +40,11 @@ def short_rows(task, count, seed):
         shapes = dict.fromkeys(("dpo", "orpo", "reward"), pair) | dict.fromkeys(("pretrain", "mlm"), text)
         shapes["kto"] = {"prompt": prompt, "completion": first, "label": number % 2 == 0}
         shapes["classify"] = text | {"label": "ab"[number % 2]}
+        shapes["regress"] = {"text": prompt, "text_pair": first, "label": number / 4}
+        shapes["tag"] = {
+            "words": f"{prompt} {first}".split(),
+            "tags": ["B-X", *["O"] * len(f"{prompt} {first}".split()[1:])],
+        }
         rows.append(shapes.get(task, {"prompt": prompt, "completion": first}))
     return rows
 
@@ -51,7 +56,7 @@ def store_in_bf16(folder):
 
 
 def short_config(folder, model, task="sft", architecture="llama", prepare=store_in_bf16, **changes):
-    head = task if task in ("classify", "mlm", "seq2seq", "reward") else "sft"
+    head = task if task in ("classify", "regress", "tag", "mlm", "seq2seq", "reward") else "sft"
     sizes = _LLAMA if architecture == "llama" else {}
     return RECIPE | {
         "task": task,

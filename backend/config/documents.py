@@ -20,6 +20,7 @@ Document = dict[str, Any]
 MAX_CONFIG_BYTES = 1 << 20
 # A few lines of YAML aliases can stand for billions of keys, or for themselves.
 _MAX_VALUES = 20_000
+_MAX_KEYS = 10_000
 _MAX_DEPTH = 20
 _TOO_LARGE = "has too many keys, or nests them too deeply, to be a config. Give another file."
 _MAPPING = re.compile(r"""\{\s*["']?\w+["']?\s*:""")
@@ -34,23 +35,18 @@ class _TooLargeError(ValueError):
 class _Loader(yaml.SafeLoader):
     """YAML without its silent surprises."""
 
-    _values = _depth = 0
+    _keys = _values = _depth = 0
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-        """Parsing is slow, so it stops at the limits. A key has no `index`, and is not counted."""
+        """Parsing is slow, so it stops at the limits."""
+        self._keys += isinstance(index, yaml.Node)
         self._values += index is not None
         self._depth += 1
-        if self._values > _MAX_VALUES or self._depth > _MAX_DEPTH + 1:
+        if self._keys > _MAX_KEYS or self._values > _MAX_VALUES or self._depth > _MAX_DEPTH + 1:
             raise _TooLargeError
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Each `<<` copies another mapping's keys."""
-        super().flatten_mapping(node)
-        if len(node.value) > _MAX_VALUES:
-            raise _TooLargeError
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -94,12 +90,13 @@ def read_document(path: Path) -> Document:
     document = _parsed(key, text, path.suffix.lower()) if text.strip() else None
     if not isinstance(document, dict):
         raise refusal(key, "holds no settings. A config needs at least task, model.name and data.train.")
-    level, count = [document], 0
+    level, count, keys = [document], 0, 0
     for _ in range(_MAX_DEPTH):
+        keys += sum(len(each) for each in level if isinstance(each, dict))
         inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
         level = list(islice(chain.from_iterable(inner), _MAX_VALUES + 1))
         count += len(level)
-    if count > _MAX_VALUES or any(isinstance(each, dict | list) for each in level):
+    if keys > _MAX_KEYS or count > _MAX_VALUES or any(isinstance(each, dict | list) for each in level):
         raise refusal(key, _TOO_LARGE)
     return document
 

@@ -15,7 +15,8 @@ MOST_ROW_CHARACTERS = 8_000_000
 MOST_NESTING = 100
 MOST_COLUMNS = 16_384
 """As many as Excel has."""
-MOST_BLANK_CHARACTERS = 1 << 21
+MOST_BLANK_CHARACTERS = 1_100_000
+"""A little more than the rows of a sheet, all of which Excel may write out."""
 
 _BLOCK_CHARACTERS = 2048
 _MOST_EXPANSION = 200

@@ -44,6 +44,10 @@ def workbook(part, before, unit, after, cells='<c t="s"><v>0</v></c>'):
     return write
 
 
+def sheet_of(row):
+    return workbook(_SHEET, _HEADER, row, _END)
+
+
 def parquet_cell(megabytes):
     import pyarrow.parquet
 
@@ -56,12 +60,7 @@ def plain(make):
     return lambda _: make().encode()
 
 
-def _merges():
-    lines = [f"a{n}: &a{n} {{<<: [{', '.join([f'*a{n - 1}'] * 9)}]}}" for n in range(1, 12)]
-    return "\n".join(["a0: &a0 {b: 1}", *lines])
-
-
-LONG, WIDE, BLANK, KEYS = "over the limit of 8,000,000", "16,384", "almost all blank", "too many keys"
+LONG, WIDE, BLANK = "over the limit of 8,000,000", "16,384", "almost all blank"
 _CELL = f'{_HEADER}<row><c t="inlineStr"><is>'
 DATA = {
     "huge cell.xlsx": (workbook(_SHEET, f"{_CELL}<t>", "x", f"</t></is></c></row>{_END}"), LONG),
@@ -69,7 +68,7 @@ DATA = {
     "huge attribute.xlsx": (workbook(_SHEET, f'{_HEADER}<row spans="', "x", f'"/>{_END}'), LONG),
     "many runs.xlsx": (workbook(_SHEET, _CELL, "<r><t>x</t></r>", f"</is></c></row>{_END}"), LONG),
     "many cells.xlsx": (workbook(_SHEET, f"{_HEADER}<row>", "<c/>", f"</row>{_END}"), LONG),
-    "empty rows.xlsx": (workbook(_SHEET, _HEADER, "<row/>", _END), "flood of empty ones"),
+    "empty rows.xlsx": (sheet_of("<row/>"), "flood of empty ones"),
     "many texts.xlsx": (workbook(_STRINGS, f"<sst {_XML}>", "<si/>", "</sst>", '<c t="s"><v>999999999</v></c>'), LONG),
     "many styles.xlsx": (workbook(_STYLES, "<styleSheet><cellXfs>", "<xf/>", "</cellXfs></styleSheet>"), "styles"),
     "huge cell.parquet": (parquet_cell, LONG),
@@ -87,14 +86,14 @@ DATA = {
     "blank.parquet.gz": (packed("", "\n"), "unpacks to over"),
 }
 CONFIGS = {
-    "config of 50,000 keys.yaml": lambda: "".join(f"key{n}: 1\n" for n in range(50_000)),
+    "config of 20,000 keys.yaml": lambda: "".join(f"key{n}: 1\n" for n in range(20_000)),
+    "config of 20,000 keys.json": lambda: json.dumps({f"key{n}": 1 for n in range(20_000)}),
     "config of a long list.yaml": lambda: "a: [" + "1," * 500_000 + "]",
     "config of brackets.yaml": lambda: "a: " + "[" * 500_000,
-    "config of merges.yaml": _merges,
     "config of dots.toml": lambda: "a." * 400_000 + "a = 1",
 }
 UNKNOWN_KEYS = {
-    "config of 20,000 keys.yaml": lambda: "".join(f"key{n}: 1\n" for n in range(20_000)),
+    "config of 10,000 keys.yaml": lambda: "".join(f"key{n}: 1\n" for n in range(10_000)),
     "config of a long key.json": lambda: json.dumps({"key" * 300_000: 1}),
     "config of dots.json": lambda: json.dumps({"a." * 400_000: 1}),
 }

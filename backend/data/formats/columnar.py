@@ -4,7 +4,16 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trainwright.backend.data.rows import MOST_COLUMNS, MOST_ROW_CHARACTERS, DataError, Row, Source, too_long, too_wide
+from trainwright.backend.data.rows import (
+    MOST_COLUMNS,
+    MOST_ROW_CHARACTERS,
+    DataError,
+    Row,
+    Source,
+    place,
+    too_long,
+    too_wide,
+)
 
 _BATCH_ROWS = 128
 _DAMAGE = (OSError, ValueError, OverflowError)
@@ -35,8 +44,8 @@ def _refuse_huge_texts(source: Source, metadata: Any) -> None:
             is_text = metadata.schema.column(index).logical_type.type == "STRING"
             if is_text and group.column(index).total_uncompressed_size > most_bytes:
                 raise DataError(
-                    f"{source.file.name}: one of rows {first:,} to {first + group.num_rows - 1:,} is over the limit "
-                    f"of {MOST_ROW_CHARACTERS:,} characters. Split it."
+                    f"{place(source.file, first)}: this row or a later one is over the limit of "
+                    f"{MOST_ROW_CHARACTERS:,} characters. Split it."
                 )
         first += group.num_rows
 

@@ -27,7 +27,7 @@ from trainwright.backend.data.rows import MOST_ROW_CHARACTERS, DataError, Row, S
 _XML = "{http://schemas.openxmlformats.org/spreadsheetml/2006/main}"
 _DAMAGE = (BadZipFile, LookupError, ParseError, OSError, EOFError, ValueError, TypeError, RuntimeError, zlib.error)
 _MOST_BYTES_AT_ONCE = 2 * MOST_ROW_CHARACTERS
-_MOST_TAGS_AT_ONCE = 400_000
+_MOST_TAGS_IN_A_ROW = 120_000
 _MOST_EXPANSION = 100
 _HARMLESS_BYTES = 1 << 19
 
@@ -69,13 +69,15 @@ class _Part:
         self._info = archive.getinfo(name)
         self._content = source.enter_context(archive.open(name))
         self._is_inflated = _is_inflated(self._info)
+        # What follows the rows, such as merged cells and links, may rightly have more tags than any row.
+        self._most_tags = _MOST_TAGS_IN_A_ROW * (1 if self._is_inflated else 4)
         self._bytes = self._tags = 0
 
     def read(self, size: int = 0) -> bytes:
         # Blocks grow, since the parser scans an unfinished tag again with each.
         block = self._content.read(max(size, 1, self._bytes // 4))
         self._bytes, self._tags = self._bytes + len(block), self._tags + block.count(b"<")
-        if self._bytes > _MOST_BYTES_AT_ONCE or self._tags > _MOST_TAGS_AT_ONCE or b"<!ENTITY" in block:
+        if self._bytes > _MOST_BYTES_AT_ONCE or self._tags > self._most_tags or b"<!ENTITY" in block:
             raise _TooLargeError
         return block
 

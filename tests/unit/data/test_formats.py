@@ -256,6 +256,24 @@ def test_a_workbooks_shared_texts_are_read_with_their_runs_and_without_phonetic_
     assert examples_of(file) == ["word", "half bold"]
 
 
+def test_the_parts_of_openpyxl_that_are_used_give_what_its_public_reader_does(saved):
+    cells = ["word", 7, 2.5, datetime.datetime(2024, 2, 1, 9, 30), datetime.time(9, 30), datetime.timedelta(hours=30)]
+    book = openpyxl.Workbook()
+    book.epoch = openpyxl.utils.datetime.MAC_EPOCH
+    for row in [["question", "answer"], *(["When?", cell] for cell in cells)]:
+        book.active.append(row)
+    book.create_sheet("hidden").append(["question", "answer"])
+    book["hidden"].sheet_state = "hidden"
+    book.save(file := saved("rows.xlsx", ""))
+    expected = [(row[1].row, str(row[1].value)) for row in openpyxl.load_workbook(file).active.iter_rows(min_row=2)]
+    assert [(row.line, row.value["answer"]) for row in rows_of(file)] == expected
+
+
+def test_an_array_may_hold_what_strict_json_parsers_refuse(saved):
+    file = saved("rows.json", '[{"text": "two\nlines", "score": NaN, "id": 123456789012345678901234567890},\n]')
+    assert examples_of(file) == ["two\nlines"]
+
+
 def test_a_field_of_mixed_types_matters_only_if_it_is_used(saved):
     rows = [{"id": 1, "text": "a"}, {"id": "two", "text": "b"}, {"id": [3], "text": "c"}]
     assert examples_of(saved("rows.jsonl", lines(rows))) == ["a", "b", "c"]

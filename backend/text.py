@@ -29,7 +29,7 @@ def is_encoding(name: str) -> bool:
     return True
 
 
-def is_unicode(encoding: str) -> bool:
+def _is_unicode(encoding: str) -> bool:
     return codecs.lookup(encoding).name.startswith(("utf-8", "utf-16", "utf-32"))
 
 
@@ -67,7 +67,7 @@ def _is_mostly_utf8(content: bytes) -> bool:
     return 2 * len(_UNDECODED.findall(text)) <= len(_ACCENT.findall(text))
 
 
-def is_garbled_utf8(line: str, encoding: str) -> bool:
+def _is_garbled_utf8(line: str, encoding: str) -> bool:
     """Whether this is what a one-byte encoding makes of UTF-8. A pair of odd characters may be so by chance."""
     try:
         content = line.encode(encoding)
@@ -90,9 +90,11 @@ class TextStream:
         """Where the next read begins."""
         self.example: tuple[int, str] | None = None
         """The first passage that goes beyond ASCII, with its line."""
+        self.utf8_line: int | None = None
+        """The first that looks like UTF-8, in a file that is read as something else."""
         head = raw.read(_HEAD_BYTES)
         marked = head.startswith((codecs.BOM_UTF8, *_WIDE_MARKS))
-        if encoding and marked and not is_unicode(encoding):
+        if encoding and marked and not _is_unicode(encoding):
             raise TextError(f"line 1 has Unicode's byte-order mark, so it is not {encoding} text")
         if not encoding and (b"\0" in head or head.startswith(_WIDE_MARKS)):
             found = _detect(head)
@@ -141,13 +143,17 @@ class TextStream:
         if stray := _UNDECODED.search(text):
             line = self.line + text.count("\n", 0, stray.start())
             raise TextError(f"line {line} is not {self.encoding} text{'' if self._chosen else ', unlike the rest'}")
-        if is_unicode(self.encoding):
+        if _is_unicode(self.encoding):
             return
         for number, passage in enumerate(text.split("\n"), self.line):
             if not self.example and (accent := _ACCENT.search(passage)):
                 self.example = number, passage[max(0, accent.start() - 30) :][:80]
-            if not (self._chosen or passage.isascii()) and is_garbled_utf8(passage, self.encoding):
-                raise TextError(f"line {number} is UTF-8, though other lines are {self.encoding}")
+            if not (self.utf8_line or passage.isascii()) and _is_garbled_utf8(passage, self.encoding):
+                self.utf8_line = number
+
+    def refuse_if_mixed(self) -> None:
+        if self.utf8_line and not self._chosen:
+            raise TextError(f"line {self.utf8_line} is UTF-8, though other lines are {self.encoding}")
 
 
 def likely_slip(line: str) -> str | None:
@@ -164,4 +170,7 @@ def likely_slip(line: str) -> str | None:
 
 
 def decode(content: bytes) -> str:
-    return TextStream(io.BytesIO(content)).read()
+    stream = TextStream(io.BytesIO(content))
+    text = stream.read()
+    stream.refuse_if_mixed()
+    return text

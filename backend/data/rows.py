@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from trainwright.backend.errors import InputError, Problem
-from trainwright.backend.text import TextStream, is_encoding, is_garbled_utf8
+from trainwright.backend.text import TextStream, is_encoding
 
 MOST_ROW_CHARACTERS = 8_000_000
 MOST_NESTING = 100
@@ -100,6 +100,7 @@ class DataText(TextStream):
             line = self.line
             if not (block := self.read(max(_BLOCK_CHARACTERS, min(len(rest), MOST_ROW_CHARACTERS // 8)))):
                 break
+            self.refuse_if_mixed()  # Files of lines are the ones that get joined or appended to.
             *whole, rest = (rest + block).split("\n")
             if len(whole[0] if whole else rest) > MOST_ROW_CHARACTERS:
                 raise too_long(self._file, line)
@@ -140,9 +141,9 @@ class Source(ExitStack):
             return []
         encoding, (line, passage) = self._stream.encoding, self._stream.example
         shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in passage)
-        advice = f"If that is wrong, {'change' if self.encoding else 'set'} data.encoding."
-        if self.encoding and is_garbled_utf8(passage, encoding):
-            advice = "That looks like UTF-8 read wrongly: remove data.encoding."
+        advice = f"If that is wrong, {'change or remove' if self.encoding else 'set'} data.encoding."
+        if self._stream.utf8_line:
+            advice += f" Line {self._stream.utf8_line} looks like UTF-8, which this garbles."
         return [f'read as {encoding}, in which line {line} has "{shown}". {advice}']
 
     def binary(self) -> IO[bytes]:

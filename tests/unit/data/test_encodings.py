@@ -72,6 +72,13 @@ def test_a_line_of_utf8_among_windows_text_is_named(saved):
         values_of(saved("rows.csv", content))
 
 
+def test_text_that_was_garbled_before_it_was_saved_is_read_with_a_warning(workspace, saved):
+    texts = ["Très bien", "Déjà reçu", "CafÃ©"]
+    file = saved("rows.json", json.dumps(texts, ensure_ascii=False, indent=1).encode("cp1252"))
+    assert values_of(file) == texts
+    assert "Line 4 looks like UTF-8" in warnings_of(workspace.data(file))
+
+
 def test_what_only_looks_like_another_encoding_stays_as_written(saved):
     texts = ["\x1b[31mred\x1b[0m", "1 +AGEAYgBj- 2", "~{<:Ky2;S{#,NpJ)l6HK!#~}", '<meta charset="koi8-r"> é']
     for text in texts:
@@ -104,7 +111,7 @@ def test_data_encoding_overrides_the_guess(workspace, saved, written, given):
 def test_data_encoding_on_a_utf8_file_is_obeyed_with_a_warning(workspace, saved):
     report = workspace.data(saved("rows.csv", table(["Café", "b"])), ["data.encoding=cp1252"])
     assert report.preview[0].pieces[0].text == "CafÃ©"
-    assert "looks like UTF-8 read wrongly" in warnings_of(report)
+    assert "Line 2 looks like UTF-8" in warnings_of(report)
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,8 @@ def test_bad_requests_are_refused_in_words(client, console, run):
     assert keys(client.post(f"/api/runs/{run.id}/export", json={"dtype": "int3"})) == ["dtype"]
     assert keys(client.post(f"/api/runs/{run.id}/checkpoints/12/ask", json={"prompt": " "})) == ["prompt"]
     assert keys(client.post("/api/import", files={"files": ("a.yaml", b"[")})) == ["a.yaml"]
+    latin = json.dumps({"config": {"task": "sft", "model.name": run.model, "data.train": "caf\udce9.csv"}})
+    assert keys(client.post("/api/runs", content=latin, headers={"Content-Type": "application/json"})) == ["data.train"]
     before = sorted(console.runs_dir.glob("uploads/**/*"))
     assert keys(client.put("/api/uploads/.hidden", content="x")) == ["name"]
     assert keys(client.put("/api/uploads/empty.jsonl")) == ["empty.jsonl"]

@@ -19,19 +19,20 @@ from trainwright.backend.data.rows import DataError, Row, place
 from trainwright.backend.data.schemas.calls import ARGUMENTS
 from trainwright.backend.data.schemas.chats import Chat
 from trainwright.backend.data.schemas.examples import Example
-from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS, TOOLS, field_name, unpacked
+from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS, TOOLS, field_name, fields_of, unpacked
 from trainwright.backend.data.schemas.mapping import ColumnMapping
 from trainwright.backend.data.schemas.messages import WRITTEN_TURNS
 from trainwright.backend.units import listed
 
 Route = tuple[Any, ...]
-"""The way to a value: keys, and for an item of a list, a tuple that tells its kind."""
+"""The way to a value: keys, and for an item of a list, whether it is the first, with its kind."""
 
 _LATER_ITEMS = ("later items",)
 _PASSED_ON = frozenset((*TOOLS, TEMPLATE_KWARGS))
 """These go to the chat template whole, as a call's arguments do, and are accounted for there."""
 _MEDIA = re.compile(r"(.*_)?(image|img|picture|photo|video|audio)s?(_.*)?")
 _MOST_FORMS, _MOST_KINDS, _MOST_NAMED = 10_000, 100, 20
+_LEAST_REQUEST = 8
 _UNUSED = Omission("")
 """Stands for all unused fields, which make one warning."""
 
@@ -50,14 +51,20 @@ class Ledger:
         found = dict.fromkeys(omissions)
         if isinstance(example, Chat) and not self._has_template:
             found |= dict.fromkeys(_beside_the_texts(example, str(self._layout.task)))
-        for route in self._lost(row, example):
+        for route, value in self._lost(row, example):
             name, keys = _shown(route), _keys(route)
             if route[-1] == _LATER_ITEMS and ".".join(keys) == self._layout.learned[1]:
                 found[Omission(f"{name} lists alternatives, and only the first of each row is learned.")] = None
-            elif _MEDIA.fullmatch(keys[0]):
+            elif _is_media(route, value):
                 message = (
                     f"the pictures or other media in {name} are never shown to the model, which would learn to answer "
                     "without seeing them. Remove the rows that depend on them."
+                )
+                found[Omission(message)] = None
+            elif self._wraps_the_request(row, value):
+                message = (
+                    f"{name} has the request with more around it, and is not used. To train on that wording, name it "
+                    "in data.columns.prompt."
                 )
                 found[Omission(message)] = None
             else:
@@ -76,6 +83,14 @@ class Ledger:
             for omission, each in worded.items()
         ]
 
+    def _wraps_the_request(self, row: Row, value: Any) -> bool:
+        if not isinstance(value, str) or "completion" not in self._layout.names:
+            return False
+        request, reply = (fields_of(row).get(self._layout.names[role][0]) for role in ("prompt", "completion"))
+        return (
+            isinstance(request, str) and len(request) > _LEAST_REQUEST and request in value and str(reply) not in value
+        )
+
     def _of_unused(self) -> Omission:
         names, more = list(self._unused)[:_MOST_NAMED], len(self._unused) - _MOST_NAMED
         role = next((role for role in ("input", "text_pair") if role in self._layout.shape.may_have), None)
@@ -84,7 +99,7 @@ class Ledger:
         fields = listed(names + [f"{more:,} more fields"] * (more > 0))
         return Omission(f"{fields} {verb} never shown to the model. If the answer depends on {one}, {step}.")
 
-    def _lost(self, row: Row, example: Example) -> Iterator[Route]:
+    def _lost(self, row: Row, example: Example) -> Iterator[tuple[Route, Any]]:
         if isinstance(row.value, str):
             return
         values: dict[Route, list[Any]] = {}
@@ -96,11 +111,11 @@ class Ledger:
         texts: set[str] | None = None
         for route in unread:
             for value in values[route]:
-                if not is_bookkeeping(_keys(route), value):
+                if _is_media(route, value) or not is_bookkeeping(_keys(route), value):
                     texts = texts or set(_texts(example))
                     copies = value if isinstance(value, list) else [value]
                     if not all(isinstance(copy, str) and copy.strip() in texts for copy in copies):
-                        yield route
+                        yield route, value
                         break
 
     def _without_effect(self, row: Row, example: Example, routes: list[Route]) -> Iterator[Route]:
@@ -127,12 +142,16 @@ def _each_value(value: Any, route: Route, visit: Callable[[Route, Any], Any]) ->
         return {key: _each_value(item, (*route, key), visit) for key, item in value.items()}
     if isinstance(value, list) and value and not _is_passed_on(route):
         if isinstance(value[0], dict | list):
-            return [_each_value(item, (*route, _kind(item)), visit) for item in value]
+            return [_each_value(item, (*route, (not at, *_kind(item))), visit) for at, item in enumerate(value)]
         later = visit((*route, _LATER_ITEMS), value[1:]) if len(value) > 1 else None
         return [_each_value(value[0], route, visit), *(later or value[1:])]
     if value is None or value != value or value in ([], {}) or (isinstance(value, str) and not value.strip()):
         return value
     return value if (other := visit(route, value)) is None else other
+
+
+def _is_media(route: Route, value: Any) -> bool:
+    return bool(_MEDIA.fullmatch(_keys(route)[0])) and bool(value)
 
 
 def _is_passed_on(route: Route) -> bool:

@@ -14,6 +14,8 @@ _BOOKKEEPING = re.compile(
 )
 _ABOUT_THE_ROW = ("meta", "metadata")
 _PROSE_WORDS = 6
+_UNSPACED = re.compile(r"[^\x00-\u0dff]{12}")
+"""Prose in a script that has no spaces, such as Chinese or Thai."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,6 @@ class LeftOut(Problem):
 
 def is_bookkeeping(names: tuple[str, ...], value: Any) -> bool:
     """Ids, scores and provenance, by the path to a value. Prose is never that, whatever it is called."""
-    if isinstance(value, str) and len(value.split(None, _PROSE_WORDS)) >= _PROSE_WORDS:
+    if isinstance(value, str) and (len(value.split(None, _PROSE_WORDS)) >= _PROSE_WORDS or _UNSPACED.search(value)):
         return False
     return any(name in _ABOUT_THE_ROW for name in names) or bool(_BOOKKEEPING.fullmatch(names[-1]))

@@ -50,8 +50,7 @@ def thumb(value: Any) -> bool | None:
 
 def _turns(parts: Parts, role: str, speaker: str) -> list[Message]:
     name, value = parts.required(role)
-    transcript = role in ("chosen", "rejected") and is_transcript(value)
-    if transcript or is_turns(value) or (isinstance(value, str) and WRITTEN_TURNS.match(value)):
+    if is_turns(value) or (isinstance(value, str) and WRITTEN_TURNS.match(value)):
         return read_turns(name, value)
     return [{"role": speaker, "content": parts.text(role)}]
 
@@ -115,12 +114,20 @@ def read_exchange(parts: Parts) -> Chat:
     asking, answering = ("source", "target") if "source" in parts.names else ("prompt", "completion")
     history, prompt = _history(parts), _prompt(parts, asking)
     completion = _turns(parts, answering, "assistant")
-    if is_transcript(text := completion[0]["content"]) and prompt[-1]["content"].strip() in text:
-        completion = read_turns(answering, text)
+    if _is_transcript_of(value := parts.required(answering)[1], parts.required(asking)[1]):
+        completion = read_turns(answering, value)
     if completion[0]["role"] != "assistant":
         prompt, completion = _without_the_request(prompt, _turns(parts, asking, "user"), completion)
     # Replies in a `history` are learned, as where that field comes from; those inside a prompt are not.
     return _chat(parts, [*history, *prompt, *completion], 0 if history else len(prompt))
+
+
+def _is_transcript_of(value: Any, prompt: Any) -> bool:
+    """A reply that merely is a dialogue has neither the prompt as a request, nor the prompt as its start."""
+    if not (is_transcript(value) and isinstance(prompt, str) and (asked := prompt.strip())):
+        return False
+    requests = [turn["content"].strip() for turn in read_turns("", value) if turn["role"] == "user"]
+    return asked in requests or (is_transcript(asked) and value.lstrip().startswith(asked))
 
 
 def _without_the_request(
@@ -137,6 +144,10 @@ def _without_the_request(
 
 def read_pair(parts: Parts) -> Pair:
     sides = [_turns(parts, role, "assistant") for role in ("chosen", "rejected")]
+    given = [parts.required(role) for role in ("chosen", "rejected")]
+    asked = parts.required("prompt")[1] if "prompt" in parts.names and is_transcript(given[0][1]) else None
+    if all(is_transcript(value) and (not asked or _is_transcript_of(value, asked)) for _, value in given):
+        sides = [read_turns(name, value) for name, value in given]
     wholes = [side for side in sides if side[0]["role"] != "assistant"]
     if len(wholes) < len(sides):
         if wholes:  # The other side stands in for all that follows the last request.

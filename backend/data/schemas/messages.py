@@ -7,7 +7,7 @@ from typing import Any
 
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.schemas.calls import read_calls
-from trainwright.backend.data.schemas.fields import checked_text, field_name, shown, unpacked
+from trainwright.backend.data.schemas.fields import checked_text, field_name, is_texts, shown, unpacked
 
 Message = dict[str, Any]
 """`role` and `content`, which is text; perhaps `reasoning_content`, `tool_calls`, `weight`, and keys of its own."""
@@ -63,7 +63,9 @@ def read_turns(name: str, value: Any) -> list[Message]:
     messages: list[Message] = []
     for number, turn in enumerate(turns, 1):
         try:
-            for message in _messages({field_name(key): item for key, item in turn.items() if item is not None}):
+            # pandas writes NaN where Arrow writes null.
+            given = {field_name(key): item for key, item in turn.items() if item is not None and item == item}
+            for message in _messages(given):
                 _append(messages, message)
         except DataError as error:
             raise DataError(f'in turn {number} of "{name}", {error}') from None
@@ -98,7 +100,10 @@ def _messages(turn: dict[str, Any]) -> Iterator[Message]:
     if role == _CALL:
         role, content, calls = "assistant", None, content or calls
     results, weight = turn.pop("tool_responses", None), _weight(role, turn)
-    reasoning = [turn.pop(each) for each in REASONING_KEYS if isinstance(turn.get(each), str)]
+    thoughts = [turn.pop(each, None) for each in REASONING_KEYS]
+    reasoning = [
+        "\n".join(each) if is_texts(each) else each for each in thoughts if isinstance(each, str) or is_texts(each)
+    ]
     if content is None and not (calls or results or any(reasoning)):
         raise DataError(f'"{key}" is missing or null. Add the text or remove the row.')
     parts: list[tuple[str, Any]] = [(REASONING, "\n\n".join(dict.fromkeys(filter(None, reasoning))))]
@@ -118,8 +123,9 @@ def _assembled(blank: Message, parts: list[tuple[str, Any]], others: dict[str, A
         if kind == "result":
             messages += [message] * (message != blank) + [_result(value)]
             message = dict(blank)
-        elif kind == "call" and value:
-            message["tool_calls"] = [*message.get("tool_calls", ()), *read_calls(value)]
+        elif kind == "call":
+            if value and (calls := read_calls(value)):
+                message["tool_calls"] = [*message.get("tool_calls", ()), *calls]
         elif value:
             message[kind] = message.get(kind, "") + value
     messages += [message] * (message != blank or not messages)

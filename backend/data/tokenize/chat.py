@@ -1,7 +1,8 @@
 """Writing a chat with its template: the text, the replies in it, and each part that the template left out."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,11 @@ from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS
 from trainwright.backend.data.schemas.messages import REASONING, Message
 from trainwright.backend.data.tokenize.audit import NO_STOP_IN_MID_CHAT, Audit
 from trainwright.backend.data.tokenize.dialect import END_THINK, RESERVED, THINK, Dialect
-from trainwright.backend.data.tokenize.marks import Marked, Unmarked
+from trainwright.backend.data.tokenize.marks import Marked, Part, Unmarked
 from trainwright.backend.data.tokenize.replies import Frame, Replies
 from trainwright.backend.data.tokenize.replies import Span as Span
+
+_TAG = re.compile(r"<[^<>]+>")
 
 
 @dataclass(frozen=True)
@@ -90,20 +93,28 @@ class ChatFormat:
         numbers: Sequence[int] = range(len(marked.parts))
         if whole is None or whole.text != text:
             # The template acts on what a part says, so it has read that part, which goes without marks.
-            numbers = []
+            numbers, untried = [], [numbers]
             marked, whole = Marked(messages, tools, ()), Unmarked(text)
-            for number in range(len(marked.parts)):
-                more, found = rendered({*numbers, number})
+            while untried:
+                more, found = rendered({*numbers, *(some := untried.pop())})
                 if found and found.text == text:
-                    numbers, marked, whole = [*numbers, number], more, found
+                    numbers, marked, whole = [*numbers, *some], more, found
+                elif len(some) > 1:
+                    untried += [some[len(some) // 2 :], some[: len(some) // 2]]
         missing = {
             number: 2 * number in whole.places or 2 * number + 1 in whole.places
             for number in numbers
-            if not any(_holds(written, marked.parts[number].text) for written in whole.written(number))
+            if not _is_whole(marked.parts[number], whole.written(number), text)
         }
         return marked, whole, missing
 
 
-def _holds(written: str, text: str) -> bool:
+def _is_whole(part: Part, written: Iterable[str], text: str) -> bool:
     """Escaping only adds to a text, and tidying takes only spaces away."""
-    return len(written) >= len(text) or len("".join(written.split())) >= len("".join(text.split()))
+    if part.kind in ("text", "reasoning") and any(part.edges):
+        tags = "".join(part.edges).replace(THINK, "")
+        if any(tag not in text for tag in _TAG.findall(tags)):
+            return False
+    return any(
+        len(each) >= len(part.text) or len("".join(each.split())) >= len("".join(part.text.split())) for each in written
+    )

@@ -66,7 +66,9 @@ class Marked:
             if key == "content" and message["role"] == "assistant" and END_THINK in value:
                 reasoning, tag, answer = value.rpartition(END_THINK)
                 marked[key] = self._around(reasoning, turn, "reasoning") + tag + self._around(answer, turn, "text")
-            elif key in ("content", REASONING) and isinstance(value, str):
+            elif key == "content" and message["role"] == "tool" and not value.strip():
+                marked[key] = self._between(value, 0, 0, turn, "text", "")  # Its frame must stay out of the loss.
+            elif key in ("content", REASONING):
                 marked[key] = self._around(value, turn, "text" if key == "content" else "reasoning")
             elif key == "tool_calls":
                 marked[key] = [self._call(turn, call) for call in value]
@@ -115,7 +117,7 @@ class Marked:
 
 def is_own_key(message: Message, key: str) -> bool:
     """Whether it is a key that has no meaning here, and that is no bookkeeping. A template may still write it."""
-    if key in (*_UNMARKED, "content", "tool_calls") or (key == REASONING and isinstance(message[key], str)):
+    if key in (*_UNMARKED, "content", "tool_calls", REASONING):
         return False
     # A result's name is that of its call.
     return not (key == "name" and message["role"] == "tool") and not is_bookkeeping((key,), message[key])

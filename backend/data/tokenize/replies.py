@@ -106,7 +106,7 @@ class Replies:
         for found in self._marks:
             part = self._marked.parts[found.mark // 2]
             if part.kind not in ("call", "key"):  # Templates repeat those in the heading of a turn.
-                at = found.at - found.mark % 2
+                at = found.at - (found.mark % 2 if part.text else 0)
                 inside = (span := bisect_right(starts, at)) > 0 and at < spans[span - 1][1]
                 if inside != (part.turn in trained):
                     raise _untold()
@@ -117,11 +117,15 @@ class Replies:
         own, messages = self._by_turn.get(turn, []), self._marked.messages
         results = takewhile(lambda later: messages[later]["role"] == "tool", range(turn + 1, len(messages)))
         result = next((self._by_turn[later][0] for later in results if later in self._by_turn), len(self._marks))
-        before = [number for number in own if number < result]
+        before = [number for number in own if number < result and self._is_first(self._marks[number])]
         after = [self._marks[number] for number in own if number > result and self._is_said(self._marks[number])]
         start = self._start(turn, before[0] if before else None)
         spans = [(start, max(start, self._end(turn, before[-1] if before else None, bool(after))))]
         return [*spans, self._displaced(after[0], after[-1])] if after else spans
+
+    def _is_first(self, found: Found) -> bool:
+        """A call's name may come again, in the heading of its result."""
+        return self._whole.places[found.mark][0] == found.at
 
     def _is_said(self, found: Found) -> bool:
         return self._marked.parts[found.mark // 2].kind in ("text", "reasoning")
@@ -137,23 +141,30 @@ class Replies:
     def _start(self, turn: int, first: int | None) -> int:
         message, frame = self._marked.messages[turn], self._frame
         limit = len(self.text) if first is None else self._marks[first].at
+        own = limit if first is None else self._own_start(self._marks[first])
         since = self._marks[first - 1].at if first else 0
         key = ("start", self._context, turn and self._marked.messages[turn - 1]["role"], self.text[since:limit])
         if (start := frame.remembered.get(key)) is not None:
             start += since
         else:
-            start = min(limit, self._after_prompt(turn, limit))
-            if first and start >= since:
+            start = min(limit, self._after_prompt(turn, limit)) if turn else own
+            if turn and first and start >= since:
                 self._remember(key, start - since, limit - since)
         reasoning, closed, _ = message["content"].rpartition(END_THINK)
         if first is None or (closed and not reasoning.replace(THINK, "").strip()):
             return start  # An empty block that the row has itself is the row's to decide.
         # One that the template adds would teach a thinking model not to think.
-        return max([start, *(block.end() for block in frame.empty_reasoning.finditer(self.text, since, limit))])
+        return max(
+            [start, *(min(block.end(), own) for block in frame.empty_reasoning.finditer(self.text, since, limit))]
+        )
+
+    def _own_start(self, first: Found) -> int:
+        """The spaces and tags that a text begins with lie before its mark."""
+        part = self._marked.parts[first.mark // 2]
+        before = self.text[max(0, first.at - len(part.edges[0])) : first.at]
+        return first.at - _shared_length(part.edges[0][::-1], before[::-1])
 
     def _after_prompt(self, turn: int, limit: int) -> int:
-        if not turn:
-            return limit
         at, tail = self._laid_over(self._rendered(self._marked.messages[:turn], prompt=True))
         tail += self._frame.missing_prompt
         if self.text.startswith(tail, at):
@@ -165,13 +176,14 @@ class Replies:
 
     def _end(self, turn: int, last: int | None, displaced: bool) -> int:
         messages = self._marked.messages
-        if last is None or "tool_calls" in messages[turn] or last + 1 == len(self._marks):
+        if last is None or last + 1 == len(self._marks):
             return self._after_stop(turn, displaced)
         since, limit = self._marks[last].at, self._marks[last + 1].at
-        key = ("end", self._context, self.text[since:limit])
+        key = ("end", self._context, "tool_calls" in messages[turn], displaced, self.text[since:limit])
         if (end := self._frame.remembered.get(key)) is None:
             end = self._after_stop(turn, displaced) - since
-            self._remember(key, end, limit - since)
+            if 0 <= end <= limit - since and turn + 1 < len(messages):
+                self._remember(key, end, limit - since)
         return since + end
 
     def _after_stop(self, turn: int, displaced: bool) -> int:
@@ -201,6 +213,9 @@ class Replies:
         return stop.end() if stop and (frame.ends_on_next_role or stop[0] in frame.mid_chat_stops) else end
 
     def _rendered(self, messages: list[Message], prompt: bool = False) -> Unmarked:
+        if all(message["role"] != "user" for message in messages):  # Some refuse a chat that has no request.
+            rules = sum(message["role"] == "system" for message in messages[:1])
+            messages = [*messages[:rules], REQUEST, *messages[rules:]]
         return Unmarked(self._frame.dialect.render(messages, self._marked.tools, self._kwargs, prompt))
 
     def _laid_over(self, partial: Unmarked) -> tuple[int, str]:

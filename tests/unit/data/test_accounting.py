@@ -170,3 +170,20 @@ def test_a_template_that_acts_on_what_a_turn_says_still_gets_its_mask(prepare):
     report, plan = prepare([{"messages": turns}], model__chat_template=acting)
     assert learned_text(plan) == ["old<|end|>", "none<|end|>"]
     assert report.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("beside", "named"),
+    [
+        ({"source": "灯塔守护人每天晚上点亮那盏旧灯"}, '"source" is never shown'),
+        ({"image_url": "lamp.jpg"}, "pictures or other media"),
+        ({"prompt": "Below is a task. Name the colour. Answer:"}, '"prompt" has the request with more around it'),
+    ],
+)
+def test_what_looks_like_bookkeeping_or_a_copy_may_not_be(prepare, beside, named):
+    assert named in warnings_of(prepare([{"instruction": "Name the colour.", "output": "red"} | beside])[0])
+
+
+def test_a_tag_that_a_template_drops_with_the_reasoning_is_named(prepare):
+    row = {"prompt": "red", "completion": "<answer><think>why</think>old</answer>"}
+    assert "leaves out" in warnings_of(prepare([row], model__chat_template=template("qwen3"))[0])

@@ -124,6 +124,38 @@ def test_a_model_that_stops_on_the_next_role_is_saved_to_stop_there(under):
     assert plan.encoder.vocabulary.added[plan.recipe.stop_token_id] == "<|user|>"
 
 
+def test_a_reply_that_is_a_dialogue_stays_a_reply(read):
+    dialogue = "Human: who\n\nAssistant: me"
+    for chosen in ("old", f"{dialogue}!"):
+        pair = read({"prompt": "write a scene", "chosen": chosen, "rejected": dialogue}, "dpo")
+        assert said(pair.rejected) == [("user", "write a scene"), ("assistant", dialogue)]
+    assert said(read({"prompt": "write a scene", "completion": dialogue}))[1] == ("assistant", dialogue)
+    for prompt in ("who", "\n\nHuman: who\n\nAssistant:"):
+        pair = read({"prompt": prompt, "chosen": dialogue, "rejected": f"{dialogue}!"}, "dpo")
+        assert said(pair.chosen) == [("user", "who"), ("assistant", "me")]
+
+
+def test_the_gaps_that_pandas_leaves_are_nothing(read):
+    gaps = dict.fromkeys(("reasoning_content", "weight", "name"), float("nan")) | {"tool_calls": "[]"}
+    assert read({"messages": [ASKED, REPLY | gaps]}).messages == [ASKED, REPLY]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6_v2", "nemotron_3_nano", "chatml"])
+def test_a_reply_is_trained_from_its_first_space_or_tag_wherever_it_stands(under, name):
+    turns = [REPLY | {"content": "<b>old</b>"}, ASKED, REPLY | {"content": "    return 1"}]
+    _, plan = under(name, [{"messages": turns}])
+    first, last = learned_text(plan)
+    assert first == "<b>old</b><|im_end|>"
+    assert last == ("    " if "    return" in shown(plan) else "") + "return 1<|im_end|>"
+
+
+def test_an_empty_result_inside_a_reply_is_not_trained_on(under):
+    call = REPLY | {"tool_calls": [{"function": CALL | {"arguments": {"x": 1, "x2": 2}}}]}
+    _, plan = under("gemma4", [{"messages": [ASKED, call, {"role": "tool", "name": "wind", "content": ""}, REPLY]}])
+    assert "response:wind" in shown(plan)
+    assert "response:wind" not in "".join(learned_text(plan))
+
+
 class TestCases:
     @pytest.mark.parametrize(
         ("file", "name", "learned"),

@@ -7,7 +7,7 @@ from typing import IO
 
 _WESTERN = "Windows-1252"
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_DOUBT = 0.1
+_DOUBT = 0.2
 """How far chardet's confidence may be off when it has one accent to go by."""
 _HEAD_BYTES = 4096
 _SAMPLE_BYTES = 1 << 14

@@ -1,6 +1,7 @@
 """Text in any encoding comes out as it was written, and the report shows how it was read."""
 
 import gzip
+import itertools
 import json
 
 import pytest
@@ -41,20 +42,20 @@ def texts_of(file):
 @pytest.mark.parametrize("encoding", WRITTEN)
 def test_the_encoding_is_detected(saved, encoding):
     texts = WRITTEN[encoding]
-    assert texts_of(saved("rows.csv", table(texts).encode(encoding))) == texts
+    assert texts_of(saved("rows.csv", table(texts).encode(encoding))) == list(texts)
     array = json.dumps([{"text": text} for text in texts], ensure_ascii=False)
-    assert texts_of(saved("rows.json.gz", gzip.compress(array.encode(encoding)))) == texts
+    assert texts_of(saved("rows.json.gz", gzip.compress(array.encode(encoding)))) == list(texts)
 
 
 def test_a_few_western_accents_are_not_taken_for_another_alphabet(saved):
-    for texts in (*([text] for text in WESTERN), WESTERN):
-        assert texts_of(saved("rows.csv", table(texts).encode("cp1252"))) == texts
+    for texts in (*([text] for text in WESTERN), *itertools.combinations(WESTERN, 2), WESTERN):
+        assert texts_of(saved("rows.csv", table(texts).encode("cp1252"))) == list(texts)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1250"])
 def test_accents_may_begin_after_megabytes_of_ascii(saved, encoding):
     texts = [f"{number} {'plain words ' * 80}" for number in range(3000)] + POLISH
-    assert texts_of(saved("rows.csv", table(texts).replace("\n", "\r\n").encode(encoding))) == texts
+    assert texts_of(saved("rows.csv", table(texts).replace("\n", "\r\n").encode(encoding))) == list(texts)
 
 
 @pytest.mark.parametrize("gap", [0, 2000])
@@ -75,7 +76,7 @@ def test_a_line_of_utf8_among_windows_text_is_named(saved):
 def test_text_that_was_garbled_before_it_was_saved_is_read_with_a_warning(workspace, saved):
     texts = ["Très bien", "Déjà reçu", "CafÃ©"]
     file = saved("rows.json", json.dumps(texts, ensure_ascii=False, indent=1).encode("cp1252"))
-    assert values_of(file) == texts
+    assert values_of(file) == list(texts)
     assert "Line 4 looks like UTF-8" in warnings_of(workspace.data(file))
 
 
@@ -131,6 +132,8 @@ def test_an_encoding_that_cannot_be_right_is_refused(workspace, saved, written, 
         workspace.data(saved("rows.csv", table(POLISH).encode(written)), [f"data.encoding={given}"])
 
 
-@pytest.mark.parametrize(("encoding", "name"), [("cp1252", "résumé à l’été"), ("cp1250", POLISH[1]), ("utf-16", "ū")])
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("cp1252", "résumé à l’été"), ("cp1250", " ".join(POLISH)), ("utf-16", "ū")]
+)
 def test_a_config_is_decoded_in_the_same_way(saved, encoding, name):
     assert read_document(saved("run.yaml", f"name: {name}\n".encode(encoding))) == {"name": name}

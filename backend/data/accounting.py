@@ -20,6 +20,7 @@ from trainwright.backend.data.schemas.calls import ARGUMENTS
 from trainwright.backend.data.schemas.chats import Chat
 from trainwright.backend.data.schemas.examples import Example
 from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS, TOOLS, field_name, fields_of, unpacked
+from trainwright.backend.data.schemas.labelled import Labelled
 from trainwright.backend.data.schemas.mapping import ColumnMapping
 from trainwright.backend.data.schemas.messages import WRITTEN_TURNS
 from trainwright.backend.units import listed
@@ -51,6 +52,8 @@ class Ledger:
         found = dict.fromkeys(omissions)
         if isinstance(example, Chat) and not self._has_template:
             found |= dict.fromkeys(_beside_the_texts(example, str(self._layout.task)))
+        if isinstance(example, Labelled) and self._layout.names.get("text_pair") and not example.pair.strip():
+            found[Omission("the pair's second text is empty, so the first is trained on alone. Check the rows.")] = None
         for route, value in self._lost(row, example):
             name, keys = _shown(route), _keys(route)
             if route[-1] == _LATER_ITEMS and ".".join(keys) == self._layout.learned[1]:

@@ -187,3 +187,8 @@ def test_what_looks_like_bookkeeping_or_a_copy_may_not_be(prepare, beside, named
 def test_a_tag_that_a_template_drops_with_the_reasoning_is_named(prepare):
     row = {"prompt": "red", "completion": "<answer><think>why</think>old</answer>"}
     assert "leaves out" in warnings_of(prepare([row], model__chat_template=template("qwen3"))[0])
+
+
+def test_half_a_pair_is_named(workspace, saved):
+    report = workspace.data(saved("pairs.csv", "premise,hypothesis,label\nred,old,yes\nlamp,,no\n"))
+    assert "line 3: the pair's second text is empty" in warnings_of(report)

@@ -111,7 +111,7 @@ class DataSource(Section):
     """A file, folder or glob, or a data set on the hub."""
     weight: Positive = Field(1, title="Weight")
     """How often each row is seen in an epoch. A fraction is a seeded sample of the rows."""
-    max_rows: Count | None = Field(None, title="Max rows")
+    max_rows: Annotated[int, Field(ge=1, le=10**15), _NUMERIC] | None = Field(None, title="Max rows")
     """Read only this many rows, from the start."""
     columns: dict[Role, Text] | None = Field(None, title="Column mapping")
     """Replaces `data.columns` for this source."""

@@ -102,13 +102,20 @@ def _likeliest(path: Path) -> Path | None:
 def without_repeats(sources: Sequence[Found]) -> tuple[list[Found], list[str]]:
     """Each file once for each column mapping, under the first of its names; and a note on those that came again."""
     owners: dict[tuple[str, str], tuple[Path, DataSource]] = {}
-    kept, repeats = [], []
+    kept, repeats, remapped = [], [], []
+    has_columns: dict[str, bool] = {}
     for source in sources:
         files, item = [], source.item
         for file in source.files:
             key = os.path.realpath(file), json.dumps(source.columns, sort_keys=True)
             if key not in owners:
                 owners[key] = file, item
+                # Two mappings that are both spelled out are meant to differ. One that is detected may not.
+                if key[0] in has_columns and not (has_columns[key[0]] and source.columns):
+                    remapped.append(
+                        f"{file} is listed twice, and read for each column mapping. If they agree, list it once."
+                    )
+                has_columns[key[0]] = bool(source.columns)
                 files.append(file)
                 continue
             first, owner = owners[key]
@@ -120,7 +127,7 @@ def without_repeats(sources: Sequence[Found]) -> tuple[list[Found], list[str]]:
             kept.append(Found(item, files, source.columns))
     others = f" So it is with {len(repeats) - 1:,} more." * (len(repeats) > 1)
     advice = "To train on rows twice an epoch, list them as {path: …, weight: 2}."
-    return kept, [f"{twice}, and is read once.{others} {advice}" for twice in repeats[:1]]
+    return kept, [f"{twice}, and is read once.{others} {advice}" for twice in repeats[:1]] + remapped[:1]
 
 
 def _saved_data_set(folder: Path, split: Split) -> list[Path]:

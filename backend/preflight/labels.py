@@ -8,8 +8,16 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from trainwright.backend.config.schema import RunConfig, Split
-from trainwright.backend.data.schemas.label_forms import are_flags, count_labels, form_of, labels_in, lengths_of
+from trainwright.backend.data.schemas.label_forms import (
+    are_flags,
+    count_labels,
+    form_of,
+    labels_in,
+    lengths_of,
+    repeats_a_flag,
+)
 from trainwright.backend.data.schemas.labelled import as_number
+from trainwright.backend.data.schemas.tags import without_prefix
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import InputError, Problem, refusal
@@ -40,7 +48,7 @@ def resolve_outputs(
     found = {split: count_labels(dict.fromkeys(rows.summary.labels, 1), form) for split, rows in read.items()}
     trained = set(map(str, range(max(lengths_of(written))))) if form == "multi-hot" else set(found["train"])
     # Sorted, so that they do not depend on the order of rows, and so that label 7 is output 7.
-    labels = sorted(trained, key=lambda label: (int(label) if label.isdecimal() else math.inf, label))
+    labels = sorted(trained, key=lambda label: (float(label) if label.isdecimal() else math.inf, label))
     unknown = sorted(found.get("eval", Counter()).keys() - trained)
     names = _names_in(own, labels + unknown)
     if not labels or (len(labels) < 2 and not partial and not multi_label):
@@ -72,6 +80,13 @@ def _is_multi_label(config: RunConfig, written: Collection[str], form: LabelForm
             f"the labels are lists of ones and zeros, but of {min(lengths):,} to {max(lengths):,} items. Give each row "
             "one for every label.",
         )
+    if form != "multi-hot" and (odd := next((each for each in sorted(written) if repeats_a_flag(each, form)), None)):
+        other_kind = next((each for each in sorted(written) if not are_flags([each])), odd)
+        message = (
+            f"the label {odd:.80} looks multi-hot, but not all are lists of ones and zeros of one length, such as "
+            f"{other_kind:.80}. Write all labels in one way."
+        )
+        raise refusal("data.train", message)
     return other is not None or config.data.multi_label is True
 
 
@@ -124,6 +139,12 @@ def label_warnings(config: RunConfig, data: "PreparedData") -> Iterator[Problem]
         yield Problem("data.train", message)
     if outputs.kept:
         return
+    # With -1 and 1 alone, or with 0 between them, it is a class.
+    if marker := next(
+        (each for each in ("-", "-100", *["-1"] * ("2" in labels and "-2" not in labels)) if each in labels), None
+    ):
+        message = f'"{marker}" is trained as a class. If it marks rows that have no label, remove those rows.'
+        yield Problem("data.train", message)
     if len(labels) > max(10, int(data.train.targets.sum()) // 2) and not (data.partial or outputs.multi_label):
         found = f"{counted(len(labels), 'label')} for {counted(data.summary.train_rows, 'row')}"
         advice = ", or use regress if they are scores" * all(as_number(label) is not None for label in labels)
@@ -179,6 +200,11 @@ def _of_tags(config: RunConfig, data: "PreparedData") -> Iterator[Problem]:
         advice = "Raise it, or split the long rows" if are_cut else "Remove them from the rows"
         message = f"{counted(lost, 'word')} with tags will be neither trained on nor scored: {cause}. {advice}."
         yield Problem("data.max_length" if are_cut else "data.train", message)
+    if config.task_spec.head == "tagger" and (outside := without_prefix(data.summary.labels)):
+        message = (
+            f"entity F1 counts {_some(outside)} as O, since other tags have a prefix. Write entities as B-… and I-…."
+        )
+        yield Problem("data.train", message)
     if config.task_spec.head == "tagger" and all(label.isdecimal() for label in data.summary.labels):
         message = (
             "the tags are numbers, which do not say where an entity begins, so entity F1 counts each word as one. "

@@ -22,9 +22,9 @@ from trainwright.backend import Workspace
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.tasks.classify import ClassifyTask
 from trainwright.backend.core.tasks.evaluation import evaluate
-from trainwright.backend.core.tasks.tag import in_iobes
 from trainwright.backend.core.workers.playground import Answerer
 from trainwright.backend.core.workers.reload import do
+from trainwright.backend.data.schemas.tags import in_iobes
 from trainwright.backend.manager.jobs import playground, side_process
 from trainwright.webui.pages import run as run_page
 

@@ -1,8 +1,6 @@
 """A tag for each word, predicted at its first token. The loss is divided by the step's words."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -23,24 +21,10 @@ from trainwright.backend.core.tasks.classify import (
     row_logits,
     tallies_of,
 )
+from trainwright.backend.data.schemas.tags import in_iobes
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.events import Validation
 from trainwright.backend.store.records import RunSpec
-
-_PREFIXED = re.compile(r"([BIESLU])(?:[-_](.+))?")
-_BILOU = {"L": "E", "U": "S"}
-
-
-def in_iobes(tags: Sequence[str]) -> list[str]:
-    """As seqeval reads them. Without prefixes, a run of one tag is an entity; with no O either, each word is one."""
-    prefixed = {tag: _PREFIXED.fullmatch(tag) for tag in tags if tag != "O"}
-    if all(prefixed.values()):
-        names = {
-            tag: f"{_BILOU.get(tag[0], tag[0])}-{match[2] or 'entity'}" for tag, match in prefixed.items() if match
-        }
-    else:
-        names = {tag: f"{'I' if 'O' in tags else 'S'}-{tag}" for tag in prefixed}
-    return [names.get(tag, "O") for tag in tags]
 
 
 class TagTask(Labelling):

@@ -8,6 +8,8 @@ from typing import Literal
 from trainwright.backend.data.schemas.labelled import as_items
 from trainwright.backend.store.model_description import LabelForm
 
+_SET, _UNSET = frozenset(("1", "1.0", "true")), frozenset(("0", "0.0", "false"))
+
 
 def as_written(label: str | tuple[str, ...]) -> str:
     """A row has room for one string, so a list is kept as JSON. No other label is valid JSON for a list."""
@@ -25,7 +27,7 @@ def labels_in(written: str, form: LabelForm) -> list[str]:
         return [written]
     items = _items(written, at_commas=form != "lists")
     if form == "multi-hot":
-        return [str(place) for place, item in enumerate(items) if item in ("1", "true")]
+        return [str(place) for place, item in enumerate(items) if item in _SET]
     return list(dict.fromkeys(items))
 
 
@@ -39,7 +41,13 @@ def count_labels(rows: Mapping[str, int], form: LabelForm) -> Counter[str]:
 
 def are_flags(written: Collection[str]) -> bool:
     """Whether each is a list of ones and zeros, whatever its length."""
-    return all({"0", "1", "false", "true"}.issuperset(_items(each, at_commas=True)) for each in written)
+    return all((_SET | _UNSET).issuperset(_items(each, at_commas=True)) for each in written)
+
+
+def repeats_a_flag(written: str, form: LabelForm) -> bool:
+    """Which a row of labels has no reason to, and a multi-hot row nearly always does."""
+    flags = [item for item in _items(written, at_commas=form == "commas") if item in _SET | _UNSET]
+    return len(set(flags)) < len(flags)
 
 
 def lengths_of(written: Collection[str]) -> set[int]:
@@ -59,6 +67,10 @@ def form_of(written: Collection[str], multi_label: Literal["auto"] | bool) -> La
 
 
 def _recombine(written: Collection[str]) -> bool:
-    """Several labels a row are a few names in many combinations, where names with commas in them are not."""
+    """Several labels a row are a few names in many combinations, where names with commas in them are not.
+
+    Each is also a number, or some row's only label: "Yes, partly" is one label as long as no row has "partly".
+    """
     names = {label for each in written for label in labels_in(each, "commas")}
-    return len(names) < len(written) and len(lengths_of(written)) > 1
+    stand_alone = all(name.isdecimal() or name in written for name in names)
+    return stand_alone and len(names) < len(written) and len(lengths_of(written)) > 1

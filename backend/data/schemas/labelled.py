@@ -69,6 +69,8 @@ def _label(name: str, value: Any) -> str:
         value = json.dumps(value)
     if not (label := unicodedata.normalize("NFC", checked_text(name, value).strip())):
         raise DataError(f'"{name}" is empty. Give the row a label ([] for none of several), or remove it.')
+    if re.search("[\ud800-\udfff]", label):
+        raise DataError(f'"{name}" holds half of a Unicode character. Mend or remove the row.')
     return label
 
 
@@ -108,7 +110,7 @@ def read_tagged(parts: Parts) -> Tagged:
         raise DataError(
             f'"{words_name}" has {len(words):,} words, but "{tags_name}" has {len(tags):,} tags. Give each word one.'
         )
-    if any(isinstance(tag, int) and tag < 0 for tag in tags):
+    if any((as_number(tag) or 0) < 0 for tag in tags):
         raise DataError(f'"{tags_name}" holds a number below 0, which stands for no tag. Give each word a tag.')
     return Tagged(
         tuple(checked_text(words_name, word).strip() for word in words), tuple(_label(tags_name, tag) for tag in tags)

@@ -27,6 +27,7 @@ _SCORES = (
     "stars",
     "target",
 )
+_ASKING = ("question", "query")
 _PAIRS: tuple[tuple[Names, Names], ...] = (
     (fields.TEXTS, ("text_pair",)),
     *(
@@ -36,7 +37,7 @@ _PAIRS: tuple[tuple[Names, Names], ...] = (
     ),
     (("premise",), ("hypothesis",)),
     (("claim",), ("evidence",)),
-    (("question", "query"), ("sentence", "passage", "document", "text", "answer", "context")),
+    (_ASKING, ("sentence", "passage", "document", "text", "answer", "context")),
 )
 
 
@@ -80,6 +81,11 @@ def likelihood(shape: Shape, names: Mapping[str, Names], rows: Sequence[Fields],
         is_marked = label in _TAGS or labelled.as_items(rows[0].get(text)) is not None
         is_plain = (is_marked and max(counts)[0] > 1) or len(set(counts)) > 2
         return LIKELY if is_plain and _mostly([words == tags for words, tags in counts]) else LAST_RESORT
+    if "text_pair" in shape.needs and text in _ASKING:
+        # A query that is missing, or the same throughout, is a note on where the text was found.
+        queries = [str(row.get(text) or "") for row in rows]
+        if not all(queries) or (len(rows) > 2 and len(set(queries)) == 1):
+            return LAST_RESORT
     numbers = [labelled.as_number(value) for value in values]
     are_numbers = _mostly([number is not None for number in numbers])
     if "scored text" in shape.kinds:

@@ -136,9 +136,9 @@ def _layouts(sample: FirstRows, chosen: Mapping[str, str]) -> Iterator[ColumnMap
             continue
         if "chosen" not in chosen and any(name in sample.usual for name in shape.unless):
             continue
-        # A second text is guessed only beside the first that it is known to go with.
-        firsts = shape.needs["text"] if "text_pair" in shape.needs and "text_pair" not in chosen else None
-        if firsts and (is_single or chosen.get("text", firsts[0]) not in firsts):
+        # A config that names its text gets no second one, unless that is named for its part.
+        seconds = shape.needs.get("text_pair") if "text_pair" not in chosen else None
+        if seconds and (is_single or ("text" in chosen and seconds != ("text_pair",))):
             continue
         candidates = [
             [chosen[role]]

@@ -229,5 +229,5 @@ def _batches(items: Iterable[tuple[Row, Rendered | None]]) -> Iterable[list[tupl
         if rows == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
             yield batch
             batch, rows, characters = [], 0, 0
-    if batch:
+    if rows:
         yield batch

@@ -15,6 +15,7 @@ from support.labelling import MOODS, TAGS, with_head, with_languages, word_piece
 from support.rows import examples_of, warnings_of
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.schemas.labelled import Labelled, Tagged
+from trainwright.backend.data.schemas.tags import in_iobes
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.preflight import models
 from trainwright.backend.store.model_description import DESCRIPTION_FILE, read_description
@@ -309,3 +310,45 @@ def test_an_earlier_description_is_not_reused_but_still_opens(plan_of, cache, mo
     added = ("head_labels", "token_types", "truncates_left", "target_frame", "assumed_language")
     (tmp_path / DESCRIPTION_FILE).write_text(json.dumps({key: facts[key] for key in facts if key not in added}))
     assert Tokens(plan.model_folder, read_description(tmp_path)).target_frame == ([0], [2])
+
+
+def test_a_second_text_is_not_guessed_beside_a_named_text_or_from_a_note(file_of):
+    asked = file_of([{"question": "red", "answer": "old", "category": "a"}])
+    assert examples_of(asked, "classify", text="question", label="category") == [Labelled("red", "a")]
+    for queries in (["NO_QUERY"] * 3, ["lamp", None, "stone"]):
+        rows = [{"text": "red", "label": "a", "query": query} for query in queries]
+        assert examples_of(file_of(rows), "classify") == [Labelled("red", "a")] * 3
+
+
+@pytest.mark.parametrize("odd", [[0, -1, 1, 0], [2, 3]])
+def test_multi_hot_rows_among_others_are_refused(plan_of, odd):
+    report, _ = plan_of(with_labels([0, 0, 1, 1], [1, 0, 0, 0], odd))
+    assert "looks multi-hot" in report.errors[0].message
+
+
+def test_flags_may_be_decimals_in_a_text(plan_of):
+    report, _ = plan_of(with_labels("0.0,1.0,1.0", "1.0,0.0,0.0"), data__multi_label=True)
+    assert report.data.labels == ["0", "1", "2"]
+
+
+def test_a_word_that_is_never_a_label_alone_belongs_to_a_name(plan_of):
+    labels = [answer + how for answer in ("Maybe", "No", "Yes") for how in ("", ", partly")]
+    assert plan_of(with_labels(*labels))[0].data.labels == labels
+
+
+@pytest.mark.parametrize(("labels", "warned"), [((0, 1, 2, -1), True), (("a", "b", "-"), True), ((-1, 0, 1), False)])
+def test_a_mark_for_no_label_is_pointed_out(plan_of, labels, warned):
+    assert ("is trained as a class" in warnings_of(plan_of(with_labels(*labels))[0])) == warned
+
+
+def test_a_tag_with_no_prefix_leaves_the_others_their_entities(plan_of):
+    assert in_iobes(["B-PER", "M-PER", "E-PER", "O", "[PAD]"]) == ["B-PER", "I-PER", "E-PER", "O", "O"]
+    report, _ = plan_of([{"tokens": ["red", "old", "lamp"], "tags": ["B-PER", "X", "O"]}], "tag")
+    assert "entity F1 counts X as O" in warnings_of(report)
+
+
+@pytest.mark.parametrize("tags", ["0 -100", ["O", "\ud800"]])
+def test_what_can_be_no_tag_is_refused(saved, tags):
+    rows = [json.dumps({"tokens": ["red", "old"], "tags": tags})] * 2
+    with pytest.raises(DataError, match=r"below 0|half of a Unicode"):
+        examples_of(saved("a.jsonl", "\n".join(rows)), "tag")

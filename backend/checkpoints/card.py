@@ -68,8 +68,8 @@ def _use(spec: RunSpec, loading: Loading) -> list[str]:
         "It takes a pair of texts: `tokenizer(first, second, truncation=True)`.": loading.takes_pairs,
         "Each output is a label of its own, which applies where its sigmoid is above 0.5.": spec.data.multi_label,
         'Its output is the score: give a pipeline `function_to_apply="none"`.': loading.problem_type == "regression",
-        "Give it running text, and read each word's tag at its first token.": spec.config.task_spec.head == "tagger",
-        "Its head was trained on from the base model's own.": outputs and outputs.kept,
+        'Give a pipeline running text and `aggregation_strategy="first"`.': spec.config.task_spec.head == "tagger",
+        "Its head started as the base model's own.": outputs and outputs.kept,
     }
     return [" ".join(found)] if (found := [fact for fact, holds in facts.items() if holds]) else []
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from trainwright.backend.config.tasks import TASKS
-from trainwright.backend.data.omissions import LeftOut, Omission, is_bookkeeping
+from trainwright.backend.data.omissions import LeftOut, Omission, is_bookkeeping, unheeded_flag
 from trainwright.backend.data.rows import DataError, Row, place
 from trainwright.backend.data.schemas.calls import ARGUMENTS
 from trainwright.backend.data.schemas.chats import Chat
@@ -22,7 +22,7 @@ from trainwright.backend.data.schemas.examples import Example
 from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS, TOOLS, field_name, fields_of, unpacked
 from trainwright.backend.data.schemas.labelled import Labelled
 from trainwright.backend.data.schemas.mapping import ColumnMapping
-from trainwright.backend.data.schemas.messages import WRITTEN_TURNS
+from trainwright.backend.data.schemas.messages import FLAGS, WRITTEN_TURNS
 from trainwright.backend.units import listed
 
 Route = tuple[Any, ...]
@@ -58,6 +58,8 @@ class Ledger:
             name, keys = _shown(route), _keys(route)
             if route[-1] == _LATER_ITEMS and ".".join(keys) == self._layout.learned[1]:
                 found[Omission(f"{name} lists alternatives, and only the first of each row is learned.")] = None
+            elif keys[-1] in FLAGS:
+                found[unheeded_flag(name)] = None
             elif _is_media(route, value):
                 message = (
                     f"the pictures or other media in {name} are never shown to the model, which would learn to answer "
@@ -114,7 +116,7 @@ class Ledger:
         texts: set[str] | None = None
         for route in unread:
             for value in values[route]:
-                if _is_media(route, value) or not is_bookkeeping(_keys(route), value):
+                if _is_media(route, value) or _keys(route)[-1] in FLAGS or not is_bookkeeping(_keys(route), value):
                     texts = texts or set(_texts(example))
                     copies = value if isinstance(value, list) else [value]
                     if not all(isinstance(copy, str) and copy.strip() in texts for copy in copies):

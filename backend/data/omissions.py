@@ -41,3 +41,10 @@ def is_bookkeeping(names: tuple[str, ...], value: Any) -> bool:
     if isinstance(value, str) and (len(value.split(None, _PROSE_WORDS)) >= _PROSE_WORDS or _UNSPACED.search(value)):
         return False
     return any(name in _ABOUT_THE_ROW for name in names) or bool(_BOOKKEEPING.fullmatch(names[-1]))
+
+
+def unheeded_flag(shown: str) -> Omission:
+    return Omission(
+        f"{shown} has no effect there, so the row is trained on like any other. To leave something out of the loss, "
+        'remove the row, or give a reply "weight": 0.'
+    )

@@ -29,11 +29,14 @@ class Found:
     files: list[Path]
     columns: dict[str, str]
     """Its own, or else `data.columns`."""
+    is_one_of_several: bool = False
 
     def fitted(self, problem: AnyProblem) -> AnyProblem:
         """Advice to set `data.columns` could not be followed for a source that has its own."""
         if self.item.columns is None:
-            return problem
+            alone = self.is_one_of_several and "data.columns" in problem.message
+            own = " To map one source alone, list it as {path: …, columns: {…}}."
+            return replace(problem, message=problem.message + own * alone)
         message = problem.message.replace("data.columns", "this source's columns")
         fixes = tuple(fix for fix in problem.fix if not fix.startswith("data.columns"))
         return replace(problem, message=message, fix=fixes)
@@ -124,7 +127,7 @@ def without_repeats(sources: Sequence[Found]) -> tuple[list[Found], list[str]]:
                 raise DataError(f"{twice}, with another weight or max_rows. List it once, outside any listed folder.")
             repeats.append(twice)
         if files:
-            kept.append(Found(item, files, source.columns))
+            kept.append(Found(item, files, source.columns, len(sources) > 1))
     others = f" So it is with {len(repeats) - 1:,} more." * (len(repeats) > 1)
     advice = "To train on rows twice an epoch, list them as {path: …, weight: 2}."
     return kept, [f"{twice}, and is read once.{others} {advice}" for twice in repeats[:1]] + remapped[:1]

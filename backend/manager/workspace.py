@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from trainwright.backend.checkpoints.leftovers import sweep_workspace
 from trainwright.backend.config.loading import ConfigSource
@@ -112,18 +112,26 @@ class Workspace(CheckpointActions):
 
     def data(
         self,
-        data: str | os.PathLike[str],
+        data: str | os.PathLike[str] | Sequence[Any],
         overrides: Sequence[str] = (),
         *,
         row: int | None = None,
         whole: bool = False,
         on_progress: OnProgress | None = None,
     ) -> DataReport:
-        """How data would be read. `overrides` may set `task`, `model.name` and any `data` key.
+        """How data, or a list of sources, would be read. `overrides` may set `task`, `model.name` and any `data` key.
 
         Unless `whole`, only as much of a large file is examined as a moment allows.
         """
-        return examine_data(os.fspath(data), overrides, self._cache, row, whole, on_progress, self.runs_dir)
+        return examine_data(
+            os.fspath(data) if isinstance(data, os.PathLike) else data,
+            overrides,
+            self._cache,
+            row,
+            whole,
+            on_progress,
+            self.runs_dir,
+        )
 
     def columns(self, data: str) -> builtins.list[str]:
         """The column names of the first rows; none if the data cannot be read."""

@@ -40,6 +40,10 @@ def _of_reading(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
         if summary.special_tokens:
             found = ", ".join(f"{token} {counted(count, 'time')}" for token, count in summary.special_tokens.items())
             yield Problem(key, f"the text spells out {found}, which is read as the special token and not as letters.")
+    paired = {"text_pair" in source.columns: source.path for source in data.summary.sources}
+    if len(paired) > 1:
+        message = f"{paired[True]} has pairs of texts, but {paired[False]} single ones. The model will expect pairs."
+        yield Problem("data.train", message)
     summary = data.train.summary
     if _PAIRED.issubset(summary.unused_fields):
         yield Problem(

@@ -130,6 +130,7 @@ def label_warnings(config: RunConfig, data: "PreparedData") -> Iterator[Problem]
     yield from _of_scores(config, rows.summary.labels)
     yield from _of_commas(config, rows, outputs)
     yield from _of_tags(config, data)
+    yield from _of_joined(labels)
     if numbers := [label for label, name in outputs.names.items() if _loosely(label) != _loosely(name)]:
         read_as = _some([f"{number} as {outputs.names[number]}" for number in numbers])
         message = (
@@ -191,6 +192,14 @@ def _of_commas(config: RunConfig, rows: TokenRows, outputs: Outputs) -> Iterator
         if shared := [each for each in joined if any(uses[part] > 1 for part in labels_in(each, "commas"))]:
             message = f"{shared[0]!r:.80} is read as one label. Set it to true if that is several, or else to false."
             yield Problem("data.multi_label", message, ("data.multi_label=true",))
+
+
+def _of_joined(labels: list[str]) -> Iterator[Problem]:
+    known = set(labels)
+    for label in labels:
+        if len(parts := re.split(r"\s*[|;]\s*", label)) > 1 and known.issuperset(parts):
+            yield Problem("data.train", f"{label!r:.80} is read as one label. If it is several, write them as a list.")
+            return
 
 
 def _of_tags(config: RunConfig, data: "PreparedData") -> Iterator[Problem]:

@@ -248,7 +248,7 @@ def field_names(data: str, cache: Path, runs_dir: Path) -> list[str]:
 
 
 def examine_data(
-    data: str,
+    data: str | Sequence[object],
     overrides: Sequence[str],
     cache: Path,
     row: int | None,
@@ -260,7 +260,9 @@ def examine_data(
     began = time.monotonic()
     given = {override.partition("=")[0] for override in overrides}
 
-    sources = data if os.path.lexists(data) or not data.startswith(("[", "{")) else parse_value("data.train", data)
+    sources = data
+    if isinstance(data, str) and data.startswith(("[", "{")) and not os.path.lexists(data):
+        sources = parse_value("data.train", data)
 
     def loaded(task: TaskName, is_known: bool = True) -> RunConfig:
         result = load_config({"task": task, "model.name": "none", "data.train": sources}, overrides)

@@ -28,8 +28,8 @@ class Check(Submission):
 
 
 class DataRequest(Overrides):
-    data: str = Field(min_length=1)
-    """A file, folder or glob on the console's machine, or a dataset on the Hub."""
+    data: str | list[str | dict[str, Any]] = Field(min_length=1)
+    """A file, folder or glob on the console's machine, a dataset on the Hub, or a list as `data.train` takes."""
     row: int | None = Field(None, ge=1)
     """Show this row instead of the first three."""
     whole: bool = False

@@ -21,7 +21,7 @@ _EXPLANATIONS = {
     ),
     r"strides do not match bucket view strides": "DDP copies one gradient into its bucket. The result is right.",
     r"LOAD REPORT": (
-        "transformers lists stored weights that this task does not use, and a head that starts fresh. Any other "
+        "transformers lists stored weights that this task does not use, and the head if it is new. Any other "
         "missing weight would have ended the run."
     ),
     r"generation flags are not valid": "The model's sampling settings have no effect as they stand, and are not saved.",

@@ -92,7 +92,7 @@ def read_labelled(parts: Parts) -> Labelled:
 def read_scored(parts: Parts) -> Labelled:
     name, value = parts.required("label")
     if (score := as_number(value)) is None:
-        raise DataError(f'"{name}" holds {shown(value)}, not a number. Mend the row or, for classes, use classify.')
+        raise DataError(f'"{name}" holds {shown(value)}, not a number like 3.5. Mend it or, for classes, use classify.')
     if abs(score) > _LARGEST_SCORE:
         raise DataError(f'"{name}" holds {score:g}, whose squared error would overflow. Scale the scores down.')
     return Labelled(parts.text("text"), score, _pair(parts))

@@ -29,7 +29,7 @@ _ROLES = {
     "tool_call": _CALL,
 }
 _CONTENTS = ("content", "value", "text", "parts")
-_FLAGS = {
+FLAGS = {
     **dict.fromkeys(("weight", "loss_weight", "loss_scale", "loss", "train", "training", "trainable"), True),
     "masked": False,
 }
@@ -134,10 +134,10 @@ def _assembled(blank: Message, parts: list[tuple[str, Any]], others: dict[str, A
 
 def _weight(role: str, turn: dict[str, Any]) -> Message:
     trained = []
-    for flag in _FLAGS.keys() & turn.keys():
+    for flag in FLAGS.keys() & turn.keys():
         if (value := _SWITCH.get(str(given := turn.pop(flag)).lower())) is None:
             raise DataError(f'"{flag}" is {shown(given)}, but a turn is trained on or not. Use 1 or 0.')
-        trained.append(value == _FLAGS[flag])
+        trained.append(value == FLAGS[flag])
     if not trained or (all(trained) and role == "assistant"):
         return {}
     return {"weight": int(all(trained))}

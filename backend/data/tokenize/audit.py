@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 
-from trainwright.backend.data.omissions import Omission
+from trainwright.backend.data.omissions import Omission, unheeded_flag
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.schemas.chats import Chat
 from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS
-from trainwright.backend.data.tokenize.dialect import Dialect
+from trainwright.backend.data.schemas.messages import FLAGS, REASONING
+from trainwright.backend.data.tokenize.dialect import END_THINK, THINK, Dialect
 from trainwright.backend.data.tokenize.marks import TOOLS, Marked, Unmarked, is_own_key
 from trainwright.backend.data.tokenize.replies import USE_PLAIN
 
@@ -108,7 +109,11 @@ class Audit:
                 yield Omission(
                     f"a {message['role']} turn is flagged to be trained on, but only replies are. Remove the flag."
                 )
+            if REASONING in message and END_THINK in message["content"]:
+                yield Omission(f"a reply has reasoning both in a field and between {THINK} tags. Keep one of the two.")
             for key, value in message.items() if len(message) > 2 else ():
+                if isinstance(value, dict) and (flags := FLAGS.keys() & value.keys()):
+                    yield unheeded_flag(f'"{key:.60}.{min(flags)}"')
                 unmarked = (
                     is_own_key(message, key) and value not in ("", [], {}) and value == marked.messages[turn][key]
                 )

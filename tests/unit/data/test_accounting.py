@@ -192,3 +192,25 @@ def test_a_tag_that_a_template_drops_with_the_reasoning_is_named(prepare):
 def test_half_a_pair_is_named(workspace, saved):
     report = workspace.data(saved("pairs.csv", "premise,hypothesis,label\nred,old,yes\nlamp,,no\n"))
     assert "line 3: the pair's second text is empty" in warnings_of(report)
+
+
+@pytest.mark.parametrize(
+    ("row", "named"),
+    [
+        ({"messages": [ASKED, REPLY], "weight": 0}, '"weight" has no effect there, so the row is trained on'),
+        ({"messages": [ASKED, REPLY], "meta": {"train": False}}, '"meta.train" has no effect'),
+        ({"messages": [ASKED, REPLY | {"metadata": {"train": False}}]}, '"metadata.train" has no effect'),
+        ({"messages": [ASKED, REPLY | {"thinking": "a", "content": "<think>b</think>c"}]}, "both in a field and"),
+    ],
+)
+def test_a_flag_in_the_wrong_place_and_reasoning_in_two_are_named(prepare, row, named):
+    assert named in warnings_of(prepare([row], model__chat_template="plain")[0])
+
+
+def test_a_list_of_sources_is_previewed_and_pairs_among_single_texts_are_named(workspace, saved):
+    pairs = saved("pairs.csv", "premise,hypothesis,label\nred,old,a\nlamp,stone,b\n")
+    texts = saved("texts.csv", "text,label\nred,a\nbird,a|b\n")
+    report = workspace.data([pairs, {"path": str(texts), "weight": 2}])
+    assert [source.rows for source in report.sources] == [2, 4]
+    assert "texts.csv single ones" in warnings_of(report)
+    assert "'a|b' is read as one label" in warnings_of(report)

@@ -35,7 +35,7 @@ def test_one_entry_and_one_file_give_a_task_with_a_metric_of_its_own(page, model
     rows, held_out = tiny.chats(16), tiny.chats(6, seed=1)
     with Console(tmp_path / "runs", with_the_task) as console:
         fill_in(page, console.address, model(), tiny.write_jsonl(tmp_path / "chats.jsonl", rows))
-        unfold(page, "Data", "Training", "Evaluation", "Compute")
+        unfold(page, "Data and model", "Training", "Evaluation", "Compute")
         choose(page, "field-task", "SFT with label smoothing")
         choose(page, "field-eval.metric", "perplexity")
         choose(page, "field-compute.precision", "fp32")

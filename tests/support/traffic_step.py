@@ -83,7 +83,7 @@ def _flash_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal
 def _spec(folder, kernels):
     """Only the fields that one pass reads."""
     from trainwright.backend.config.loading import load_config
-    from trainwright.backend.store.records import Adapter, Compute, ModelSource, Recipe, RunSpec
+    from trainwright.backend.store.records import Adapter, Compute, DataSummary, ModelSource, Recipe, RunSpec
 
     settings = {"task": "sft", "model.name": folder, "model.from_scratch": True, "data.train": "unused"}
     plain = dict.fromkeys(("embeddings", "dora", "rslora"), False)
@@ -92,6 +92,7 @@ def _spec(folder, kernels):
         config=load_config(settings | ({} if kernels == BASELINE else {"compute.kernels": kernels})).config,
         model=ModelSource.model_construct(name=folder, revision=None),
         recipe=Recipe.model_construct(adapter=adapter, max_length=LENGTH, stop_token_id=None),
+        data=DataSummary.model_construct(longest_row=LENGTH),
         compute=Compute.model_construct(
             device="cuda", nodes=1, processes=1, strategy="ddp", precision="bf16", compile=False
         ),

@@ -13,5 +13,5 @@ from trainwright.backend.manager.run_info import RunDetails as RunDetails
 from trainwright.backend.preflight.check import CheckReport as CheckReport
 from trainwright.backend.preflight.check import Plan as Plan
 from trainwright.backend.preflight.survey import DataReport as DataReport
-from trainwright.backend.store.index import CheckpointQuery as CheckpointQuery
+from trainwright.backend.store.queries import CheckpointQuery as CheckpointQuery
 from trainwright.backend.telemetry.readings import TelemetrySample as TelemetrySample

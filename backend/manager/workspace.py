@@ -53,7 +53,8 @@ from trainwright.backend.telemetry.host import HostMonitor
 from trainwright.backend.telemetry.readings import GpuReading, HostReading, RankReading, TelemetrySample, spread_samples
 
 if TYPE_CHECKING:
-    from trainwright.backend.store.index import CheckpointPage, CheckpointQuery, RunPage
+    from trainwright.backend.store.index import CheckpointPage, RunPage
+    from trainwright.backend.store.queries import CheckpointQuery
 
 _POLL_SECONDS = 0.2
 

@@ -18,6 +18,7 @@ from sqlite_utils.db import Table
 
 from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.store.files import Record
+from trainwright.backend.store.queries import CheckpointQuery
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
 
@@ -84,18 +85,6 @@ class CheckpointPage(Page[CheckpointInfo]):
     found_disk_bytes: int
     metrics: list[str]
     """The scores that any checkpoint has."""
-
-
-@dataclass(frozen=True)
-class CheckpointQuery:
-    words: str = ""
-    kind: str = "all"
-    metric: str = "loss"
-    worst_score: float | None = None
-    least_step: float | None = None
-    most_bytes: float | None = None
-    sort: str = "saved"
-    descending: bool = True
 
 
 class Index:

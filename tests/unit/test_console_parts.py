@@ -14,7 +14,7 @@ from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.presets import load_presets
 from trainwright.backend.manager.run_info import open_index, read_history
 from trainwright.backend.store.history import HistoryReader
-from trainwright.backend.store.index import CheckpointQuery
+from trainwright.backend.store.queries import CheckpointQuery
 from trainwright.webui import form, webhooks
 from trainwright.webui.pages import _LIVE_PAGES, build_pages, run
 from trainwright.webui.rendering import render

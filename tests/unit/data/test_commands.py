@@ -1,6 +1,8 @@
 """`trainwright data` and `trainwright import`, called in this process."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -67,3 +69,9 @@ def test_import_prints_yaml_that_lists_what_was_not_carried(saved):
     assert report["config"]["model"] == {"name": "acme/base"}
     assert {each["key"] for each in report["dropped"]} == {"trust_remote_code", "novel_key"}
     assert "novel_key" in printed
+
+
+def test_starting_a_command_does_not_import_the_index():
+    """Its library brings pandas, which would be a third of a preview's time."""
+    code = "import sys, trainwright.webui.main; sys.exit('sqlite_utils' in sys.modules)"
+    assert subprocess.run([sys.executable, "-P", "-c", code], check=False).returncode == 0

@@ -193,9 +193,10 @@ def _find_data(loaded: LoadedConfig, runs_dir: Path, cache: Path, glance: bool, 
     files: Files = {}
     for split, sources in search.files.items():
         for source in sources:
-            with _collected(report), blamed_on(f"data.{split}"), source.advised():
+            with _collected(report), blamed_on(f"data.{split}"):
                 if loaded.usable("task") and (question := layout_of(source, config.task, config).question):
-                    raise question
+                    with source.advised():
+                        raise question
                 files.setdefault(split, []).append(source)
     report.errors += shared_files(files)
     return files

@@ -229,3 +229,9 @@ def test_short_documents_are_pointed_out_and_packing_is_estimated_and_rehearsed_
     lengths = dry_run._shortened(plan).data.train.lengths
     steps = [lengths[step_packs(step, pack_bounds(lengths, 256), 4, None)[1]] for step in (1, 2, 3)]
     assert all(step.sum() > 0.85 * 4 * 256 for step in steps) and steps[1].max() == packed.data.longest_row
+
+
+def test_one_of_several_sources_is_told_once_that_it_can_have_its_own_columns(workspace, config, saved):
+    odd = saved("faq.jsonl", '{"frage": "red", "antwort": "old"}')
+    (error,) = workspace.check(config | {"data.train": [config["data.train"], str(odd)]}).errors
+    assert error.message.count("To map one source alone") == 1

@@ -46,7 +46,7 @@ def without_template(chat: Chat) -> tuple[str, list[Span]]:
 
 class ChatFormat:
     def __init__(self, template: str, special_tokens: dict[str, str], control_tokens: Sequence[str]) -> None:
-        self.template = self.fingerprint = template
+        self.template = template
         self._dialect = Dialect(template, special_tokens)
         self._frame = Frame(self._dialect, control_tokens)
         self._audit = Audit(self._dialect)

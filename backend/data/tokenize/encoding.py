@@ -120,7 +120,7 @@ class Encoder:
     @property
     def fingerprint(self) -> list[object]:
         """All that decides the tokens and targets of a given example."""
-        return [self.vocabulary.fingerprint, self.task, self.max_length, self.chat and self.chat.fingerprint]
+        return [self.vocabulary.fingerprint, self.task, self.max_length, self.chat and self.chat.template]
 
     @property
     def stop_token_id(self) -> int | None:

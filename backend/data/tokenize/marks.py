@@ -128,7 +128,7 @@ def _edge(pattern: re.Pattern[str], text: str) -> int:
     return found.end() if found else 0
 
 
-class Found(NamedTuple):
+class PlacedMark(NamedTuple):
     mark: int
     at: int
     """In the text without marks."""
@@ -140,11 +140,11 @@ class Unmarked:
     def __init__(self, rendered: str) -> None:
         pieces, at = _MARK.split(rendered), 0
         self.text = "".join(pieces[::2])
-        self.found: list[Found] = []
+        self.found: list[PlacedMark] = []
         self.places: dict[int, list[int]] = {}
         for piece, mark in zip(pieces[::2], pieces[1::2], strict=False):
             at += len(piece)
-            self.found.append(Found(int(mark), at))
+            self.found.append(PlacedMark(int(mark), at))
             self.places.setdefault(int(mark), []).append(at)
 
     def written(self, part: int) -> Iterator[str]:

@@ -23,7 +23,7 @@ from trainwright.backend.data.tokenize.dialect import (
     THOUGHT,
     Dialect,
 )
-from trainwright.backend.data.tokenize.marks import TOOLS, Found, Marked, Unmarked
+from trainwright.backend.data.tokenize.marks import TOOLS, Marked, PlacedMark, Unmarked
 
 Span = tuple[int, int]
 
@@ -96,7 +96,7 @@ class Replies:
             self._by_turn.setdefault(self._turn(found), []).append(number)
         self.text = whole.text
 
-    def _turn(self, found: Found) -> int:
+    def _turn(self, found: PlacedMark) -> int:
         return self._marked.parts[found.mark // 2].turn
 
     def spans(self, turns: Sequence[int]) -> list[Span]:
@@ -123,14 +123,14 @@ class Replies:
         spans = [(start, max(start, self._end(turn, before[-1] if before else None, bool(after))))]
         return [*spans, self._displaced(after[0], after[-1])] if after else spans
 
-    def _is_first(self, found: Found) -> bool:
+    def _is_first(self, found: PlacedMark) -> bool:
         """A call's name may come again, in the heading of its result."""
         return self._whole.places[found.mark][0] == found.at
 
-    def _is_said(self, found: Found) -> bool:
+    def _is_said(self, found: PlacedMark) -> bool:
         return self._marked.parts[found.mark // 2].kind in ("text", "reasoning")
 
-    def _displaced(self, first: Found, last: Found) -> Span:
+    def _displaced(self, first: PlacedMark, last: PlacedMark) -> Span:
         opening = self._marked.parts[first.mark // 2].edges[0].lstrip()
         closing = self._marked.parts[last.mark // 2].edges[1].rstrip()
         start = first.at - len(opening) * self.text.endswith(opening, 0, first.at)
@@ -158,7 +158,7 @@ class Replies:
             [start, *(min(block.end(), own) for block in frame.empty_reasoning.finditer(self.text, since, limit))]
         )
 
-    def _own_start(self, first: Found) -> int:
+    def _own_start(self, first: PlacedMark) -> int:
         """The spaces and tags that a text begins with lie before its mark."""
         part = self._marked.parts[first.mark // 2]
         before = self.text[max(0, first.at - len(part.edges[0])) : first.at]

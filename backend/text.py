@@ -3,17 +3,19 @@
 import codecs
 import io
 import re
+from itertools import dropwhile, filterfalse, islice
 from typing import IO
 
 _WESTERN = "Windows-1252"
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_DOUBT = 0.2
-"""How far chardet's confidence may be off when it has one accent to go by."""
+_WESTERN_LEAD = 0.125
+"""Added to chardet's confidence, and less with more accents: "£5" fits a dozen code pages about equally well."""
 _HEAD_BYTES = 4096
-_SAMPLE_BYTES = 1 << 14
-_SEARCHED_BYTES = 1 << 23
+_BLOCK_BYTES = 1 << 21
+_PASSAGES = 1000
+_PASSAGE = re.compile(rb".{1,80}\S*\n?")
+"""It ends at a space or a line ending, and so never inside a character of several bytes."""
 _ACCENT = re.compile("[^\x00-\x7f]")
-_ACCENTED_BYTES = re.compile(rb"[\x80-\xff].{0,80}")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -38,28 +40,17 @@ def _detect(sample: bytes) -> str | None:
     import chardet
 
     era = chardet.EncodingEra.ALL ^ chardet.EncodingEra.MAINFRAME
-    ranked = chardet.detect_all(sample, ignore_threshold=True, encoding_era=era, prefer_superset=True)
-    # An accent or two fit a dozen code pages about equally, and then the commonest is the likeliest.
-    accents = len(sample) - len(sample.decode("ascii", "ignore"))
-    western = next((each["confidence"] for each in ranked if each["encoding"] == _WESTERN), 0)
-    is_tied = ranked[0]["confidence"] - western < _DOUBT / max(1, accents) ** 0.5
-    return _WESTERN if is_tied else ranked[0]["encoding"]
+    guesses = chardet.detect_all(sample, ignore_threshold=True, encoding_era=era, prefer_superset=True)
+    lead = _WESTERN_LEAD / max(1, len(sample) - len(sample.decode("ascii", "ignore"))) ** 0.5
+    return max(guesses, key=lambda each: each["confidence"] + lead * (each["encoding"] == _WESTERN))["encoding"]
 
 
 def _accented_passages(raw: IO[bytes]) -> bytes:
     """chardet judges by the start of what it is given, where a file may have nothing but ASCII."""
     raw.seek(0)
-    passages: dict[bytes, None] = {}
-    searched = 0
-    while searched < _SEARCHED_BYTES and sum(map(len, passages)) < _SAMPLE_BYTES and (block := raw.read(1 << 16)):
-        block += raw.readline(1 << 16)
-        end = 0
-        for found in () if block.isascii() else _ACCENTED_BYTES.finditer(block):
-            start = max(end, found.start() - 40, block.rfind(b"\n", end, found.start()) + 1)
-            passages[b"\n" * (start > end or not end) + block[start : found.end()]] = None
-            end = found.end()
-        searched += len(block) * bool(passages)
-    return b"".join(passages)
+    blocks = dropwhile(bytes.isascii, iter(lambda: raw.read(_BLOCK_BYTES), b""))
+    passages = (found[0] for found in _PASSAGE.finditer(b"".join(islice(blocks, 2))))
+    return b"".join(islice(filterfalse(bytes.isascii, passages), _PASSAGES))
 
 
 def _is_mostly_utf8(content: bytes) -> bool:
@@ -135,8 +126,8 @@ class TextStream:
             return None
         self._text.detach()
         self._open(_detect(sample) or _WESTERN)
-        for done in range(0, self.characters_read, _SEARCHED_BYTES):
-            self._decoded(min(_SEARCHED_BYTES, self.characters_read - done))
+        for done in range(0, self.characters_read, _BLOCK_BYTES):
+            self._decoded(min(_BLOCK_BYTES, self.characters_read - done))
         return self._decoded(most)
 
     def _examine(self, text: str) -> None:

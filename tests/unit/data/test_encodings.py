@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import random
 
 import pytest
 
@@ -45,6 +46,17 @@ def test_the_encoding_is_detected(saved, encoding):
     assert texts_of(saved("rows.csv", table(texts).encode(encoding))) == list(texts)
     array = json.dumps([{"text": text} for text in texts], ensure_ascii=False)
     assert texts_of(saved("rows.json.gz", gzip.compress(array.encode(encoding)))) == list(texts)
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "cp932", "cp949"])
+def test_long_lines_of_two_byte_characters_are_detected(saved, encoding):
+    draw = random.Random(0)
+    parts = [*WRITTEN[encoding], "7", " order A-12 "]
+    for _ in range(10):
+        texts = ["".join(draw.choices(parts, k=draw.randint(1, 30))).strip() for _ in range(40)]
+        assert texts_of(saved("rows.csv", table(texts).encode(encoding))) == texts
+        array = json.dumps([{"text": text} for text in texts], ensure_ascii=False)
+        assert texts_of(saved("rows.json", array.encode(encoding))) == texts
 
 
 def test_a_few_western_accents_are_not_taken_for_another_alphabet(saved):

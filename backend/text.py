@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from itertools import dropwhile, filterfalse, islice
+from itertools import dropwhile, islice
 from typing import IO
 
 _WESTERN = "Windows-1252"
@@ -50,7 +50,7 @@ def _accented_passages(raw: IO[bytes]) -> bytes:
     raw.seek(0)
     blocks = dropwhile(bytes.isascii, iter(lambda: raw.read(_BLOCK_BYTES), b""))
     passages = (found[0] for found in _PASSAGE.finditer(b"".join(islice(blocks, 2))))
-    return b"".join(islice(filterfalse(bytes.isascii, passages), _PASSAGES))
+    return b"".join(islice((each for each in passages if not each.isascii()), _PASSAGES))
 
 
 def _is_mostly_utf8(content: bytes) -> bool:

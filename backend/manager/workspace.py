@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from trainwright.backend.checkpoints.leftovers import sweep_workspace
 from trainwright.backend.config.loading import ConfigSource
-from trainwright.backend.data.tokenize.cache import OnProgress
+from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.importers import Imported, import_config
 from trainwright.backend.manager.checkpoint_actions import CheckpointActions

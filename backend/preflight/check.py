@@ -13,8 +13,8 @@ from trainwright.backend.config.loading import ConfigSource, LoadedConfig, load_
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.data.rows import blamed_on
 from trainwright.backend.data.sources import Files
-from trainwright.backend.data.tokenize.cache import OnProgress
 from trainwright.backend.data.tokenize.encoding import Encoder
+from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, disk_problem
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute

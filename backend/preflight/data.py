@@ -15,8 +15,9 @@ from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import blamed_on
 from trainwright.backend.data.schemas.mapping import ColumnMapping
 from trainwright.backend.data.sources import Files, Found, files_of
-from trainwright.backend.data.tokenize.cache import OnProgress, Tokeniser
+from trainwright.backend.data.tokenize.cache import Tokeniser
 from trainwright.backend.data.tokenize.encoding import Encoder
+from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.data.tokenize.templates import chat_format
 from trainwright.backend.data.tokenize.tokens import TokenRows, hold_out
 from trainwright.backend.data.tokenize.vocabulary import Tokens

@@ -14,7 +14,7 @@ from trainwright.backend.data.folders import Listing
 from trainwright.backend.data.mixing import Indices
 from trainwright.backend.data.rows import DataError, blamed_on
 from trainwright.backend.data.sources import Files, Found, files_of, find_files, without_repeats
-from trainwright.backend.data.tokenize.cache import fingerprint, tallies
+from trainwright.backend.data.tokenize.cache import fingerprint, source_counts
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.store.records import DataSummary, RunSpec, SourceShare
@@ -76,14 +76,14 @@ def shares(sources: Sequence[Found], epoch: TokenRows, scales: Sequence[float] |
             path=source.item.path,
             weight=source.item.weight,
             max_rows=source.item.max_rows,
-            columns=tally.columns,
+            columns=count.columns,
             rows=round(rows[number]),
             tokens=round(tokens[number]),
             trained_tokens=round(trained[number]),
             row_share=rows[number] / rows.sum(),
             trained_share=trained[number] / trained.sum(),
         )
-        for number, (source, tally) in enumerate(zip(sources, tallies(epoch), strict=True))
+        for number, (source, count) in enumerate(zip(sources, source_counts(epoch), strict=True))
     ]
 
 

@@ -20,8 +20,9 @@ from trainwright.backend.data.hub import is_excerpt, rows_on_hub
 from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import DataError, blamed_on, place
 from trainwright.backend.data.sources import Files, Found, files_of
-from trainwright.backend.data.tokenize.cache import OnProgress, SourceReading, Tally, is_small, tallies
+from trainwright.backend.data.tokenize.cache import is_small, source_counts
 from trainwright.backend.data.tokenize.encoding import EncodedRow, Encoder
+from trainwright.backend.data.tokenize.ingestion import OnProgress, SourceCount, SourceReading
 from trainwright.backend.data.tokenize.vocabulary import Characters
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.preflight.data import PreparedData, layout_of, make_encoder, prepare_data
@@ -104,14 +105,14 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
     """`row` counts from 1. Without it, the first few rows are shown."""
     rows, summary, outputs = data.read["train"], data.train.summary, data.summary.outputs
     warnings = data_warnings(config, data, encoder.max_length)
-    read = tallies(rows)
+    read = source_counts(rows)
     seconds = _SECONDS_FOR_AN_EXACT_COUNT if is_small(files_of(files["train"])) else _COUNTING_SECONDS
-    seconds /= max(1, sum(tally.partial for tally in read))
+    seconds /= max(1, sum(seen.partial for seen in read))
     counts = [
-        _rows_of(source, tally, seconds, config.data.encoding, warnings)
-        for source, tally in zip(files["train"], read, strict=True)
+        _rows_of(source, seen, seconds, config.data.encoding, warnings)
+        for source, seen in zip(files["train"], read, strict=True)
     ]
-    scales = [count / max(1, tally.rows_read) for (count, _), tally in zip(counts, read, strict=True)]
+    scales = [count / max(1, seen.rows_read) for (count, _), seen in zip(counts, read, strict=True)]
     limit = encoder.max_length if encoder.vocabulary.unit == "token" else None
     if row is None or summary.long_text:
         indices = range(min(_ROWS_SHOWN, len(rows))) if row is None else [min(row, len(rows)) - 1]
@@ -147,22 +148,22 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
 
 
 def _rows_of(
-    source: Found, tally: Tally, seconds: float, encoding: str | None, warnings: list[Problem]
+    source: Found, seen: SourceCount, seconds: float, encoding: str | None, warnings: list[Problem]
 ) -> tuple[int, bool]:
     """Those that a run would read, and whether that is exact."""
     most = source.item.max_rows
-    if tally.rows == most:
-        return tally.rows_read, True
-    count, exact = _count(source.files, seconds, encoding) if tally.partial else (tally.rows_read, True)
+    if seen.rows == most:
+        return seen.rows_read, True
+    count, exact = _count(source.files, seconds, encoding) if seen.partial else (seen.rows_read, True)
     for excerpt in filter(is_excerpt, source.files):
         fetched, stated = count_rows(excerpt, math.inf)[0], rows_on_hub(excerpt)
         count, exact = count + (stated or fetched) - fetched, exact and bool(stated)
         if not stated:
             message = f"only the first {fetched:,} rows were fetched, and the hub does not say how many there are."
             warnings.append(Problem("data.train", message))
-    if most and tally.rows:
-        count = min(count, most * tally.rows_read // tally.rows)
-    return max(count, tally.rows_read), exact
+    if most and seen.rows:
+        count = min(count, most * seen.rows_read // seen.rows)
+    return max(count, seen.rows_read), exact
 
 
 def _count(files: Sequence[Path], seconds: float, encoding: str | None) -> tuple[int, bool]:

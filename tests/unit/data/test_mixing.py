@@ -21,7 +21,7 @@ from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.core.batching.plan import step_packs
 from trainwright.backend.data.mixing import pack_bounds, packing_order, weighted
-from trainwright.backend.data.tokenize import cache as token_cache
+from trainwright.backend.data.tokenize import ingestion
 from trainwright.backend.manager.diagnostics import dry_run
 from trainwright.backend.manager.scheduling.submission import create_run
 from trainwright.webui import form, source_table
@@ -135,7 +135,7 @@ def test_a_source_has_its_own_columns_and_one_file_may_be_read_two_ways(planned,
 
 
 def test_a_preview_estimates_the_share_of_every_large_source(workspace, saved, monkeypatch):
-    monkeypatch.setattr(token_cache, "time", SimpleNamespace(monotonic=count(step=1).__next__))
+    monkeypatch.setattr(ingestion, "time", SimpleNamespace(monotonic=count(step=1).__next__))
     line = json.dumps({"text": "red bird"}) + "\n"
     sources = [{"path": str(saved(f"{size}.jsonl", line * size))} for size in (3000, 2000, 4000)]
     sources[1]["weight"], sources[2]["max_rows"] = 2, 1000

@@ -14,7 +14,7 @@ from support import tiny
 from support.rows import warnings_of
 from trainwright.backend import InputError
 from trainwright.backend.data import formats
-from trainwright.backend.data.tokenize import cache as token_cache
+from trainwright.backend.data.tokenize import ingestion
 
 
 def sides(plan):
@@ -95,7 +95,7 @@ def test_an_empty_request_is_pointed_out(workspace, saved):
 
 def test_a_preview_of_a_large_file_stops_early_and_says_so(workspace, saved, monkeypatch):
     # Each look at this clock takes the same time, whatever the machine.
-    for module, tick in ((token_cache, 0.1), (formats, 1e-5)):
+    for module, tick in ((ingestion, 0.1), (formats, 1e-5)):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=count(step=tick).__next__))
     rng = random.Random(0)
     rows = [{"text": tiny.sentence(rng), "label": "ab"[number % 2]} for number in range(1000)]

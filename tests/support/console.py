@@ -72,4 +72,8 @@ def choose(page, control, option):
 
 def unfold(page, *groups):
     for group in groups:
-        page.get_by_role("button", name=re.compile(f"^{group}")).click()
+        title = page.get_by_role("button", name=re.compile(f"^{group}"))
+        title.click()
+        title.locator("..").get_by_test_id("accordion-content").locator(".block:visible").first.wait_for()
+        # A frame after a group is first drawn, Gradio sets its fields again, over whatever was typed that fast.
+        page.evaluate("async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame) }")

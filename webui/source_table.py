@@ -38,6 +38,13 @@ def from_table(table: Table) -> str:
     return as_text(items) if items else ""
 
 
+def with_upload(text: str, path: str) -> str:
+    """An upload takes the place of a lone path, and joins a mixture."""
+    *sources, _ = to_table(text)
+    is_mixture = len(sources) > 1 or any(any(settings) for _, *settings in sources)
+    return from_table([*sources, [path]]) if is_mixture else path
+
+
 def _value(name: str, text: str) -> Any:
     if name == "path":
         return text

@@ -134,9 +134,9 @@ class Workspace(CheckpointActions):
             self.runs_dir,
         )
 
-    def columns(self, data: str) -> builtins.list[str]:
+    def columns(self, data: str, encoding: str | None = None) -> builtins.list[str]:
         """The column names of the first rows; none if the data cannot be read."""
-        return field_names(data, self._cache, self.runs_dir)
+        return field_names(data, encoding, self._cache, self.runs_dir)
 
     def preview(self, config: ConfigSource, row: int) -> ConfigPreview:
         """A check that is quick enough to follow each edit of a form, with one row as the model will see it."""

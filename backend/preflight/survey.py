@@ -238,12 +238,12 @@ def _previews(encoder: Encoder, where: str, row: EncodedRow, outputs: Outputs | 
     ]
 
 
-def field_names(data: str, cache: Path, runs_dir: Path) -> list[str]:
+def field_names(data: str, encoding: str | None, cache: Path, runs_dir: Path) -> list[str]:
     """Those of each source's first rows, whether or not they fit a shape; none if the data cannot be read."""
     config = load_config({"task": "sft", "model.name": "none"}, [f"data.train={data}"]).config
     names: list[str] = []
     for source in find_data(config.data, ["train"], runs_dir, cache, excerpt=True).files.get("train", ()):
-        with suppress(DataError), Reading(source.files[0]) as reading:
+        with suppress(DataError), Reading(source.files[0], encoding) as reading:
             names += reading.sample().names
     return list(dict.fromkeys(names))
 

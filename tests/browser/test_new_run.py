@@ -130,7 +130,9 @@ def test_presets_tasks_and_an_import_fill_in_the_form(page, console, tmp_path):
 
 def test_a_mixture_is_typed_into_a_table_and_its_shares_are_shown(page, console, model, tmp_path):
     def type_in(row, column, text):
-        page.locator(f'#sources [data-row="{row}"][data-col="{column}"]').last.dblclick()
+        cell = page.locator(f'#sources [data-row="{row}"][data-col="{column}"]').last
+        cell.dblclick()
+        expect(cell.locator("textarea")).to_be_focused()
         page.keyboard.type(f"{text}\n")
         expect(field(page, "data.train")).to_have_value(re.compile(re.escape(text)))
 
@@ -148,3 +150,6 @@ def test_a_mixture_is_typed_into_a_table_and_its_shares_are_shown(page, console,
     expect(page.locator("#shares")).to_contain_text("first 5 rows")
     expect(page.locator('#sources [data-row="0"][data-col="2"]').last).to_contain_text("5")
     expect(field(page, "data.train")).to_have_value(typed)
+
+    page.locator("#upload input[type=file]").set_input_files(tiny.write_jsonl(tmp_path / "more.jsonl", tiny.chats(3)))
+    expect(page.locator("#shares")).to_contain_text(re.compile(r"first 5 rows.*more\.jsonl", re.DOTALL))

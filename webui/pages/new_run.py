@@ -129,16 +129,22 @@ class NewRunPage:
         ).then(None, js="() => trainwright.checked()")
         blocks.load(self.open, None, [self.preset, *controls], **_QUIET)
         self.preset.input(self.apply_preset, [self.preset, *controls], controls, **_QUIET)
-        self.upload.upload(self.take_upload, self.upload, [self.controls["data.train"], self.upload], **_QUIET)
+        data = self.controls["data.train"]
+        self.upload.upload(self.take_upload, [self.upload, data], [data, self.upload], **_QUIET)
         self.foreign.upload(
             self.take_foreign, [self.foreign, *controls], [self.foreign, self.imported, *controls], **_QUIET
         )
         self.foreign.upload(None, None, self.preset, js="() => null")
         self.verdict.apply(self.apply_fix, controls, controls, **_QUIET)
-        data = self.controls["data.train"]
         data.change(self.show_sources, [data, self.sources], self.sources, trigger_mode="always_last", **_QUIET)  # type: ignore[attr-defined]
         self.sources.input(source_table.from_table, self.sources, data, trigger_mode="always_last", **_QUIET)
-        self.verdict.submit(self.offer_fields, data, list(self.columns.values()), trigger_mode="always_last", **_QUIET)
+        self.verdict.submit(
+            self.offer_fields,
+            [data, self.controls["data.encoding"]],
+            list(self.columns.values()),
+            trigger_mode="always_last",
+            **_QUIET,
+        )
         switches = [self.controls[name] for name in form.SWITCHES]
         gr.on([each.change for each in switches], self.hide_what_does_not_apply, switches, controls, **_QUIET)  # type: ignore[attr-defined]
         self.rehearse.click(None, js="() => trainwright.rehearsing()")
@@ -190,9 +196,9 @@ class NewRunPage:
         kept = {name: current[name] for name in ("name", "model.name", "data.train", "data.eval") if name in current}
         return self._filled(kept | self.presets[title])
 
-    def take_upload(self, upload: str) -> tuple[Any, None]:
+    def take_upload(self, upload: str, sources: str) -> tuple[Any, None]:
         try:
-            return str(keep_upload(Path(upload), self.workspace.runs_dir)), None
+            return source_table.with_upload(sources, str(keep_upload(Path(upload), self.workspace.runs_dir))), None
         except OSError as error:
             # A toast renders markup, so it gets the system's words and never the file's name.
             gr.Warning(f"The upload could not be saved in the workspace: {error.strerror}.")
@@ -225,8 +231,8 @@ class NewRunPage:
         is_current = source_table.from_table(table) == text and table and not any(table[-1])
         return gr.skip() if is_current else source_table.to_table(text)
 
-    def offer_fields(self, pattern: str) -> list[Any]:
-        fields = self.workspace.columns(pattern.strip())
+    def offer_fields(self, pattern: str, encoding: str | None) -> list[Any]:
+        fields = self.workspace.columns(pattern.strip(), (encoding or "").strip() or None)
         return [gr.update(choices=form.field_choices(name, fields)) for name in self.columns]
 
     def check(self, row: int | None, *values: Any) -> tuple[str, str, str]:

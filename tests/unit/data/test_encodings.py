@@ -149,3 +149,8 @@ def test_an_encoding_that_cannot_be_right_is_refused(workspace, saved, written, 
 )
 def test_a_config_is_decoded_in_the_same_way(saved, encoding, name):
     assert read_document(saved("run.yaml", f"name: {name}\n".encode(encoding))) == {"name": name}
+
+
+def test_the_column_names_on_offer_follow_data_encoding(workspace, saved):
+    file = saved("rows.csv", "text;label;ū\nred;a;1\nold;b;2\n".encode("cp1257"))
+    assert workspace.columns(str(file), "cp1257") == ["text", "label", "ū"]

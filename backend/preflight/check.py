@@ -16,7 +16,7 @@ from trainwright.backend.data.sources import Files
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.data.tokenize.vocabulary import Tokens
-from trainwright.backend.errors import InputError, Problem, disk_problem
+from trainwright.backend.errors import InputError, Problem, disk_problem, not_utf8, refusal, spelt_out
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
 from trainwright.backend.preflight.data import PreparedData, layout_of, make_encoder, prepare_data, read_template
 from trainwright.backend.preflight.data_warnings import data_warnings
@@ -117,6 +117,9 @@ def _plan(
     progress: OnProgress | None,
     report: CheckReport,
 ) -> Plan | None:
+    for path in map(str, (runs_dir, cache)):
+        if spelt_out(path) != path:
+            raise refusal("workspace", not_utf8(path))
     loaded = load_config(source, overrides)
     config = loaded.config
     machine = machine_for(config.compute)

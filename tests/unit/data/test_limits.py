@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from support import oversized, tiny
 from support.rows import examples_of, values_of
-from trainwright.backend import InputError
+from trainwright.backend import InputError, Workspace
 from trainwright.backend.cli.app import app
 from trainwright.backend.config.documents import read_document
 from trainwright.backend.config.loading import load_config
@@ -83,6 +83,11 @@ def test_a_name_that_is_not_utf8_is_refused_in_words(workspace, config, tmp_path
             workspace.data(data)
         with pytest.raises(InputError, match="is not UTF-8"):
             workspace.train(config | {"data.train": data})
+
+
+def test_a_workspace_whose_name_is_not_utf8_starts_no_run(config, tmp_path):
+    with pytest.raises(InputError, match=r"caf\\xe9 is not UTF-8"):
+        Workspace(tmp_path / LATIN).train(config)
 
 
 @pytest.mark.parametrize("command", ["data {}.csv", "check {}.yaml", "data a.csv {}=1", "data a.csv {}", "show {}"])

@@ -8,13 +8,15 @@ from typing import IO
 
 _WESTERN = "Windows-1252"
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_WESTERN_LEAD = 0.125
-"""Added to chardet's confidence, and less with more accents: "£5" fits a dozen code pages about equally well."""
-_HEAD_BYTES = 4096
-_BLOCK_BYTES = 1 << 21
-_PASSAGES = 1000
-_PASSAGE = re.compile(rb".{1,80}\S*\n?")
-"""It ends at a space or a line ending, and so never inside a character of several bytes."""
+_WESTERN_LEAD = 0.2
+"""Added to chardet's confidence where there is one kind of accent: "£5" fits a dozen code pages about equally well."""
+_HEAD_BYTES = 512
+_BLOCK_BYTES = 1 << 20
+_SAMPLE_BYTES = 1 << 16
+_EXAMPLES = 2
+_PASSAGE = re.compile(rb".{1,80}[0-\xff]*\n?")
+"""It ends before a byte below "0", which is never part of a character of several bytes."""
+_ASCII = bytes(range(128))
 _ACCENT = re.compile("[^\x00-\x7f]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -41,16 +43,15 @@ def _detect(sample: bytes) -> str | None:
 
     era = chardet.EncodingEra.ALL ^ chardet.EncodingEra.MAINFRAME
     guesses = chardet.detect_all(sample, ignore_threshold=True, encoding_era=era, prefer_superset=True)
-    lead = _WESTERN_LEAD / max(1, len(sample) - len(sample.decode("ascii", "ignore"))) ** 0.5
+    lead = _WESTERN_LEAD / max(1, len(set(sample.translate(None, _ASCII))))
     return max(guesses, key=lambda each: each["confidence"] + lead * (each["encoding"] == _WESTERN))["encoding"]
 
 
-def _accented_passages(raw: IO[bytes]) -> bytes:
+def _accented_passages(raw: IO[bytes]) -> list[bytes]:
     """chardet judges by the start of what it is given, where a file may have nothing but ASCII."""
     raw.seek(0)
     blocks = dropwhile(bytes.isascii, iter(lambda: raw.read(_BLOCK_BYTES), b""))
-    passages = (found[0] for found in _PASSAGE.finditer(b"".join(islice(blocks, 2))))
-    return b"".join(islice((each for each in passages if not each.isascii()), _PASSAGES))
+    return [found[0] for found in _PASSAGE.finditer(b"".join(islice(blocks, 2))) if not found[0].isascii()]
 
 
 def _is_mostly_utf8(content: bytes) -> bool:
@@ -79,8 +80,8 @@ class TextStream:
         self.characters_read = 0
         self.line = 1
         """Where the next read begins."""
-        self.example: tuple[int, str] | None = None
-        """The first passage that goes beyond ASCII, with its line."""
+        self.examples: dict[int, str] = {}
+        """By line, the first passage that goes beyond ASCII, and the next to show other letters."""
         self.utf8_line: int | None = None
         """The first that looks like UTF-8, in a file that is read as something else."""
         head = raw.read(_HEAD_BYTES)
@@ -122,10 +123,13 @@ class TextStream:
 
     def _in_another_encoding(self, most: int) -> str | None:
         """None for damaged UTF-8, of which any code page would garble the rest. All that was read so far is ASCII."""
-        if _is_mostly_utf8(sample := _accented_passages(self._raw)):
+        passages = _accented_passages(self._raw)
+        if _is_mostly_utf8(b"".join(passages)[:_SAMPLE_BYTES]):
             return None
+        # A thousand rows with one and the same accent must not crowd out those that tell the encoding.
+        varied = {passage.translate(None, _ASCII): passage for passage in passages}
         self._text.detach()
-        self._open(_detect(sample) or _WESTERN)
+        self._open(_detect(b"".join(varied.values())) or _WESTERN)
         for done in range(0, self.characters_read, _BLOCK_BYTES):
             self._decoded(min(_BLOCK_BYTES, self.characters_read - done))
         return self._decoded(most)
@@ -137,10 +141,18 @@ class TextStream:
         if _is_unicode(self.encoding):
             return
         for number, passage in enumerate(text.split("\n"), self.line):
-            if not self.example and (accent := _ACCENT.search(passage)):
-                self.example = number, passage[max(0, accent.start() - 30) :][:80]
+            if len(self.examples) < _EXAMPLES and not passage.isascii():
+                self._keep_if_new(number, passage)
             if not (self.utf8_line or passage.isascii()) and _is_garbled_utf8(passage, self.encoding):
                 self.utf8_line = number
+
+    def _keep_if_new(self, line: int, passage: str) -> None:
+        """The first accent may be one that many encodings share, and so look right in the wrong one."""
+        shown = "".join(self.examples.values())
+        for accent in _ACCENT.finditer(passage):
+            if not shown or (accent[0].isalpha() and accent[0] not in shown):
+                self.examples.setdefault(line, passage[max(0, accent.start() - 30) :][:80])
+                return
 
     def refuse_if_mixed(self) -> None:
         if self.utf8_line and not self._chosen:

@@ -137,14 +137,14 @@ class Source(ExitStack):
         return [f"{self.file.name}: {note}" for note in (*self._encoding_note(), *self._notes)]
 
     def _encoding_note(self) -> list[str]:
-        if not (self._stream and self._stream.example):
+        if not (self._stream and self._stream.examples):
             return []
-        encoding, (line, passage) = self._stream.encoding, self._stream.example
-        shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in passage)
+        passages = " and ".join(f'line {line} has "{passage}"' for line, passage in self._stream.examples.items())
+        shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in passages)
         advice = f"If that is wrong, {'change or remove' if self.encoding else 'set'} data.encoding."
         if self._stream.utf8_line:
             advice += f" Line {self._stream.utf8_line} looks like UTF-8, which this garbles."
-        return [f'read as {encoding}, in which line {line} has "{shown}". {advice}']
+        return [f"read as {self._stream.encoding}, in which {shown}. {advice}"]
 
     def binary(self) -> IO[bytes]:
         """From the start, each time."""

@@ -64,6 +64,29 @@ def test_a_few_western_accents_are_not_taken_for_another_alphabet(saved):
         assert texts_of(saved("rows.csv", table(texts).encode("cp1252"))) == list(texts)
 
 
+@pytest.mark.parametrize("pattern", ["cost £{}", "price {} €", "{} µg", "{} ± 2", "naïve {}", "Perché è {}?"])
+def test_a_western_accent_in_every_row_is_no_evidence_against_it(saved, pattern):
+    texts = [pattern.format(number) for number in range(300)]
+    assert texts_of(saved("rows.csv", table(texts).encode("cp1252"))) == texts
+
+
+def test_rows_with_a_shared_accent_do_not_hide_those_that_tell(saved):
+    texts = [f"It’s a nice café, number {number}" for number in range(3000)] + POLISH
+    assert texts_of(saved("rows.csv", table(texts).encode("cp1250"))) == texts
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "gbk"])
+def test_accents_are_found_late_in_json_without_spaces(saved, encoding):
+    texts = ["plain"] * 30_000 + [text.replace(" ", "-") for text in WRITTEN[encoding]]
+    array = json.dumps([{"text": text} for text in texts], ensure_ascii=False, separators=(",", ":"))
+    assert texts_of(saved("rows.json", array.encode(encoding))) == texts
+
+
+def test_a_wrong_encoding_is_shown_by_a_line_that_it_garbles(workspace, saved):
+    file = saved("rows.csv", table(["It’s fine", "“So”", "plain", "Dziękuję"]).encode("cp1250"))
+    assert 'line 5 has "Dziêkujê' in warnings_of(workspace.data(file, ["data.encoding=cp1252"]))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1250"])
 def test_accents_may_begin_after_megabytes_of_ascii(saved, encoding):
     texts = [f"{number} {'plain words ' * 80}" for number in range(3000)] + POLISH
@@ -98,11 +121,15 @@ def test_what_only_looks_like_another_encoding_stays_as_written(saved):
         assert texts_of(saved("a.md", text)) == [text]
 
 
+def test_text_that_is_padded_with_nul_is_not_taken_for_binary_data(saved):
+    text = "hello there\n" * 50 + "\0" * 3000
+    assert "".join(texts_of(saved("a.txt", text))) == text
+
+
 def test_the_report_shows_a_decoded_line_unless_the_file_is_unicode(workspace, saved):
     report = workspace.data(saved("rows.csv", table(["plain", *POLISH]).encode("cp1250")))
-    assert f'read as Windows-1250, in which line 3 has "{POLISH[0]};b". If that is wrong, set data.encoding.' in (
-        warnings_of(report)
-    )
+    lines = f'line 3 has "{POLISH[0]};b" and line 4 has "{POLISH[1]};a"'
+    assert f"read as Windows-1250, in which {lines}. If that is wrong, set data.encoding." in warnings_of(report)
     for encoding in ("utf-8", "utf-16"):
         assert "read as" not in warnings_of(workspace.data(saved("rows.csv", table(POLISH).encode(encoding))))
 

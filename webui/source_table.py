@@ -14,11 +14,7 @@ Table = Sequence[Sequence[Any]]
 
 def to_table(text: str) -> list[list[str]]:
     """It ends in a blank row, for the next source."""
-    value = parse_value("data.train", text.strip()) or []
-    items = [
-        item if isinstance(item, Mapping) else {"path": item}
-        for item in (value if isinstance(value, list) else [value])
-    ]
+    items = map(_settings, _items(text))
     return [[_cell(item.get(name), key.default) for name, key in SOURCE_KEYS.items()] for item in [*items, {}]]
 
 
@@ -40,9 +36,19 @@ def from_table(table: Table) -> str:
 
 def with_upload(text: str, path: str) -> str:
     """An upload takes the place of a lone path, and joins a mixture."""
-    *sources, _ = to_table(text)
-    is_mixture = len(sources) > 1 or any(any(settings) for _, *settings in sources)
-    return from_table([*sources, [path]]) if is_mixture else path
+    items = _items(text)
+    if len(items) < 2 and not any(isinstance(item, Mapping) for item in items):
+        return path
+    return text if any(_settings(item).get("path") == path for item in items) else as_text([*items, path])
+
+
+def _items(text: str) -> list[Any]:
+    value = parse_value("data.train", text.strip()) or []
+    return value if isinstance(value, list) else [value]
+
+
+def _settings(item: Any) -> Mapping[str, Any]:
+    return item if isinstance(item, Mapping) else {"path": item}
 
 
 def _value(name: str, text: str) -> Any:

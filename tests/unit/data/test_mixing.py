@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -235,3 +236,17 @@ def test_one_of_several_sources_is_told_once_that_it_can_have_its_own_columns(wo
     odd = saved("faq.jsonl", '{"frage": "red", "antwort": "old"}')
     (error,) = workspace.check(config | {"data.train": [config["data.train"], str(odd)]}).errors
     assert error.message.count("To map one source alone") == 1
+
+
+@pytest.mark.parametrize(
+    ("typed", "sources"),
+    [
+        ("", "new.csv"),
+        ("old.csv", "new.csv"),
+        ("[a.csv, b.csv]", ["a.csv", "b.csv", "new.csv"]),
+        ("[{path: a.csv, wieght: 2}]", [{"path": "a.csv", "wieght": 2}, "new.csv"]),
+        ("[{path: new.csv, weight: 2}]", [{"path": "new.csv", "weight": 2}]),
+    ],
+)
+def test_an_upload_replaces_a_path_and_joins_a_mixture_once(typed, sources):
+    assert yaml.safe_load(source_table.with_upload(typed, "new.csv")) == sources

@@ -109,6 +109,12 @@ class Audit:
                 yield Omission(
                     f"a {message['role']} turn is flagged to be trained on, but only replies are. Remove the flag."
                 )
+            is_call = "tool_calls" in message and not message["content"]
+            if is_call and turn and chat.messages[turn - 1]["role"] == "assistant":
+                yield Omission(
+                    "a tool call is kept apart from the reply before it, which so ends without it, because their "
+                    "flags or other keys differ. Give both the same, or write them as one turn."
+                )
             if REASONING in message and END_THINK in message["content"]:
                 yield Omission(f"a reply has reasoning both in a field and between {THINK} tags. Keep one of the two.")
             for key, value in message.items() if len(message) > 2 else ():

@@ -242,3 +242,11 @@ class TestCases:
     def test_public_pairs(self, under, cases, file, pairs):
         report, plan = under("plain", cases / "public" / file, task="dpo")
         assert (len(plan.data.train), report.warnings) == (pairs, [])
+
+
+@pytest.mark.parametrize(("text_flag", "call_flag"), [(True, True), (False, False), (True, False), (False, True)])
+def test_a_call_that_a_flag_parts_from_its_reply_is_named(under, text_flag, call_flag):
+    call = {"role": "tool_call", "content": json.dumps(CALL), "loss": call_flag}
+    turns = [ASKED, REPLY | {"loss": text_flag}, call, {"role": "tool", "content": "calm"}, REPLY]
+    report, _ = under("qwen3", [{"messages": turns}])
+    assert ("kept apart from the reply" in warnings_of(report)) == (text_flag != call_flag)

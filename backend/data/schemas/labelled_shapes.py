@@ -79,7 +79,7 @@ def likelihood(shape: Shape, names: Mapping[str, Names], rows: Sequence[Fields],
         counts = [(_count(row.get(text)), _count(row.get(label))) for row in rows]
         # A text can have as many words as labels by chance.
         is_marked = label in _TAGS or labelled.as_items(rows[0].get(text)) is not None
-        is_plain = (is_marked and max(counts)[0] > 1) or len(set(counts)) > 2
+        is_plain = (is_marked and max(counts)[0] > 1) or len({words for words, tags in counts if words == tags}) > 2
         return LIKELY if is_plain and _mostly([words == tags for words, tags in counts]) else LAST_RESORT
     if "text_pair" in shape.needs and text in _ASKING:
         # A query that is missing, or the same throughout, is a note on where the text was found.

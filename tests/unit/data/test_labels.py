@@ -195,6 +195,8 @@ def test_scores_given_to_classify_point_to_regress(workspace, plan_of, cases):
         ([{"tokens": ["a", "b"], "ner_tags": ["O", "B-X"]}], "tag"),
         ([{"text": ["a", "b"], "labels": ["O", "B-X"]}], "tag"),
         ([{"text": "a b c", "labels": ["x", "y"]}], "classify"),
+        ([{"text": text, "label": "xy"[n % 2]} for n, text in enumerate(["a b", "a b c", *"d" * 40])], "classify"),
+        ([{"text": "a " * count, "label": "B-X" + " O" * (count - 1)} for count in (2, 3, 4)], "tag"),
     ],
 )
 def test_the_values_tell_which_task_the_rows_are_for(workspace, file_of, rows, task):

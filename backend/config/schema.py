@@ -65,6 +65,10 @@ class ModelConfig(Section):
     """Replaces the model's own template: `plain`, `chatml`, Jinja text, or a file that holds it."""
     chat_template_kwargs: dict[str, JsonValue] = Field({}, title="Chat template arguments")
     """Variables for the chat template, such as `{enable_thinking: false}`. A row's own `chat_template_kwargs` win."""
+    train_vision: bool = Field(False, title="Train the vision tower")
+    """Also train the vision tower and the projector; with LoRA, their linear layers. It needs rows with images."""
+    processor_kwargs: dict[str, JsonValue] = Field({}, title="Image processor arguments")
+    """Settings of the model's image processor, such as `{do_image_splitting: false}`. Checkpoints keep them."""
     trust_remote_code: bool = Field(False, title="Trust remote code")
     """Run the Python code that comes with the model. Read that code first."""
 
@@ -98,6 +102,8 @@ class ColumnsConfig(Section):
     """The field that holds a system prompt, or `none`."""
     tools: Text | None = Field(None, title="Tools")
     """The field that holds the tools on offer, or `none`."""
+    images: Text | None = Field(None, title="Images")
+    """The field that holds a chat's image or images, as paths or bytes, or `none`."""
 
 
 if TYPE_CHECKING:  # mypy cannot follow a Literal that is built at run time.
@@ -141,6 +147,8 @@ class DataConfig(Section):
     `auto` decides from all rows."""
     packing: bool = Field(False, title="Packing")
     """For `pretrain`, batch documents in packs of `data.max_length` tokens. They still do not attend to each other."""
+    max_image_pixels: Count = Field(1024 * 1024, title="Max image size (pixels)")
+    """A larger image is scaled down to this area, in its own proportions, before the model's processor sees it."""
     columns: ColumnsConfig = ColumnsConfig()
 
     @property
@@ -161,7 +169,10 @@ class LoraConfig(Section):
     dropout: Fraction = Field(0.0, title="LoRA dropout")
     """Dropout on each adapter's input."""
     targets: Literal["all-linear"] | Texts = Field("all-linear", title="LoRA targets")
-    """The layers that get an adapter, such as `[q_proj, v_proj]`. `all-linear` is every one but the output head."""
+    """The layers that get an adapter: names such as `[q_proj, v_proj]`, or a regular expression for whole names.
+    `all-linear` is the language model's linear layers, without its output head and routers."""
+    experts: bool = Field(False, title="Adapt experts")
+    """In a mixture of experts, also adapt the routed experts."""
     dora: bool = Field(False, title="DoRA")
     """Learn each output's magnitude apart from its direction. Slower."""
     rslora: bool = Field(False, title="Rank-stabilised")

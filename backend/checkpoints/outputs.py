@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.config.tasks import TaskName
 from trainwright.backend.store.files import Versioned, read_record
-from trainwright.backend.store.model_description import ModelSource
+from trainwright.backend.store.model_description import AutoClass, ModelSource
 
 OUTPUTS_FILE = "trainwright-outputs.json"
 
@@ -23,13 +23,7 @@ _MERGED_8BIT_BOUND = 0.25
 class Loading(BaseModel):
     """What the code that loads the model must know, beyond the folder's own configs."""
 
-    auto_class: Literal[
-        "AutoModelForCausalLM",
-        "AutoModelForMaskedLM",
-        "AutoModelForSeq2SeqLM",
-        "AutoModelForSequenceClassification",
-        "AutoModelForTokenClassification",
-    ]
+    auto_class: AutoClass
     generates: bool
     grown_rows: int | None
     """The embeddings' rows, if the base model has fewer."""

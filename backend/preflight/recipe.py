@@ -88,7 +88,8 @@ def resolve_recipe(
     if eval_every == "auto":
         eval_every = min(intervals, default=math.ceil(steps / _EVALUATIONS))
     for_labels = (len(data.labels) or 1) * model.parameters_per_label
-    trainable = model.parameters + for_labels
+    frozen = [name for name in model.towers if not (config.model.train_vision and name in model.vision_towers)]
+    trainable = model.parameters + for_labels - sum(model.towers[name] for name in frozen)
     if adapter:
         adapted = _matched(model, adapter.targets)
         trainable = adapter.rank * sum(linear.inputs + linear.outputs for linear in adapted.values())
@@ -110,4 +111,6 @@ def resolve_recipe(
         trainable_parameters=trainable,
         chat_template=encoder.chat.template if encoder.chat else None,
         stop_token_id=encoder.stop_token_id,
+        auto_class=model.auto_class,
+        frozen=frozen,
     )

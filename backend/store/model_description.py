@@ -1,5 +1,6 @@
 """What the layers without torch know of a model. A short core process writes it, beside the model's tokenizer."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -9,11 +10,21 @@ from trainwright.backend.store.files import Versioned, read_record
 
 DESCRIPTION_FILE = "description.json"
 TOKENIZER_FOLDER = "tokenizer"
-DESCRIPTION_VERSION = 2
+DESCRIPTION_VERSION = 3
 """Raised when a description gains a fact, so that those in the cache are made again. A run's own stays as it is."""
 
 LabelForm = Literal["whole", "lists", "commas", "multi-hot"]
 """How a row's label field gives its labels."""
+
+AutoClass = Literal[
+    "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
+    "AutoModelForMultimodalLM",
+    "AutoModelForMaskedLM",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSequenceClassification",
+    "AutoModelForTokenClassification",
+]
 
 
 class ModelSource(BaseModel):
@@ -91,6 +102,15 @@ class ModelDescription(Versioned):
     """What the tokenizer puts before and after a target, such as the code of its language."""
     assumed_language: str | None = None
     """The language that targets are marked with, where the tokenizer has languages but names none for them."""
+    auto_class: AutoClass | None = None
+    """What loads the model. Runs of earlier releases have none, and take their task's."""
+    towers: dict[str, int] = {}
+    """The encoders and projectors of images and sound, by name, with the number of parameters in each."""
+
+    @property
+    def vision_towers(self) -> list[str]:
+        """Those that `model.train_vision` trains."""
+        return [name for name in self.towers if not re.search("audio|speech|sound", name)]
 
     def linears_named(self, target: str) -> list[Linear]:
         """The layers that a LoRA target matches, by peft's rule."""

@@ -8,7 +8,7 @@ from trainwright.backend.config.schema import Precision, RunConfig, StrategyName
 from trainwright.backend.config.tasks import MetricName
 from trainwright.backend.errors import Problem
 from trainwright.backend.store.files import Versioned
-from trainwright.backend.store.model_description import ModelSource, Outputs
+from trainwright.backend.store.model_description import AutoClass, ModelSource, Outputs
 from trainwright.backend.units import counted, percent
 
 Status = Literal["queued", "running", "finished", "stopped", "failed", "interrupted", "cancelled"]
@@ -135,6 +135,10 @@ class Recipe(BaseModel):
     trainable_parameters: int
     chat_template: str | None
     stop_token_id: int | None
+    auto_class: AutoClass | None = None
+    """What loads the model. Runs of earlier releases have none, and take their task's."""
+    frozen: list[str] = []
+    """The towers that are not trained."""
 
 
 class Compute(BaseModel):

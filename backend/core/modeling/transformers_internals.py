@@ -10,12 +10,19 @@ from transformers.core_model_loading import revert_weight_conversion as revert_w
 from transformers.initialization import meta_device_safe_creation_ops as meta_device_safe_creation_ops
 from transformers.integrations import moe
 from transformers.modeling_utils import LoadStateDictConfig
+from transformers.models.auto.auto_factory import _get_model_class
 
 _GROUPED_LINEAR = moe._grouped_linear
 _BUILT_IN_KERNELS = {
     "_attn_implementation": (None, "eager", "sdpa"),
     "_experts_implementation": (None, "eager", "auto", "grouped_mm", "batched_mm"),
 }
+
+
+def class_loaded_by(auto_class: Any, config: Any) -> Any:
+    """None if it knows no such config."""
+    known = auto_class._model_mapping
+    return _get_model_class(config, known) if type(config) in known else None
 
 
 def attention_of(network: Any) -> str | None:

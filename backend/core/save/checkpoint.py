@@ -142,7 +142,7 @@ def _embedding_rows(network: Any) -> int:
 def _loading(strategy: Strategy, network: PreTrainedModel) -> Loading:
     adapter, config = strategy.spec.recipe.adapter, cast(Any, network.config)
     return Loading(
-        auto_class=task_class(strategy.spec.config.task_spec).auto_class.__name__,
+        auto_class=task_class(strategy.spec.config.task_spec).auto_class_in(strategy.spec).__name__,
         generates=network.can_generate(),
         grown_rows=_embedding_rows(network) if hasattr(network, "embeddings_were_added") else None,
         labels=list(config.id2label.values()) if adapter and adapter.new_modules else [],

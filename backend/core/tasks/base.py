@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -59,6 +60,10 @@ class Task(ABC):
 
         Tasks with the same head share a model's cached description, so they must share this and `auto_class`.
         """
+
+    @classmethod
+    def auto_class_in(cls, spec: RunSpec) -> Any:
+        return getattr(transformers, spec.recipe.auto_class) if spec.recipe.auto_class else cls.auto_class
 
     @staticmethod
     def configure(config: Any, spec: RunSpec, tokenizer: Any) -> None:

@@ -15,6 +15,7 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 
 from trainwright.backend.core.device import DTYPES
+from trainwright.backend.core.modeling.classes import parameters_in
 from trainwright.backend.core.modeling.quantization import (
     DrawingOnCpu,
     loading_options,
@@ -40,6 +41,8 @@ def load_model(
         fit_embeddings(network, len(tokenizer))
     _repair_generation_config(network, spec.recipe.stop_token_id)
     if adapter is None:
+        for parameter in parameters_in(network, spec.recipe.frozen):
+            parameter.requires_grad_(False)
         return network, network
 
     import peft  # A run without LoRA need not spend the time.
@@ -67,7 +70,7 @@ def load_model(
 def _load_network(
     spec: RunSpec, task: type[Task], tokenizer: Any, folder: Path | None, device: torch.device
 ) -> PreTrainedModel:
-    trust = {"trust_remote_code": spec.config.model.trust_remote_code}
+    auto_class, trust = task.auto_class_in(spec), {"trust_remote_code": spec.config.model.trust_remote_code}
     name, revision = (str(folder), None) if folder else (spec.model.name, spec.model.revision)
     config = without_named_kernels(AutoConfig.from_pretrained(name, revision=revision, **trust))
     task.configure(config, spec, tokenizer)
@@ -77,10 +80,10 @@ def _load_network(
         {"attn_implementation": "eager"} if spec.config.compute.attention == "eager" or is_capped else {}
     )
     if spec.config.model.from_scratch and not folder:
-        return cast(PreTrainedModel, task.auto_class.from_config(config, dtype=torch.float32, **options))
+        return cast(PreTrainedModel, auto_class.from_config(config, dtype=torch.float32, **options))
     heads = spec.recipe.adapter.new_modules if spec.recipe.adapter else []
     # In the stored type, the weights stay mapped from their files until the strategy places them.
-    network, report = task.auto_class.from_pretrained(
+    network, report = auto_class.from_pretrained(
         name,
         config=config,
         revision=revision,
@@ -99,7 +102,7 @@ def _load_network(
             f"{name} lacks {len(fresh)} of the weights that {type(network).__name__} needs ({fresh[0]}, for one), "
             "which would silently be random. Choose a complete model, or set model.from_scratch."
         )
-    _widen_computed_buffers(network, task, trust)
+    _widen_computed_buffers(network, auto_class, trust)
     patch_4bit_on_cpu(network)
     return cast(PreTrainedModel, network)
 
@@ -148,7 +151,7 @@ def fit_embeddings(network: Any, tokens: int) -> None:
             layer.weight.data[rows:] = layer.weight.data[:rows].mean(0)
 
 
-def _widen_computed_buffers(network: PreTrainedModel, task: type[Task], trust: dict[str, bool]) -> None:
+def _widen_computed_buffers(network: PreTrainedModel, auto_class: Any, trust: dict[str, bool]) -> None:
     """Buffers that a model computes for itself were rounded to the stored type of its weights."""
     stored = network.state_dict()
     rounded = {
@@ -158,7 +161,7 @@ def _widen_computed_buffers(network: PreTrainedModel, task: type[Task], trust: d
     }
     if rounded:
         with init_empty_weights(include_buffers=False):
-            skeleton = task.auto_class.from_config(copy.deepcopy(network.config), dtype=torch.float32, **trust)
+            skeleton = auto_class.from_config(copy.deepcopy(network.config), dtype=torch.float32, **trust)
         for name, buffer in rounded.items():
             buffer.data = skeleton.get_buffer(name)
 

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.core.kernels.ops.norm import norms_that_keep_outputs
+from trainwright.backend.core.modeling.classes import auto_class_of, parameters_in, towers
 from trainwright.backend.core.modeling.transformers_internals import supports_sdpa, without_named_kernels
 from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.train.loading import embedding_weights, fit_embeddings
@@ -42,6 +43,15 @@ def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+def _heads(model: Any) -> dict[str, nn.Module]:
+    """What lies outside the model's body."""
+    output = model.get_output_embeddings()
+    if output in set(model.base_model.modules()):  # T5 has no wrapper around its body, and Llama 4's head is in it.
+        return {name: module for name, module in model.named_modules() if module is output}
+    children = model.named_children() if model.base_model is not model else ()
+    return {name: child for name, child in children if child is not model.base_model and _count(child)}
+
+
 def _target_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
     framed = tokenizer(text_target="a", return_special_tokens_mask=True)
     content = [at for at, special in enumerate(framed.special_tokens_mask) if not special]
@@ -57,6 +67,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     kind, stored_bytes = task_class(spec), getattr(config.dtype, "itemsize", 4)
     if obstacle := kind.obstacle(config):
         raise _WrongTaskError(f"it is a {config.model_type} model, but {task} {obstacle}")
+    auto_class = auto_class_of(config, kind.auto_class)
     tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
     tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
     if not (folder / TOKENIZER_FOLDER / "tokenizer.json").exists() or len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -72,15 +83,14 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     def skeleton(labels: int) -> Any:
         with torch.device("meta"):
             config.num_labels = labels
-            network = kind.auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust)
+            network = auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust)
             fit_embeddings(network, len(tokenizer))
         return network
 
     model, text = skeleton(2), config.get_text_config()
     per_label = _count(skeleton(3)) - _count(model) if spec.has_new_head else 0
-    heads = {name: child for name, child in model.named_children() if child is not model.base_model and _count(child)}
-    if model.base_model is model:  # T5 has no wrapper around its body.
-        heads = {name: child for name, child in heads.items() if child is model.get_output_embeddings()}
+    outside = {name: sum(each.numel() for each in parameters_in(model, [name])) for name in towers(model)}
+    heads = {name: child for name, child in _heads(model).items() if name not in outside}
     positions = getattr(text, "max_position_embeddings", None)
     if positions and spec.adds_special_tokens and not spec.generates:  # RoBERTa's first two positions cannot be used.
         positions = min(positions, tokenizer.model_max_length)
@@ -94,7 +104,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
                     name=name,
                     inputs=inputs,
                     outputs=outputs,
-                    is_head=name.split(".")[0] in heads,
+                    is_head=f"{name}.".startswith(tuple(f"{head}." for head in heads)),
                     transposed=transposed,
                 )
             )
@@ -131,6 +141,8 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         truncates_left=tokenizer.truncation_side == "left",
         target_frame=_target_frame(tokenizer) if has_target else None,
         assumed_language=tokenizer.src_lang if assumes_language else None,
+        auto_class=auto_class.__name__,
+        towers=outside,
     )
     write_record(folder / DESCRIPTION_FILE, description)
 

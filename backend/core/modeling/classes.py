@@ -1,0 +1,60 @@
+"""Which of transformers' classes a model is, and which of its parts are not the language model."""
+
+import re
+from typing import Any
+
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM, PreTrainedModel
+
+from trainwright.backend.core.modeling.transformers_internals import class_loaded_by
+
+# For a wrapper, AutoModelForCausalLM may give the whole, only the text part, or nothing.
+_GENERATING = (AutoModelForImageTextToText, AutoModelForCausalLM, AutoModelForMultimodalLM)
+_OTHER_SENSES = re.compile("vision|visual|image|video|audio|speech")
+
+
+def auto_class_of(config: Any, of_task: Any = AutoModelForCausalLM) -> Any:
+    """The `Auto` class that gives the class that the config names, which is the one that servers load."""
+    if of_task is not AutoModelForCausalLM:
+        return of_task
+    own_code = getattr(config, "auto_map", None) or {}
+    known = {auto: kind for auto in _GENERATING if (kind := class_loaded_by(auto, config))}
+    named = [auto for auto, kind in known.items() if kind.__name__ in (config.architectures or ())]
+    return next(iter([*named, *(auto for auto in _GENERATING if auto.__name__ in own_code), *known]), of_task)
+
+
+def language_model(network: Any) -> nn.Module:
+    """The part of a wrapper that is built from its text config. Any other model is its own."""
+    text = network.config.get_text_config()
+    if text is network.config:
+        return network  # type: ignore[no-any-return]
+    parts = (each for each in network.modules() if isinstance(each, PreTrainedModel) and each is not network)
+    return next((each for each in parts if type(each.config) is type(text)), network)
+
+
+def towers(network: Any) -> list[str]:
+    """The names of the modules, and of lone parameters, that serve only images or sound: encoders and projectors."""
+    language = language_model(network)
+    if language is network:
+        # Its text settings lie in the config itself, and its towers beside its layers.
+        if not any(map(_OTHER_SENSES.search, network.config.sub_configs)):
+            return []
+        found = [name for name, _ in network.named_modules() if _OTHER_SENSES.search(name.rpartition(".")[2])]
+        return [name for name in found if not name.startswith(tuple(f"{outer}." for outer in found))]
+    own = {language, network.get_input_embeddings(), network.get_output_embeddings()}
+    if network.base_model is not network and network.get_output_embeddings() is None:
+        own |= set(network.children()) - {network.base_model}  # A classifier's head.
+
+    def beside(module: nn.Module, prefix: str) -> list[str]:
+        names = [prefix + name for name, _ in module.named_parameters(recurse=False)]
+        for name, child in module.named_children():
+            if child not in own and next(child.parameters(), None) is not None:
+                names += beside(child, f"{prefix}{name}.") if own & set(child.modules()) else [prefix + name]
+        return names
+
+    return beside(network, "")
+
+
+def parameters_in(network: nn.Module, parts: list[str]) -> list[nn.Parameter]:
+    inside = tuple(f"{part}." for part in parts)
+    return [value for name, value in network.named_parameters() if f"{name}.".startswith(inside)]

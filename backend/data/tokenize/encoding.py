@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainwright.backend.config.tasks import TASKS, TaskName
+from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.omissions import Omission
 from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.schemas.chats import Chat, Pair
@@ -50,14 +51,25 @@ class EncodedRow:
     """One for each learned token, which is the first of its word."""
     words_lost: int = 0
     """Those with a tag but no token: past `max_length`, or made of characters that the tokenizer drops."""
+    images: Sequence[RowImage] = ()
+    """In the order in which they appear."""
 
     @property
     def targets(self) -> int:
         return int(np.count_nonzero(self.learned)) or int(self.label is not None or self.score is not None)
 
     def sequences(self) -> list[Self]:
-        parts = [slice(self.split), slice(self.split, None)] if self.split else [slice(None)]
-        return [replace(self, ids=self.ids[part], learned=self.learned[part], split=0) for part in parts]
+        bounds = [(0, self.split), (self.split, len(self.ids))] if self.split else [(0, len(self.ids))]
+        return [
+            replace(
+                self,
+                ids=self.ids[start:end],
+                learned=self.learned[start:end],
+                split=0,
+                images=tuple(image.moved(-start) for image in self.images if start <= image.start < end),
+            )
+            for start, end in bounds
+        ]
 
 
 @dataclass(frozen=True)

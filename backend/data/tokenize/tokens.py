@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.omissions import LeftOut
 from trainwright.backend.data.rows import place
 from trainwright.backend.data.tokenize.encoding import EncodedRow
@@ -29,6 +30,19 @@ ROW = np.dtype(
 )
 EXTRAS = {"types": "u1", "tags": "<i4", "scores": "<f8"}
 """Files that only some tasks have. `scores` has a value for each row, and the others one for each token."""
+IMAGE = np.dtype(
+    [
+        ("row", "<i8"),
+        ("offset", "<i8"),
+        ("size", "<i8"),
+        ("width", "<i4"),
+        ("height", "<i4"),
+        ("start", "<i4"),
+        ("end", "<i4"),
+    ]
+)
+"""One for each time that a row shows an image. `offset` and `size` are those of its bytes, which are kept once."""
+IMAGE_TABLE, IMAGE_BYTES = "images.bin", "image_bytes.bin"
 SUMMARY_FILE = "summary.json"
 _SELECTION = "selection.npy"
 
@@ -57,6 +71,7 @@ class TokenSummary(Versioned):
     lengths: dict[int, int] = {}
     """How many rows had each length before they were cut."""
     special_tokens: dict[str, int] = {}
+    max_image_pixels: int = 0
 
 
 @dataclass(frozen=True)
@@ -70,10 +85,14 @@ class TokenRows:
     ids: NDArray[np.int32]
     learned: NDArray[np.bool_]
     extras: dict[str, NDArray[Any]]
+    images: NDArray[Any]
+    """Those of all rows in the folder."""
+    image_bytes: NDArray[np.uint8]
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         table = np.fromfile(folder / "rows.bin", dtype=ROW)
+        has_images = (folder / IMAGE_TABLE).exists()
         rows = cls(
             folder,
             read_record(folder / SUMMARY_FILE, TokenSummary),
@@ -86,6 +105,8 @@ class TokenRows:
                 for name, dtype in EXTRAS.items()
                 if (file := folder / f"{name}.bin").exists()
             },
+            np.fromfile(folder / IMAGE_TABLE, dtype=IMAGE) if has_images else np.zeros(0, IMAGE),
+            np.memmap(folder / IMAGE_BYTES, dtype=np.uint8, mode="r") if has_images else np.zeros(0, np.uint8),
         )
         return rows.select(np.load(folder / _SELECTION)) if (folder / _SELECTION).exists() else rows
 
@@ -113,7 +134,31 @@ class TokenRows:
             types=None if types is None else np.asarray(types[span]),
             score=None if scores is None else float(scores[self.selection[index]]),
             tags=() if tags is None else [self.summary.labels[tag] for tag in tags[span].tolist() if tag >= 0],
+            images=self._images_of(index) if len(self.images) else (),
         )
+
+    def _images_of(self, index: int) -> tuple[RowImage, ...]:
+        first, last = self._image_bounds[:, index]
+        return tuple(
+            RowImage(self.image_bytes[offset : offset + size].data, self.summary.max_image_pixels, *rest)
+            for _, offset, size, *rest in self.images[first:last].tolist()
+        )
+
+    @cached_property
+    def _image_bounds(self) -> NDArray[np.int64]:
+        """Where each row's images begin in `images`, and where they end."""
+        return np.searchsorted(self.images["row"], [self.selection, self.selection + 1])
+
+    @property
+    def image_counts(self) -> NDArray[np.int64]:
+        """Of each row. A pair counts those of both sides."""
+        return np.diff(self._image_bounds, axis=0).ravel()
+
+    @property
+    def image_tokens(self) -> NDArray[np.int64]:
+        """Of each row."""
+        before = np.concatenate([[0], np.cumsum(self.images["end"] - self.images["start"])])
+        return np.diff(before[self._image_bounds], axis=0).ravel()
 
     @property
     def lengths(self) -> NDArray[np.int32]:

@@ -1,5 +1,6 @@
 """Writing tokenised rows to a folder."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -9,15 +10,17 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.tokenize.encoding import EncodedRow
-from trainwright.backend.data.tokenize.tokens import EXTRAS, ROW, TokenSummary
+from trainwright.backend.data.tokenize.tokens import EXTRAS, IMAGE, IMAGE_BYTES, IMAGE_TABLE, ROW, TokenSummary
 
 
 class TokenWriter(ExitStack):
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
         super().__init__()
         self.summary = TokenSummary(files=[file.name for file in files])
-        self.tokens = 0
+        self.tokens = self._rows = 0
+        self._image_offsets: dict[bytes, int] = {}
         self._labels: dict[str, int] = {}
         self._lengths: Counter[int] = Counter()
         self._ids, self._learned, self._table = (
@@ -40,6 +43,9 @@ class TokenWriter(ExitStack):
             self._ids.write(row.ids.astype("<i4").tobytes())
             self._learned.write(row.learned.tobytes())
             self._add_extras(row)
+            for image in row.images:
+                self._add_image(image)
+            self._rows += 1
             digests = (row.digest, row.prompt_digest)
             entries.append((self.tokens, len(row.ids), row.split, targets, *digests, file, row.line, label, row.cut))
             self.tokens += len(row.ids)
@@ -59,9 +65,22 @@ class TokenWriter(ExitStack):
             self._add_extra("tags", tags)
 
     def _add_extra(self, name: str, values: NDArray[Any]) -> None:
+        self._file(f"{name}.bin").write(values.astype(EXTRAS[name]).tobytes())
+
+    def _add_image(self, image: RowImage) -> None:
+        content = self._file(IMAGE_BYTES)
+        offset = self._image_offsets.setdefault(hashlib.sha256(image.data).digest(), content.tell())
+        if offset == content.tell():
+            content.write(image.data)
+        entry = (self._rows, offset, len(image.data), image.width, image.height, image.start, image.end)
+        self._file(IMAGE_TABLE).write(np.array([entry], dtype=IMAGE).tobytes())
+        self.summary.max_image_pixels = image.max_pixels
+
+    def _file(self, name: str) -> IO[bytes]:
+        """One that only some data has."""
         if name not in self._extras:
-            self._extras[name] = self.enter_context((self._folder / f"{name}.bin").open("wb"))
-        self._extras[name].write(values.astype(EXTRAS[name]).tobytes())
+            self._extras[name] = self.enter_context((self._folder / name).open("wb"))
+        return self._extras[name]
 
     def _conclude(self) -> None:
         self.summary.labels, self.summary.lengths = list(self._labels), dict(self._lengths)

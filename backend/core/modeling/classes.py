@@ -23,11 +23,11 @@ def auto_class_of(config: Any, of_task: Any = AutoModelForCausalLM) -> Any:
     return next(iter([*named, *(auto for auto in _GENERATING if auto.__name__ in own_code), *known]), of_task)
 
 
-def language_model(network: Any) -> nn.Module:
+def language_model(network: Any) -> Any:
     """The part of a wrapper that is built from its text config. Any other model is its own."""
     text = network.config.get_text_config()
     if text is network.config:
-        return network  # type: ignore[no-any-return]
+        return network
     parts = (each for each in network.modules() if isinstance(each, PreTrainedModel) and each is not network)
     return next((each for each in parts if type(each.config) is type(text)), network)
 

@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 
 from support.family_settings import PUBLISHED, TINY
 from support.tiny import CHATML, make_tokenizer
-from trainwright.backend.core.modeling.shrinking import shrunk_settings
+from trainwright.backend.core.modeling.shrinking import random_model, shrunk_settings
 
 # Where a model type is in both, its publisher saves the wrapper.
 CLASS_NAMES = dict(
@@ -45,7 +45,7 @@ def family_model(model_type, **changes):
         settings = _for_the_tokenizer(shrunk_settings(config.to_dict(), narrow))
         try:
             small = type(config).from_dict(merged(merged(settings, TINY.get(model_type, {})), changes))
-            built.append(_random_model(family_class(model_type), small))
+            built.append(random_model(family_class(model_type), small))
         except Exception as error:
             failures.append(error)
             continue
@@ -55,20 +55,6 @@ def family_model(model_type, **changes):
     if not built:
         raise failures[0]
     return built[0]
-
-
-def _random_model(kind, config):
-    with torch.device("meta"):
-        size = sum(weight.numel() for weight in kind(config).parameters())
-    if size > 60e6:
-        raise ValueError(f"it still has {size / 1e6:,.0f} million parameters when shrunk")
-    torch.manual_seed(0)
-    model = kind(config).eval()
-    # Gates and projections that start at zero would hide whole branches, which a trained model uses.
-    for weight in model.parameters():
-        if weight.is_floating_point() and not weight.any():
-            weight.data.normal_(0, 0.05)
-    return model
 
 
 def make_family(folder, model_type, template=CHATML, **changes):

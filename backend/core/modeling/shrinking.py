@@ -4,10 +4,12 @@ The rules go by the words that configs use for their sizes, not by architecture.
 cannot do says nothing about the model itself.
 """
 
+import copy
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from transformers import PreTrainedConfig
 
 VOCABULARY = 384
@@ -16,6 +18,7 @@ PLAIN_TOKENS = 340
 WINDOW = 8
 
 _HIDDEN, _HEADS = 64, 4
+_MOST_PARAMETERS = 30e6
 Settings = dict[str, Any]
 
 _DEPTH = re.compile(r"num_hidden_layers|n_layers?|num_layers|depth|layers|num_blocks|(num_)?(en|de)coder_layers")
@@ -25,7 +28,7 @@ _HEAD_WIDTH = re.compile(r".*(head_?dim|d_head|dim_head|head_size)|d_kv|kv_chann
 _SHARED_HEADS = re.compile(r".*(key_value_heads|kv_heads|kv_n_heads|key_heads|query_groups)")
 _LAYER_NUMBERS = re.compile(r".*(_layers|_indexes|_indices|_idxs|_layer_ids|feature_layer)")
 _TOKEN = re.compile(r".*(token_id|token_ids|token_index|(start|end|newline|patch|res|mask|loc)_id)")
-_WIDTH = re.compile(r".*(_size|_dim|_width|_channels)|n_embd|d_model")
+_WIDTH = re.compile(r".*(_size|_dim|_width|_channels)|hidden_size_.*|n_embd|d_model")
 # The most that each may be. The first that matches counts, and None leaves a value as it is.
 _LIMITS = [
     (re.compile(pattern), limit)
@@ -33,7 +36,9 @@ _LIMITS = [
         r".*(image|img|patch|kernel|crop|merge|audio_chunk|feature|input_feat)_size|patch_dim": None,
         r".*vocab_size(_per_layer_input)?": VOCABULARY,
         r".*(vocab_size_base|group_vocab|codebook_size)": 256,
-        r"sliding_window(_size)?|attention_(chunk|window)_size|index_topk": WINDOW,
+        r"sliding_window(_size)?|attention_(chunk|window)_size|index_topk|indexer_budget": WINDOW,
+        r"index_(kpool|compression|block_size|num_heads|num_(local|sink)_tokens)": 2,
+        r".*feature_layer": 1,
         r".*chunk_size": 16,
         r".*(experts_per_tok(en)?|top_k_experts|moe_k|moe_top_?k|n_group|n_groups|num_expert_group)": 2,
         r"topk_group|.*shared_experts": 1,
@@ -46,16 +51,24 @@ _LIMITS = [
 ]
 
 
-def shrunk_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
-    """The smallest first. The next keeps the width of each attention head, on which rotary settings may depend."""
-    for narrow in (True, False):
-        try:
-            yield type(config).from_dict(shrunk_settings(config.to_dict(), narrow))
-        except Exception:  # A config may raise anything about settings that it does not like.
-            continue
+def random_model(kind: Any, config: PreTrainedConfig) -> Any:
+    """Of a shrunk config, in fp32, and always with the same weights."""
+    with torch.device("meta"):
+        size = sum(weight.numel() for weight in kind(copy.deepcopy(config)).parameters())
+    if size > _MOST_PARAMETERS:
+        raise ValueError(f"it still has {size / 1e6:,.0f} million parameters when shrunk")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = kind(config).float().eval()
+        # Gates and projections that start at zero would hide whole branches, which a trained model uses.
+        for weight in model.parameters():
+            if weight.is_floating_point() and not weight.any():
+                weight.data.normal_(0, 0.05)
+    return model
 
 
-def shrunk_settings(settings: Settings, narrow: bool = True) -> Settings:
+def shrunk_settings(settings: Settings, narrow: bool) -> Settings:
+    """Unless `narrow`, each attention head keeps its width, on which rotary settings that we cannot see may depend."""
     widths = {_first(part, _HIDDEN_KEYS): _hidden_size(part, narrow) for part in _parts(settings)}
     return _Shrinker(narrow, widths).shrink(settings)
 
@@ -85,10 +98,11 @@ class _Shrinker:
 
     def shrink(self, settings: Settings) -> Settings:
         small = {key: self._value(str(key), value, settings) for key, value in _with_fewer_layers(settings).items()}
-        small.pop("quantization_config", None)
+        for key in ("quantization_config", "dtype"):
+            small.pop(key, None)
         _refit_state_heads(settings, small)
         if self._narrow:
-            _refit_rotary(settings, small)
+            _refit_rotary(small)
         return small
 
     def _value(self, key: str, value: Any, settings: Settings) -> Any:
@@ -96,7 +110,7 @@ class _Shrinker:
             return self.shrink(value)
         if isinstance(value, list | tuple):
             return [self._value(key, each, settings) for each in value]
-        if "drop" in key and type(value) is float:
+        if re.search("drop|jitter", key) and type(value) is float:
             return 0.0
         return self._number(key, value, settings) if type(value) is int and value > 0 else value
 
@@ -109,6 +123,8 @@ class _Shrinker:
                 return value
             fills_hidden = heads and value * heads == hidden and "qk_rope_head_dim" not in settings
             return _HIDDEN // min(heads, _HEADS) if fills_hidden else min(-(-value // 64) * 8, 64)
+        if key == "window_size":  # A tower's is in pixels or patches.
+            return value if "patch_size" in settings else min(value, WINDOW)
         if _SHARED_HEADS.fullmatch(key):
             return min(value, _HEADS if value == heads and "linear" not in key else _HEADS // 2)
         if re.fullmatch(r".*heads(_per_layer)?|n_head", key):
@@ -140,7 +156,7 @@ def _with_fewer_layers(settings: Settings) -> Settings:
         if re.fullmatch(r"first_k_dense_replace|num_dense_layers|.*layer_(offset|start_index)", key)
         and type(value) is int
     ]
-    kept = max(1, *firsts, 1) + 1
+    kept = max([1, *firsts]) + 1
     small = dict(settings)
     if settings.get("num_kv_shared_layers"):  # Each kind of layer needs one before it whose keys it can take.
         small["num_kv_shared_layers"], kept = kept, 2 * kept
@@ -157,15 +173,13 @@ def _with_fewer_layers(settings: Settings) -> Settings:
 def _refit_state_heads(settings: Settings, small: Settings) -> None:
     """A state-space layer's heads must fill its expanded width."""
     expand = _first(settings, ("mamba_expand", "expand"))
-    heads = next(
-        (key for key in ("mamba_n_heads", "mamba_num_heads", "n_mamba_heads", "num_heads") if key in small), ""
-    )
+    heads = next(filter(small.get, ("mamba_n_heads", "mamba_num_heads", "n_mamba_heads", "num_heads")), None)
     width = _first(small, ("mamba_d_head", "mamba_head_dim", "mamba_headdim", "head_dim"))
     if expand and heads and width:
         small[heads] = (small.get("mamba_d_ssm") or expand * _first(small, _HIDDEN_KEYS)) // width
 
 
-def _refit_rotary(settings: Settings, small: Settings) -> None:
+def _refit_rotary(small: Settings) -> None:
     """Lists that have an entry for each rotary frequency, or that share the frequencies out."""
     rope = small.get("rope_parameters")
     if not isinstance(rope, dict) or not (heads := _first(small, _HEAD_KEYS)):

@@ -23,6 +23,7 @@ _MAX_VALUES = 20_000
 _MAX_KEYS = 10_000
 _MAX_DEPTH = 20
 _TOO_LARGE = "has too many keys, or nests them too deeply, to be a config. Give another file."
+_IN_A_PATTERN = re.compile(r"[*+?|(){}\\]")
 _MAPPING = re.compile(r"""\{\s*["']?\w+["']?\s*:""")
 # tomllib takes time and memory by the square of a key's parts.
 _DEEP_TOML_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{10 * _MAX_DEPTH}}}""")
@@ -146,6 +147,8 @@ def parse_value(key: str, text: str) -> Any:
     if text != "null" and (
         types == ("string",) or (key.startswith(("data.", "compute.slurm.")) and "array" in types and not structured)
     ):
+        return text
+    if key == "lora.targets" and not structured and _IN_A_PATTERN.search(text):
         return text
     if "array" in types and "," in text and not structured:
         text = f"[{text}]"

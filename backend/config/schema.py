@@ -128,14 +128,15 @@ Sources = Annotated[list[Text | DataSource], Field(min_length=1), BeforeValidato
 
 class DataConfig(Section):
     train: Sources = Field(title="Training data")
-    """Files, folders or globs, relative to the config file; or data sets on the hub, as `owner/name`. An item may be
-    `{path, weight, max_rows, columns}`: a weight of 2 shows each of its rows twice an epoch."""
+    """Files, folders, archives or globs, relative to the config file; or data sets on the hub, as `owner/name`. An item
+    may be `{path, weight, max_rows, columns}`: a weight of 2 shows each of its rows twice an epoch."""
     eval: Sources | None = Field(None, title="Validation data")
     """As `data.train`, without weights. Without it, part of the training data is held out for validation."""
     eval_fraction: Auto | Fraction = Field("auto", title="Validation split")
     """The share of training rows to hold out; 0 for none. `auto` is 5%, at most 500 rows, and none under 20 rows."""
     max_length: Auto | Annotated[int, Field(ge=2), _NUMERIC] = Field("auto", title="Max length (tokens)")
-    """Longer rows are truncated. `auto` is 2,048 for chats and 1,024 for text, within the model's limit."""
+    """Longer rows are truncated, but never an image. `auto` is 2,048 for chats and 1,024 for text, with the tokens of
+    images on top, within the model's limit."""
     shuffle: bool = Field(True, title="Shuffle")
     """Reorder the rows in each epoch. When off, step k takes the file's k-th batch of rows."""
     skip_bad_rows: bool = Field(False, title="Skip bad rows")

@@ -54,6 +54,7 @@ class TaskSpec:
     learning_rates: tuple[float, float] = (2e-4, 2e-5)
     """The defaults with LoRA, and for full fine-tuning."""
     has_beta: bool = False
+    takes_images: bool = False
     prompt_hint: str = "A message to answer"
     """What the playground asks for."""
 
@@ -100,7 +101,7 @@ def _preference(name: str, title: str, code: str, rows: RowKind, *metrics: Metri
 
 
 _SPECS = (
-    TaskSpec("sft", "Supervised fine-tuning (SFT)", "causal.CausalTask", "chat"),
+    TaskSpec("sft", "Supervised fine-tuning (SFT)", "causal.CausalTask", "chat", takes_images=True),
     TaskSpec("pretrain", "Pre-training on text", "causal.CausalTask", "text", prompt_hint="A text to continue"),
     TaskSpec(
         "mlm",
@@ -163,8 +164,11 @@ _SPECS = (
         learning_rates=(2e-4, 2e-4),
         prompt_hint="A text to translate or summarise",
     ),
-    _preference(
-        "dpo", "Preference tuning: DPO", "preference.DpoTask", "preference pair", _REWARD_ACCURACY, _REWARD_MARGIN
+    replace(
+        _preference(
+            "dpo", "Preference tuning: DPO", "preference.DpoTask", "preference pair", _REWARD_ACCURACY, _REWARD_MARGIN
+        ),
+        takes_images=True,
     ),
     _preference(
         "orpo", "Preference tuning: ORPO", "preference.OrpoTask", "preference pair", _REWARD_ACCURACY, _REWARD_MARGIN

@@ -17,6 +17,7 @@ from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, disk_problem, not_utf8, refusal, spelt_out
+from trainwright.backend.preflight.adapter import adapter_warnings, resolve_adapter
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
 from trainwright.backend.preflight.data import PreparedData, layout_of, make_encoder, prepare_data, read_template
 from trainwright.backend.preflight.data_warnings import data_warnings
@@ -28,7 +29,7 @@ from trainwright.backend.preflight.hardware.machine import machine_for, with_tor
 from trainwright.backend.preflight.hardware.versions import version_problems
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model, model_warnings
-from trainwright.backend.preflight.recipe import resolve_adapter, resolve_recipe
+from trainwright.backend.preflight.recipe import resolve_recipe
 from trainwright.backend.preflight.sources import epoch_warnings, find_data, shared_files
 from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
 from trainwright.backend.store.records import Compute, DataSummary, Estimate, Recipe, Rehearsal
@@ -45,6 +46,8 @@ class CheckReport(BaseModel):
     compute: Compute | None = None
     kernels: str | None = None
     """In words."""
+    left_out: list[str] = []
+    """What the base model has and checkpoints will not, in words."""
     estimate: Estimate | None = None
     free_disk_bytes: int | None = None
     rehearsal: Rehearsal | None = None
@@ -156,6 +159,8 @@ def _plan(
     if "train" not in files:
         return None
     data = prepare_data(config, files, encoder, cache, glance or bool(report.errors), progress)
+    if not report.errors:
+        report.errors += _vision_problems(config, model, data)
     if report.errors:
         return None
 
@@ -163,7 +168,7 @@ def _plan(
     work = Workload(config, model, data.summary, recipe)
     compute, estimate = resolve_compute(work, placement, machine)
     report.data, report.recipe, report.compute, report.estimate = data.summary, recipe, compute, estimate
-    report.warnings += model_warnings(model)
+    report.warnings += model_warnings(model) + adapter_warnings(adapter, model)
     report.warnings += data_warnings(config, data, encoder.max_length)
     report.warnings += epoch_warnings(config, data.summary, encoder.max_length)
     report.warnings += memory_warnings(work, encoder, machine, estimate)
@@ -175,6 +180,14 @@ def _plan(
         message = f"the run ends after {recipe.steps:,} steps, before the rate reaches its peak. Shorten the warm-up."
         report.warnings.append(Problem("train.warmup_steps", message))
     return Plan(config, model_source, folder, files, encoder, data, recipe, compute, estimate, report.warnings)
+
+
+def _vision_problems(config: RunConfig, model: ModelDescription, data: PreparedData) -> list[Problem]:
+    if not config.model.train_vision or (model.vision_towers and (data.summary.rows_with_images or data.partial)):
+        return []
+    cause = "no training row has an image" if model.vision_towers else f"{model.architecture} has no vision tower"
+    message = f"{cause}, so there is nothing for it to train. Turn it off."
+    return [Problem("model.train_vision", message, ("model.train_vision=false",))]
 
 
 def _missing_trackers(config: RunConfig) -> list[Problem]:

@@ -6,7 +6,8 @@ from fractions import Fraction
 from trainwright.backend.config.schema import Auto, RunConfig
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import refusal
-from trainwright.backend.store.model_description import Linear, ModelDescription
+from trainwright.backend.preflight.adapter import adapter_size
+from trainwright.backend.store.model_description import ModelDescription
 from trainwright.backend.store.records import Adapter, DataSummary, Recipe
 
 _EVALUATIONS = 5
@@ -26,47 +27,6 @@ def held_out_count(config: RunConfig, rows: int) -> int:
     if share == "auto":
         return min(500, rows // 20)
     return max(1, round(rows * share)) if share else 0
-
-
-def _matched(model: ModelDescription, targets: list[str]) -> dict[str, Linear]:
-    return {linear.name: linear for target in targets for linear in model.linears_named(target)}
-
-
-def _adapts_head(model: ModelDescription, targets: list[str]) -> bool:
-    return any(linear.is_head for linear in _matched(model, targets).values())
-
-
-def _leaves(linears: list[Linear]) -> list[str]:
-    return sorted({linear.name.rpartition(".")[2] for linear in linears})
-
-
-def resolve_adapter(config: RunConfig, model: ModelDescription) -> Adapter | None:
-    if not (lora := config.lora):
-        return None
-    inner = [linear for linear in model.linears if not linear.is_head]
-    targets = _leaves(inner) if isinstance(lora.targets, str) else lora.targets
-    if unmatched := [target for target in targets if not model.linears_named(target)]:
-        advice = f"Choose among {', '.join(_leaves(model.linears))}."
-        raise refusal("lora.targets", f"{', '.join(unmatched)} matches no layer of this model. {advice}")
-    if isinstance(lora.targets, str) and _adapts_head(model, targets):
-        targets = [linear.name for linear in inner]  # The head shares its short name with an inner layer.
-    if model.fused_experts:  # Given a short name such as gate_proj, peft would adapt every expert as well.
-        targets = list(_matched(model, targets))
-    new_modules = model.head_modules if config.task_spec.has_new_head else []
-    if new_modules and _adapts_head(model, targets):
-        raise refusal("lora.targets", "names a layer of the classifier's head, which is trained whole. Leave it out.")
-    if lora.train_embeddings and _adapts_head(model, targets):
-        raise refusal("lora.targets", "names the output head, which lora.train_embeddings trains whole. Leave it out.")
-    return Adapter(
-        rank=lora.rank,
-        alpha=2 * lora.rank if lora.alpha == "auto" else lora.alpha,
-        dropout=lora.dropout,
-        targets=targets,
-        new_modules=new_modules,
-        embeddings=lora.train_embeddings,
-        dora=lora.dora,
-        rslora=lora.rslora,
-    )
 
 
 def _warmup_steps(asked: Auto | float, steps: int) -> int:
@@ -91,9 +51,7 @@ def resolve_recipe(
     frozen = [name for name in model.towers if not (config.model.train_vision and name in model.vision_towers)]
     trainable = model.parameters + for_labels - sum(model.towers[name] for name in frozen)
     if adapter:
-        adapted = _matched(model, adapter.targets)
-        trainable = adapter.rank * sum(linear.inputs + linear.outputs for linear in adapted.values())
-        trainable += sum(linear.outputs for linear in adapted.values()) if adapter.dora else 0
+        trainable = adapter_size(adapter, model)
         trainable += model.head_parameters + for_labels if adapter.new_modules else 0
         trainable += model.embedding_parameters if adapter.embeddings else 0
     return Recipe(

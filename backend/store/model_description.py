@@ -1,6 +1,7 @@
 """What the layers without torch know of a model. A short core process writes it, beside the model's tokenizer."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,8 @@ DESCRIPTION_VERSION = 3
 
 LabelForm = Literal["whole", "lists", "commas", "multi-hot"]
 """How a row's label field gives its labels."""
+
+Part = Literal["language", "router", "expert", "tower"]
 
 AutoClass = Literal[
     "AutoModelForCausalLM",
@@ -34,6 +37,8 @@ class ModelSource(BaseModel):
     """The commit of a hub model."""
     fingerprint: str | None = None
     """Of a folder's weights."""
+    settings: dict[str, str] | None = None
+    """Those of a folder's config.json, in brief. Runs of earlier releases have none."""
 
 
 class Linear(BaseModel):
@@ -44,6 +49,18 @@ class Linear(BaseModel):
     """Whether it lies outside the body of the model."""
     transposed: bool
     """Whether it stores its matrix the other way round, as GPT-2's do."""
+    part: Part = "language"
+    bypassed: bool = False
+    """Whether the model's code may use its weight without calling it, which would skip an adapter."""
+    adaptable: bool = True
+
+
+class Matrix(BaseModel):
+    """A weight, or a stack of them, that belongs to no linear layer."""
+
+    name: str
+    part: Part
+    shape: list[int]
 
 
 class Outputs(BaseModel):
@@ -106,15 +123,23 @@ class ModelDescription(Versioned):
     """What loads the model. Runs of earlier releases have none, and take their task's."""
     towers: dict[str, int] = {}
     """The encoders and projectors of images and sound, by name, with the number of parameters in each."""
+    matrices: list[Matrix] = []
+    other_layers: list[str] = []
+    """The short names that a linear layer shares with a module of another kind."""
 
     @property
     def vision_towers(self) -> list[str]:
         """Those that `model.train_vision` trains."""
         return [name for name in self.towers if not re.search("audio|speech|sound", name)]
 
-    def linears_named(self, target: str) -> list[Linear]:
-        """The layers that a LoRA target matches, by peft's rule."""
-        return [linear for linear in self.linears if linear.name == target or linear.name.endswith(f".{target}")]
+    def linears_named(self, *targets: str) -> list[Linear]:
+        """The layers that LoRA targets match, by peft's rule."""
+        endings = tuple(f".{target}" for target in targets)
+        return [linear for linear in self.linears if f".{linear.name}".endswith(endings)]
+
+
+def lies_in(name: str, modules: Iterable[str]) -> bool:
+    return f"{name}.".startswith(tuple(f"{module}." for module in modules))
 
 
 def read_description(folder: Path) -> ModelDescription:

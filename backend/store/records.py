@@ -92,6 +92,11 @@ class DataSummary(BaseModel):
     """With `data.packing`, those of an epoch. `train.batch_size` then counts packs."""
     fullest_pack: int = 0
     """In tokens."""
+    rows_with_images: int = 0
+    """Among those of an epoch."""
+    most_images: int = 0
+    most_image_tokens: int = 0
+    """In one row, of either split. A pair counts both sides."""
 
     @property
     def multi_label(self) -> bool:
@@ -117,6 +122,8 @@ class Adapter(BaseModel):
     embeddings: bool
     dora: bool
     rslora: bool
+    parameters: list[str] = []
+    """Adapted weights that belong to no linear layer, such as stacked experts: peft's `target_parameters`."""
 
 
 class Recipe(BaseModel):

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM, PreTrainedModel
 
 from trainwright.backend.core.modeling.transformers_internals import class_loaded_by
+from trainwright.backend.store.model_description import lies_in
 
 # For a wrapper, AutoModelForCausalLM may give the whole, only the text part, or nothing.
 _GENERATING = (AutoModelForImageTextToText, AutoModelForCausalLM, AutoModelForMultimodalLM)
@@ -56,5 +57,4 @@ def towers(network: Any) -> list[str]:
 
 
 def parameters_in(network: nn.Module, parts: list[str]) -> list[nn.Parameter]:
-    inside = tuple(f"{part}." for part in parts)
-    return [value for name, value in network.named_parameters() if f"{name}.".startswith(inside)]
+    return [value for name, value in network.named_parameters() if lies_in(name, parts)]

@@ -36,3 +36,15 @@ def as_loaded(model: Any, config: Any, tensors: dict[str, Tensor]) -> dict[str, 
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
     return convert_peft_adapter_state_dict_for_transformers(model, config, tensors)
+
+
+def refuses_layer(network: nn.Module, short_name: str) -> bool:
+    """Whether peft declines to adapt such a layer in this architecture."""
+    import peft
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(peft.LoraConfig(), network, short_name)
+    except ValueError:
+        return True
+    return False

@@ -1,5 +1,6 @@
 """All that the core uses of transformers' private names. `test_library_internals.py` fails when one changes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -67,15 +68,22 @@ def dequantized(network: Any, dtype: torch.dtype) -> Any:
     return network
 
 
-def load_on_meta(model: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, str]]:
-    """As `from_pretrained` would. Returns its report, and the name that each stored tensor has in the model."""
-    needed, places = model.state_dict(), {}
+def places_of(model: Any, stored: Iterable[str], needed: dict[str, Tensor]) -> dict[str, str]:
+    """The name that loading gives each stored tensor. The model uses it if that is one of the `needed`."""
+    places = {}
     rules: list[Any] = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    for name in tensors:
+    for name in stored:
         place, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, needed)
         places[name] = name if place not in needed and name in needed else place
+    return places
+
+
+def load_on_meta(model: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, str]]:
+    """As `from_pretrained` would. Returns its report, and the name that each stored tensor has in the model."""
+    places = places_of(model, tensors, model.state_dict())
+    rules: list[Any] = get_model_conversion_mapping(model)
     loading = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=rules)
     report, _ = model._load_pretrained_model(model, tensors, None, loading)
     model._adjust_missing_and_unexpected_keys(report)

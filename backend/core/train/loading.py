@@ -53,6 +53,7 @@ def load_model(
         lora_alpha=adapter.alpha,  # type: ignore[arg-type]
         lora_dropout=adapter.dropout,
         target_modules=adapter.targets,
+        target_parameters=adapter.parameters or None,
         modules_to_save=adapter.new_modules or None,
         use_dora=adapter.dora,
         use_rslora=adapter.rslora,

@@ -26,6 +26,7 @@ from trainwright.backend.core.train.blocks import compile_block, recompute_in_ba
 from trainwright.backend.core.train.loading import load_model, observe_head
 from trainwright.backend.core.train.loop import Loop
 from trainwright.backend.core.train.schedule import FIRST_LOSS_SCALE
+from trainwright.backend.core.train.serving import observe_cached_generation
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Alert, Began, Observed
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
@@ -90,6 +91,10 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
     task = kind(spec, network, strategy, tokenizer)
     task.open(run, reporter.beat_if_due)
     task.observations |= {} if resumed else observe_head(spec, network)
+    if not resumed and spec.config.task_spec.head == "causal_lm":
+        served = task.observations["cached_generation"] = observe_cached_generation(network, strategy, tokenizer)
+        if served.ran == "differs":
+            reporter.record(Alert(step=0, message=served.note))
     loop = Loop(run, task, reporter, progress)
     with only_kernel(spec.config.compute.attention), kernels.installed():
         _choose_kernels(loop, kernels)

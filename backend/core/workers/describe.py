@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer
-from transformers.pytorch_utils import Conv1D
 
 from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.core.kernels.ops.norm import norms_that_keep_outputs
-from trainwright.backend.core.modeling.classes import auto_class_of, parameters_in, towers
+from trainwright.backend.core.modeling.classes import auto_class_of, language_model, parameters_in, towers
+from trainwright.backend.core.modeling.layers import linear_layers, lone_matrices
 from trainwright.backend.core.modeling.transformers_internals import supports_sdpa, without_named_kernels
 from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.train.loading import embedding_weights, fit_embeddings
@@ -45,11 +45,17 @@ def _count(module: nn.Module) -> int:
 
 def _heads(model: Any) -> dict[str, nn.Module]:
     """What lies outside the model's body."""
-    output = model.get_output_embeddings()
+    output = model.get_output_embeddings() or language_model(model).get_output_embeddings()
     if output in set(model.base_model.modules()):  # T5 has no wrapper around its body, and Llama 4's head is in it.
         return {name: module for name, module in model.named_modules() if module is output}
     children = model.named_children() if model.base_model is not model else ()
     return {name: child for name, child in children if child is not model.base_model and _count(child)}
+
+
+def _shared_short_names(model: nn.Module, linears: list[Linear]) -> list[str]:
+    names = {linear.name for linear in linears}
+    others = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in names}
+    return sorted(others & {name.rpartition(".")[2] for name in names})
 
 
 def _target_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -94,20 +100,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     positions = getattr(text, "max_position_embeddings", None)
     if positions and spec.adds_special_tokens and not spec.generates:  # RoBERTa's first two positions cannot be used.
         positions = min(positions, tokenizer.model_max_length)
-    linears = []
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear | Conv1D):
-            transposed = isinstance(module, Conv1D)
-            outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
-            linears.append(
-                Linear(
-                    name=name,
-                    inputs=inputs,
-                    outputs=outputs,
-                    is_head=f"{name}.".startswith(tuple(f"{head}." for head in heads)),
-                    transposed=transposed,
-                )
-            )
+    linears = linear_layers(model, heads, outside)
     template, embeddings = tokenizer.chat_template, embedding_weights(model)
     description = ModelDescription(
         architecture=type(model).__name__,
@@ -143,6 +136,8 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         assumed_language=tokenizer.src_lang if assumes_language else None,
         auto_class=auto_class.__name__,
         towers=outside,
+        matrices=lone_matrices(model, outside),
+        other_layers=_shared_short_names(model, linears),
     )
     write_record(folder / DESCRIPTION_FILE, description)
 

@@ -1,0 +1,103 @@
+"""The layers and matrices of a model that an adapter could be put on, and what each of them is part of."""
+
+import ast
+import functools
+import inspect
+import re
+import textwrap
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from trainwright.backend.core.modeling.peft_internals import refuses_layer
+from trainwright.backend.store.model_description import Linear, Matrix, Part, lies_in
+
+_READS_WEIGHT = re.compile(r"(?<!isinstance\()self\.(\w+)\.weight\b(?!\.dtype|\.device|\.shape|\[)")
+
+
+def linear_layers(model: Any, heads: Collection[str], towers: Collection[str]) -> list[Linear]:
+    """Of a model on the meta device."""
+    parts, found = _parts(model, towers), []
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | Conv1D):
+            owner, _, leaf = name.rpartition(".")
+            transposed = isinstance(module, Conv1D)
+            outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
+            bypassed = leaf in _weights_read_by(type(model.get_submodule(owner)))  # type: ignore[arg-type]
+            found.append(
+                Linear(
+                    name=name,
+                    inputs=inputs,
+                    outputs=outputs,
+                    is_head=lies_in(name, heads),
+                    transposed=transposed,
+                    part=parts[name],
+                    bypassed=bypassed,
+                    adaptable=_maps_rows(module, inputs, outputs) and not (bypassed and refuses_layer(model, leaf)),
+                )
+            )
+    return found
+
+
+def lone_matrices(model: Any, towers: Collection[str]) -> list[Matrix]:
+    """The stacked weights of routed experts, and the weights that a tower keeps in no layer of torch's."""
+    parts, found = _parts(model, towers), []
+    for name, value in model.named_parameters():
+        owner = name.rpartition(".")[0]
+        is_stack = parts[owner] == "expert" and value.ndim == 3
+        is_projection = owner in towers and value.ndim == 2 and min(value.shape) > 1
+        if is_stack or (is_projection and not isinstance(model.get_submodule(owner), nn.Linear | nn.Embedding)):
+            found.append(Matrix(name=name, part=parts[owner], shape=list(value.shape)))
+    return found
+
+
+def _parts(model: nn.Module, towers: Collection[str]) -> dict[str, Part]:
+    """By module. A module is part of whatever its parent is, unless that is the language model at large."""
+    parts: dict[str, Part] = {"": "language"}
+    for name, module in model.named_modules(remove_duplicate=False):
+        children = dict(module.named_children())
+        routed = {leaf for leaf, child in children.items() if _holds_routed_experts(leaf, child)}
+        for leaf, child in module._modules.items():
+            path, part = f"{name}.{leaf}".removeprefix("."), parts[name]
+            if path in towers:
+                part = "tower"
+            elif part != "tower" and routed and re.search(r"(?i)^(shared_expert_)?gate |router", _title(leaf, child)):
+                part = "router"
+            elif part == "language" and leaf in routed:
+                part = "expert"
+            parts[path] = part
+    return parts
+
+
+def _title(leaf: str, module: nn.Module | None) -> str:
+    return f"{leaf} {type(module).__name__}"
+
+
+def _holds_routed_experts(leaf: str, module: nn.Module) -> bool:
+    return "share" not in leaf and bool(re.search(r"(?i)experts( |$)", _title(leaf, module)))
+
+
+@functools.cache
+def _weights_read_by(kind: type) -> set[str]:
+    """The layers whose weight this class uses without calling them, perhaps only on a GPU or only in decoding."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(kind)))
+    except (OSError, TypeError, SyntaxError):
+        return set()
+    methods = [each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)]
+    running = (ast.unparse(each) for each in methods if not re.search("init|reset|tie|resize", each.name))
+    return {leaf for source in running for leaf in _READS_WEIGHT.findall(source)}
+
+
+def _maps_rows(layer: nn.Module, inputs: int, outputs: int) -> bool:
+    """Some subclasses of `Linear` return a tuple, or multiply in groups. An adapter's output cannot be added there."""
+    if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    try:
+        result = layer(torch.empty(2, 3, inputs, device="meta", dtype=next(layer.parameters()).dtype))
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return False
+    return isinstance(result, Tensor) and result.shape == (2, 3, outputs)

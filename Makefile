@@ -5,7 +5,7 @@ BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 # Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
 COMPILE := $(BIN)/python -m compileall -q --invalidation-mode checked-hash backend webui tests/support
 
-.PHONY: run gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-data bench-console bench-load bench-checkpoints bench-banking77 faults
+.PHONY: run gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-data bench-console bench-load bench-checkpoints bench-banking77 families faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -84,6 +84,9 @@ bench-data: $(VENV)/.installed-dev
 bench-checkpoints: $(VENV)/.installed-dev
 	$(BENCH)/verification.py
 	$(BENCH)/exports.py $(DATA)
+
+families: $(VENV)/.installed-dev
+	$(BENCH)/families.py $(ARGS)
 
 faults: $(VENV)/.installed-dev
 	$(BENCH)/faults.py $(ARGS)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import FileLock
@@ -27,6 +28,10 @@ class Described(BaseModel):
     obstacle: str | None = None
     """Why the model cannot be used, as the end of a sentence."""
     wrong_task: bool = False
+    unsuited: bool = False
+    """Whether the architecture is at fault, so that nothing can be mended."""
+    key: str | None = None
+    """The setting that is at fault, unless it is the model."""
 
 
 def locate_model(model: ModelConfig) -> ModelSource:
@@ -112,6 +117,7 @@ def description_folder(source: ModelSource, config: RunConfig, cache: Path) -> P
         source.revision,
         files,
         trust,
+        config.model.processor_kwargs,
         config.task_spec.head,
         config.task_spec.adds_special_tokens,
     ]
@@ -123,15 +129,20 @@ def describe_into(folder: Path, source: ModelSource, config: RunConfig) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         try:
-            read_description(folder)
-            return
+            missing = read_description(folder).image_support.missing_package
+            if not (missing and find_spec(missing)):
+                return
         except InputError:  # Not there yet, or damaged: it is only a cache.
-            shutil.rmtree(folder, ignore_errors=True)
+            pass
+        shutil.rmtree(folder, ignore_errors=True)
         with building(folder) as draft:
             try:
                 answer = ask("describe", Described, draft, config.task, pinned.model_dump_json())
             except WorkerError as error:
                 answer = Described(obstacle=str(error))
+            if answer.key:
+                raise refusal(answer.key, f"cannot be applied to {source.name}: {answer.obstacle}. Change the key.")
             if answer.obstacle:
                 advice = ", or choose another model." if answer.wrong_task else ". Mend it or choose another."
+                advice = ". Choose another model." if answer.unsuited else advice
                 raise refusal("model.name", f"{source.name} cannot be used: {answer.obstacle:.400}{advice}")

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from trainwright.backend.store.files import Versioned, read_record
+from trainwright.backend.store.image_input import ImageInput, ImageSupport
 
 DESCRIPTION_FILE = "description.json"
 TOKENIZER_FOLDER = "tokenizer"
@@ -107,6 +108,13 @@ class ModelDescription(Versioned):
     linears: list[Linear]
     fused_experts: bool
     """Whether the experts of a mixture are stacked in tensors that belong to no linear layer."""
+    image_support: ImageSupport = ImageSupport()
+
+    @property
+    def images(self) -> ImageInput | None:
+        """None if it cannot be trained on images, and `image_support` then says why."""
+        return self.image_support.images
+
     chat_template: str | None
     special_tokens: dict[str, str]
     """By role, such as `bos_token`."""

@@ -14,9 +14,12 @@ from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.core.kernels.ops.norm import norms_that_keep_outputs
 from trainwright.backend.core.modeling.classes import auto_class_of, language_model, parameters_in, towers
 from trainwright.backend.core.modeling.layers import linear_layers, lone_matrices
+from trainwright.backend.core.modeling.processor import SettingError
 from trainwright.backend.core.modeling.transformers_internals import supports_sdpa, without_named_kernels
+from trainwright.backend.core.modeling.trial import architecture_obstacle
 from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.train.loading import embedding_weights, fit_embeddings
+from trainwright.backend.core.workers.image_support import describe_images
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.preflight.models import Described
 from trainwright.backend.store.files import write_record
@@ -27,6 +30,10 @@ from trainwright.backend.workers import send
 _ACTIVATION_KEYS = ("dense_act_fn", "hidden_activation", "hidden_act", "activation_function", "activation")
 _ATTENTION_DROPOUT_KEYS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "dropout_rate")
 _WHOLE_SCORE_KEYS = ("attn_logit_softcapping", "relative_attention_num_buckets")
+
+
+class _UnsuitedError(TrainwrightError):
+    """The architecture cannot be trained rightly, whatever is done to its files."""
 
 
 class _WrongTaskError(TrainwrightError):
@@ -94,6 +101,8 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         return network
 
     model, text = skeleton(2), config.get_text_config()
+    if spec.head == "causal_lm" and (obstacle := architecture_obstacle(model)):
+        raise _UnsuitedError(f"it is a {config.model_type} model, and {obstacle}")
     per_label = _count(skeleton(3)) - _count(model) if spec.has_new_head else 0
     outside = {name: sum(each.numel() for each in parameters_in(model, [name])) for name in towers(model)}
     heads = {name: child for name, child in _heads(model).items() if name not in outside}
@@ -101,7 +110,9 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     if positions and spec.adds_special_tokens and not spec.generates:  # RoBERTa's first two positions cannot be used.
         positions = min(positions, tokenizer.model_max_length)
     linears = linear_layers(model, heads, outside)
-    template, embeddings = tokenizer.chat_template, embedding_weights(model)
+    # After the base's side files have been copied into the folder: it writes model.processor_kwargs into them.
+    support = describe_images(folder / TOKENIZER_FOLDER, model, bool(outside), source)
+    template, embeddings = support.chat_template or tokenizer.chat_template, embedding_weights(model)
     description = ModelDescription(
         architecture=type(model).__name__,
         parameters=_count(model) - 2 * per_label,
@@ -136,6 +147,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         assumed_language=tokenizer.src_lang if assumes_language else None,
         auto_class=auto_class.__name__,
         towers=outside,
+        image_support=support,
         matrices=lone_matrices(model, outside),
         other_layers=_shared_short_names(model, linears),
     )
@@ -145,9 +157,15 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
 def main(folder: str, task: TaskName, model: str) -> None:
     try:
         describe(Path(folder), task, ModelConfig.model_validate_json(model))
+    except SettingError as error:
+        send(Described(obstacle=str(error), key="model.processor_kwargs"))
+        raise SystemExit(str(error)) from None
     except Exception as error:
         cause = "it needs model.trust_remote_code" if "trust_remote_code" in str(error) else str(error).strip()
+        if isinstance(error, ImportError):  # Its later lines say what to install.
+            cause = " ".join(cause.split()).partition(" Please note")[0]
         cause = cause.partition("\n")[0].rstrip(".") or type(error).__name__
-        send(Described(obstacle=cause, wrong_task=isinstance(error, _WrongTaskError)))
+        wrong_task, unsuited = isinstance(error, _WrongTaskError), isinstance(error, _UnsuitedError)
+        send(Described(obstacle=cause, wrong_task=wrong_task, unsuited=unsuited))
         raise SystemExit(cause) from None  # Earlier releases read it from standard error.
     send(Described())

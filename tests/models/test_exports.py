@@ -12,6 +12,7 @@ import torch
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from peft import PeftModel
+from peft.tuners import lora
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from typer.testing import CliRunner
@@ -23,6 +24,7 @@ from trainwright.backend import InputError, RunNotFoundError
 from trainwright.backend.checkpoints import exporters
 from trainwright.backend.checkpoints.outputs import Finding
 from trainwright.backend.cli.app import app
+from trainwright.backend.core.merging import merge as merging
 from trainwright.backend.core.workers import converting
 from trainwright.backend.manager.jobs import side_process
 from trainwright.backend.manager.scratch import scratch_folder, tie_to
@@ -105,7 +107,7 @@ def test_the_command_exports_through_a_real_process(workspace, run_of, tmp_path)
 
 @pytest.mark.parametrize("kind", ["lora", "bf16"])
 def test_a_merge_that_lost_the_adapter_is_not_offered(workspace, run_of, kind, tmp_path, in_process, monkeypatch):
-    monkeypatch.setattr(PeftModel, "merge_and_unload", lambda model, **_: model.unload(), raising=False)
+    monkeypatch.setattr(lora.Linear, "merge", lambda _: None)
     report = workspace.export(run_of(kind).folder.id, tmp_path / "out", merge=True)
     assert (report.ok, report.dir) == (False, None)
     assert "not the model that was trained" in report.problems[0]
@@ -132,8 +134,7 @@ def test_an_export_that_cannot_be_reloaded_says_why_and_is_not_offered(workspace
 
 
 def test_a_merge_into_a_head_that_stays_tied_is_not_offered(workspace, run_of, tmp_path, in_process, monkeypatch):
-    monkeypatch.setattr(converting, "_untie_if_adapted", lambda _: True)
-    monkeypatch.setattr(PeftModel, "merge_and_unload", lambda m, **_: (m.merge_adapter(), m.unload())[1], raising=False)
+    monkeypatch.setattr(merging, "_adapts_a_tied_weight", lambda *_: False)
     assert not workspace.export(run_of("tied head").folder.id, tmp_path / "out", merge=True).ok
 
 

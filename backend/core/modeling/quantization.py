@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.auto import AutoHfQuantizer
 
 _KINDS = {"Params4bit": "4bit", "Int8Params": "8bit"}
 
@@ -31,6 +33,32 @@ def loading_options(quantize: str, dtype: torch.dtype, device: torch.device, hea
         llm_int8_skip_modules=list(heads) or None,
     )
     return {"dtype": dtype, "quantization_config": config, "device_map": {"": device}}
+
+
+def roundings(
+    skeleton: Any, quantize: str, dtype: torch.dtype, heads: Sequence[str]
+) -> dict[str, Callable[[Tensor], Tensor]]:
+    """For each layer that loading would quantise, what that does to its weight. The skeleton's layers are replaced."""
+    import bitsandbytes as bnb
+
+    config = loading_options(quantize, dtype, torch.device("meta"), heads)["quantization_config"]
+    AutoHfQuantizer.from_config(config, pre_quantized=False).preprocess_model(skeleton, device_map=None)
+    patch_4bit_on_cpu(skeleton)
+
+    def rounded(is_transposed: bool, weight: Tensor) -> Tensor:
+        matrix = (weight.T if is_transposed else weight).to(dtype, copy=True).contiguous()
+        if quantize == "4bit":
+            packed = bnb.functional.quantize_4bit(matrix, blocksize=64, compress_statistics=True, quant_type="nf4")
+            matrix = bnb.functional.dequantize_4bit(*packed)
+        else:
+            matrix = bnb.functional.int8_vectorwise_dequant(*bnb.functional.int8_vectorwise_quant(matrix.half())[:2])
+        return matrix.T if is_transposed else matrix
+
+    return {
+        name: functools.partial(rounded, issubclass(layer.source_cls, Conv1D))
+        for name, layer in skeleton.named_modules()
+        if type(getattr(layer, "weight", None)).__name__ in _KINDS
+    }
 
 
 class DrawingOnCpu(TorchDispatchMode):

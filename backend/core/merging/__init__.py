@@ -1,0 +1,1 @@
+"""Merging an adapter into its base model, a tensor at a time."""

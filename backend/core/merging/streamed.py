@@ -1,0 +1,68 @@
+"""A model that transformers itself loads, in fp32, but whose weights stay in their files."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from trainwright.backend.checkpoints.outputs import Recorded
+from trainwright.backend.core.modeling.deferred import Deferred, recording, stored
+
+
+@dataclass(frozen=True)
+class Streamed:
+    network: Any
+    origins: dict[str, Deferred]
+    """Each parameter that was stored, as loading made it. One that is only tied to another is not here."""
+    used: set[str]
+    """The stored tensors that became a parameter or a buffer."""
+    lacking: set[str]
+    """The tensors that loading had to make up, since none of that name and shape was stored."""
+
+
+def skeleton_of(config: Any, recorded: Recorded, trust: bool) -> Any:
+    with torch.device("meta"):
+        auto = getattr(transformers, recorded.loading.auto_class)
+        return auto.from_config(copy.deepcopy(config), trust_remote_code=trust, attn_implementation=recorded.attention)
+
+
+def stream(skeleton: Any, weights: Mapping[str, Deferred], recorded: Recorded, device: torch.device) -> Streamed:
+    """Loading renames, joins and splits the stored tensors as ever, and each result remembers how."""
+    widened = {name: stored(name, _widened(each), device, each.read) for name, each in weights.items()}
+    first_places: dict[int, tuple[nn.Module, str, Deferred]] = {}
+
+    def note(module: nn.Module, name: str, value: Tensor | None) -> None:
+        if isinstance(value, Deferred):
+            first_places.setdefault(id(value), (module, name, value))
+
+    with recording(), register_module_parameter_registration_hook(note):
+        network, report = type(skeleton).from_pretrained(
+            None,
+            config=skeleton.config,
+            state_dict=widened,
+            dtype=torch.float32,
+            device_map={"": device},
+            attn_implementation=recorded.attention,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    paths = {module: f"{path}." if path else "" for path, module in network.named_modules()}
+    used = {source for *_, value in first_places.values() for source in value.sources}
+    for module in paths:
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if isinstance(buffer, Deferred):
+                used |= buffer.sources
+                setattr(module, name, buffer.read().clone())
+    # A copy, which keeps its sources if the adapter overwrites the parameter.
+    origins: dict[str, Any] = {paths[module] + name: value.detach() for module, name, value in first_places.values()}
+    lacking = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    return Streamed(network, origins, used, lacking)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=torch.float32 if tensor.is_floating_point() else tensor.dtype, device="meta")

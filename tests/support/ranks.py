@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 from support.kernel_faults import FAULTS
 from support.naive import fuse_qkv
@@ -153,7 +154,20 @@ def _counting():
         yield
 
 
+def _attention_that_is_off(when):
+    """As a layer does that finds its shared keys and values only in the cache, or that misreads the cache."""
+    real = LlamaAttention.forward
+
+    def forward(self, hidden_states, *arguments, past_key_values=None, **keywords):
+        output, weights = real(self, hidden_states, *arguments, past_key_values=past_key_values, **keywords)
+        return output * (not when(past_key_values, hidden_states.shape[1])), weights
+
+    return patch.object(LlamaAttention, "forward", forward)
+
+
 SABOTAGE = FAULTS | {
+    "needs its cache": lambda: _attention_that_is_off(lambda cache, _: cache is None),
+    "misreads its cache": lambda: _attention_that_is_off(lambda cache, tokens: cache is not None and tokens == 1),
     "counting": _counting,
     "own steps": _own_steps,
     "views": _views_of_one_tensor,

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from transformers import CLIPVisionModel
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from support.kernel_faults import FAULTS
@@ -39,6 +40,16 @@ def _nan_in(calls):
         return value * torch.nan if len(seen) in calls and self.group.rank == self.group.size - 1 else value
 
     return patch.object(CausalTask, "loss", loss)
+
+
+def _tower_given(change):
+    """LLaVA's tower, with its pixels changed."""
+    real = CLIPVisionModel.forward
+    return patch.object(CLIPVisionModel, "forward", lambda self, pixels, **others: real(self, change(pixels), **others))
+
+
+def _detached_tower():
+    return patch.object(CLIPVisionModel, "forward", torch.no_grad()(CLIPVisionModel.forward))
 
 
 def _own_steps():
@@ -192,6 +203,9 @@ SABOTAGE = FAULTS | {
         saving, "revert_weight_conversion", lambda _, tensors: dict(list(tensors.items())[1:])
     ),
     "misnamed score": lambda: patch.object(CausalTask, "scores", lambda *_: {"los": 1.0}),
+    "blind tower": lambda: _tower_given(torch.zeros_like),
+    "images mixed up": lambda: _tower_given(lambda pixels: pixels.flip(0) if len(pixels) > 2 else pixels),
+    "detached tower": _detached_tower,
     "small shards": lambda: patch.object(saving, "SHARD_BYTES", 20_000),
 }
 

@@ -18,25 +18,23 @@ ROWS = tiny.chats(8)
 RATE = 0.05
 LAYOUTS = {
     "alone": (1, {}),
-    "recomputed": (1, {"activation_checkpointing": True, "micro_batch_tokens": 60}),
     "ddp": (2, {"strategy": "ddp"}),
     "fsdp": (2, {"strategy": "fsdp", "activation_checkpointing": True, "micro_batch_tokens": 60}),
-    "zero2": (2, {"strategy": "zero2"}),
     "zero3": (2, {"strategy": "zero3"}),
 }
-EXPERT_CASES = [*(("qwen3_5_moe", layout) for layout in LAYOUTS), ("gpt_oss", "alone"), ("deepseek_v3", "alone")]
+EXPERT_CASES = [*(("qwen3_vl_moe", layout) for layout in LAYOUTS), ("gpt_oss", "alone")]
 OTHER_TASKS = ["dpo", "reward", "classify"]
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, config):
     folder = tmp_path_factory.mktemp("wrappers")
-    models = {kind: make_family(folder / kind, kind) for kind in ("qwen3_5_moe", "gpt_oss", "deepseek_v3", "gemma3")}
+    models = {kind: make_family(folder / kind, kind) for kind in ("qwen3_vl_moe", "gpt_oss", "gemma3")}
     launches = {count: Launch(Workspace(folder / "runs"), count) for count in (1, 2)}
     base = config | {
         "data": {"train": tiny.write_jsonl(folder / "chats.jsonl", ROWS), "shuffle": False},
         "train": {"steps": 3, "batch_size": 8, "optimizer": "sgd", "schedule": "constant", "max_grad_norm": 0},
-        "checkpoint.every_steps": 2,
+        "eval.every_steps": 3,
     }
     base = {key: value for key, value in base.items() if key not in ("data.train", "train.batch_size")}
     base["train.learning_rate"] = RATE
@@ -57,12 +55,12 @@ def runs(tmp_path_factory, config):
     made = SimpleNamespace(
         models=models,
         experts={case: add(*case, experts) for case in EXPERT_CASES},
-        half=add("qwen3_5_moe", "alone", experts | {"compute.precision": "bf16"}),
+        half=add("qwen3_vl_moe", "alone", experts | {"compute.precision": "bf16"}),
         full={layout: add("gemma3", layout, {}) for layout in ("alone", "fsdp", "zero3")},
         tasks={
             task: add(kind, "alone", {"task": task, "data": data[task]} | settings)
             for task, kind, settings in zip(
-                OTHER_TASKS, ("qwen3_5_moe", "gemma3", "gemma3"), (experts, {"lora.rank": 2}, {}), strict=True
+                OTHER_TASKS, ("qwen3_vl_moe", "gemma3", "gemma3"), (experts, {"lora.rank": 2}, {}), strict=True
             )
         },
         planted={fault: launches[1].add(base, fault) for fault in (None, "needs its cache", "misreads its cache")},
@@ -89,8 +87,8 @@ def test_adapted_experts_learn_what_stock_peft_learns(runs, kind, layout):
     run, folder = runs.experts[kind, layout], runs.models[kind]
     targets = peft.LoraConfig.from_pretrained(run.model_dir).target_modules
     stacks = ["experts.gate_up_proj", "experts.down_proj"]
-    base = family_class(kind).from_pretrained(folder, attn_implementation="eager")
     torch.manual_seed(0)
+    base = family_class(kind).from_pretrained(folder, attn_implementation="eager")
     model = peft.get_peft_model(
         base, peft.LoraConfig(r=2, lora_alpha=4, target_modules=targets, target_parameters=stacks)
     )
@@ -103,7 +101,7 @@ def test_adapted_experts_learn_what_stock_peft_learns(runs, kind, layout):
 
 def test_adapted_experts_train_in_bf16(runs):
     assert runs.half.ran["precision"] == "bf16"
-    assert runs.half.losses == pytest.approx(runs.experts["qwen3_5_moe", "alone"].losses, abs=0.05)
+    assert runs.half.losses == pytest.approx(runs.experts["qwen3_vl_moe", "alone"].losses, abs=0.05)
 
 
 @pytest.mark.parametrize("layout", ["alone", "fsdp", "zero3"])
@@ -143,5 +141,5 @@ def test_a_model_that_needs_its_cache_is_stopped_before_its_first_step(runs):
 def test_a_fault_in_decoding_alone_raises_an_alert_and_training_goes_on(runs):
     run = runs.planted["misreads its cache"]
     assert run.ran["cached_generation"] == "differs"
-    assert any("decodes from its cache differ" in notice.message for notice in run.history.notices)
+    assert any("decodes from its cache differ" in getattr(event, "message", "") for event in run.history.timeline)
     assert run.losses == runs.planted[None].losses

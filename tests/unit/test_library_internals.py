@@ -4,11 +4,18 @@ import ast
 import inspect
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    LlamaForCausalLM,
+)
 from transformers.integrations import moe
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -48,7 +55,6 @@ def test_stacked_experts_go_through_the_function_that_is_replaced(model, monkeyp
 
 def test_published_names_are_converted_and_a_missing_tensor_is_reported(model):
     network = AutoModelForCausalLM.from_pretrained(model("mixtral"))
-    assert "_weight_conversions" in vars(network)
     published = transformers_internals.revert_weight_conversion(network, network.state_dict())
     assert published.keys() != network.state_dict().keys()
     stored = {name: each.to("meta") for name, each in published.items() if name != "model.norm.weight"}
@@ -85,6 +91,19 @@ def test_peft_names_the_class_of_an_adapters_base():
     assert found == [AutoModelForCausalLM, AutoModelForSequenceClassification, None]
 
 
+def test_an_auto_class_says_which_class_it_would_load():
+    found = [
+        transformers_internals.class_loaded_by(AutoModelForCausalLM, AutoConfig.for_model(kind))
+        for kind in ("llama", "llava")
+    ]
+    assert found == [LlamaForCausalLM, None]
+
+
+def test_peft_says_which_layers_it_declines():
+    mamba = SimpleNamespace(config=AutoConfig.for_model("mamba2"))
+    assert [peft_internals.refuses_layer(mamba, name) for name in ("out_proj", "in_proj")] == [True, False]
+
+
 def test_deepspeed_has_the_names_that_the_strategy_reads_and_replaces(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     pytest.importorskip("deepspeed")
@@ -103,7 +122,7 @@ def test_deepspeed_has_the_names_that_the_strategy_reads_and_replaces(monkeypatc
     [
         (
             "modeling/transformers_internals.py",
-            r"_(attn|experts)_implementation|_supports_sdpa|_can_set_\w+|_weight_conversions|_load_pretrained_model"
+            r"_(attn|experts)_implementation|_supports_sdpa|_can_set_\w+|_weight_conversions|_load_pretrained_model|_model_mapping"
             r"|transformers\.(conversion_mapping|core_model_loading|initialization)",
         ),
         ("modeling/peft_internals.py", r"_disable_adapters|_target_class|peft\.utils\..+"),

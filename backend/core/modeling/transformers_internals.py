@@ -61,13 +61,6 @@ def autocast_experts() -> None:
     vars(moe)["_grouped_linear"] = grouped_linear
 
 
-def dequantized(network: Any, dtype: torch.dtype) -> Any:
-    network = network.dequantize(dtype)
-    for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit", "_weight_conversions"):
-        vars(network).pop(flag, None)
-    return network
-
-
 def places_of(model: Any, stored: Iterable[str], needed: dict[str, Tensor]) -> dict[str, str]:
     """The name that loading gives each stored tensor. The model uses it if that is one of the `needed`."""
     places = {}

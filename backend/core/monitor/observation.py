@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from trainwright.backend.config.schema import ComputeConfig
+from trainwright.backend.core.modeling.classes import parameters_in
 from trainwright.backend.core.modeling.quantization import is_quantized, observe_quantization
 from trainwright.backend.core.strategies.base import Strategy, local_part, whole_size
 from trainwright.backend.core.strategies.zero import zero_stage
@@ -54,6 +55,7 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
     recomputed = sum(event.name() == BLOCK_MARK for event in backward)
     parameters = list(strategy.model.parameters())
     total = sum(whole_size(parameter) for parameter in parameters)
+    frozen = sum(map(whole_size, parameters_in(strategy.model, strategy.spec.recipe.frozen)))
     trained = sum(whole_size(parameter) for parameter in parameters if parameter.requires_grad)
     held = sum(whole_size(each) if is_quantized(each) else local_part(each).numel() for each in parameters) / total
     shares = strategy.group.sum(*(held * (rank == strategy.group.rank) for rank in range(strategy.group.size)))
@@ -103,7 +105,7 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
             else {}
         ),
         "trainable_parameters": Observation(
-            asked=strategy.spec.recipe.trainable_parameters if strategy.spec.recipe.adapter else total,
+            asked=strategy.spec.recipe.trainable_parameters if strategy.spec.recipe.adapter else total - frozen,
             ran=trained,
             note=f"{trained / total:.2%} of {total:,}",
         ),
@@ -164,6 +166,15 @@ def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> Non
         raise TrainwrightError(
             f"model.quantize: {quantized.asked} was asked for, but {quantized.ran} ran. Choose a model that is not "
             "quantised, and whose layers are plain linear ones."
+        )
+    if (images := entries.get("images")) and not images.ran:
+        raise TrainwrightError(
+            f"The images have no effect on the loss ({images.note}), so the run would learn nothing from them. Put "
+            "each image before the reply that describes it; if they are, choose another model."
+        )
+    if (towers := entries.get("train_vision")) and not towers.ran:
+        raise TrainwrightError(
+            f"model.train_vision was asked for, but {towers.note}. Start the run without model.train_vision."
         )
     for key in (key for key in entries if key in ComputeConfig.model_fields and key != "kernels"):
         wanted = getattr(strategy.spec.compute, key, entries[key].asked)

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from transformers import CLIPVisionModel
+from transformers import Cache, CLIPVisionModel
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from support.kernel_faults import FAULTS
@@ -169,9 +169,10 @@ def _attention_that_is_off(when):
     """As a layer does that finds its shared keys and values only in the cache, or that misreads the cache."""
     real = LlamaAttention.forward
 
-    def forward(self, hidden_states, *arguments, past_key_values=None, **keywords):
-        output, weights = real(self, hidden_states, *arguments, past_key_values=past_key_values, **keywords)
-        return output * (not when(past_key_values, hidden_states.shape[1])), weights
+    def forward(self, hidden_states, **keywords):
+        output, weights = real(self, hidden_states, **keywords)
+        cache = next((each for each in keywords.values() if isinstance(each, Cache)), None)
+        return output * (not when(cache, hidden_states.shape[1])), weights
 
     return patch.object(LlamaAttention, "forward", forward)
 

@@ -36,6 +36,8 @@ _CHANGES: tuple[tuple[str, tuple[Any, ...], str], ...] = (
         "the model's tokenizer is used as it is. Save a changed one into a model folder",
     ),
     ("default_system(_message)?", (), "no system prompt is added. Put it in the rows"),
+    ("video_(max_pixels|min_pixels|fps|maxlen)|audio_sampling_rate", (), "video and audio are not supported"),
+    ("image_resize_algorithm", ("bicubic",), "large images are scaled down with the bicubic filter"),
     ("do_train", (True,), "an imported config always trains"),
 )
 
@@ -49,11 +51,11 @@ _HARMLESS = {
     r"|steps_per_print|wall_clock_breakdown": "concerns logging. Every step is recorded in the run folder.",
     r"(overwrite_)?output_dir|save_(only_model|safetensors|first_step)": "concerns output. Each run has a folder.",
     r"preprocessing_|dataloader_|dataset_(num_proc|processes|prepared_path)|overwrite_cache|remove_unused_columns"
-    r"|streaming|pad_to_|group_by_length": "concerns data loading, which needs no settings here.",
+    r"|skip_prepare_dataset|streaming|pad_to_|group_by_length": "concerns data loading, which needs no settings here.",
     r"per_device_eval_batch_size|eval_(batch_size|accumulation_steps|sample_packing|packing)": (
         "sizes evaluation batches, which follow compute.micro_batch_tokens."
     ),
-    r"(model|tokenizer)_type$": "is read from the model's own files.",
+    r"(model|tokenizer|processor)_type$": "is read from the model's own files.",
     r"(torch_)?dtype$": "sets how weights are stored, which follows from compute.precision.",
     r"fp16\.(?!enabled)": "tunes the fp16 loss scale, which adjusts itself.",
     r"(deepspeed\.)?zero_|deepspeed_config\.|fsdp_": "tunes sharding, which follows from compute.strategy.",

@@ -239,7 +239,7 @@ def test_a_setting_is_carried_whole(imported, document, key, value):
         (AXOLOTL, "sample_packing", True),
         (AXOLOTL, "optimizer", "lion_8bit"),
         (AXOLOTL, "lr_scheduler", "one_cycle"),
-        (TRL | {"use_peft": True}, "lora_target_modules", ".*attn.*"),
+        (TRL | {"use_peft": True}, "lora_target_modules", [".*attn.*", ".*mlp.*"]),
     ],
 )
 def test_a_loss_that_changes_the_run_is_both_listed_and_noted(imported, base, key, value):
@@ -415,6 +415,32 @@ def test_template_arguments_are_carried(imported):
     result = imported(FACTORY | {"enable_thinking": False})
     assert result.config["model"]["chat_template_kwargs"] == {"enable_thinking": False}
     assert "enable_thinking" in dropped(imported(FACTORY | {"stage": "pt", "enable_thinking": False}))
+
+
+def test_llamafactorys_image_settings_are_carried(imported, tmp_path):
+    listed = {"file_name": "shapes.json", "columns": {"prompt": "instruction", "images": "photos"}}
+    write(tmp_path / "dataset_info.json", {"chats": listed})
+    assert values(imported(FACTORY), "data.columns.images", "data.max_image_pixels") == ["photos", 768 * 768]
+    given = {"image_max_pixels": 262144, "freeze_vision_tower": False, "image_do_pan_and_scan": True}
+    result = imported(FACTORY | given | {"freeze_language_model": True, "video_max_pixels": 16384})
+    keys = ("data.max_image_pixels", "model.train_vision", "model.processor_kwargs.do_pan_and_scan")
+    assert values(result, *keys) == [262144, True, True]
+    assert "the projector is trained with the tower" in note(result, "freeze_multi_modal_projector")
+    assert {"freeze_language_model", "video_max_pixels"} <= dropped(result)
+
+
+def test_axolotls_image_settings_and_pattern_are_carried(imported):
+    pattern = r"model.language_model.layers.[\d]{1,2}.(mlp|self_attn).(up|q)_proj"
+    given = {"processor_type": "AutoProcessor", "image_size": 512, "adapter": "lora", "lora_target_modules": pattern}
+    assert values(imported(AXOLOTL | given), "data.max_image_pixels", "lora.targets") == [512 * 512, pattern]
+    assert "stays frozen" in note(imported(AXOLOTL | {"processor_type": "AutoProcessor"}), "model.train_vision")
+    assert values(imported(AXOLOTL | {"freeze_mm_modules": False}), "model.train_vision") == [True]
+
+
+@pytest.mark.parametrize("base", [AXOLOTL | {"adapter": "lora"}, TRL | {"use_peft": True}])
+def test_adapted_experts_are_carried(imported, base):
+    assert values(imported(base | {"lora_target_parameters": ["mlp.experts.down_proj"]}), "lora.experts") == [True]
+    assert "lora_target_parameters" in dropped(imported(base | {"lora_target_parameters": ["mlp.gate.weight"]}))
 
 
 def test_aliases_that_multiply_are_refused(tmp_path):

@@ -12,7 +12,7 @@ from trainwright.backend.data.sources import find_files
 from trainwright.backend.importers.draft import Draft, Entry
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".gz", ".zst"}
+_FILE_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".gz", ".zst", ".zip", ".tar"}
 _FILE_READERS = ("json", "csv", "parquet", "text", "arrow")
 _FIRST_ROWS = re.compile(r"(\w+)\[0?:([1-9][\d_]{0,15})(%?)\]")
 _COUNTING_SECONDS = 2
@@ -20,6 +20,7 @@ _USUAL_NAMES = {
     "messages": ("messages", "conversations"),
     "prompt": ("prompt", "instruction"),
     "completion": ("completion", "output"),
+    "images": ("images", "image"),
 }
 _MIXED_PAIRS = (("prompt", "output"), ("instruction", "completion"))
 

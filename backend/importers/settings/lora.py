@@ -20,6 +20,7 @@ def carry_sizes(root: Entry, draft: Draft, rank_key: str, rank: int, alpha: int 
 
 def carry_targets(entry: Entry, draft: Draft) -> None:
     names = entry.names()
+    alone = entry.value[0] if isinstance(entry.value, list) and len(entry.value) == 1 else entry.value
     if names in (["all"], ["all-linear"]):
         draft.set("lora.targets", "all-linear", entry)
     elif not names:
@@ -31,8 +32,19 @@ def carry_targets(entry: Entry, draft: Draft) -> None:
         )
     elif all(re.fullmatch(r"[\w.]+", name) for name in names):
         draft.set("lora.targets", names, entry)
+    elif isinstance(alone, str):  # To peft, one text is a regular expression.
+        draft.set("lora.targets", alone, entry)
     else:
-        draft.lose(entry, "is a pattern, so every linear layer gets an adapter. List the layers in lora.targets.")
+        draft.lose(entry, "lists patterns, so every linear layer gets an adapter. Join them with | in lora.targets.")
+
+
+def carry_parameters(entry: Entry, draft: Draft) -> None:
+    """peft's `target_parameters`, which is how it adapts stacked experts."""
+    if (names := entry.names()) and all("expert" in name for name in names):
+        draft.set("lora.experts", True, entry)
+        draft.note(entry.name, "became lora.experts, which adapts every matrix of the routed experts in every block.")
+    else:
+        draft.lose(entry, "has no counterpart: only linear layers and, with lora.experts, experts get adapters.")
 
 
 def carry_whole_modules(entry: Entry, draft: Draft) -> None:

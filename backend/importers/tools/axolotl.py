@@ -4,7 +4,7 @@ import math
 
 from trainwright.backend.importers.draft import Draft, Entry, printable
 from trainwright.backend.importers.leftovers import LIGER, UNKNOWN, note_changes, other_plugins
-from trainwright.backend.importers.settings import datasets, lora, model
+from trainwright.backend.importers.settings import datasets, images, lora, model
 from trainwright.backend.importers.settings.datasets import Dataset
 from trainwright.backend.importers.tools.trainer import Dialect, carry_beta, carry_trainer, lose_method
 
@@ -47,6 +47,7 @@ def carry(root: Entry, draft: Draft) -> None:
     _data(root, draft)
     carry_trainer(root, draft, _DIALECT)
     _adapter(root, draft)
+    images.carry_axolotl(root, draft)
     _plugins(root["plugins"])
     draft.lose(root["batch_size"], "means different things in Axolotl's versions. Check train.batch_size.")
     for size in (root["tensor_parallel_size"], root.first("context_parallel_size", "sequence_parallel_degree")):
@@ -202,6 +203,7 @@ def _adapter(root: Entry, draft: Draft) -> None:
     # Axolotl has no default rank or alpha of its own. These are peft's.
     lora.carry_sizes(root, draft, "lora_r", rank=8, alpha=8, dropout=0)
     lora.carry_whole_modules(root["lora_modules_to_save"], draft)
+    lora.carry_parameters(root["lora_target_parameters"], draft)
     if not linear.switch():
         linear.use()
         lora.carry_targets(targets, draft)

@@ -1,7 +1,7 @@
 """LLaMA-Factory's training configs, and its `dataset_info.json`, which says what the names in them stand for."""
 
 from trainwright.backend.importers.draft import Draft, Entry, read_entries
-from trainwright.backend.importers.settings import datasets, lora, model
+from trainwright.backend.importers.settings import datasets, images, lora, model
 from trainwright.backend.importers.settings.datasets import Dataset
 from trainwright.backend.importers.tools.trainer import Dialect, carry_beta, carry_trainer, lose_method
 
@@ -20,6 +20,7 @@ def carry(root: Entry, draft: Draft, given_lists: list[Entry]) -> None:
     train, held_out = _named_datasets(root, draft, given_lists)
     _interleave(root, train, draft)
     datasets.carry_datasets(train, held_out, draft)
+    images.carry_llamafactory(root, draft, any("images" in dataset.columns for dataset in train))
     datasets.carry_held_out_share(root["val_size"], draft)
     draft.set("data.max_length", root["cutoff_len"].whole(1), root["cutoff_len"], default=2048)
     datasets.carry_packing(root["neat_packing" if root["neat_packing"].switch() else "packing"], draft, by_default=True)
@@ -174,6 +175,6 @@ def _columns(dataset: Dataset, listed: Entry, task: str | None) -> None:
         dataset.add_column("input", columns["query"])
         if not listed["ranking"].switch():
             dataset.add_column("completion", columns["response"], "output")
-    for role in ("system", "tools", "chosen", "rejected"):
+    for role in ("system", "tools", "chosen", "rejected", "images"):
         dataset.add_column(role, columns[role])
     dataset.add_column("label", columns["kto_tag"])

@@ -78,9 +78,11 @@ def _data(root: Entry, draft: Draft) -> None:
     datasets.carry_datasets(train, held_out, draft)
     datasets.carry_held_out_share(mixture["test_split_size"], draft)
     length = root.first("max_length", "max_seq_length")
-    draft.set("data.max_length", length.whole(1), length, default=1024)
-    if root.value.get("max_length", 0) is None:
-        draft.note("max_length", "is empty, which to TRL means no limit. Raise data.max_length to your longest row.")
+    unlimited = root.value.get("max_length", 0) is None  # As TRL advises for rows with images.
+    draft.set("data.max_length", length.whole(1), length, default=None if unlimited else 1024)
+    if unlimited:
+        message = "is empty, which to TRL means no limit. data.max_length is left at auto: raise it if rows are cut."
+        draft.note("max_length", message)
     datasets.carry_packing(root["packing"], draft)
     if draft.get("task") == "pretrain" and not root["packing"].given:
         draft.note("train.batch_size", "counts rows, and a document longer than data.max_length makes several.")
@@ -159,6 +161,7 @@ def _adapter(root: Entry, draft: Draft) -> None:
         return
     lora.carry_sizes(root, draft, "lora_r", rank=16, alpha=32, dropout=0.05)
     lora.carry_targets(root["lora_target_modules"], draft)
+    lora.carry_parameters(root["lora_target_parameters"], draft)
     lora.carry_whole_modules(root["lora_modules_to_save"], draft)
     preferring = draft.get("task") in ("dpo", "orpo", "kto")
     if preferring and draft.get("lora.dropout") and root["disable_dropout"].switch() is not False:

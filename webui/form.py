@@ -27,6 +27,7 @@ SWITCHES = tuple(FIRST_SWITCHES)
 _WELL_KNOWN = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
     "Qwen/Qwen2.5-0.5B-Instruct",
     "Qwen/Qwen2.5-7B-Instruct",
     "microsoft/Phi-3-mini-4k-instruct",
@@ -37,6 +38,9 @@ _WELL_KNOWN = (
 _NEEDED_BY: dict[str, Callable[[TaskSpec], bool]] = {
     "model.chat_template": lambda task: task.uses_chat_template,
     "model.chat_template_kwargs": lambda task: task.uses_chat_template,
+    "model.train_vision": lambda task: task.takes_images,
+    "model.processor_kwargs": lambda task: task.takes_images,
+    "data.max_image_pixels": lambda task: task.takes_images,
     "data.multi_label": lambda task: task.head == "classifier",
     "data.packing": can_pack,
     "eval.metric": lambda task: bool(task.metrics),

@@ -16,6 +16,7 @@ def print_data(report: DataReport) -> None:
     amount = ("" if report.exact else "about ") + counted(report.rows, noun) + " of one text" * report.counts_lines
     others = f"; also fits {', '.join(report.other_tasks)}" if report.other_tasks else ""
     unused = f"; not used: {', '.join(report.unused_fields)}" if report.unused_fields else ""
+    cut_images = report.rows_with_cut_images
     facts = [
         ("Size", amount),
         ("Format", f"{report.shape}, for {report.task}{others}"),
@@ -26,8 +27,14 @@ def print_data(report: DataReport) -> None:
             for number, source in enumerate(report.sources if is_mixture(report.sources) else ())
         ),
         ("Duplicates", f"{report.duplicates:,}"),
-        ("Dropped", f"{report.rows_dropped:,} with no trained tokens"),
-        *([("Truncated", f"{report.rows_cut:,}, at {report.max_length:,} tokens")] if report.max_length else []),
+        *([("With images", f"{report.rows_with_images:,}")] * bool(report.rows_with_images)),
+        ("Dropped", f"{report.rows_dropped - cut_images:,} with no trained tokens"),
+        *([("", f"{cut_images:,} with an image past the maximum length")] * bool(cut_images)),
+        *(
+            [("Truncated", f"{report.rows_cut - cut_images:,}, at {report.max_length:,} tokens")]
+            if report.max_length
+            else []
+        ),
         *([("Labels", _balance(report.labels))] if report.labels else []),
         *(
             [("", f"several in {counted(report.rows_with_several_labels, 'row')}")]
@@ -67,7 +74,7 @@ def _print_preview(preview: Preview, unit: str) -> None:
     pieces = [
         (marks.format(inert(f"{each.text} → {each.tag}" if each.tag else each.text)), "green")
         if each.learned
-        else inert(each.text)
+        else (inert(each.text), "cyan" if each.image else "")
         for each in preview.pieces
     ]
     screen.print(Text.assemble(*pieces), soft_wrap=True)

@@ -17,7 +17,7 @@ from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.data.omissions import LeftOut, Omission, is_bookkeeping, unheeded_flag
 from trainwright.backend.data.rows import DataError, Row, place
 from trainwright.backend.data.schemas.calls import ARGUMENTS
-from trainwright.backend.data.schemas.chats import Chat
+from trainwright.backend.data.schemas.chats import Chat, Pair
 from trainwright.backend.data.schemas.examples import Example
 from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS, TOOLS, field_name, fields_of, unpacked
 from trainwright.backend.data.schemas.labelled import Labelled
@@ -31,7 +31,13 @@ Route = tuple[Any, ...]
 _LATER_ITEMS = ("later items",)
 _PASSED_ON = frozenset((*TOOLS, TEMPLATE_KWARGS))
 """These go to the chat template whole, as a call's arguments do, and are accounted for there."""
-_MEDIA = re.compile(r"(.*_)?(image|img|picture|photo|video|audio)s?(_.*)?")
+_MEDIA = re.compile(r"(?:.*_)?(?:(image|img|picture|photo)|video|audio)s?(?:_.*)?")
+_ABOUT_AN_IMAGE = re.compile(r"(.*\.)?(image(s|_url)?|source|content)\.(detail|media_type|mime_type|width|height)")
+_TEXT_ALONE = Omission(
+    "data.columns.images is none, so the images are left out, and the model learns to give these replies without "
+    "seeing them. Remove that key to train on them.",
+    "data.columns.images",
+)
 _MOST_FORMS, _MOST_KINDS, _MOST_NAMED = 10_000, 100, 20
 _LEAST_REQUEST = 8
 _UNUSED = Omission("")
@@ -52,6 +58,9 @@ class Ledger:
         found = dict.fromkeys(omissions)
         if isinstance(example, Chat) and not self._has_template:
             found |= dict.fromkeys(_beside_the_texts(example, str(self._layout.task)))
+        chat = example.chosen if isinstance(example, Pair) else example
+        if isinstance(chat, Chat) and chat.images_left_out:
+            found[_TEXT_ALONE] = None
         if isinstance(example, Labelled) and self._layout.names.get("text_pair") and not example.pair.strip():
             found[Omission("the pair's second text is empty, so the first is trained on alone. Check the rows.")] = None
         for route, value in self._lost(row, example):
@@ -60,12 +69,10 @@ class Ledger:
                 found[Omission(f"{name} lists alternatives, and only the first of each row is learned.")] = None
             elif keys[-1] in FLAGS:
                 found[unheeded_flag(name)] = None
+            elif _ABOUT_AN_IMAGE.fullmatch(".".join(keys)):
+                continue
             elif _is_media(route, value):
-                message = (
-                    f"the pictures or other media in {name} are never shown to the model, which would learn to answer "
-                    "without seeing them. Remove the rows that depend on them."
-                )
-                found[Omission(message)] = None
+                found[self._of_media(keys[0])] = None
             elif self._wraps_the_request(row, value):
                 message = (
                     f"{name} has the request with more around it, and is not used. To train on that wording, name it "
@@ -87,6 +94,21 @@ class Ledger:
             LeftOut(each.key, each.message, each.fix, self._rows[omission], self._first[omission])
             for omission, each in worded.items()
         ]
+
+    def _of_media(self, field: str) -> Omission:
+        name, media = f'"{field:.80}"', _MEDIA.fullmatch(field)
+        if not (media and media[1]):
+            return Omission(
+                f"video and audio are not supported, so {name} is never shown to the model, which would learn to "
+                "answer without it. Remove the rows that depend on it."
+            )
+        lost = f"any images in {name} are never shown to the model, which would learn to answer without seeing them."
+        if not (self._layout.task and TASKS[self._layout.task].takes_images):
+            tasks = listed([task.name for task in TASKS.values() if task.takes_images])
+            return Omission(f"{lost} Only {tasks} train on images.")
+        return Omission(
+            f"{lost} To train on them, name that field in data.columns.images.", fix=(f"data.columns.images={field}",)
+        )
 
     def _wraps_the_request(self, row: Row, value: Any) -> bool:
         if not isinstance(value, str) or "completion" not in self._layout.names:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from trainwright.backend.data.formats import SUFFIXES
+from trainwright.backend.data.formats import ARCHIVE_SUFFIXES, SUFFIXES
+from trainwright.backend.data.images import IMAGE_SUFFIXES
 from trainwright.backend.data.rows import kind_of
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.units import listed
@@ -21,6 +22,7 @@ _CYCLE = "a link back to a folder above it", "Remove it"
 _UNREADABLE = "a folder that cannot be read", "Check its permissions"
 _NOT_DATA = "a workspace, a run or a model", "Keep the data in a folder of its own"
 _UNKNOWN = "not of a kind that can be read", f"If it is data, save it as one of {', '.join(SUFFIXES)}"
+_ARCHIVE = "an archive, which is opened only when it is named itself", "Name it, or unpack it"
 _SUBFOLDER = "a folder, which this pattern does not enter", "To read the files in it, use ** for any depth"
 
 
@@ -31,6 +33,8 @@ class Listing:
         """`ours` are the workspace and the cache."""
         self._ours = {os.path.realpath(folder) for folder in ours}
         self._passed: dict[tuple[str, str], dict[Path, None]] = {}
+        self.images: list[Path] = []
+        """Those in a folder of data, which its rows may name."""
 
     @property
     def passed_over(self) -> list[str]:
@@ -48,8 +52,10 @@ class Listing:
                 continue
             if kind_of(entry) in SUFFIXES:
                 found.append(entry)
+            elif entry.suffix.lower() in IMAGE_SUFFIXES:
+                self.images.append(entry)
             else:
-                self._pass(entry, _UNKNOWN)
+                self._pass(entry, _ARCHIVE if entry.name.lower().endswith(ARCHIVE_SUFFIXES) else _UNKNOWN)
         return found
 
     def matches(self, pattern: str) -> list[Path]:

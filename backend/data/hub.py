@@ -46,6 +46,13 @@ def rows_on_hub(excerpt: Path) -> int | None:
     return _Answer.model_validate_json(excerpt.with_name(_ANSWER).read_bytes()).rows
 
 
+def download_folders() -> list[Path]:
+    """Where the hub's libraries put a data set's files, its images among them."""
+    from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
+
+    return [Path(HF_HUB_CACHE), Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets"))]
+
+
 def fetch_data_set(name: str, splits: Sequence[str], cache: Path, excerpt: bool) -> list[Path]:
     """`name` is `owner/name[:config][#split]`. Without a split, the first of `splits` that exists is taken."""
     if importlib.util.find_spec("datasets") is None:

@@ -10,7 +10,7 @@ from trainwright.backend.config.tasks import TaskName
 from trainwright.backend.data.accounting import Ledger
 from trainwright.backend.data.formats import read_rows
 from trainwright.backend.data.omissions import LeftOut, Omission
-from trainwright.backend.data.rows import DataError, Row, Source, place
+from trainwright.backend.data.rows import DataError, Row, Source, UnfitDataError, place
 from trainwright.backend.data.schemas.examples import Example, has_empty_request
 from trainwright.backend.data.schemas.fields import fields_of
 from trainwright.backend.data.schemas.mapping import ColumnMapping, FirstRows, recognise
@@ -98,6 +98,8 @@ class Reading(Source):
         for row in self.rows():
             try:
                 prepared = prepare(example := layout.example(row))
+            except UnfitDataError as error:
+                raise DataError(f"{place(self.file, row.line)}: {error}", *error.fix) from None
             except DataError as error:
                 bad.add(place(self.file, row.line), error)
                 yield row, None

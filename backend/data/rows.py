@@ -18,9 +18,11 @@ MOST_COLUMNS = 16_384
 MOST_BLANK_CHARACTERS = 1_100_000
 """A little more than the rows of a sheet, all of which Excel may write out."""
 
+MOST_EXPANSION = 200
+HARMLESS_BYTES = 1 << 27
+"""What a compressed file may unpack to: so many times its size, or so many bytes."""
+
 _BLOCK_CHARACTERS = 2048
-_MOST_EXPANSION = 200
-_HARMLESS_BYTES = 1 << 27
 _GZIP = b"\x1f\x8b"
 
 
@@ -30,6 +32,10 @@ class DataError(ValueError):
     def __init__(self, message: str, *fix: str) -> None:
         super().__init__(message)
         self.fix = fix
+
+
+class UnfitDataError(DataError):
+    """A row shows that the data does not suit the model or the task. It is no bad row, and is never skipped."""
 
 
 @contextmanager
@@ -161,9 +167,9 @@ class Source(ExitStack):
         unpacked = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         while block := content.read(1 << 20):
             unpacked.write(block)
-            if unpacked.tell() > max(_HARMLESS_BYTES, _MOST_EXPANSION * self.bytes_read):
+            if unpacked.tell() > max(HARMLESS_BYTES, MOST_EXPANSION * self.bytes_read):
                 raise DataError(
-                    f"{self.file.name} unpacks to over {_MOST_EXPANSION} times its size. Check it, and unpack it first."
+                    f"{self.file.name} unpacks to over {MOST_EXPANSION} times its size. Check it, and unpack it first."
                 )
         unpacked.seek(0)
         return unpacked

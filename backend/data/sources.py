@@ -11,8 +11,10 @@ from typing import TypeVar
 
 from trainwright.backend.config.loading import is_hub_data
 from trainwright.backend.config.schema import DataSource, Split
+from trainwright.backend.data.archives import in_archive, unpacked
 from trainwright.backend.data.folders import Listing
-from trainwright.backend.data.hub import fetch_data_set
+from trainwright.backend.data.hub import download_folders, fetch_data_set
+from trainwright.backend.data.image_files import ImageFiles
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.errors import Problem, not_utf8, spelt_out
 
@@ -30,6 +32,15 @@ class Found:
     columns: dict[str, str]
     """Its own, or else `data.columns`."""
     is_one_of_several: bool = False
+    archive: Path | None = None
+    """That which its files were unpacked from."""
+    within: Sequence[Path] = ()
+    """For data that came as a whole, the folders that its rows' paths may not leave."""
+    images_beside: Sequence[Path] = ()
+    """The images in its folder."""
+
+    def images_of(self, file: Path) -> ImageFiles:
+        return ImageFiles(file.parent, self.within)
 
     def fitted(self, problem: AnyProblem) -> AnyProblem:
         """Advice to set `data.columns` could not be followed for a source that has its own."""
@@ -55,6 +66,30 @@ Files = dict[Split, list[Found]]
 
 def files_of(sources: Sequence[Found]) -> list[Path]:
     return [file for source in sources for file in source.files]
+
+
+def find_source(
+    item: DataSource, columns: dict[str, str], split: Split, cache: Path, excerpt: bool, listing: Listing
+) -> tuple[Found, list[str]]:
+    """With a sentence for each cause for which files were passed over."""
+    if not (packed := in_archive(item.path)):
+        files = find_files(item.path, split, cache, excerpt, listing)
+        within = download_folders() if is_hub_data(item.path) else ()
+        return Found(item, files, columns, within=within, images_beside=listing.images), listing.passed_over
+    archive, inner = packed
+    if spelt_out(str(archive)) != str(archive):
+        raise DataError(not_utf8(str(archive)))
+    folder = unpacked(archive, cache)
+
+    def as_named(text: str) -> str:
+        return text.replace(str(folder), str(archive))
+
+    try:
+        files = find_files(str(folder / inner), split, cache, listing=listing)
+    except DataError as error:
+        raise DataError(as_named(str(error)), *error.fix) from None
+    found = Found(item, files, columns, archive=archive, within=[folder], images_beside=listing.images)
+    return found, [*map(as_named, listing.passed_over)]
 
 
 def find_files(
@@ -83,6 +118,11 @@ def find_files(
 def _why_none(path: Path, listing: Listing) -> str:
     if link := next((each for each in (path, *path.parents) if each.is_symlink() and not each.exists()), None):
         return f"{link} is a link to {link.readlink()}, which does not exist. Mend the link."
+    if listing.images:
+        return (
+            f"{path} holds images, but no rows that say what to learn from them. Add a file such as train.jsonl, "
+            'with chats and an "images" field.'
+        )
     if listing.passed_over:
         return f"{path} holds no data files: {' It also '.join(listing.passed_over)}"
     cause = "holds no data files" if path.is_dir() else "does not exist"
@@ -127,7 +167,7 @@ def without_repeats(sources: Sequence[Found]) -> tuple[list[Found], list[str]]:
                 raise DataError(f"{twice}, with another weight or max_rows. List it once, outside any listed folder.")
             repeats.append(twice)
         if files:
-            kept.append(Found(item, files, source.columns, len(sources) > 1))
+            kept.append(replace(source, files=files, is_one_of_several=len(sources) > 1))
     others = f" So it is with {len(repeats) - 1:,} more." * (len(repeats) > 1)
     advice = "To train on rows twice an epoch, list them as {path: …, weight: 2}."
     return kept, [f"{twice}, and is read once.{others} {advice}" for twice in repeats[:1]] + remapped[:1]

@@ -17,17 +17,21 @@ from trainwright.backend.data.schemas.mapping import ColumnMapping
 from trainwright.backend.data.sources import Files, Found, files_of
 from trainwright.backend.data.tokenize.cache import Tokeniser
 from trainwright.backend.data.tokenize.encoding import Encoder
+from trainwright.backend.data.tokenize.image_tokens import ImageTokenizer
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.data.tokenize.templates import chat_format
 from trainwright.backend.data.tokenize.tokens import TokenRows, hold_out
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.preflight.labels import resolve_outputs
+from trainwright.backend.preflight.processor import ImageTokens
 from trainwright.backend.preflight.recipe import held_out_count, resolve_max_length
 from trainwright.backend.preflight.sources import owners, shares
 from trainwright.backend.store.model_description import ModelDescription
 from trainwright.backend.store.records import DataFile, DataSummary
 from trainwright.backend.text import decode
+
+_NO_LIMIT = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class PreparedData:
     held_out: TokenRows | None
     summary: DataSummary
     partial: bool
+    positions: int | None = None
+    """The most that the model has."""
 
 
 def read_template(config: RunConfig) -> str | None:
@@ -56,8 +62,11 @@ def make_encoder(config: RunConfig, folder: Path, model: ModelDescription) -> En
     tokens = Tokens(folder, model)
     with blamed_on("model.chat_template"):
         chat = chat_format(tokens, model, config, read_template(config))
+    processor = ImageTokens(folder, model.images, config.model.trust_remote_code) if model.images else None
+    images = ImageTokenizer(tokens, config.data.max_image_pixels, processor, model.image_support.obstacle)
+    with_images = (model.max_positions or _NO_LIMIT) if config.data.max_length == "auto" else None
     with blamed_on("data.max_length"):
-        return Encoder(tokens, config.task, resolve_max_length(config, model), chat)
+        return Encoder(tokens, config.task, resolve_max_length(config, model), images, chat, with_images)
 
 
 def layout_of(source: Found, task: TaskName | None, config: RunConfig) -> ColumnMapping:
@@ -94,7 +103,8 @@ def prepare_data(
         raise InputError(*problems)
     summaries = [rows.summary for rows in read.values()]
     partial = any(each.partial for each in summaries) or any(map(is_excerpt, files_of([*chain(*files.values())])))
-    labels, outputs = resolve_outputs(config, encoder.vocabulary.model, read, partial)
+    model = encoder.vocabulary.model
+    labels, outputs = resolve_outputs(config, model, read, partial)
     train, held_out = read["train"], read.get("eval")
     if held_out is None and (count := held_out_count(config, len(train))):
         train, held_out = hold_out(train, count, config.seed, stratified=not (outputs and outputs.multi_label))
@@ -120,8 +130,11 @@ def prepare_data(
         sources=shares(files["train"], train),
         packs=len(packs) or None,
         fullest_pack=int(packs.max(initial=0)),
+        rows_with_images=int(np.count_nonzero(train.image_counts)),
+        most_images=max(int(rows.image_counts.max()) for rows in read.values()),
+        most_image_tokens=max(int(rows.image_tokens.max()) for rows in read.values()),
     )
-    return PreparedData(read, train, held_out or None, summary, partial)
+    return PreparedData(read, train, held_out or None, summary, partial, model.max_positions if model else None)
 
 
 def _epoch(config: RunConfig, sources: list[Found], rows: TokenRows, max_length: int) -> tuple[TokenRows, Indices]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.data.omissions import LeftOut
+from trainwright.backend.data.tokenize.ingestion import FEWER_IMAGE_TOKENS
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import Problem
 from trainwright.backend.preflight.data import PreparedData
@@ -22,7 +23,7 @@ _PAIRED = {"chosen", "rejected"}
 def data_warnings(config: RunConfig, data: PreparedData, max_length: int) -> list[Problem]:
     return [
         *_of_reading(config, data),
-        *_of_rows(data, max_length),
+        *_of_rows(data, max_length, config.data.max_length == "auto"),
         *label_warnings(config, data),
         *_of_the_split(config, data),
     ]
@@ -65,16 +66,24 @@ def _of_omissions(split_key: str, found: list[LeftOut]) -> Iterator[Problem]:
         yield Problem(first.key or split_key, f"{where}: {message}", first.fix)
 
 
-def _of_rows(data: PreparedData, max_length: int) -> Iterator[Problem]:
+def _of_rows(data: PreparedData, max_length: int, is_auto: bool) -> Iterator[Problem]:
     summary = data.summary
-    if summary.rows_cut:
-        message = f"{counted(summary.rows_cut, 'row')} cut at {max_length:,} tokens. Raise it to keep their ends."
-        yield Problem("data.max_length", message)
-    if summary.rows_dropped:
-        same = ", or the same on both sides" if "chosen" in summary.columns else ""
+    read = [rows.summary for rows in data.read.values()]
+    if with_images := sum(each.rows_with_cut_images for each in read):
+        longest = max(each.longest_with_cut_image for each in read)
         message = (
-            f"{counted(summary.rows_dropped, 'row')} left out with nothing to learn: empty, or cut too soon{same}."
+            f"{counted(with_images, 'row')} left out, since an image is never cut. The longest has {longest:,} tokens. "
+            f"{FEWER_IMAGE_TOKENS}."
         )
+        fits = longest <= (data.positions or longest)
+        yield Problem("data.max_length", message, (f"data.max_length={longest}",) * fits)
+    if cut := summary.rows_cut - with_images:
+        beside = " beside those of images" * (is_auto and bool(summary.most_images))
+        message = f"{counted(cut, 'row')} cut at {max_length:,} tokens{beside}. Raise it to keep their ends."
+        yield Problem("data.max_length", message)
+    if dropped := summary.rows_dropped - with_images:
+        same = ", or the same on both sides" if "chosen" in summary.columns else ""
+        message = f"{counted(dropped, 'row')} left out with nothing to learn: empty, or cut too soon{same}."
         yield Problem("data.train", message)
 
 

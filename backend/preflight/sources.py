@@ -10,10 +10,11 @@ import numpy as np
 
 from trainwright.backend.config.loading import can_pack, is_hub_data
 from trainwright.backend.config.schema import DataConfig, RunConfig, Split
+from trainwright.backend.data.archives import in_archive
 from trainwright.backend.data.folders import Listing
 from trainwright.backend.data.mixing import Indices
 from trainwright.backend.data.rows import DataError, blamed_on
-from trainwright.backend.data.sources import Files, Found, files_of, find_files, without_repeats
+from trainwright.backend.data.sources import Files, Found, files_of, find_files, find_source, without_repeats
 from trainwright.backend.data.tokenize.cache import fingerprint, source_counts
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import InputError, Problem
@@ -39,8 +40,9 @@ def find_data(data: DataConfig, splits: Sequence[Split], runs_dir: Path, cache: 
             columns = data.columns.model_dump(exclude_none=True) if item.columns is None else item.columns
             try:
                 with blamed_on(key):
-                    found.append(Found(item, find_files(item.path, split, cache, excerpt, listing), columns))
-                search.warnings += [Problem(key, note) for note in listing.passed_over]
+                    source, passed_over = find_source(item, columns, split, cache, excerpt, listing)
+                found.append(source)
+                search.warnings += [Problem(key, note) for note in passed_over]
             except InputError as error:
                 search.errors += error.problems
         try:
@@ -105,7 +107,10 @@ def epoch_warnings(config: RunConfig, data: DataSummary, max_length: int) -> lis
 
 
 def changed_data(run: RunFolder, spec: RunSpec, cache: Path) -> list[Problem]:
-    """A file that is gone is no obstacle, as the run has its own tokens. One edited or added would be ignored."""
+    """A file that is gone is no obstacle, as the run has its own tokens. One edited or added would be ignored.
+
+    Images are not looked at: the run has its own, and hashing them all again would hold up each resume.
+    """
     problems = []
     for split, items in spec.config.data.by_split.items():
         known = {file.path: file for file in (spec.data.train_files if split == "train" else spec.data.eval_files)}
@@ -113,7 +118,8 @@ def changed_data(run: RunFolder, spec: RunSpec, cache: Path) -> list[Problem]:
         for item in items:
             with suppress(DataError):
                 listing = Listing((run.path.parent, cache))
-                for file in () if is_hub_data(item.path) else find_files(item.path, split, cache, listing=listing):
+                path = str(packed[0]) if (packed := in_archive(item.path)) else item.path
+                for file in () if is_hub_data(path) else find_files(path, split, cache, listing=listing):
                     if str(file) in known:
                         change = "has changed" if fingerprint(file) != known[str(file)] else None
                     elif not spec.data.sources and _is_in_linked_folder(file, Path(item.path)):

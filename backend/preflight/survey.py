@@ -1,11 +1,13 @@
 """Seeing data before anything is spent on it: its counts, its lengths, and any row as the model will see it."""
 
+import base64
+import io
 import math
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -17,11 +19,13 @@ from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.data.formats import count_rows
 from trainwright.backend.data.hub import is_excerpt, rows_on_hub
+from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import DataError, blamed_on, place
 from trainwright.backend.data.sources import Files, Found, files_of
 from trainwright.backend.data.tokenize.cache import is_small, source_counts
 from trainwright.backend.data.tokenize.encoding import EncodedRow, Encoder
+from trainwright.backend.data.tokenize.image_tokens import ImageTokenizer
 from trainwright.backend.data.tokenize.ingestion import OnProgress, SourceCount, SourceReading
 from trainwright.backend.data.tokenize.vocabulary import Characters
 from trainwright.backend.errors import InputError, Problem, refusal
@@ -40,12 +44,25 @@ _PIECE_CHARACTERS = 4000
 _ROWS_SHOWN = 3
 _NO_LIMIT = 1 << 30
 _TEXT_CHARACTERS = 4096
+_THUMBNAIL_SIDE = 384
+
+
+class ShownImage(BaseModel):
+    width: int
+    height: int
+    """As the model's processor is given it."""
+    tokens: int | None
+    """Unknown until a model is named."""
+    thumbnail: str
+    """A data URI. It is drawn anew from the pixels, so nothing else of the file is in it."""
 
 
 class Piece(BaseModel):
     text: str
+    """For an image, its size and tokens in brackets."""
     learned: bool
     tag: str | None = None
+    image: ShownImage | None = None
 
 
 class Preview(BaseModel):
@@ -95,6 +112,9 @@ class DataReport(BaseModel):
     """Words whose tags are not trained on, most often because they lie past `max_length`."""
     scores: tuple[float, float, float] | None = None
     """The lowest, the mean and the highest."""
+    rows_with_images: int = 0
+    rows_with_cut_images: int = 0
+    """Of `rows_dropped`, those that were left out because an image would have been cut."""
     sources: list[SourceShare] = []
     """Unless `exact`, these are scaled up too."""
     preview: list[Preview]
@@ -113,7 +133,7 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
         for source, seen in zip(files["train"], read, strict=True)
     ]
     scales = [count / max(1, seen.rows_read) for (count, _), seen in zip(counts, read, strict=True)]
-    limit = encoder.max_length if encoder.vocabulary.unit == "token" else None
+    limit = encoder.limit(data.summary.most_image_tokens) if encoder.vocabulary.unit == "token" else None
     if row is None or summary.long_text:
         indices = range(min(_ROWS_SHOWN, len(rows))) if row is None else [min(row, len(rows)) - 1]
         shown = [(rows.place(index), rows[index]) for index in indices]
@@ -141,6 +161,8 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
         rows_with_several_labels=rows_with_several(rows, outputs),
         words_lost=summary.words_lost,
         scores=None if (scores := rows.scores) is None else (scores.min(), scores.mean(), scores.max()),
+        rows_with_images=int((rows.image_counts > 0).sum()),
+        rows_with_cut_images=summary.rows_with_cut_images,
         sources=shares(files["train"], data.train, scales),
         preview=[each for where, encoded in shown for each in _previews(encoder, where, encoded, outputs)],
         warnings=warnings,
@@ -199,12 +221,13 @@ def _find_row(config: RunConfig, sources: Sequence[Found], encoder: Encoder, num
             with (
                 blamed_on("data.train"),
                 source.advised(),
+                closing(encoder.images),
                 SourceReading(file, config.data.encoding, wanted) as reading,
             ):
                 layout = reading.layout(config.task, source.columns)
                 for row in islice(reading.rows(), min(number - passed - 1, sys.maxsize), None):
                     try:
-                        rendered = encoder.render(layout.example(row))
+                        rendered = encoder.render(layout.example(row), source.images_of(file))
                     except DataError as error:
                         raise DataError(f"{place(file, row.line)}: {error}") from None
                     return place(file, row.line), [*encoder.encode([(row, rendered)]), *encoder.finish()][0]
@@ -225,17 +248,35 @@ def _previews(encoder: Encoder, where: str, row: EncodedRow, outputs: Outputs | 
             length=len(sequence.ids),
             learned=int(sequence.learned.sum()),
             cut=row.cut,
-            pieces=[
-                Piece(
-                    text=text[:_PIECE_CHARACTERS] + "…" * (len(text) > _PIECE_CHARACTERS),
-                    learned=learned,
-                    tag=next(tags, None) if learned else None,
-                )
-                for text, learned in encoder.pieces(sequence)
-            ],
+            pieces=list(_pieces(encoder, sequence, tags)),
         )
         for part, sequence in zip(parts, row.sequences(), strict=True)
     ]
+
+
+def _pieces(encoder: Encoder, sequence: EncodedRow, tags: Iterator[str]) -> Iterator[Piece]:
+    images = {image.end: image for image in sequence.images}
+    for end, (text, learned) in zip(sequence.run_ends(), encoder.pieces(sequence), strict=True):
+        if end in images:
+            yield _image_piece(images[end], encoder.vocabulary.unit == "token")
+        else:
+            text = text[:_PIECE_CHARACTERS] + "…" * (len(text) > _PIECE_CHARACTERS)
+            yield Piece(text=text, learned=learned, tag=next(tags, None) if learned else None)
+
+
+def _image_piece(image: RowImage, has_tokens: bool) -> Piece:
+    small, content = image.open(), io.BytesIO()
+    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    small.info.clear()
+    small.save(content, "JPEG", quality=85)
+    shown = ShownImage(
+        width=image.width,
+        height=image.height,
+        tokens=image.tokens if has_tokens else None,
+        thumbnail=f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}",
+    )
+    tokens = f", {counted(image.tokens, 'token')}" * has_tokens
+    return Piece(text=f"[image {image.width}×{image.height}{tokens}]", learned=False, image=shown)
 
 
 def field_names(data: str, encoding: str | None, cache: Path, runs_dir: Path) -> list[str]:
@@ -284,7 +325,8 @@ def examine_data(
         describe_into(folder := description_folder(source, config, cache), source, config)
         encoder = make_encoder(config, folder, read_description(folder))
     else:
-        encoder = Encoder(Characters(), config.task, _TEXT_CHARACTERS if layout.name == "text" else _NO_LIMIT)
+        characters, limit = Characters(), _TEXT_CHARACTERS if layout.name == "text" else _NO_LIMIT
+        encoder = Encoder(characters, config.task, limit, ImageTokenizer(characters, config.data.max_image_pixels))
     prepared = prepare_data(config, files, encoder, cache, not whole, progress, began)
     report = survey(config, files, encoder, prepared, row)
     report.other_tasks = list(layout.other_tasks)

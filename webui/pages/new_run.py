@@ -86,8 +86,9 @@ class NewRunPage:
             self._add("task", info=None)
         self._add("model.name")
         _panel(render("models.html", names=form.suggested_models()), elem_id="suggestions")
-        self._add("data.train", info="A file, folder or glob on this machine, or a dataset on the Hub.")
-        self.upload = gr.File(label=f"Upload {', '.join(SUFFIXES)}", show_label=False, height=52, elem_id="upload")
+        self._add("data.train", info="A file, folder, archive or glob on this machine, or a dataset on the Hub.")
+        kinds = f"{', '.join(SUFFIXES)}, or a zip or tar archive of rows and images"
+        self.upload = gr.File(label=f"Upload {kinds}", show_label=False, height=52, elem_id="upload")
         with gr.Row():
             self._add(form.METHOD, min_width=230)
             self._add("name", info=None, min_width=200)

@@ -35,6 +35,7 @@ _POINTER = b"version https://git-lfs"
 _ENOUGH_ROWS = 5000
 _ENOUGH_BYTES = 4 << 20
 SUFFIXES = tuple(_BY_SUFFIX)
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
 def _reader(source: Source) -> Reader:
@@ -44,6 +45,8 @@ def _reader(source: Source) -> Reader:
         raise DataError(f"{source.file.name} is a Git LFS pointer, not the data itself. Run `git lfs pull` beside it.")
     if head[:4] in _BY_MAGIC and kind not in _OTHER_ARCHIVES:
         return _BY_MAGIC[head[:4]]
+    if source.file.name.lower().endswith(ARCHIVE_SUFFIXES):
+        raise DataError(f"{source.file.name} is an archive, which a pattern does not open. List it by its name.")
     if kind not in _BY_SUFFIX:
         raise DataError(
             f"{source.file.name} is not of a kind that can be read. Save it as one of {', '.join(SUFFIXES)}."

@@ -16,6 +16,7 @@ from trainwright.backend.data.rows import (
 )
 
 _BATCH_ROWS = 128
+_BATCH_BYTES = 8 << 20
 _DAMAGE = (OSError, ValueError, OverflowError)
 
 
@@ -28,11 +29,18 @@ def read_parquet(source: Source) -> Iterator[Row]:
         file = pyarrow.parquet.ParquetFile(source.seekable(), buffer_size=1 << 20, pre_buffer=False)
         source.stated_rows = file.metadata.num_rows
         _refuse_huge_texts(source, file.metadata)
-        yield from _rows(source, file.schema_arrow, file.iter_batches(_BATCH_ROWS, use_threads=False))
+        groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+        rows = min((_batch_rows(group.total_byte_size, group.num_rows) for group in groups), default=1)
+        yield from _rows(source, file.schema_arrow, file.iter_batches(rows, use_threads=False))
     except DataError:
         raise
     except (pyarrow.ArrowException, *_DAMAGE) as error:
         raise _damaged(source, "Parquet", error) from None
+
+
+def _batch_rows(size: int, rows: int) -> int:
+    """Fewer where they are large, as those that hold images are."""
+    return max(1, min(_BATCH_ROWS, _BATCH_BYTES * max(1, rows) // max(1, size)))
 
 
 def _refuse_huge_texts(source: Source, metadata: Any) -> None:
@@ -119,8 +127,8 @@ def _rows(source: Source, schema: Any, batches: Iterable[Any]) -> Iterator[Row]:
     names, number = _label_names(schema), 0
     nested = [field for field in schema if field.type.num_fields or hasattr(field.type, "extension_name")]
     for batch in batches:
-        for start in range(0, len(batch), _BATCH_ROWS):
-            part = batch.slice(start, _BATCH_ROWS)
+        for start in range(0, len(batch), step := _batch_rows(batch.nbytes, len(batch))):
+            part = batch.slice(start, step)
             for value in part.to_pylist():
                 number += 1
                 if any(isinstance(item, str) and len(item) > MOST_ROW_CHARACTERS for item in value.values()):

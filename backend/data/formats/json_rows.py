@@ -20,7 +20,8 @@ from trainwright.backend.data.rows import (
     place,
     too_long,
 )
-from trainwright.backend.data.schemas.fields import shown
+from trainwright.backend.data.schemas.fields import CHATS, field_name, shown
+from trainwright.backend.data.schemas.messages import is_turns
 from trainwright.backend.text import likely_slip
 
 _CHUNK_CHARACTERS = 1 << 18
@@ -123,6 +124,8 @@ def _by_column(value: Any) -> list[dict[str, Any]] | None:
     """The rows of an object that holds whole columns, as pandas and `Dataset.to_dict` write them."""
     if not isinstance(value, dict) or not value:
         return None
+    if any(field_name(name) in CHATS and is_turns(column) for name, column in value.items()):
+        return None  # It is one chat, which happens to have as many images or tools as turns.
     first, *others = columns = list(value.values())
     if isinstance(first, dict) and first and all(key.isdecimal() for key in first):
         if not all(isinstance(column, dict) and column.keys() == first.keys() for column in others):

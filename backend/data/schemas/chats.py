@@ -5,7 +5,16 @@ from typing import Any
 
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.schemas.calls import read_tools
-from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS, checked_text, shown, unpacked
+from trainwright.backend.data.schemas.fields import IMAGES, TEMPLATE_KWARGS, checked_text, shown, unpacked
+from trainwright.backend.data.schemas.image_slots import (
+    IMAGE,
+    SLOTS,
+    GivenImage,
+    images_in,
+    looks_like_images,
+    with_images,
+    without_images,
+)
 from trainwright.backend.data.schemas.messages import WRITTEN_TURNS, Message, is_transcript, is_turns, read_turns
 from trainwright.backend.data.schemas.parts import Parts
 
@@ -24,6 +33,10 @@ class Chat:
     wanted: bool | None = None
     """A thumb up or down on the last reply."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    images: tuple[GivenImage, ...] = ()
+    """One for each `IMAGE` in the messages."""
+    images_left_out: tuple[Any, ...] = ()
+    """What the row had of them, if its text is to be trained on alone."""
 
     @property
     def learned_replies(self) -> list[int]:
@@ -63,7 +76,21 @@ def _chat(parts: Parts, messages: list[Message], first_learned: int) -> Chat:
     elif system and not messages[0]["content"].strip():
         messages = [messages[0] | {"content": parts.as_text(system)}, *messages[1:]]
     offered = read_tools(tools, parts.fields[tools]) if tools else None
-    return Chat(messages, first_learned, offered, template_kwargs=_template_kwargs(parts))
+    return _with_its_images(Chat(messages, first_learned, offered, template_kwargs=_template_kwargs(parts)), parts)
+
+
+def _with_its_images(chat: Chat, parts: Parts) -> Chat:
+    if parts.text_alone:
+        messages, taken = without_images(chat.messages)
+        listed = [parts.fields[name] for name in IMAGES if looks_like_images(parts.fields.get(name))]
+        return replace(chat, messages=messages, images_left_out=(*taken, *listed))
+    name, given = parts.image_field, []
+    for each in parts.names.get("images", ()):
+        if each in parts.fields and (given := images_in(each, parts.fields[each])):
+            name = each
+            break
+    messages, images = with_images(chat.messages, given, name)
+    return replace(chat, messages=messages, images=images) if images else chat
 
 
 def _template_kwargs(parts: Parts) -> dict[str, Any]:
@@ -134,10 +161,15 @@ def _without_the_request(
     prompt: list[Message], request: list[Message], chat: list[Message]
 ) -> tuple[list[Message], list[Message]]:
     """A completion that is the whole chat has the request in it already. `prompt` is that request with its input."""
-    asked, said = ([(turn["role"], turn["content"].strip()) for turn in turns] for turns in (request, chat))
+    asked, said = (
+        [(turn["role"], turn["content"].replace(IMAGE, "").strip()) for turn in turns] for turns in (request, chat)
+    )
     for start in range(len(chat) - len(request)):
         if said[start : start + len(request)] == asked:
-            merged = [old | new for old, new in zip(chat[start:], prompt, strict=False)]
+            merged = [
+                old if SLOTS in old and SLOTS not in new else old | new
+                for old, new in zip(chat[start:], prompt, strict=False)
+            ]
             return chat[:start] + merged, chat[start + len(request) :]
     return prompt, chat
 

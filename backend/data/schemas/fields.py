@@ -22,6 +22,8 @@ TEXTS = ("text", "sentence", "content", "review", "message", "comment", "tweet",
 LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "topic", "target", "label_text")
 CONTEXTS = ("input", "context")
 SYSTEMS = ("system", "system_prompt")
+IMAGES = ("images", "image", "image_paths", "image_path", "image_files", "image_file", "file_name", "file_names")
+"""The last two are those of the `metadata.jsonl` in an image folder of Hugging Face's."""
 TEMPLATE_KWARGS = "chat_template_kwargs"
 TOOLS = ("tools", "functions", "input.tools")
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from itertools import combinations, product
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.schemas import chats, fields
 from trainwright.backend.data.schemas.examples import Example
 from trainwright.backend.data.schemas.fields import Fields, Names, field_name, fields_of
+from trainwright.backend.data.schemas.image_slots import asks_for_images, looks_like_images
 from trainwright.backend.data.schemas.labelled import as_number
 from trainwright.backend.data.schemas.labelled_shapes import LAST_RESORT, LIKELY, POSSIBLE, likelihood
 from trainwright.backend.data.schemas.messages import is_turns
@@ -35,6 +37,12 @@ class ColumnMapping:
     task: TaskName | None = None
     other_tasks: tuple[TaskName, ...] = ()
     inside_prompt: frozenset[str] = frozenset()
+    text_alone: bool = False
+    """Whether `data.columns.images` turns the rows' images off."""
+
+    @cached_property
+    def _image_field(self) -> str | None:
+        return next((name for name in self.names.get("images", ()) if name in self.sample.names), None)
 
     @property
     def name(self) -> str:
@@ -75,7 +83,8 @@ class ColumnMapping:
                 raise DataError(
                     f'"{name}" is false, which marks an unwanted reply that would be taught. Set task to kto.'
                 )
-        return self.shape.read(Parts(row, self.names, self.sample.numeric, self.inside_prompt))
+        parts = Parts(row, self.names, self.sample.numeric, self.inside_prompt, self._image_field, self.text_alone)
+        return self.shape.read(parts)
 
 
 class FirstRows:
@@ -114,6 +123,14 @@ class FirstRows:
     def is_score(self, name: str) -> bool:
         numbers = list(map(as_number, self.values(name)))
         return None not in numbers and any(number and number % 1 for number in numbers)
+
+    def may_hold_images(self, name: str) -> bool:
+        """`image` can also be a container's name, and `file_name` that of any file."""
+        values = self.values(name)
+        if name.startswith("file_name"):
+            return any(map(looks_like_images, values))
+        is_empty = all(value in (None, "", []) or value != value for value in values)
+        return is_empty or any(map(looks_like_images, values)) or any(map(asks_for_images, self.rows))
 
     def suits(self, shape: Shape, role: str, name: str) -> bool:
         """Where one name is used for different things, the values tell them apart."""
@@ -194,6 +211,8 @@ def _listed(sample: FirstRows) -> str:
 def recognise(sample: FirstRows, task: TaskName | None, columns: Mapping[str, str], headerless: bool) -> ColumnMapping:
     """With no task, the most particular shape that fits."""
     chosen = _resolved(columns, sample)
+    if text_alone := chosen.get("images") == UNUSED and UNUSED not in sample.names:
+        del chosen["images"]
     if headerless and not chosen:
         chosen = _guessed_without_header(sample)
         chosen = {"text": chosen["text"]} if chosen and task and TASKS[task].rows == "text" else chosen
@@ -213,7 +232,18 @@ def recognise(sample: FirstRows, task: TaskName | None, columns: Mapping[str, st
     # A field named `prompt` is often the finished prompt, with the input already in it.
     finished = fitting[0].names.get("prompt") == ("prompt",) and "input" not in chosen
     inside = sample.inputs_inside("prompt") if finished else frozenset()
-    return replace(fitting[0], question=_question(fitting), task=task, other_tasks=tuple(others), inside_prompt=inside)
+    names = fitting[0].names
+    if "images" in names and "images" not in chosen:
+        names = names | {"images": () if text_alone else tuple(filter(sample.may_hold_images, names["images"]))}
+    return replace(
+        fitting[0],
+        names=names,
+        question=_question(fitting),
+        task=task,
+        other_tasks=tuple(others),
+        inside_prompt=inside,
+        text_alone=text_alone,
+    )
 
 
 def _question(fitting: Sequence[ColumnMapping]) -> DataError | None:

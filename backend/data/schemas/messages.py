@@ -8,6 +8,7 @@ from typing import Any
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.schemas.calls import read_calls
 from trainwright.backend.data.schemas.fields import checked_text, field_name, is_texts, shown, unpacked
+from trainwright.backend.data.schemas.image_slots import IMAGE, SLOTS, is_image_part, slot_of
 
 Message = dict[str, Any]
 """`role` and `content`, which is text; perhaps `reasoning_content`, `tool_calls`, `weight`, and keys of its own."""
@@ -126,6 +127,8 @@ def _assembled(blank: Message, parts: list[tuple[str, Any]], others: dict[str, A
         elif kind == "call":
             if value and (calls := read_calls(value)):
                 message["tool_calls"] = [*message.get("tool_calls", ()), *calls]
+        elif kind == "image":
+            message |= {"content": message["content"] + IMAGE, SLOTS: [*message.get(SLOTS, ()), value]}
         elif value:
             message[kind] = message.get(kind, "") + value
     messages += [message] * (message != blank or not messages)
@@ -145,7 +148,7 @@ def _weight(role: str, turn: dict[str, Any]) -> Message:
 
 def _parts(name: str, content: Any, role: str) -> Iterator[tuple[str, Any]]:
     if role == "tool" and content is not None:
-        yield "content", _result_text(name, content)
+        yield from _result_parts(name, content)
         return
     if not isinstance(content, list):
         yield "content", "" if content is None else checked_text(name, content)
@@ -153,6 +156,9 @@ def _parts(name: str, content: Any, role: str) -> Iterator[tuple[str, Any]]:
     for part in content:
         if isinstance(part, str):
             yield "content", part
+            continue
+        if is_image_part(part):
+            yield "image", slot_of(part)
             continue
         written = str(part.get("type") or "text") if isinstance(part, dict) else None
         kind = written and _PART_KINDS.get(written, "content" if written.endswith("text") else None)
@@ -167,24 +173,28 @@ def _parts(name: str, content: Any, role: str) -> Iterator[tuple[str, Any]]:
             yield REASONING if part.get("thought") is True else kind, text
         else:
             what = part.get("type", part) if isinstance(part, dict) else part
-            raise DataError(f'"{name}" has a part that is {shown(what)}, and only text is trained. Remove the row.')
+            raise DataError(
+                f'"{name}" has a part that is {shown(what)}, and only text and images are trained on. Remove the row.'
+            )
 
 
 def _result(result: Any) -> Message:
     given = {key: value for key, value in result.items() if value is not None} if isinstance(result, dict) else {}
     key = next((key for key in ("response", "output", *_CONTENTS) if key in given), None)
     names = {"name": given.get("name"), "tool_call_id": given.get("tool_use_id", given.get("tool_call_id"))}
-    content = _result_text("content", given[key] if key else result)
-    return {"role": "tool", "content": content} | {name: value for name, value in names.items() if value}
+    parts = _result_parts("content", given[key] if key else result)
+    return _assembled({"role": "tool", "content": ""}, parts, {})[0] | {
+        name: value for name, value in names.items() if value
+    }
 
 
-def _result_text(name: str, result: Any) -> str:
+def _result_parts(name: str, result: Any) -> list[tuple[str, Any]]:
     """A tool may answer with any JSON value."""
     if isinstance(result, str):
-        return result
+        return [("content", result)]
     kinds = (
         [part.get("type") if isinstance(part, dict) else None for part in result] if isinstance(result, list) else []
     )
     if kinds and all(str(kind).endswith(("text", "image", "image_url")) for kind in kinds):
-        return "".join(text for _, text in _parts(name, result, "user"))
-    return json.dumps(result, ensure_ascii=False, default=str)
+        return [(kind if kind == "image" else "content", value) for kind, value in _parts(name, result, "user")]
+    return [("content", json.dumps(result, ensure_ascii=False, default=str))]

@@ -15,6 +15,10 @@ class Parts:
     """Fields that hold numbers throughout, and are read as their digits."""
     inside_prompt: frozenset[str]
     """Inputs that this file's prompts already hold."""
+    image_field: str | None = None
+    """The one that the file's first rows have."""
+    text_alone: bool = False
+    """Whether images are to be left out."""
 
     def name(self, role: str) -> str | None:
         return next((name for name in self.names.get(role, ()) if self.fields.get(name) not in (None, "")), None)

@@ -8,7 +8,7 @@ from trainwright.backend.data.schemas.labelled_shapes import LABELLED_SHAPES
 from trainwright.backend.data.schemas.parts import Parts
 from trainwright.backend.data.schemas.shape import Shape
 
-_AROUND: dict[str, Names] = {"system": fields.SYSTEMS, "tools": fields.TOOLS}
+_AROUND: dict[str, Names] = {"system": fields.SYSTEMS, "tools": fields.TOOLS, "images": fields.IMAGES}
 _WITH_INPUT = _AROUND | {"input": fields.CONTEXTS}
 OPTIONAL_ROLES = tuple(_WITH_INPUT)
 _PROMPTS = (*fields.CHATS, "instruction", "prompt", *fields.QUESTIONS, "input")
@@ -62,7 +62,7 @@ SHAPES = (
         ("source and target", "chat"),
         chats.read_exchange,
         {"source": fields.SOURCES, "target": fields.TARGETS},
-        {"system": fields.SYSTEMS},
+        {"system": fields.SYSTEMS, "images": fields.IMAGES},
     ),
     Shape("token ids", ("text",), documents.read_ids, {"input_ids": ("input_ids",)}),
     Shape("text", ("text",), documents.read_text, {"text": fields.TEXTS}),

@@ -16,6 +16,7 @@ from trainwright.backend.data.tokenize.dialect import END_THINK, RESERVED, THINK
 from trainwright.backend.data.tokenize.marks import Marked, Part, Unmarked
 from trainwright.backend.data.tokenize.replies import Frame, Replies
 from trainwright.backend.data.tokenize.replies import Span as Span
+from trainwright.backend.store.image_input import ImageInput
 
 _TAG = re.compile(r"<[^<>]+>")
 
@@ -45,9 +46,15 @@ def without_template(chat: Chat) -> tuple[str, list[Span]]:
 
 
 class ChatFormat:
-    def __init__(self, template: str, special_tokens: dict[str, str], control_tokens: Sequence[str]) -> None:
+    def __init__(
+        self,
+        template: str,
+        special_tokens: dict[str, str],
+        control_tokens: Sequence[str],
+        images: ImageInput | None = None,
+    ) -> None:
         self.template = template
-        self._dialect = Dialect(template, special_tokens)
+        self._dialect = Dialect(template, special_tokens, images)
         self._frame = Frame(self._dialect, control_tokens)
         self._audit = Audit(self._dialect)
         eos = [special_tokens["eos_token"]] if "eos_token" in special_tokens else []

@@ -6,7 +6,9 @@ from typing import Any
 
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.schemas.calls import arguments_as_text
+from trainwright.backend.data.schemas.image_slots import IMAGE
 from trainwright.backend.data.schemas.messages import REASONING, REASONING_KEYS, Message
+from trainwright.backend.store.image_input import ImageInput
 
 THINK, END_THINK = "<think>", "</think>"
 RESERVED = frozenset(
@@ -17,18 +19,28 @@ RESERVED = frozenset(
 ASKED, SAID, THOUGHT = "\ue000request\ue001", "\ue000reply\ue001", "\ue000reasoning\ue001"
 REQUEST: Message = {"role": "user", "content": ASKED}
 REPLY: Message = {"role": "assistant", "content": SAID}
+_IMAGE_PART = {"type": "image"}
 _CALL_ID = "call00001"
 RESULT: Message = {"role": "tool", "content": ASKED, "name": "look", "tool_call_id": _CALL_ID}
 
 
 class Dialect:
-    def __init__(self, template: str, special_tokens: Mapping[str, Any]) -> None:
+    def __init__(self, template: str, special_tokens: Mapping[str, Any], images: ImageInput | None = None) -> None:
         self.template, self._special_tokens = template, dict(special_tokens)
         self._typed = False
         """Whether it takes content only as a list of typed parts."""
-        if SAID not in self.tried([REQUEST, REPLY]):
+        if (as_text := self._turns_written()) < 2:
             self._typed = True
-            self._typed = SAID in self.tried([REQUEST, REPLY])
+            self._typed = self._turns_written() > as_text
+        self._image_as_text: str | None = None
+        """What is written into the text for an image, if the template knows no part of that type."""
+        if images:
+            written = self.tried([REQUEST | {"content": IMAGE + ASKED}, REPLY])
+            self._image_as_text = None if images.placeholder in written and ASKED in written else images.marker
+
+    def _turns_written(self) -> int:
+        written = self.tried([REQUEST, REPLY])
+        return (ASKED in written) + (SAID in written)
 
     def render(
         self,
@@ -60,7 +72,13 @@ class Dialect:
     def _given(self, message: Message) -> Message:
         if REASONING in message:
             message = dict.fromkeys(REASONING_KEYS, message[REASONING]) | message
-        return message | {"content": [{"type": "text", "text": message["content"]}]} if self._typed else message
+        content = message["content"]
+        if IMAGE in content and self._image_as_text:
+            message = message | {"content": (content := content.replace(IMAGE, self._image_as_text))}
+        elif IMAGE in content:
+            parts = [part for text in content.split(IMAGE) for part in (_IMAGE_PART, {"type": "text", "text": text})]
+            return message | {"content": [part for part in parts[1:] if part.get("text") != ""]}
+        return message | {"content": [{"type": "text", "text": content}]} if self._typed else message
 
     def adapted(self, message: Message) -> Message:
         """With its reasoning and its arguments where this template will write them, if it has such a place."""

@@ -5,20 +5,24 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainwright.backend.config.tasks import TASKS, TaskName
+from trainwright.backend.data.image_files import ImageFiles
 from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.omissions import Omission
 from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.schemas.chats import Chat, Pair
 from trainwright.backend.data.schemas.examples import Example
+from trainwright.backend.data.schemas.image_slots import IMAGE
 from trainwright.backend.data.schemas.label_forms import as_written
 from trainwright.backend.data.schemas.labelled import Labelled, Tagged
 from trainwright.backend.data.tokenize.chat import ChatFormat, without_template
+from trainwright.backend.data.tokenize.image_tokens import Expanded, ImageTokenizer
 from trainwright.backend.data.tokenize.vocabulary import Characters, Flags, Framed, Ids, Marked, first_tokens
 
 WANTED, UNWANTED = "wanted", "unwanted"
@@ -53,10 +57,18 @@ class EncodedRow:
     """Those with a tag but no token: past `max_length`, or made of characters that the tokenizer drops."""
     images: Sequence[RowImage] = ()
     """In the order in which they appear."""
+    cuts_image: bool = False
+    """Whether an image lies past the cut, wholly or in part. Nothing is learned from such a row."""
 
     @property
     def targets(self) -> int:
         return int(np.count_nonzero(self.learned)) or int(self.label is not None or self.score is not None)
+
+    def run_ends(self) -> list[int]:
+        """Of the runs of tokens that are learned or not. An image is a run of its own, as is a token with a tag."""
+        edges = self.learned[1:] | self.learned[:-1] if self.tags else np.diff(self.learned)
+        of_images = {at for image in self.images for at in (image.start, image.end) if at}
+        return sorted({*(np.flatnonzero(edges) + 1).tolist(), *of_images, len(self.ids)})
 
     def sequences(self) -> list[Self]:
         bounds = [(0, self.split), (self.split, len(self.ids))] if self.split else [(0, len(self.ids))]
@@ -79,11 +91,23 @@ class Rendered:
     example: Example
     texts: list[Marked]
     omissions: Sequence[Omission] = ()
+    expanded: Sequence[Expanded] = ()
+    """One for each text, if the example has images."""
 
 
 def _digest(content: object) -> int:
     data = content.tobytes() if isinstance(content, np.ndarray) else _CANONICAL.encode(content).encode()
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
+
+
+def _hashes(images: Sequence[RowImage]) -> list[str]:
+    return [hashlib.sha256(image.data).hexdigest() for image in images]
+
+
+def _chats_of(example: Example) -> list[Chat]:
+    if isinstance(example, Pair):
+        return [example.chosen, example.rejected]
+    return [example] if isinstance(example, Chat) else []
 
 
 def _labelled(line: int, example: Labelled | Tagged, framed: Framed) -> EncodedRow:
@@ -115,8 +139,18 @@ def _with_tags(row: EncodedRow, example: Tagged, framed: Framed) -> EncodedRow:
 
 
 class Encoder:
-    def __init__(self, vocabulary: Characters, task: TaskName, max_length: int, chat: ChatFormat | None = None) -> None:
+    def __init__(
+        self,
+        vocabulary: Characters,
+        task: TaskName,
+        max_length: int,
+        images: ImageTokenizer,
+        chat: ChatFormat | None = None,
+        max_with_images: int | None = None,
+    ) -> None:
+        """With `max_with_images`, a row's image tokens come on top of `max_length`, up to that length."""
         self.vocabulary, self.max_length, self.chat = vocabulary, max_length, chat
+        self.images, self._max_with_images = images, max_with_images or max_length
         self.task: TaskName = task
         self.special_met: Counter[str] = Counter()
         """Special tokens that the data itself spells out."""
@@ -132,14 +166,21 @@ class Encoder:
     @property
     def fingerprint(self) -> list[object]:
         """All that decides the tokens and targets of a given example."""
-        return [self.vocabulary.fingerprint, self.task, self.max_length, self.chat and self.chat.template]
+        lengths, template = (self.max_length, self._max_with_images), self.chat and self.chat.template
+        return [self.vocabulary.fingerprint, self.task, lengths, template, self.images.fingerprint]
+
+    def limit(self, image_tokens: int) -> int:
+        """Where a sequence with so many is cut."""
+        return min(self.max_length + image_tokens, self._max_with_images)
 
     @property
     def stop_token_id(self) -> int | None:
         return int(self.vocabulary.encode([(self.chat.stop_token, None)])[0][0][-1]) if self.chat else None
 
-    def render(self, example: Example) -> Rendered:
+    def render(self, example: Example, files: ImageFiles | None = None) -> Rendered:
+        """Without `files`, the paths of images are relative to the working folder."""
         omissions: list[Omission] = []
+        images = [self.images.load(chat, self.task, files or ImageFiles(Path())) for chat in _chats_of(example)]
         texts = self._texts(example, omissions)
         try:
             "".join(text for text, _ in texts).encode()
@@ -150,7 +191,12 @@ class Encoder:
                 f"token id {max(example)} is past the model's {self.vocabulary.size:,} embeddings. Use the model that "
                 "this data and tokenizer were made for."
             )
-        return Rendered(example, texts, omissions)
+        if not any(images):
+            return Rendered(example, texts, omissions)
+        expanded = [
+            self.images.expand(text, spans or (), own) for (text, spans), own in zip(texts, images, strict=True)
+        ]
+        return Rendered(example, [(each.text, each.replies) for each in expanded], omissions, expanded)
 
     def _texts(self, example: Example, omissions: list[Omission]) -> list[Marked]:
         if isinstance(example, list):
@@ -190,7 +236,7 @@ class Encoder:
             elif isinstance(example, Labelled | Tagged):
                 yield _labelled(row.line, example, next(framed))
             else:
-                yield self._chats(row.line, example, [next(encoded) for _ in item.texts])
+                yield self._chats(row.line, example, [next(encoded) for _ in item.texts], item.expanded)
 
     def finish(self) -> Iterator[EncodedRow]:
         """The last row of a text, closed with EOS if there is room and it is not empty."""
@@ -225,8 +271,18 @@ class Encoder:
         kept = ids[: self.max_length - len(opening) - len(closing)]
         return np.array([*opening, *kept.tolist(), *closing], np.int32) if opening or closing else kept
 
-    def _chats(self, line: int, example: Chat | Pair, parts: list[tuple[Ids, Flags]]) -> EncodedRow:
-        chats = [example] if isinstance(example, Chat) else [example.chosen, example.rejected]
+    def _chats(
+        self, line: int, example: Chat | Pair, parts: list[tuple[Ids, Flags]], expanded: Sequence[Expanded]
+    ) -> EncodedRow:
+        chats = _chats_of(example)
+        images: list[list[RowImage]] = [[] for _ in chats]
+        for side, (ids, learned) in enumerate(parts if self.chat or expanded else ()):
+            if expanded:
+                learned, images[side] = self.images.located(expanded[side], learned)
+            ids, learned, images[side] = self.images.framed(ids, learned, images[side])
+            parts[side] = ids, learned
+        limit = self.limit(max(sum(image.tokens for image in own) for own in images))
+        cuts_image = any(image.end > limit for own in images for image in own)
         frames = (self._frame, self._target_frame)
         longest = max(len(ids) + sum(map(len, frame)) for (ids, _), frame in zip(parts, frames, strict=False))
         if self._has_target:
@@ -234,33 +290,42 @@ class Encoder:
             sequences = [self._framed(ids, number == 1) for number, (ids, _) in enumerate(parts)]
             flags = [np.full(len(ids), usable and number == 1) for number, ids in enumerate(sequences)]
         else:
-            sequences = [ids[: self.max_length] for ids, _ in parts]
-            flags = [(learned & (np.arange(len(learned)) > 0))[: self.max_length] for _, learned in parts]
+            sequences = [ids[:limit] for ids, _ in parts]
+            flags = [(learned & (np.arange(len(learned)) > 0))[:limit] for _, learned in parts]
             # A pair teaches nothing unless both replies are there, and differ.
-            usable = all(each.any() for each in flags) and not (
-                len(parts) == 2 and np.array_equal(sequences[0], sequences[1])
-            )
+            same = len(parts) == 2 and np.array_equal(sequences[0], sequences[1])
+            usable = all(each.any() for each in flags) and not same and not cuts_image
+        hashes = [_hashes(own) for own in images]
+        asked = [message["content"] for message in chats[0].prompt]
         wanted = chats[0].wanted
         return EncodedRow(
             np.concatenate(sequences),
             np.concatenate(flags) & usable,
             line,
-            cut=longest > self.max_length,
+            cut=longest > limit,
             label=None if wanted is None or not usable else WANTED if wanted else UNWANTED,
             split=len(sequences[0]) if len(parts) == 2 else 0,
             uncut_length=longest,
             digest=_digest(
-                [(chat.messages, chat.tools, chat.wanted, *filter(None, [chat.template_kwargs])) for chat in chats]
+                [
+                    (chat.messages, chat.tools, chat.wanted, *filter(None, [chat.template_kwargs, own]))
+                    for chat, own in zip(chats, hashes, strict=True)
+                ]
             ),
-            prompt_digest=_digest([message["content"] for message in chats[0].prompt]),
+            prompt_digest=_digest(asked + hashes[0][: "".join(asked).count(IMAGE)]),
+            images=[
+                replace(image, end=min(image.end, limit)).moved(side * len(sequences[0]))
+                for side, own in enumerate(images)
+                for image in own
+                if image.start < limit
+            ],
+            cuts_image=cuts_image,
         )
 
     def pieces(self, row: EncodedRow) -> list[tuple[str, bool]]:
-        """One sequence as text, in runs that are learned or not. A token that has a tag is a run of its own."""
-        edges = row.learned[1:] | row.learned[:-1] if row.tags else np.diff(row.learned)
-        ends = [*(np.flatnonzero(edges) + 1).tolist(), len(row.ids)]
+        """One sequence as text, in the runs of `EncodedRow.run_ends`, each with whether it is learned."""
         pieces, shown = [], 0
-        for end in ends:
+        for end in row.run_ends():
             # Decoding from the start keeps the spaces and characters that span a boundary.
             text = self.vocabulary.decode(row.ids[:end])
             text = text if end == len(row.ids) else text.rstrip("\ufffd")

@@ -1,25 +1,35 @@
 """One pass over the sources of a split: each row is read, encoded and written, and what became of it is counted."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from trainwright.backend.data.image_files import ImageFiles
 from trainwright.backend.data.reading import BadRows, Reading
 from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.sources import Found, files_of
 from trainwright.backend.data.tokenize.encoding import EncodedRow, Encoder, Rendered
 from trainwright.backend.data.tokenize.tokens import TokenSummary
 from trainwright.backend.data.tokenize.writing import TokenWriter
+from trainwright.backend.units import counted
 
 OnProgress = Callable[[float], None]
 """Is told the share of the work that is done."""
 
+FEWER_IMAGE_TOKENS = (
+    "Raise data.max_length, or give images fewer tokens with data.max_image_pixels or model.processor_kwargs"
+)
+
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 1 << 18
+_IMAGE_BYTES_PER_CHARACTER = 8
+"""Which take about as long to read."""
 
 
 class SourceCount(BaseModel):
@@ -61,6 +71,8 @@ class Ingestion:
         self._asked: Found | None = None
         self._bad = BadRows()
         self._shapes: dict[str, None] = {}
+        self.image_files: dict[int, ImageFiles] = {}
+        """By the number of the data file."""
 
     def run(self, seconds: float) -> list[SourceCount]:
         """The sources share the seconds, so that a glance shows them all."""
@@ -74,6 +86,7 @@ class Ingestion:
                 if not (count.partial or count.rows == source.item.max_rows):
                     with source.advised():
                         self._read_file(source, file, number, count, seconds / len(self._sources))
+            self._note_unnamed_images(source, first, count)
             first += len(source.files)
         summary.rows_read, summary.partial = sum(each.rows_read for each in read), any(each.partial for each in read)
         if bad.count and not (self._skip_bad_rows and writer.tokens):
@@ -84,9 +97,21 @@ class Ingestion:
         summary.special_tokens = dict(self._encoder.special_met.most_common(3))
         return read
 
+    def _note_unnamed_images(self, source: Found, first: int, count: SourceCount) -> None:
+        if count.partial or source.item.max_rows or not source.images_beside:
+            return
+        readers = [self.image_files[number] for number in range(first, first + len(source.files))]
+        named = {reader.real_path(path) for reader in readers for path, found in reader.hashes.items() if found}
+        if unnamed := [file for file in source.images_beside if os.path.realpath(file) not in named]:
+            self._writer.summary.notes.append(
+                f"{Path(source.item.path).name} holds {counted(len(unnamed), 'image')} that no row uses, such as "
+                f"{unnamed[0].name}. To train on an image, give its path in a row."
+            )
+
     def _read_file(self, source: Found, file: Path, number: int, count: SourceCount, seconds: float) -> None:
         encoder, writer, bad, summary = self._encoder, self._writer, self._bad, self._writer.summary
         most, examined = source.item.max_rows, 0
+        render = partial(encoder.render, files=self.image_files.setdefault(number, source.images_of(file)))
         with SourceReading(file, self._encoding, most and most - count.rows) as reading:
             layout = reading.layout(encoder.task, source.columns)
             # The first file's question is the caller's to ask, who may want to show the rows beside it.
@@ -102,7 +127,7 @@ class Ingestion:
                 writer.add(number, rows)
 
             self._deadline = min(self._deadline, time.monotonic() + seconds)
-            for batch in _batches(reading.examples(layout, encoder.render, bad)):
+            for batch in _batches(reading.examples(layout, render, bad)):
                 has_seen_some = writer.tokens > self._tokens_before or bad.count > (0 if writer.tokens else _BATCH_ROWS)
                 count.partial = has_seen_some and time.monotonic() > self._deadline
                 if count.partial:
@@ -127,6 +152,11 @@ class Ingestion:
         summary.unused_fields = list(dict.fromkeys([*summary.unused_fields, *layout.unused]))
 
     def _why_nothing(self, summary: TokenSummary) -> str:
+        if summary.rows_with_cut_images:
+            return (
+                f"{summary.rows_with_cut_images:,} of {summary.rows_dropped:,} would lose an image to the cut, and the "
+                f"longest of those has {summary.longest_with_cut_image:,} tokens. {FEWER_IMAGE_TOKENS}"
+            )
         if not summary.rows_cut:
             return "each text or reply is empty, or the chat template leaves it out. Check the rows and the template"
         return (
@@ -145,6 +175,8 @@ def _batches(items: Iterable[tuple[Row, Rendered | None]]) -> Iterable[list[tupl
             characters += (
                 len(item.example) if isinstance(item.example, list) else sum(len(text) for text, _ in item.texts)
             )
+            stored = sum(len(image.data) for text in item.expanded for image, _ in text.images)
+            characters += stored // _IMAGE_BYTES_PER_CHARACTER
         if rows == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
             yield batch
             batch, rows, characters = [], 0, 0

@@ -9,6 +9,7 @@ from collections.abc import Container, Iterator
 from typing import Any, Literal, NamedTuple
 
 from trainwright.backend.data.omissions import is_bookkeeping
+from trainwright.backend.data.schemas.image_slots import IMAGE
 from trainwright.backend.data.schemas.messages import REASONING, Message
 from trainwright.backend.data.tokenize.dialect import END_THINK
 
@@ -46,6 +47,8 @@ class Marked:
         self.tools = tools and [self._tool(tool) for tool in tools]
 
     def _around(self, text: str, turn: int, kind: Kind, name: str = "") -> str:
+        if IMAGE in text:  # Templates move an image, and look at whether a turn begins with one.
+            return IMAGE.join(self._around(piece, turn, kind, name) for piece in text.split(IMAGE))
         start, end = _edge(_LEADING, text), len(text) - _edge(_TRAILING_REVERSED, text[:-200:-1])
         if start >= end:
             start, end = len(text) - len(text.lstrip()), len(text.rstrip())

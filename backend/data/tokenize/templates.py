@@ -11,9 +11,15 @@ from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import refusal
 from trainwright.backend.store.model_description import ModelDescription
 
+_CONTENT = "{{ message.content or '' }}"
+_PARTS = (
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content or () %}"
+    "{{ MARKER if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+)
+"""In its place for a model that takes images, whose processor gives a template typed parts."""
 _SAID = (
     "{{ '<think>\\n' + message.reasoning_content | trim + '\\n</think>\\n\\n' if message.reasoning_content }}"
-    "{{ message.content or '' }}"
+    + _CONTENT
 )
 _CALLS = (
     "{% for call in message.tool_calls or () %}{{ '\\n' if message.content or not loop.first }}"
@@ -52,8 +58,13 @@ def chat_format(tokens: Tokens, model: ModelDescription, config: RunConfig, temp
     template = template or model.chat_template or "plain"
     if template in NAMED_TEMPLATES:
         template = ("{{ bos_token }}" if tokens.bos else "") + NAMED_TEMPLATES[template]
+        if model.images:
+            template = template.replace(_CONTENT, _PARTS.replace("MARKER", repr(model.images.marker)))
     return ChatFormat(
-        _with_defaults(template, config.model.chat_template_kwargs), model.special_tokens, list(tokens.added.values())
+        _with_defaults(template, config.model.chat_template_kwargs),
+        model.special_tokens,
+        list(tokens.added.values()),
+        model.images,
     )
 
 

@@ -72,6 +72,9 @@ class TokenSummary(Versioned):
     """How many rows had each length before they were cut."""
     special_tokens: dict[str, int] = {}
     max_image_pixels: int = 0
+    rows_with_cut_images: int = 0
+    """Of `rows_dropped`, those in which an image lies past the cut."""
+    longest_with_cut_image: int = 0
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,10 @@ class Characters:
             encoded.append((np.frombuffer(text.encode("utf-32-le"), dtype=np.int32), learned))
         return encoded
 
+    def offsets(self, text: str) -> NDArray[np.int64]:
+        """Where each token of `encode` begins and ends."""
+        return np.column_stack([np.arange(len(text)), np.arange(len(text)) + 1])
+
     @property
     def target_frame(self) -> tuple[list[int], list[int]]:
         return (self.model and self.model.target_frame) or (self.opening, self.closing)
@@ -109,6 +113,9 @@ class Tokens(Characters):
             )
             for each, (_, spans) in zip(encodings, texts, strict=True)
         ]
+
+    def offsets(self, text: str) -> NDArray[np.int64]:
+        return np.array(self.tokenizer.encode(text, add_special_tokens=False).offsets, dtype=np.int64)
 
     def frame(self, rows: Sequence[Sequence[str]], max_length: int) -> list[Framed]:
         inputs = [tuple(texts) if len(texts) == 2 else texts[0] for texts in rows]

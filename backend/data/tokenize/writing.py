@@ -36,6 +36,9 @@ class TokenWriter(ExitStack):
             self._lengths[row.uncut_length] += 1
             self.summary.rows_cut += row.cut
             self.summary.words_lost += row.words_lost
+            if row.cuts_image:
+                self.summary.rows_with_cut_images += 1
+                self.summary.longest_with_cut_image = max(self.summary.longest_with_cut_image, row.uncut_length)
             if not (targets := row.targets):
                 self.summary.rows_dropped += 1
                 continue

@@ -176,7 +176,8 @@ def test_a_template_that_acts_on_what_a_turn_says_still_gets_its_mask(prepare):
     ("beside", "named"),
     [
         ({"source": "灯塔守护人每天晚上点亮那盏旧灯"}, '"source" is never shown'),
-        ({"image_url": "lamp.jpg"}, "pictures or other media"),
+        ({"image_url": "lamp.jpg"}, 'any images in "image_url" are never shown'),
+        ({"audios": ["lamp.wav"]}, "video and audio are not supported"),
         ({"prompt": "Below is a task. Name the colour. Answer:"}, '"prompt" has the request with more around it'),
     ],
 )

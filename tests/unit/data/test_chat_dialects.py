@@ -218,10 +218,10 @@ class TestCases:
         assert learned_text(plan) == ["GOOD<|im_end|>", "BAD<|im_end|>"]
         assert (shown(plan).count("<|im_start|>"), report.warnings) == (2 * turns, [])
 
-    def test_pictures(self, under, cases):
-        assert 'pictures or other media in "images"' in warnings_of(
-            under("plain", cases / "public/lf_mllm_demo.json")[0]
-        )
+    def test_images(self, prepare, cases):
+        (error,) = prepare(file := cases / "public/lf_mllm_demo.json")[0].errors
+        assert error.fix == ("data.columns.images=none",)
+        assert "<image>" not in shown(prepare(file, data__columns__images="none")[1])
 
     def test_typed_parts_with_loss_weights(self, under, cases):
         report, plan = under("plain", cases / "public/lf_v1_sft_demo.jsonl")

@@ -185,7 +185,7 @@ REFUSED = {
     "cut.parquet": (parquet(RECORDS)[:-20], "not a whole Parquet file"),
     "two.xlsx": (workbook(one=HEADED, two=HEADED), 'several sheets ("one", "two")'),
     "pointer.txt": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
-    "rows.zip": (archive(), "Save it as one of .jsonl"),
+    "rows.zip": (archive(), "is an archive, which a pattern does not open"),
 }
 
 

@@ -40,7 +40,7 @@ def unpacked(monkeypatch):
 
 @pytest.mark.parametrize("name", oversized.DATA)
 def test_oversized_data_is_refused_early(saved, unpacked, monkeypatch, name):
-    monkeypatch.setattr("trainwright.backend.data.rows._HARMLESS_BYTES", 1 << 20)
+    monkeypatch.setattr("trainwright.backend.data.rows.HARMLESS_BYTES", 1 << 20)
     write, cause = oversized.DATA[name]
     with pytest.raises(DataError, match=f"^{name}.*{cause}"):
         examples_of(saved(name, write(40)))

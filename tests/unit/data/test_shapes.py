@@ -141,7 +141,11 @@ def test_one_field_is_neither_suggested_nor_accepted_for_two_parts(read):
         ({"a": 1}, "sft", "the fields are a, which fit no known shape"),
         ({"messages": [ASKED]}, "sft", '"messages" has no assistant turn'),
         ({"messages": [ASKED | {"role": "narrator"}, REPLY]}, "sft", 'turn 1 of "messages", the role is "narrator"'),
-        ({"messages": [ASKED | {"content": [{"type": "image"}]}, REPLY]}, "sft", '"image", and only text is trained'),
+        (
+            {"messages": [ASKED | {"content": [{"type": "image"}]}, REPLY]},
+            "sft",
+            "1 image marker to fill, but no field",
+        ),
         ({"messages": [ASKED, REPLY | {"weight": 0.5}]}, "sft", '"weight" is 0.5'),
         ({"messages": [ASKED, REPLY], "tools": "[{"}, "sft", '"tools" holds "[{", which is not valid JSON'),
         ({"chosen": "a", "rejected": "b"}, "dpo", "the replies have no prompt"),

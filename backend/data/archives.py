@@ -1,0 +1,136 @@
+"""Unpacking a zip or tar archive of rows and images into the cache. It may be a stranger's."""
+
+import hashlib
+import lzma
+import os
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from filelock import FileLock
+
+from trainwright.backend.data.formats import ARCHIVE_SUFFIXES
+from trainwright.backend.data.rows import HARMLESS_BYTES, MOST_EXPANSION, DataError
+from trainwright.backend.store.files import building
+from trainwright.backend.units import size
+
+MOST_MEMBERS = 2_000_000
+
+_SPARE_BYTES = 256 << 20
+_LEAST_FILE_BYTES = 4096
+"""What even an empty file costs on a disk."""
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, UnicodeError)
+
+Member = tuple[str, int, IO[bytes]]
+"""A file's name, size and content."""
+
+
+def in_archive(pattern: str) -> tuple[Path, Path] | None:
+    """The archive that a path names or leads into, as `photos.zip/train.jsonl` does, and the rest of the path."""
+    path = Path(pattern)
+    for each in (path, *path.parents):
+        if each.name.lower().endswith(ARCHIVE_SUFFIXES) and os.path.isfile(each):  # noqa: PTH113
+            return each, path.relative_to(each)
+    return None
+
+
+def unpacked(archive: Path, cache: Path) -> Path:
+    """The folder of its files, which is made once. Nothing is left of an archive that is refused."""
+    try:
+        status = archive.stat()
+        stamp = f"{os.path.realpath(archive)!a} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        folder = cache / "archives" / hashlib.sha256(stamp.encode()).hexdigest()[:32]
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                with building(folder) as draft:
+                    _unpack(archive, draft)
+    except DataError as error:
+        raise DataError(f"{archive.name} {error}") from None
+    except _DAMAGE:
+        raise DataError(f"{archive.name} is not a whole zip or tar archive. Copy or pack it again.") from None
+    except (OSError, RuntimeError, ValueError) as error:  # zipfile raises RuntimeError for a method that it lacks.
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(
+            f"{archive.name} cannot be unpacked ({cause!s:.100}). Unpack it, and name the folder."
+        ) from None
+    return folder
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """Only plain files are ever made, so no path can lead out through a link."""
+    most, total = max(HARMLESS_BYTES, MOST_EXPANSION * archive.stat().st_size), 0
+    free = shutil.disk_usage(folder).free - _SPARE_BYTES
+    members = _zipped(archive) if archive.name.lower().endswith(".zip") else _tarred(archive)
+    for number, (name, length, content) in enumerate(members, 1):
+        path = PurePosixPath(name.replace("\\", "/"))
+        if path.is_absolute() or ".." in path.parts:
+            raise DataError(f"holds {name!r:.100}, which leads out of it. Pack it again with relative paths.")
+        # Both libraries give no more of a member than its stated size.
+        if (total := total + max(length, _LEAST_FILE_BYTES)) > most:
+            raise DataError(f"unpacks to over {MOST_EXPANSION} times its size. Check it, and unpack it first.")
+        if total > free:
+            raise DataError(
+                f"unpacks to more than the {size(max(0, free))} that the cache's disk can spare. Make room."
+            )
+        if number > MOST_MEMBERS:
+            raise DataError(f"holds over {MOST_MEMBERS:,} files. Unpack it, and name the folder.")
+        if "__MACOSX" not in path.parts:
+            _write(folder / path, content, name)
+
+
+def _write(file: Path, content: IO[bytes], name: str) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("xb") as copy:
+            shutil.copyfileobj(content, copy)
+    except (FileExistsError, NotADirectoryError):
+        raise DataError(f"holds {name!r:.100} twice. Pack it again.") from None
+
+
+def _zipped(archive: Path) -> Iterator[Member]:
+    with zipfile.ZipFile(archive) as opened:
+        for member in opened.infolist():
+            if member.flag_bits & 1:
+                raise DataError("is locked with a password. Unpack it, and name the folder.")
+            if stat.S_ISLNK(member.external_attr >> 16):
+                raise _not_a_file(member.filename)
+            if not member.filename.endswith(("/", "\\")):
+                with opened.open(member) as content:
+                    yield _name_of(member), member.file_size, content
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """macOS and Info-ZIP write UTF-8 without the flag that says so, and zipfile then reads it as cp437."""
+    try:
+        return member.filename if member.flag_bits & 0x800 else member.filename.encode("cp437").decode()
+    except UnicodeError:
+        return member.filename
+
+
+def _tarred(archive: Path) -> Iterator[Member]:
+    with tarfile.open(archive) as opened:
+        for member in opened:
+            if member.isdir():
+                continue
+            # tar writes the second name of a file as a hard link, whose content is then in the archive itself.
+            target = _linked(opened, member) if member.islnk() else member
+            if not (target and target.isfile() and (content := opened.extractfile(target))):
+                raise _not_a_file(member.name)
+            yield member.name, target.size, content
+
+
+def _linked(opened: tarfile.TarFile, link: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    try:
+        return opened.getmember(link.linkname)
+    except KeyError:
+        return None
+
+
+def _not_a_file(name: str) -> DataError:
+    return DataError(f"holds {name!r:.100}, which is a link or a device. Pack the files themselves, as `tar -h` does.")

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.preflight.hardware.kernels import liger_may_run
-from trainwright.backend.store.model_description import Linear, ModelDescription
+from trainwright.backend.store.model_description import Linear, ModelDescription, lies_in
 from trainwright.backend.store.records import LOGITS_AT_ONCE, Compute, DataSummary, Estimate, Recipe
 
 _RUNTIME_BYTES = {"cpu": 520 << 20, "cuda": 1400 << 20}
@@ -29,6 +29,17 @@ class Workload:
         return [linear for linear in self.model.linears if not linear.is_head]
 
     @cached_property
+    def language(self) -> list[Linear]:
+        """The layers of the body that every token passes through."""
+        return [linear for linear in self.body if linear.part != "tower"]
+
+    @cached_property
+    def frozen_parameters(self) -> int:
+        if self.recipe.adapter:
+            return self.model.parameters
+        return sum(self.model.towers[name] for name in self.recipe.frozen)
+
+    @cached_property
     def body_parameters(self) -> int:
         return sum(linear.inputs * linear.outputs for linear in self.body)
 
@@ -48,6 +59,8 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         "logits": _logits(work, compute, tokens),
         "runtime": _RUNTIME_BYTES[compute.device],
     }
+    if work.data.most_images:
+        parts["images"] = _images(work, compute, min(tokens, rows * work.data.most_image_tokens), parts["activations"])
     if rows * work.data.longest_item <= compute.micro_batch_tokens:
         # In a step of one pass, most gradients come only as the activations go.
         late = on_device * (trained - _with_lasting_gradients(work, compute)) * 4 / compute.shards
@@ -92,7 +105,7 @@ def _has_fused_linears(work: Workload, compute: Compute) -> bool:
 
 def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
     model, width, trained = work.model, _width(compute), work.recipe.trainable_parameters
-    held: float = trained * 4 + (model.parameters * width if work.recipe.adapter else 0)
+    held: float = trained * 4 + work.frozen_parameters * width
     if quantized := _QUANTIZED_BYTES.get(work.config.model.quantize):
         held -= work.body_parameters * (width - quantized)
     if compute.shards == 1 or compute.strategy == "zero2":
@@ -101,7 +114,7 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
         # A product that is not fused keeps a 16-bit copy of its fp32 master for the backward pass.
         fused = not work.recipe.adapter and _has_fused_linears(work, compute)
         head = min(trained, model.embedding_parameters) * (not work.recipe.adapter or work.recipe.adapter.embeddings)
-        blocks = trained - head - fused * work.body_parameters
+        blocks = trained - head - fused * sum(each.inputs * each.outputs for each in work.language)
         return held + 2 * (head + blocks / (model.layers if compute.activation_checkpointing else 1))
     # Gathered for a while: the embeddings and two blocks, each beside the buffer that it arrived in.
     gathered = 2 * width * (model.parameters - work.body_parameters + 2 * work.body_parameters / model.layers)
@@ -140,10 +153,10 @@ def _passing_gradients(work: Workload, compute: Compute) -> float:
 def _activations(work: Workload, compute: Compute, tokens: int) -> float:
     """What the backward pass needs of a micro-batch."""
     model, adapter, width = work.model, work.recipe.adapter, _width(compute)
-    taken, given = sum(each.inputs for each in work.body), sum(each.outputs for each in work.body)
-    wide = sum(each.inputs for each in work.body if each.inputs > model.hidden_size)
+    taken, given = sum(each.inputs for each in work.language), sum(each.outputs for each in work.language)
+    wide = sum(each.inputs for each in work.language if each.inputs > model.hidden_size)
     residual = model.hidden_size * model.layers
-    gated = any(each.name.endswith(("gate_proj", "gate_up_proj", "wi_0")) for each in work.body)
+    gated = any(each.name.endswith(("gate_proj", "gate_up_proj", "wi_0")) for each in work.language)
     plain_layers = work.config.model.quantize == "none" and not (adapter and (adapter.dropout or adapter.dora))
     fused = gated and plain_layers and _has_fused_linears(work, compute) and not model.hidden_dropout
 
@@ -172,6 +185,27 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
     if compute.activation_checkpointing:
         return tokens * (3 * per_token / model.layers + 4 * residual)
     return tokens * per_token * (1 + 1 / model.layers)
+
+
+def _images(work: Workload, compute: Compute, tokens: int, activations: float) -> float:
+    """What the pixels and the vision tower add to the peak, for a micro-batch with so many image tokens."""
+    assert work.model.images
+    tower, width = work.model.images.tower, _width(compute)
+    layers = [each for each in work.body if lies_in(each.name, work.model.vision_towers)]
+    # On a CPU, those of the next two micro-batches lie in the same memory.
+    pixels = 4 * tokens * tower.pixel_values_per_token * (4 if compute.device == "cpu" else 2)
+    wide = sum(each.inputs for each in layers if each.inputs > tower.width)
+    per_layer = width * ((sum(each.outputs for each in layers) + wide) / tower.layers + 4 * tower.width)
+    if work.config.compute.attention in ("math", "eager"):
+        per_layer += 4 * tower.heads * tower.most_patches
+    states, patches = width * tower.width * tower.layers, _GAPS[compute.device] * tokens * tower.patches_per_token
+    if not work.config.model.train_vision:  # It keeps nothing, and is done before the language model begins.
+        return pixels + max(0, patches * (per_layer + tower.keeps_states * states) - activations)
+    if width == 2:  # Each layer keeps a cast of its input.
+        per_layer += width * (sum(each.inputs for each in layers) - wide) / tower.layers
+    if compute.activation_checkpointing:
+        return pixels + patches * (3 * per_layer + states * 4 / width)
+    return pixels + patches * per_layer * (tower.layers + 1)
 
 
 def _logits(work: Workload, compute: Compute, tokens: int) -> float:

@@ -62,6 +62,8 @@ class Answer(BaseModel):
     prompt: str
     wanted: str
     written: str
+    images: list[str] = []
+    """Small copies of the prompt's, as data URLs."""
 
 
 class Tally(BaseModel):

@@ -3,6 +3,20 @@
 from pydantic import BaseModel
 
 
+class TowerShape(BaseModel):
+    """What the memory estimate needs of the vision tower, beside its linear layers."""
+
+    pixel_values_per_token: float = 0
+    patches_per_token: float = 1
+    most_patches: int = 0
+    """That attend to each other."""
+    layers: int = 1
+    width: int = 0
+    heads: int = 0
+    keeps_states: bool = False
+    """Whether it returns every layer's output, for the model to pick from."""
+
+
 class ImageInput(BaseModel):
     placeholder: str
     """What stands for one image in a chat's text. The processor expands it."""
@@ -14,10 +28,7 @@ class ImageInput(BaseModel):
     """Whether a row may hold more than one image."""
     frame: tuple[list[int], list[int]] = ([], [])
     """What the processor puts before and after a text, unless the text begins with its BOS."""
-    tower_values_per_token: int = 0
-    """The most that a frozen tower holds at once, for each token of an image. For the memory estimate."""
-    kept_values_per_token: int = 0
-    """What a tower that is trained keeps for the backward pass, for each token of an image."""
+    tower: TowerShape = TowerShape()
 
 
 class ImageSupport(BaseModel):

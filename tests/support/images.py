@@ -1,12 +1,20 @@
 """Tiny vision-language models with their processors' files, and chats about images that are drawn by code."""
 
+import functools
 import json
 import random
+from unittest.mock import patch
 
 from PIL import Image, ImageDraw
 
 from support.families import family_model
 from support.tiny import make_tokenizer, sentence
+from trainwright.backend.config.loading import load_config
+from trainwright.backend.core.modeling.processor import expansions, load_processor
+from trainwright.backend.core.workers.describe import describe
+from trainwright.backend.preflight.models import description_folder, locate_model
+from trainwright.backend.preflight.processor import ImageTokens
+from trainwright.backend.store.files import building
 
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
@@ -143,6 +151,33 @@ def make_wrapper(folder, model_type="idefics3", own_pixtral=False):
 
 def _write(path, content):
     path.write_text(json.dumps(content, indent=2))
+
+
+def described(settings, cache):
+    """The same settings, once their model is described in this process, which spares it one of its own."""
+    config = load_config({"task": "sft", "data.train": "unused"} | settings).config
+    if not (folder := description_folder(locate_model(config.model), config, cache)).exists():
+        with building(folder) as draft:
+            describe(draft, config.task, config.model)
+    return {"task": "sft"} | settings
+
+
+def processors_in_this_process():
+    """Meanwhile `check` starts no process to learn an image's tokens."""
+    loaded = functools.cache(load_processor)
+
+    def ask(tokens, sizes):
+        folder, placeholder, trust = tokens._arguments
+        return expansions(loaded(folder, trust), placeholder, sizes)
+
+    return patch.object(ImageTokens, "_ask", ask)
+
+
+def stock_inputs(processor, folder, messages, names, prompt=False):
+    """As the model's own documentation makes them."""
+    text = processor.apply_chat_template(messages, add_generation_prompt=prompt)
+    opened = [[Image.open(folder / name) for name in names]] if names else None
+    return processor(text=[text], images=opened, add_special_tokens=False, return_tensors="pt")
 
 
 def drawn(seed, size=None):

@@ -27,6 +27,7 @@ class Batch:
     targets: Tensor
     extras: dict[str, Tensor] = field(default_factory=dict)
     """Whatever else a task's loss needs."""
+    image_tokens: int = 0
 
     @property
     def spared_tokens(self) -> int:

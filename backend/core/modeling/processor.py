@@ -66,11 +66,9 @@ def _without_video() -> Iterator[None]:
 
 def process(processor: Any, texts: Sequence[str], images: Sequence[Images], **options: Any) -> dict[str, Any]:
     """The model's inputs for texts that hold a placeholder for each of their images, padded on the right."""
-    padding = {"padding": True, "padding_side": "right"} if len(texts) > 1 else {}
-    nested = [list(each) for each in images]
-    return dict(
-        processor(text=list(texts), images=nested, add_special_tokens=False, return_tensors="pt", **padding | options)
-    )
+    usual: dict[str, Any] = {"add_special_tokens": False, "return_tensors": "pt"}
+    usual |= {"padding": True, "padding_side": "right"} if len(texts) > 1 else {}
+    return dict(processor(text=list(texts), images=[list(each) for each in images], **usual | options))
 
 
 def expanded(processor: Any, text: str, images: Images, **options: Any) -> str:

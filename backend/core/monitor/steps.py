@@ -41,7 +41,7 @@ class StepMonitor:
             self._reporter.beat_if_due()
             batch = each.collate()
             if each.tokens:
-                self.clock.count(each.tokens - batch.spared_tokens, len(batch.targets))
+                self.clock.count(each.tokens - batch.spared_tokens, len(batch.targets), batch.image_tokens)
             self.clock.lap("batching")
             yield batch, not each.tokens, number == len(step.micro_batches)
             self.clock.lap("backward")

@@ -9,7 +9,7 @@ import torch
 
 from trainwright.backend.core.device import DTYPES, Group, moment, seconds_between, seconds_taken
 from trainwright.backend.store.events import Pace
-from trainwright.backend.store.model_description import ModelDescription
+from trainwright.backend.store.model_description import ModelDescription, lies_in
 from trainwright.backend.store.records import RunSpec
 
 _PARTS = ("batching", "forward", "backward", "waiting", "update")
@@ -33,9 +33,11 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 class Stopwatch:
     def __init__(self, spec: RunSpec, model: ModelDescription, group: Group) -> None:
-        self._group, self._dtype = group, DTYPES[spec.compute.precision]
+        self._group, self._dtype, self._per_image_token = group, DTYPES[spec.compute.precision], 0.0
         body, head = (
-            sum(each.inputs * each.outputs for each in model.linears if each.is_head == is_head)
+            sum(
+                each.inputs * each.outputs for each in model.linears if each.is_head == is_head and each.part != "tower"
+            )
             for is_head in (False, True)
         )
         # A frozen weight takes part in two matmuls, a trained one in three. Attention and recomputation do not count.
@@ -44,6 +46,10 @@ class Stopwatch:
         # A token of seq2seq passes through the encoder or the decoder, not both.
         self._per_token = (each * body + added) / (2 if spec.config.task_spec.head == "seq2seq_lm" else 1)
         self._per_target = each * head
+        if spec.data.most_images and model.images:
+            tower = sum(one.inputs * one.outputs for one in model.linears if lies_in(one.name, model.vision_towers))
+            per_patch = tower * (each if spec.config.model.train_vision else 2)
+            self._per_image_token = per_patch * model.images.tower.patches_per_token
         self._laps: deque[tuple[str | None, Any]] = deque()
         self._peak = 0.0
         self._reset()
@@ -58,9 +64,9 @@ class Stopwatch:
         """The time since the last lap went to `part`; None is time outside a step."""
         self._laps.append((part, moment(self._group.device)))
 
-    def count(self, tokens: int, targets: int) -> None:
+    def count(self, tokens: int, targets: int, image_tokens: int) -> None:
         self._tokens += tokens
-        self._flops += tokens * self._per_token + targets * self._per_target
+        self._flops += tokens * self._per_token + targets * self._per_target + image_tokens * self._per_image_token
 
     def _read(self) -> None:
         while len(self._laps) > 1 and (seconds := seconds_between(self._laps[0][1], self._laps[1][1])) is not None:

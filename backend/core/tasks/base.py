@@ -16,6 +16,7 @@ from trainwright.backend.core.batching.collators import Batch
 from trainwright.backend.core.batching.plan import Rows, micro_batches, step_packs, step_rows
 from trainwright.backend.core.modeling.rope import keep_rope_apart
 from trainwright.backend.core.strategies.base import Strategy
+from trainwright.backend.core.tasks.images import ImageBatches
 from trainwright.backend.data.mixing import pack_bounds
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import TrainwrightError
@@ -77,9 +78,11 @@ class Task(ABC):
         self.tokenizer = tokenizer
         self.group = strategy.group
         self.padded = True
+        self.images: ImageBatches | None = None
         self.observations: dict[str, Observation] = {}
         # KTO joins one row's prompt to another's reply.
-        self.rope_limit = keep_rope_apart(network, self.group, min(spec.recipe.max_length, 2 * spec.data.longest_row))
+        longest = min(spec.recipe.max_length + spec.data.most_image_tokens, 2 * spec.data.longest_row)
+        self.rope_limit = keep_rope_apart(network, self.group, longest)
         if self.rope_limit:
             note = f"only sequences of over {self.rope_limit:,} tokens take LongRoPE's long factors, in any batch"
             self.observations["rope"] = Observation(asked="auto", ran="by row", note=note)
@@ -89,6 +92,8 @@ class Task(ABC):
         if problems := damaged_tokens(run, hashes=False):
             raise TrainwrightError(str(problems[0]))
         self.data, self.beat = TokenRows.open(run.data("train")), beat
+        self.example = self.data.shortest
+        """The row that shows what a step runs."""
         self.validation = TokenRows.open(run.data("eval")) if self.spec.data.eval_rows else None
         self._packs = pack_bounds(self.data.lengths, self.spec.recipe.max_length) if self.spec.data.packs else None
 
@@ -122,21 +127,27 @@ class Task(ABC):
 
     def trial_pass(self) -> Tensor:
         """A real row by the path of every step, which shows the calls that kernels must be proved for."""
-        return self.loss(self.batch(self.data, [self.data.shortest], 0), 0.0)
+        return self.loss(self.batch(self.data, [self.example], 0), 0.0)
 
     def observed_batch(self) -> Batch:
         """The least that shows what a step runs. A whole step would swell the profiler."""
         # Padding brings a mask, which can change the kernel, so a padded task gets a second row of another length.
         longer = np.flatnonzero(self.data.lengths > self.data.lengths.min())[: int(self.padded)]
         rows = [self.data.shortest, *longer.tolist()]
+        if self.images:  # One has an image, and the other comes only if a micro-batch would hold both.
+            rows = self._micro_batches(self.data, list(dict.fromkeys([self.example, self.data.shortest])), 1)[0][0]
         self.prepare(self.data, rows)
         return self.batch(self.data, rows, 0)
 
     def my_share(self, data: TokenRows, rows: Rows) -> list[Rows]:
+        return self._micro_batches(data, rows, self.group.size)[self.group.rank]
+
+    def _micro_batches(self, data: TokenRows, rows: Rows, ranks: int) -> list[list[Rows]]:
         budget = self.spec.compute.micro_batch_tokens
         if self.spec.data.packs and self.padded:  # Padding would swell the packs past the memory estimate.
             budget = self.spec.micro_batch_in_effect
-        return micro_batches(rows, data.lengths, self.group.size, budget, self.padded)[self.group.rank]
+        lengths = self.images.costs(data, budget) if self.images else data.lengths
+        return micro_batches(rows, lengths, ranks, budget, self.padded)
 
     def measure_rows(self, data: TokenRows, rows: Rows, measure: Callable[[Rows], Tensor]) -> Tensor:
         """A line of values for each row, on every rank's device. The ranks share the work, and no gradient is kept."""

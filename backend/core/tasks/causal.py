@@ -1,6 +1,7 @@
 """Next-token prediction, for `sft` and `pretrain`. They differ only in which tokens the data marks as learned."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,12 +12,19 @@ from trainwright.backend.core.batching.collators import Batch, padded_inputs, un
 from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.kernels.ops import cross_entropy
 from trainwright.backend.core.strategies.base import Strategy
-from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.core.tasks.base import Step, Task
 from trainwright.backend.core.tasks.fast_paths import find_logit_transform, try_sharing, try_unpadded
+from trainwright.backend.core.tasks.images import ImageBatches, example_rows
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.records import RunSpec
+from trainwright.backend.store.run_folder import RunFolder
+
+# A model makes the positions and the mask of an image's tokens from a batch with one row to a line.
+_IMAGES_ARE_PADDED = "the rows have images"
+# So that fp16 does not round a small gradient to zero.
+_PROOF_SCALE = 256.0
 
 
 class CausalTask(Task):
@@ -40,7 +48,11 @@ class CausalTask(Task):
         if spec.config.compute.kernels != "none":
             with strategy.evaluating():
                 self._transform, head_obstacle = find_logit_transform(network, strategy)
-                obstacle = try_unpadded(network, strategy, spec.recipe.max_length, self._eager)
+                obstacle = (
+                    _IMAGES_ARE_PADDED
+                    if spec.data.most_images
+                    else try_unpadded(network, strategy, spec.recipe.max_length, self._eager)
+                )
                 sharing_obstacle = "rows are padded" if obstacle else None
                 if self.rope_limit:
                     sharing_obstacle = (
@@ -66,20 +78,69 @@ class CausalTask(Task):
             ),
         }
 
+    def open(self, run: RunFolder, beat: Callable[[], None]) -> None:
+        super().open(run, beat)
+        if self.spec.data.most_images:
+            self.images = ImageBatches(run, self.network, self.strategy, self.rope_limit)
+            with self.strategy.evaluating():
+                self._prove_images(self.images)
+
+    def _prove_images(self, images: ImageBatches) -> None:
+        data = self.data if self.spec.data.rows_with_images or not self.validation else self.validation
+        first, second = example_rows(data)
+        row, other = data[first].sequences()[0], data[second].sequences()[0]
+        self.example = first if data is self.data else self.example
+
+        def measure(sequences: Sequence[EncodedRow]) -> Tensor:
+            self.beat()
+            return self.strategy.forward(partial(self.log_probabilities, self.batch_of(sequences)))
+
+        transform, self._transform = self._transform, None
+        own = measure([row])
+        if transform is not None:
+            self._transform = transform
+            if (obstacle := images.body_obstacle()) or images.differs(chunked := measure([row]), own):
+                note = obstacle or "with an image, the model's body alone gave other outputs"
+                self._transform, self.observations["logits"] = None, Observation(asked="auto", ran="full", note=note)
+            else:
+                own = chunked
+        self.observations["images"] = images.observe_swap(row, data.place(first), own, measure)
+        self.observations["image_batches"] = images.observe_batching(row, other, own, measure)
+
+    def begin(self, run: RunFolder, step: int) -> None:
+        if self.images and self.spec.config.model.train_vision:
+            batch = self.batch_of(self.data[self.example].sequences()[:1])
+            loss = partial(CausalTask.loss, self, weight=_PROOF_SCALE / len(batch.targets))
+            self.observations["train_vision"] = self.images.observe_gradients(loss, batch)
+
+    def step(self, number: int) -> Step:
+        step = super().step(number)
+        if self.images:
+            steps = range(number, min(number + 1, self.spec.recipe.steps) + 1)
+            shares = [share for each in steps for share in self.my_share(self.data, self.rows_of_step(each)[1])]
+            self.images.expect(
+                [each for row in share or [self.data.shortest] for each in self.data[row].sequences()]
+                for share in shares
+            )
+        return step
+
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
         return self.batch_of([data[row] for row in rows])
 
     def batch_of(self, sequences: Sequence[EncodedRow]) -> Batch:
+        sequences = self.images.completed(sequences) if self.images else sequences
         ids = [each.ids for each in sequences]
         inputs, places = (
             padded_inputs(ids, self.group)
             if self.padded
             else unpadded_inputs(ids, self.group, self._eager, self._share)
         )
+        inputs |= self.images.inputs(sequences) if self.images else {}
         # Each target is predicted from the position before it.
         positions = [row[np.flatnonzero(each.learned) - 1] for row, each in zip(places, sequences, strict=True)]
         targets = np.concatenate([each.ids[each.learned] for each in sequences], dtype=np.int64)
-        return Batch(inputs, self.group.upload(np.concatenate(positions)), self.group.upload(targets))
+        shown = sum(image.tokens for each in sequences for image in each.images)
+        return Batch(inputs, self.group.upload(np.concatenate(positions)), self.group.upload(targets), {}, shown)
 
     def loss(self, batch: Batch, weight: float) -> Tensor:
         if self._transform is not None:

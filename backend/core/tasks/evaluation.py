@@ -1,5 +1,7 @@
 """Validation: the task's scores, and answers to a few prompts so that a person can read how the model changes."""
 
+import base64
+import io
 from functools import partial
 from typing import Any
 
@@ -8,6 +10,8 @@ import numpy as np
 from trainwright.backend.core.batching.collators import Ids, padded_inputs
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.generation import generating, greedy
+from trainwright.backend.data.images import RowImage
+from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Answer, Evaluation
@@ -15,6 +19,7 @@ from trainwright.backend.units import finite, listed
 
 _MOST_TOKENS = 48
 _MOST_CHARACTERS = 2000
+_THUMBNAIL = (160, 160)
 _EPOCH = 2**32 - 1
 """No training epoch has this number, and every evaluation does: they all see the same masks."""
 
@@ -50,12 +55,16 @@ def _sample_answers(task: Task, data: TokenRows) -> list[Answer]:
     for row in shorter[places]:
         prompt, wanted = _prompt_and_reply(task, data, row)
         inputs, _ = padded_inputs([prompt], task.group)
-        room = max(1, min(_MOST_TOKENS, spec.recipe.max_length - len(prompt)))
+        images = [image for image in data[row].sequences()[0].images if image.end <= len(prompt)]
+        if task.images:
+            inputs |= task.images.inputs([EncodedRow(prompt, np.zeros(len(prompt), np.bool_), images=images)])
+        limit = spec.recipe.max_length + sum(image.tokens for image in images)
+        room = max(1, min(_MOST_TOKENS, limit - len(prompt)))
         with task.strategy.evaluating(), generating(network):
             ids = task.strategy.forward(partial(greedy, network, task.strategy, inputs, room, task.beat))[0].tolist()
         written = ids if network.config.is_encoder_decoder else ids[len(prompt) :]
-        shown = _prompt_text(task, prompt)
-        answers.append(Answer(prompt=shown, wanted=_text(task, wanted), written=_text(task, written)))
+        shown, small = _prompt_text(task, prompt, images), list(map(_thumbnail, images))
+        answers.append(Answer(prompt=shown, wanted=_text(task, wanted), written=_text(task, written), images=small))
     return answers
 
 
@@ -70,10 +79,18 @@ def _prompt_and_reply(task: Task, data: TokenRows, row: int) -> tuple[Ids, Ids]:
     return first.ids[:start], first.ids[start : start + int(np.append(first.learned[start:], False).argmin())]
 
 
-def _prompt_text(task: Task, ids: Ids) -> str:
+def _prompt_text(task: Task, ids: Ids, images: list[RowImage]) -> str:
     """As the model sees it, since a chat's roles make no sense without their marks. A long one loses its start."""
-    text = str(task.tokenizer.decode(ids.tolist())).strip()
+    pieces = np.split(ids, [edge for image in images for edge in (image.start, image.end)])[::2]
+    text = "[image]".join(task.tokenizer.decode(piece.tolist()) for piece in pieces).strip()
     return text if len(text) <= _MOST_CHARACTERS else f"…{text[-_MOST_CHARACTERS:]}"
+
+
+def _thumbnail(image: RowImage) -> str:
+    small, file = image.open(), io.BytesIO()
+    small.thumbnail(_THUMBNAIL)
+    small.save(file, "JPEG", quality=70)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _text(task: Task, ids: Any) -> str:

@@ -38,7 +38,7 @@ class Replies(CausalTask):
         return self.summed(self.owned([each for row in rows for each in self.pair(data, row)])).view(-1, 2)
 
     def trial_pass(self) -> Tensor:
-        return self.both_sums(self.data, [self.data.shortest])
+        return self.both_sums(self.data, [self.example])
 
     @property
     def beta(self) -> float:
@@ -57,6 +57,7 @@ class Referenced(Replies):
         return self._tables["train" if data is self.data else "eval"]
 
     def begin(self, run: RunFolder, step: int) -> None:
+        super().begin(run, step)
         adapter = self.spec.recipe.adapter
         splits = {"train": self.data} | ({"eval": self.validation} if self.validation else {})
         self._recoverable = adapter is not None and not adapter.embeddings

@@ -22,7 +22,7 @@ from trainwright.backend.core.modeling.processor import (
     require_settings_in_effect,
 )
 from trainwright.backend.errors import TrainwrightError
-from trainwright.backend.store.image_input import ImageInput, ImageSupport
+from trainwright.backend.store.image_input import ImageInput, ImageSupport, TowerShape
 
 _WIDE, _TALL, _LARGE = (112, 56), (84, 140), (1024, 1024)
 _ANOTHER = "Choose another model, or train it on text alone."
@@ -95,7 +95,31 @@ def _image_input(processor: Any, skeleton: Any) -> ImageInput:
         images.several = not _difference(processor, images, [noise(_WIDE, 0), noise(_TALL, 1)])
     except ValueError:
         images.several = False
+    images.tower = _tower_shape(processor, placeholder, skeleton.config)
     return images
+
+
+def _tower_shape(processor: Any, placeholder: str, config: Any) -> TowerShape:
+    """Configs have several names for each size, and one that is missing costs only accuracy."""
+    vision = getattr(config, "vision_config", config)
+
+    def setting(*names: str) -> int:
+        values = (getattr(vision, name, None) for name in names)
+        return next((int(np.max(each)) for each in values if isinstance(each, int | list | tuple) and each), 0)
+
+    inputs = process(processor, [placeholder], [[noise(_LARGE, 0)]])
+    values = max(each.numel() for each in inputs.values() if isinstance(each, torch.Tensor))
+    side, tokens = setting("patch_size") or 14, inputs["input_ids"].numel()
+    patches = values // (3 * side**2 * (setting("temporal_patch_size") or 1))
+    return TowerShape(
+        pixel_values_per_token=values / tokens,
+        patches_per_token=patches / tokens,
+        most_patches=min(patches, (setting("image_size") // side) ** 2 or patches),
+        layers=setting("num_hidden_layers", "depth") or 1,
+        width=setting("embed_dim", "hidden_size"),
+        heads=setting("num_attention_heads", "num_heads"),
+        keeps_states=hasattr(config, "vision_feature_layer"),
+    )
 
 
 def _frame(processor: Any) -> tuple[list[int], list[int]]:

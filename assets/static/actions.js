@@ -87,6 +87,28 @@
     }
   }
 
+  const chosenFiles = (form) => [...(form.querySelector("input[type=file]")?.files ?? [])];
+
+  function dataUrl(file) {
+    return new Promise((resolve, reject) => {
+      const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: () => reject(reader.error) });
+      reader.readAsDataURL(file);
+    });
+  }
+
+  function showChosen(form) {
+    const place = form.querySelector("[data-chosen]");
+    for (const image of place.querySelectorAll("img")) URL.revokeObjectURL(image.src);
+    const images = chosenFiles(form).map((file) => Object.assign(new Image(), { src: URL.createObjectURL(file), alt: file.name }));
+    const remove = Object.assign(node("button", "button", "Remove"), { type: "button" });
+    remove.onclick = () => {
+      form.querySelector("input[type=file]").value = "";
+      showChosen(form);
+    };
+    place.replaceChildren(...images, remove);
+    place.hidden = !images.length;
+  }
+
   // The playground. Stopping, or leaving the page, drops the connection, and that ends the answer.
   async function ask(form) {
     const [stop, answers, leaving] = [form.querySelector("[data-stop]"), form.querySelector(".columns"), new AbortController()];
@@ -94,7 +116,9 @@
     Object.assign(stop, { disabled: false, onclick: () => leaving.abort() });
     say("Asking…");
     try {
-      const response = await request(form.getAttribute("action"), "POST", fieldsOf(form), leaving.signal);
+      const images = await Promise.all(chosenFiles(form).map(dataUrl)).catch(() => null);
+      if (!images) return say("An image could not be read. Choose it again.", true);
+      const response = await request(form.getAttribute("action"), "POST", { prompt: "", ...fieldsOf(form), images }, leaving.signal);
       if (!response.ok) return say((await response.json()).errors.map(explained).join(" "), true);
       for await (const update of jsonLines(response)) {
         if (!form.isConnected) return leaving.abort();
@@ -116,6 +140,7 @@
       await press(button, go);
       refresh();
     });
+    element.addEventListener("change", ({ target }) => target.matches("#playground input[type=file]") && showChosen(target.form));
     element.addEventListener("submit", async (event) => {
       const { target: form, submitter: button } = event;
       event.preventDefault();

@@ -2,10 +2,14 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
+
+from trainwright.backend.store.image_input import ImageInput
 
 
 class Question(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     model: Path
     identity: str
     """Changes when the same step is saved again."""
@@ -16,6 +20,9 @@ class Question(BaseModel):
     prompt: str
     max_tokens: int
     temperature: float
+    images: list[bytes] = []
+    """PNG files, upright and scaled as the run's own were. They come before the prompt."""
+    image_input: ImageInput | None = None
 
 
 class Update(BaseModel):

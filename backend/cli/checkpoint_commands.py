@@ -18,7 +18,7 @@ from trainwright.backend.cli.checkpoint_output import (
 from trainwright.backend.cli.output import say
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
-from trainwright.backend.manager.results import DEFAULT_FORMAT, ExportReport, KeptExport, Verdict
+from trainwright.backend.manager.results import DEFAULT_FORMAT, ExportReport, KeptExport, Update, Verdict
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.summaries import CheckpointInfo
 
@@ -47,6 +47,40 @@ def waiting(
         return workspace.waiting()
     workspace.use_cpu(cpu)
     return {"ok": True, "id": cpu}
+
+
+def _print_answers(last: Update) -> None:
+    if last.failed:
+        say(last.status, "red", stderr=True)
+        return
+    for title, text in (("Checkpoint", last.answer), ("Base model", last.base_answer)):
+        say(title, "bold")
+        for line in text.splitlines():
+            say(f"  {line}")
+
+
+@command(app, _print_answers, lambda last: int(last.failed))
+def ask(
+    workspace: Workspace,
+    run: Run,
+    prompt: Annotated[str, typer.Argument(help="What to ask.")],
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="An image to show first. Repeat it for more.")
+    ] = None,
+    step: Annotated[
+        str | None, typer.Option(metavar="N|best", help="Default: the newest undamaged checkpoint.")
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(help="The most new tokens in each answer.")] = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy decoding.")] = 0,
+    cpu: Cpu = False,
+) -> Update:
+    """Ask a checkpoint and its base model, as the playground does."""
+    last = Update(status="")
+    for update in workspace.ask(run, parse_step(step), prompt, max_tokens, temperature, cpu, images=image or ()):
+        if update.status != last.status and not update.done:
+            print_status(update.status)
+        last = update
+    return last
 
 
 @command(app, print_verdict, lambda verdict: 0 if verdict.ok else 1)

@@ -3,7 +3,7 @@
 import builtins
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -32,7 +32,7 @@ from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.jobs.export import ExportReport, export
 from trainwright.backend.manager.jobs.hub_push import push_folder, require_pushable
-from trainwright.backend.manager.jobs.playground import Playground
+from trainwright.backend.manager.jobs.playground import GivenImage, Playground, image_input_of
 from trainwright.backend.manager.jobs.reload_check import check_folder, check_later, check_when_free
 from trainwright.backend.manager.kept_exports import KeptExport, export_folder, export_name, keeping, kept_exports
 from trainwright.backend.manager.locks import queue_lock
@@ -241,11 +241,26 @@ class CheckpointActions(RunLookup):
         return archive_of(Path(info.dir), export_name(info))
 
     def ask(
-        self, run: str, step: Step, prompt: str, max_tokens: int, temperature: float, cpu: bool
+        self,
+        run: str,
+        step: Step,
+        prompt: str,
+        max_tokens: int = 128,
+        temperature: float = 0,
+        cpu: bool = False,
+        *,
+        images: GivenImage | Sequence[GivenImage] = (),
     ) -> Iterator[Update]:
         """The checkpoint's answer beside its base model's, as it is written. Closing the iterator ends it."""
         checkpoint = Path(self._undamaged(run, step).dir)
-        return self._playground.ask(checkpoint, prompt, max_tokens=max_tokens, temperature=temperature, cpu=cpu)
+        given = [images] if isinstance(images, bytes | str | os.PathLike) else images
+        return self._playground.ask(
+            checkpoint, prompt, max_tokens=max_tokens, temperature=temperature, cpu=cpu, images=given
+        )
+
+    def takes_images(self, run: str) -> bool:
+        """Whether `ask` may be given images for the run's checkpoints."""
+        return not isinstance(image_input_of(self._folder(run)), str)
 
     @cached_property
     def _playground(self) -> Playground:

@@ -1,10 +1,12 @@
 """What requests send as JSON."""
 
+import base64
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from trainwright.backend.config.schema import Precision
+from trainwright.backend.errors import refusal
 from trainwright.backend.manager.results import DEFAULT_FORMAT
 
 
@@ -76,3 +78,13 @@ class Prompt(LoadsModel):
     max_tokens: int = 128
     temperature: float = 0
     """0 is greedy decoding."""
+    images: list[str] = []
+    """Shown before the prompt. Each is a file's contents in base64, or a `data:` URL."""
+
+    def image_files(self) -> list[bytes]:
+        encoded = [each.partition(",")[2] if each.startswith("data:") else each for each in self.images]
+        try:
+            return [base64.b64decode("".join(each.split()), validate=True) for each in encoded]
+        except ValueError:
+            message = "each must be a file's contents in base64, or a data: URL. Paths and addresses are not read."
+            raise refusal("images", message) from None

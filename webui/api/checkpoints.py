@@ -87,7 +87,8 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     @router.post(f"{_ONE}/ask", response_class=LinesResponse)
     def ask(run: str, step: _Step, asked: Prompt) -> Response:
         """The checkpoint's answer beside its base model's, as lines of JSON that each hold all written so far."""
-        updates = workspace.ask(run, step, asked.prompt, asked.max_tokens, asked.temperature, asked.cpu)
+        images = asked.image_files()
+        updates = workspace.ask(run, step, asked.prompt, asked.max_tokens, asked.temperature, asked.cpu, images=images)
         # Or nginx would hold the lines back until it had a buffer full.
         return StreamingResponse(_lines(updates), 200, {"X-Accel-Buffering": "no"}, LinesResponse.media_type)
 

@@ -22,5 +22,6 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         exports=workspace.exports(item),
         hint=PAIR_HINT if "text_pair" in spec.data.columns else spec.config.task_spec.prompt_hint,
         writes=spec.config.task_spec.generates,
+        takes_images=workspace.takes_images(item.run_id),
         most_tokens=MOST_TOKENS,
     )

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import io
 import os
 import queue
 import re
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
@@ -24,7 +26,9 @@ from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import DTYPES, is_out_of_memory
+from trainwright.backend.core.modeling.processor import first_line, load_processor, process
 from trainwright.backend.core.modeling.stock import add_adapter, as_trained, best_device, load_base, load_whole
+from trainwright.backend.data.schemas.image_slots import IMAGE
 from trainwright.backend.data.tokenize.dialect import Dialect
 from trainwright.backend.data.tokenize.vocabulary import first_tokens
 from trainwright.backend.errors import TrainwrightError, in_brief
@@ -65,6 +69,17 @@ class _Pair:
         else:
             network = load_whole(question.model, *self._settings)
         self.trained = _Speaker(network, tokenizer)
+        self._processor: Any = None
+
+    def with_images(self, question: Question, text: str, is_framed: bool) -> Inputs:
+        """By the checkpoint's processor, so that its base model sees the same."""
+        config = self.trained.network.config
+        self._processor = self._processor or load_processor(question.model, question.trust_code, config=config)
+        images = [Image.open(io.BytesIO(each)) for each in question.images]
+        try:
+            return process(self._processor, [text], [images], add_special_tokens=is_framed)
+        except ValueError as error:
+            raise TrainwrightError(f"The model's processor refused ({first_line(error)}). Try another image.") from None
 
     def base(self, question: Question) -> _Speaker | str:
         """Or the reason why it cannot answer."""
@@ -118,7 +133,7 @@ class Answerer:
     def _compare(self, pair: _Pair, question: Question, halted: threading.Event) -> None:
         task = TASKS[pair.recorded.task]
         chats = task.uses_chat_template and pair.trained.tokenizer.chat_template is not None
-        text = _as_chat(pair.trained.tokenizer, question.prompt, task.has_new_head) if chats else question.prompt
+        text = _as_chat(pair.trained.tokenizer, question, task.has_new_head) if chats else question.prompt
         texts = _as_pair(text) if pair.recorded.loading.takes_pairs else [text]
         responders: dict[str, Callable[[_Speaker, Inputs, Show], None]] = {
             "classifier": _labels,
@@ -127,10 +142,15 @@ class Answerer:
             "masked_lm": _fill_ins,
         }
         respond = responders.get(task.head, partial(_write, question=question, halted=halted))
+        is_framed = not chats or _processor_frames(question, text, pair.trained.tokenizer.bos_token)
+        seen = pair.with_images(question, text, is_framed) if question.images else None
 
         def speak(speaker: _Speaker, field: str) -> None:
-            encoded = _encoded(speaker, texts, chats, replaces_masks=task.head != "tagger")
-            inputs = {name: each.to(pair.device) for name, each in encoded.items()}
+            encoded = seen or _encoded(speaker, texts, is_framed, replaces_masks=task.head != "tagger")
+            _require_room(speaker, encoded["input_ids"].shape[1])
+            inputs = {
+                name: each.to(pair.device) if isinstance(each, Tensor) else each for name, each in encoded.items()
+            }
             with torch.no_grad(), speaker.switch(), as_trained(pair.recorded, pair.device, pair.dtype):
                 respond(speaker, inputs, lambda written: self._tell(**{field: written}))
 
@@ -144,17 +164,24 @@ class Answerer:
                 speak(base, "base_answer")
 
 
-def _as_chat(tokenizer: Any, prompt: str, with_reply: bool) -> str:
-    turns = [{"role": "user", "content": prompt}]
+def _as_chat(tokenizer: Any, question: Question, with_reply: bool) -> str:
+    prompt = question.prompt
+    turns = [{"role": "user", "content": IMAGE * len(question.images) + prompt.replace(IMAGE, "")}]
     if with_reply:
         request, _, reply = prompt.strip().partition("\n\n")
         if not reply:
             raise TrainwrightError("A reward model scores a reply. Write the request, a blank line, and the reply.")
         turns = [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
     if isinstance(template := tokenizer.chat_template, str):
-        return Dialect(template, tokenizer.special_tokens_map).render(turns, prompt=not with_reply)
+        dialect = Dialect(template, tokenizer.special_tokens_map, question.image_input)
+        return dialect.render(turns, prompt=not with_reply)
     text: str = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=not with_reply)
     return text
+
+
+def _processor_frames(question: Question, chat: str, bos: str | None) -> bool:
+    """A template writes its own special tokens, but a processor adds the tokenizer's to a chat that has no BOS."""
+    return bool(question.image_input and any(question.image_input.frame)) and not (bos and chat.startswith(bos))
 
 
 def _as_pair(prompt: str) -> list[str]:
@@ -168,13 +195,16 @@ def _positions(speaker: _Speaker) -> int | None:
     return getattr(speaker.network.config.get_text_config(), "max_position_embeddings", None)
 
 
-def _encoded(speaker: _Speaker, texts: list[str], is_chat: bool, replaces_masks: bool) -> Inputs:
+def _require_room(speaker: _Speaker, count: int) -> None:
+    if (most := _positions(speaker)) and count >= most - 1:
+        raise TrainwrightError(f"The prompt has {count:,} tokens, but the model takes under {most - 1:,}. Shorten it.")
+
+
+def _encoded(speaker: _Speaker, texts: list[str], is_framed: bool, replaces_masks: bool) -> Inputs:
     tokenizer = speaker.tokenizer
     if tokenizer.mask_token and replaces_masks:
         texts = [text.replace("[MASK]", tokenizer.mask_token) for text in texts]
-    encoded = tokenizer(*texts, add_special_tokens=not is_chat, return_tensors="pt")  # A template writes its own.
-    if (most := _positions(speaker)) and (count := encoded.input_ids.shape[1]) >= most - 1:
-        raise TrainwrightError(f"The prompt has {count:,} tokens, but the model takes under {most - 1:,}. Shorten it.")
+    encoded = tokenizer(*texts, add_special_tokens=is_framed, return_tensors="pt")
     taken = inspect.signature(speaker.network.forward).parameters
     return {name: encoded[name] for name in ("input_ids", "token_type_ids") if name in encoded and name in taken}
 
@@ -228,8 +258,7 @@ def _write(speaker: _Speaker, inputs: Inputs, show: Show, question: Question, ha
     sampling = {"do_sample": True, "temperature": max(question.temperature, 0.01)} if question.temperature else {}
     room = (_positions(speaker) or 1 << 30) - start - 1
     network.generate(
-        input_ids=ids,
-        attention_mask=torch.ones_like(ids),
+        **inputs if question.images else {"input_ids": ids, "attention_mask": torch.ones_like(ids)},
         **{"do_sample": False} | sampling,
         num_beams=1,
         max_length=None,

@@ -1,13 +1,14 @@
 """Trying a checkpoint beside its base model, in a core process that holds a device only while nobody else wants it."""
 
 import contextlib
+import io
 import math
 import os
 import queue
 import select
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,16 +17,25 @@ from trainwright.backend.checkpoints.outputs import read_recorded
 from trainwright.backend.checkpoints.playground_messages import Question, Update
 from trainwright.backend.checkpoints.side_files import identity_of
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
-from trainwright.backend.errors import refusal
+from trainwright.backend.data.images import MOST_IMAGE_BYTES, decode_image
+from trainwright.backend.data.rows import DataError
+from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.jobs.reload_check import NoBaseError, base_of
 from trainwright.backend.manager.jobs.side_process import POLL_SECONDS, side_process
 from trainwright.backend.manager.scheduling.leases import Lease, Need, lease_device
 from trainwright.backend.manager.scheduling.needs import need_to_load
+from trainwright.backend.store.image_input import ImageInput
+from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.units import size
 from trainwright.backend.workers import Worker, encoded
 
 MOST_TOKENS = 4096
+MOST_IMAGES = 8
 _MOST_CHARACTERS = 100_000
+
+GivenImage = bytes | str | os.PathLike[str]
+"""A file's contents, or its path."""
 
 
 @dataclass
@@ -57,13 +67,20 @@ class Playground:
         self._keeper = threading.Thread(target=self._keep, name="playground", daemon=True)
 
     def ask(
-        self, checkpoint: Path, prompt: str, *, max_tokens: int = 128, temperature: float = 0.0, cpu: bool = False
+        self,
+        checkpoint: Path,
+        prompt: str,
+        *,
+        max_tokens: int = 128,
+        temperature: float = 0.0,
+        cpu: bool = False,
+        images: Sequence[GivenImage] = (),
     ) -> Iterator[Update]:
         """Yields at least once a second, until an update is `done`. Closing the iterator ends the answer.
 
         `checkpoint` is a checkpoint's folder. Refused input raises `InputError` at once. `cpu` waits for no GPU.
         """
-        question = _question(checkpoint, prompt, max_tokens, temperature)
+        question = _question(checkpoint, prompt, max_tokens, temperature, images)
         need = need_to_load("the playground", question.model, question.base, read_recorded(question.model), cpu)
         return self._follow(_Asked(question, need))
 
@@ -164,8 +181,50 @@ class Playground:
                         return True
 
 
-def _question(checkpoint: Path, prompt: str, max_tokens: int, temperature: float) -> Question:
-    if not prompt.strip() or len(prompt) > _MOST_CHARACTERS:
+def image_input_of(run: RunFolder) -> ImageInput | str:
+    """How the playground gives an image to the run's checkpoints, or else why it cannot."""
+    try:
+        spec, model = run.spec(), read_description(run.base_model)
+    except InputError:
+        return "its run's folder is gone."
+    if spec.config.task_spec.head != "causal_lm" or not spec.config.task_spec.uses_chat_template:
+        return f"{spec.config.task} makes no chat model."
+    return model.images or model.image_support.obstacle or "its run was made before images could be trained on."
+
+
+def _taken_images(run: RunFolder, images: Sequence[GivenImage], prompt: str) -> tuple[list[bytes], ImageInput | None]:
+    if isinstance(taken := image_input_of(run), str):
+        if not images:
+            return [], None
+        raise refusal("images", f"this checkpoint cannot be given an image: {taken}")
+    if len(images) > (most := MOST_IMAGES if taken.several else 1):
+        raise refusal("images", f"there are {len(images):,}, and this model is given at most {most}. Leave some out.")
+    if taken.placeholder in prompt:
+        raise refusal("prompt", f"holds {taken.placeholder}, which the model keeps for images. Leave it out.")
+    pixels = run.spec().config.data.max_image_pixels
+    return [_as_in_training(each, number, pixels) for number, each in enumerate(images, 1)], taken
+
+
+def _as_in_training(given: GivenImage, number: int, max_pixels: int) -> bytes:
+    name, png = f"image {number}" if isinstance(given, bytes) else os.fspath(given), io.BytesIO()
+    if not isinstance(given, bytes):
+        if not Path(name).is_file():
+            raise refusal("images", f"{name} is not a file. Give an image's path; addresses are not fetched.")
+        with Path(name).open("rb") as file:
+            given = file.read(MOST_IMAGE_BYTES + 1)
+    if len(given) > MOST_IMAGE_BYTES:
+        raise refusal("images", f"{name} has over {size(MOST_IMAGE_BYTES)}. Scale it down.")
+    try:
+        decode_image(given, max_pixels).save(png, "PNG", compress_level=1)
+    except DataError as error:
+        raise refusal("images", f"{name} {error}") from None
+    return png.getvalue()
+
+
+def _question(
+    checkpoint: Path, prompt: str, max_tokens: int, temperature: float, images: Sequence[GivenImage] = ()
+) -> Question:
+    if not (prompt.strip() or images) or len(prompt) > _MOST_CHARACTERS:
         raise refusal("prompt", f"must have between 1 and {_MOST_CHARACTERS:,} characters. Type a text to try.")
     if not 1 <= max_tokens <= MOST_TOKENS:
         raise refusal("max_tokens", f"must be between 1 and {MOST_TOKENS:,}.")
@@ -174,6 +233,7 @@ def _question(checkpoint: Path, prompt: str, max_tokens: int, temperature: float
     if (identity := identity_of(checkpoint)) is None:
         raise refusal(str(checkpoint), "is not a checkpoint, or was deleted. Choose another.")
     model, run = checkpoint / MODEL_FOLDER, RunFolder(checkpoint.parent.parent)
+    files, image_input = _taken_images(run, images, prompt)
     base, no_base = None, ""
     try:
         base = base_of(read_recorded(model))
@@ -190,4 +250,6 @@ def _question(checkpoint: Path, prompt: str, max_tokens: int, temperature: float
         prompt=prompt.encode(errors="replace").decode(),
         max_tokens=max_tokens,
         temperature=temperature,
+        images=files,
+        image_input=image_input,
     )

@@ -59,7 +59,7 @@ def resolve_recipe(
         steps_per_epoch=per_epoch,
         learning_rate=default_rate if train.learning_rate == "auto" else train.learning_rate,
         warmup_steps=_warmup_steps(train.warmup_steps, steps),
-        max_length=encoder.max_length,
+        max_length=encoder.limit(data.most_image_tokens),
         eval_every_steps=eval_every,
         metric=config.task_spec.given(data.multi_label).best_by.name
         if config.eval.metric == "auto"

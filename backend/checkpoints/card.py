@@ -69,6 +69,9 @@ def _use(spec: RunSpec, loading: Loading) -> list[str]:
         "Each output is a label of its own, which applies where its sigmoid is above 0.5.": spec.data.multi_label,
         'Its output is the score: give a pipeline `function_to_apply="none"`.': loading.problem_type == "regression",
         'Give a pipeline running text and `aggregation_strategy="first"`.': spec.config.task_spec.head == "tagger",
+        "It was trained on text. For images, load `AutoProcessor.from_pretrained(folder)`.": loading.has_processor
+        and not loading.trained_on_images,
+        "Give it chats with images through `processor.apply_chat_template`.": loading.trained_on_images,
         "Its head started as the base model's own.": outputs and outputs.kept,
     }
     return [" ".join(found)] if (found := [fact for fact, holds in facts.items() if holds]) else []
@@ -97,7 +100,8 @@ def _recipe(spec: RunSpec) -> dict[str, Any]:
 def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
     trust = ", trust_remote_code=True" if spec.config.model.trust_remote_code else ""
     auto, quantize = loading.auto_class, spec.config.model.quantize if adapter else "none"
-    imported = [auto, "AutoTokenizer", *(["GenerationConfig"] if adapter and loading.generates else [])]
+    imported = [auto, *["AutoProcessor"] * loading.trained_on_images, "AutoTokenizer"]
+    imported += ["GenerationConfig"] if adapter and loading.generates else []
     imported += ["BitsAndBytesConfig"] if quantize != "none" else []
     lines = ["from peft import PeftModel"] if adapter else []
     lines += [
@@ -105,6 +109,7 @@ def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
         "",
         'folder = "."  # The folder that holds this file.',
         f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})",
+        *[f"processor = AutoProcessor.from_pretrained(folder{trust})"] * loading.trained_on_images,
     ]
     if not adapter:
         return "\n".join([*lines, f"model = {auto}.from_pretrained(folder{trust})", ""])

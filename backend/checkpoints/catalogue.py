@@ -54,7 +54,7 @@ def _describe(run: RunFolder, spec: RunSpec, step: int, settle: bool) -> Checkpo
         pinned=pin_file(folder).exists(),
     )
     if verdict := verify_and_record(folder) if settle and was_touched(folder) else kept_verdict(folder):
-        info.levels = verdict.levels
+        info.levels, info.warnings = verdict.levels, verdict.warnings
         info.ok, info.problems, info.verified_at = verdict.ok, verdict.problems, verdict.verified_at
     try:
         manifest = read_manifest(folder)

@@ -45,6 +45,12 @@ class LiveModel(BaseModel):
     base: ModelSource | None
     """None from scratch."""
     began_at: float
+    keeps_base: bool | None = None
+    """Whether a full model, saved or merged, is to hold each of the base's tensors. Earlier releases kept no record."""
+    renamed: list[str] = []
+    """The base's tensors that it holds under other names, since transformers could not convert them back."""
+    may_be_infinite: list[str] = []
+    """Buffers that were so before the first step, and tensors that are only carried over."""
 
 
 class Manifest(Versioned):

@@ -33,6 +33,21 @@ class Loading(BaseModel):
     pad_token_id: int | None
     problem_type: str | None = None
     takes_pairs: bool = False
+    base_class: str | None = None
+    """The class that the base's config names, if it does the run's task. The reload check then loads no other."""
+    unused: list[str] | None = None
+    """The base's tensors that loading drops, by the names that it reports. Earlier releases kept no record."""
+    has_processor: bool = False
+    trained_on_images: bool = False
+
+
+class ImageProbe(BaseModel):
+    """The same for an image that is drawn by code, since text does not pass through the towers."""
+
+    text: str
+    """With the image's placeholder."""
+    columns: list[list[int]]
+    values: list[list[float]]
 
 
 class Probe(BaseModel):
@@ -45,6 +60,7 @@ class Probe(BaseModel):
     """Which logits were kept, at each position."""
     values: list[list[float]]
     """Those logits, then the log of the summed exponentials of all."""
+    image: ImageProbe | None = None
 
 
 class Recorded(Versioned):
@@ -102,6 +118,9 @@ class Finding(Versioned):
     difference: float | None = None
     """The largest difference of a logit, as a share of the largest logit, or of 1 if that is more."""
     bound: float | None = None
+    loaded_as: str | None = None
+    """The class, if it is the one that the base's config names."""
+    saw_image: bool = False
     base_difference: float | None = None
     """The same with the adapter off, which shows how much there was to lose."""
     merge_difference: float | None = None

@@ -74,9 +74,10 @@ def _write_copy(layout: ModelFiles, mends: list[Mend], draft: Path) -> None:
             shutil.copyfile(layout.folder / name, draft / name)
 
     homes: dict[str, str] = {}
+    names = {old: new for mend in mends for old, new in mend.names.items()}
     total = 0
     for file, stored in layout.files.items():
-        tensors = {plain_name(name): tensor for name, tensor in stored.items()}
+        tensors = {names.get(plain_name(name), plain_name(name)): tensor for name, tensor in stored.items()}
         tensors |= {
             name: tensors[source] for mend in mends for name, source in mend.copies.items() if source in tensors
         }

@@ -4,9 +4,10 @@ import contextlib
 from pathlib import Path
 
 from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, file_entry
+from trainwright.backend.checkpoints.verify.caveats import with_caveats
 from trainwright.backend.checkpoints.verify.reloading import has_run, joined
 from trainwright.backend.checkpoints.verify.verdict import Verdict
-from trainwright.backend.checkpoints.verify.verification import verify_checkpoint
+from trainwright.backend.checkpoints.verify.verification import folder_caveats, verify_checkpoint
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.files import Versioned, read_record, write_record
 
@@ -53,12 +54,16 @@ def verify_and_record(checkpoint: Path) -> Verdict:
     # The stamps come first, so that a change during the reading shows later.
     record = _Files(stamps=_stamps(checkpoint), verdict=verify_checkpoint(checkpoint))
     _keep(checkpoint, verdict_file(checkpoint), record)
-    return joined(record.verdict, kept_behaviour(checkpoint))
+    return _whole_verdict(checkpoint, record)
 
 
 def kept_verdict(checkpoint: Path) -> Verdict | None:
     record = _kept_files(checkpoint)
-    return joined(record.verdict, kept_behaviour(checkpoint)) if record else None
+    return _whole_verdict(checkpoint, record) if record else None
+
+
+def _whole_verdict(checkpoint: Path, record: _Files) -> Verdict:
+    return with_caveats(joined(record.verdict, kept_behaviour(checkpoint)), folder_caveats(checkpoint))
 
 
 def was_touched(checkpoint: Path, copies_count: bool = True) -> bool:

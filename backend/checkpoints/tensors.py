@@ -92,6 +92,7 @@ class Scan:
 
     entries: dict[Path, FileEntry] = field(default_factory=dict)
     not_finite: set[str] = field(default_factory=set)
+    not_a_number: set[str] = field(default_factory=set)
     not_zero: set[str] = field(default_factory=set)
 
     def read(self, file: Path, tensors: Stored, hashed: bool) -> None:
@@ -105,6 +106,9 @@ class Scan:
                 words = np.frombuffer(block, dtype=word)
                 if bits and (words & bits).max() == bits:
                     self.not_finite.add(name)
+                    # An infinity has no other bit but its sign. F8_E4M3 has no infinity.
+                    if (words << 1 >> 1).max() > bits or tensor.dtype == "F8_E4M3":
+                        self.not_a_number.add(name)
                 if name not in self.not_zero and words.any():
                     self.not_zero.add(name)
         if hashed:

@@ -44,7 +44,7 @@ def starting_from(workspace: Workspace, start: str | None) -> list[str]:
     if not (name and (step == "best" or step.isdecimal())):  # A run's name may have a colon of its own.
         name, step = start, ""
     folder = workspace.starting_point(name, parse_step(step or None), say=partial(output.say, stderr=True))
-    return [f"model.name={folder}", "model.revision=null"]
+    return [f"model.name={folder}", "model.revision=null", "model.from_scratch=false"]
 
 
 @contextmanager

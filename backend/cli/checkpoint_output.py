@@ -34,6 +34,8 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
         for info in checkpoints
     ]
     print_table(("Run", "Step", "Validation", "Size", "On disk", "Verification", "Reloaded", "Saved", "Model"), rows)
+    for run, words in dict.fromkeys((info.run_id, words) for info in checkpoints for words in info.warnings):
+        say(f"warning: {run}: {words}", "yellow")
 
 
 def _reloaded(info: CheckpointInfo) -> Text:
@@ -77,6 +79,8 @@ def print_verdict(verdict: Verdict) -> None:
     for words in verdict.mended:
         say(f"mended: {words}")
     _print_levels(verdict.levels, verdict.problems)
+    for words in verdict.warnings:
+        say(f"warning: {words}", "yellow")
     say("Verified." if verdict.ok else "Verification failed.", "green" if verdict.ok else "red")
 
 

@@ -107,6 +107,7 @@ def print_check(report: CheckReport) -> None:
         ("Memory", f"about {size(estimate.peak_bytes)} of {size(estimate.available_bytes)} per process"),
         ("", ", ".join(f"{part} {size(count)}" for part, count in estimate.parts.items() if count)),
         ("Disk", f"about {size(estimate.disk_bytes)} of {size(report.free_disk_bytes)} free"),
+        *(("" if number else "Not in checkpoints", line) for number, line in enumerate(report.left_out)),
     ]
     if trial := report.rehearsal:
         figures = f"{size(trial.peak_bytes)} peak memory, {number(trial.tokens_per_second)} tokens/s"

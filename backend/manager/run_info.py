@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _RECENT_STEPS = 20
 _ALERTS_SHOWN = 20
 _SHORT_HISTORY_BYTES = 1 << 15
+_SUMMARY_VERSION = "2"
+"""Raised when the same folder would be summarised otherwise, so that the index does not keep the earlier summary."""
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +102,8 @@ def read_details(run: RunFolder) -> RunDetails:
         stall=state.stall,
         observed=history.observed,
         alerts=[f"Step {notice.step}: {notice.message}" for notice in alarming[-_ALERTS_SHOWN:]],
-        warnings={str(each): f"Try {' '.join(each.fix)}" if each.fix else None for each in spec.warnings}
+        warnings=dict.fromkeys(usable[-1].warnings if usable else ())
+        | {str(each): f"Try {' '.join(each.fix)}" if each.fix else None for each in spec.warnings}
         | history.warnings,
         slurm_job=state.slurm_job,
         scores=history.evaluations[-1].scores if history.evaluations else {},
@@ -149,7 +152,9 @@ def _stamps(root: Path) -> dict[str, str]:
     stamps = {}
     for entry in os.scandir(root) if root.is_dir() else ():
         if not entry.name.startswith(".") and (first := stamp(f"{entry.path}/{spec}")):
-            stamps[entry.name] = " ".join([entry.path, first, *(stamp(f"{entry.path}/{name}") for name in others)])
+            stamps[entry.name] = " ".join(
+                [_SUMMARY_VERSION, entry.path, first, *(stamp(f"{entry.path}/{name}") for name in others)]
+            )
     return stamps
 
 

@@ -48,7 +48,7 @@ class RunInfo(BaseModel):
     observed: dict[str, Observation]
     alerts: list[str]
     warnings: dict[str, str | None]
-    """Those of the check before the run, then each distinct one of the libraries; with any explanation or fix."""
+    """Those of its newest checkpoint, of its check, and of the libraries; with any explanation or fix."""
     diagnosis: str | None
     peak_bytes: int | None
     estimated_peak_bytes: int
@@ -81,6 +81,8 @@ class CheckpointInfo(BaseModel):
     pinned: bool = False
     disk_bytes: int = 0
     """With the state for a resume."""
+    warnings: list[str] = []
+    """What is no damage, but must be known to whoever uses the model."""
 
 
 class WaitingWork(BaseModel):

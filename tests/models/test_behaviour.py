@@ -1,6 +1,5 @@
 """The third level: a fresh process reproduces what the live model answered."""
 
-import json
 import shutil
 import threading
 import time
@@ -11,11 +10,10 @@ import torch
 from support import machines
 from support.batched import Launch
 from support.commands import command, until
-from support.damage import rewrite, set_values
+from support.damage import as_if_saved_so, rewrite, set_values
 from support.side_processes import side_processes
 from support.stock import by_its_card
 from trainwright.backend import Workspace
-from trainwright.backend.checkpoints.manifest import file_entry
 from trainwright.backend.checkpoints.outputs import read_recorded
 from trainwright.backend.checkpoints.verify import architecture
 from trainwright.backend.core.workers import reload
@@ -28,13 +26,6 @@ from trainwright.backend.store.files import is_held
 
 def third(workspace, run):
     return workspace.checkpoints(run.folder.id)[-1].levels[2]
-
-
-def as_if_saved_so(checkpoint):
-    manifest = json.loads((checkpoint / "manifest.json").read_text())
-    set_values(
-        checkpoint / "manifest.json", files={n: file_entry(checkpoint / n).model_dump() for n in manifest["files"]}
-    )
 
 
 def test_every_kind_of_run_is_reproduced(kinds, in_process):

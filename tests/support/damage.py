@@ -5,6 +5,9 @@ import json
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from trainwright.backend.checkpoints.manifest import file_entry
+from trainwright.backend.checkpoints.tensors import stored_tensors
+
 
 def rewrite(change):
     def damage(file):
@@ -21,3 +24,14 @@ def add_a_token(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_special_tokens({"pad_token": "<pad>"})
     tokenizer.save_pretrained(folder)
+
+
+def as_if_saved_so(checkpoint):
+    """Makes the manifest agree with the files as they now are."""
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    stored = [stored_tensors(file) for file in checkpoint.glob("model/*.safetensors")]
+    set_values(
+        checkpoint / "manifest.json",
+        files={name: file_entry(checkpoint / name).model_dump() for name in manifest["files"]},
+        tensors={name: tensor.shape for tensors in stored for name, tensor in tensors.items()},
+    )

@@ -8,10 +8,12 @@ from markdown_it import MarkdownIt
 IDS = torch.arange(20, 44).view(2, 12)
 
 
-def by_its_card(folder):
+def by_its_card(folder, names=None):
+    """`names` gains all that the code defines."""
+    names = {} if names is None else names
     (code,) = [part.content for part in MarkdownIt().parse((folder / "README.md").read_text()) if part.info == "python"]
     with contextlib.chdir(folder):
-        exec(code, names := {})
+        exec(code, names)
     for module in names["model"].modules():  # Or some CPUs would compute 4-bit layers in bf16.
         vars(module)["support_avx512bf16_for_cpu"] = False
     return names["model"].eval(), names["tokenizer"]

@@ -45,6 +45,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         metrics=[metric.name for metric in spec.config.task_spec.given(spec.data.multi_label).metrics],
         trend=_trend(history),
         stopping=details.stopping,
+        caveats=saved[-1].warnings if saved else [],
         stalled=run.stall is not None and run.stall.time > history.column("time")[-1:].max(initial=0),
         latest=[_last_seen(samples, 1 if run.status == "running" else spec.compute.processes) for samples in nodes],
         newest=next((info.step for info in saved if info.model_dir == run.model_dir), None),

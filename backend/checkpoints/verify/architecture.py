@@ -11,9 +11,12 @@ from pydantic import BaseModel, ConfigDict
 from trainwright.backend.checkpoints.verify.model_files import Settings
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.files import Versioned, read_record, write_record
+from trainwright.backend.store.model_description import AutoClass
 from trainwright.backend.workers import WorkerError, worker
 
 _PATIENCE_SECONDS = 600
+_FIT_VERSION = 2
+"""Raised when an answer could change, so that those in the cache are asked for again."""
 
 
 class FitRequest(Versioned):
@@ -34,6 +37,19 @@ class Tie(BaseModel):
     absent: list[str]
 
 
+class Narrow(BaseModel):
+    """Of an adapter that was made on the text part of its base, and has no effect on the whole."""
+
+    fits: str
+    base_class: str
+    auto_class: AutoClass
+    """What loads the whole."""
+    names: dict[str, str]
+    """The name that each stored tensor would need there."""
+    settings: Settings
+    """What its config would need."""
+
+
 class Fit(Versioned):
     obstacle: str | None = None
     """Why nothing could be said, as the end of a sentence."""
@@ -50,6 +66,9 @@ class Fit(Versioned):
     """Stored tensors that should have a place, but have none."""
     unused: list[str] = []
     """Stored tensors that the model does without, such as another task's head or an old mask."""
+    buffers: list[str] = []
+    """Stored tensors that training does not change, such as the bounds that a layer clips to."""
+    narrow: Narrow | None = None
     ties: list[Tie] = []
     embedding_rows: int | None = None
     chats: bool = False
@@ -59,7 +78,7 @@ class Fit(Versioned):
 def fit_of(question: FitRequest, cache: Path | None) -> Fit:
     """Checkpoints of one run have the same config, names and shapes, and so share one answer."""
     text = question.model_dump_json()
-    key = hashlib.sha256(f"{version('transformers')} {version('peft')} {text}".encode()).hexdigest()[:32]
+    key = hashlib.sha256(f"{_FIT_VERSION} {version('transformers')} {version('peft')} {text}".encode()).hexdigest()[:32]
     file = cache / "architectures" / f"{key}.json" if cache else None
     if file:
         with contextlib.suppress(InputError):

@@ -1,10 +1,13 @@
-"""Finding the model that training began from, and telling whether training changed it."""
+"""Finding the model that training began from, and comparing a trained one with it."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from trainwright.backend.checkpoints.tensors import Scan, same_values
+from trainwright.backend.checkpoints.tensors import Scan, Stored, StoredTensor, same_values
 from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, ModelFiles, read_model_files
-from trainwright.backend.checkpoints.verify.verdict import Findings
+from trainwright.backend.checkpoints.verify.verdict import Findings, named
 
 _QUESTION = "whether training changed the weights"
 
@@ -24,19 +27,46 @@ def base_folder(name: object, revision: object) -> Path | None:
     return Path(found).parent if isinstance(found, str) else None
 
 
-def check_differs(layout: ModelFiles, base: Path | None, found: Findings, since: float | None = None) -> None:
-    """A base that was written after `since` may be the trained model itself, and proves nothing."""
-    original = read_model_files(base, Findings(1, "")) if base and base.is_dir() else None
-    if original is None or not original.complete:
-        found.unseen.append(f"{_QUESTION}, since the base model's safetensors are not at hand")
+@dataclass(frozen=True)
+class Original:
+    """The base model's tensors, or why they are not to be had."""
+
+    tensors: Stored
+    obstacle: str | None = None
+
+    @classmethod
+    def of(cls, base: Path | None, since: float | None = None) -> Self:
+        """A base that was written after `since` may be the trained model itself, and proves nothing."""
+        layout = read_model_files(base, Findings(1, ""), as_model=True) if base and base.is_dir() else None
+        if layout is None or not layout.complete:
+            return cls({}, "the base model's safetensors are not at hand")
+        # A hub model's files are links, and cannot change under their commit.
+        if since and any(not file.is_symlink() and file.stat().st_mtime > since for file in layout.files):
+            return cls({}, "the base model's files are newer than the run")
+        return cls(layout.tensors)
+
+    def has_the_same(self, name: str, tensor: StoredTensor) -> bool:
+        return name in self.tensors and same_values(tensor, self.tensors[name])
+
+
+def check_holds_base(layout: ModelFiles, original: Original, renamed: Collection[str], found: Findings) -> None:
+    if original.obstacle:
+        found.unseen.append(f"whether it holds each tensor of the base model, since {original.obstacle}")
         return
-    # A hub model's files are links, and cannot change under their commit.
-    if since and any(not file.is_symlink() and file.stat().st_mtime > since for file in original.files):
-        found.unseen.append(f"{_QUESTION}, since the base model's files are newer than the run")
+    lost = original.tensors.keys() - layout.tensors.keys() - set(renamed)
+    found.blame(lost, "in the base model but not here", "Use another checkpoint, and please report this.")
+    if renamed:
+        found.unseen.append(f"the base model's names, since {named(renamed, 'stored under another one')}")
+    elif not lost:
+        found.seen.append(f"it holds all {len(original.tensors):,} tensors of the base model, under the same names")
+
+
+def check_differs(layout: ModelFiles, original: Original, found: Findings) -> None:
+    if original.obstacle:
+        found.unseen.append(f"{_QUESTION}, since {original.obstacle}")
         return
     # A model with a head puts one more part before the names of a bare one.
-    before = original.tensors
-    before = {name.partition(".")[2]: tensor for name, tensor in before.items()} | before
+    before = {name.partition(".")[2]: tensor for name, tensor in original.tensors.items()} | original.tensors
     pairs = [
         (tensor, old)
         for name, tensor in layout.tensors.items()

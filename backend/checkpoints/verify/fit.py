@@ -4,7 +4,13 @@ from pathlib import Path
 
 from trainwright.backend.checkpoints.tensors import same_values
 from trainwright.backend.checkpoints.verify.architecture import Fit, FitRequest, fit_of
-from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, ModelFiles, read_settings
+from trainwright.backend.checkpoints.verify.model_files import (
+    ADAPTER_CONFIG_FILE,
+    CONFIG_FILE,
+    ModelFiles,
+    read_model_files,
+    read_settings,
+)
 from trainwright.backend.checkpoints.verify.verdict import Findings, Mend, named
 
 _LOST_HEAD = "the head is lost, and a loaded model would answer at random"
@@ -22,6 +28,16 @@ def check_fit(layout: ModelFiles, base: Path | None, cache: Path | None, found: 
             _check_adapter_alone(layout, found)
         return None
 
+    if narrow := fit.narrow:
+        found.fault(
+            f"The adapter fits only {narrow.fits}, the text-only part of its base. On {narrow.base_class}, which the "
+            "base names and servers load, its names match no layer, so it would change nothing.",
+            Mend(
+                f"the adapter now fits {narrow.base_class}", {ADAPTER_CONFIG_FILE: narrow.settings}, names=narrow.names
+            ),
+        )
+    if fit.surplus and base and not layout.is_adapter:
+        fit = _without_carried(fit, base, cache)
     needs, tensors = f"that {fit.architecture} needs", layout.tensors
     strangers = f" Beside them, {named(fit.unused, 'stored under a name that it does not know')}." if fit.unused else ""
     found.blame(
@@ -71,6 +87,14 @@ def check_fit(layout: ModelFiles, base: Path | None, cache: Path | None, found: 
     if fit.ties and not split:
         found.seen.append("ties agree with the config")
     return fit
+
+
+def _without_carried(fit: Fit, base: Path, cache: Path | None) -> Fit:
+    """What has no place in the base model either was only carried over."""
+    carried = set(fit.surplus) & set(_ask(read_model_files(base, Findings(1, ""), as_model=True), None, cache).surplus)
+    return fit.model_copy(
+        update={"surplus": sorted(set(fit.surplus) - carried), "unused": fit.unused + sorted(carried)}
+    )
 
 
 def _pools_the_body(folder: Path) -> bool:

@@ -62,10 +62,11 @@ def read_settings(file: Path) -> Settings | None:
     return settings if isinstance(settings, dict) else None
 
 
-def read_model_files(folder: Path, found: Findings) -> ModelFiles:
+def read_model_files(folder: Path, found: Findings, as_model: bool = False) -> ModelFiles:
+    """`as_model` passes over an adapter that lies beside the model."""
     has_model = any(folder.glob("model*.safetensors*"))
     adapter_files = [(folder / name).exists() for name in (ADAPTER_FILE, ADAPTER_CONFIG_FILE)]
-    is_adapter = all(adapter_files) if has_model else any(adapter_files)
+    is_adapter = not as_model and (all(adapter_files) if has_model else any(adapter_files))
     config_file = ADAPTER_CONFIG_FILE if is_adapter else CONFIG_FILE
     config = read_settings(folder / config_file)
     if config is None:

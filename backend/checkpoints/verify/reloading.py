@@ -29,6 +29,10 @@ def judged(finding: Finding) -> Verdict:
                 f"Loaded in a fresh process, this is not the model that was trained: its outputs differ by {figures}. "
                 "Use another checkpoint, or a wider type for an export; for an adapter, see that its base is the same."
             )
+    if finding.loaded_as and not found.faults:
+        found.seen.append(f"it was loaded as {finding.loaded_as}, the class that its base names")
+    if finding.saw_image and not found.faults:
+        found.seen.append("the inputs included an image, through the folder's own processor")
     if finding.base_difference is not None:
         found.seen.append(f"with the adapter off they differ by {number(finding.base_difference)}")
         if not found.faults and finding.base_difference <= 2 * (finding.difference or 0):
@@ -48,6 +52,7 @@ def joined(files: Verdict, behaviour: Verdict | None) -> Verdict:
         verified_at=max(files.verified_at, third.verified_at) if has_run(third) else files.verified_at,
         levels=files.levels + third.levels,
         mended=files.mended,
+        warnings=files.warnings,
     )
 
 

@@ -19,6 +19,8 @@ class Verdict(Versioned):
     levels: list[Level] = []
     mended: list[str] = []
     """What a repair changed."""
+    warnings: list[str] = []
+    """What is no damage, but must be known to whoever uses the model."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Mend:
     """Values to set, by the name of their JSON file."""
     copies: dict[str, str] = field(default_factory=dict)
     """Tensors to add, each with the name of the one that it is a copy of."""
+    names: dict[str, str] = field(default_factory=dict)
+    """New names of tensors."""
 
 
 @dataclass(frozen=True)
@@ -124,4 +128,5 @@ def combined(verdicts: Mapping[int, Verdict]) -> Verdict:
         checked=[f"step {step}: {line}" for step, verdict in verdicts.items() for line in verdict.checked],
         verified_at=time.time(),
         levels=[_over_steps(each) for each in levels.values()],
+        warnings=list(dict.fromkeys(line for verdict in verdicts.values() for line in verdict.warnings)),
     )

@@ -4,11 +4,14 @@ What a folder should hold is known from its manifest, which was counted against 
 architecture. Only the second needs a core process.
 """
 
+import contextlib
 import json
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainwright.backend.checkpoints.base.agreement import check_agreement
 from trainwright.backend.checkpoints.manifest import (
     DOWNLOAD_MANIFEST,
     MANIFEST_FILE,
@@ -21,16 +24,29 @@ from trainwright.backend.checkpoints.manifest import (
     read_manifest,
 )
 from trainwright.backend.checkpoints.tensors import Scan
-from trainwright.backend.checkpoints.verify.base_model import base_folder, check_adapter_trained, check_differs
+from trainwright.backend.checkpoints.verify.base_model import (
+    Original,
+    base_folder,
+    check_adapter_trained,
+    check_differs,
+    check_holds_base,
+)
+from trainwright.backend.checkpoints.verify.caveats import Caveat, caveats_of, text_only
 from trainwright.backend.checkpoints.verify.fit import check_fit
-from trainwright.backend.checkpoints.verify.model_files import ModelFiles, plain_name, read_model_files
+from trainwright.backend.checkpoints.verify.model_files import (
+    CONFIG_FILE,
+    ModelFiles,
+    plain_name,
+    read_model_files,
+    read_settings,
+)
 from trainwright.backend.checkpoints.verify.stopping import check_all_stop
 from trainwright.backend.checkpoints.verify.verdict import Findings, Mend, Report, Verdict
 from trainwright.backend.checkpoints.verify.vocabulary import check_rows, check_stop, ends_of_turn, read_vocabulary
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.units import counted
 
-__all__ = ["Verdict", "examine", "file_fault", "locate", "verify_checkpoint", "verify_folder"]
+__all__ = ["Verdict", "examine", "file_fault", "folder_caveats", "locate", "verify_checkpoint", "verify_folder"]
 
 _READ_BY_LOADERS = ("*.safetensors*", "*model*.bin", "*config.json", "*.jinja", "*token*_map.json", "tokenizer.json")
 _USE_ANOTHER = "Restore the checkpoint from a copy, or use another."
@@ -74,6 +90,19 @@ def verify_folder(folder: Path, cache: Path | None = None, base: Path | None = N
     return examine(folder, cache, base)[1].verdict()
 
 
+def folder_caveats(folder: Path, cache: Path | None = None, base: Path | None = None) -> list[Caveat]:
+    """For the verdict on it, once that has all of its levels."""
+    with contextlib.suppress(InputError):  # The verdict names a manifest that cannot be read.
+        place = locate(folder)
+        if place.manifest:
+            return caveats_of(place.model, read_manifest(place.manifest.parent, place.manifest.name), cache)
+        words = text_only(
+            read_settings(folder / CONFIG_FILE), (read_settings(base / CONFIG_FILE) if base else None) or {}
+        )
+        return [Caveat(words, (2,))] if words else []
+    return []
+
+
 def verify_checkpoint(checkpoint: Path) -> Verdict:
     return _verify_against(checkpoint / MANIFEST_FILE, checkpoint / MODEL_FOLDER)
 
@@ -90,7 +119,10 @@ def examine(folder: Path, cache: Path | None, base: Path | None = None) -> tuple
         base = base or base_folder(config.get("base_model_name_or_path"), config.get("revision"))
 
     fit = check_fit(layout, base, cache, found)
-    _check_values(layout, scan, found, unused=set(fit.unused if fit else ()))
+    original = Original.of(None if layout.is_adapter else base)
+    # Where the base is at hand, it says which buffers were infinite from the start.
+    buffers = fit.buffers if fit and original.obstacle else ()
+    _check_values(layout, scan, original, found, buffers, unused=fit.unused if fit else ())
     fills_masks = fit is not None and fit.architecture.endswith(("ForMaskedLM", "ForPreTraining"))
     check_rows(vocabulary, fit.embedding_rows if fit else None, fills_masks, found)
     declared = config.get("task_type") == "CAUSAL_LM" or "ForCausalLM" in str(config.get("architectures"))
@@ -99,7 +131,7 @@ def examine(folder: Path, cache: Path | None, base: Path | None = None) -> tuple
     if layout.is_adapter:
         check_adapter_trained(layout, scan, found)
     elif base:
-        check_differs(layout, base, found)
+        check_differs(layout, original, found)
     else:
         found.unseen.append("whether training changed the weights, since no base model is known")
     return layout, report
@@ -162,7 +194,11 @@ def _check_saved(manifest: Manifest, layout: ModelFiles, scan: Scan, report: Rep
     changed = [name for name, tensor in tensors.items() if tensor.shape != manifest.tensors.get(name)]
     found.blame(changed, "not in the manifest, or not at its shape", _USE_ANOTHER)
     found.seen.append(f"{counted(len(manifest.tensors), 'tensor')} compared with the live model's by name and shape")
-    _check_values(layout, scan, found, unused=set())
+    base = base_folder(live.base.name, live.base.revision) if live.base and not layout.is_adapter else None
+    original = Original.of(base, since=live.began_at)
+    _check_values(layout, scan, original, found, live.may_be_infinite)
+    if live.keeps_base and not layout.is_adapter:
+        check_holds_base(layout, original, live.renamed, found)
 
     flag = (layout.config or {}).get("tie_word_embeddings")
     if flag is not None and live.tied is not None:
@@ -179,19 +215,28 @@ def _check_saved(manifest: Manifest, layout: ModelFiles, scan: Scan, report: Rep
     if live.stop_token_id is not None:
         check_stop([live.stop_token_id], vocabulary, [layout.folder], found)
         check_all_stop(live.stop_token_id, vocabulary, layout.folder, found)
+        check_agreement(layout.folder, found)
 
     if not live.updated:
         found.unseen.append("whether training changed the weights, since no step so far had a rate and a gradient")
     elif layout.is_adapter:
         check_adapter_trained(layout, scan, found)
     elif live.base:
-        check_differs(layout, base_folder(live.base.name, live.base.revision), found, since=live.began_at)
+        check_differs(layout, original, found)
 
 
-def _check_values(layout: ModelFiles, scan: Scan, found: Findings, unused: set[str]) -> None:
+def _check_values(
+    layout: ModelFiles,
+    scan: Scan,
+    original: Original,
+    found: Findings,
+    may_be_infinite: Collection[str],
+    unused: Collection[str] = (),
+) -> None:
     """What is wrong in any model. Tensors that are `unused` may hold anything: old attention masks hold infinities."""
     stored = [(name, tensor) for tensors in layout.files.values() for name, tensor in tensors.items()]
-    used = {name: tensor for name, tensor in stored if plain_name(name) not in unused}
+    idle, unbounded = set(unused), set(may_be_infinite)
+    used = {name: tensor for name, tensor in stored if plain_name(name) not in idle}
     counts = Counter(plain_name(name) for name, _ in stored)
     found.blame(
         [name for name, count in counts.items() if count > 1],
@@ -210,7 +255,13 @@ def _check_values(layout: ModelFiles, scan: Scan, found: Findings, unused: set[s
         "A save under ZeRO-3 does this unless it gathers the weights first. Recover them with DeepSpeed's "
         "zero_to_fp32.py, or save again.",
     )
-    found.blame(
-        scan.not_finite & used.keys(), "NaN or infinite", "Training diverged or overflowed; use an earlier checkpoint."
-    )
-    found.seen.append(f"{counted(len(stored), 'tensor')} read in full for finite values")
+    suspects = scan.not_finite & used.keys()
+    by_design = {
+        name
+        for name in suspects
+        if (plain_name(name) in unbounded and name not in scan.not_a_number)
+        or original.has_the_same(plain_name(name), used[name])
+    }
+    found.blame(suspects - by_design, "NaN or infinite", "Training diverged or overflowed; use an earlier checkpoint.")
+    but = f", but for {len(by_design):,} that were infinite before training" if by_design else ""
+    found.seen.append(f"{counted(len(stored), 'tensor')} read in full for finite values{but}")

@@ -9,9 +9,11 @@ import transformers
 from transformers import AutoConfig, GenerationConfig
 
 from trainwright.backend.checkpoints.outputs import Recorded
-from trainwright.backend.checkpoints.verify.model_files import GENERATION_FILE
+from trainwright.backend.checkpoints.tensors import stored_tensors
+from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE, GENERATION_FILE, plain_name
 from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import DTYPES, set_cuda_defaults
+from trainwright.backend.core.modeling.peft_internals import as_loaded
 from trainwright.backend.core.modeling.quantization import loading_options, patch_4bit_on_cpu
 from trainwright.backend.core.modeling.transformers_internals import without_named_kernels
 from trainwright.backend.errors import TrainwrightError
@@ -34,8 +36,13 @@ def as_trained(recorded: Recorded, device: torch.device, dtype: torch.dtype) -> 
     return torch.autocast(device.type, dtype, enabled=dtype == DTYPES[recorded.precision] != torch.float32)
 
 
+def model_class(recorded: Recorded) -> Any:
+    """The one that the base's config names, which its next user will load, whichever class it was trained as."""
+    return getattr(transformers, recorded.loading.base_class or recorded.loading.auto_class)
+
+
 def load_whole(folder: Path, recorded: Recorded, device: torch.device, dtype: torch.dtype, trust: bool) -> Any:
-    network, report = getattr(transformers, recorded.loading.auto_class).from_pretrained(
+    network, report = model_class(recorded).from_pretrained(
         folder,
         config=without_named_kernels(AutoConfig.from_pretrained(folder, trust_remote_code=trust)),
         dtype=dtype,
@@ -44,16 +51,18 @@ def load_whole(folder: Path, recorded: Recorded, device: torch.device, dtype: to
         trust_remote_code=trust,
         attn_implementation=recorded.attention,
     )
-    for kind, fate in (("missing_keys", "made up"), ("unexpected_keys", "dropped")):
-        if names := sorted(report[kind]):
+    carried = recorded.loading.unused
+    if carried is None:  # An earlier release's checkpoint carries nothing over, but a merge of it does.
+        carried = report["unexpected_keys"] if recorded.merged else []
+    dropped = set(report["unexpected_keys"]) - set(carried)
+    for fate, names in (("made up", sorted(report["missing_keys"])), ("dropped", sorted(dropped))):
+        if names:
             raise UnfitError(f"loading {fate} {len(names):,} of its tensors, such as {names[0]}")
     return network.to(device).eval()
 
 
-def load_base(
-    folder: Path, recorded: Recorded, device: torch.device, dtype: torch.dtype, trust: bool, adapted: bool = True
-) -> Any:
-    """In the form in which it was trained. If it is to be `adapted`, also with room for the adapter's head and rows."""
+def base_config(folder: Path, recorded: Recorded, trust: bool, adapted: bool = True) -> Any:
+    """If the base is to be `adapted`, with the labels of the adapter's head."""
     loading = recorded.loading
     config = without_named_kernels(AutoConfig.from_pretrained(folder, trust_remote_code=trust))
     if adapted and loading.labels:
@@ -61,8 +70,16 @@ def load_base(
         config.label2id = {label: number for number, label in enumerate(loading.labels)}
         config.problem_type = loading.problem_type or _EARLIER_PROBLEM_TYPES.get(TASKS[recorded.task].head)
         config.get_text_config().pad_token_id = loading.pad_token_id
+    return config
+
+
+def load_base(
+    folder: Path, recorded: Recorded, device: torch.device, dtype: torch.dtype, trust: bool, adapted: bool = True
+) -> Any:
+    """In the form in which it was trained. If it is to be `adapted`, also with room for the adapter's head and rows."""
+    loading, config = recorded.loading, base_config(folder, recorded, trust, adapted)
     quantized = recorded.quantize != "none"
-    network = getattr(transformers, loading.auto_class).from_pretrained(
+    network = model_class(recorded).from_pretrained(
         folder,
         config=config,
         ignore_mismatched_sizes=True,
@@ -84,4 +101,17 @@ def add_adapter(network: Any, folder: Path) -> Any:
     config.megatron_config = None  # It would import the module that the config names.
     if (folder / GENERATION_FILE).exists():
         network.generation_config = GenerationConfig.from_pretrained(folder)
-    return peft.PeftModel.from_pretrained(network, folder, config=config).eval()
+    model = peft.PeftModel.from_pretrained(network, folder, config=config).eval()
+    # peft passes over a name that has no place, and leaves a layer that gets no values as it began.
+    shapes = {
+        name: torch.empty(each.shape, device="meta") for name, each in stored_tensors(folder / ADAPTER_FILE).items()
+    }
+    stored = set(map(plain_name, as_loaded(model, config, shapes)))
+    own = dict(model.named_parameters(remove_duplicate=False))
+    needed = peft.get_peft_model_state_dict(model, own, save_embedding_layers=False).keys()
+    kind = type(network).__name__
+    if names := sorted(stored - needed - own.keys()):
+        raise UnfitError(f"{len(names):,} of the adapter's tensors have no place in {kind}, such as {names[0]}")
+    if names := sorted(needed - stored):
+        raise UnfitError(f"the adapter lacks {len(names):,} tensors that it needs on {kind}, such as {names[0]}")
+    return model

@@ -6,7 +6,8 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
+from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE, agree_on_template, agree_with_tokenizer
 from trainwright.backend.checkpoints.card import CARD_FILE, model_card
 from trainwright.backend.checkpoints.manifest import (
     MODEL_FOLDER,
@@ -31,6 +33,13 @@ from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE, IND
 from trainwright.backend.checkpoints.verify.stopping import stop_config_on, stop_tokenizer_on
 from trainwright.backend.core.modeling.transformers_internals import revert_weight_conversion
 from trainwright.backend.core.save.finalize import PendingCheckpoint
+from trainwright.backend.core.save.inheritance import (
+    SHARD_BYTES,
+    Inheritance,
+    Stored,
+    inherited_tensors,
+    read_inheritance,
+)
 from trainwright.backend.core.save.reference_outputs import read_tokenizer, record_outputs
 from trainwright.backend.core.strategies.base import Strategy, whole_size
 from trainwright.backend.core.tasks import task_class
@@ -38,8 +47,6 @@ from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
 from trainwright.backend.store.run_folder import RunFolder
-
-SHARD_BYTES = 2 << 30
 
 Tensors = dict[str, Tensor]
 
@@ -56,13 +63,18 @@ def write_checkpoint(
     draft = run.drafts / f"{run.state().attempt}-{progress.step}"
     model = draft / MODEL_FOLDER
     tokenizer = read_tokenizer(run.base_model / TOKENIZER_FOLDER)
-    recorded = record_outputs(strategy, network, tokenizer, _loading(strategy, network))
+    inheritance = read_inheritance(run) if group.rank == 0 else Inheritance()
+    loading = _loading(run, strategy, network, inheritance)
+    recorded = record_outputs(strategy, network, run.base_model / TOKENIZER_FOLDER, loading)
     if group.rank == 0:
         shutil.copytree(run.base_model / TOKENIZER_FOLDER, model, copy_function=shutil.copyfile)
         _write_configs(model, strategy, network)
         if (stop := _stop_token(strategy, network)) is not None:
             stop_tokenizer_on(model, tokenizer.id_to_token(stop))
             stop_config_on(model, stop)
+        agree_with_tokenizer(model)
+        if strategy.spec.recipe.chat_template:
+            agree_on_template(model)
         write_recorded(model, recorded)
         card = model_card(strategy.spec, progress, scores, recorded.loading)
         (model / CARD_FILE).write_text(card, encoding="utf-8")
@@ -70,8 +82,12 @@ def write_checkpoint(
 
     shapes: dict[str, list[int]] = {}
     homes: dict[str, str] = {}
+    inherited = inherited_tensors(run) if group.rank == 0 else {}
+    added: set[str] = set()
     for name, tensors in (
-        _adapter_files(strategy, network) if strategy.spec.recipe.adapter else _model_files(strategy, network)
+        _adapter_files(strategy, network)
+        if strategy.spec.recipe.adapter
+        else _model_files(strategy, network, inheritance, inherited, added)
     ):
         safetensors.torch.save_file(tensors, model / name, metadata={"format": "pt"})
         shutil.copymode(model / CARD_FILE, model / name)  # It would be readable by its owner alone.
@@ -83,8 +99,9 @@ def write_checkpoint(
     strategy.save_state(draft / STATE_FOLDER)
     mine, manifest = _my_files(draft, strategy), None
     if group.rank == 0:
-        _require_every_value(model, strategy, network)
-        live = _live_model(run, strategy, network, progress.step)
+        _require_every_value(model, strategy, network, added)
+        live = _live_model(run, strategy, network, progress.step, inheritance)
+        live.renamed = [] if strategy.spec.recipe.adapter else sorted(inheritance.places.keys() - shapes.keys())
         manifest = Manifest(
             created_at=time.time(), progress=progress.model_copy(), scores=scores, files={}, tensors=shapes, live=live
         )
@@ -105,7 +122,7 @@ def _my_files(draft: Path, strategy: Strategy) -> list[Path]:
 def _write_configs(folder: Path, strategy: Strategy, network: PreTrainedModel) -> None:
     recipe = strategy.spec.recipe
     if recipe.chat_template:
-        (folder / "chat_template.jinja").write_text(recipe.chat_template, encoding="utf-8")
+        (folder / TEMPLATE_FILE).write_text(recipe.chat_template, encoding="utf-8")
     if network.can_generate():
         network.generation_config.save_pretrained(folder)
     if recipe.adapter:
@@ -139,7 +156,7 @@ def _embedding_rows(network: Any) -> int:
     return int(getattr(weight, "ds_shape", weight.shape)[0])
 
 
-def _loading(strategy: Strategy, network: PreTrainedModel) -> Loading:
+def _loading(run: RunFolder, strategy: Strategy, network: PreTrainedModel, inheritance: Inheritance) -> Loading:
     adapter, config = strategy.spec.recipe.adapter, cast(Any, network.config)
     return Loading(
         auto_class=task_class(strategy.spec.config.task_spec).auto_class_in(strategy.spec).__name__,
@@ -150,10 +167,17 @@ def _loading(strategy: Strategy, network: PreTrainedModel) -> Loading:
         pad_token_id=getattr(config.get_text_config(), "pad_token_id", None),
         problem_type=getattr(config, "problem_type", None) if strategy.spec.config.task_spec.has_new_head else None,
         takes_pairs="text_pair" in strategy.spec.data.columns,
+        base_class=inheritance.base_class,
+        unused=inheritance.unused,
+        trained_on_images=bool(strategy.spec.data.rows_with_images),
+        has_processor=bool(inheritance.base_class)
+        and any((run.base_model / TOKENIZER_FOLDER).glob("*processor_config.json")),
     )
 
 
-def _live_model(run: RunFolder, strategy: Strategy, network: PreTrainedModel, step: int) -> LiveModel:
+def _live_model(
+    run: RunFolder, strategy: Strategy, network: PreTrainedModel, step: int, inheritance: Inheritance
+) -> LiveModel:
     spec = strategy.spec
     return LiveModel(
         embedding_rows=_embedding_rows(network),
@@ -162,6 +186,8 @@ def _live_model(run: RunFolder, strategy: Strategy, network: PreTrainedModel, st
         updated=_was_updated(run, step),
         base=None if spec.config.model.from_scratch else spec.model,
         began_at=spec.created_at,
+        keeps_base=inheritance.is_whole,
+        may_be_infinite=inheritance.may_be_infinite,
     )
 
 
@@ -221,38 +247,76 @@ def _distinct_tensors(network: PreTrainedModel) -> Tensors:
     return dict(first.values())
 
 
-def _model_files(strategy: Strategy, network: PreTrainedModel) -> Iterator[tuple[str, Tensors]]:
-    shards: list[Tensors] = [{}]
+def _model_files(
+    strategy: Strategy,
+    network: PreTrainedModel,
+    inheritance: Inheritance,
+    inherited: dict[str, Stored],
+    added: set[str],
+) -> Iterator[tuple[str, Tensors]]:
+    """`added` gains the names of what is stored beyond the model's own tensors: copies, and what loading drops."""
+    shards: list[tuple[Tensors, list[str]]] = [({}, [])]
     filled, previous = 0, ""
     for name, tensor in _distinct_tensors(network).items():
         # A module's tensors stay together, since converting them to their published names can join them.
         module = name.rpartition(".")[0]
         if filled >= SHARD_BYTES and module != previous:
-            shards.append({})
+            shards.append(({}, []))
             filled = 0
-        shards[-1][name] = tensor
+        shards[-1][0][name] = tensor
         filled, previous = filled + whole_size(tensor) * tensor.element_size(), module
-    for number, shard in enumerate(shards, 1):
-        if tensors := _gathered(strategy, shard):
+    for name in (name for name in inherited if name not in inheritance.places):
+        if filled >= SHARD_BYTES:
+            shards.append(({}, []))
+            filled = 0
+        shards[-1][1].append(name)
+        filled += inherited[name].size
+
+    tied, written = _tied_in_base(network, inheritance), set[str]()
+    for number, (shard, dropped) in enumerate(shards, 1):
+        tensors = _gathered(strategy, shard)
+        if strategy.group.rank == 0:
+            stored = _as_stored(network, tensors, inheritance)
+            stored |= {name: inherited[name].read() for name in stored.keys() & inheritance.places & inherited.keys()}
+            copies = {twin: tensors[name].clone() for name in tensors.keys() & tied for twin in tied[name]}
+            beyond = _as_stored(network, copies, inheritance) | {name: inherited[name].read() for name in dropped}
+            written.update(stored)
+            beyond = {name: tensor for name, tensor in beyond.items() if name not in written}
+            added.update(beyond)
             suffix = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-            published = revert_weight_conversion(network, tensors)
-            # Converted tensors can be views of one another, which safetensors refuses.
-            yield (
-                f"model{suffix}.safetensors",
-                {
-                    name: tensor.contiguous()
-                    if name in tensors
-                    else tensor.clone(memory_format=torch.contiguous_format)
-                    for name, tensor in published.items()
-                },
-            )
+            yield f"model{suffix}.safetensors", stored | beyond
 
 
-def _require_every_value(folder: Path, strategy: Strategy, network: PreTrainedModel) -> None:
+def _tied_in_base(network: PreTrainedModel, inheritance: Inheritance) -> dict[str, list[str]]:
+    """For each of the model's tensors, its other names under which the base stores it too."""
+    first = {id(tensor): name for name, tensor in _distinct_tensors(network).items()}
+    stored, tied = set(inheritance.places.values()), defaultdict(list)
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        if name in stored and first.get(id(tensor), name) != name:
+            tied[first[id(tensor)]].append(name)
+    return tied
+
+
+def _as_stored(network: PreTrainedModel, tensors: Tensors, inheritance: Inheritance) -> Tensors:
+    """Under the base's names. transformers undoes what it converted in loading, but not a prefix that it added."""
+    names, prefix = inheritance.places, f"{network.base_model_prefix}."
+    by_place = {place: name for name, place in names.items()}
+    stored = {}
+    for name, tensor in revert_weight_conversion(network, tensors).items():
+        known = (each for each in (name, name.removeprefix(prefix), prefix + name) if each in names)
+        is_own = tensor is tensors.get(name)
+        # Converted tensors can be views of one another, which safetensors refuses.
+        stored[next(known, by_place.get(name, name) if is_own else name)] = (
+            tensor if is_own else tensor.clone(memory_format=torch.contiguous_format)
+        )
+    return stored
+
+
+def _require_every_value(folder: Path, strategy: Strategy, network: PreTrainedModel, added: Collection[str]) -> None:
     live = _adapter_tensors(strategy, network) if strategy.spec.recipe.adapter else _distinct_tensors(network)
     expected = sum(map(whole_size, live.values()))
-    stored = [tensor for file in folder.glob("*.safetensors") for tensor in stored_tensors(file).values()]
-    found = sum(math.prod(tensor.shape) for tensor in stored)
+    stored = [item for file in folder.glob("*.safetensors") for item in stored_tensors(file).items()]
+    found = sum(math.prod(tensor.shape) for name, tensor in stored if name not in added)
     if found != expected:
         raise TrainwrightError(
             f"The save held {found:,} values where the model has {expected:,}, so it was not published. Earlier "

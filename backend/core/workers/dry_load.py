@@ -9,17 +9,18 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from trainwright.backend.checkpoints.verify.architecture import Fit, FitRequest, Tie
+from trainwright.backend.checkpoints.verify.architecture import Fit, FitRequest, Narrow, Tie
 from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, Settings, plain_name
+from trainwright.backend.core.modeling.classes import auto_class_of
 from trainwright.backend.core.modeling.peft_internals import as_loaded, auto_class_for
 from trainwright.backend.core.modeling.transformers_internals import load_on_meta, meta_device_safe_creation_ops
 from trainwright.backend.workers import receive, send
@@ -125,6 +126,8 @@ def _fit_model(settings: Settings, tensors: dict[str, Tensor]) -> Fit:
     spare = {
         name for name in report.unexpected_keys if _unnumbered(name) in patterns or _unnumbered(body + name) in patterns
     }
+    spare -= _predicting_ahead(settings, spare)
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False) if ".running_" not in name}
     # T5 is tied whatever its config says, and lets a stored head that differs untie it.
     untied = _config(kind, settings | {"tie_word_embeddings": False})
     return Fit(
@@ -135,10 +138,21 @@ def _fit_model(settings: Settings, tensors: dict[str, Tensor]) -> Fit:
         unjoinable=sorted(report.conversion_errors),
         surplus=sorted(spare),
         unused=[name for name, place in places.items() if place not in needed and place not in spare],
+        buffers=[name for name, place in places.items() if place in buffers],
         ties=[] if getattr(untied, "tie_word_embeddings", False) else _ties(groups, places),
         embedding_rows=rows,
         chats=_chats(model),
     )
+
+
+def _predicting_ahead(settings: Settings, names: Collection[str]) -> set[str]:
+    """Those of the layers for multi-token prediction, which a config declares and transformers does not build."""
+    text = settings["text_config"] if isinstance(settings.get("text_config"), dict) else settings
+    counts = [value for key, value in text.items() if re.search("(nextn|mtp).*layers", key) and isinstance(value, int)]
+    if not counts or not isinstance(first := text.get("num_hidden_layers"), int):
+        return set()
+    numbers = {name: re.search(r"layers\.(\d+)\.", name) for name in names}
+    return {name for name, number in numbers.items() if number and 0 <= int(number[1]) - first < max(counts)}
 
 
 def _unnumbered(name: str) -> str:
@@ -183,11 +197,54 @@ def _embedding_rows(model: Any) -> int | None:
 
 
 def _fit_adapter(settings: Settings, adapter: Settings, tensors: dict[str, Tensor]) -> Fit:
-    import peft  # Two seconds that a whole model need not spend.
-
     if adapter.get("peft_type") != "LORA":
         return Fit(obstacle=f"only LoRA adapters are rebuilt, and this one is {adapter.get('peft_type')}")
-    network = _base_for(settings, adapter, tensors)
+    if (kind := auto_class_for(str(adapter.get("task_type")))) is None:
+        mapping = adapter.get("auto_mapping")
+        kind = _model_class(settings, mapping.get("base_model_class") if isinstance(mapping, dict) else None)
+    writes_text = kind is AutoModelForCausalLM or (issubclass(kind, PreTrainedModel) and kind.can_generate())
+    if not writes_text or (served := auto_class_of(_config(AutoConfig, settings))) is AutoModelForCausalLM:
+        return _fit_on(_base_for(kind, settings, tensors), adapter, tensors)
+    # Whichever class made it, a server puts it on the one that the base's config names.
+    whole = _base_for(served, settings, tensors)
+    with suppress(_NoAnswerError):
+        part = _base_for(kind, settings, tensors)
+        narrow = None if type(part.config) is type(whole.config) else _widened(part, whole, served, tensors)
+        if narrow and not (fit := _fit_on(part, adapter, tensors)).surplus:
+            return fit.model_copy(update={"narrow": narrow})
+    return _fit_on(whole, adapter, tensors)
+
+
+def _widened(part: Any, whole: Any, served: Any, tensors: dict[str, Tensor]) -> Narrow | None:
+    """None if the adapter's names need no change, or belong neither to the language model's body nor to its head."""
+    here, there = ({module: f"{name}." for name, module in model.named_modules()} for model in (part, whole))
+    bodies = [child for child in part.children() if isinstance(child, PreTrainedModel)]
+    pairs = [(body, module) for body in bodies for module in there if type(module) is type(body)]
+    pairs.append((part.get_output_embeddings(), whole.get_output_embeddings()))
+    prefixes = {
+        _PEFT_PREFIX + here[old]: _PEFT_PREFIX + there[new] for old, new in pairs if old in here and new in there
+    }
+    names = {
+        name: new + name.removeprefix(old) for name in tensors for old, new in prefixes.items() if name.startswith(old)
+    }
+    if len(names) != len(tensors) or all(old == new for old, new in names.items()):
+        return None
+    # By their full names, since a short one would match the towers' layers too.
+    targets = sorted(
+        {name.removeprefix(_PEFT_PREFIX).partition(".lora_")[0] for name in names.values() if ".lora_" in name}
+    )
+    return Narrow(
+        fits=type(part).__name__,
+        base_class=type(whole).__name__,
+        auto_class=served.__name__,
+        names=names,
+        settings={"target_modules": targets, "layers_to_transform": None, "layers_pattern": None, "auto_mapping": None},
+    )
+
+
+def _fit_on(network: Any, adapter: Settings, tensors: dict[str, Tensor]) -> Fit:
+    import peft  # Two seconds that a whole model need not spend.
+
     rows = _embedding_rows(network)
     with _on_meta():
         # The other ways to begin an adapter read the base's values, or files that the config names.
@@ -217,11 +274,8 @@ def _fit_adapter(settings: Settings, adapter: Settings, tensors: dict[str, Tenso
     )
 
 
-def _base_for(settings: Settings, adapter: Settings, tensors: dict[str, Tensor]) -> Any:
+def _base_for(kind: Any, settings: Settings, tensors: dict[str, Tensor]) -> Any:
     """The base as it was when the adapter was made: no config keeps its labels or its added tokens."""
-    if (kind := auto_class_for(str(adapter.get("task_type")))) is None:
-        mapping = adapter.get("auto_mapping")
-        kind = _model_class(settings, mapping.get("base_model_class") if isinstance(mapping, dict) else None)
     # What depends on the number of labels shows in building the model with two of them and with three.
     unlabelled = {key: value for key, value in settings.items() if key not in ("id2label", "label2id")}
     two, three = (_build(kind, unlabelled, num_labels=count).state_dict() for count in (2, 3))

@@ -8,7 +8,8 @@ from transformers import AutoTokenizer
 
 from trainwright.backend.checkpoints.outputs import Finding, Job, Probe, Recorded, read_recorded
 from trainwright.backend.core.device import DTYPES, is_out_of_memory
-from trainwright.backend.core.modeling.probing import difference_from, logits_of
+from trainwright.backend.core.modeling.probing import difference_from, image_logits_of, logits_of
+from trainwright.backend.core.modeling.processor import load_processor
 from trainwright.backend.core.modeling.stock import add_adapter, as_trained, best_device, load_base, load_whole
 from trainwright.backend.core.workers.converting import cast_files, merge
 from trainwright.backend.errors import in_brief
@@ -50,7 +51,7 @@ def _explained(error: Exception, job: Job) -> Finding:
 
 
 def _compare(job: Job, recorded: Recorded, probe: Probe, device: torch.device) -> Finding:
-    found = Finding(bound=recorded.bound(device.type))
+    found = Finding(bound=recorded.bound(device.type), loaded_as=recorded.loading.base_class)
     tokenizer: Any = AutoTokenizer.from_pretrained(job.model, trust_remote_code=job.trust_code)
     if tokenizer.encode(probe.text, add_special_tokens=False) != probe.text_ids:
         found.faults.append(
@@ -68,11 +69,21 @@ def _compare(job: Job, recorded: Recorded, probe: Probe, device: torch.device) -
         except Exception as error:
             raise _NoBaseError(in_brief(error)) from error
         model = add_adapter(network, job.model)
+    processor = load_processor(job.model, job.trust_code) if probe.image else None
+    found.saw_image = processor is not None
+
+    def difference() -> float:
+        of_text = difference_from(probe, logits_of(network, probe.rows, device))
+        if probe.image is None:
+            return of_text
+        logits = image_logits_of(network, processor, probe.image.text, device, dtype)
+        return max(of_text, difference_from(probe.image, logits))
+
     with as_trained(recorded, device, dtype):
-        found.difference = difference_from(probe, logits_of(network, probe.rows, device))
+        found.difference = difference()
         if model is not None and not recorded.loading.labels:  # Without the adapter, a new head is only noise.
             with model.disable_adapter():
-                found.base_difference = difference_from(probe, logits_of(network, probe.rows, device))
+                found.base_difference = difference()
     return found
 
 

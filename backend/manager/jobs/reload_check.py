@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from trainwright.backend.checkpoints.base.identity import change_in
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE, Finding, Job, Recorded, read_recorded
 from trainwright.backend.checkpoints.side_files import (
@@ -22,7 +23,6 @@ from trainwright.backend.errors import InputError, TrainwrightError, refusal
 from trainwright.backend.manager.jobs import side_process
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.needs import need_to_load
-from trainwright.backend.preflight.models import weights_fingerprint
 from trainwright.backend.workers import start_detached
 
 
@@ -38,8 +38,8 @@ def base_of(recorded: Recorded) -> Path:
     if (folder := base_folder(source.name, source.revision)) is None:
         step = f"run `hf download {source.name} --revision {source.revision}`" if source.revision else "put it back"
         raise NoBaseError(f"its base model, {source.name}, is not on this machine; {step}")
-    if source.fingerprint and source.fingerprint != weights_fingerprint(folder):
-        raise NoBaseError(f"its base model, {source.name}, no longer has the weights it was trained on; put them back")
+    if change := change_in(source):
+        raise NoBaseError(f"its base model, {source.name}, {change}; restore it")
     return folder
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainwright.backend.checkpoints.base.identity import change_in
 from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.errors import InputError, Problem, refusal
@@ -78,6 +79,7 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) 
         + placement.errors
         + quantization_problems(config, machine)
         + ([] if in_job else changed_data(run, spec, cache_of(run.path.parent)))
+        + ([] if in_job else changed_base(spec, has_checkpoint=bool(run.checkpoint_steps())))
     )
     if problems:
         raise InputError(*problems)
@@ -92,6 +94,12 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) 
     if run.checkpoint_steps():
         _require_reshardable(spec.compute, compute)
     return spec.model_copy(update={"config": config, "compute": compute, "estimate": estimate})
+
+
+def changed_base(spec: RunSpec, has_checkpoint: bool) -> list[Problem]:
+    """A full checkpoint is all that its run needs."""
+    change = change_in(spec.model) if spec.recipe.adapter or not has_checkpoint else None
+    return [Problem("model.name", f"{spec.model.name} {change}. Restore it, or start a new run.")] if change else []
 
 
 def requeue(run: RunFolder, spec: RunSpec, **changes: object) -> None:

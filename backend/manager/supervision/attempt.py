@@ -11,12 +11,12 @@ from pathlib import Path
 from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints, surplus, verify_and_record
 from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.checkpoints.manifest import STATE_FOLDER, read_manifest
-from trainwright.backend.errors import InputError, refusal
+from trainwright.backend.errors import InputError
 from trainwright.backend.manager.run_info import open_index
+from trainwright.backend.manager.scheduling.submission import changed_base
 from trainwright.backend.manager.supervision.diagnosis import Failure, diagnose, log_bytes, own_failure
 from trainwright.backend.manager.supervision.node import AllNodes, Node
 from trainwright.backend.manager.supervision.stalls import StallClock, investigate
-from trainwright.backend.preflight.models import weights_fingerprint
 from trainwright.backend.store.records import RunSpec, Stall, Status
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
@@ -64,7 +64,8 @@ class Attempt:
         for each, cause in passed_over.items():
             self.run.note("alert", each, f"This checkpoint was passed over, to go on from step {step:,}. {cause}")
         self.state = self.run.update_state(resume_step=step)
-        self._require_same_base_model()
+        if problems := changed_base(self.spec, has_checkpoint=bool(step)):
+            raise InputError(*problems)
         self.run.ranks.mkdir(exist_ok=True)
         sweep_run(self.run, ranks_ended=True)  # Of an attempt whose supervisor was killed.
         self.run.reserve_file.write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros might be compressed away.
@@ -79,13 +80,6 @@ class Attempt:
         sweep_run(self.run, ranks_ended=True)
         self._tend_checkpoints()
         return self._outcome(status, kernel_memory_kills() > kills)
-
-    def _require_same_base_model(self) -> None:
-        source, is_read = self.spec.model, self.spec.recipe.adapter or not self.state.resume_step
-        if is_read and source.fingerprint and source.fingerprint != weights_fingerprint(Path(source.name)):
-            raise refusal(
-                "model.name", f"{source.name} no longer has the weights that this run began with. Put them back."
-            )
 
     def _resume_point(self) -> tuple[int, dict[int, str]]:
         """The newest checkpoint that is whole now, and what is wrong with each newer one."""

@@ -1,0 +1,59 @@
+"""Telling whether a base model's folder is still what a run began with. A hub model cannot change under its commit."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, Settings, read_settings
+from trainwright.backend.store.model_description import ModelSource
+from trainwright.backend.units import listed
+
+# Saving a model again can change these, and no output depends on them.
+_IDLE = {"transformers_version", "_name_or_path", "_commit_hash", "use_cache"}
+_LONGEST_VALUE, _MOST_ENTRIES, _CHANGES_SHOWN = 60, 16, 3
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """From samples throughout each file, which is quick at any size and tells two trainings of a model apart."""
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            for offset in range(0, path.stat().st_size, 1 + path.stat().st_size // 64):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
+
+
+def settings_of(folder: Path) -> dict[str, str]:
+    """Those of its config.json by dotted key, so that a change can be named. A long value is cut, and hashed."""
+    return _flattened(read_settings(folder / CONFIG_FILE) or {}, "")
+
+
+def _flattened(settings: Settings, prefix: str) -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and (key.endswith("_config") or len(value) <= _MOST_ENTRIES):
+            flat |= _flattened(value, f"{prefix}{key}.")
+        elif key not in _IDLE:
+            text = json.dumps(value, sort_keys=True)
+            digest = hashlib.sha256(text.encode()).hexdigest()
+            flat[prefix + key] = text if len(text) <= _LONGEST_VALUE else f"{text:.30}… #{digest:.12}"
+    return flat
+
+
+def change_in(source: ModelSource) -> str | None:
+    """What is no longer as it was, as the end of a sentence that begins with the folder."""
+    folder = Path(source.name)
+    if source.fingerprint and source.fingerprint != weights_fingerprint(folder):
+        return "no longer has the weights that this run began with"
+    if (then := source.settings) is None or then == (now := settings_of(folder)):
+        return None
+    if not now:
+        return f"no longer has a readable {CONFIG_FILE}"
+    changes = [
+        f"{key} was {then.get(key, 'not set')} and is {now.get(key, 'not set')}"
+        for key in sorted(then.keys() | now.keys())
+        if then.get(key) != now.get(key)
+    ]
+    more = [f"{len(changes) - _CHANGES_SHOWN:,} more"] if len(changes) > _CHANGES_SHOWN else []
+    return f"no longer has the {CONFIG_FILE} that this run began with ({listed(changes[:_CHANGES_SHOWN] + more)})"

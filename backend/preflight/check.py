@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from trainwright.backend.checkpoints.base.contents import left_out
 from trainwright.backend.config.loading import ConfigSource, LoadedConfig, load_config
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.data.rows import blamed_on
@@ -28,7 +29,13 @@ from trainwright.backend.preflight.hardware.kernels import kernels_in_words
 from trainwright.backend.preflight.hardware.machine import machine_for, with_torch
 from trainwright.backend.preflight.hardware.versions import version_problems
 from trainwright.backend.preflight.memory import Workload
-from trainwright.backend.preflight.models import describe_into, description_folder, locate_model, model_warnings
+from trainwright.backend.preflight.models import (
+    describe_into,
+    description_folder,
+    locate_model,
+    model_warnings,
+    scratch_problems,
+)
 from trainwright.backend.preflight.recipe import resolve_recipe
 from trainwright.backend.preflight.sources import epoch_warnings, find_data, shared_files
 from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
@@ -143,6 +150,9 @@ def _plan(
     if not loaded.usable("model.name"):
         return None
     model_source = locate_model(config.model)
+    errors, warnings = scratch_problems(config.model)
+    report.errors += errors
+    report.warnings += warnings
 
     # Describing a model takes seconds, for which mistakes that are already known should not wait.
     folder = description_folder(model_source, config, cache)
@@ -169,7 +179,8 @@ def _plan(
     compute, estimate = resolve_compute(work, placement, machine)
     report.data, report.recipe, report.compute, report.estimate = data.summary, recipe, compute, estimate
     report.warnings += model_warnings(model) + adapter_warnings(adapter, model)
-    report.warnings += data_warnings(config, data, encoder.max_length)
+    report.left_out, warnings = left_out(folder, config.model.from_scratch)
+    report.warnings += warnings + data_warnings(config, data, encoder.max_length)
     report.warnings += epoch_warnings(config, data.summary, encoder.max_length)
     report.warnings += memory_warnings(work, encoder, machine, estimate)
     report.warnings += _frozen_blank_tokens(config, model_source, model, encoder, data)

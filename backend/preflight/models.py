@@ -10,6 +10,9 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel
 
+from trainwright.backend.checkpoints.base.contents import can_be_completed
+from trainwright.backend.checkpoints.base.identity import settings_of, weights_fingerprint
+from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE
 from trainwright.backend.config.schema import ModelConfig, RunConfig
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.store.files import FORMAT_VERSION, building
@@ -20,6 +23,9 @@ from trainwright.backend.store.model_description import (
     read_description,
 )
 from trainwright.backend.workers import WorkerError, ask
+
+STARTING_POINTS = ".starting-points"
+"""The workspace's folder of the models that new runs go on from."""
 
 
 class Described(BaseModel):
@@ -45,9 +51,28 @@ def locate_model(model: ModelConfig) -> ModelSource:
         if (folder / "adapter_config.json").is_file():
             raise refusal("model.name", f"{folder} holds only an adapter. Name its base model, or merge the two first.")
         raise refusal("model.name", f"{folder} {cause}. Give a model folder, or a hub id such as owner/model.")
+    if not model.from_scratch and (folder / "adapter_config.json").exists():
+        raise refusal(
+            "model.name",
+            f"{folder} holds adapter_config.json beside its config.json, so transformers would load it as a frozen "
+            "adapter. If the model was merged, move adapter_config.json and any adapter_model file out of the folder; "
+            "if not, merge it first, or name its base model.",
+        )
     if not model.from_scratch and not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         raise refusal("model.name", f"{folder} has no weights. Add them, or set model.from_scratch.")
-    return ModelSource(name=model.name, revision=None, fingerprint=weights_fingerprint(folder))
+    return ModelSource(
+        name=model.name, revision=None, fingerprint=weights_fingerprint(folder), settings=settings_of(folder)
+    )
+
+
+def scratch_problems(model: ModelConfig) -> tuple[list[Problem], list[Problem]]:
+    """Errors and warnings, for a config that would throw away weights that were trained here."""
+    folder = Path(model.name)
+    if not (model.from_scratch and folder.is_absolute() and (folder / OUTPUTS_FILE).exists()):
+        return [], []
+    message = f"would start from random weights, not from the trained ones in {folder}. Turn it off."
+    problem = Problem("model.from_scratch", message, ("model.from_scratch=false",))
+    return ([problem], []) if STARTING_POINTS in folder.parts else ([], [problem])
 
 
 def model_warnings(model: ModelDescription) -> list[Problem]:
@@ -58,17 +83,6 @@ def model_warnings(model: ModelDescription) -> list[Problem]:
         "translate, set src_lang and tgt_lang in the tokenizer_config.json of a copy of the model."
     )
     return [Problem("model.name", message)]
-
-
-def weights_fingerprint(folder: Path) -> str:
-    """From samples throughout each file, which is quick at any size and tells two trainings of a model apart."""
-    digest = hashlib.sha256()
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        with path.open("rb") as file:
-            for offset in range(0, path.stat().st_size, 1 + path.stat().st_size // 64):
-                file.seek(offset)
-                digest.update(file.read(4096))
-    return digest.hexdigest()
 
 
 def fetch_weights(source: ModelSource) -> None:
@@ -130,7 +144,7 @@ def describe_into(folder: Path, source: ModelSource, config: RunConfig) -> None:
     with FileLock(folder.with_suffix(".lock")):
         try:
             missing = read_description(folder).image_support.missing_package
-            if not (missing and find_spec(missing)):
+            if not (missing and find_spec(missing)) and not can_be_completed(folder, source):
                 return
         except InputError:  # Not there yet, or damaged: it is only a cache.
             pass

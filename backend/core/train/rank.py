@@ -20,6 +20,7 @@ from trainwright.backend.core.monitor import observation
 from trainwright.backend.core.monitor.library_warnings import gathering_warnings
 from trainwright.backend.core.monitor.reporter import Reporter
 from trainwright.backend.core.monitor.watchdog import watched
+from trainwright.backend.core.save.inheritance import inherit
 from trainwright.backend.core.strategies import STRATEGIES
 from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.train.blocks import compile_block, recompute_in_backward, repeated_blocks
@@ -77,6 +78,8 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
         run.base_model / TOKENIZER_FOLDER, trust_remote_code=spec.config.model.trust_remote_code
     )
     model, network = load_model(spec, kind, tokenizer, resumed / MODEL_FOLDER if resumed else None, group.device)
+    if group.rank == 0 and not resumed:
+        inherit(run, network)
     blocks, kernels = repeated_blocks(network), Kernels(network, spec, group)
     strategy = STRATEGIES[spec.compute.strategy](spec, group, model, blocks)
     strategy.host.train()

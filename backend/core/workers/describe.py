@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer
 
+from trainwright.backend.checkpoints.base.files import carry_side_files
 from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.core.kernels.ops.norm import norms_that_keep_outputs
@@ -17,6 +18,7 @@ from trainwright.backend.core.modeling.layers import linear_layers, lone_matrice
 from trainwright.backend.core.modeling.processor import SettingError
 from trainwright.backend.core.modeling.transformers_internals import supports_sdpa, without_named_kernels
 from trainwright.backend.core.modeling.trial import architecture_obstacle
+from trainwright.backend.core.save.inheritance import describe_contents
 from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.train.loading import embedding_weights, fit_embeddings
 from trainwright.backend.core.workers.image_support import describe_images
@@ -110,6 +112,8 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     if positions and spec.adds_special_tokens and not spec.generates:  # RoBERTa's first two positions cannot be used.
         positions = min(positions, tokenizer.model_max_length)
     linears = linear_layers(model, heads, outside)
+    side_files = carry_side_files(source.name, source.revision, folder / TOKENIZER_FOLDER)
+    describe_contents(folder, model, source, spec, side_files)
     # After the base's side files have been copied into the folder: it writes model.processor_kwargs into them.
     support = describe_images(folder / TOKENIZER_FOLDER, model, bool(outside), source)
     template, embeddings = support.chat_template or tokenizer.chat_template, embedding_weights(model)

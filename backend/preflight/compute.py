@@ -79,23 +79,28 @@ def _unworkable(asked: ComputeConfig, machine: Machine) -> Iterator[Problem]:
 
 
 def quantization_problems(config: RunConfig, machine: Machine) -> list[Problem]:
-    """Of the settings that need bitsandbytes, whose quantised tensors cannot be sharded."""
-    problems = []
-    for key in _packed(config):
-        if not machine.has_bitsandbytes:
-            problems.append(Problem(key, f"needs bitsandbytes. Run {how_to_install('quantize')}."))
-        if config.compute.strategy not in ("auto", "ddp") or config.compute.offload:
-            message = f"{key} holds quantised tensors, which cannot be sharded or offloaded. Use ddp."
-            problems.append(Problem("compute.strategy", message, ("compute.strategy=ddp", "compute.offload=false")))
+    """Of the settings that need bitsandbytes, of whose tensors only 4-bit weights can be sharded."""
+    quantize, asked = config.model.quantize, config.compute
+    packing = {"model.quantize": quantize != "none", "train.optimizer": config.train.optimizer == "adamw_8bit"}
+    problems = [
+        Problem(key, f"needs bitsandbytes. Run {how_to_install('quantize')}.")
+        for key, applies in packing.items()
+        if applies and not machine.has_bitsandbytes
+    ]
+    shards = asked.strategy not in ("auto", "ddp") or asked.offload
+    for setting, way_out in _unshardable(config).items() if shards else ():
+        message = f"{setting} holds quantised tensors, which cannot be sharded or offloaded. Use ddp, or {way_out}."
+        problems.append(Problem("compute.strategy", message, ("compute.strategy=ddp", "compute.offload=false")))
+    if quantize == "4bit" and (asked.strategy in ("zero2", "zero3") or asked.offload):
+        message = "4-bit weights are sharded only by fsdp or hsdp, and are not offloaded. Use fsdp without offload."
+        problems.append(Problem("compute.strategy", message, ("compute.strategy=fsdp", "compute.offload=false")))
     return problems
 
 
-def _packed(config: RunConfig) -> list[str]:
-    quantizes = {
-        "model.quantize": config.model.quantize != "none",
-        "train.optimizer": config.train.optimizer == "adamw_8bit",
-    }
-    return [key for key, applies in quantizes.items() if applies]
+def _unshardable(config: RunConfig) -> dict[str, str]:
+    """Each setting, with the nearest one that can be sharded."""
+    found = {"model.quantize: 8bit": "4bit with fsdp"} if config.model.quantize == "8bit" else {}
+    return found | ({"train.optimizer: adamw_8bit": "adamw"} if config.train.optimizer == "adamw_8bit" else {})
 
 
 def _caveats(asked: ComputeConfig, on_gpu: bool, processes: int) -> Iterator[Problem]:
@@ -132,7 +137,7 @@ def _resolve(work: Workload, placement: Placement, machine: Machine) -> tuple[Co
     sizes = [gpu.usable_bytes for gpu in gpus if gpu.usable_bytes]
     available = min(sizes, default=None) if gpus else machine.memory_bytes // processes
     device = "cuda" if gpus else "cpu"
-    may_shard = processes * asked.nodes > 1 and not _packed(work.config)
+    may_shard = processes * asked.nodes > 1 and not _unshardable(work.config)
     simple_first: list[StrategyName] = ["fsdp"] if asked.offload else ["ddp", "fsdp"] if may_shard else ["ddp"]
     tried = []
     for strategy, recompute, tokens in product(

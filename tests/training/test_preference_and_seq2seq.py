@@ -237,7 +237,7 @@ def test_stock_libraries_reproduce_each_variant_of_lora(runs, name):
         ({"task": "dpo"}, "Set task to sft"),
         ({"task": "seq2seq", "data.train": "pairs"}, "Set task to sft"),
         ({"model.quantize": "4bit"}, "Add a lora section"),
-        ({"model.quantize": "4bit", "lora": {}, "compute.strategy": "fsdp"}, "Use ddp"),
+        ({"model.quantize": "8bit", "lora": {}, "compute.strategy": "fsdp"}, "Use ddp"),
         ({"preference.beta": 0.5}, "would be ignored by sft"),
     ],
 )

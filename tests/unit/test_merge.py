@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 
 from support.families import make_family
 from support.stock import IDS, logits
-from trainwright.backend.checkpoints.outputs import Conversion, Job, Loading, Probe, Recorded, read_recorded
+from trainwright.backend.checkpoints.outputs import Conversion, Job, Loading, Probe, Recorded
 from trainwright.backend.core.merging import shards
 from trainwright.backend.core.merging.merge import merge
-from trainwright.backend.core.modeling import stored_weights
 from trainwright.backend.core.modeling.quantization import loading_options, patch_4bit_on_cpu
+from trainwright.backend.core.modeling.weights import stored as stored_weights
 
 CPU, TEXT, WHOLE = torch.device("cpu"), "AutoModelForCausalLM", "AutoModelForImageTextToText"
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
@@ -103,20 +103,6 @@ def test_tensors_that_loading_drops_and_wider_ones_come_out_as_they_went_in(pick
     assert after.keys() == (tensors | kept).keys()
     untouched = {name: each for name, each in (tensors | kept).items() if "q_proj" not in name and "v_proj" not in name}
     torch.testing.assert_close({name: after[name] for name in untouched}, untouched, atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("family", ["qwen3_5", "llama4"])
-def test_an_adapter_of_only_the_language_model_is_merged_into_the_wrapper(family, tmp_path):
-    make_family(base := tmp_path / "base", family)
-    model, recorded = adapt(base, TEXT, {"target_modules": ["q_proj", "o_proj"]})
-    assert type(model.get_base_model()).__name__.endswith("ForCausalLM")
-    out, found = merged(base, recorded)
-    assert not found.faults and stored(out).keys() == stored(base).keys()
-    assert read_recorded(out).loading.auto_class == WHOLE
-    for auto in (TEXT, WHOLE):
-        torch.testing.assert_close(
-            logits(getattr(transformers, auto).from_pretrained(out)), logits(model), atol=1e-4, rtol=0
-        )
 
 
 def test_a_4_bit_conv1d_is_merged_as_it_was_rounded(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainwright.backend.checkpoints.card import CARD_FILE, model_card, with_export
 from trainwright.backend.checkpoints.exporters import Exporter, RejectedError
 from trainwright.backend.checkpoints.manifest import Manifest
-from trainwright.backend.checkpoints.outputs import Conversion, Finding, Job, read_recorded, write_recorded
+from trainwright.backend.checkpoints.outputs import Conversion, Finding, Job, write_recorded
 from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FILE
 from trainwright.backend.checkpoints.verify.reloading import joined, judged
@@ -57,9 +57,8 @@ class HuggingFaceFolder(Exporter):
         made = self._load(self.source, self.base, Conversion(to=self.draft, merge=self.merge, dtype=self.dtype))
         if made.obstacle or made.faults:
             raise RejectedError(*made.faults or [f"The weights could not be written, since {made.obstacle}."])
-        if not self.merge:
-            write_recorded(self.draft, self.recorded.model_copy(update={"exported_as": self.dtype}))
-        elif (stop := self.manifest.live.stop_token_id) is not None:
+        write_recorded(self.draft, self.recorded.model_copy(update={"exported_as": self.dtype, "merged": self.merge}))
+        if self.merge and (stop := self.manifest.live.stop_token_id) is not None:
             stop_config_on(self.draft, stop)
         return made
 
@@ -74,8 +73,7 @@ class HuggingFaceFolder(Exporter):
         )
         if self.merge and (quantize := self.recorded.quantize) != "none":
             note += f" The adapter was merged into the {quantize} weights that it was trained on, dequantized."
-        loading = read_recorded(self.draft).loading
-        card = model_card(self.spec, self.manifest.progress, self.manifest.scores, loading, self.merge)
+        card = model_card(self.spec, self.manifest.progress, self.manifest.scores, self.recorded.loading, self.merge)
         saved = (self.source / CARD_FILE).read_text(encoding="utf-8")
         (self.draft / CARD_FILE).write_text(with_export(card, saved, note), encoding="utf-8")
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainwright.backend.core.modeling.deferred import Deferred, computed, values_of
 from trainwright.backend.core.modeling.transformers_internals import revert_weight_conversion
+from trainwright.backend.core.modeling.weights.deferred import Deferred, computed, values_of
 
 _Changes = list[tuple[Deferred, Tensor]]
 """Parameters as they were loaded, each with its new value."""

@@ -5,25 +5,21 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig
 
-from trainwright.backend.checkpoints.outputs import BOUNDS, Conversion, Finding, Job, Recorded, write_recorded
+from trainwright.backend.checkpoints.outputs import BOUNDS, Conversion, Finding, Job, Recorded
 from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.merging.layout import as_stored, stored_types
 from trainwright.backend.core.merging.shards import write_shards
 from trainwright.backend.core.merging.streamed import Streamed, skeleton_of, stream
-from trainwright.backend.core.modeling.classes import auto_class_of
-from trainwright.backend.core.modeling.deferred import Deferred, computed, forget, values_of
 from trainwright.backend.core.modeling.probing import difference, difference_from, logits_of
 from trainwright.backend.core.modeling.quantization import roundings
-from trainwright.backend.core.modeling.stock import add_adapter
-from trainwright.backend.core.modeling.stored_weights import stored_weights
-from trainwright.backend.core.modeling.transformers_internals import without_named_kernels
+from trainwright.backend.core.modeling.stock import add_adapter, base_config
+from trainwright.backend.core.modeling.weights.deferred import Deferred, computed, forget, values_of
+from trainwright.backend.core.modeling.weights.stored import plain_config, quantization_of, stored_weights
 from trainwright.backend.units import number
 
 _Layers = dict[tuple[nn.Module, str], Any]
@@ -33,11 +29,14 @@ _Layers = dict[tuple[nn.Module, str], Any]
 def merge(job: Job, conversion: Conversion, recorded: Recorded, device: torch.device) -> Finding:
     assert job.base and recorded.probe
     base, config = stored_weights(job.base), base_config(job.base, recorded, job.trust_code)
+    is_published = quantization_of(config.to_dict()) is not None
+    plain_config(config)
     loaded = stream(skeleton_of(config, recorded, job.trust_code), base, recorded, device)
     network, rows, found = loaded.network, recorded.probe.rows, Finding()
-    if recorded.loading.labels:  # It is another class, with no use for the head of the base's own task.
+    if recorded.loading.labels and type(network).__name__ not in (config.architectures or ()):
+        # Another class has no use for the head of the base's own task.
         base = {name: tensor for name, tensor in base.items() if name in loaded.used}
-    if recorded.quantize != "none":
+    if recorded.quantize != "none" and not is_published:
         _round_as_trained(network, skeleton_of(config, recorded, job.trust_code), recorded)
     if recorded.loading.grown_rows:
         _grow(network, recorded.loading.grown_rows)
@@ -52,7 +51,7 @@ def merge(job: Job, conversion: Conversion, recorded: Recorded, device: torch.de
     unties = _adapts_a_tied_weight(network, layers)
     found.tied = None if (head := network.get_output_embeddings()) is None else not unties and _is_tied(network, head)
     tensors = as_stored(network, base, loaded.origins, dict(_changed(loaded, layers, unties)))
-    config = _merged_config(config, network, False if unties else found.tied)
+    config = _merged_config(network, False if unties else found.tied)
     merged = stream(skeleton_of(config, recorded, job.trust_code), tensors, recorded, device).network
     paths = {module: path for path, module in network.named_modules()}
     alone = [_layer_difference(each, merged.get_submodule(paths[each.get_base_layer()]), device) for each in unreached]
@@ -66,29 +65,12 @@ def merge(job: Job, conversion: Conversion, recorded: Recorded, device: torch.de
         return found
 
     wanted = DTYPES[conversion.dtype]
-    write_shards(conversion.to, tensors, stored_types(tensors, base, loaded.origins, wanted))
+    types = stored_types(tensors, stored_weights(job.base, wanted), loaded.origins, wanted)
+    write_shards(conversion.to, tensors, types)
     for part in _with_parts(config):
         part.dtype = wanted
     config.save_pretrained(conversion.to)
-    loading = recorded.loading
-    if type(config) is not type(network.config):
-        loading = loading.model_copy(update={"auto_class": auto_class_of(config).__name__})
-    changes = {"exported_as": conversion.dtype, "merged": True, "loading": loading}
-    write_recorded(conversion.to, recorded.model_copy(update=changes))
     return found
-
-
-def base_config(folder: Path, recorded: Recorded, trust: bool) -> Any:
-    config, loading = (
-        without_named_kernels(AutoConfig.from_pretrained(folder, trust_remote_code=trust)),
-        recorded.loading,
-    )
-    if loading.labels:
-        config.id2label = dict(enumerate(loading.labels))
-        config.label2id = {label: number for number, label in enumerate(loading.labels)}
-        config.problem_type = loading.problem_type
-        config.get_text_config().pad_token_id = loading.pad_token_id
-    return config
 
 
 def _round_as_trained(network: Any, skeleton: Any, recorded: Recorded) -> None:
@@ -177,13 +159,9 @@ def _merged_weight(layer: Any, name: str) -> Tensor:
         setattr(module, name, original)
 
 
-def _merged_config(of_base: Any, network: Any, tied: bool | None) -> Any:
+def _merged_config(network: Any, tied: bool | None) -> Any:
     config = copy.deepcopy(network.config)
     config.architectures = [type(network).__name__]
-    if type(config) is not type(of_base) and network.can_generate():
-        # An earlier release trained only a wrapper's language model. Merged, it goes back into the wrapper.
-        text, config = config, copy.deepcopy(of_base)
-        text.architectures, config.text_config = None, text
     if tied is not None and tied != getattr(config, "tie_word_embeddings", tied):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
     return config

@@ -9,7 +9,7 @@ import torch
 from transformers.modeling_utils import str_to_torch_dtype
 
 from trainwright.backend.checkpoints.verify.model_files import INDEX_FILE, WEIGHTS_FILE
-from trainwright.backend.core.modeling.deferred import Deferred
+from trainwright.backend.core.modeling.weights.deferred import Deferred
 
 SHARD_BYTES = 2_000_000_000
 _TYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}

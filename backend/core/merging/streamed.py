@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import PreTrainedModel
 
 from trainwright.backend.checkpoints.outputs import Recorded
-from trainwright.backend.core.modeling.deferred import Deferred, recording, stored
+from trainwright.backend.core.modeling.stock import model_class
+from trainwright.backend.core.modeling.weights.deferred import Deferred, recording, stored
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,9 @@ class Streamed:
 
 
 def skeleton_of(config: Any, recorded: Recorded, trust: bool) -> Any:
+    kind, config = model_class(recorded), copy.deepcopy(config)
     with torch.device("meta"):
-        auto = getattr(transformers, recorded.loading.auto_class)
-        return auto.from_config(copy.deepcopy(config), trust_remote_code=trust, attn_implementation=recorded.attention)
+        return kind(config) if issubclass(kind, PreTrainedModel) else kind.from_config(config, trust_remote_code=trust)
 
 
 def stream(skeleton: Any, weights: Mapping[str, Deferred], recorded: Recorded, device: torch.device) -> Streamed:

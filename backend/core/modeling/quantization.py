@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
@@ -61,6 +63,44 @@ def roundings(
     }
 
 
+@contextmanager
+def quantizing(waits_on_cpu: bool) -> Iterator[None]:
+    """Surrounds loading. A model that is to be sharded may not fit one GPU, and so leaves it a weight at a time."""
+
+    def to_cpu(_module: nn.Module, _name: str, parameter: Tensor | None) -> None:
+        if waits_on_cpu and parameter is not None and not parameter.is_meta:
+            move(parameter, torch.device("cpu"))
+
+    with DrawingOnCpu(), register_module_parameter_registration_hook(to_cpu):  # type: ignore[no-untyped-call]
+        yield
+
+
+def move(parameter: Tensor, device: torch.device) -> None:
+    """With its scales, if it is packed in 4 bits."""
+    parameter.data = parameter.data.to(device)
+    if state := getattr(parameter, "quant_state", None):
+        state.to(device)
+
+
+@contextmanager
+def shardable(module: nn.Module, dtype: torch.dtype) -> Iterator[set[nn.Parameter]]:
+    """Surrounds FSDP's wrapping of a module. Yields the packed weights that it must leave whole.
+
+    FSDP casts what it gathers to the run's type, so the packed bytes are given that type first. This is what
+    `bnb_4bit_quant_storage` does, but works on weights that were published packed too.
+    """
+    layers: list[Any] = [each for each in module.modules() if getattr(each, "quant_state", None)]
+    layers = [layer for layer in layers if type(layer.weight).__name__ in _KINDS]  # Not sharded yet.
+    odd = {layer.weight for layer in layers if layer.weight.nbytes % dtype.itemsize}
+    for layer in layers:
+        if layer.weight not in odd:
+            layer.weight = nn.Parameter(layer.weight.data.flatten().view(dtype).view(-1, 1), requires_grad=False)
+            layer.quant_storage = dtype
+    yield odd
+    for layer in layers:  # In a pass, bitsandbytes gives the gathered weight its scales again, from the layer.
+        layer.weight.quant_state = layer.quant_state
+
+
 class DrawingOnCpu(TorchDispatchMode):
     """New weights, such as a classifier's head, take their random values from the CPU's generator, in fp32.
 
@@ -99,11 +139,11 @@ def patch_4bit_on_cpu(network: nn.Module) -> None:
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # An evaluation would repack the weights, for good, into a form that has another type and no backward pass.
             vars(module)["support_avx512bf16_for_cpu"] = False
-            _dequantize_across_rows()
+            dequantize_across_rows()
 
 
 @functools.cache
-def _dequantize_across_rows() -> torch.library.Library:
+def dequantize_across_rows() -> torch.library.Library:
     """Its kernel takes each row to begin a block, and so uses other blocks' scales where a row ends inside one."""
     own = torch.library.get_kernel("bitsandbytes::dequantize_4bit", "CPU")
 
@@ -129,10 +169,18 @@ def adamw_8bit(groups: list[dict[str, Any]], betas: tuple[float, float]) -> torc
 
 
 def is_quantized(parameter: Tensor) -> bool:
-    return type(parameter).__name__ in _KINDS and not parameter.is_floating_point()
+    return _kind(parameter) is not None
+
+
+def _kind(parameter: Tensor) -> str | None:
+    if getattr(parameter, "quant_state", None):
+        return "4bit"
+    return None if parameter.is_floating_point() else _KINDS.get(type(parameter).__name__)
 
 
 def observe_quantization(parameters: Iterable[Tensor]) -> tuple[str, str]:
     packed = [parameter for parameter in parameters if is_quantized(parameter)]
-    ran = "+".join(sorted({_KINDS[type(parameter).__name__] for parameter in packed})) or "none"
-    return ran, f"{len(packed):,} matrices are held in {sum(parameter.nbytes for parameter in packed):,} bytes"
+    ran = "+".join(sorted({str(_kind(parameter)) for parameter in packed})) or "none"
+    whole = sum(each.numel() * each.element_size() for each in packed)
+    here = sum((each.to_local() if isinstance(each, DTensor) else each).nbytes for each in packed)
+    return ran, f"{len(packed):,} matrices are held in {whole:,} bytes" + f", {here:,} on rank 0" * (here < whole)

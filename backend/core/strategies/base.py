@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from trainwright.backend.core.device import DTYPES, Group
-from trainwright.backend.core.modeling.quantization import adamw_8bit, is_quantized
+from trainwright.backend.core.modeling.quantization import adamw_8bit, is_quantized, move
+from trainwright.backend.core.modeling.weights.deferred import Deferred, read_into_memory
 from trainwright.backend.store.records import RunSpec
 
 
@@ -41,6 +42,12 @@ def local_part(tensor: Tensor) -> Tensor:
 def whole_size(tensor: Tensor) -> int:
     packed = getattr(tensor, "quant_state", None)
     return int(packed.shape.numel()) if packed else getattr(tensor, "ds_numel", tensor.numel())
+
+
+def held_size(tensor: Tensor) -> int:
+    """How many of its values this rank holds, packed or not."""
+    held = local_part(tensor).numel()
+    return held * whole_size(tensor) // tensor.numel() if is_quantized(tensor) else held
 
 
 class Strategy(ABC):
@@ -71,7 +78,13 @@ class Strategy(ABC):
     def place(self, module: nn.Module) -> None:
         """Move to the device: trainable parameters as fp32 masters, frozen ones in the run's precision."""
         for parameter in module.parameters():
-            if local_part(parameter) is parameter and not is_quantized(parameter):  # Neither sharded nor packed.
+            if isinstance(parameter, Deferred):
+                read_into_memory(parameter)
+            if local_part(parameter) is not parameter:  # Sharded already.
+                continue
+            if is_quantized(parameter):
+                move(parameter, self.group.device)
+            else:
                 dtype = torch.float32 if parameter.requires_grad else self.dtype
                 # A copy, so that no parameter stays a view of a file or of another parameter.
                 parameter.data = parameter.data.to(self.group.device, dtype, copy=True)

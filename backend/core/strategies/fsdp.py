@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from trainwright.backend.core.modeling.quantization import shardable
 from trainwright.backend.core.strategies.base import Host, Strategy
 
 
@@ -23,7 +24,8 @@ class Sharded(Strategy):
         # A block at a time, so that no rank ever holds the whole model. Embeddings, tied or not, stay in the root.
         for module in (*blocks, host):
             self.place(module)
-            fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=offload)
+            with shardable(module, self.dtype) as whole:
+                fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=offload, ignored_params=whole)
         return host
 
     def accumulating(self, last: bool) -> AbstractContextManager[None]:

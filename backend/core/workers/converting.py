@@ -23,11 +23,18 @@ def cast_files(source: Path, conversion: Conversion) -> Finding:
         tensors = {name: each.to(dtype) if each.is_floating_point() else each for name, each in load_file(file).items()}
         save_file(tensors, conversion.to / file.name, metadata={"format": "pt"})
         total += sum(tensor.nbytes for tensor in tensors.values())
-    changes: dict[str, Settings] = {
-        CONFIG_FILE: {"dtype": str(dtype).removeprefix("torch.")},
-        INDEX_FILE: {"metadata": {"total_size": total}},
-    }
-    for name, values in changes.items():
-        if (settings := read_settings(source / name)) is not None:
-            (conversion.to / name).write_text(json.dumps(settings | values, indent=2) + "\n")
+    if (config := read_settings(source / CONFIG_FILE)) is not None:
+        _write(conversion.to / CONFIG_FILE, _in_type(config, str(dtype).removeprefix("torch.")))
+    if (index := read_settings(source / INDEX_FILE)) is not None:
+        _write(conversion.to / INDEX_FILE, index | {"metadata": {"total_size": total}})
     return Finding()
+
+
+def _in_type(config: Settings, dtype: str) -> Settings:
+    """A wrapper's parts have configs of their own, each of which may name a type."""
+    parts = {key: _in_type(part, dtype) for key, part in config.items() if isinstance(part, dict) and "dtype" in part}
+    return config | parts | {"dtype": dtype}
+
+
+def _write(file: Path, settings: Settings) -> None:
+    file.write_text(json.dumps(settings, indent=2) + "\n")

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.archive import checksums
+from trainwright.backend.checkpoints.base.renewal import renew
 from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT, RejectedError, exporter_for
 from trainwright.backend.checkpoints.manifest import (
     CHECKSUMS_FILE,
@@ -25,6 +26,7 @@ from trainwright.backend.manager.jobs.reload_check import NoBaseError, base_of
 from trainwright.backend.manager.scheduling.leases import Say
 from trainwright.backend.manager.scheduling.needs import need_to_convert
 from trainwright.backend.manager.scratch import scratch_folder, tie_to
+from trainwright.backend.preflight.hardware.machine import cache_of
 from trainwright.backend.store.files import building, link_tree, sync, write_record
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import Level
@@ -90,6 +92,7 @@ def export(
             # Links of its own, since a running run may prune the checkpoint while the export waits its turn.
             source = scratch / MODEL_FOLDER
             link_tree(checkpoint / MODEL_FOLDER, source)
+            manifest = renew(source, manifest, spec, cache_of(root))
             recorded = read_recorded(source)
             base = base_of(recorded) if spec.recipe.adapter else None
             need = need_to_convert("the export", checkpoint / MODEL_FOLDER, recorded, cpu)

@@ -94,6 +94,13 @@ def values_of(tensor: Tensor) -> Tensor:
     return tensor.read() if isinstance(tensor, Deferred) else tensor.detach()
 
 
+def read_into_memory(tensor: Deferred) -> None:
+    """It stays the same object, so that ties and references to it hold."""
+    values = tensor.read().clone(memory_format=torch.contiguous_format)
+    is_parameter = isinstance(tensor, nn.Parameter)
+    torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad) if is_parameter else values)
+
+
 @contextmanager
 def recording() -> Iterator[None]:
     """Meanwhile, what is made of deferred tensors alone is deferred too: in every thread, as loading uses several."""

@@ -30,7 +30,7 @@ def merged(settings, changes):
 def _for_the_tokenizer(settings):
     ours = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     # Larger than the usual 0.02, so that attention is far from uniform and a fault in it shows.
-    ours["initializer_range"] = 0.1
+    ours |= {"initializer_range": 0.1, "init_std": 0.1}
     return {
         key: _for_the_tokenizer(value) if isinstance(value, dict) else ours.get(key, value)
         for key, value in settings.items()

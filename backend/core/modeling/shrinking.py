@@ -38,7 +38,7 @@ _LIMITS = [
         r".*(vocab_size_base|group_vocab|codebook_size)": 256,
         r"sliding_window(_size)?|attention_(chunk|window)_size|index_topk|indexer_budget": WINDOW,
         r"index_(kpool|compression|block_size|num_heads|num_(local|sink)_tokens)": 2,
-        r".*feature_layer": 1,
+        r".*feature_layer|channel_multiplier|num_res_blocks": 1,
         r".*chunk_size": 16,
         r".*(experts_per_tok(en)?|top_k_experts|moe_k|moe_top_?k|n_group|n_groups|num_expert_group)": 2,
         r"topk_group|.*shared_experts": 1,
@@ -47,6 +47,7 @@ _LIMITS = [
         r".*(moe|expert).*(_size|_dim)": 32,
         r".*(intermediate|ffn|feed_forward|mlp).*(_size|_dim)(_mlp)?|d_ff|dff|dim_ff|d_inner|n_inner": 96,
         r".*multiple_of": 8,
+        r".*heads(_per_layer)?|n_head": _HEADS,
     }.items()
 ]
 
@@ -125,10 +126,10 @@ class _Shrinker:
             return _HIDDEN // min(heads, _HEADS) if fills_hidden else min(-(-value // 64) * 8, 64)
         if key == "window_size":  # A tower's is in pixels or patches.
             return value if "patch_size" in settings else min(value, WINDOW)
+        if re.fullmatch("index(er)?_n_heads", key):  # With few, many keys would tie at a score of zero.
+            return max(value, 32)
         if _SHARED_HEADS.fullmatch(key):
             return min(value, _HEADS if value == heads and "linear" not in key else _HEADS // 2)
-        if re.fullmatch(r".*heads(_per_layer)?|n_head", key):
-            return min(value, _HEADS)
         for pattern, limit in _LIMITS:
             if pattern.fullmatch(key):
                 return min(value, limit or value)

@@ -18,7 +18,7 @@ from trainwright.backend.core.modeling.shrinking import PLAIN_TOKENS, WINDOW, ra
 from trainwright.backend.errors import in_brief
 
 _ROUNDING = 1e-3
-_ROWS, _LENGTH = 3, WINDOW + 4
+_ROWS, _LENGTH = 3, WINDOW  # No longer, or the copy would drop keys that the model itself keeps.
 
 
 def architecture_obstacle(skeleton: Any) -> str | None:
@@ -115,7 +115,7 @@ def _has_no_gradient(model: Any, rows: Tensor, _: Tensor) -> str | None:
         if not logits.requires_grad:
             return "its outputs have no gradient"
         try:
-            logits.sum().backward()  # type: ignore[no-untyped-call]
+            logits.sum().backward()
         except RuntimeError as error:
             if "modified by an inplace operation" in str(error):
                 return "its code overwrites a tensor that the backward pass needs, so it has no gradient"

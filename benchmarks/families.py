@@ -8,6 +8,7 @@ from pathlib import Path
 
 import trainwright.backend.core  # noqa: F401  Before the libraries, as in every process of the core.
 from support.families import CLASS_NAMES
+from support.family_page import page
 from support.family_sweep import read_result, sweep
 from support.family_verdict import CRASHED, WRONG
 
@@ -33,6 +34,8 @@ def main():
         print(f"{result.model_type:<28}{result.seconds:5.1f} s  {result.verdict}  {result.reason}", flush=True)
     results = [read_result(options.results, name) for name in names]
     print(", ".join(f"{count} {verdict}" for verdict, count in Counter(each.verdict for each in results).items()))
+    if not options.names:
+        (ROOT / "docs" / "models.md").write_text(page(results))
     if failed := [each.model_type for each in results if each.verdict in (CRASHED, WRONG)]:
         sys.exit(f"Failed: {' '.join(failed)}. Their logs are in {options.results}.")
 

@@ -34,7 +34,7 @@ PUBLISHED = {
     "emu3": {"vocabulary_map": {"<image>": 350, "<|extra_200|>": 351, "<|visual token 000000|>": 352}},
     "ernie4_5_vl_moe": _text(**_sections(22, 22, 20)),
     "gemma4": {"text_config": _GEMMA4, "vision_config": {"use_clipped_linears": True}},
-    "gemma4_assistant": _text(hidden_size_per_layer_input=0, vocab_size_per_layer_input=0),
+    "gemma4_assistant": _text(hidden_size_per_layer_input=0, vocab_size_per_layer_input=0, num_hidden_layers=2),
     "gemma4_text": _GEMMA4 | _GEMMA4_EXPERTS | {"enable_moe_block": True},
     "glm46v": _GLM,
     "glm4v": _GLM,

@@ -27,7 +27,7 @@ def architecture_obstacle(skeleton: Any) -> str | None:
         return None  # A model's own code may read its config in any way.
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")
-        for model in _shrunk_copies(skeleton):
+        for model in shrunk_copies(skeleton):
             rows = _rows(model)
             try:
                 with torch.no_grad():
@@ -44,7 +44,7 @@ def architecture_obstacle(skeleton: Any) -> str | None:
     return None
 
 
-def _shrunk_copies(skeleton: Any) -> Iterator[Any]:
+def shrunk_copies(skeleton: Any) -> Iterator[Any]:
     for narrow in (True, False):
         try:
             config = type(skeleton.config).from_dict(shrunk_settings(skeleton.config.to_dict(), narrow))

@@ -36,6 +36,7 @@ from trainwright.backend.preflight.models import (
     model_warnings,
     scratch_problems,
 )
+from trainwright.backend.preflight.published import as_published, published_problems, published_warnings
 from trainwright.backend.preflight.recipe import resolve_recipe
 from trainwright.backend.preflight.sources import epoch_warnings, find_data, shared_files
 from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
@@ -160,6 +161,9 @@ def _plan(
         return None
     describe_into(folder, model_source, config)
     model = read_description(folder)
+    config = as_published(config, model)
+    found = published_problems(config, model) or quantization_problems(config, machine)
+    report.errors += [problem for problem in found if problem not in report.errors]
     adapter = None
     with _collected(report):
         adapter = resolve_adapter(config, model)
@@ -178,6 +182,7 @@ def _plan(
     work = Workload(config, model, data.summary, recipe)
     compute, estimate = resolve_compute(work, placement, machine)
     report.data, report.recipe, report.compute, report.estimate = data.summary, recipe, compute, estimate
+    report.warnings += published_warnings(work, compute)
     report.warnings += model_warnings(model) + adapter_warnings(adapter, model)
     report.left_out, warnings = left_out(folder, config.model.from_scratch)
     report.warnings += warnings + data_warnings(config, data, encoder.max_length)

@@ -71,4 +71,5 @@ def resolve_recipe(
         stop_token_id=encoder.stop_token_id,
         auto_class=model.auto_class,
         frozen=frozen,
+        published=None if config.model.from_scratch else model.published,
     )

@@ -64,6 +64,19 @@ class Matrix(BaseModel):
     shape: list[int]
 
 
+class Published(BaseModel):
+    """The form of a model that was published quantised."""
+
+    name: str
+    """In words, such as "MXFP4"."""
+    packed: Literal["4bit", "8bit"] | None = None
+    """Set if its weights are bitsandbytes', which stay packed. Any others are dequantised."""
+    stock_config: Literal["FineGrainedFP8Config", "Mxfp4Config"] | None = None
+    """The class with which transformers itself dequantises it, if one does so rightly."""
+    obstacle: str | None = None
+    """Why it cannot be trained, as the end of a sentence."""
+
+
 class Outputs(BaseModel):
     """What the head of a model that labels or scores is to be in a run."""
 
@@ -134,6 +147,7 @@ class ModelDescription(Versioned):
     matrices: list[Matrix] = []
     other_layers: list[str] = []
     """The short names that a linear layer shares with a module of another kind."""
+    published: Published | None = None
 
     @property
     def vision_towers(self) -> list[str]:

@@ -8,7 +8,7 @@ from trainwright.backend.config.schema import Precision, RunConfig, StrategyName
 from trainwright.backend.config.tasks import MetricName
 from trainwright.backend.errors import Problem
 from trainwright.backend.store.files import Versioned
-from trainwright.backend.store.model_description import AutoClass, ModelSource, Outputs
+from trainwright.backend.store.model_description import AutoClass, ModelSource, Outputs, Published
 from trainwright.backend.units import counted, percent
 
 Status = Literal["queued", "running", "finished", "stopped", "failed", "interrupted", "cancelled"]
@@ -146,6 +146,8 @@ class Recipe(BaseModel):
     """What loads the model. Runs of earlier releases have none, and take their task's."""
     frozen: list[str] = []
     """The towers that are not trained."""
+    published: Published | None = None
+    """The base model's form, if it was published quantised."""
 
 
 class Compute(BaseModel):

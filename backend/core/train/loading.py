@@ -17,12 +17,14 @@ from transformers import AutoConfig, PreTrainedModel
 from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.modeling.classes import parameters_in
 from trainwright.backend.core.modeling.quantization import (
-    DrawingOnCpu,
     loading_options,
     patch_4bit_on_cpu,
+    quantizing,
     without_idle_bitsandbytes,
 )
 from trainwright.backend.core.modeling.transformers_internals import autocast_experts, without_named_kernels
+from trainwright.backend.core.modeling.weights.published import loader_for
+from trainwright.backend.core.modeling.weights.stored import plain_config
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation
@@ -36,7 +38,7 @@ def load_model(
     set_seed(spec.config.seed)
     autocast_experts()
     adapter = spec.recipe.adapter
-    with nullcontext() if spec.config.model.quantize == "none" else DrawingOnCpu():  # type: ignore[no-untyped-call]
+    with nullcontext() if spec.config.model.quantize == "none" else quantizing(waits_on_cpu=spec.compute.shards > 1):
         network = _load_network(spec, task, tokenizer, None if adapter else resumed, device)
         fit_embeddings(network, len(tokenizer))
     _repair_generation_config(network, spec.recipe.stop_token_id)
@@ -81,10 +83,11 @@ def _load_network(
         {"attn_implementation": "eager"} if spec.config.compute.attention == "eager" or is_capped else {}
     )
     if spec.config.model.from_scratch and not folder:
-        return cast(PreTrainedModel, auto_class.from_config(config, dtype=torch.float32, **options))
+        return cast(PreTrainedModel, auto_class.from_config(plain_config(config), dtype=torch.float32, **options))
     heads = spec.recipe.adapter.new_modules if spec.recipe.adapter else []
     # In the stored type, the weights stay mapped from their files until the strategy places them.
-    network, report = auto_class.from_pretrained(
+    load = loader_for(auto_class, config, DTYPES[spec.compute.precision if spec.recipe.adapter else "fp32"])
+    network, report = load(
         name,
         config=config,
         revision=revision,

@@ -16,6 +16,7 @@ from trainwright.backend.core.batching.packed_attention import only_kernel
 from trainwright.backend.core.device import join_group
 from trainwright.backend.core.faults import KernelError, explain
 from trainwright.backend.core.kernels.selection import Kernels
+from trainwright.backend.core.modeling.weights.published import observe_base
 from trainwright.backend.core.monitor import observation
 from trainwright.backend.core.monitor.library_warnings import gathering_warnings
 from trainwright.backend.core.monitor.reporter import Reporter
@@ -94,6 +95,7 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
     task = kind(spec, network, strategy, tokenizer)
     task.open(run, reporter.beat_if_due)
     task.observations |= {} if resumed else observe_head(spec, network)
+    task.observations |= observe_base(spec, model)
     if not resumed and spec.config.task_spec.head == "causal_lm":
         served = task.observations["cached_generation"] = observe_cached_generation(network, strategy, tokenizer)
         if served.ran == "differs":

@@ -18,6 +18,7 @@ from trainwright.backend.core.modeling.layers import linear_layers, lone_matrice
 from trainwright.backend.core.modeling.processor import SettingError
 from trainwright.backend.core.modeling.transformers_internals import supports_sdpa, without_named_kernels
 from trainwright.backend.core.modeling.trial import architecture_obstacle
+from trainwright.backend.core.modeling.weights.published import published_form
 from trainwright.backend.core.save.inheritance import describe_contents
 from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.train.loading import embedding_weights, fit_embeddings
@@ -152,6 +153,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         auto_class=auto_class.__name__,
         towers=outside,
         image_support=support,
+        published=published_form(source.name, model, outside),
         matrices=lone_matrices(model, outside),
         other_layers=_shared_short_names(model, linears),
     )

@@ -45,6 +45,7 @@ def model_card(
         "## How to load it",
         _block("python", _loading_code(spec, loading, bool(adapter))),
         *_use(spec, loading),
+        *_quantized_base(loading, bool(adapter)),
         "## Scores",
         "\n".join([f"On {counted(data.eval_rows, 'validation row')}:", "", *held_out])
         if held_out
@@ -77,6 +78,19 @@ def _use(spec: RunSpec, loading: Loading) -> list[str]:
     return [" ".join(found)] if (found := [fact for fact, holds in facts.items() if holds]) else []
 
 
+def _quantized_base(loading: Loading, adapter: bool) -> list[str]:
+    if (form := loading.published) is None:
+        return []
+    used = "as they are stored" if form.packed else "dequantised"
+    words = f"The base model was published in {form.name}, and training used its weights {used}."
+    if adapter and not (form.packed or form.stock_config):
+        words += (
+            " The code above leaves them to that form's own kernels, which may need a GPU and give slightly other "
+            "outputs. A merged export is a plain model with exactly the weights that were trained on."
+        )
+    return [words]
+
+
 def with_export(card: str, saved: str, note: str) -> str:
     """The versions stay those of the `saved` card, which trained the model."""
     return f"{card.rpartition(_VERSIONS)[0]}\n## Export\n\n{note}\n{_VERSIONS}{saved.rpartition(_VERSIONS)[2]}"
@@ -102,6 +116,8 @@ def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
     auto, quantize = loading.auto_class, spec.config.model.quantize if adapter else "none"
     imported = [auto, *["AutoProcessor"] * loading.trained_on_images, "AutoTokenizer"]
     imported += ["GenerationConfig"] if adapter and loading.generates else []
+    if published := loading.published if adapter else None:  # Its own config says how it is quantised.
+        imported, quantize = [*imported, *filter(None, [published.stock_config])], "none"
     imported += ["BitsAndBytesConfig"] if quantize != "none" else []
     lines = ["from peft import PeftModel"] if adapter else []
     lines += [
@@ -125,6 +141,9 @@ def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
         kept = nf4 if quantize == "4bit" else "llm_int8_threshold=0.0"
         lines.append(f"quantization = BitsAndBytesConfig(load_in_{quantize}=True, {kept}{whole})")
         options += f", dtype={dtype!r}, quantization_config=quantization"
+    if published:
+        options += f", dtype={_TORCH_TYPES[spec.compute.precision]!r}"
+        options += f", quantization_config={published.stock_config}(dequantize=True)" * bool(published.stock_config)
     lines.append(f"base = {auto}.from_pretrained({spec.model.name!r}{options}{trust})")
     if loading.labels:
         lines.append(f"base.config.get_text_config().pad_token_id = {loading.pad_token_id}")

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.config.tasks import TaskName
 from trainwright.backend.store.files import Versioned, read_record
-from trainwright.backend.store.model_description import AutoClass, ModelSource
+from trainwright.backend.store.model_description import AutoClass, ModelSource, Published
 
 OUTPUTS_FILE = "trainwright-outputs.json"
 
@@ -33,6 +33,8 @@ class Loading(BaseModel):
     pad_token_id: int | None
     problem_type: str | None = None
     takes_pairs: bool = False
+    published: Published | None = None
+    """The base model's form, if it was published quantised."""
     base_class: str | None = None
     """The class that the base's config names, if it does the run's task. The reload check then loads no other."""
     unused: list[str] | None = None

@@ -16,6 +16,7 @@ from trainwright.backend.core.device import DTYPES, set_cuda_defaults
 from trainwright.backend.core.modeling.peft_internals import as_loaded
 from trainwright.backend.core.modeling.quantization import loading_options, patch_4bit_on_cpu
 from trainwright.backend.core.modeling.transformers_internals import without_named_kernels
+from trainwright.backend.core.modeling.weights.published import loader_for
 from trainwright.backend.errors import TrainwrightError
 
 _EARLIER_PROBLEM_TYPES = {"classifier": "single_label_classification", "scorer": "regression"}
@@ -79,7 +80,7 @@ def load_base(
     """In the form in which it was trained. If it is to be `adapted`, also with room for the adapter's head and rows."""
     loading, config = recorded.loading, base_config(folder, recorded, trust, adapted)
     quantized = recorded.quantize != "none"
-    network = model_class(recorded).from_pretrained(
+    network = loader_for(model_class(recorded), config, dtype, loading.published, is_placed_later=False)(
         folder,
         config=config,
         ignore_mismatched_sizes=True,

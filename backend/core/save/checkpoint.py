@@ -166,6 +166,7 @@ def _loading(run: RunFolder, strategy: Strategy, network: PreTrainedModel, inher
         new_modules=adapter.new_modules if adapter else [],
         pad_token_id=getattr(config.get_text_config(), "pad_token_id", None),
         problem_type=getattr(config, "problem_type", None) if strategy.spec.config.task_spec.has_new_head else None,
+        published=strategy.spec.recipe.published,
         takes_pairs="text_pair" in strategy.spec.data.columns,
         base_class=inheritance.base_class,
         unused=inheritance.unused,

@@ -8,10 +8,11 @@ from transformers import AutoTokenizer
 
 from trainwright.backend.checkpoints.outputs import Finding, Job, Probe, Recorded, read_recorded
 from trainwright.backend.core.device import DTYPES, is_out_of_memory
+from trainwright.backend.core.merging.merge import merge
 from trainwright.backend.core.modeling.probing import difference_from, image_logits_of, logits_of
 from trainwright.backend.core.modeling.processor import load_processor
 from trainwright.backend.core.modeling.stock import add_adapter, as_trained, best_device, load_base, load_whole
-from trainwright.backend.core.workers.converting import cast_files, merge
+from trainwright.backend.core.workers.converting import cast_files
 from trainwright.backend.errors import in_brief
 from trainwright.backend.workers import receive, send
 

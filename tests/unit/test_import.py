@@ -423,8 +423,8 @@ def test_llamafactorys_image_settings_are_carried(imported, tmp_path):
     assert values(imported(FACTORY), "data.columns.images", "data.max_image_pixels") == ["photos", 768 * 768]
     given = {"image_max_pixels": 262144, "freeze_vision_tower": False, "image_do_pan_and_scan": True}
     result = imported(FACTORY | given | {"freeze_language_model": True, "video_max_pixels": 16384})
-    keys = ("data.max_image_pixels", "model.train_vision", "model.processor_kwargs.do_pan_and_scan")
-    assert values(result, *keys) == [262144, True, True]
+    keys = ("data.max_image_pixels", "model.train_vision", "model.processor_kwargs")
+    assert values(result, *keys) == [262144, True, {"do_pan_and_scan": True}]
     assert "the projector is trained with the tower" in note(result, "freeze_multi_modal_projector")
     assert {"freeze_language_model", "video_max_pixels"} <= dropped(result)
 

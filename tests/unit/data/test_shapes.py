@@ -144,7 +144,7 @@ def test_one_field_is_neither_suggested_nor_accepted_for_two_parts(read):
         (
             {"messages": [ASKED | {"content": [{"type": "image"}]}, REPLY]},
             "sft",
-            "1 image marker to fill, but no field",
+            "no field holds its images",
         ),
         ({"messages": [ASKED, REPLY | {"weight": 0.5}]}, "sft", '"weight" is 0.5'),
         ({"messages": [ASKED, REPLY], "tools": "[{"}, "sft", '"tools" holds "[{", which is not valid JSON'),

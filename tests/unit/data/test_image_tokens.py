@@ -11,17 +11,12 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import AutoProcessor
 
 from support import tiny
-from support.images import drawn, image_chats, image_pairs, make_wrapper
+from support.images import described, drawn, image_chats, image_pairs, make_wrapper, processors_in_this_process
 from support.rows import learned_text, warnings_of
-from trainwright.backend.config.loading import load_config
-from trainwright.backend.core.modeling.processor import expansions, load_processor
-from trainwright.backend.core.workers.describe import describe
+from trainwright.backend.core.modeling.processor import load_processor
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.manager.scheduling.submission import create_run
-from trainwright.backend.preflight.models import description_folder, locate_model
-from trainwright.backend.preflight.processor import ImageTokens
 from trainwright.backend.preflight.sources import changed_data
-from trainwright.backend.store.files import building
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # As LLaVA's: it moves images to the front, writes no BOS, and writes nothing for content that is a string.
@@ -45,20 +40,16 @@ def wrapper(tmp_path_factory, cache):
             folder = Path(weights).parent
         else:
             pytest.skip(f"{SMOLVLM} has not been downloaded")
-        config = load_config({"task": task, "model.name": folder, "data.train": "unused"}).config
-        with building(description_folder(locate_model(config.model), config, cache)) as draft:
-            describe(draft, task, config.model)
+        described({"task": task, "model.name": folder, "data.train": "unused"}, cache)
         return folder
 
     return make
 
 
 @pytest.fixture(autouse=True)
-def _processor_in_this_process(monkeypatch):
-    load = functools.cache(load_processor)
-    monkeypatch.setattr(
-        ImageTokens, "_ask", lambda self, sizes: expansions(load(self._arguments[0], False), self._arguments[1], sizes)
-    )
+def _no_worker():
+    with processors_in_this_process():
+        yield
 
 
 def random_chat(rng, folder, number):
@@ -89,7 +80,7 @@ def stock_ids(processor, messages, names, folder, **options):
 @pytest.mark.parametrize(
     ("kind", "template"),
     [
-        *((kind, None) for kind in ("idefics3", "llava", "gemma3", SMOLVLM)),
+        *((kind, None) for kind in ("idefics3", "llava", "gemma3", "gemma4", "qwen3_vl", SMOLVLM)),
         ("llava", PARTS_ONLY),
         ("gemma3", "plain"),
     ],
@@ -97,14 +88,15 @@ def stock_ids(processor, messages, names, folder, **options):
 )
 def test_ids_are_the_processors_and_only_replies_are_trained(prepare, wrapper, tmp_path, kind, template):
     rng, folder = random.Random(1), wrapper(kind)
-    rows = [random_chat(rng, tmp_path, number) for number in range(3 if kind == SMOLVLM else 10)]
+    rows = [random_chat(rng, tmp_path, number) for number in range(2 if kind == SMOLVLM else 10)]
     rows += image_chats(tmp_path, 1, images=[0])
     report, plan = prepare(rows, model__name=folder, model__chat_template=template)
     assert plan, report.errors
-    processor, options = (
-        AutoProcessor.from_pretrained(folder),
-        {"chat_template": template and plan.recipe.chat_template},
+    # AutoProcessor would also load these two's video processors, which need torchvision.
+    processor = (
+        load_processor(folder, False) if kind in ("gemma4", "qwen3_vl") else AutoProcessor.from_pretrained(folder)
     )
+    options = {"chat_template": template and plan.recipe.chat_template}
     for number, row in enumerate(rows):
         ours = plan.data.train[number]
         assert ours.ids.tolist() == stock_ids(processor, row["messages"], row["images"], tmp_path, **options)

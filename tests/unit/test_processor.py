@@ -1,5 +1,6 @@
 """What is known of a model's processor before a run, and the collator that owns it."""
 
+import functools
 import json
 import shutil
 from importlib.util import find_spec
@@ -9,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoProcessor
+from transformers import AutoProcessor, LlavaForConditionalGeneration
 
 from support import images
 from trainwright.backend.config.loading import load_config
@@ -43,9 +44,10 @@ def qwen(wrapper, cache):
 
 def test_settings_go_into_the_files_that_stock_transformers_reads(wrapper, cache):
     before = {file.name: file.read_bytes() for file in wrapper("idefics3").iterdir()}
-    folder = described(wrapper("idefics3"), cache, do_image_splitting=False, image_seq_len=3)
+    settings = {"do_image_splitting": False, "max_image_size": {"longest_edge": 16}, "image_seq_len": 1}
+    folder = described(wrapper("idefics3"), cache, **settings)
     inputs = AutoProcessor.from_pretrained(folder / TOKENIZER_FOLDER)(text="<image>", images=images.drawn(0))
-    assert len(inputs["pixel_values"][0]) == 1 and inputs["input_ids"][0].count(330) == 3
+    assert len(inputs["pixel_values"][0]) == 1 and inputs["input_ids"][0].count(330) == 1
     assert {file.name: file.read_bytes() for file in wrapper("idefics3").iterdir()} == before
     assert folder != described(wrapper("idefics3"), cache)
 
@@ -55,6 +57,7 @@ def test_settings_go_into_the_files_that_stock_transformers_reads(wrapper, cache
     [
         ("idefics3", {"do_image_spliting": False}, "no setting do_image_spliting. It has .*do_image_splitting"),
         ("idefics3", {"size": "large"}, "its processor (fails|cannot be loaded) with them"),
+        ("idefics3", {"image_seq_len": 3}, "the model does not take what its processor then gives"),
         ("gemma3", {"do_pan_and_scan": True}, "sets do_pan_and_scan anew at each call"),
         ("qwen3_vl", {"max_pixels": 2048, "size": {"shortest_edge": 1024, "longest_edge": 9000}}, "reads size as"),
     ],
@@ -75,6 +78,26 @@ def test_a_model_without_a_usable_processor_is_still_described_for_text(wrapper,
         assert description.images is None and obstacle in description.image_support.obstacle
 
 
+@pytest.mark.parametrize(
+    ("change", "obstacle"),
+    [
+        (lambda logits: torch.cat([logits, logits], 1), "adds an image's tokens by itself"),
+        (lambda logits: logits + logits.roll(-1, 1), "each token sees those after it"),
+    ],
+)
+def test_a_model_that_goes_wrong_only_with_an_image_is_refused_images(wrapper, tmp_path, monkeypatch, change, obstacle):
+    real, folder = LlavaForConditionalGeneration.forward, wrapper("llava")
+
+    @functools.wraps(real)
+    def forward(self, *arguments, **inputs):
+        output = real(self, *arguments, **inputs)
+        output.logits = output.logits if inputs.get("pixel_values") is None else change(output.logits)
+        return output
+
+    monkeypatch.setattr(LlavaForConditionalGeneration, "forward", forward)
+    assert obstacle in read_description(described(folder, tmp_path)).image_support.obstacle
+
+
 @pytest.mark.skipif(bool(find_spec("torchvision")), reason="nothing is missing")
 def test_check_says_what_to_install(wrapper, cache):
     support = read_description(described(wrapper("mistral3"), cache)).image_support
@@ -87,7 +110,7 @@ def test_an_images_tokens_come_from_a_process_once_and_then_from_the_cache(qwen,
     grids = processor(text=taken.marker * 2, images=[images.drawn(0, size) for size in sizes])["image_grid_thw"]
     expected = [taken.placeholder * (int(np.prod(list(grid))) // 4) for grid in grids]
     with ImageTokens(folder, taken, False) as tokens:
-        with pytest.raises(DataError, match="does not take an image of 3,000 × 4 pixels .*aspect ratio"):
+        with pytest.raises(DataError, match=r"does not take an image of 3,000 × 4 pixels .*aspect ratio"):
             tokens([(3000, 4)])
         assert tokens(sizes) == expected
     monkeypatch.delattr(ImageTokens, "_ask")

@@ -46,12 +46,19 @@ def load_processor(folder: Path | str, trust_remote_code: bool, **options: Any) 
         return AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
 
 
+class _NoVideoProcessor(dict[str, Any]):
+    """A mapping, since a processor writes its parts out as JSON."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{name} is a setting of the video processor, which needs torchvision")
+
+
 @contextmanager
 def _without_video() -> Iterator[None]:
     """Image processors have a PIL backend. Video processors have none, and no video is ever read."""
     known: Any = processing_utils.MODALITY_TO_AUTOPROCESSOR_MAPPING
     check: Any = ProcessorMixin.check_argument_for_proper_class
-    nothing = SimpleNamespace(from_pretrained=lambda *_, **__: None)
+    nothing = SimpleNamespace(from_pretrained=lambda *_, **__: _NoVideoProcessor())
     loaders = {name: nothing if name == "video_processor" else known[name] for name in known.keys()}  # noqa: SIM118
 
     def check_all_but_video(processor: Any, name: str, part: Any) -> Any:

@@ -17,6 +17,7 @@ from trainwright.backend.core.tasks.fast_paths import find_logit_transform, try_
 from trainwright.backend.core.tasks.images import ImageBatches, example_rows
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
@@ -171,6 +172,10 @@ class CausalTask(Task):
 
 
 def _token_losses(logits: Tensor, batch: Batch) -> Tensor:
+    if batch.image_tokens and logits.shape[:2] != batch.inputs["input_ids"].shape:
+        raise TrainwrightError(
+            "This model adds an image's tokens by itself, so its outputs are not those of the row. Choose another."
+        )
     # A position may be shared, and plain indexing would add its gradients in no fixed order.
     logits = logits.flatten(0, 1).index_select(0, batch.positions)
     return nn.functional.cross_entropy(logits.float(), batch.targets, reduction="none")

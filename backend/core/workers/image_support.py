@@ -21,6 +21,7 @@ from trainwright.backend.core.modeling.processor import (
     process,
     require_settings_in_effect,
 )
+from trainwright.backend.core.workers.image_trial import trial_obstacle
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.image_input import ImageInput, ImageSupport, TowerShape
 
@@ -46,10 +47,14 @@ def describe_images(folder: Path, skeleton: Any, has_towers: bool, source: Model
         template = template.get("default") if isinstance(template, dict) else template
         if not getattr(processor, "image_processor", None) or not getattr(processor, "image_token", None):
             raise _UnfitError(f"its processor has no placeholder for an image in a chat. {_ANOTHER}")
+        changed = None
         if settings:
             keep_settings(folder, processor, settings)
-            processor = _with_settings(folder, skeleton, source)
-        return ImageSupport(images=_image_input(processor, skeleton), chat_template=template)
+            changed = _with_settings(folder, skeleton, source)
+        images = _image_input(changed or processor, skeleton)
+        if flaw := trial_obstacle(skeleton, images.marker, processor, changed):
+            raise _UnfitError(f"{flaw}. {_ANOTHER}")
+        return ImageSupport(images=images, chat_template=template)
     except SettingError:
         raise
     except Exception as error:  # Training on text needs no processor, whatever is wrong with it.

@@ -25,9 +25,10 @@ from trainwright.backend.checkpoints.side_files import (
     verify_and_record,
     was_touched,
 )
+from trainwright.backend.checkpoints.verify.caveats import with_caveats
 from trainwright.backend.checkpoints.verify.reloading import joined
 from trainwright.backend.checkpoints.verify.verdict import Verdict, combined
-from trainwright.backend.checkpoints.verify.verification import locate, verify_folder
+from trainwright.backend.checkpoints.verify.verification import folder_caveats, locate, verify_folder
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.jobs.export import ExportReport, export
@@ -40,6 +41,7 @@ from trainwright.backend.manager.lookup import RunLookup
 from trainwright.backend.manager.run_info import open_index
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.waiting import send_to_cpu, waiting_work
+from trainwright.backend.preflight.models import STARTING_POINTS
 from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.files import building, link_tree, write_record
 from trainwright.backend.store.records import ACTIVE
@@ -126,7 +128,7 @@ class CheckpointActions(RunLookup):
             files = verify_folder(path, self._cache, base_path)
             reloads = behaviour and files.ok
             third = check_folder(self.runs_dir, locate(path).model, base_path, say, cpu=cpu) if reloads else None
-            return joined(files, third)
+            return with_caveats(joined(files, third), folder_caveats(path, self._cache, base_path))
         else:
             folder = self._folder(os.fspath(target), "no such folder, and no such run")
         sweep_run(folder)
@@ -271,7 +273,7 @@ class CheckpointActions(RunLookup):
         folder = self._folder(run)
         info = self._choose(folder, step)
         checkpoint = Path(info.dir)
-        target = self.runs_dir / ".starting-points" / f"{identity_of(checkpoint)!s:.12}" / export_name(info)
+        target = self.runs_dir / STARTING_POINTS / f"{identity_of(checkpoint)!s:.12}" / export_name(info)
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.parent / ".lock"):
             if target.exists():

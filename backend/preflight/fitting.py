@@ -10,6 +10,7 @@ from trainwright.backend.preflight.adapter import resolve_adapter
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
 from trainwright.backend.preflight.hardware.machine import Machine
 from trainwright.backend.preflight.memory import Workload
+from trainwright.backend.preflight.published import published_problems
 from trainwright.backend.preflight.recipe import resolve_recipe
 from trainwright.backend.store.records import Estimate
 from trainwright.backend.units import size
@@ -64,6 +65,8 @@ def _with(change: Change, work: Workload, encoder: Encoder, machine: Machine) ->
     config = loaded.config
     placement = place(config.compute, machine)
     if loaded.problems or placement.errors or quantization_problems(config, machine):
+        return None
+    if published_problems(config, work.model):
         return None
     if config.compute.offload and not (placement.gpus and work.recipe.trainable_parameters * 16 < machine.memory_bytes):
         return None

@@ -117,7 +117,10 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
         blocks = trained - head - fused * sum(each.inputs * each.outputs for each in work.language)
         return held + 2 * (head + blocks / (model.layers if compute.activation_checkpointing else 1))
     # Gathered for a while: the embeddings and two blocks, each beside the buffer that it arrived in.
-    gathered = 2 * width * (model.parameters - work.body_parameters + 2 * work.body_parameters / model.layers)
+    two_blocks = 2 * (quantized or width) * work.body_parameters / model.layers
+    gathered = 2 * (width * (model.parameters - work.body_parameters) + two_blocks)
+    if quantized:  # Only the packed values are sharded. Each rank holds all of their scales.
+        gathered += work.body_parameters * (quantized - 0.5) * (1 - 1 / compute.shards)
     if compute.strategy == "zero3" and not compute.activation_checkpointing:
         gathered = width * model.parameters  # Autograd keeps each gathered weight for the backward pass.
     return on_device * held / compute.shards + gathered

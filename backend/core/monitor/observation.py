@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.core.modeling.classes import parameters_in
-from trainwright.backend.core.modeling.quantization import is_quantized, observe_quantization
-from trainwright.backend.core.strategies.base import Strategy, local_part, whole_size
+from trainwright.backend.core.modeling.quantization import observe_quantization
+from trainwright.backend.core.strategies.base import Strategy, held_size, local_part, whole_size
 from trainwright.backend.core.strategies.zero import zero_stage
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation, Value
@@ -57,7 +57,7 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
     total = sum(whole_size(parameter) for parameter in parameters)
     frozen = sum(map(whole_size, parameters_in(strategy.model, strategy.spec.recipe.frozen)))
     trained = sum(whole_size(parameter) for parameter in parameters if parameter.requires_grad)
-    held = sum(whole_size(each) if is_quantized(each) else local_part(each).numel() for each in parameters) / total
+    held = sum(map(held_size, parameters)) / total
     shares = strategy.group.sum(*(held * (rank == strategy.group.rank) for rank in range(strategy.group.size)))
 
     places: list[Any] = [None] * strategy.group.size

@@ -330,7 +330,7 @@ def test_an_adapter_refuses_a_base_whose_config_was_edited(made, workspace, copy
         for action in (
             lambda: respecified(run.folder, ()),
             lambda: workspace.export(run.folder.id, tmp_path / "merged", merge=True),
-            lambda: next(workspace.ask(run.folder.id, None, "red", 4, 0, True)),
+            lambda: next(workspace.ask(run.folder.id, None, "red")),
         ):
             with pytest.raises(InputError, match=change):
                 action()

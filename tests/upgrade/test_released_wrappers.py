@@ -52,7 +52,10 @@ workspace.checkpoints()
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(case, id="-".join(case), marks=pytest.mark.xdist_group("-".join(case))) for case in CASES[: None if SWEEP else 1]],
+    params=[
+        pytest.param(case, id="-".join(case), marks=pytest.mark.xdist_group("-".join(case)))
+        for case in CASES[: None if SWEEP else 1]
+    ],
 )
 def old(request, tmp_path_factory):
     commit, family, method = request.param
@@ -65,8 +68,12 @@ def old(request, tmp_path_factory):
     config |= {"train.steps": 2, "train.batch_size": 2, "train.learning_rate": 2e-2, "train.warmup_steps": 0}
     config |= {"checkpoint.every_steps": 1, "checkpoint.reload_check": False, "eval.samples": 0}
     config |= {"compute.devices": "cpu", "compute.precision": "fp32"} | ({"lora.rank": 4} if method == "lora" else {})
-    environment = os.environ | Installation.of(commit, folder).environment | {"TRAINWRIGHT_CACHE": str(folder / "cache")}
-    subprocess.run([sys.executable, "-P", "-c", TRAIN, folder / "runs", json.dumps(config)], env=environment, check=True)
+    environment = (
+        os.environ | Installation.of(commit, folder).environment | {"TRAINWRIGHT_CACHE": str(folder / "cache")}
+    )
+    subprocess.run(
+        [sys.executable, "-P", "-c", TRAIN, folder / "runs", json.dumps(config)], env=environment, check=True
+    )
     return SimpleNamespace(workspace=Workspace(folder / "runs"), base=base, method=method, says=SAYS[family, method])
 
 
@@ -136,6 +143,6 @@ def test_it_resumes_on_the_class_that_it_began_with(old, tmp_path):
 
 
 def test_it_answers_in_the_playground(old):
-    updates = list(old.workspace.ask("old", None, "red fox", 4, 0.0, True))
-    assert updates
-    assert not any(getattr(update, "error", None) for update in updates), updates
+    *_, last = old.workspace.ask("old", None, "red fox", 4, 0.0, cpu=True)
+    assert (last.done, last.failed) == (True, False), last.status
+    assert last.answer != last.base_answer

@@ -1,6 +1,7 @@
 """Giving the export of an earlier release's checkpoint what that release left out."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from trainwright.backend.checkpoints.base.agreement import agree_on_template
@@ -22,7 +23,9 @@ from trainwright.backend.store.drafts import replace_file
 from trainwright.backend.store.records import RunSpec
 
 
-def renew(model: Path, manifest: Manifest, spec: RunSpec, cache: Path | None) -> Manifest:
+def renew(
+    model: Path, manifest: Manifest, spec: RunSpec, cache: Path | None, say: Callable[[str], None] = lambda _: None
+) -> Manifest:
     """Adds the base's side files, and renames an adapter that fits only the text part of its base.
 
     `model` holds links to a checkpoint's files, so they are replaced and never edited. Returns its manifest.
@@ -40,6 +43,7 @@ def renew(model: Path, manifest: Manifest, spec: RunSpec, cache: Path | None) ->
         if fit.obstacle:  # The export then keeps its caveat.
             return manifest
         if fit.narrow:
+            say(f"Renaming the adapter, which fits only {fit.narrow.fits}, for {fit.narrow.base_class}.")
             _rename(model, fit.narrow)
             live.keeps_base = not settings.get("quantization_config")
             tensors = {fit.narrow.names[name]: shape for name, shape in tensors.items()}

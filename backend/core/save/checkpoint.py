@@ -32,11 +32,11 @@ from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE, INDEX_FILE
 from trainwright.backend.checkpoints.verify.stopping import stop_config_on, stop_tokenizer_on
 from trainwright.backend.core.modeling.transformers_internals import revert_weight_conversion
+from trainwright.backend.core.modeling.weights.deferred import Deferred
 from trainwright.backend.core.save.finalize import PendingCheckpoint
 from trainwright.backend.core.save.inheritance import (
     SHARD_BYTES,
     Inheritance,
-    Stored,
     inherited_tensors,
     read_inheritance,
 )
@@ -252,7 +252,7 @@ def _model_files(
     strategy: Strategy,
     network: PreTrainedModel,
     inheritance: Inheritance,
-    inherited: dict[str, Stored],
+    inherited: dict[str, Deferred],
     added: set[str],
 ) -> Iterator[tuple[str, Tensors]]:
     """`added` gains the names of what is stored beyond the model's own tensors: copies, and what loading drops."""
@@ -271,7 +271,7 @@ def _model_files(
             shards.append(({}, []))
             filled = 0
         shards[-1][1].append(name)
-        filled += inherited[name].size
+        filled += inherited[name].nbytes
 
     tied, written = _tied_in_base(network, inheritance), set[str]()
     for number, (shard, dropped) in enumerate(shards, 1):

@@ -5,27 +5,24 @@ that loading drops, and frozen ones, which a 16-bit run rounds. So neither a sav
 """
 
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor
 
 from trainwright.backend.checkpoints.base.contents import CONTENTS_FILE, Contents
 from trainwright.backend.checkpoints.base.files import SideFiles
 from trainwright.backend.checkpoints.base.tensors import base_tensors, hub_tensor_names, in_parts
-from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.checkpoints.verify.base_model import base_folder
 from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, Settings, read_settings
 from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.config.tasks import TaskSpec
+from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.modeling.transformers_internals import places_of, revert_weight_conversion
+from trainwright.backend.core.modeling.weights.deferred import Deferred
+from trainwright.backend.core.modeling.weights.stored import quantization_of, stored_weights
 from trainwright.backend.store.files import Versioned, building, read_record, sync, write_record
 from trainwright.backend.store.run_folder import RunFolder
 
@@ -41,20 +38,13 @@ class Inheritance(Versioned):
     base_class: str | None = None
     """The class that the base's config names, if that does the run's task."""
     is_whole: bool | None = None
-    """Whether a full model of this run holds each of the base's tensors."""
+    """Whether a full model of this run holds each of the base's tensors. A plain one has no quantised base's scales."""
     places: dict[str, str] = {}
-    """If so, the model's name for each stored tensor that it uses."""
+    """The model's name for each stored tensor that it uses, unless it is another kind of model than its base."""
     unused: list[str] | None = None
     """What loading calls the others."""
     may_be_infinite: list[str] = []
     """By their stored names."""
-
-
-@dataclass(frozen=True)
-class Stored:
-    size: int
-    """In bytes."""
-    read: Callable[[], Tensor]
 
 
 def read_inheritance(run: RunFolder) -> Inheritance:
@@ -62,10 +52,10 @@ def read_inheritance(run: RunFolder) -> Inheritance:
     return read_record(file, Inheritance) if file.exists() else Inheritance()
 
 
-def inherited_tensors(run: RunFolder) -> dict[str, Stored]:
+def inherited_tensors(run: RunFolder) -> dict[str, Deferred]:
     """Those that a full checkpoint takes from the base, byte for byte."""
-    files = sorted((run.base_model / _FOLDER).glob("*.safetensors"))
-    return _readable({name: tensor for file in files for name, tensor in stored_tensors(file).items()})
+    folder = run.base_model / _FOLDER
+    return stored_weights(folder) if any(folder.glob("*.safetensors")) else {}
 
 
 def inherit(run: RunFolder, network: Any) -> None:
@@ -75,16 +65,17 @@ def inherit(run: RunFolder, network: Any) -> None:
         return
     folder = base_folder(spec.model.name, spec.model.revision)
     settings = (read_settings(folder / CONFIG_FILE) if folder else None) or {}
-    stored = _stored_in(folder) if folder and not spec.config.model.from_scratch else {}
+    is_loaded = not spec.config.model.from_scratch
+    stored = stored_weights(folder, DTYPES[spec.compute.precision]) if folder and is_loaded else {}
     state = {_ADDED_BY_PEFT.sub("", name): value for name, value in network.state_dict(keep_vars=True).items()}
     places = places_of(network, stored, state)
     used = {name: place for name, place in places.items() if place in state}
     infinite = {name: value for name, value in network.named_buffers() if name in state and value.isinf().any()}
-    is_whole = bool(stored) and _can_carry(network, settings, spec.config.task_spec)
+    carries = bool(stored) and _can_carry(network, settings, spec.config.task_spec)
     inheritance = Inheritance(
         base_class=_named_class(settings, network, spec.config.task_spec),
-        is_whole=is_whole,
-        places=used if is_whole else {},
+        is_whole=carries and not quantization_of(settings),
+        places=used if carries else {},
         unused=sorted({place for place in places.values() if place not in state}),
         may_be_infinite=sorted(
             {name for name, place in places.items() if place in infinite or place not in state}
@@ -94,7 +85,7 @@ def inherit(run: RunFolder, network: Any) -> None:
     frozen = {name for name, value in network.named_parameters() if not value.requires_grad}
     wanted = [name for name in stored if name not in used or used[name] in frozen]
     with building(target) as draft:
-        if is_whole and not spec.recipe.adapter:  # A merge reads them from the base.
+        if carries and not spec.recipe.adapter:  # A merge reads them from the base.
             _write_shards({name: stored[name] for name in wanted}, draft)
         write_record(draft / _RECORD, inheritance)
 
@@ -103,12 +94,14 @@ def describe_contents(folder: Path, skeleton: Any, source: ModelConfig, task: Ta
     """For the process that describes a model, which has built it on the meta device."""
     base = base_folder(source.name, source.revision)
     settings = (read_settings(base / CONFIG_FILE) if base else None) or {}
-    names: Collection[str] = _stored_in(base) if base else ()
+    names: Collection[str] = (base_tensors(base) if base else None) or ()
     if not names and not Path(source.name).is_absolute():
         names = hub_tensor_names(source.name, source.revision) or ()
+    elif not names and base and any(base.glob("pytorch_model*.bin")):
+        names = stored_weights(base)
     state = skeleton.state_dict()
     unplaced = {name: place for name, place in places_of(skeleton, names, state).items() if place not in state}
-    if settings.get("quantization_config"):  # Scales and the like become part of their layer's weight.
+    if quantization_of(settings):  # Scales and the like become part of their layer's weight.
         layers = {name.rpartition(".")[0] for name in state}
         owners = {name: {place.rsplit(".", depth)[0] for depth in (1, 2, 3)} for name, place in unplaced.items()}
         unplaced = {name: place for name, place in unplaced.items() if not owners[name] & layers}
@@ -124,8 +117,8 @@ def describe_contents(folder: Path, skeleton: Any, source: ModelConfig, task: Ta
 
 
 def _can_carry(network: Any, settings: Settings, task: TaskSpec) -> bool:
-    """Not into another kind of model, where they would be dead weight; nor a quantized base's into a plain one."""
-    if settings.get("quantization_config") or network.config.model_type != settings.get("model_type"):
+    """Not into another kind of model, where they would be dead weight."""
+    if network.config.model_type != settings.get("model_type"):
         return False
     return not task.has_new_head or type(network).__name__ in (settings.get("architectures") or ())
 
@@ -140,38 +133,7 @@ def _named_class(settings: Settings, network: Any, task: TaskSpec) -> str | None
     return next((kind.__name__ for kind in kinds if hasattr(kind, "can_generate") and kind.can_generate()), None)  # type: ignore[union-attr]
 
 
-def _stored_in(folder: Path) -> dict[str, Stored]:
-    if (tensors := base_tensors(folder)) is not None:
-        return _readable(tensors)
-    first: dict[tuple[int, int], tuple[str, Tensor]] = {}
-    files = [torch.load(file, "cpu", weights_only=True, mmap=_is_zip(file)) for file in _pickles(folder)]
-    for name, tensor in (item for tensors in files for item in tensors.items()):
-        first.setdefault((tensor.data_ptr(), tensor.numel()), (name, tensor))  # A pickle names a tied tensor twice.
-    return {name: Stored(tensor.nbytes, tensor.clone) for name, tensor in first.values()}
-
-
-def _pickles(folder: Path) -> list[Path]:
-    single = folder / "pytorch_model.bin"
-    return [single] if single.exists() else sorted(folder.glob("pytorch_model-*-of-*.bin"))
-
-
-def _is_zip(file: Path) -> bool:
-    """Only torch's newer format can be mapped."""
-    with file.open("rb") as content:
-        return content.read(2) == b"PK"
-
-
-def _readable(tensors: dict[str, Any]) -> dict[str, Stored]:
-    return {name: Stored(each.end - each.start, partial(_read, each.file, name)) for name, each in tensors.items()}
-
-
-def _read(file: Path, name: str) -> Tensor:
-    with safe_open(file, framework="pt") as content:
-        tensor: Tensor = content.get_tensor(name)
-    return tensor
-
-
-def _write_shards(tensors: dict[str, Stored], folder: Path) -> None:
+def _write_shards(tensors: dict[str, Deferred], folder: Path) -> None:
     shards: list[list[str]] = []
     filled = SHARD_BYTES
     for name, tensor in tensors.items():
@@ -179,9 +141,9 @@ def _write_shards(tensors: dict[str, Stored], folder: Path) -> None:
             shards.append([])
             filled = 0
         shards[-1].append(name)
-        filled += tensor.size
-    for number, names in enumerate(shards):
-        file = folder / f"{number:05d}.safetensors"
+        filled += tensor.nbytes
+    for number, names in enumerate(shards, 1):
+        file = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         save_file({name: tensors[name].read().contiguous() for name in names}, file)
         file.chmod(folder.stat().st_mode & 0o666)  # It would be readable by its owner alone.
         sync(file)

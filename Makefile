@@ -27,7 +27,7 @@ test-quick: $(VENV)/.installed-dev
 # Each release in tests/support/releases.py has a worker to itself.
 test-upgrade: $(VENV)/.installed-dev
 	$(COMPILE)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -rfEs tests/upgrade/test_released_workspaces.py $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -rfEs tests/upgrade/test_released_workspaces.py tests/upgrade/test_released_wrappers.py $(ARGS)
 
 released-interface: $(VENV)/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m support.releases

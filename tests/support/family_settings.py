@@ -69,6 +69,8 @@ TINY = {
     "cohere_compass_text": _COMPASS,
     "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1}
     | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    # With larger weights, stock's own gradients differ by 1e-4 between its two attention kernels.
+    "gemma3n_text": {"initializer_range": 0.02},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "llama4": {"vision_config": {"intermediate_size": 256, "image_size": 56}},
     "zamba": _ZAMBA,

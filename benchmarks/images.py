@@ -17,19 +17,20 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUESTION = "What is this called?"
+QUESTION = "What color and shape is this?"
 COLOURS = {"zorn": (220, 40, 40), "velm": (40, 170, 60), "quib": (40, 80, 220), "darp": (235, 205, 30)}
 SHAPES = {"bloo": 40, "trisk": 3, "kwan": 4, "snev": 10}
 """By their corners: a circle, a triangle, a square and a star."""
 TRAINED, HELD_OUT, TARGET = 400, 96, 0.8
 
-# One tile of 192 pixels, which is 9 tokens. The model's own settings would make 17 tiles of 512.
-SMALL = {"do_image_splitting": False, "size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 192}}
+# One tile of 320 pixels, which is 25 tokens. The model's own settings would make 17 tiles of 512; at 256 and below it
+# no longer tells the colours apart.
+SMALL = {"do_image_splitting": False, "size": {"longest_edge": 320}, "max_image_size": {"longest_edge": 320}}
 CONFIG = {
     "task": "sft",
-    "model": {"name": MODEL, "processor_kwargs": SMALL | {"image_seq_len": 9}},
+    "model": {"name": MODEL, "processor_kwargs": SMALL | {"image_seq_len": 25}},
     "lora": {"rank": 16},
-    "train": {"epochs": 1, "batch_size": 8, "learning_rate": 1e-3},
+    "train": {"epochs": 1, "batch_size": 4, "learning_rate": 1e-3, "schedule": "linear"},
     "eval": {"samples": 0},
 }
 MEMORY_CASES = {

@@ -22,12 +22,13 @@ from trainwright.backend.units import size
 MOST_MEMBERS = 2_000_000
 
 _SPARE_BYTES = 256 << 20
+_MOST_HEADER_BYTES = 1 << 20
 _LEAST_FILE_BYTES = 4096
 """What even an empty file costs on a disk."""
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, UnicodeError)
 
-Member = tuple[str, int, IO[bytes]]
-"""A file's name, size and content."""
+Member = tuple[str, int, IO[bytes] | None]
+"""A name, a size and, unless it is a folder, the content."""
 
 
 def in_archive(pattern: str) -> tuple[Path, Path] | None:
@@ -80,7 +81,7 @@ def _unpack(archive: Path, folder: Path) -> None:
             )
         if number > MOST_MEMBERS:
             raise DataError(f"holds over {MOST_MEMBERS:,} files. Unpack it, and name the folder.")
-        if "__MACOSX" not in path.parts:
+        if content and "__MACOSX" not in path.parts:
             _write(folder / path, content, name)
 
 
@@ -113,23 +114,28 @@ def _name_of(member: zipfile.ZipInfo) -> str:
         return member.filename
 
 
+class _TarMember(tarfile.TarInfo):
+    """tarfile would read a long name or an extended header into memory whole, whatever its size."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "type" and not self.isfile() and getattr(self, "size", 0) > _MOST_HEADER_BYTES:
+            raise DataError(f"has a header of over {size(_MOST_HEADER_BYTES)}. Check it, and unpack it first.")
+
+
 def _tarred(archive: Path) -> Iterator[Member]:
-    with tarfile.open(archive) as opened:
+    files: dict[str, tarfile.TarInfo] = {}
+    with tarfile.open(archive, tarinfo=_TarMember) as opened:
         for member in opened:
-            if member.isdir():
-                continue
+            if member.isfile():
+                files[member.name] = member
             # tar writes the second name of a file as a hard link, whose content is then in the archive itself.
-            target = _linked(opened, member) if member.islnk() else member
-            if not (target and target.isfile() and (content := opened.extractfile(target))):
+            if (member.isfile() or member.islnk()) and (target := files.get(member.linkname or member.name)):
+                yield member.name, target.size, opened.extractfile(target)
+            elif member.isdir():
+                yield member.name, 0, None
+            else:
                 raise _not_a_file(member.name)
-            yield member.name, target.size, content
-
-
-def _linked(opened: tarfile.TarFile, link: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    try:
-        return opened.getmember(link.linkname)
-    except KeyError:
-        return None
 
 
 def _not_a_file(name: str) -> DataError:

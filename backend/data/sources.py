@@ -85,11 +85,19 @@ def find_source(
         return text.replace(str(folder), str(archive))
 
     try:
-        files = find_files(str(folder / inner), split, cache, listing=listing)
+        files = find_files(str(folder / inner if inner.parts else _top_of(folder)), split, cache, listing=listing)
     except DataError as error:
         raise DataError(as_named(str(error)), *error.fix) from None
+    if not all(file.resolve().is_relative_to(folder.resolve()) for file in files):  # A saved data set lists its own.
+        raise DataError(f"{archive} lists a data file that lies outside it. Pack it again with all of its files.")
     found = Found(item, files, columns, archive=archive, within=[folder], images_beside=listing.images)
     return found, [*map(as_named, listing.passed_over)]
+
+
+def _top_of(unpacked_folder: Path) -> Path:
+    """An archive is most often made of one folder."""
+    entries = [entry for entry in unpacked_folder.iterdir() if not entry.name.startswith(".")]
+    return entries[0] if len(entries) == 1 and entries[0].is_dir() else unpacked_folder
 
 
 def find_files(

@@ -78,9 +78,9 @@ def _of_rows(data: PreparedData, max_length: int, is_auto: bool) -> Iterator[Pro
         fits = longest <= (data.positions or longest)
         yield Problem("data.max_length", message, (f"data.max_length={longest}",) * fits)
     if cut := summary.rows_cut - with_images:
-        beside = " beside those of images" * (is_auto and bool(summary.most_images))
-        message = f"{counted(cut, 'row')} cut at {max_length:,} tokens{beside}. Raise it to keep their ends."
-        yield Problem("data.max_length", message)
+        beside = " With auto, the tokens of images come on top." * (is_auto and bool(summary.most_images))
+        message = f"{counted(cut, 'row')} cut at {max_length:,} tokens. Raise it to keep their ends."
+        yield Problem("data.max_length", message + beside)
     if dropped := summary.rows_dropped - with_images:
         same = ", or the same on both sides" if "chosen" in summary.columns else ""
         message = f"{counted(dropped, 'row')} left out with nothing to learn: empty, or cut too soon{same}."

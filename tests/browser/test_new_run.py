@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from support import tiny
 from support.console import HOSTILE, Console, choose, field, fill_in, unfold
-from support.images import drawn, make_wrapper
+from support.images import described, drawn, make_wrapper
 from trainwright.backend import Workspace
 from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.presets import load_presets
@@ -158,13 +158,14 @@ def test_a_mixture_is_typed_into_a_table_and_its_shares_are_shown(page, console,
     expect(page.locator("#shares")).to_contain_text(re.compile(r"first 5 rows.*more\.jsonl", re.DOTALL))
 
 
-def test_an_uploaded_archive_shows_each_image_in_its_place(page, console, model, tmp_path):
+def test_an_uploaded_archive_shows_each_image_in_its_place(page, console, model, cache, tmp_path):
     (folder := tmp_path / "set").mkdir()
     drawn(0, (300, 200)).save(folder / "a.png")
     tiny.write_jsonl(folder / "rows.jsonl", [{"prompt": "red<image>stone", "completion": "old lamp", "image": "a.png"}])
     fill_in(page, console.address, model(), Path(shutil.make_archive(folder, "zip", folder)))
     expect(page.locator("#verdict")).to_contain_text("it takes text alone")
-    field(page, "model.name").fill(str(make_wrapper(tmp_path / "model")))
+    described({"model.name": make_wrapper(tmp_path / "model")}, cache)
+    field(page, "model.name").fill(str(tmp_path / "model"))
     expect(page.locator("#preview pre")).to_contain_text(re.compile(r"red300 × 200 pixels, \d+ tokens.*stone"))
     expect(page.locator("#preview img")).to_have_js_property("naturalWidth", 300)
     expect(page.locator("#preview pre mark")).to_have_text("old lamp<|end|>")

@@ -86,7 +86,8 @@ class NewRunPage:
             self._add("task", info=None)
         self._add("model.name")
         _panel(render("models.html", names=form.suggested_models()), elem_id="suggestions")
-        self._add("data.train", info="A file, folder, archive or glob on this machine, or a dataset on the Hub.")
+        sources = "A file, folder or glob on this machine, or a dataset on the Hub. Upload rows and images as one zip."
+        self._add("data.train", info=sources)
         kinds = f"{', '.join(SUFFIXES)}, or a zip or tar archive of rows and images"
         self.upload = gr.File(label=f"Upload {kinds}", show_label=False, height=52, elem_id="upload")
         with gr.Row():

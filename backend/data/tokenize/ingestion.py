@@ -28,8 +28,8 @@ FEWER_IMAGE_TOKENS = (
 
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 1 << 18
-_IMAGE_BYTES_PER_CHARACTER = 8
-"""Which take about as long to read."""
+_IMAGE_BATCH_ROWS = 8
+"""A row with an image takes far longer to read than its text suggests, and far more memory."""
 
 
 class SourceCount(BaseModel):
@@ -110,7 +110,7 @@ class Ingestion:
 
     def _read_file(self, source: Found, file: Path, number: int, count: SourceCount, seconds: float) -> None:
         encoder, writer, bad, summary = self._encoder, self._writer, self._bad, self._writer.summary
-        most, examined = source.item.max_rows, 0
+        most, examined, met_images = source.item.max_rows, 0, False
         render = partial(encoder.render, files=self.image_files.setdefault(number, source.images_of(file)))
         with SourceReading(file, self._encoding, most and most - count.rows) as reading:
             layout = reading.layout(encoder.task, source.columns)
@@ -129,6 +129,8 @@ class Ingestion:
             self._deadline = min(self._deadline, time.monotonic() + seconds)
             for batch in _batches(reading.examples(layout, render, bad)):
                 has_seen_some = writer.tokens > self._tokens_before or bad.count > (0 if writer.tokens else _BATCH_ROWS)
+                if not met_images and (met_images := any(item.expanded for _, item in batch)):
+                    self._deadline = time.monotonic() + seconds  # They may have waited for a processor to start.
                 count.partial = has_seen_some and time.monotonic() > self._deadline
                 if count.partial:
                     break
@@ -175,8 +177,7 @@ def _batches(items: Iterable[tuple[Row, Rendered | None]]) -> Iterable[list[tupl
             characters += (
                 len(item.example) if isinstance(item.example, list) else sum(len(text) for text, _ in item.texts)
             )
-            stored = sum(len(image.data) for text in item.expanded for image, _ in text.images)
-            characters += stored // _IMAGE_BYTES_PER_CHARACTER
+            characters += bool(item.expanded) * _BATCH_CHARACTERS // _IMAGE_BATCH_ROWS
         if rows == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
             yield batch
             batch, rows, characters = [], 0, 0

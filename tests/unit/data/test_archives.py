@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import stat
 import tarfile
 import zipfile
@@ -70,6 +71,10 @@ def test_an_archive_is_read_as_a_folder_or_by_a_path_into_it(workspace, tmp_path
         ({"a\\..\\..\\out.png": IMAGE}, "leads out of it"),
         ({"TMP/out.png": IMAGE}, "leads out of it"),
         ({"up": "TMP", "up/out.png": IMAGE}, "is a link"),
+        (
+            {"set/dataset_info.json": b"{}", "set/state.json": b'{"_data_files": [{"filename": "TMP/private.png"}]}'},
+            "outside it",
+        ),
         ({"a.png": IMAGE, "./a.png": IMAGE}, "twice"),
         ({"a.jsonl": rows("TMP/private.png")}, "line 1: .* lies outside the archive"),
         ({"a.jsonl": rows("../" * 40 + "TMP/private.png")}, "line 1: .* lies outside the archive"),
@@ -92,12 +97,20 @@ def test_an_archive_that_is_damaged_or_too_large_is_refused(workspace, saved, tm
         whole = pack(tmp_path / name, {"a.jsonl": rows("1.png"), "1.png": IMAGE * 40}).read_bytes()
         with pytest.raises(InputError, match="not a whole zip or tar"):
             workspace.data(saved(f"cut-{name}", whole[: min(len(whole) * 2 // 3, 4000)]))
+    with pytest.raises(InputError, match="has a header of over"):
+        workspace.data(pack(tmp_path / "name.tgz", {"a" * (2 << 20): b""}))
     monkeypatch.setattr("trainwright.backend.data.archives.HARMLESS_BYTES", 1 << 20)
     with pytest.raises(InputError, match="unpacks to over 200 times its size"):
         workspace.data(pack(tmp_path / "flood.tgz", {"a.jsonl": bytes(4 << 20)}))
     monkeypatch.setattr("trainwright.backend.data.archives._SPARE_BYTES", 1 << 60)
     with pytest.raises(InputError, match="disk can spare"):
         workspace.data(tmp_path / "set.zip")
+
+
+def test_a_second_name_in_a_tar_is_the_same_file(workspace, saved, tmp_path):
+    saved("set/a.jsonl", rows("1.png", "2.png"))
+    (tmp_path / "set/2.png").hardlink_to(saved("set/1.png", IMAGE))
+    assert workspace.data(shutil.make_archive(tmp_path / "set", "gztar", tmp_path / "set")).duplicates == 1
 
 
 def test_a_run_records_the_archive_and_sees_it_change(prepare, workspace, tmp_path):

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trainwright.backend.core.modeling.peft_internals import refuses_layer
+from trainwright.backend.core.modeling.peft_internals import as_loaded, refuses_layer
+from trainwright.backend.core.modeling.transformers_internals import places_of
 from trainwright.backend.store.model_description import Linear, Matrix, Part, lies_in
 
 _READS_WEIGHT = re.compile(r"(?<!isinstance\()self\.(\w+)\.weight\b(?!\.dtype|\.device|\.shape|\[)")
@@ -26,7 +27,9 @@ def linear_layers(model: Any, heads: Collection[str], towers: Collection[str]) -
             owner, _, leaf = name.rpartition(".")
             transposed = isinstance(module, Conv1D)
             outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
-            bypassed = leaf in _weights_read_by(type(model.get_submodule(owner)))  # type: ignore[arg-type]
+            parent = model.get_submodule(owner)
+            # Asking peft costs seconds, and it declines only layers of state-space mixers, which have a convolution.
+            is_refused = hasattr(parent, "conv1d") and refuses_layer(model, leaf)
             found.append(
                 Linear(
                     name=name,
@@ -35,11 +38,23 @@ def linear_layers(model: Any, heads: Collection[str], towers: Collection[str]) -
                     is_head=lies_in(name, heads),
                     transposed=transposed,
                     part=parts[name],
-                    bypassed=bypassed,
-                    adaptable=_maps_rows(module, inputs, outputs) and not (bypassed and refuses_layer(model, leaf)),
+                    bypassed=leaf in _weights_read_by(type(parent)),
+                    adaptable=_maps_rows(module, inputs, outputs) and not is_refused,
                 )
             )
-    return found
+    lost = _lost_on_loading(model, [linear.name for linear in found])
+    return [linear.model_copy(update={"adaptable": False}) if linear.name in lost else linear for linear in found]
+
+
+def _lost_on_loading(model: Any, names: list[str]) -> set[str]:
+    """peft renames an adapter's tensors by the rules for the base's, and some rules spoil a name that is right."""
+    keys = {f"base_model.model.{name}.lora_A.weight": name for name in names}
+    renamed = {key: torch.empty(1, 1, device="meta") for key, to in places_of(model, keys, {}).items() if to != key}
+    if not renamed:
+        return set()
+    import peft
+
+    return {keys[key] for key in renamed.keys() - as_loaded(model, peft.LoraConfig(), renamed).keys()}
 
 
 def lone_matrices(model: Any, towers: Collection[str]) -> list[Matrix]:

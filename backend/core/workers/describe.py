@@ -104,6 +104,8 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         return network
 
     model, text = skeleton(2), config.get_text_config()
+    if not (hasattr(text, "num_hidden_layers") and hasattr(text, "hidden_size")):
+        raise _UnsuitedError(f"it is a {config.model_type} model, whose config gives no one depth and width")
     if spec.head == "causal_lm" and (obstacle := architecture_obstacle(model)):
         raise _UnsuitedError(f"it is a {config.model_type} model, and {obstacle}")
     per_label = _count(skeleton(3)) - _count(model) if spec.has_new_head else 0

@@ -8,11 +8,12 @@ from trainwright.backend.checkpoints.exporters import Exporter, RejectedError
 from trainwright.backend.checkpoints.manifest import Manifest
 from trainwright.backend.checkpoints.outputs import Conversion, Finding, Job, write_recorded
 from trainwright.backend.checkpoints.tensors import stored_tensors
+from trainwright.backend.checkpoints.verify.caveats import with_caveats
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FILE
 from trainwright.backend.checkpoints.verify.reloading import joined, judged
 from trainwright.backend.checkpoints.verify.stopping import stop_config_on
 from trainwright.backend.checkpoints.verify.verdict import Verdict
-from trainwright.backend.checkpoints.verify.verification import verify_folder
+from trainwright.backend.checkpoints.verify.verification import folder_caveats, verify_folder
 from trainwright.backend.units import number
 
 
@@ -43,7 +44,7 @@ class HuggingFaceFolder(Exporter):
         return self.manifest.model_copy(update={"tensors": shapes, "live": live})
 
     def verify(self) -> Verdict:
-        return joined(verify_folder(self.draft), judged(self.measured))
+        return with_caveats(joined(verify_folder(self.draft), judged(self.measured)), folder_caveats(self.draft))
 
     def _copy(self, weights: bool) -> None:
         """Only what the manifest lists. Never links, or an edit of the export would change the checkpoint."""

@@ -92,7 +92,7 @@ def export(
             # Links of its own, since a running run may prune the checkpoint while the export waits its turn.
             source = scratch / MODEL_FOLDER
             link_tree(checkpoint / MODEL_FOLDER, source)
-            manifest = renew(source, manifest, spec, cache_of(root))
+            manifest = renew(source, manifest, spec, cache_of(root), say)
             recorded = read_recorded(source)
             base = base_of(recorded) if spec.recipe.adapter else None
             need = need_to_convert("the export", checkpoint / MODEL_FOLDER, recorded, cpu)

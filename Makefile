@@ -5,7 +5,7 @@ BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 # Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
 COMPILE := $(BIN)/python -m compileall -q --invalidation-mode checked-hash backend webui tests/support
 
-.PHONY: run gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-data bench-console bench-load bench-checkpoints bench-banking77 families faults
+.PHONY: run gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-merge bench-data bench-console bench-load bench-checkpoints bench-banking77 families faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -77,6 +77,9 @@ bench-learning: $(VENV)/.installed-dev
 
 bench-images: $(VENV)/.installed-dev
 	$(BENCH)/images.py $(ARGS)
+
+bench-merge: $(VENV)/.installed-dev
+	$(BENCH)/merging.py
 
 bench-data: $(VENV)/.installed-dev
 	$(BENCH)/data.py $(ARGS)

@@ -89,7 +89,7 @@ def quantization_problems(config: RunConfig, machine: Machine) -> list[Problem]:
     ]
     shards = asked.strategy not in ("auto", "ddp") or asked.offload
     for setting, way_out in _unshardable(config).items() if shards else ():
-        message = f"{setting} holds quantised tensors, which cannot be sharded or offloaded. Use ddp, or {way_out}."
+        message = f"{setting} holds quantized tensors, which cannot be sharded or offloaded. Use ddp, or {way_out}."
         problems.append(Problem("compute.strategy", message, ("compute.strategy=ddp", "compute.offload=false")))
     if quantize == "4bit" and (asked.strategy in ("zero2", "zero3") or asked.offload):
         message = "4-bit weights are sharded only by fsdp or hsdp, and are not offloaded. Use fsdp without offload."

@@ -1,4 +1,4 @@
-"""What a run may do with a base model that was published quantised."""
+"""What a run may do with a base model that was published quantized."""
 
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.errors import Problem
@@ -7,7 +7,7 @@ from trainwright.backend.store.model_description import ModelDescription, Publis
 from trainwright.backend.store.records import Compute
 from trainwright.backend.units import size
 
-_ORIGINAL = "the model that it was quantised from, which its card names"
+_ORIGINAL = "the model that it was quantized from, which its card names"
 
 
 def published_base(config: RunConfig, model: ModelDescription) -> Published | None:
@@ -36,7 +36,7 @@ def published_problems(config: RunConfig, model: ModelDescription) -> list[Probl
         message = f"{fact}, and loading would take a new head for a packed one. Train {_ORIGINAL}, with model.quantize."
         return [Problem("model.name", message)]
     if quantize != (wanted := form.packed or "none"):
-        message = f"{fact}, and cannot be quantised a second time. Set it to {wanted}, or train {_ORIGINAL}."
+        message = f"{fact}, and cannot be quantized a second time. Set it to {wanted}, or train {_ORIGINAL}."
         return [Problem("model.quantize", message, (f"model.quantize={wanted}",))]
     return []
 
@@ -50,7 +50,7 @@ def published_warnings(work: Workload, compute: Compute) -> list[Problem]:
     precision = compute.precision if work.recipe.adapter else "fp32"
     held = size(work.model.parameters * (4 if precision == "fp32" else 2))
     message = (
-        f"{fact}, whose kernels cannot train, so its weights are dequantised on loading and take {held} in "
+        f"{fact}, whose kernels cannot train, so its weights are dequantized on loading and take {held} in "
         f"{precision}. {'A merged export' if work.recipe.adapter else 'Each checkpoint'} is a plain model."
     )
     return [Problem("model.name", message)]

@@ -25,7 +25,7 @@ METHODS = {
     "qlora": {"lora.rank": 4, "model.quantize": "4bit"},
 }
 BF16 = {"compute.precision": "bf16"}
-SPREAD = [("ddp", "full"), ("ddp", "qlora"), ("fsdp", "full"), ("fsdp", "lora")]
+SPREAD = [("ddp", "full"), ("ddp", "qlora"), ("fsdp", "full"), ("fsdp", "lora"), ("fsdp", "qlora")]
 STEPS = {
     "liger": {},
     "native": {"compute.kernels": "native"},

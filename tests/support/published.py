@@ -1,6 +1,6 @@
-"""Tiny models in the forms in which quantised ones are published, each beside a plain twin with the same values.
+"""Tiny models in the forms in which quantized ones are published, each beside a plain twin with the same values.
 
-The twins are dequantised here, a block or a byte at a time, with none of the product's code.
+The twins are dequantized here, a block or a byte at a time, with none of the product's code.
 """
 
 import json
@@ -41,22 +41,34 @@ def in_fp8(block, suffix):
     return quantize
 
 
+def drawn_in_fp4(shape):
+    """Packed bytes, their scales, and the values that these stand for."""
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(16, shape, generator=generator)
+    powers = torch.randint(-8, -5, (*shape[:-1], shape[-1] // 32), generator=generator)
+    values = torch.tensor(FP4)[codes % 8] * (1 - 2 * (codes // 8)) * 2.0 ** powers.repeat_interleave(32, -1)
+    return (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8), (powers + 127).to(torch.uint8), values
+
+
 def in_mxfp4(name, weight):
     if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
         return None
-    experts, inputs, outputs = weight.shape
-    generator = torch.Generator().manual_seed(len(name))
-    codes = torch.randint(16, (experts, outputs, inputs), generator=generator)
-    powers = torch.randint(-8, -5, (experts, outputs, inputs // 32), generator=generator)
-    values = torch.tensor(FP4)[codes % 8] * (1 - 2 * (codes // 8)) * 2.0 ** powers.repeat_interleave(32, -1)
-    blocks = (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8).view(experts, outputs, -1, 16)
-    return {f"{name}_blocks": blocks, f"{name}_scales": (powers + 127).to(torch.uint8)}, values.mT.contiguous()
+    packed, scales, values = drawn_in_fp4(weight.mT.shape)
+    return {f"{name}_blocks": packed.unflatten(-1, (-1, 16)), f"{name}_scales": scales}, values.mT.contiguous()
+
+
+def in_fp8_and_fp4(name, weight):
+    if not name.endswith("up_proj.weight"):
+        return in_fp8((16, 16), "_scale_inv")(name, weight)
+    packed, scales, values = drawn_in_fp4(weight.shape)
+    return {name: packed.view(torch.int8), name.replace(".weight", ".scale"): scales.view(torch.float8_e8m0fnu)}, values
 
 
 FORMS = {
     "fp8": ({"quant_method": "fp8", "weight_block_size": [16, 16]}, in_fp8((16, 16), "_scale_inv")),
     # 64 rows are then two blocks, of 48 and 16, which the number of scales would pass off as 32 and 32.
     "partial blocks": ({"quant_method": "fp8", "weight_block_size": [48, 48]}, in_fp8((48, 48), "_scale_inv")),
+    "partly fp4": ({"quant_method": "fp8", "weight_block_size": [16, 16]}, in_fp8_and_fp4),
     "by channel": (scheme(strategy="channel"), in_fp8((1, None), "_scale")),
     "by tensor": (scheme(strategy="tensor"), in_fp8((None, None), "_scale")),
     "by block": (scheme(strategy="block", block_structure=[16, 32]), in_fp8((16, 32), "_scale")),
@@ -90,7 +102,7 @@ def publish_packed(folder, bits):
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     twin = shutil.copytree(folder, folder.with_name(f"{folder.name}-plain"))
-    # Not the product's own settings, so that quantising anew could not pass for using what is stored.
+    # Not the product's own settings, so that quantizing anew could not pass for using what is stored.
     settings = BitsAndBytesConfig(**{f"load_in_{bits}": True}, bnb_4bit_quant_type="fp4", llm_int8_threshold=0.0)
     model = AutoModelForCausalLM.from_pretrained(twin, quantization_config=settings, device_map="cpu")
     model.save_pretrained(folder)

@@ -1,1 +1,1 @@
-"""Reading a model's weights from its files: on use, and dequantised where they were published quantised."""
+"""Reading a model's weights from its files: on use, and dequantized where they were published quantized."""

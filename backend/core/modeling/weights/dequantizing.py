@@ -1,4 +1,4 @@
-"""Turning the tensors of a model that was published quantised into plain ones, under the names of a plain model."""
+"""Turning the tensors of a model that was published quantized into plain ones, under the names of a plain model."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ _Found = Iterator[tuple[str, list[str], Sequence[int], Callable[[], Tensor]]]
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 _OF_ACTIVATIONS = ("activation_scale", "input_scale", "input_scale_ub", "qscale_act", ".k_scale", ".v_scale")
-"""They serve only to quantise activations, which training and a plain model do not."""
+"""They serve only to quantize activations, which training and a plain model do not."""
 
 
 def method_of(settings: Settings) -> str:

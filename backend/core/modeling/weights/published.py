@@ -1,6 +1,6 @@
-"""Base models that were published quantised: which of them can be trained, and loading those.
+"""Base models that were published quantized: which of them can be trained, and loading those.
 
-FP8 and MXFP4 weights are dequantised, since their kernels have no backward pass. bitsandbytes' stay packed.
+FP8 and MXFP4 weights are dequantized, since their kernels have no backward pass. bitsandbytes' stay packed.
 """
 
 import copy
@@ -40,7 +40,7 @@ def published_form(name: str, model: Any, towers: Collection[str]) -> Published 
     elif method == "compressed-tensors" and _is_plain_fp8(settings):
         form.name = "FP8 (compressed-tensors)"
     elif method not in ("fp8", "fbgemm_fp8", "mxfp4"):
-        return form.model_copy(update={"obstacle": "which cannot be trained or dequantised here"})
+        return form.model_copy(update={"obstacle": "which cannot be trained or dequantized here"})
     form.obstacle = _layout_obstacle(method, model)
     if not form.obstacle and not form.packed and any(Path(name).glob("*.safetensors")):
         try:
@@ -94,9 +94,9 @@ def _has_partial_blocks(model: Any, settings: Settings, towers: Collection[str])
 def loader_for(
     auto_class: Any, config: Any, dtype: torch.dtype, stock: Published | None = None, is_placed_later: bool = True
 ) -> Callable[..., Any]:
-    """What to call in place of `from_pretrained`. With `stock`, transformers does the dequantising where it can.
+    """What to call in place of `from_pretrained`. With `stock`, transformers does the dequantizing where it can.
 
-    Training does not pass it, so the reload check compares two ways of dequantising.
+    Training does not pass it, so the reload check compares two ways of dequantizing.
     """
     if (settings := quantization_of(config.to_dict())) is None:
         return auto_class.from_pretrained  # type: ignore[no-any-return]
@@ -109,7 +109,7 @@ def loader_for(
 
 
 def _load_packed(auto_class: Any, settings: Settings, dtype: torch.dtype, name: str, /, **options: Any) -> Any:
-    """The stored weights are used as they are, but computed with as in any other quantised run."""
+    """The stored weights are used as they are, but computed with as in any other quantized run."""
     ours = {"bnb_4bit_compute_dtype": str(dtype).removeprefix("torch."), "llm_int8_threshold": 0.0}
     options["config"].quantization_config = {**settings, **ours}
     options.pop("quantization_config", None)
@@ -152,4 +152,4 @@ def observe_base(spec: RunSpec, model: nn.Module) -> dict[str, Observation]:
         return {}
     types = sorted({str(each.dtype).removeprefix("torch.") for each in model.parameters()})
     note = f"the base model was published in {form.name}; the weights are held in {' and '.join(types)}"
-    return {"base_weights": Observation(asked="auto", ran="dequantised", note=note)}
+    return {"base_weights": Observation(asked="auto", ran="dequantized", note=note)}

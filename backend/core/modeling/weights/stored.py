@@ -18,7 +18,7 @@ from trainwright.backend.core.modeling.weights.dequantizing import Settings, deq
 
 
 def stored_weights(folder: Path, dequantize_to: torch.dtype = torch.float32) -> dict[str, Deferred]:
-    """All that a loader would read, used or not. A quantised weight and its scales come as one plain tensor."""
+    """All that a loader would read, used or not. A quantized weight and its scales come as one plain tensor."""
     weights = {
         name: computed(mapped, functools.partial(_read, file, name))
         for file in read_model_files(folder, Findings(1, "")).files

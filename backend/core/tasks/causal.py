@@ -13,7 +13,7 @@ from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.kernels.ops import cross_entropy
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import Step, Task
-from trainwright.backend.core.tasks.fast_paths import find_logit_transform, try_sharing, try_unpadded
+from trainwright.backend.core.tasks.fast_paths import body_of, find_logit_transform, try_sharing, try_unpadded
 from trainwright.backend.core.tasks.images import ImageBatches, example_rows
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
@@ -159,7 +159,7 @@ class CausalTask(Task):
         return -_token_losses(self.network(**batch.inputs, use_cache=False).logits, batch)
 
     def _through_head(self, batch: Batch, weight: float | None) -> Tensor:
-        hidden = self.network.base_model(**batch.inputs, use_cache=False)[0].flatten(0, 1)
+        hidden = body_of(self.network)(**batch.inputs, use_cache=False)[0].flatten(0, 1)
         head: Any = self.network.get_output_embeddings()
         transform = self._transform
         assert transform is not None

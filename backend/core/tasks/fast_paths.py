@@ -22,6 +22,15 @@ from trainwright.backend.core.strategies.base import Strategy
 _WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "index_topk")
 
 
+def body_of(network: PreTrainedModel) -> nn.Module:
+    """The part whose first output goes to the output head. transformers' `base_model` may hold the head as well."""
+    body, head = network.base_model, network.get_output_embeddings()
+    if head not in body.modules():
+        return body
+    owner = next(each for each in body.modules() if head in each.children())
+    return next((each for each in owner.children() if isinstance(each, PreTrainedModel)), body)
+
+
 def _probe_rows(network: PreTrainedModel, *lengths: int) -> list[Ids]:
     vocabulary = network.config.get_text_config().vocab_size
     random = np.random.RandomState(0)
@@ -57,8 +66,10 @@ def find_logit_transform(network: PreTrainedModel, strategy: Strategy) -> tuple[
         return None, "the output head is not a plain linear layer"
     if getattr(config, "output_router_logits", False):
         return None, "the model adds a loss that balances its experts"
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    transform = LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
+    scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+    scale /= getattr(config, "logits_scaling", None) or 1
+    # A wrapper may leave out what its text config asks for.
+    candidates = [LogitTransform(scale, getattr(config, "final_logit_softcapping", None)), LogitTransform(1, None)]
     inputs, _ = padded_inputs(_probe_rows(network, 4), strategy.group)
     seen: dict[str, Tensor] = {}
 
@@ -71,14 +82,15 @@ def find_logit_transform(network: PreTrainedModel, strategy: Strategy) -> tuple[
     def probe() -> str | None:
         with head.register_forward_hook(substitute):
             logits = strategy.forward(lambda: network(**inputs, use_cache=False).logits)
-        hidden = strategy.forward(lambda: network.base_model(**inputs, use_cache=False)[0])
+        hidden = strategy.forward(lambda: body_of(network)(**inputs, use_cache=False)[0])
         limit = 1e-5 if strategy.dtype == torch.float32 else 1e-2
-        if max(_difference(hidden, seen["hidden"]), _difference(transform(seen["logits"].float()), logits)) > limit:
+        candidates[:] = [each for each in candidates if _difference(each(seen["logits"].float()), logits) <= limit]
+        if not candidates or _difference(hidden, seen["hidden"]) > limit:
             return "the model changes its states or logits around the output head"
         return None
 
     obstacle = _agreed(strategy, probe)
-    return None if obstacle else transform, obstacle
+    return None if obstacle else candidates[0], obstacle
 
 
 def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, eager: bool) -> str | None:
@@ -88,7 +100,7 @@ def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, 
     original = attention_of(network)
 
     def states(inputs: dict[str, Any]) -> Tensor:
-        return strategy.forward(lambda: network.base_model(**inputs, use_cache=False)[0][0])
+        return strategy.forward(lambda: body_of(network)(**inputs, use_cache=False)[0][0])
 
     def probe() -> str | None:
         if not can_switch_attention(network):
@@ -127,7 +139,7 @@ def try_sharing(network: PreTrainedModel, strategy: Strategy, eager: bool) -> st
     def states(share: bool) -> Tensor:
         rows = [np.append(start, first), np.append(start, second)]
         inputs, places = unpadded_inputs(rows, strategy.group, eager, share)
-        hidden = strategy.forward(lambda: network.base_model(**inputs, use_cache=False)[0][0])
+        hidden = strategy.forward(lambda: body_of(network)(**inputs, use_cache=False)[0][0])
         return hidden[strategy.group.upload(np.concatenate(places))]
 
     def probe() -> str | None:

@@ -23,6 +23,7 @@ from trainwright.backend.core.modeling.classes import parameters_in
 from trainwright.backend.core.modeling.processor import blank, load_processor, noise
 from trainwright.backend.core.strategies.base import Strategy, local_part
 from trainwright.backend.core.strategies.zero import zero_stage
+from trainwright.backend.core.tasks.fast_paths import body_of
 from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
@@ -99,7 +100,7 @@ class ImageBatches:
 
     def body_obstacle(self) -> str | None:
         """Why the model's body cannot be called by itself on images, if so."""
-        inside = set(self._network.base_model.modules())
+        inside = set(body_of(self._network).modules())
         return None if inside.issuperset(self._modules.values()) else "the model's body does not take images"
 
     def observe_swap(self, row: EncodedRow, place: str, own: Tensor, measure: Measure) -> Observation:

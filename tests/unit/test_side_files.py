@@ -6,9 +6,12 @@ import pytest
 from transformers import AutoTokenizer
 
 from support import hub, tiny
+from trainwright.backend import InputError
+from trainwright.backend.checkpoints.base.contents import CONTENTS_FILE, Contents, left_out
 from trainwright.backend.checkpoints.base.files import BASE_CARD_FILE, carry_side_files
 from trainwright.backend.checkpoints.base.tensors import hub_tensor_names, in_parts
 from trainwright.backend.checkpoints.tensors import stored_tensors
+from trainwright.backend.store.files import write_record
 
 CARRIED = ["LICENSE", "NOTICE.txt", "preprocessor_config.json", "video_preprocessor_config.json", "modeling_own.py"]
 CARRIED += ["spiece.model", "docs/use policy [v2].md"]
@@ -109,6 +112,15 @@ def test_stale_token_files_do_not_change_the_tokenizer(base, target):
     after = AutoTokenizer.from_pretrained(target)
     assert (after.special_tokens_map, after.get_vocab()) == (before.special_tokens_map, before.get_vocab())
     assert {"special_tokens_map.json", "added_tokens.json"} <= files_in(target)
+
+
+def test_a_repository_with_an_adapter_beside_its_model_is_refused(base, target, tmp_path):
+    files = carry_side_files(str(base), None, target)
+    contents = Contents(side_files=files, architecture="Llama", unplaced=None, has_towers=False, are_carried=True)
+    write_record(tmp_path / CONTENTS_FILE, contents)
+    assert "onnx/" in " ".join(left_out(tmp_path, from_scratch=True)[0])
+    with pytest.raises(InputError, match="frozen adapter"):
+        left_out(tmp_path, from_scratch=False)
 
 
 def test_tensors_are_named_by_the_widest_part_that_is_lost():

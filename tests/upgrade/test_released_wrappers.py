@@ -68,6 +68,8 @@ def old(request, tmp_path_factory):
     config |= {"train.steps": 2, "train.batch_size": 2, "train.learning_rate": 2e-2, "train.warmup_steps": 0}
     config |= {"checkpoint.every_steps": 1, "checkpoint.reload_check": False, "eval.samples": 0}
     config |= {"compute.devices": "cpu", "compute.precision": "fp32"} | ({"lora.rank": 4} if method == "lora" else {})
+    if (family, method) == ("llama4", "lora"):  # The release took its routers for linear layers, and crashed.
+        config["lora.targets"] = ["q_proj", "v_proj", "down_proj"]
     environment = (
         os.environ | Installation.of(commit, folder).environment | {"TRAINWRIGHT_CACHE": str(folder / "cache")}
     )
@@ -116,6 +118,9 @@ def test_an_export_is_the_trained_model_and_as_whole_as_it_can_be(old, tmp_path,
     if "no vision tower" in old.says:
         assert_says(old.workspace.verify(folder), old.says)
         assert old.says in report.levels[1].summary
+        onward = old.workspace.details("old").spec.config.model_dump(mode="json")
+        warnings = old.workspace.check(onward, [f"model.name={folder}"]).warnings
+        assert any(old.says in each.message for each in warnings)
         return
     assert old.workspace.verify(folder).warnings == []
     assert {file.name for file in old.base.glob("processor*")} <= {file.name for file in folder.iterdir()}

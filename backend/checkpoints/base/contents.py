@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from trainwright.backend.checkpoints.base.files import SideFiles, hub_listing
-from trainwright.backend.errors import Problem
+from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FILE
+from trainwright.backend.errors import Problem, refusal
 from trainwright.backend.store.files import Versioned, read_record
 from trainwright.backend.store.model_description import ModelSource
 from trainwright.backend.units import listed
@@ -22,6 +23,8 @@ class Contents(Versioned):
     has_towers: bool
     """Whether an encoder of images or sound is among them."""
     are_carried: bool
+    caveats: list[str] = []
+    """What the base itself lacks, if an earlier release made it."""
 
 
 def can_be_completed(folder: Path, source: ModelSource) -> bool:
@@ -33,7 +36,13 @@ def can_be_completed(folder: Path, source: ModelSource) -> bool:
 def left_out(folder: Path, from_scratch: bool) -> tuple[list[str], list[Problem]]:
     """All that is left out, and warnings of what nobody would expect. `folder` holds the model's description."""
     contents = read_record(folder / CONTENTS_FILE, Contents)
-    lines, warnings = [], []
+    if not from_scratch and any(ADAPTER_CONFIG_FILE in files for files in contents.side_files.left_out.values()):
+        raise refusal(  # A hub model's files are known only now. A folder has been refused already.
+            "model.name",
+            f"its repository holds {ADAPTER_CONFIG_FILE} beside its config.json, so transformers would load it as a "
+            "frozen adapter. If the model was merged, download it without the adapter's files; if not, name its base.",
+        )
+    lines, warnings = [], [Problem("model.name", words) for words in contents.caveats]
     if contents.unplaced and (from_scratch or not contents.are_carried):
         lines.append(f"{contents.unplaced} that {contents.architecture} has no place for")
         if contents.has_towers:

@@ -48,7 +48,16 @@ from trainwright.backend.units import counted
 
 __all__ = ["Verdict", "examine", "file_fault", "folder_caveats", "locate", "verify_checkpoint", "verify_folder"]
 
-_READ_BY_LOADERS = ("*.safetensors*", "*model*.bin", "*config.json", "*.jinja", "*token*_map.json", "tokenizer.json")
+_READ_BY_LOADERS = (
+    "*.safetensors*",
+    "*model*.bin",
+    "*config.json",
+    "*.jinja",
+    "*token*_map.json",
+    "tokenizer.json",
+    "chat_template.json",
+    "added_tokens.json",
+)
 _USE_ANOTHER = "Restore the checkpoint from a copy, or use another."
 
 

@@ -17,6 +17,7 @@ from trainwright.backend.checkpoints.base.files import SideFiles
 from trainwright.backend.checkpoints.base.tensors import base_tensors, hub_tensor_names, in_parts
 from trainwright.backend.checkpoints.verify.base_model import base_folder
 from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, Settings, read_settings
+from trainwright.backend.checkpoints.verify.verification import folder_caveats
 from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.config.tasks import TaskSpec
 from trainwright.backend.core.device import DTYPES
@@ -112,6 +113,7 @@ def describe_contents(folder: Path, skeleton: Any, source: ModelConfig, task: Ta
         unplaced=in_parts(unplaced, names) if unplaced else None if names or are_carried else "any tensors",
         has_towers=any(map(_OTHER_SENSES.search, unplaced)),
         are_carried=are_carried,
+        caveats=[each.words for each in folder_caveats(base)] if base else [],
     )
     write_record(folder / CONTENTS_FILE, contents)
 

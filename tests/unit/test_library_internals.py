@@ -55,6 +55,7 @@ def test_stacked_experts_go_through_the_function_that_is_replaced(model, monkeyp
 
 def test_published_names_are_converted_and_a_missing_tensor_is_reported(model):
     network = AutoModelForCausalLM.from_pretrained(model("mixtral"))
+    assert "_weight_conversions" in vars(network)
     published = transformers_internals.revert_weight_conversion(network, network.state_dict())
     assert published.keys() != network.state_dict().keys()
     stored = {name: each.to("meta") for name, each in published.items() if name != "model.norm.weight"}

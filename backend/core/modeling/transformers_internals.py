@@ -73,6 +73,11 @@ def places_of(model: Any, stored: Iterable[str], needed: dict[str, Tensor]) -> d
     return places
 
 
+def forget_conversions(network: Any) -> None:
+    """Those that unpacked a quantized model's files cannot be reverted. Without a record, the usual ones apply."""
+    vars(network).pop("_weight_conversions", None)
+
+
 def load_on_meta(model: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, str]]:
     """As `from_pretrained` would. Returns its report, and the name that each stored tensor has in the model."""
     places = places_of(model, tensors, model.state_dict())

@@ -23,11 +23,16 @@ def untrained_tokens(
 ) -> list[int]:
     """Those of `used` that lie past the stored rows, are all but zero, or cannot be told from two unused tokens.
 
-    Training pushes every token that it never meets the same way, so such tokens end up alike.
+    Training pushes every token that it never meets the same way, so such tokens end up alike. With a head of its own,
+    a model writes by the head's rows, and a token that ends a text can be learned there alone.
     """
     spare = sorted(set(added) - set(used), key=lambda token: min(abs(token - each) for each in used)) if used else []
     tokens = (tuple(sorted(used)), tuple(spare[:_NEIGHBOURS]))
-    return _judge(source.name, source.revision, source.fingerprint, model.embedding_name, *tokens) if used else []
+    judge = functools.partial(_judge, source.name, source.revision, source.fingerprint)
+    if not (blank := judge(model.embedding_name, *tokens) if used else None):
+        return []
+    in_head = judge(f"{model.head_modules[0]}.weight", *tokens) if model.head_modules else None
+    return [token for token in blank if in_head is None or token in in_head]
 
 
 @functools.lru_cache(maxsize=32)
@@ -38,14 +43,14 @@ def _judge(
     tensor: str,
     used: tuple[int, ...],
     spare: tuple[int, ...],
-) -> list[int]:
+) -> list[int] | None:
     try:
         table = _Table(name, revision, tensor)
         known, others = ([token for token in tokens if token < table.rows] for tokens in (used, spare))
         ordinary = table.read(table.rows // 8, min(_ORDINARY_ROWS, table.rows // 2))
         rows, unused = table.some(known), table.some(others)
     except (OSError, ValueError, KeyError, StopIteration):
-        return []  # Pickled weights, or no network: nothing can be said.
+        return None  # No such tensor, pickled weights, or no network: nothing can be said.
     size = np.median(np.linalg.norm(ordinary, axis=1))
     spread = np.median(np.linalg.norm(ordinary - np.roll(ordinary, 1, axis=0), axis=1))
     twins = (np.linalg.norm(rows[:, None] - unused[None], axis=2) < _ALIKE * spread).sum(1)

@@ -22,7 +22,7 @@ def in_fp8(block, suffix):
     """A `block` of None rows or columns spans them all."""
 
     def quantize(name, weight):
-        if not name.endswith("proj.weight"):
+        if not name.endswith("proj.weight") or weight.ndim != 2:
             return None
         height, width = (step or size for step, size in zip(block, weight.shape, strict=True))
         stored, plain, scales = torch.empty_like(weight, dtype=torch.float8_e4m3fn), torch.empty_like(weight), []

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from trainwright.backend.checkpoints.verify.model_files import GENERATION_FILE
+from trainwright.backend.core.modeling.transformers_internals import forget_conversions
 from trainwright.backend.core.modeling.weights.deferred import Deferred, read_into_memory, recording
 from trainwright.backend.core.modeling.weights.dequantizing import Settings, block_of, method_of
 from trainwright.backend.core.modeling.weights.stored import plain_config, quantization_of, stored_weights
@@ -113,7 +114,14 @@ def _load_packed(auto_class: Any, settings: Settings, dtype: torch.dtype, name: 
     ours = {"bnb_4bit_compute_dtype": str(dtype).removeprefix("torch."), "llm_int8_threshold": 0.0}
     options["config"].quantization_config = {**settings, **ours}
     options.pop("quantization_config", None)
-    return auto_class.from_pretrained(name, **options | {"dtype": dtype})
+    loaded = auto_class.from_pretrained(name, **options | {"dtype": dtype})
+    forget_conversions(_network_in(loaded))
+    return loaded
+
+
+def _network_in(loaded: Any) -> Any:
+    """`from_pretrained` returns its report too, if asked to."""
+    return loaded[0] if isinstance(loaded, tuple) else loaded
 
 
 def _load_dequantized(kind: Any, precision: torch.dtype, is_placed_later: bool, name: str, /, **options: Any) -> Any:
@@ -127,7 +135,7 @@ def _load_dequantized(kind: Any, precision: torch.dtype, is_placed_later: bool, 
     with recording():
         options |= {"config": config, "dtype": precision, "state_dict": stored_weights(folder)}
         loaded = kind.from_pretrained(None, **options)
-    network = loaded[0] if isinstance(loaded, tuple) else loaded
+    network = _network_in(loaded)
     network.name_or_path = network.config.name_or_path = str(name)
     if network.can_generate() and (folder / GENERATION_FILE).exists():
         network.generation_config = GenerationConfig.from_pretrained(folder)

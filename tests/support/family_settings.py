@@ -72,6 +72,9 @@ TINY = {
     # With larger weights, stock's own gradients differ by 1e-4 between its two attention kernels.
     "gemma3n_text": {"initializer_range": 0.02},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
+    # With few heads in its index, keys would tie, and padding would change which of them are chosen.
+    "kolibri1_1": {"num_attention_heads": 32, "num_key_value_heads": 1, "index_num_heads": 32},
     "llama4": {"vision_config": {"intermediate_size": 256, "image_size": 56}},
     "zamba": _ZAMBA,
     "zamba2": _ZAMBA | {"hybrid_layer_ids": [1, 3]},

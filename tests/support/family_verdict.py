@@ -23,6 +23,8 @@ EXACT, REFUSED, UNBUILT, CRASHED, WRONG = "exact", "refused", "not built", "cras
 ROWS = [
     {"messages": [{"role": "system", "content": "the old bird waits"}, *row["messages"]]} for row in tiny.chats(3, 4)
 ]
+_LORA = {"lora.rank": 4, "lora.alpha": 8, "lora.dropout": 0, "train.steps": 2, "compute.activation_checkpointing": True}
+_FULL = {"lora": None, "train.steps": 1, "compute.activation_checkpointing": False}
 
 
 @dataclass
@@ -93,10 +95,10 @@ class _Trial:
     def run(self):
         with _failing_as(UNBUILT, ""):
             make_family(self.base, self.result.model_type)
-        lora = {"lora.rank": 4, "lora.alpha": 8, "lora.dropout": 0, "train.steps": 2}
-        lora |= {"compute.activation_checkpointing": True}
         with _failing_as(CRASHED, ""):
-            self._plan(lora)
+            report, adaptable = self.workspace.plan(self.config | _LORA)
+            if not adaptable:
+                self._plan(_FULL)
         with _failing_as(CRASHED, "it passes check, but stock transformers cannot train it"):
             tokenizer = AutoTokenizer.from_pretrained(self.base)
             self.rows = [tuple(map(torch.tensor, labelled_chat(tokenizer, row))) for row in ROWS]
@@ -105,11 +107,21 @@ class _Trial:
             loss, gradients = self._loss_and_gradients(base)
         # A step of length 1 stands far above the weights' rounding, whatever the gradient's size.
         self.rate = 1 / _norm(gradients.values())
-        with _failing_as(CRASHED, "LoRA"):
-            adapted = self._train(lora)
-        with _failing_as(WRONG, "LoRA"):
+        if adaptable:
+            self._adapt_and_merge(loss)
+        with _failing_as(CRASHED, "full fine-tuning"):
+            full = self._train(_FULL)
+        with _failing_as(WRONG, "full fine-tuning"):
             self._require_causal(base)
-            self._compare_loss(adapted.losses[0], loss)
+            self._compare_loss(full.losses[0], loss)
+            self._compare_step(base, self._load_whole(full.model_dir), gradients)
+        _require(adaptable, REFUSED, f"only with LoRA, and full fine-tuning is exact: {_errors(report)}")
+
+    def _adapt_and_merge(self, first_loss):
+        with _failing_as(CRASHED, "LoRA"):
+            adapted = self._train(_LORA)
+        with _failing_as(WRONG, "LoRA"):
+            self._compare_loss(adapted.losses[0], first_loss)
             logits = self._judge_adapter(adapted)
         with _failing_as(CRASHED, "the merge"):
             report = self.workspace.export(adapted.folder.id, self.folder / "merged", merge=True)
@@ -117,15 +129,10 @@ class _Trial:
         with _failing_as(WRONG, "the merge"):
             error = _difference(self._logits(self._load_whole(self.folder / "merged")), logits)
             _require(error <= TOLERANCE, WRONG, f"its logits are {error:.1e} from those of base plus adapter")
-        with _failing_as(CRASHED, "full fine-tuning"):
-            full = self._train({"lora": None, "train.steps": 1, "compute.activation_checkpointing": False})
-        with _failing_as(WRONG, "full fine-tuning"):
-            self._compare_loss(full.losses[0], loss)
-            self._compare_step(base, self._load_whole(full.model_dir), gradients)
 
     def _plan(self, changes):
         report, plan = self.workspace.plan(self.config | changes)
-        _require(plan, REFUSED, " ".join(error.message for error in report.errors))
+        _require(plan, REFUSED, _errors(report))
         return plan
 
     def _train(self, changes):
@@ -212,6 +219,10 @@ class _Trial:
         name = max(errors, key=errors.get)
         _require(errors[name] <= TOLERANCE, WRONG, f"the gradient of {name} is {errors[name]:.1e} from stock's")
         self.result.gradient_error = max(self.result.gradient_error, errors[name])
+
+
+def _errors(report):
+    return " ".join(error.message for error in report.errors)
 
 
 def _norm(tensors):

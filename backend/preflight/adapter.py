@@ -108,9 +108,7 @@ def _require_fit(
     config: RunConfig, lora: LoraConfig, model: ModelDescription, chosen: list[Linear], matrices: list[Matrix]
 ) -> None:
     if not chosen:
-        message = (
-            f"{model.architecture} has no layer that peft can adapt. Remove the lora section to train it all."
-        )
+        message = f"{model.architecture} has no layer that peft can adapt. Remove the lora section to train it all."
         raise refusal("lora.targets", message)
     if any(linear.is_head for linear in chosen):
         if config.task_spec.has_new_head and model.head_modules:

@@ -46,7 +46,8 @@ def test_a_large_model_is_tried_small_with_each_kind_of_layer_and_accepted(model
     [
         ("gemma3_text", {"use_bidirectional_attention": True}, "sees those after it"),
         ("bert-generation", {}, "sees those after it"),
-        ("kosmos-2", {}, "cannot be run on text alone"),
+        ("kosmos-2", {}, "cannot be trained on text alone"),
+        ("molmo2", {}, "required as a model input when training"),
     ],
 )
 def test_a_model_that_cannot_learn_the_next_token_is_refused(model_type, settings, reason):
@@ -60,6 +61,10 @@ def _changed_layer(change):
     )
 
 
+def _with_a_cache(states, named):
+    return states + any(isinstance(each, Cache) for each in named.values())
+
+
 def _overwritten(states, _):
     return states.sigmoid().mul_(2)
 
@@ -68,10 +73,7 @@ def _overwritten(states, _):
     ("change", "reason"),
     [
         (lambda states, _: states + states.shape[1], "padding changes its outputs"),
-        (
-            lambda states, named: states + any(isinstance(each, Cache) for each in named.values()),
-            "other outputs in training",
-        ),
+        (_with_a_cache, "other outputs in training"),
         (_overwritten, "overwrites a tensor"),
     ],
 )

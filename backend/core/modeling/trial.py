@@ -31,10 +31,11 @@ def architecture_obstacle(skeleton: Any) -> str | None:
             rows = _rows(model)
             try:
                 with torch.no_grad():
-                    logits = _logits(model, rows)
+                    _logits(model.train(), rows)
+                    logits = _logits(model.eval(), rows)
             except Exception as error:  # A model can fail in any way.
                 if _fails_alike(skeleton, rows, error):
-                    return f"it cannot be run on text alone ({in_brief(error)})"
+                    return f"it cannot be trained on text alone ({in_brief(error)})"
                 continue
             for test in (_looks_ahead, _reads_padding, _needs_its_cache, _has_no_gradient):
                 with contextlib.suppress(Exception):

@@ -81,7 +81,7 @@ def _use(spec: RunSpec, loading: Loading) -> list[str]:
 def _quantized_base(loading: Loading, adapter: bool) -> list[str]:
     if (form := loading.published) is None:
         return []
-    used = "as they are stored" if form.packed else "dequantised"
+    used = "as they are stored" if form.packed else "dequantized"
     words = f"The base model was published in {form.name}, and training used its weights {used}."
     if adapter and not (form.packed or form.stock_config):
         words += (

@@ -48,9 +48,15 @@ def test_recording_outputs_leaves_no_trace_on_training_with_dropout(kinds):
     torch.testing.assert_close(often.weights, once.weights, atol=0, rtol=0)
 
 
-def test_sharded_and_compiled_runs_are_reproduced(workspace, config, in_process):
+def store_more_than_is_loaded(folder):
+    more = rewrite(lambda all: all | {"mtp.weight": torch.ones(3), "lm_head.weight": all[EMBEDDINGS].clone()})
+    more(folder / "model.safetensors")
+
+
+def test_sharded_and_compiled_runs_are_whole_and_are_reproduced(workspace, config, model, in_process):
     launch = Launch(workspace, 2)
     short = config | {"train.steps": 2, "checkpoint.every_steps": 1, "data.eval_fraction": 0}
+    short["model.name"] = model(prepare=store_more_than_is_loaded)
     lora = {"lora.rank": 2, "lora.train_embeddings": True}
     runs = [
         launch.add(short | {"compute.strategy": "ddp", "compute.precision": "fp16"}),
@@ -66,6 +72,7 @@ def test_sharded_and_compiled_runs_are_reproduced(workspace, config, in_process)
         assert run.failure is None
         verdict = workspace.verify(run.folder.id, behaviour=True)
         assert (verdict.problems, verdict.levels[2].outcome) == ([], "passed"), run.folder.spec().compute
+        assert run.folder.spec().recipe.adapter or {"mtp.weight", "lm_head.weight"} <= run.weights.keys()
 
 
 SAVED_WRONG = {
@@ -74,7 +81,7 @@ SAVED_WRONG = {
     "the adapter's scale": ("lora", "adapter_config.json", lambda file: set_values(file, lora_alpha=4)),
     "what cannot load": ("whole", "config.json", lambda file: set_values(file, num_hidden_layers=3)),
 }
-NORM = "model.norm.weight"
+NORM, EMBEDDINGS = "model.norm.weight", "model.embed_tokens.weight"
 
 
 @pytest.mark.parametrize("fault", SAVED_WRONG)

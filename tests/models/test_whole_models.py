@@ -301,6 +301,15 @@ def test_check_names_the_tensors_that_will_be_missing(made, workspace, config, c
     assert f"lm_head.weight and {NEXT_LAYER}" in line
 
 
+def test_check_warns_when_a_new_head_costs_the_towers(workspace, config, cache, tmp_path):
+    base = tiny.make_model(tmp_path / "base")
+    change_weights(base, lambda all: all | {"vision_tower.weight": torch.ones(2)})
+    described(base, cache, "classify")
+    labelled = {"task": "classify", "data.train": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.labelled(12))}
+    warnings = workspace.check(config | labelled | {"model.name": base}).warnings
+    assert any("vision_tower.weight" in each.message and "read only text" in each.message for each in warnings)
+
+
 def test_a_starting_point_is_never_replaced_by_random_weights(workspace, copy_of, config, cache, tmp_path):
     run = copy_of("tied")
     start = described(Path(workspace.starting_point(run.folder.id)), cache)

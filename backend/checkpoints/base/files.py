@@ -72,8 +72,9 @@ def carry_side_files(name: str, revision: str | None, target: Path) -> SideFiles
         return SideFiles(complete=False)
     if sizes is None:
         wanted, found.complete = _choose(_listing(folder), found), not on_hub
+    is_ours = any(OUTPUTS_FILE in files for files in found.left_out.values())
     for file in wanted:
-        if file == CARD_FILE and (folder / OUTPUTS_FILE).exists():  # It describes the run that made the base.
+        if file == CARD_FILE and is_ours:  # It describes the run that made the base.
             continue
         copy = target / (BASE_CARD_FILE if file == CARD_FILE else file)
         if copy.exists() or not (found.complete or (folder / file).exists()):

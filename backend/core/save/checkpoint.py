@@ -37,6 +37,7 @@ from trainwright.backend.core.save.finalize import PendingCheckpoint
 from trainwright.backend.core.save.inheritance import (
     SHARD_BYTES,
     Inheritance,
+    copy_of,
     inherited_tensors,
     read_inheritance,
 )
@@ -278,9 +279,9 @@ def _model_files(
         tensors = _gathered(strategy, shard)
         if strategy.group.rank == 0:
             stored = _as_stored(network, tensors, inheritance)
-            stored |= {name: inherited[name].read() for name in stored.keys() & inheritance.places & inherited.keys()}
+            stored |= {name: copy_of(inherited[name]) for name in stored.keys() & inheritance.places & inherited.keys()}
             copies = {twin: tensors[name].clone() for name in tensors.keys() & tied for twin in tied[name]}
-            beyond = _as_stored(network, copies, inheritance) | {name: inherited[name].read() for name in dropped}
+            beyond = _as_stored(network, copies, inheritance) | {name: copy_of(inherited[name]) for name in dropped}
             written.update(stored)
             beyond = {name: tensor for name, tensor in beyond.items() if name not in written}
             added.update(beyond)

@@ -9,8 +9,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from safetensors.torch import save_file
+from torch import Tensor
 
 from trainwright.backend.checkpoints.base.contents import CONTENTS_FILE, Contents
 from trainwright.backend.checkpoints.base.files import SideFiles
@@ -135,6 +137,11 @@ def _named_class(settings: Settings, network: Any, task: TaskSpec) -> str | None
     return next((kind.__name__ for kind in kinds if hasattr(kind, "can_generate") and kind.can_generate()), None)  # type: ignore[union-attr]
 
 
+def copy_of(tensor: Deferred) -> Tensor:
+    """As it is read, each tensor keeps a mapping of its whole file, and a shard's worth can use up the addresses."""
+    return tensor.read().clone(memory_format=torch.contiguous_format)
+
+
 def _write_shards(tensors: dict[str, Deferred], folder: Path) -> None:
     shards: list[list[str]] = []
     filled = SHARD_BYTES
@@ -146,6 +153,6 @@ def _write_shards(tensors: dict[str, Deferred], folder: Path) -> None:
         filled += tensor.nbytes
     for number, names in enumerate(shards, 1):
         file = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        save_file({name: tensors[name].read().contiguous() for name in names}, file)
+        save_file({name: copy_of(tensors[name]) for name in names}, file)
         file.chmod(folder.stat().st_mode & 0o666)  # It would be readable by its owner alone.
         sync(file)

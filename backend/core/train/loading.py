@@ -43,6 +43,9 @@ def load_model(
         fit_embeddings(network, len(tokenizer))
     _repair_generation_config(network, spec.recipe.stop_token_id)
     if adapter is None:
+        # Those that the architecture itself holds still, such as sinusoidal positions, were not asked to train.
+        fixed = [name for name, value in network.named_parameters() if not value.requires_grad]
+        vars(network)["frozen_parts"] = [*spec.recipe.frozen, *fixed]
         for parameter in parameters_in(network, spec.recipe.frozen):
             parameter.requires_grad_(False)
         return network, network

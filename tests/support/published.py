@@ -107,6 +107,9 @@ def publish_packed(folder, bits):
     model = AutoModelForCausalLM.from_pretrained(twin, quantization_config=settings, device_map="cpu")
     model.save_pretrained(folder)
     plain = {name: each.clone() for name, each in model.dequantize(torch.float32).state_dict().items()}
-    names = load_file(twin / "model.safetensors")
+    names, stored = load_file(twin / "model.safetensors"), load_file(folder / "model.safetensors")
+    for name in (name for name in names if "proj" not in name):  # Published models keep the rest in bf16.
+        stored[name], plain[name] = stored[name].bfloat16(), plain[name].bfloat16().float()
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
     save_file({name: plain[name] for name in names}, twin / "model.safetensors", {"format": "pt"})
     return twin

@@ -44,7 +44,7 @@ def text_labels(tokenizer, row):
 
 STRATEGIES = ["ddp", "fsdp", "zero2", "zero3"]
 TEXTS = [{"text": chat["messages"][0]["content"]} for chat in tiny.chats(8)]
-RESUMED = ["full", "lora fp16", "zero3 lora", *STRATEGIES]
+RESUMED = ["full", "lora fp16", "zero3 lora", "fsdp qlora", *STRATEGIES]
 
 needs = pytest.mark.needs
 
@@ -92,6 +92,7 @@ def fresh_runs(folder, config, model):
         "whole ddp": (2, dropout),
         "whole zero2": (2, dropout | {"compute.strategy": "zero2"}),
         "whole zero3 lora": (2, dropout | {"compute.strategy": "zero3", "lora.dropout": 0.3}),
+        "whole fsdp qlora": (2, dropout | {"compute.strategy": "fsdp", "lora.dropout": 0.3, "model.quantize": "4bit"}),
         "whole zero3": (2, dropout | {"compute.strategy": "zero3"}),
         "whole fsdp": (2, dropout | {"compute.strategy": "fsdp"} | recomputed),
         "fsdp without recomputation": (2, dropout | {"compute.strategy": "fsdp"}),

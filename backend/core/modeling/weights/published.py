@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from trainwright.backend.checkpoints.verify.model_files import GENERATION_FILE
+from trainwright.backend.core.modeling.quantization import is_quantized
 from trainwright.backend.core.modeling.transformers_internals import forget_conversions
 from trainwright.backend.core.modeling.weights.deferred import Deferred, read_into_memory, recording
 from trainwright.backend.core.modeling.weights.dequantizing import Settings, block_of, method_of
@@ -104,9 +105,14 @@ def loader_for(
     if method_of(settings) == "bitsandbytes":
         return functools.partial(_load_packed, auto_class, settings, dtype)
     if stock and stock.stock_config:
-        options = {"quantization_config": getattr(transformers, stock.stock_config)(dequantize=True)}
-        return functools.partial(auto_class.from_pretrained, **options)
+        return functools.partial(_load_by_stock, auto_class, getattr(transformers, stock.stock_config), dtype)
     return functools.partial(_load_dequantized, auto_class, dtype, is_placed_later)
+
+
+def _load_by_stock(auto_class: Any, config_class: Any, precision: torch.dtype, name: str, /, **options: Any) -> Any:
+    loaded = auto_class.from_pretrained(name, quantization_config=config_class(dequantize=True), **options)
+    _cast_what_kept_its_type(_network_in(loaded), precision)
+    return loaded
 
 
 def _load_packed(auto_class: Any, settings: Settings, dtype: torch.dtype, name: str, /, **options: Any) -> Any:
@@ -116,7 +122,15 @@ def _load_packed(auto_class: Any, settings: Settings, dtype: torch.dtype, name: 
     options.pop("quantization_config", None)
     loaded = auto_class.from_pretrained(name, **options | {"dtype": dtype})
     forget_conversions(_network_in(loaded))
+    _cast_what_kept_its_type(_network_in(loaded), dtype)
     return loaded
+
+
+def _cast_what_kept_its_type(network: nn.Module, dtype: torch.dtype) -> None:
+    """transformers leaves some of a quantized model's plain weights in 16 bits, whatever type it is asked for."""
+    for parameter in network.parameters():
+        if parameter.dtype in (torch.bfloat16, torch.float16) and not is_quantized(parameter):
+            parameter.data = parameter.data.to(dtype)
 
 
 def _network_in(loaded: Any) -> Any:

@@ -21,7 +21,7 @@ QUESTION = "What color and shape is this?"
 COLOURS = {"zorn": (220, 40, 40), "velm": (40, 170, 60), "quib": (40, 80, 220), "darp": (235, 205, 30)}
 SHAPES = {"bloo": 40, "trisk": 3, "kwan": 4, "snev": 10}
 """By their corners: a circle, a triangle, a square and a star."""
-TRAINED, HELD_OUT, TARGET = 400, 96, 0.8
+TRAINED, HELD_OUT, TARGET = 480, 96, 0.8
 
 # One tile of 320 pixels, which is 25 tokens. The model's own settings would make 17 tiles of 512; at 256 and below it
 # no longer tells the colours apart.
@@ -30,7 +30,7 @@ CONFIG = {
     "task": "sft",
     "model": {"name": MODEL, "processor_kwargs": SMALL | {"image_seq_len": 25}},
     "lora": {"rank": 16},
-    "train": {"epochs": 1, "batch_size": 4, "learning_rate": 1e-3, "schedule": "linear"},
+    "train": {"epochs": 1, "batch_size": 4, "learning_rate": 7e-4, "schedule": "linear"},
     "eval": {"samples": 0},
 }
 MEMORY_CASES = {
@@ -61,11 +61,17 @@ def drawn(rng, colour, corners):
 
 
 def write_rows(folder, name, count, seed):
-    """Each of the sixteen names equally often."""
-    rng, names = random.Random(seed), [(colour, shape) for colour in COLOURS for shape in SHAPES]
+    """Each of the sixteen names equally often, and each colour and each shape once in every four rows.
+
+    In such batches nothing is gained by guessing the commonest name, so far fewer steps are needed.
+    """
+    rng, names = random.Random(seed), []
+    while len(names) < count:
+        colours, shapes = rng.sample(list(COLOURS), 4), rng.sample(list(SHAPES), 4)
+        names += [(colours[at], shapes[(at + turn) % 4]) for turn in range(4) for at in range(4)]
     with (folder / f"{name}.jsonl").open("w") as file:
         for number in range(count):
-            colour, shape = names[number % len(names)]
+            colour, shape = names[number]
             drawn(rng, COLOURS[colour], SHAPES[shape]).save(folder / f"{name}-{number}.png")
             asked = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
             answer = {"role": "assistant", "content": [{"type": "text", "text": f"{colour} {shape}"}]}
@@ -108,7 +114,7 @@ def score(download, data):
 
 def learn(workspace, folder, overrides):
     began = time.monotonic()
-    data = {"train": write_rows(folder, "train", TRAINED, 0), "eval_fraction": 0}
+    data = {"train": write_rows(folder, "train", TRAINED, 0), "eval_fraction": 0, "shuffle": False}
     run = workspace.train(CONFIG | {"data": data, "checkpoint": {"reload_check": False}}, overrides, foreground=True)
     if run.status != "finished":
         sys.exit(run.diagnosis)

@@ -2,11 +2,12 @@
 
 import peft
 import pytest
-from transformers import AutoConfig
+import torch
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, BertConfig, EncoderDecoderConfig
 
 from support.families import make_family
 from trainwright.backend.config.loading import load_config
-from trainwright.backend.core.modeling.classes import auto_class_of
+from trainwright.backend.core.modeling.classes import auto_class_of, towers
 from trainwright.backend.core.workers.describe import describe
 from trainwright.backend.errors import InputError
 from trainwright.backend.preflight.adapter import adapter_size, adapter_warnings, resolve_adapter
@@ -80,6 +81,14 @@ def test_a_layer_that_a_fused_kernel_would_not_call_is_left_out(family, kind):
     adapted = leaves(family(kind).adapted())
     assert "in_proj" in adapted
     assert "out_proj" not in adapted
+
+
+def test_neither_half_of_an_encoder_decoder_is_a_tower():
+    two_berts = EncoderDecoderConfig.from_encoder_decoder_configs(BertConfig(), BertConfig())
+    with torch.device("meta"):
+        configs = [two_berts, *map(AutoConfig.for_model, ("t5gemma", "t5gemma2"))]
+        found = [towers(AutoModelForSeq2SeqLM.from_config(config)) for config in configs]
+    assert found == [[], [], ["model.encoder.vision_tower", "model.encoder.multi_modal_projector"]]
 
 
 def test_naming_such_a_layer_is_warned_of(family):

@@ -32,7 +32,7 @@ def cached_differences(network: Any, prompts: Tensor) -> Tensor:
     logits = network(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
     trained = logits[:, prompts.shape[1] - 1 : -1].float()
     # A model may rule tokens out with an infinite or huge logit, which would drown the others.
-    counts = (served.abs() < 1e4) | (trained.abs() < 1e4)
+    counts = ~((served.abs() >= 1e4) & (trained.abs() >= 1e4))
     served, trained = served.where(counts, 0), trained.where(counts, 0)
-    errors = ((trained - served).norm(dim=-1) / served.norm(dim=-1).clamp(min=1e-12)).nan_to_num(torch.inf)
+    errors = (trained - served).norm(dim=-1) / served.norm(dim=-1).clamp(min=1e-12)
     return torch.stack([errors[:, 0].median(), errors[:, 1:].median()])

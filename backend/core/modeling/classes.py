@@ -11,7 +11,7 @@ from trainwright.backend.store.model_description import lies_in
 
 # For a wrapper, AutoModelForCausalLM may give the whole, only the text part, or nothing.
 _GENERATING = (AutoModelForImageTextToText, AutoModelForCausalLM, AutoModelForMultimodalLM)
-_OTHER_SENSES = re.compile("vision|visual|image|video|audio|speech")
+_OTHER_SENSES = re.compile("vision|visual|image|video|audio|speech|multi_modal")
 
 
 def auto_class_of(config: Any, of_task: Any = AutoModelForCausalLM) -> Any:
@@ -36,12 +36,12 @@ def language_model(network: Any) -> Any:
 def towers(network: Any) -> list[str]:
     """The names of the modules, and of lone parameters, that serve only images or sound: encoders and projectors."""
     language = language_model(network)
-    if language is network:
-        # Its text settings lie in the config itself, and its towers beside its layers.
-        if not any(map(_OTHER_SENSES.search, network.config.sub_configs)):
+    if language is network or network.config.is_encoder_decoder:
+        # No one module is its language model, so its towers are known by their names.
+        if not _has_other_senses(network.config):
             return []
         found = [name for name, _ in network.named_modules() if _OTHER_SENSES.search(name.rpartition(".")[2])]
-        return [name for name in found if not name.startswith(tuple(f"{outer}." for outer in found))]
+        return [name for name in found if not lies_in(name.rpartition(".")[0], found)]
     own = {language, network.get_input_embeddings(), network.get_output_embeddings()}
     if network.base_model is not network and network.get_output_embeddings() is None:
         own |= set(network.children()) - {network.base_model}  # A classifier's head.
@@ -54,6 +54,11 @@ def towers(network: Any) -> list[str]:
         return names
 
     return beside(network, "")
+
+
+def _has_other_senses(config: Any) -> bool:
+    parts = {name: part for name in config.sub_configs if (part := getattr(config, name, None))}
+    return any(_OTHER_SENSES.search(name) or _has_other_senses(part) for name, part in parts.items())
 
 
 def parameters_in(network: nn.Module, parts: list[str]) -> list[nn.Parameter]:

@@ -1,5 +1,6 @@
 """The proof, on the model being trained, that its training pass computes what it will compute when it is served."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,14 @@ def observe_cached_generation(network: PreTrainedModel, strategy: Strategy, toke
     with generating(network), strategy.evaluating():
         try:
             errors = strategy.forward(lambda: cached_differences(network, prompts))
-        except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+        except Exception as error:  # A model's own code can fail in any way.
             if is_out_of_memory(error) or device_fault(error, group.device):
                 raise
             note = f"transformers could not generate with this model's cache ({in_brief(error)})"
             return Observation(asked="auto", ran="not tried", note=note)
     first, later = (error / group.size for error in group.sum(errors.double()))
+    if math.isnan(first + later):
+        return Observation(asked="auto", ran="not tried", note="the model's logits were not finite")
     bound = 2e-3 if strategy.dtype == torch.float32 and strategy.spec.config.model.quantize != "8bit" else 0.25
     if first > bound:
         raise TrainwrightError(

@@ -11,6 +11,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.base.contents import can_be_completed
+from trainwright.backend.checkpoints.base.download import download_weights
 from trainwright.backend.checkpoints.base.identity import settings_of, weights_fingerprint
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE
 from trainwright.backend.config.schema import ModelConfig, RunConfig
@@ -87,13 +88,8 @@ def model_warnings(model: ModelDescription) -> list[Problem]:
 
 def fetch_weights(source: ModelSource) -> None:
     """For nodes that have no network. They must share the Hugging Face cache."""
-    from huggingface_hub import snapshot_download
-
     if source.revision is not None:
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            wanted = ["*.json", "*.py", weights]
-            if any(Path(snapshot_download(source.name, revision=source.revision, allow_patterns=wanted)).glob(weights)):
-                return
+        download_weights(source.name, source.revision)
 
 
 def _hub_commit(model: ModelConfig) -> str:

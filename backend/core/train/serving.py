@@ -42,16 +42,17 @@ def observe_cached_generation(network: PreTrainedModel, strategy: Strategy, toke
     if math.isnan(first + later):
         return Observation(asked="auto", ran="not tried", note="the model's logits were not finite")
     bound = 2e-3 if strategy.dtype == torch.float32 and strategy.spec.config.model.quantize != "8bit" else 0.25
-    if first > bound:
+    # Code that comes with a model often predates the library's cache, and then generation is the one at fault.
+    if first > bound and not network.is_remote_code():
         raise TrainwrightError(
             f"This model's training pass does not compute what it computes in generation: after the same prompt, the "
             f"logits differ by {number(first)} of their size. It would be trained as one model and served as "
             "another, so the run was stopped before its first step. Upgrade transformers, or choose another model."
         )
-    if later > bound:
+    if max(first, later) > bound:
         note = (
-            f"The training pass equals generation at the first new token, but those that transformers then decodes "
-            f"from its cache differ by {number(later)} of their logits' size. Check the answers of the trained model."
+            f"The logits that transformers decodes from its cache differ from those of the training pass by "
+            f"{number(max(first, later))} of their size. Check the answers of the trained model."
         )
         return Observation(asked="auto", ran="differs", note=note)
     note = f"the logits of the training pass are within {number(max(first, later))} of those generated with the cache"

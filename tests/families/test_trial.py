@@ -47,6 +47,7 @@ def test_a_large_model_is_tried_small_with_each_kind_of_layer_and_accepted(model
         ("gemma3_text", {"use_bidirectional_attention": True}, "sees those after it"),
         ("bert-generation", {}, "sees those after it"),
         ("kosmos-2", {}, "cannot be trained on text alone"),
+        ("kolibri1_1", {}, "padding changes its outputs"),  # Its sparse attention assumes padding on the left.
         ("molmo2", {}, "required as a model input when training"),
     ],
 )

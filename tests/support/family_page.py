@@ -14,6 +14,9 @@ torch {torch}, on a CPU.
 
 {counts}
 
+In {uncached} of the exact ones, transformers' cached decoding differs from the training pass or cannot be run: see the
+*Cache* column.
+
 To find a model, look up the `model_type` in its `config.json`. A model with code of its own (`model.trust_remote_code`)
 is not covered here, though each run still proves its fast paths and compares its training pass with cached generation.
 
@@ -27,8 +30,9 @@ longer than any attention window. LoRA is `all-linear`, with activation checkpoi
 - So is the gradient of every tensor, read from an SGD step between two checkpoints: LoRA's second, since A has none in
   the first. A tensor's error is relative to its own gradient's norm, or to a hundredth of the whole gradient's if that
   is more. The largest is {gradient}.
-- The adapter, loaded by peft onto that class, changes its logits. The merge gives those same logits within 1e-4.
-- The merge and the fully tuned checkpoint hold every tensor of the base and load with none missing, and each passes all
+- The adapter, loaded by peft onto that class, changes its logits. It lies in no tower or router. The merge gives those
+  same logits within 1e-4, and changes no other tensor.
+- The merge and the fully tuned checkpoint hold every tensor of the base and its licence, and load with none missing, and each passes all
   three levels of [verification](checkpoints.md).
 - No token's logits depend on a later token.
 
@@ -107,6 +111,7 @@ def page(results):
     }
     method = _METHOD.format(
         total=len(results),
+        uncached=sum(each.ran["cached_generation"] != "equal" for each in exact),
         counts=_table(["Verdict", "Model types"], [(title, counts[verdict]) for verdict, title in titles.items()]),
         loss=f"{max(each.loss_error for each in exact):.0e}".replace("-0", "-"),
         gradient=f"{max(each.gradient_error for each in exact):.0e}".replace("-0", "-"),

@@ -1,5 +1,6 @@
 """One architecture through the product, judged by stock transformers and peft on the class that its config names."""
 
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -23,6 +24,9 @@ EXACT, REFUSED, UNBUILT, CRASHED, WRONG = "exact", "refused", "not built", "cras
 ROWS = [
     {"messages": [{"role": "system", "content": "the old bird waits"}, *row["messages"]]} for row in tiny.chats(3, 4)
 ]
+_TOWER = re.compile("vision|visual|audio|projector|connector")
+_ROUTER = re.compile(r"\.(router|gate)$|\.router\.")
+_SIDE_FILE = "LICENSE"
 _LORA = {"lora.rank": 4, "lora.alpha": 8, "lora.dropout": 0, "train.steps": 2, "compute.activation_checkpointing": True}
 _FULL = {"lora": None, "train.steps": 1, "compute.activation_checkpointing": False}
 
@@ -37,6 +41,8 @@ class Result:
     ran: dict = field(default_factory=dict)
     """What the asked / ran table of the LoRA run holds, and `notes` the same entries' reasons."""
     notes: dict = field(default_factory=dict)
+    idle_layers: list = field(default_factory=list)
+    """Those with an adapter that text gave no gradient."""
     seconds: float = 0.0
 
 
@@ -95,6 +101,8 @@ class _Trial:
     def run(self):
         with _failing_as(UNBUILT, ""):
             make_family(self.base, self.result.model_type)
+            (self.base / _SIDE_FILE).write_text(_SIDE_FILE)
+            base = self._load(self.base)
         with _failing_as(CRASHED, ""):
             report, adaptable = self.workspace.plan(self.config | _LORA)
             if not adaptable:
@@ -102,7 +110,6 @@ class _Trial:
         with _failing_as(CRASHED, "it passes check, but stock transformers cannot train it"):
             tokenizer = AutoTokenizer.from_pretrained(self.base)
             self.rows = [tuple(map(torch.tensor, labelled_chat(tokenizer, row))) for row in ROWS]
-            base = self._load(self.base)
             self.base_logits = self._logits(base)
             loss, gradients = self._loss_and_gradients(base)
         # A step of length 1 stands far above the weights' rounding, whatever the gradient's size.
@@ -127,8 +134,10 @@ class _Trial:
             report = self.workspace.export(adapted.folder.id, self.folder / "merged", merge=True)
             _require(report.ok, CRASHED, " ".join(report.problems))
         with _failing_as(WRONG, "the merge"):
-            error = _difference(self._logits(self._load_whole(self.folder / "merged")), logits)
+            merged = self._load_whole(self.folder / "merged")
+            error = _difference(self._logits(merged), logits)
             _require(error <= TOLERANCE, WRONG, f"its logits are {error:.1e} from those of base plus adapter")
+            self._require_only_adapted_changed(merged)
 
     def _plan(self, changes):
         report, plan = self.workspace.plan(self.config | changes)
@@ -162,21 +171,41 @@ class _Trial:
         loss, gradients = self._loss_and_gradients(before)
         self._compare_loss(run.losses[1], loss)
         self._compare_step(before, after, gradients)
+        adapted = {name: layer.lora_B["default"] for name, layer in after.named_modules() if hasattr(layer, "lora_B")}
+        self.adapted = {name.removeprefix("base_model.model.") + ".weight" for name in adapted}
+        idle = [name for name, layer in adapted.items() if not layer.weight.any()]
+        self.result.idle_layers = [name.removeprefix("base_model.model.") for name in idle]
+        astray = [name for name in idle if _TOWER.search(name)] + list(filter(_ROUTER.search, adapted))
+        _require(not astray, WRONG, f"the adapter lies in a tower or a router, at {astray[:3]}")
         logits = self._logits(after)
         _require(_difference(logits, self.base_logits) > 10 * TOLERANCE, WRONG, "the adapter changes nothing")
         return logits
 
+    def _require_only_adapted_changed(self, merged):
+        """Logits of text cannot show what became of a tower."""
+        base = self._load(self.base)
+        adapted = {base.get_parameter(name).data_ptr() for name in self.adapted}
+        found = merged.state_dict()
+        changed = [
+            name
+            for name, value in base.state_dict().items()
+            if value.data_ptr() not in adapted and not torch.equal(value, found[name])
+        ]
+        _require(not changed, WRONG, f"it changed tensors that have no adapter, such as {changed[:3]}")
+
     def _load(self, folder):
         kind = family_class(self.result.model_type)
         model, report = kind.from_pretrained(folder, output_loading_info=True, attn_implementation="eager")
-        if folder != self.base:
-            lost = [*report["missing_keys"], *report["mismatched_keys"]]
-            _require(not lost, WRONG, f"{kind.__name__} finds no weights for {lost[:3]}")
+        lost = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+        if folder == self.base:
+            _require(not lost, UNBUILT, "transformers cannot load the weights that it has saved for this model type")
+        _require(not lost, WRONG, f"{kind.__name__} finds no weights for {lost[:3]}")
         return model
 
     def _load_whole(self, folder):
         lost = sorted(_tensor_names(self.base) - _tensor_names(folder))
         _require(not lost, WRONG, f"it lacks {len(lost)} of the base's tensors, such as {lost[:3]}")
+        _require((folder / _SIDE_FILE).is_file(), WRONG, f"it lacks the base's {_SIDE_FILE}")
         named = (folder / "config.json").read_text()
         _require(f'"{CLASS_NAMES[self.result.model_type]}"' in named, WRONG, "its config names another class")
         return self._load(folder)

@@ -18,7 +18,7 @@ from trainwright.backend.core.modeling.shrinking import PLAIN_TOKENS, WINDOW, ra
 from trainwright.backend.errors import in_brief
 
 _ROUNDING = 1e-3
-_ROWS, _LENGTH = 3, WINDOW  # No longer, or the copy would drop keys that the model itself keeps.
+_ROWS, _LENGTH = 3, 2 * WINDOW + 4  # Long enough for windows and sparse attention to leave keys out.
 
 
 def architecture_obstacle(skeleton: Any) -> str | None:
@@ -61,6 +61,7 @@ def _rows(model: Any) -> Tensor:
 
 
 def _logits(model: Any, rows: Tensor, mask: Tensor | None = None) -> Tensor:
+    mask = torch.ones_like(rows) if mask is None else mask
     logits: Tensor = model(input_ids=rows, attention_mask=mask, use_cache=False).logits
     # A model may rule tokens out with an infinite or huge logit, which would drown the others.
     return logits.where(logits.abs() < 1e4, 0)

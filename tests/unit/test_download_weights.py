@@ -27,9 +27,9 @@ def test_one_copy_of_the_weights_is_fetched(tmp_path, monkeypatch, published, wa
         (repository / name).write_text(json.dumps({"name": name, "weight_map": dict(zip("ab", SHARDS, strict=True))}))
     with hub.serving(tmp_path / "hub") as server:
         monkeypatch.setattr(constants, "ENDPOINT", server.address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        address = server.address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         folder = download_weights("owner/model", hub.COMMIT)
     assert {file.name for file in folder.iterdir()} == {"config.json", *wanted}

@@ -49,7 +49,10 @@ def linear_layers(model: Any, heads: Collection[str], towers: Collection[str]) -
 def _lost_on_loading(model: Any, names: list[str]) -> set[str]:
     """peft renames an adapter's tensors by the rules for the base's, and some rules spoil a name that is right."""
     keys = {f"base_model.model.{name}.lora_A.weight": name for name in names}
-    renamed = {key: torch.empty(1, 1, device="meta") for key, to in places_of(model, keys, {}).items() if to != key}
+    # Some rules apply only from the start of a name, and peft puts its prefix before those.
+    places = places_of(model, [*keys, *(key.removeprefix("base_model.model.") for key in keys)], {})
+    moved = {key.removeprefix("base_model.model.") for key, to in places.items() if to != key}
+    renamed = {key: torch.empty(1, 1, device="meta") for key in keys if key.removeprefix("base_model.model.") in moved}
     if not renamed:
         return set()
     import peft

@@ -24,7 +24,7 @@ LEFT_OUT = {
     name: [name]
     for name in (
         *("consolidated.safetensors", "params.json", "model-q4.gguf", "tf_model.h5", "hf_quant_config.json"),
-        *(".env", "token", "credentials.json", "server.pem", "train.jsonl"),
+        *(".env", "token", "credentials.json", "server.pem", "train.jsonl", "reviews.csv", "chats_train.json"),
         *("trainer_state.json", "training_args.bin", "SHA256SUMS", "trainwright-manifest.json", "adapter_config.json"),
     )
 }
@@ -91,10 +91,12 @@ def test_a_hub_models_files_are_too_and_no_weights_are_downloaded(base, target, 
 def test_a_secret_in_a_file_or_behind_a_link_stays_behind(base, target, tmp_path):
     (tmp_path / "elsewhere").write_text("private")
     (base / "COPYING").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "hosts.yml").write_text("private")
+    (base / "hosts.yml").symlink_to(tmp_path / "hosts.yml")
     (base / "upload.py").write_text(f"login('hf_{'aB' * 17}')")
     (base / "broken").symlink_to(tmp_path / "nothing")
     found = carry_side_files(str(base), None, target)
-    assert named(found) - LEFT_OUT.keys() == {"COPYING", "upload.py", "broken"}
+    assert named(found) - LEFT_OUT.keys() == {"COPYING", "hosts.yml", "upload.py", "broken"}
     assert not named(found) & files_in(target)
 
 

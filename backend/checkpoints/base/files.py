@@ -30,7 +30,7 @@ def _names(pattern: str) -> re.Pattern[str]:
 
 
 _WRITTEN_ANEW = _names(
-    r"(generation_)?config\.json|(pytorch_)?model([-_.]\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"(generation_)?config\.json|(pytorch_)?model((\.safetensors)?[-_.]\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
 _WEIGHTS = _names(
     r".*\.(safetensors|bin|pth?|ckpt|h5|keras|msgpack|ot|onnx|onnx_data|gguf|ggml|llamafile|tflite|litertlm|task|"
@@ -49,7 +49,10 @@ _LEFT_OUT = {
     ),
     # A server that found one of these would take our weights for that form.
     _OTHER_WEIGHTS: _names(rf"{_WEIGHTS.pattern}|params\.json|(hf_)?quant(ize|ization)?_config\.json"),
-    "data": _names(r".*\.(jsonl|parquet|arrow|pkl|db|sqlite)"),
+    "data": _names(
+        r".*\.(jsonl|parquet|arrow|csv|tsv|xlsx|zip|tar|tgz|gz|pkl|db|sqlite)|data(sets?)?|"
+        r"(.*[-_.])?(train|eval|test|val|valid|validation|dev|data|dataset)([-_.].*)?\.(json|txt)"
+    ),
 }
 _SECRET = re.compile(rb"\bhf_(?=\w*[a-z])(?=\w*[A-Z])[A-Za-z0-9]{34}\b|-----BEGIN [A-Z ]*PRIVATE KEY-----")
 
@@ -141,9 +144,11 @@ def _listing(folder: Path) -> dict[str, int]:
 
 
 def _leads_away(file: Path, folder: Path) -> bool:
-    """A link could pass off any file of this machine as a licence. Those of the hub's cache lead to its blobs."""
+    """A link could pass off any file of this machine as a licence. One into a model's folder or blobs cannot."""
     real = file.resolve()
-    return not (real.is_relative_to(folder.resolve()) or real.name == file.name or real.parent.name == "blobs")
+    in_a_model = real.name == file.name and (real.parent / "config.json").is_file()
+    in_the_cache = real.match("models--*/blobs/*")
+    return not (real.is_relative_to(folder.resolve()) or in_a_model or in_the_cache)
 
 
 def hub_listing(name: str, revision: str | None) -> dict[str, int] | None:

@@ -38,7 +38,7 @@ def linear_layers(model: Any, heads: Collection[str], towers: Collection[str]) -
                     is_head=lies_in(name, heads),
                     transposed=transposed,
                     part=parts[name],
-                    bypassed=leaf in _weights_read_by(type(parent)),
+                    bypassed=leaf in _weights_read_by(type(parent)),  # type: ignore[arg-type]
                     adaptable=_maps_rows(module, inputs, outputs) and not is_refused,
                 )
             )

@@ -55,7 +55,7 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
     recomputed = sum(event.name() == BLOCK_MARK for event in backward)
     parameters = list(strategy.model.parameters())
     total = sum(whole_size(parameter) for parameter in parameters)
-    frozen = sum(map(whole_size, parameters_in(strategy.model, strategy.spec.recipe.frozen)))
+    frozen = sum(map(whole_size, parameters_in(strategy.model, getattr(strategy.model, "frozen_parts", []))))
     trained = sum(whole_size(parameter) for parameter in parameters if parameter.requires_grad)
     held = sum(map(held_size, parameters)) / total
     shares = strategy.group.sum(*(held * (rank == strategy.group.rank) for rank in range(strategy.group.size)))

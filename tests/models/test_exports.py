@@ -22,7 +22,7 @@ from support.commands import command
 from support.stock import by_its_card, logits
 from trainwright.backend import InputError, RunNotFoundError
 from trainwright.backend.checkpoints import exporters
-from trainwright.backend.checkpoints.outputs import Finding
+from trainwright.backend.checkpoints.outputs import Conversion, Finding, read_recorded, write_recorded
 from trainwright.backend.cli.app import app
 from trainwright.backend.core.merging import merge as merging
 from trainwright.backend.core.workers import converting
@@ -90,6 +90,23 @@ def test_an_export_in_16_bits_holds_only_that_type(workspace, run_of, kind, merg
     assert {tensor.dtype for tensor in load_file(file).values()} == {torch.bfloat16}
     if report.kind != "adapter":
         assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
+
+
+def test_a_cast_keeps_in_fp32_what_a_16_bit_base_does(run_of, tmp_path):
+    source, wide = run_of("whole").model_dir, "model.norm.weight"
+    recorded = read_recorded(source)
+    base = shutil.copytree(recorded.base.name, tmp_path / "base")
+    tensors = load_file(base / "model.safetensors")
+    save_file(
+        {name: each if name == wide else each.bfloat16() for name, each in tensors.items()}, base / "model.safetensors"
+    )
+    recorded.base.name = str(base)
+    write_recorded(source, recorded)
+    (out := tmp_path / "out").mkdir()
+    converting.cast_files(source, Conversion(to=out, merge=False, dtype="bf16"))
+    assert [name for name, each in load_file(out / "model.safetensors").items() if each.dtype != torch.bfloat16] == [
+        wide
+    ]
 
 
 def test_the_command_exports_through_a_real_process(workspace, run_of, tmp_path):

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from trainwright.backend.checkpoints.outputs import Recorded
 from trainwright.backend.core.modeling.stock import model_class
-from trainwright.backend.core.modeling.weights.deferred import Deferred, recording, stored
+from trainwright.backend.core.modeling.weights.deferred import Deferred, recording, stored, values_of
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,11 @@ def skeleton_of(config: Any, recorded: Recorded, trust: bool) -> Any:
 
 
 def stream(skeleton: Any, weights: Mapping[str, Deferred], recorded: Recorded, device: torch.device) -> Streamed:
-    """Loading renames, joins and splits the stored tensors as ever, and each result remembers how."""
-    widened = {name: stored(name, _widened(each), device, each.read) for name, each in weights.items()}
+    """Loading renames, joins and splits the stored tensors as ever, and each result remembers how.
+
+    It loads for the CPU, since on a GPU it would reserve memory for the whole model.
+    """
+    widened = {name: stored(name, _widened(each), each.read) for name, each in weights.items()}
     first_places: dict[int, tuple[nn.Module, str, Deferred]] = {}
 
     def note(module: nn.Module, name: str, value: Tensor | None) -> None:
@@ -47,22 +50,37 @@ def stream(skeleton: Any, weights: Mapping[str, Deferred], recorded: Recorded, d
             config=skeleton.config,
             state_dict=widened,
             dtype=torch.float32,
-            device_map={"": device},
             attn_implementation=recorded.attention,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
     paths = {module: f"{path}." if path else "" for path, module in network.named_modules()}
     used = {source for *_, value in first_places.values() for source in value.sources}
-    for module in paths:
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            if isinstance(buffer, Deferred):
-                used |= buffer.sources
-                setattr(module, name, buffer.read().clone())
+    used.update(*(buffer.sources for buffer in network.buffers() if isinstance(buffer, Deferred)))
+    _place(network, device)
     # A copy, which keeps its sources if the adapter overwrites the parameter.
     origins: dict[str, Any] = {paths[module] + name: value.detach() for module, name, value in first_places.values()}
     lacking = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     return Streamed(network, origins, used, lacking)
+
+
+def _place(network: nn.Module, device: torch.device) -> None:
+    """Only matrices stay deferred. A model may hand a vector or a buffer straight to a kernel, by its address."""
+
+    def placed(value: Tensor) -> Tensor:
+        return value.on(device) if isinstance(value, Deferred) and value.dim() > 1 else _in_memory(value, device)
+
+    parameters = {id(value): nn.Parameter(placed(value), requires_grad=False) for value in network.parameters()}
+    slots = [(module, *each) for module in network.modules() for each in module.named_parameters(recurse=False)]
+    for module, name, value in slots:
+        setattr(module, name, parameters[id(value)])
+    for module in network.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, _in_memory(buffer, device))
+
+
+def _in_memory(tensor: Tensor, device: torch.device) -> Tensor:
+    return values_of(tensor).to(device, copy=True)
 
 
 def _widened(tensor: Tensor) -> Tensor:

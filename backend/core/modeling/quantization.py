@@ -20,8 +20,11 @@ from transformers.quantizers.auto import AutoHfQuantizer
 _KINDS = {"Params4bit": "4bit", "Int8Params": "8bit"}
 
 
-def loading_options(quantize: str, dtype: torch.dtype, device: torch.device, heads: Sequence[str]) -> dict[str, Any]:
-    """For `from_pretrained`. Each layer is quantised as it is read, on the device; `heads` are left whole."""
+def loading_options(quantize: str, dtype: torch.dtype, device: torch.device, whole: Sequence[str]) -> dict[str, Any]:
+    """For `from_pretrained`. Each layer is quantised as it is read, on the device; those in `whole` are not.
+
+    If it is empty, transformers leaves out the output head.
+    """
     if quantize == "none":
         return {"dtype": "auto"}
     config = BitsAndBytesConfig(
@@ -32,18 +35,18 @@ def loading_options(quantize: str, dtype: torch.dtype, device: torch.device, hea
         bnb_4bit_compute_dtype=dtype,
         # Its outliers are picked anew in each micro-batch, whose size would then change the result.
         llm_int8_threshold=0.0,
-        llm_int8_skip_modules=list(heads) or None,
+        llm_int8_skip_modules=list(whole) or None,
     )
     return {"dtype": dtype, "quantization_config": config, "device_map": {"": device}}
 
 
 def roundings(
-    skeleton: Any, quantize: str, dtype: torch.dtype, heads: Sequence[str]
+    skeleton: Any, quantize: str, dtype: torch.dtype, whole: Sequence[str]
 ) -> dict[str, Callable[[Tensor], Tensor]]:
     """For each layer that loading would quantise, what that does to its weight. The skeleton's layers are replaced."""
     import bitsandbytes as bnb
 
-    config = loading_options(quantize, dtype, torch.device("meta"), heads)["quantization_config"]
+    config = loading_options(quantize, dtype, torch.device("meta"), whole)["quantization_config"]
     AutoHfQuantizer.from_config(config, pre_quantized=False).preprocess_model(skeleton, device_map=None)
     patch_4bit_on_cpu(skeleton)
 

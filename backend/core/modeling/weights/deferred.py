@@ -47,6 +47,9 @@ class Deferred(Tensor):
     def read(self) -> Tensor:
         return self._formula.compute({}).to(self.device, self.dtype)
 
+    def on(self, device: torch.device) -> "Deferred":
+        return Deferred(self, device, self._formula)
+
     def made_of(self, stand_ins: _StandIns) -> Tensor:
         """What it would be if its sources held these values."""
         return self._formula.compute(stand_ins)
@@ -76,9 +79,9 @@ class Deferred(Tensor):
         return operator(*tree_map_only(cls, _value, arguments), **tree_map_only(cls, _value, keywords))
 
 
-def stored(name: str, like: Tensor, device: torch.device, read: Callable[[], Tensor]) -> Deferred:
+def stored(name: str, like: Tensor, read: Callable[[], Tensor]) -> Deferred:
     """A tensor that others can be traced back to, by its name."""
-    dtype = like.dtype
+    device, dtype = torch.device("cpu"), like.dtype
 
     def compute(stand_ins: _StandIns) -> Tensor:
         return stand_ins[name] if stand_ins else read().to(device, dtype)

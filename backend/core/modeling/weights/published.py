@@ -16,6 +16,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
+from trainwright.backend.checkpoints.base.download import download_weights
 from trainwright.backend.checkpoints.verify.model_files import GENERATION_FILE
 from trainwright.backend.core.modeling.quantization import is_quantized
 from trainwright.backend.core.modeling.transformers_internals import forget_conversions
@@ -140,7 +141,8 @@ def _network_in(loaded: Any) -> Any:
 
 def _load_dequantized(kind: Any, precision: torch.dtype, is_placed_later: bool, name: str, /, **options: Any) -> Any:
     """The blocks can stay in their files until a strategy places them, so that no rank ever holds them all."""
-    folder = _local_folder(str(name), options.pop("revision", None))
+    revision = options.pop("revision", None)
+    folder = Path(name) if Path(name).is_dir() else download_weights(name, revision)
     config, trust = plain_config(copy.deepcopy(options.pop("config"))), options.pop("trust_remote_code", False)
     if not issubclass(kind, PreTrainedModel):  # An Auto class would read the folder's own config again.
         with torch.device("meta"):
@@ -159,13 +161,6 @@ def _load_dequantized(kind: Any, precision: torch.dtype, is_placed_later: bool, 
         if isinstance(tensor, Deferred) and id(tensor) not in later:
             read_into_memory(tensor)
     return loaded
-
-
-def _local_folder(name: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.json", "model*.safetensors"]
-    return Path(name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=wanted))
 
 
 def observe_base(spec: RunSpec, model: nn.Module) -> dict[str, Observation]:

@@ -137,7 +137,7 @@ def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
     if quantize != "none":  # The adapter was trained to suit the rounded weights.
         dtype = _TORCH_TYPES[spec.compute.precision]
         nf4 = f"bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={dtype!r}"
-        whole = f", llm_int8_skip_modules={loading.new_modules!r}" if loading.new_modules else ""
+        whole = f", llm_int8_skip_modules={loading.left_whole!r}" if loading.left_whole else ""
         kept = nf4 if quantize == "4bit" else "llm_int8_threshold=0.0"
         lines.append(f"quantization = BitsAndBytesConfig(load_in_{quantize}=True, {kept}{whole})")
         options += f", dtype={dtype!r}, quantization_config=quantization"

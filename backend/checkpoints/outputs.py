@@ -41,6 +41,12 @@ class Loading(BaseModel):
     """The base's tensors that loading drops, by the names that it reports. Earlier releases kept no record."""
     has_processor: bool = False
     trained_on_images: bool = False
+    unquantized: list[str] = []
+
+    @property
+    def left_whole(self) -> list[str]:
+        """What quantizing the base must leave out. If it is empty, transformers chooses."""
+        return self.unquantized or self.new_modules
 
 
 class ImageProbe(BaseModel):

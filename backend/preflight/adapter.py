@@ -36,6 +36,7 @@ def resolve_adapter(config: RunConfig, model: ModelDescription) -> Adapter | Non
         targets=_shortest_names(lora, model, chosen),
         parameters=[matrix.name for matrix in matrices],
         new_modules=model.head_modules if config.task_spec.has_new_head else [],
+        unquantized=[*model.head_modules, *model.towers] if model.towers else [],
         embeddings=lora.train_embeddings,
         dora=lora.dora,
         rslora=lora.rslora,

@@ -107,7 +107,7 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
     model, width, trained = work.model, _width(compute), work.recipe.trainable_parameters
     held: float = trained * 4 + work.frozen_parameters * width
     if quantized := _QUANTIZED_BYTES.get(work.config.model.quantize):
-        held -= work.body_parameters * (width - quantized)
+        held -= sum(each.inputs * each.outputs for each in work.language) * (width - quantized)
     if compute.shards == 1 or compute.strategy == "zero2":
         if width == 4:
             return held

@@ -124,6 +124,8 @@ class Adapter(BaseModel):
     rslora: bool
     parameters: list[str] = []
     """Adapted weights that belong to no linear layer, such as stacked experts: peft's `target_parameters`."""
+    unquantized: list[str] = []
+    """The heads and towers of a model that has towers, for `model.quantize` to leave out."""
 
 
 class Recipe(BaseModel):

@@ -80,6 +80,8 @@ def runs(tmp_path_factory, config, model, cache):
         runs.on_base[name] = one.add(runs.configs[name])
         runs.on_twin[name] = one.add(short | method | described(twin, cache))
     runs.base_sharded = {name: two.add(runs.configs[name] | FSDP) for name in ("fp8", "fp8, in full", "4bit")}
+    make_family(wrapper := folder / "wrapper", "gemma3")
+    runs.wrapper = one.add(short | QLORA | described(wrapper, cache))
     one.run()
     two.run()
     return runs
@@ -103,6 +105,18 @@ def test_qlora_learns_the_same_when_its_packed_weights_are_sharded(runs, name, i
     assert "each rank: 50%, 50%" in observed["strategy"].note
     verdict = runs.workspace.verify(run.folder.id, 3, behaviour=True)
     assert [level.outcome for level in verdict.levels] == ["passed"] * 3, verdict.problems
+
+
+def test_qlora_rounds_the_language_model_and_hands_the_tower_back_as_it_was(runs, tmp_path, in_process):
+    out = tmp_path / "out"
+    assert runs.workspace.export(runs.wrapper.folder.id, out, merge=True).ok
+    before, after = (load_file(f"{each}/model.safetensors") for each in (runs.wrapper.folder.spec().model.name, out))
+    changed = [name for name, tensor in before.items() if not torch.equal(tensor, after[name])]
+    assert changed == [name for name in before if "language_model" in name and name.endswith("proj.weight")]
+    assert runs.wrapper.history.observed["quantize"].note.startswith(f"{len(changed)} matrices")
+    by_card, merged = (by_its_card(each)[0] for each in (runs.wrapper.model_dir, out))
+    assert sum(type(each).__name__ == "Params4bit" for each in by_card.parameters()) == len(changed)
+    torch.testing.assert_close(logits(merged), logits(by_card), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("bits", "strategy"), [("4bit", "fsdp"), ("8bit", "ddp")])

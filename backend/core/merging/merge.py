@@ -75,7 +75,7 @@ def merge(job: Job, conversion: Conversion, recorded: Recorded, device: torch.de
 
 def _round_as_trained(network: Any, skeleton: Any, recorded: Recorded) -> None:
     """The adapter was trained to suit the quantized weights, so it goes into those and not into the originals."""
-    rounded = roundings(skeleton, recorded.quantize, DTYPES[recorded.precision], recorded.loading.new_modules)
+    rounded = roundings(skeleton, recorded.quantize, DTYPES[recorded.precision], recorded.loading.left_whole)
     for name, rounding in rounded.items():
         layer = network.get_submodule(name)
         layer.weight = nn.Parameter(computed(layer.weight, functools.partial(rounding, layer.weight)), False)

@@ -86,7 +86,7 @@ def load_base(
         ignore_mismatched_sizes=True,
         trust_remote_code=trust,
         attn_implementation=recorded.attention,
-        **loading_options(recorded.quantize, dtype, device, loading.new_modules) if quantized else {"dtype": dtype},
+        **loading_options(recorded.quantize, dtype, device, loading.left_whole) if quantized else {"dtype": dtype},
     )
     patch_4bit_on_cpu(network)
     if adapted and loading.grown_rows:

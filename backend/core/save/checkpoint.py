@@ -165,6 +165,7 @@ def _loading(run: RunFolder, strategy: Strategy, network: PreTrainedModel, inher
         grown_rows=_embedding_rows(network) if hasattr(network, "embeddings_were_added") else None,
         labels=list(config.id2label.values()) if adapter and adapter.new_modules else [],
         new_modules=adapter.new_modules if adapter else [],
+        unquantized=adapter.unquantized if adapter else [],
         pad_token_id=getattr(config.get_text_config(), "pad_token_id", None),
         problem_type=getattr(config, "problem_type", None) if strategy.spec.config.task_spec.has_new_head else None,
         published=strategy.spec.recipe.published,

@@ -87,7 +87,7 @@ def _load_network(
     )
     if spec.config.model.from_scratch and not folder:
         return cast(PreTrainedModel, auto_class.from_config(plain_config(config), dtype=torch.float32, **options))
-    heads = spec.recipe.adapter.new_modules if spec.recipe.adapter else []
+    whole = (adapter.unquantized or adapter.new_modules) if (adapter := spec.recipe.adapter) else []
     # In the stored type, the weights stay mapped from their files until the strategy places them.
     load = loader_for(auto_class, config, DTYPES[spec.compute.precision if spec.recipe.adapter else "fp32"])
     network, report = load(
@@ -96,7 +96,7 @@ def _load_network(
         revision=revision,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
-        **options | loading_options(spec.config.model.quantize, DTYPES[spec.compute.precision], device, heads),
+        **options | loading_options(spec.config.model.quantize, DTYPES[spec.compute.precision], device, whole),
     )
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     if spec.config.task_spec.has_new_head and not folder:

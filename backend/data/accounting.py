@@ -20,6 +20,7 @@ from trainwright.backend.data.schemas.calls import ARGUMENTS
 from trainwright.backend.data.schemas.chats import Chat, Pair
 from trainwright.backend.data.schemas.examples import Example
 from trainwright.backend.data.schemas.fields import TEMPLATE_KWARGS, TOOLS, field_name, fields_of, unpacked
+from trainwright.backend.data.schemas.image_slots import MARKER
 from trainwright.backend.data.schemas.labelled import Labelled
 from trainwright.backend.data.schemas.mapping import ColumnMapping
 from trainwright.backend.data.schemas.messages import FLAGS, WRITTEN_TURNS
@@ -37,6 +38,10 @@ _TEXT_ALONE = Omission(
     "data.columns.images is none, so the images are left out, and the model learns to give these replies without "
     "seeing them. Remove that key to train on them.",
     "data.columns.images",
+)
+_BARE_MARKER = Omission(
+    f"a request begins or ends with {MARKER}, which is trained on as text, since no field was read as its image. If "
+    "one holds it, name that in data.columns.images."
 )
 _MOST_FORMS, _MOST_KINDS, _MOST_NAMED = 10_000, 100, 20
 _LEAST_REQUEST = 8
@@ -59,8 +64,12 @@ class Ledger:
         if isinstance(example, Chat) and not self._has_template:
             found |= dict.fromkeys(_beside_the_texts(example, str(self._layout.task)))
         chat = example.chosen if isinstance(example, Pair) else example
-        if isinstance(chat, Chat) and chat.images_left_out:
-            found[_TEXT_ALONE] = None
+        if isinstance(chat, Chat):
+            if chat.images_left_out:
+                found[_TEXT_ALONE] = None
+            for turn in chat.messages:
+                if MARKER in (text := turn["content"]) and turn["role"] == "user" and _has_bare_marker(text):
+                    found[_BARE_MARKER] = None
         if isinstance(example, Labelled) and self._layout.names.get("text_pair") and not example.pair.strip():
             found[Omission("the pair's second text is empty, so the first is trained on alone. Check the rows.")] = None
         for route, value in self._lost(row, example):
@@ -69,7 +78,7 @@ class Ledger:
                 found[Omission(f"{name} lists alternatives, and only the first of each row is learned.")] = None
             elif keys[-1] in FLAGS:
                 found[unheeded_flag(name)] = None
-            elif _ABOUT_AN_IMAGE.fullmatch(".".join(keys)):
+            elif _has_images(chat) and _ABOUT_AN_IMAGE.fullmatch(".".join(keys)):
                 continue
             elif _is_media(route, value):
                 found[self._of_media(keys[0])] = None
@@ -175,6 +184,15 @@ def _each_value(value: Any, route: Route, visit: Callable[[Route, Any], Any]) ->
     if value is None or value != value or value in ([], {}) or (isinstance(value, str) and not value.strip()):
         return value
     return value if (other := visit(route, value)) is None else other
+
+
+def _has_images(example: Example) -> bool:
+    return isinstance(example, Chat) and bool(example.images or example.images_left_out)
+
+
+def _has_bare_marker(text: str) -> bool:
+    """That is where data sets put it. Inside a sentence it is more likely a tag that is being talked about."""
+    return text.lstrip().startswith(MARKER) or text.rstrip().endswith(MARKER)
 
 
 def _is_media(route: Route, value: Any) -> bool:

@@ -23,12 +23,13 @@ MOST_MEMBERS = 2_000_000
 
 _SPARE_BYTES = 256 << 20
 _MOST_HEADER_BYTES = 1 << 20
+_MOST_LEVELS = 64
 _LEAST_FILE_BYTES = 4096
 """What even an empty file costs on a disk."""
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, UnicodeError)
 
-Member = tuple[str, int, IO[bytes] | None]
-"""A name, a size and, unless it is a folder, the content."""
+Member = tuple[str, int, IO[bytes] | str | None]
+"""A name, a size and, unless it is a folder, the content or the name of an earlier member that has the same."""
 
 
 def in_archive(pattern: str) -> tuple[Path, Path] | None:
@@ -55,7 +56,7 @@ def unpacked(archive: Path, cache: Path) -> Path:
         raise DataError(f"{archive.name} {error}") from None
     except _DAMAGE:
         raise DataError(f"{archive.name} is not a whole zip or tar archive. Copy or pack it again.") from None
-    except (OSError, RuntimeError, ValueError) as error:  # zipfile raises RuntimeError for a method that it lacks.
+    except (OSError, RuntimeError, ValueError) as error:  # zipfile raises RuntimeError for a feature that it lacks.
         cause = getattr(error, "strerror", None) or error
         raise DataError(
             f"{archive.name} cannot be unpacked ({cause!s:.100}). Unpack it, and name the folder."
@@ -69,9 +70,11 @@ def _unpack(archive: Path, folder: Path) -> None:
     free = shutil.disk_usage(folder).free - _SPARE_BYTES
     members = _zipped(archive) if archive.name.lower().endswith(".zip") else _tarred(archive)
     for number, (name, length, content) in enumerate(members, 1):
-        path = PurePosixPath(name.replace("\\", "/"))
+        path = _path_of(name)
         if path.is_absolute() or ".." in path.parts:
             raise DataError(f"holds {name!r:.100}, which leads out of it. Pack it again with relative paths.")
+        if len(path.parts) > _MOST_LEVELS:
+            raise DataError(f"has folders over {_MOST_LEVELS} levels deep. Check it, and unpack it first.")
         # Both libraries give no more of a member than its stated size.
         if (total := total + max(length, _LEAST_FILE_BYTES)) > most:
             raise DataError(f"unpacks to over {MOST_EXPANSION} times its size. Check it, and unpack it first.")
@@ -82,7 +85,12 @@ def _unpack(archive: Path, folder: Path) -> None:
         if number > MOST_MEMBERS:
             raise DataError(f"holds over {MOST_MEMBERS:,} files. Unpack it, and name the folder.")
         if content and "__MACOSX" not in path.parts:
-            _write(folder / path, content, name)
+            with (folder / _path_of(content)).open("rb") if isinstance(content, str) else content as opened:
+                _write(folder / path, opened, name)
+
+
+def _path_of(name: str) -> PurePosixPath:
+    return PurePosixPath(name.replace("\\", "/"))
 
 
 def _write(file: Path, content: IO[bytes], name: str) -> None:
@@ -99,6 +107,9 @@ def _zipped(archive: Path) -> Iterator[Member]:
         for member in opened.infolist():
             if member.flag_bits & 1:
                 raise DataError("is locked with a password. Unpack it, and name the folder.")
+            # Of bzip2 and LZMA, zipfile unpacks a block into memory whole, whatever size the member states.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise DataError("is compressed by another method than Deflate. Unpack it, and name the folder.")
             if stat.S_ISLNK(member.external_attr >> 16):
                 raise _not_a_file(member.filename)
             if not member.filename.endswith(("/", "\\")):
@@ -124,16 +135,18 @@ class _TarMember(tarfile.TarInfo):
 
 
 def _tarred(archive: Path) -> Iterator[Member]:
-    files: dict[str, tarfile.TarInfo] = {}
+    sizes: dict[str, int] = {}
     with tarfile.open(archive, tarinfo=_TarMember) as opened:
         for member in opened:
+            header = member.offset_data - member.offset  # It counts, since tarfile keeps every one in memory.
             if member.isfile():
-                files[member.name] = member
-            # tar writes the second name of a file as a hard link, whose content is then in the archive itself.
-            if (member.isfile() or member.islnk()) and (target := files.get(member.linkname or member.name)):
-                yield member.name, target.size, opened.extractfile(target)
+                sizes[member.name] = member.size
+                yield member.name, header + member.size, opened.extractfile(member)
+            # tar writes the second name of a file as a hard link. To seek back would unpack the archive anew each time.
+            elif member.islnk() and member.linkname in sizes:
+                yield member.name, header + sizes[member.linkname], member.linkname
             elif member.isdir():
-                yield member.name, 0, None
+                yield member.name, header, None
             else:
                 raise _not_a_file(member.name)
 

@@ -20,7 +20,7 @@ _TOO_LARGE = f"is over {size(MOST_IMAGE_BYTES)}. Scale it down."
 
 class ImageFiles:
     def __init__(self, folder: Path, within: Sequence[Path] = ()) -> None:
-        """Paths are relative to `folder`. Rows that came in an archive or from the hub may only point `within` it."""
+        """Paths are relative to `folder`. Rows that were uploaded, packed or on the hub may only point `within` it."""
         self._folder, self._within = folder, [Path(os.path.realpath(each)) for each in within]
         self._sizes: dict[tuple[str, int], Size] = {}
         self.hashes: dict[str, str] = {}
@@ -72,7 +72,7 @@ class ImageFiles:
             file = self._folder / path.replace("\\", "/")
         # Before the file is looked at, so that the answer does not tell whether it exists.
         if self._within and not any(map(Path(os.path.realpath(file)).is_relative_to, self._within)):
-            raise DataError("lies outside the archive or data set that the row came in. Put it inside.")
+            raise DataError("lies outside the archive, upload or data set of its row. Pack them as one archive.")
         return file
 
     def _read(self, path: str) -> bytes:
@@ -95,8 +95,8 @@ class ImageFiles:
             return "Check its path."
         if self._within:
             return (
-                "Paths are relative to the data file. Put it in the archive or, for a data set on the hub, download "
-                "all of that and name its folder."
+                "Paths are relative to the data file. Give the rows and images as one archive or, for a data set on "
+                "the hub, download all of that and name its folder."
             )
         return f"Paths are relative to {self._folder}: put it there, or give the rows and images as one archive."
 

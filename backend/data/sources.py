@@ -18,6 +18,8 @@ from trainwright.backend.data.image_files import ImageFiles
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.errors import Problem, not_utf8, spelt_out
 
+UPLOADS = "uploads"
+"""The folder of a workspace that keeps uploaded files."""
 AnyProblem = TypeVar("AnyProblem", bound=Problem)
 
 SPLITS: dict[Split, tuple[str, ...]] = {"train": ("train",), "eval": ("validation", "valid", "dev", "eval", "test")}
@@ -38,9 +40,12 @@ class Found:
     """For data that came as a whole, the folders that its rows' paths may not leave."""
     images_beside: Sequence[Path] = ()
     """The images in its folder."""
+    uploads: Path | None = None
+    """A file in this folder may be a stranger's, and must not bring this machine's images into a preview or a model."""
 
     def images_of(self, file: Path) -> ImageFiles:
-        return ImageFiles(file.parent, self.within)
+        is_upload = self.uploads and file.resolve().is_relative_to(self.uploads.resolve())
+        return ImageFiles(file.parent, self.within or ([file.resolve().parent] if is_upload else ()))
 
     def fitted(self, problem: AnyProblem) -> AnyProblem:
         """Advice to set `data.columns` could not be followed for a source that has its own."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from trainwright.backend.data.archives import in_archive
 from trainwright.backend.data.folders import Listing
 from trainwright.backend.data.mixing import Indices
 from trainwright.backend.data.rows import DataError, blamed_on
-from trainwright.backend.data.sources import Files, Found, files_of, find_files, find_source, without_repeats
+from trainwright.backend.data.sources import UPLOADS, Files, Found, files_of, find_files, find_source, without_repeats
 from trainwright.backend.data.tokenize.cache import fingerprint, source_counts
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import InputError, Problem
@@ -41,7 +41,7 @@ def find_data(data: DataConfig, splits: Sequence[Split], runs_dir: Path, cache: 
             try:
                 with blamed_on(key):
                     source, passed_over = find_source(item, columns, split, cache, excerpt, listing)
-                found.append(source)
+                found.append(replace(source, uploads=runs_dir / UPLOADS))
                 search.warnings += [Problem(key, note) for note in passed_over]
             except InputError as error:
                 search.errors += error.problems

@@ -427,6 +427,8 @@ def test_llamafactorys_image_settings_are_carried(imported, tmp_path):
     assert values(result, *keys) == [262144, True, {"do_pan_and_scan": True}]
     assert "the projector is trained with the tower" in note(result, "freeze_multi_modal_projector")
     assert {"freeze_language_model", "video_max_pixels"} <= dropped(result)
+    for resolution in (512, 512 * 512):  # It was once a side, and then an area.
+        assert values(imported(FACTORY | {"image_resolution": resolution}), "data.max_image_pixels") == [512 * 512]
 
 
 def test_axolotls_image_settings_and_pattern_are_carried(imported):

@@ -10,6 +10,7 @@ from trainwright.backend.data.schemas.image_slots import (
     IMAGE,
     SLOTS,
     GivenImage,
+    asks_for_images,
     images_in,
     looks_like_images,
     with_images,
@@ -89,6 +90,8 @@ def _with_its_images(chat: Chat, parts: Parts) -> Chat:
         if each in parts.fields and (given := images_in(each, parts.fields[each])):
             name = each
             break
+    if name is None and not any(IMAGE in message["content"] for message in chat.messages):
+        return chat
     messages, images = with_images(chat.messages, given, name)
     return replace(chat, messages=messages, images=images) if images else chat
 
@@ -193,7 +196,13 @@ def read_pair(parts: Parts) -> Pair:
     shared = next((at for at, (one, other) in enumerate(zip(*sides, strict=False)) if one != other), len(sides[0]) - 1)
     if not all(side[shared:] and side[shared]["role"] == "assistant" for side in sides):
         raise DataError("the chosen and rejected chats differ before a reply. Give both the same prompt.")
-    return Pair(*(_chat(parts, side, shared) for side in sides))
+    chosen, rejected = (_chat(parts, side, shared) for side in sides)
+    if chosen.images and chosen.messages[: chosen.first_learned] != rejected.messages[: chosen.first_learned]:
+        raise DataError("only one of its replies has an image marker, so the prompts would differ. Mend the row.")
+    unread = parts.fields.get(parts.names["prompt"][0]) if wholes and "prompt" in parts.names else None
+    if not (chosen.images or parts.text_alone) and asks_for_images(unread, markers=False):
+        raise DataError("its prompt has an image, which the chosen and rejected chats lack. Put it in both.")
+    return Pair(chosen, rejected)
 
 
 def with_thumb(chat: Chat, parts: Parts) -> Chat:

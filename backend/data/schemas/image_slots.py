@@ -1,6 +1,7 @@
 """The images that a row names or holds, and where in its chat each belongs. Nothing is opened here."""
 
 import ast
+import posixpath
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,8 +15,8 @@ from trainwright.backend.units import counted
 
 IMAGE = "\ufdd0\ufdd1"
 """Stands where an image is in a turn's text. Unicode keeps these characters for a program's own use."""
-SLOTS = "\ufdd0slots"
-"""The key under which a turn that is being read has one `Slot` for each `IMAGE` in its text."""
+SLOTS = "Image slots"
+"""Where a turn that is being read has one `Slot` for each `IMAGE` in its text. `field_name` gives no such key."""
 MARKER = "<image>"
 TEXT_ALONE = "data.columns.images=none"
 ADDRESS = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
@@ -71,11 +72,13 @@ def _items(value: Any) -> list[Any]:
             value = ast.literal_eval(value.strip().replace("\\/", "/"))
     items = value if isinstance(value, list) else [value]
     # pandas writes an empty cell as NaN.
-    return [item for item in items if item not in (None, {}) and item == item and not _is_blank(item)]
+    return [item for item in items if item == item and not _is_blank(item)]
 
 
 def _is_blank(value: Any) -> bool:
-    return isinstance(value, str) and not value.strip()
+    if isinstance(value, dict):
+        return all(map(_is_blank, value.values()))
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def images_in(name: str, value: Any) -> list[GivenImage]:
@@ -87,18 +90,23 @@ def images_in(name: str, value: Any) -> list[GivenImage]:
     return images
 
 
-def looks_like_images(value: Any) -> bool:
+def looks_like_images(value: Any, any_address: bool = True) -> bool:
     return any(
-        image.path is None or image.content or image.path.lower().endswith(IMAGE_SUFFIXES) or ADDRESS.match(image.path)
+        image.path is None
+        or image.content
+        or image.path.lower().endswith(IMAGE_SUFFIXES)
+        or (any_address and ADDRESS.match(image.path))
         for image in filter(None, map(_given, _items(value)))
     )
 
 
-def asks_for_images(value: Any) -> bool:
-    """Whether there is a marker or an image part anywhere in it."""
+def asks_for_images(value: Any, markers: bool = True) -> bool:
+    """Whether there is an image part, or a marker, anywhere in it."""
     if isinstance(value, dict):
-        return value.get("type") in _PART_TYPES or any(map(asks_for_images, value.values()))
-    return any(map(asks_for_images, value)) if isinstance(value, list) else isinstance(value, str) and MARKER in value
+        return value.get("type") in _PART_TYPES or asks_for_images([*value.values()], markers)
+    if isinstance(value, list):
+        return any(asks_for_images(item, markers) for item in value)
+    return markers and isinstance(value, str) and MARKER in value
 
 
 Turns = list[dict[str, Any]]
@@ -129,16 +137,30 @@ def with_images(turns: Turns, listed: Sequence[GivenImage], name: str | None) ->
 
 def _filled(slots: list[Slot], listed: Sequence[GivenImage], name: str | None) -> tuple[GivenImage, ...]:
     empty = [slot for slot in slots if not isinstance(slot, GivenImage)]
-    if not empty and len(listed) == len(slots):  # The parts only name what the list holds.
-        return tuple(listed)
-    if set(empty) == set(range(len(listed))):
-        listed = [listed[index] for index in empty if index is not None]
+    if not empty and len(listed) == len(slots):
+        return _as_named([slot for slot in slots if isinstance(slot, GivenImage)], listed)
+    indices = sorted({slot for slot in empty if slot is not None})  # Some count from 0, and some from 1.
+    if None not in empty and len(indices) == len(listed):
+        by_index = dict(zip(indices, listed, strict=True))
+        listed = [by_index[index] for index in empty if index is not None]
     if len(empty) != len(listed):
         has = f'"{name}" has {counted(len(listed), "image")}' if name else "no field holds its images"
         step = "Give each image one" if name else "Name that field in data.columns.images"
         raise DataError(f"it has {counted(len(empty), 'image marker')} to fill, but {has}. {step}, or remove the row.")
     rest = iter(listed)
     return tuple(slot if isinstance(slot, GivenImage) else next(rest) for slot in slots)
+
+
+def _as_named(own: list[GivenImage], listed: Sequence[GivenImage]) -> tuple[GivenImage, ...]:
+    """Both the parts and the list have the images, perhaps in different orders. The parts say where each belongs."""
+    if not any(image.content for image in own):
+        for name_of in (str, posixpath.basename):
+            by_name = {name_of(image.path or ""): image for image in listed}
+            names = [name_of(image.path or "") for image in own]
+            if len(by_name) == len(set(listed)) and by_name.keys() >= set(names):
+                return tuple(by_name[name] for name in names)
+    # Otherwise the list is the parts' content, as when those have the addresses that it was downloaded from.
+    return tuple(image if image.content else other for image, other in zip(own, listed, strict=True))
 
 
 def without_images(turns: Turns) -> tuple[Turns, list[Any]]:

@@ -128,7 +128,7 @@ class FirstRows:
         """`image` can also be a container's name, and `file_name` that of any file."""
         values = self.values(name)
         if name.startswith("file_name"):
-            return any(map(looks_like_images, values))
+            return any(looks_like_images(value, any_address=False) for value in values)
         is_empty = all(value in (None, "", []) or value != value for value in values)
         return is_empty or any(map(looks_like_images, values)) or any(map(asks_for_images, self.rows))
 

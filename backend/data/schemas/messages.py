@@ -8,7 +8,17 @@ from typing import Any
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.schemas.calls import read_calls
 from trainwright.backend.data.schemas.fields import checked_text, field_name, is_texts, shown, unpacked
-from trainwright.backend.data.schemas.image_slots import IMAGE, SLOTS, is_image_part, slot_of
+from trainwright.backend.data.schemas.image_slots import (
+    IMAGE,
+    MARKER,
+    SLOTS,
+    GivenImage,
+    images_in,
+    is_image_part,
+    looks_like_images,
+    slot_of,
+)
+from trainwright.backend.units import counted
 
 Message = dict[str, Any]
 """`role` and `content`, which is text; perhaps `reasoning_content`, `tool_calls`, `weight`, and keys of its own."""
@@ -105,7 +115,8 @@ def _messages(turn: dict[str, Any]) -> Iterator[Message]:
     reasoning = [
         "\n".join(each) if is_texts(each) else each for each in thoughts if isinstance(each, str) or is_texts(each)
     ]
-    if content is None and not (calls or results or any(reasoning)):
+    listing = next((each for each in ("images", "image") if each in turn and looks_like_images(turn[each])), None)
+    if content is None and not (calls or results or listing or any(reasoning)):
         raise DataError(f'"{key}" is missing or null. Add the text or remove the row.')
     parts: list[tuple[str, Any]] = [(REASONING, "\n\n".join(dict.fromkeys(filter(None, reasoning))))]
     if results:  # As Gemma has them: the content is what is said once they are known.
@@ -114,8 +125,26 @@ def _messages(turn: dict[str, Any]) -> Iterator[Message]:
             *(("result", each) for each in (results if isinstance(results, list) else [results])),
         ]
         calls = None
-    parts += [*_parts(key, content, role), ("call", calls)]
+    said = list(_parts(key, content, role))
+    parts += [*(_among(said, images_in(listing, turn.pop(listing))) if listing else said), ("call", calls)]
     yield from _assembled({"role": role, "content": ""} | weight, parts, turn)
+
+
+def _among(parts: list[tuple[str, Any]], images: list[GivenImage]) -> list[tuple[str, Any]]:
+    """With those that the turn itself lists, as Ollama's do: at its markers, or else before its text."""
+    placed: list[tuple[str, Any]] = []
+    for kind, value in parts:
+        pieces = value.split(MARKER) if kind == "content" else [value]
+        placed += [part for piece in pieces for part in (("image", None), (kind, piece))][1:]
+    places = sum(kind == "image" for kind, _ in placed)
+    if not places:
+        return [*(("image", image) for image in images), *placed]
+    if places != len(images):
+        raise DataError(
+            f"it has {counted(places, 'image marker')} for {counted(len(images), 'image')}. Give each image one."
+        )
+    rest = iter(images)
+    return [(kind, next(rest) if kind == "image" else value) for kind, value in placed]
 
 
 def _assembled(blank: Message, parts: list[tuple[str, Any]], others: dict[str, Any]) -> list[Message]:

@@ -276,13 +276,13 @@ class Encoder:
     ) -> EncodedRow:
         chats = _chats_of(example)
         images: list[list[RowImage]] = [[] for _ in chats]
-        for side, (ids, learned) in enumerate(parts if self.chat or expanded else ()):
+        for side, (ids, learned) in enumerate(parts if expanded or (self.chat and self.images.has_frame) else ()):
             if expanded:
                 learned, images[side] = self.images.located(expanded[side], learned)
             ids, learned, images[side] = self.images.framed(ids, learned, images[side])
             parts[side] = ids, learned
-        limit = self.limit(max(sum(image.tokens for image in own) for own in images))
-        cuts_image = any(image.end > limit for own in images for image in own)
+        limit = self.limit(max(sum(image.tokens for image in own) for own in images) if expanded else 0)
+        cuts_image = bool(expanded) and any(image.end > limit for own in images for image in own)
         frames = (self._frame, self._target_frame)
         longest = max(len(ids) + sum(map(len, frame)) for (ids, _), frame in zip(parts, frames, strict=False))
         if self._has_target:
@@ -295,7 +295,7 @@ class Encoder:
             # A pair teaches nothing unless both replies are there, and differ.
             same = len(parts) == 2 and np.array_equal(sequences[0], sequences[1])
             usable = all(each.any() for each in flags) and not same and not cuts_image
-        hashes = [_hashes(own) for own in images]
+        hashes = [_hashes(own) for own in images] if expanded else [[]] * len(chats)
         asked = [message["content"] for message in chats[0].prompt]
         wanted = chats[0].wanted
         return EncodedRow(
@@ -312,7 +312,7 @@ class Encoder:
                     for chat, own in zip(chats, hashes, strict=True)
                 ]
             ),
-            prompt_digest=_digest(asked + hashes[0][: "".join(asked).count(IMAGE)]),
+            prompt_digest=_digest(asked + hashes[0][: "".join(asked).count(IMAGE)] if expanded else asked),
             images=[
                 replace(image, end=min(image.end, limit)).moved(side * len(sequences[0]))
                 for side, own in enumerate(images)

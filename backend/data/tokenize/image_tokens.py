@@ -59,7 +59,9 @@ class ImageTokenizer:
         self._processor, self._obstacle = processor, obstacle
         self._input: ImageInput | None = vocabulary.model.images if vocabulary.model else None
         marks = [vocabulary.decode(np.array([each])) for each in self._input.token_ids] if self._input else []
-        self._reserved = self._input and re.compile("|".join(map(re.escape, [self._input.placeholder, *marks])))
+        marks = [self._input.placeholder, *filter(None, marks)] if self._input else []
+        self._reserved = re.compile("|".join(map(re.escape, marks))) if marks else None
+        self.has_frame = bool(self._input and any(self._input.frame))
 
     @property
     def fingerprint(self) -> list[object]:
@@ -131,7 +133,7 @@ class ImageTokenizer:
     def framed(self, ids: Ids, learned: Flags, images: list[RowImage]) -> tuple[Ids, Flags, list[RowImage]]:
         """Where a template writes no BOS, a processor lets its tokenizer add its own tokens."""
         bos = self._vocabulary.bos
-        if not self._input or not any(self._input.frame) or (bos and ids[:1].tolist() == bos):
+        if not (self._input and self.has_frame) or (bos and ids[:1].tolist() == bos):
             return ids, learned, images
         opening, closing = self._input.frame
         return (

@@ -3,12 +3,17 @@
 from trainwright.backend.importers.draft import Draft, Entry
 
 _LLAMAFACTORY_PIXELS = 768 * 768
+_MOST_SIDE = 4096
 _LLAMAFACTORY_SETTINGS = {"image_do_pan_and_scan": "do_pan_and_scan", "crop_to_patches": "crop_to_patches"}
 
 
 def carry_llamafactory(root: Entry, draft: Draft, has_images: bool) -> None:
     pixels = root.first("image_max_pixels", "image_resolution")
-    draft.set("data.max_image_pixels", pixels.whole(1), pixels, default=_LLAMAFACTORY_PIXELS if has_images else None)
+    area = pixels.whole(1)
+    if area and area <= _MOST_SIDE and not root["image_max_pixels"].given:
+        area *= area
+        draft.note(pixels.name, "was read as the length of a side, as LLaMA-Factory did up to 0.9.0.")
+    draft.set("data.max_image_pixels", area, pixels, default=_LLAMAFACTORY_PIXELS if has_images else None)
     tower, projector = root["freeze_vision_tower"], root["freeze_multi_modal_projector"]
     trains_tower, trains_projector = (entry.switch() is False for entry in (tower, projector))
     if tower.given:

@@ -13,7 +13,7 @@ from support import tiny
 from support.images import drawn
 from support.rows import warnings_of
 from trainwright.backend import InputError
-from trainwright.backend.manager.scheduling.submission import create_run
+from trainwright.backend.manager.scheduling.submission import create_run, respecified
 from trainwright.backend.preflight.sources import changed_data
 
 drawn(0, (40, 20)).save(_content := io.BytesIO(), "PNG")
@@ -75,6 +75,7 @@ def test_an_archive_is_read_as_a_folder_or_by_a_path_into_it(workspace, tmp_path
             {"set/dataset_info.json": b"{}", "set/state.json": b'{"_data_files": [{"filename": "TMP/private.png"}]}'},
             "outside it",
         ),
+        ({"a/" * 900 + "a.png": IMAGE}, "levels deep"),
         ({"a.png": IMAGE, "./a.png": IMAGE}, "twice"),
         ({"a.jsonl": rows("TMP/private.png")}, "line 1: .* lies outside the archive"),
         ({"a.jsonl": rows("../" * 40 + "TMP/private.png")}, "line 1: .* lies outside the archive"),
@@ -102,6 +103,16 @@ def test_an_archive_that_is_damaged_or_too_large_is_refused(workspace, saved, tm
     monkeypatch.setattr("trainwright.backend.data.archives.HARMLESS_BYTES", 1 << 20)
     with pytest.raises(InputError, match="unpacks to over 200 times its size"):
         workspace.data(pack(tmp_path / "flood.tgz", {"a.jsonl": bytes(4 << 20)}))
+    with tarfile.open(tmp_path / "headers.tgz", "w:gz") as archive:
+        for number in range(8):
+            (member := tarfile.TarInfo(str(number))).pax_headers = {"comment": "a" * (1 << 19)}
+            archive.addfile(member)
+    with pytest.raises(InputError, match="unpacks to over 200 times its size"):
+        workspace.data(tmp_path / "headers.tgz")
+    with zipfile.ZipFile(tmp_path / "blocks.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("a.jsonl", rows("1.png"))
+    with pytest.raises(InputError, match="another method than Deflate"):
+        workspace.data(tmp_path / "blocks.zip")
     monkeypatch.setattr("trainwright.backend.data.archives._SPARE_BYTES", 1 << 60)
     with pytest.raises(InputError, match="disk can spare"):
         workspace.data(tmp_path / "set.zip")
@@ -113,7 +124,7 @@ def test_a_second_name_in_a_tar_is_the_same_file(workspace, saved, tmp_path):
     assert workspace.data(shutil.make_archive(tmp_path / "set", "gztar", tmp_path / "set")).duplicates == 1
 
 
-def test_a_run_records_the_archive_and_sees_it_change(prepare, workspace, tmp_path):
+def test_a_run_records_the_archive_and_does_without_it(prepare, workspace, tmp_path, cache):
     text = tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.chats(3)).read_bytes()
     archive = pack(tmp_path / "set.zip", {"a.jsonl": text})
     run = create_run(workspace.runs_dir, prepare(archive)[1])
@@ -122,5 +133,6 @@ def test_a_run_records_the_archive_and_sees_it_change(prepare, workspace, tmp_pa
     pack(archive, {"a.jsonl": text * 2})
     assert "set.zip has changed" in changed_data(run, run.spec(), tmp_path)[0].message
     archive.unlink()
-    assert changed_data(run, run.spec(), tmp_path) == []
+    shutil.rmtree(cache / "archives")
+    assert respecified(run, []).data == run.spec().data
     run.update_state(status="stopped")

@@ -22,6 +22,7 @@ from support.rows import warnings_of
 from trainwright.backend import InputError
 from trainwright.backend.data.images import checked_size, decode_image
 from trainwright.backend.data.rows import DataError
+from trainwright.webui.server.uploads import keep_upload
 
 
 def encoded(image, kind="PNG", **options):
@@ -42,6 +43,11 @@ OR = {"type": "text", "text": " or "}
 
 def chat(content, reply="Red.", **fields):
     return {"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": reply}]} | fields
+
+
+def with_turn_keys(content, **keys):
+    request, reply = chat(content)["messages"]
+    return {"messages": [request | keys, reply]}
 
 
 def sharegpt(text, **fields):
@@ -86,6 +92,14 @@ SHAPES = {
     "axolotl": (chat([PART | {"base64": BASE64}, OR, PART | {"path": "in\\tall one.jpg"}]), BETWEEN),
     "qwen": (chat([{"image": "wide.png"}, {"text": " or "}, PART | {"image": "file://in/tall%20one.jpg"}]), BETWEEN),
     "own and listed": (chat([PART | {"url": "wide.png"}, OR, PART], images=["in/tall one.jpg"]), BETWEEN),
+    "indices from 1": (chat([PART | {"index": 2}, OR, PART | {"index": 1}], images=["in/tall one.jpg", URI]), BETWEEN),
+    "named in another order than listed": (
+        chat([PART | {"url": "wide.png"}, OR, PART | {"url": "tall one.jpg"}], images=["in/tall one.jpg", "wide.png"]),
+        BETWEEN,
+    ),
+    "downloaded": (chat([PART | {"url": "https://example.invalid/7"}, TEXT], images=[URI]), FIRST),
+    "ollama": (with_turn_keys("What?", images=[BASE64]), FIRST),
+    "listed by the turn": (with_turn_keys("<image> or <image>", images=[URI, "in/tall one.jpg"]), BETWEEN),
     "bare base64": (chat("What?", image=BASE64), FIRST),
     "a list in a cell": (chat("<image> or <image>", images="['wide.png', 'in/tall one.jpg']"), BETWEEN),
     "image folder": ({"file_name": "wide.png", "question": "What?", "answer": "Red."}, FIRST),
@@ -121,6 +135,38 @@ def test_parquet_holds_bytes_or_paths(read, fields):
 def test_both_sides_of_a_pair_have_the_prompts_image(read):
     report = read({"prompt": "What?", "chosen": "Red.", "rejected": "Blue.", "images": ["wide.png"]})
     assert [shown(report, side) for side in (0, 1)] == [FIRST, FIRST.replace("Red", "Blue")]
+
+
+def test_a_pair_whose_sides_would_not_see_the_prompts_images_is_refused(read):
+    with pytest.raises(InputError, match="the prompts would differ"):
+        read({"prompt": "What?", "chosen": "This: <image>", "rejected": "Blue.", "images": ["wide.png"]})
+    sides = {"chosen": chat("What?")["messages"], "rejected": chat("What?", "Blue.")["messages"]}
+    with pytest.raises(InputError, match="which the chosen and rejected chats lack"):
+        read({"prompt": chat([PART | {"url": "wide.png"}, TEXT])["messages"][:1]} | sides)
+
+
+def test_a_marker_whose_image_was_not_found_is_said(read):
+    row = chat("<image>What?", metadata={"file": "wide.png"})
+    assert "line 1: a request begins or ends with <image>" in warnings_of(read(row))
+    assert "<image>" not in warnings_of(read(chat("Is <image> a tag?")))
+    assert read(row, overrides=["data.columns.images=metadata.file"]).rows_with_images == 1
+
+
+def test_rows_of_text_are_not_taken_for_rows_with_images(read):
+    found = warnings_of(read(chat("What?", file_name="s3://files/a.pdf", source={"detail": "It is red " * 3})))
+    assert '"source.detail" are never shown' in found
+    assert read(chat("Why?", image={"bytes": None, "path": None}), chat("?", image="wide.png")).rows_with_images == 1
+
+
+def test_an_uploaded_file_cannot_show_an_image_of_this_machine(read, workspace, tmp_path):
+    read(chat("What?", image=str(tmp_path / "set/wide.png")))  # Its tokens are now in the cache.
+    upload = keep_upload(tmp_path / "set/rows.jsonl", workspace.runs_dir)
+    (tmp_path / "link.jsonl").symlink_to(upload)
+    for data, whole in ((upload, True), (upload, False), (upload.parents[1], True), (tmp_path / "link.jsonl", True)):
+        with pytest.raises(InputError, match="lies outside the archive, upload"):
+            workspace.data(data, whole=whole)
+    tiny.write_jsonl(upload, [chat("What?", image=URI)])
+    assert shown(workspace.data(upload)) == FIRST
 
 
 def test_a_column_is_named_or_turned_off_and_either_is_said(read):
@@ -164,6 +210,7 @@ BAD_ROWS = {
     '2 image markers to fill, but "images" has 1 image': chat("<image><image>", images=["wide.png"]),
     '1 image marker to fill, but "images" has 2 images': chat([PART], images=["wide.png", "wide.png"]),
     '1 image marker to fill, but "images" has 0 images': chat("<image>"),
+    "2 image markers for 1 image": with_turn_keys("<image><image>", image="wide.png"),
     "holds 7, not the path": chat("?", images=[7]),
     '"video", and only text and images': chat([{"type": "video", "path": "a.mp4"}]),
 }

@@ -29,7 +29,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 _STAND_INS = {"task": "sft", "model.name": "?", "data.train": ["?"]}
 _HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?(#\w+)?")
 _FILE_NAME = re.compile(
-    r".*\.(jsonl?|ndjson|[ct]sv|txt|md|markdown|parquet|pq|arrow|feather|xlsx?|ods|gz|zst|bz2|xz|zip|tar|pkl)",
+    r".*\.(jsonl?|ndjson|[ct]sv|txt|md|markdown|parquet|pq|arrow|feather|xlsx?|ods|gz|zst|bz2|xz|zip|tar|tgz|pkl)",
     re.IGNORECASE,
 )
 SOURCE_LISTS = ("data.train", "data.eval")

@@ -73,7 +73,7 @@ def _overwritten(states, _):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda states, _: states + states.shape[1], "padding changes its outputs"),
+        (lambda states, _: states + states.shape[1] % 2, "padding changes its outputs"),
         (_with_a_cache, "other outputs in training"),
         (_overwritten, "overwrites a tensor"),
     ],

@@ -32,8 +32,8 @@ longer than any attention window. LoRA is `all-linear`, with activation checkpoi
   is more. The largest is {gradient}.
 - The adapter, loaded by peft onto that class, changes its logits. It lies in no tower or router. The merge gives those
   same logits within 1e-4, and changes no other tensor.
-- The merge and the fully tuned checkpoint hold every tensor of the base and its licence, and load with none missing, and each passes all
-  three levels of [verification](checkpoints.md).
+- The merge and the fully tuned checkpoint hold every tensor of the base and its licence, and load with none missing,
+  and each passes all three levels of [verification](checkpoints.md).
 - No token's logits depend on a later token.
 
 The sweep trains on text, so it shows that towers come back whole, but not that a model reads [images](images.md)
@@ -54,8 +54,8 @@ the run says so in an alert.
 """
 
 _REFUSALS = """
-`check` tries a shrunk random copy of the architecture on text, and refuses only for what it finds there. It has no list
-of architectures.
+`check` has no list of architectures. It reads the config, and tries a shrunk random copy of the model on text. A copy
+that cannot be built, or that fails where the full-size model does not, is no ground for a refusal.
 """
 
 _KERNELS = {
@@ -69,7 +69,9 @@ _KERNELS = {
 
 def _table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines)
+    return "\n".join(
+        "| " + " | ".join(str(cell).replace("|", "\\|").replace("<", "\\<") for cell in line) + " |" for line in lines
+    )
 
 
 def _row(result):
@@ -90,8 +92,8 @@ def _by_reason(results):
     groups = defaultdict(list)
     for result in results:
         reason = result.reason.removeprefix("the model cannot be used: ").removesuffix(" Choose another model.")
-        for start in ("and", "but"):
-            reason = reason.removeprefix(f"it is a {result.model_type} model, {start} ")
+        start = f"it is a {result.model_type} model, "
+        reason = reason.replace(f"{start}whose ", "its ").removeprefix(f"{start}and ").removeprefix(f"{start}but ")
         groups[reason].append(f"`{result.model_type}`")
     return _table(["Model types", "Reason"], [(", ".join(names), reason) for reason, names in sorted(groups.items())])
 

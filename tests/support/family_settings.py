@@ -75,6 +75,8 @@ TINY = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
     "llama4": {"vision_config": {"intermediate_size": 256, "image_size": 56}},
+    # As by default. Each load would zero a padding token's row, whatever the file holds.
+    "youtu": {"pad_token_id": None},
     "zamba": _ZAMBA,
     "zamba2": _ZAMBA | {"hybrid_layer_ids": [1, 3]},
 }

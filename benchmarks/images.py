@@ -34,14 +34,8 @@ CONFIG = {
     "eval": {"samples": 0},
 }
 MEMORY_CASES = {
-    "one tile of 512, frozen tower": ["model.processor_kwargs={do_image_splitting: false}", "train.batch_size=4"],
-    "one tile of 512, trained tower": [
-        *("model.processor_kwargs={do_image_splitting: false}", "train.batch_size=2", "model.train_vision=true")
-    ],
-    "five tiles, frozen tower, checkpointing": [
-        *("model.processor_kwargs={size: {longest_edge: 1024}}", "train.batch_size=1"),
-        "compute.activation_checkpointing=true",
-    ],
+    "frozen tower, checkpointing": ["train.batch_size=4", "compute.activation_checkpointing=true"],
+    "trained tower": ["train.batch_size=1", "model.train_vision=true"],
 }
 
 
@@ -136,7 +130,7 @@ def learn(workspace, folder, overrides):
 
 def measure_memory(workspace, folder, overrides):
     config = CONFIG | {
-        "model": {"name": MODEL},
+        "model": {"name": MODEL, "processor_kwargs": {"do_image_splitting": False}},
         "data": {"train": write_rows(folder, "train", 16, 0), "eval_fraction": 0},
     }
     for title, settings in MEMORY_CASES.items():

@@ -16,7 +16,11 @@ from trainwright.backend.core.kernels.ops.norm import norms_that_keep_outputs
 from trainwright.backend.core.modeling.classes import auto_class_of, language_model, parameters_in, towers
 from trainwright.backend.core.modeling.layers import linear_layers, lone_matrices
 from trainwright.backend.core.modeling.processor import SettingError
-from trainwright.backend.core.modeling.transformers_internals import supports_sdpa, without_named_kernels
+from trainwright.backend.core.modeling.transformers_internals import (
+    class_loaded_by,
+    supports_sdpa,
+    without_named_kernels,
+)
 from trainwright.backend.core.modeling.trial import architecture_obstacle
 from trainwright.backend.core.modeling.weights.published import published_form
 from trainwright.backend.core.save.inheritance import describe_contents
@@ -84,6 +88,9 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     if obstacle := kind.obstacle(config):
         raise _WrongTaskError(f"it is a {config.model_type} model, but {task} {obstacle}")
     auto_class = auto_class_of(config, kind.auto_class)
+    if not (class_loaded_by(auto_class, config) or getattr(config, "auto_map", None)):
+        lack = f"transformers has no {auto_class.__name__} for it, which {task} needs"
+        raise _UnsuitedError(f"it is a {config.model_type} model, and {lack}")
     tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
     tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
     if not (folder / TOKENIZER_FOLDER / "tokenizer.json").exists() or len(tokenizer) <= len(tokenizer.all_special_ids):

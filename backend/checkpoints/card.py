@@ -18,6 +18,7 @@ CARD_FILE = "README.md"
 # Named one by one, so that a section with a secret in it, such as a webhook's address, cannot slip in.
 _RECIPE = ("seed", "task", "model", "data", "lora", "preference", "train")
 _VERSIONS = "\n## Versions\n"
+_MOST_TARGETS = 20
 _TORCH_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _LIBRARIES = ("trainwright", "torch", "transformers", "peft", "tokenizers", "safetensors")
 
@@ -64,7 +65,7 @@ def model_card(
 
 def _use(spec: RunSpec, loading: Loading) -> list[str]:
     """What someone must know to give the model its input and read its outputs."""
-    outputs = spec.data.outputs
+    outputs, pixels = spec.data.outputs, spec.config.data.max_image_pixels
     facts = {
         "It takes a pair of texts: `tokenizer(first, second, truncation=True)`.": loading.takes_pairs,
         "Each output is a label of its own, which applies where its sigmoid is above 0.5.": spec.data.multi_label,
@@ -72,7 +73,9 @@ def _use(spec: RunSpec, loading: Loading) -> list[str]:
         'Give a pipeline running text and `aggregation_strategy="first"`.': spec.config.task_spec.head == "tagger",
         "It was trained on text. For images, load `AutoProcessor.from_pretrained(folder)`.": loading.has_processor
         and not loading.trained_on_images,
-        "Give it chats with images through `processor.apply_chat_template`.": loading.trained_on_images,
+        "Give it chats with images through `processor.apply_chat_template`. Training turned each image upright by its "
+        f"EXIF orientation, put what is transparent on white, and scaled it down to {pixels:,} "
+        "pixels at most; do the same.": loading.trained_on_images,
         "Its head started as the base model's own.": outputs and outputs.kept,
     }
     return [" ".join(found)] if (found := [fact for fact, holds in facts.items() if holds]) else []
@@ -108,6 +111,8 @@ def _recipe(spec: RunSpec) -> dict[str, Any]:
     }
     if recipe.adapter:
         shown["lora"] = config["lora"] | recipe.adapter.model_dump(include={"rank", "alpha", "dropout", "targets"})
+        if len(recipe.adapter.targets) > _MOST_TARGETS:  # Full names, which adapter_config.json lists.
+            shown["lora"]["targets"] = config["lora"]["targets"]
     return shown | {"compute": compute.model_dump(include={"precision", "strategy", "processes", "nodes"})}
 
 
@@ -141,6 +146,8 @@ def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
         kept = nf4 if quantize == "4bit" else "llm_int8_threshold=0.0"
         lines.append(f"quantization = BitsAndBytesConfig(load_in_{quantize}=True, {kept}{whole})")
         options += f", dtype={dtype!r}, quantization_config=quantization"
+    elif spec.compute.precision == "fp32" and not published:  # Or it would take the type that the base is stored in.
+        options += ", dtype='float32'"
     if published:
         options += f", dtype={_TORCH_TYPES[spec.compute.precision]!r}"
         options += f", quantization_config={published.stock_config}(dequantize=True)" * bool(published.stock_config)

@@ -95,7 +95,7 @@ class ImageFiles:
             return "Check its path."
         if self._within:
             return (
-                "Paths are relative to the data file. Give the rows and images as one archive or, for a data set on "
+                "Paths are relative to the data file, and the image must be in the same archive. For a data set on "
                 "the hub, download all of that and name its folder."
             )
         return f"Paths are relative to {self._folder}: put it there, or give the rows and images as one archive."

@@ -4,7 +4,7 @@ import builtins
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, get_args
@@ -45,7 +45,7 @@ from trainwright.backend.preflight.models import STARTING_POINTS
 from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.files import building, link_tree, write_record
 from trainwright.backend.store.records import ACTIVE
-from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder import RunFolder, run_folders
 from trainwright.backend.store.summaries import CheckpointInfo, WaitingWork
 
 Step = int | Literal["best"] | None
@@ -125,6 +125,9 @@ class CheckpointActions(RunLookup):
         elif os.fspath(target) and path.is_dir():
             if step is not None:
                 raise refusal("step", f"chooses among a run's checkpoints, but {path} is one model. Leave it out.")
+            if os.sep not in (name := os.fspath(target)) and run_folders(self.runs_dir):
+                with suppress(InputError):
+                    say(f"Verifying the folder {path}. For the run of that name, give {self._folder(name).id}.")
             files = verify_folder(path, self._cache, base_path)
             reloads = behaviour and files.ok
             third = check_folder(self.runs_dir, locate(path).model, base_path, say, cpu=cpu) if reloads else None

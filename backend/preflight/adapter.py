@@ -17,12 +17,15 @@ def resolve_adapter(config: RunConfig, model: ModelDescription) -> Adapter | Non
     towers = model.vision_towers if config.model.train_vision else []
     allowed = [linear for linear in model.linears if linear.part != "tower" or lies_in(linear.name, towers)]
     usual = [linear for linear in allowed if linear.adaptable and not (linear.is_head or linear.bypassed)]
+    experts = _routed_experts(model) if lora.experts else []
     if isinstance(lora.targets, str):
         chosen = [linear for linear in usual if linear.part == "language"]
     else:
-        chosen = [linear for target in lora.targets for linear in _named(target, model, allowed, lora.experts)]
-    matrices = _expert_matrices(model) if lora.experts else []
-    chosen += [linear for linear in usual if lora.experts and linear.part == "expert"]
+        chosen = [linear for target in lora.targets for linear in _named(target, model, allowed, experts)]
+        patterns = [re.compile(target) for target in lora.targets if not _A_NAME.fullmatch(target)]
+        experts = [each for each in experts if any(one.fullmatch(each.name) for one in patterns)] or experts
+    chosen += [each for each in experts if isinstance(each, Linear)]
+    matrices = [each for each in experts if isinstance(each, Matrix)]
     for tower in towers:  # It was asked to train, so one that no target reaches is adapted throughout.
         if not any(lies_in(linear.name, [tower]) for linear in chosen):
             inside = [linear for linear in usual if lies_in(linear.name, [tower])]
@@ -68,47 +71,51 @@ def _leaves(linears: list[Linear]) -> list[str]:
     return sorted({linear.name.rpartition(".")[2] for linear in linears})
 
 
-def _matches(target: str, model: ModelDescription) -> list[Linear]:
-    if _A_NAME.fullmatch(target):
-        return model.linears_named(target)
-    try:
-        pattern = re.compile(target)
-    except re.error as error:
-        message = f"{target} is neither a layer's name nor a regular expression ({error}). Correct it."
-        raise refusal("lora.targets", message) from None
-    return [linear for linear in model.linears if pattern.fullmatch(linear.name)]
+def _reaches(target: str, layer: Linear | Matrix) -> bool:
+    if not _A_NAME.fullmatch(target):
+        try:
+            return bool(re.fullmatch(target, layer.name))
+        except re.error as error:
+            message = f"{target} is neither a layer's name nor a regular expression ({error}). Correct it."
+            raise refusal("lora.targets", message) from None
+    # People know the halves of a stack such as gate_up_proj by their own names.
+    is_half = isinstance(layer, Matrix) and set(target.split("_")) <= set(layer.name.rpartition(".")[2].split("_"))
+    return is_half or f".{layer.name}".endswith(f".{target}")
 
 
-def _named(target: str, model: ModelDescription, allowed: list[Linear], experts: bool) -> list[Linear]:
-    """A name such as `q_proj` or `down_proj` reaches into towers and experts only if they were asked for."""
-    if not (matched := _matches(target, model)):
-        advice = f"Choose among {', '.join(_leaves(allowed))}."
-        if not _A_NAME.fullmatch(target) and allowed:
-            advice = f"A regular expression must match a whole name, such as {allowed[0].name}. {advice}"
-        if any(each.part == "expert" and target.rpartition(".")[2] in each.name for each in model.matrices):
-            advice = f"For the routed experts, set lora.experts. {advice}"
-        raise refusal("lora.targets", f"{target} matches no layer of this model. {advice}")
-    names = {linear.name for linear in allowed}
-    if not (matched := [linear for linear in matched if linear.name in names]):
+def _named(target: str, model: ModelDescription, allowed: list[Linear], experts: list[Linear | Matrix]) -> list[Linear]:
+    """Without routers and routed experts, unless it names nothing else."""
+    matched = [linear for linear in allowed if _reaches(target, linear)]
+    chosen = [linear for linear in matched if linear.part not in ("router", "expert")]
+    if not chosen and any(_reaches(target, each) for each in experts):
+        return []
+    if unfit := [linear.name for linear in chosen or matched if not linear.adaptable]:
+        raise refusal("lora.targets", f"{target} matches {unfit[0]}, which peft cannot adapt. Leave it out.")
+    if matched:
+        return chosen or matched
+    if any(_reaches(target, linear) for linear in model.linears):
         message = f"{target} matches only layers of a frozen tower. Set model.train_vision, or leave it out."
         raise refusal("lora.targets", message)
-    if unfit := [linear.name for linear in matched if not linear.adaptable]:
-        raise refusal("lora.targets", f"{target} matches {unfit[0]}, which peft cannot adapt. Leave it out.")
-    return [linear for linear in matched if experts or linear.part != "expert"] or matched
+    advice = f"Choose among {', '.join(_leaves(allowed))}."
+    if any(each.part == "expert" and _reaches(target, each) for each in model.matrices):
+        advice = f"For the routed experts, set lora.experts. {advice}"
+    elif not _A_NAME.fullmatch(target) and allowed:
+        advice = f"A regular expression must match a whole name, such as {allowed[0].name}. {advice}"
+    raise refusal("lora.targets", f"{target} matches no layer of this model. {advice}")
 
 
-def _expert_matrices(model: ModelDescription) -> list[Matrix]:
-    matrices = [each for each in model.matrices if each.part == "expert"]
-    if not matrices and not any(linear.part == "expert" for linear in model.linears):
+def _routed_experts(model: ModelDescription) -> list[Linear | Matrix]:
+    layers: list[Linear | Matrix] = [*model.matrices, *(linear for linear in model.linears if linear.adaptable)]
+    if not (experts := [each for each in layers if each.part == "expert"]):
         message = f"{model.architecture} has no routed experts that peft can adapt. Turn it off."
         raise refusal("lora.experts", message, "lora.experts=false")
-    return matrices
+    return experts
 
 
 def _require_fit(
     config: RunConfig, lora: LoraConfig, model: ModelDescription, chosen: list[Linear], matrices: list[Matrix]
 ) -> None:
-    if not chosen:
+    if not chosen and not matrices:
         message = f"{model.architecture} has no layer that peft can adapt. Remove the lora section to train it all."
         raise refusal("lora.targets", message)
     if any(linear.is_head for linear in chosen):

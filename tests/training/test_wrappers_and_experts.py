@@ -56,6 +56,7 @@ def runs(tmp_path_factory, config):
         models=models,
         experts={case: add(*case, experts) for case in EXPERT_CASES},
         half=add("qwen3_vl_moe", "alone", experts | {"compute.precision": "bf16"}),
+        one_stack=add("gpt_oss", "alone", {"lora": experts["lora"] | {"targets": r".*\.1\.mlp\.experts\.down_proj"}}),
         full={layout: add("gemma3", layout, {}) for layout in ("alone", "fsdp", "zero3")},
         tasks={
             task: add(kind, "alone", {"task": task, "data": data[task]} | settings)
@@ -97,6 +98,17 @@ def test_adapted_experts_learn_what_stock_peft_learns(runs, kind, layout):
     assert any(".experts.lora_B" in name and value.abs().max() > 1e-4 for name, value in expected.items())
     torch.testing.assert_close(run.weights, expected, atol=1e-5, rtol=1e-3)
     assert verify_folder(run.model_dir).ok
+
+
+def test_an_adapter_may_lie_on_one_stack_of_experts_alone(runs):
+    assert sorted(runs.one_stack.weights) == [
+        f"base_model.model.model.layers.1.mlp.experts.lora_{side}.weight" for side in "AB"
+    ]
+    assert verify_folder(runs.one_stack.model_dir).ok
+    base = family_class("gpt_oss").from_pretrained(runs.models["gpt_oss"])
+    before = base(torch.tensor([[5, 6, 7]])).logits
+    adapted = peft.PeftModel.from_pretrained(base, runs.one_stack.model_dir)
+    assert not torch.equal(adapted(torch.tensor([[5, 6, 7]])).logits, before)
 
 
 def test_adapted_experts_train_in_bf16(runs):

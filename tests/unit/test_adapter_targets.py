@@ -103,6 +103,20 @@ def test_a_regular_expression_picks_whole_names(family):
     assert adapted == {f"model.language_model.layers.0.self_attn.{each}_proj" for each in "qv"}
 
 
+def test_a_regular_expression_picks_among_experts_and_passes_over_routers(family):
+    model, block = family("qwen2_moe"), "model.layers.1.mlp"
+    shared = {f"{block}.shared_expert.{leaf}" for leaf in MLP}
+    assert model.adapted(r"lora.targets=.*layers\.1\.mlp\..*") == shared
+    assert model.adapted(r"lora.targets=.*layers\.1\.mlp\..*", "lora.experts=true") == {*shared, f"{block}.experts"}
+    assert model.adapted(r"lora.targets=.*layers\.1\.mlp\.experts.*", "lora.experts=true") == {f"{block}.experts"}
+    assert leaves(model.adapted("lora.targets=shared_expert_gate")) == {"shared_expert_gate"}
+
+
+def test_the_usual_names_serve_where_only_stacked_experts_have_them(family):
+    adapter = family("gpt_oss").adapter("lora.targets=q_proj,gate_proj,up_proj", "lora.experts=true")
+    assert (leaves(adapter.targets), leaves(adapter.parameters)) == ({"q_proj"}, {"gate_up_proj", "down_proj"})
+
+
 def test_a_name_reaches_into_towers_only_when_they_are_trained(family):
     model = family("gemma3")
     frozen = model.adapted("lora.targets=q_proj")

@@ -3,8 +3,11 @@
 import functools
 import json
 import random
+from importlib.util import find_spec
 from unittest.mock import patch
 
+import transformers
+from packaging.version import Version
 from PIL import Image, ImageDraw
 
 from support.families import family_model
@@ -114,6 +117,9 @@ WRAPPERS = {
         },
     },
 }
+# In the oldest transformers that is supported, two more processors import torchvision.
+_ALL_LOAD = find_spec("torchvision") or Version(transformers.__version__) >= Version("5.27")
+LOADABLE = [name for name in WRAPPERS if _ALL_LOAD or name not in ("idefics3", "gemma4")]
 
 
 def make_wrapper(folder, model_type="idefics3", own_pixtral=False):

@@ -21,6 +21,7 @@ ONE_STEP |= {"train.warmup_steps": 0, "train.schedule": "constant", "train.weigh
 # Two rows a step, in order: the second step has no image at all, and the others one row of text.
 THREE_STEPS = {"train.steps": 3, "train.batch_size": 2, "train.learning_rate": 3e-3, "checkpoint.every_steps": 2}
 TRAINED_TOWERS = {"model.train_vision": True}
+ADAPTED = images.LOADABLE[0]
 SMALLEST = {"compute.micro_batch_tokens": 16, "compute.activation_checkpointing": True}
 
 
@@ -42,13 +43,13 @@ def runs(tmp_path_factory, cache):
         return images.described(settings, cache)
 
     with images.processors_in_this_process():
-        for name in images.WRAPPERS:
+        for name in images.LOADABLE:
             runs[name] = one.add(config(name, chats, ONE_STEP, TRAINED_TOWERS))
         runs["frozen"] = one.add(config("llava", chats, ONE_STEP, {"data.eval": str(mixed), "eval.samples": 6}))
         runs["dpo"] = one.add(config("gemma3", pairs, ONE_STEP, {"task": "dpo"}))
         towers = config("qwen3_vl", mixed, THREE_STEPS, TRAINED_TOWERS)
-        unsplit = {"model.processor_kwargs": {"do_image_splitting": False}}
-        adapter = config("idefics3", mixed, THREE_STEPS, {"lora.rank": 4}, unsplit)
+        unsplit = {"model.processor_kwargs": {"do_image_splitting": False} if ADAPTED == "idefics3" else {}}
+        adapter = config(ADAPTED, mixed, THREE_STEPS, {"lora.rank": 4}, unsplit)
         for name, settings in (("towers", towers), ("adapter", adapter)):
             runs[name] = one.add(settings)
             runs[name, "small"] = one.add(settings | SMALLEST)
@@ -98,7 +99,7 @@ def chat_loss(model, processor, folder):
     return sum(loss for loss, _ in rows) / sum(count for _, count in rows)
 
 
-@pytest.mark.parametrize("name", images.WRAPPERS)
+@pytest.mark.parametrize("name", images.LOADABLE)
 def test_the_first_loss_and_every_gradient_are_stock_transformers(runs, name):
     model, processor = stock(runs["folder"] / name)
     assert_step_is(runs[name], model, chat_loss(model, processor, runs["folder"]))
@@ -174,7 +175,7 @@ def question(run, prompt, *files):
     return playground._question(run.model_dir.parent, prompt, 6, 0, files)
 
 
-@pytest.mark.parametrize(("name", "base"), [("adapter", "idefics3"), ("towers", "qwen3_vl")])
+@pytest.mark.parametrize(("name", "base"), [("adapter", ADAPTED), ("towers", "qwen3_vl")])
 def test_the_playground_answers_about_images_as_stock_transformers_does(runs, name, base):
     folder, run, names, updates = runs["folder"], runs[name], ["image-0-0.png", "image-2-1.png"], []
     asked = question(run, "the red bird", folder / names[0], (folder / names[1]).read_bytes())
@@ -183,7 +184,7 @@ def test_the_playground_answers_about_images_as_stock_transformers_does(runs, na
     processor, parts = load_processor(run.model_dir, False), [{"type": "text", "text": "the red bird"}]
     chat = [{"role": "user", "content": [{"type": "image"}] * 2 + parts}]
     inputs = images.stock_inputs(processor, folder, chat, names, prompt=True)
-    assert name == "towers" or inputs["pixel_values"].shape[1] == 2  # The checkpoint keeps model.processor_kwargs.
+    assert base != "idefics3" or inputs["pixel_values"].shape[1] == 2  # The checkpoint keeps model.processor_kwargs.
 
     def answer(model):
         ids = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]

@@ -58,7 +58,7 @@ def describe_images(folder: Path, skeleton: Any, has_towers: bool, source: Model
     except SettingError:
         raise
     except Exception as error:  # Training on text needs no processor, whatever is wrong with it.
-        missing = _MISSING.search(str(error))
+        missing = _MISSING.search(f"{error} {error.__cause__}")
         package = (missing[1] or missing[2]).lower() if missing else None
         if isinstance(error, _UnfitError):
             obstacle = str(error)

@@ -105,6 +105,8 @@ WRAPPERS = {
     },
     "qwen3_vl": _QWEN,
     "qwen3_5": _QWEN,
+    "qwen2_5_vl": _QWEN
+    | {"config": {"vision_config": {"patch_size": 8}}, "processor": {"processor_class": "Qwen2_5_VLProcessor"}},
     "mistral3": {
         "tokens": {"image_token": "[IMG]"},
         "more_tokens": ["[IMG_BREAK]", "[IMG_END]"],

@@ -46,6 +46,8 @@ def runs(tmp_path_factory, cache):
         for name in images.LOADABLE:
             runs[name] = one.add(config(name, chats, ONE_STEP, TRAINED_TOWERS))
         runs["frozen"] = one.add(config("llava", chats, ONE_STEP, {"data.eval": str(mixed), "eval.samples": 6}))
+        still = {"train.batch_size": 1, "train.learning_rate": 0, "eval.every_steps": ROWS}
+        runs["shuffled"] = one.add(config("llava", chats, still, {"data.shuffle": True, "data.eval_fraction": 0.25}))
         runs["dpo"] = one.add(config("gemma3", pairs, ONE_STEP, {"task": "dpo"}))
         towers = config("qwen3_vl", mixed, THREE_STEPS, TRAINED_TOWERS)
         unsplit = {"model.processor_kwargs": {"do_image_splitting": False} if ADAPTED == "idefics3" else {}}
@@ -111,6 +113,16 @@ def test_towers_are_frozen_unless_asked_for(runs):
     model, processor = stock(runs["folder"] / "llava")
     loss = chat_loss(model, processor, runs["folder"])
     assert_step_is(runs["frozen"], model, loss, frozen=("vision_tower", "projector"))
+
+
+def test_each_row_keeps_its_images_through_the_validation_split_and_the_shuffle(runs):
+    run, (model, processor) = runs["shuffled"], stock(runs["folder"] / "llava")
+    rows = [
+        summed_loss(model, processor, runs["folder"], row["messages"], row["images"])
+        for row in rows_of(runs["folder"], "chats")
+    ]
+    found = [*run.losses, run.history.evaluations[0].scores["loss"]]
+    assert sorted(found) == pytest.approx(sorted(loss.item() / count for loss, count in rows), abs=1e-5)
 
 
 def test_dpo_shows_both_replies_their_images(runs):

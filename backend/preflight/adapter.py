@@ -136,8 +136,9 @@ def _shortest_names(lora: LoraConfig, model: ModelDescription, chosen: list[Line
     names = {linear.name for linear in chosen}
     short = _leaves(chosen)
     asked = [short] if isinstance(lora.targets, str) else [lora.targets, short]
-    # Given a short name such as gate_proj, peft would adapt every stacked expert as well.
-    for targets in () if model.fused_experts else asked:
+    # Given a short name such as gate_proj, peft would adapt every stacked expert as well. On a wrapper's text-only
+    # class it would make an adapter that none of the stored tensors fits, where full names give an error.
+    for targets in () if model.fused_experts or model.towers else asked:
         is_exact = {linear.name for linear in model.linears_named(*targets)} == names
         if is_exact and all(map(_A_NAME.fullmatch, targets)) and set(targets).isdisjoint(model.other_layers):
             return targets

@@ -3,7 +3,7 @@
 import peft
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, BertConfig, EncoderDecoderConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, BertConfig, EncoderDecoderConfig
 
 from support.families import make_family
 from trainwright.backend.config.loading import load_config
@@ -81,6 +81,13 @@ def test_a_layer_that_a_fused_kernel_would_not_call_is_left_out(family, kind):
     adapted = leaves(family(kind).adapted())
     assert "in_proj" in adapted
     assert "out_proj" not in adapted
+
+
+def test_the_text_only_class_of_a_wrapper_refuses_its_adapter_and_does_not_ignore_it(family):
+    model = family("qwen3_5")
+    config = peft.LoraConfig(target_modules=model.adapter().targets)
+    with pytest.raises(ValueError, match="not found in the base model"):
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model.folder), config)
 
 
 def test_neither_half_of_an_encoder_decoder_is_a_tower():

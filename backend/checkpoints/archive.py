@@ -78,7 +78,8 @@ def archive_of(checkpoint: Path, name: str) -> Archive:
             raise refusal(file, "is not the file that was saved. Verify the checkpoint to see what changed.")
         members[file] = path
     members[CHECKSUMS_FILE] = checksums(files).encode()
-    members[DOWNLOAD_MANIFEST] = travelling(manifest).model_dump_json(indent=2).encode()
+    # With only the fields that were stored, so that an upgrade changes no byte of a download that is being resumed.
+    members[DOWNLOAD_MANIFEST] = travelling(manifest).model_dump_json(indent=2, exclude_unset=True).encode()
 
     parts: list[bytes | Path] = []
     for file, content in members.items():

@@ -1,7 +1,7 @@
 """Numbers as people read them, each with its unit."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MISSING = "–"
 
@@ -48,6 +48,11 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
 def listed(items: Iterable[str], joint: str = "and") -> str:
     *others, last = items
     return f"{', '.join(others)} {joint} {last}" if others else last
+
+
+def first_listed(items: Sequence[str], most: int) -> str:
+    """Such as "a, b and 7 more"."""
+    return listed([*items[:most], f"{len(items) - most:,} more"] if len(items) > most else items)
 
 
 def word(value: str | bool | float | None) -> str:

@@ -1,5 +1,6 @@
 """From an image's bytes to what a processor is given: upright, RGB, and no larger than the cap."""
 
+import base64
 import io
 import math
 import warnings
@@ -49,6 +50,14 @@ class RowImage:
 
     def open(self) -> Image.Image:
         return decode_image(self.data, self.max_pixels)
+
+    def thumbnail(self, side: int, quality: int) -> str:
+        """A data URI. It is drawn anew from the pixels, so nothing else of the file is in it."""
+        small, content = self.open(), io.BytesIO()
+        small.thumbnail((side, side))
+        small.info.clear()
+        small.save(content, "JPEG", quality=quality)
+        return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
 def decode_image(data: bytes | memoryview, max_pixels: int) -> Image.Image:

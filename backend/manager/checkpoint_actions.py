@@ -33,7 +33,7 @@ from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.jobs.export import ExportReport, export
 from trainwright.backend.manager.jobs.hub_push import push_folder, require_pushable
-from trainwright.backend.manager.jobs.playground import GivenImage, Playground, image_input_of
+from trainwright.backend.manager.jobs.playground import ImageFile, Playground, image_input_of
 from trainwright.backend.manager.jobs.reload_check import check_folder, check_later, check_when_free
 from trainwright.backend.manager.kept_exports import KeptExport, export_folder, export_name, keeping, kept_exports
 from trainwright.backend.manager.locks import queue_lock
@@ -254,7 +254,7 @@ class CheckpointActions(RunLookup):
         temperature: float = 0,
         cpu: bool = False,
         *,
-        images: GivenImage | Sequence[GivenImage] = (),
+        images: ImageFile | Sequence[ImageFile] = (),
     ) -> Iterator[Update]:
         """The checkpoint's answer beside its base model's, as it is written. Closing the iterator ends it."""
         checkpoint = Path(self._undamaged(run, step).dir)

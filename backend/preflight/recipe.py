@@ -7,6 +7,7 @@ from trainwright.backend.config.schema import Auto, RunConfig
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import refusal
 from trainwright.backend.preflight.adapter import adapter_size
+from trainwright.backend.preflight.published import published_base
 from trainwright.backend.store.model_description import ModelDescription
 from trainwright.backend.store.records import Adapter, DataSummary, Recipe
 
@@ -71,5 +72,5 @@ def resolve_recipe(
         stop_token_id=encoder.stop_token_id,
         auto_class=model.auto_class,
         frozen=frozen,
-        published=None if config.model.from_scratch else model.published,
+        published=published_base(config, model),
     )

@@ -1,7 +1,5 @@
 """Seeing data before anything is spent on it: its counts, its lengths, and any row as the model will see it."""
 
-import base64
-import io
 import math
 import os
 import sys
@@ -54,7 +52,7 @@ class ShownImage(BaseModel):
     tokens: int | None
     """Unknown until a model is named."""
     thumbnail: str
-    """A data URI. It is drawn anew from the pixels, so nothing else of the file is in it."""
+    """A data URI."""
 
 
 class Piece(BaseModel):
@@ -265,15 +263,11 @@ def _pieces(encoder: Encoder, sequence: EncodedRow, tags: Iterator[str]) -> Iter
 
 
 def _image_piece(image: RowImage, has_tokens: bool) -> Piece:
-    small, content = image.open(), io.BytesIO()
-    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    small.info.clear()
-    small.save(content, "JPEG", quality=85)
     shown = ShownImage(
         width=image.width,
         height=image.height,
         tokens=image.tokens if has_tokens else None,
-        thumbnail=f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}",
+        thumbnail=image.thumbnail(_THUMBNAIL_SIDE, quality=85),
     )
     tokens = f", {counted(image.tokens, 'token')}" * has_tokens
     return Piece(text=f"[image {image.width}×{image.height}{tokens}]", learned=False, image=shown)

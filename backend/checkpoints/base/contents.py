@@ -7,7 +7,7 @@ from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FI
 from trainwright.backend.errors import Problem, refusal
 from trainwright.backend.store.files import Versioned, read_record
 from trainwright.backend.store.model_description import ModelSource
-from trainwright.backend.units import listed
+from trainwright.backend.units import first_listed
 
 CONTENTS_FILE = "contents.json"
 _NAMES_SHOWN = 8
@@ -52,8 +52,7 @@ def left_out(folder: Path, from_scratch: bool) -> tuple[list[str], list[Problem]
             )
             warnings.append(Problem("model.name", message))
     for reason, files in contents.side_files.left_out.items():
-        more = [f"{len(files) - _NAMES_SHOWN:,} more"] if len(files) > _NAMES_SHOWN else []
-        lines.append(f"{listed(files[:_NAMES_SHOWN] + more)} ({reason})")
+        lines.append(f"{first_listed(files, _NAMES_SHOWN)} ({reason})")
     if not contents.side_files.complete:
         lines.append("any of its files that is not in the Hugging Face cache, since the hub did not answer")
     return lines, warnings

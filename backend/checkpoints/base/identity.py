@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, Settings, read_settings
 from trainwright.backend.store.model_description import ModelSource
-from trainwright.backend.units import listed
+from trainwright.backend.units import first_listed
 
 # Saving a model again can change these, and no output depends on them.
 _IDLE = {"transformers_version", "_name_or_path", "_commit_hash", "use_cache"}
@@ -55,5 +55,4 @@ def change_in(source: ModelSource) -> str | None:
         for key in sorted(then.keys() | now.keys())
         if then.get(key) != now.get(key)
     ]
-    more = [f"{len(changes) - _CHANGES_SHOWN:,} more"] if len(changes) > _CHANGES_SHOWN else []
-    return f"no longer has the {CONFIG_FILE} that this run began with ({listed(changes[:_CHANGES_SHOWN] + more)})"
+    return f"no longer has the {CONFIG_FILE} that this run began with ({first_listed(changes, _CHANGES_SHOWN)})"

@@ -9,7 +9,7 @@ from pathlib import Path
 from trainwright.backend.checkpoints.tensors import Stored
 from trainwright.backend.checkpoints.verify.model_files import read_model_files
 from trainwright.backend.checkpoints.verify.verdict import Findings
-from trainwright.backend.units import counted, listed
+from trainwright.backend.units import counted, first_listed
 
 
 def base_tensors(folder: Path) -> Stored | None:
@@ -43,5 +43,4 @@ def in_parts(names: Collection[str], among: Collection[str]) -> str:
     widest = {name: next((part for part in parts(name) if part not in shared), name) for name in names}
     sizes = Counter(widest.values())
     shown = sorted({part if sizes[part] > 1 else name for name, part in widest.items()})
-    more = [f"{len(shown) - 4:,} more"] if len(shown) > 4 else []
-    return f"{counted(len(names), 'tensor')} ({listed(shown[:4] + more)})"
+    return f"{counted(len(names), 'tensor')} ({first_listed(shown, 4)})"

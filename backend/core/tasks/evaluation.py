@@ -1,7 +1,5 @@
 """Validation: the task's scores, and answers to a few prompts so that a person can read how the model changes."""
 
-import base64
-import io
 from functools import partial
 from typing import Any
 
@@ -19,7 +17,7 @@ from trainwright.backend.units import finite, listed
 
 _MOST_TOKENS = 48
 _MOST_CHARACTERS = 2000
-_THUMBNAIL = (160, 160)
+_THUMBNAIL_SIDE = 160
 _EPOCH = 2**32 - 1
 """No training epoch has this number, and every evaluation does: they all see the same masks."""
 
@@ -63,7 +61,8 @@ def _sample_answers(task: Task, data: TokenRows) -> list[Answer]:
         with task.strategy.evaluating(), generating(network):
             ids = task.strategy.forward(partial(greedy, network, task.strategy, inputs, room, task.beat))[0].tolist()
         written = ids if network.config.is_encoder_decoder else ids[len(prompt) :]
-        shown, small = _prompt_text(task, prompt, images), list(map(_thumbnail, images))
+        shown = _prompt_text(task, prompt, images)
+        small = [image.thumbnail(_THUMBNAIL_SIDE, quality=70) for image in images]
         answers.append(Answer(prompt=shown, wanted=_text(task, wanted), written=_text(task, written), images=small))
     return answers
 
@@ -84,13 +83,6 @@ def _prompt_text(task: Task, ids: Ids, images: list[RowImage]) -> str:
     pieces = np.split(ids, [edge for image in images for edge in (image.start, image.end)])[::2]
     text = "[image]".join(task.tokenizer.decode(piece.tolist()) for piece in pieces).strip()
     return text if len(text) <= _MOST_CHARACTERS else f"…{text[-_MOST_CHARACTERS:]}"
-
-
-def _thumbnail(image: RowImage) -> str:
-    small, file = image.open(), io.BytesIO()
-    small.thumbnail(_THUMBNAIL)
-    small.save(file, "JPEG", quality=70)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _text(task: Task, ids: Any) -> str:

@@ -30,7 +30,7 @@ ROW = np.dtype(
 )
 EXTRAS = {"types": "u1", "tags": "<i4", "scores": "<f8"}
 """Files that only some tasks have. `scores` has a value for each row, and the others one for each token."""
-IMAGE = np.dtype(
+IMAGE_ENTRY = np.dtype(
     [
         ("row", "<i8"),
         ("offset", "<i8"),
@@ -108,7 +108,7 @@ class TokenRows:
                 for name, dtype in EXTRAS.items()
                 if (file := folder / f"{name}.bin").exists()
             },
-            np.fromfile(folder / IMAGE_TABLE, dtype=IMAGE) if has_images else np.zeros(0, IMAGE),
+            np.fromfile(folder / IMAGE_TABLE, dtype=IMAGE_ENTRY) if has_images else np.zeros(0, IMAGE_ENTRY),
             np.memmap(folder / IMAGE_BYTES, dtype=np.uint8, mode="r") if has_images else np.zeros(0, np.uint8),
         )
         return rows.select(np.load(folder / _SELECTION)) if (folder / _SELECTION).exists() else rows

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.tokenize.encoding import EncodedRow
-from trainwright.backend.data.tokenize.tokens import EXTRAS, IMAGE, IMAGE_BYTES, IMAGE_TABLE, ROW, TokenSummary
+from trainwright.backend.data.tokenize.tokens import EXTRAS, IMAGE_BYTES, IMAGE_ENTRY, IMAGE_TABLE, ROW, TokenSummary
 
 
 class TokenWriter(ExitStack):
@@ -76,7 +76,7 @@ class TokenWriter(ExitStack):
         if offset == content.tell():
             content.write(image.data)
         entry = (self._rows, offset, len(image.data), image.width, image.height, image.start, image.end)
-        self._file(IMAGE_TABLE).write(np.array([entry], dtype=IMAGE).tobytes())
+        self._file(IMAGE_TABLE).write(np.array([entry], dtype=IMAGE_ENTRY).tobytes())
         self.summary.max_image_pixels = image.max_pixels
 
     def _file(self, name: str) -> IO[bytes]:

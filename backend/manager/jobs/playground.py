@@ -34,7 +34,7 @@ MOST_TOKENS = 4096
 MOST_IMAGES = 8
 _MOST_CHARACTERS = 100_000
 
-GivenImage = bytes | str | os.PathLike[str]
+ImageFile = bytes | str | os.PathLike[str]
 """A file's contents, or its path."""
 
 
@@ -74,7 +74,7 @@ class Playground:
         max_tokens: int = 128,
         temperature: float = 0.0,
         cpu: bool = False,
-        images: Sequence[GivenImage] = (),
+        images: Sequence[ImageFile] = (),
     ) -> Iterator[Update]:
         """Yields at least once a second, until an update is `done`. Closing the iterator ends the answer.
 
@@ -192,7 +192,7 @@ def image_input_of(run: RunFolder) -> ImageInput | str:
     return model.images or model.image_support.obstacle or "its run was made before images could be trained on."
 
 
-def _taken_images(run: RunFolder, images: Sequence[GivenImage], prompt: str) -> tuple[list[bytes], ImageInput | None]:
+def _taken_images(run: RunFolder, images: Sequence[ImageFile], prompt: str) -> tuple[list[bytes], ImageInput | None]:
     if isinstance(taken := image_input_of(run), str):
         if not images:
             return [], None
@@ -205,7 +205,7 @@ def _taken_images(run: RunFolder, images: Sequence[GivenImage], prompt: str) -> 
     return [_as_in_training(each, number, pixels) for number, each in enumerate(images, 1)], taken
 
 
-def _as_in_training(given: GivenImage, number: int, max_pixels: int) -> bytes:
+def _as_in_training(given: ImageFile, number: int, max_pixels: int) -> bytes:
     name, png = f"image {number}" if isinstance(given, bytes) else os.fspath(given), io.BytesIO()
     if not isinstance(given, bytes):
         if not Path(name).is_file():
@@ -222,7 +222,7 @@ def _as_in_training(given: GivenImage, number: int, max_pixels: int) -> bytes:
 
 
 def _question(
-    checkpoint: Path, prompt: str, max_tokens: int, temperature: float, images: Sequence[GivenImage] = ()
+    checkpoint: Path, prompt: str, max_tokens: int, temperature: float, images: Sequence[ImageFile] = ()
 ) -> Question:
     if not (prompt.strip() or images) or len(prompt) > _MOST_CHARACTERS:
         raise refusal("prompt", f"must have between 1 and {_MOST_CHARACTERS:,} characters. Type a text to try.")

@@ -11,7 +11,7 @@ import typer
 
 from trainwright.backend.cli import output
 from trainwright.backend.errors import InputError, disk_problem, refusal
-from trainwright.backend.manager.checkpoint_actions import Step
+from trainwright.backend.manager.actions.lookup import Step
 from trainwright.backend.manager.workspace import Workspace
 
 Config = Annotated[Path, typer.Argument(help="A YAML, JSON or TOML config file.")]

@@ -13,8 +13,8 @@ from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MANIFEST_FILE, MODEL_FOLDER, read_manifest
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
-from trainwright.backend.manager.lookup import PLAIN_NAME
 from trainwright.backend.store.files import write_record
+from trainwright.backend.store.run_folder import PLAIN_NAME
 from trainwright.backend.store.summaries import CheckpointInfo
 
 

@@ -5,7 +5,7 @@ from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT as DEFAULT_
 from trainwright.backend.checkpoints.playground_messages import Update as Update
 from trainwright.backend.checkpoints.verify.verdict import Verdict as Verdict
 from trainwright.backend.importers import Imported as Imported
-from trainwright.backend.manager.checkpoint_actions import Step as Step
+from trainwright.backend.manager.actions.lookup import Step as Step
 from trainwright.backend.manager.jobs.export import ExportReport as ExportReport
 from trainwright.backend.manager.jobs.playground import MOST_TOKENS as MOST_TOKENS
 from trainwright.backend.manager.kept_exports import KeptExport as KeptExport

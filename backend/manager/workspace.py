@@ -16,7 +16,13 @@ from trainwright.backend.config.loading import ConfigSource
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.importers import Imported, import_config
-from trainwright.backend.manager.checkpoint_actions import CheckpointActions
+from trainwright.backend.manager.actions.checkpoints import CheckpointActions
+from trainwright.backend.manager.actions.exports import ExportActions
+from trainwright.backend.manager.actions.handover import HandoverActions
+from trainwright.backend.manager.actions.jobs import JobActions
+from trainwright.backend.manager.actions.playground import PlaygroundActions
+from trainwright.backend.manager.actions.tidying import TidyingActions
+from trainwright.backend.manager.actions.verification import VerificationActions
 from trainwright.backend.manager.diagnostics import dry_run
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport, examine
 from trainwright.backend.manager.gpu_report.report import GpuReport
@@ -81,7 +87,15 @@ class MachineStatus:
     """The active runs by id, in queue order."""
 
 
-class Workspace(CheckpointActions):
+class Workspace(
+    CheckpointActions,
+    VerificationActions,
+    ExportActions,
+    PlaygroundActions,
+    JobActions,
+    TidyingActions,
+    HandoverActions,
+):
     """A folder of runs. It keeps no run in memory, so any number of processes may use one folder at once.
 
     A `run` argument is a run's id, a unique start or end of it, or its name. A `config` is the path of a file or a

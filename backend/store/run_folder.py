@@ -11,6 +11,9 @@ from trainwright.backend.errors import InputError
 from trainwright.backend.store.files import read_record, write_record
 from trainwright.backend.store.records import Heartbeat, Notice, NoticeKind, RunSpec, RunState
 
+PLAIN_NAME = re.compile(r"\w[\w-]{0,199}", re.ASCII)
+"""One that is safe to join to a path."""
+
 
 @dataclass(frozen=True)
 class RunFolder:

@@ -1,0 +1,5 @@
+"""The commands that hand a run over."""
+
+import typer
+
+app = typer.Typer()

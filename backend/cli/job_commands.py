@@ -1,0 +1,5 @@
+"""The commands that list and steer jobs."""
+
+import typer
+
+app = typer.Typer()

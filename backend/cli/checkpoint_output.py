@@ -81,7 +81,7 @@ def print_verdict(verdict: Verdict) -> None:
     _print_levels(verdict.levels, verdict.problems)
     for words in verdict.warnings:
         say(f"warning: {words}", "yellow")
-    say("Verified." if verdict.ok else "Verification failed.", "green" if verdict.ok else "red")
+    say(verdict.headline, _STYLES[verdict.outcome])
 
 
 def print_export(report: ExportReport) -> None:

@@ -3,7 +3,7 @@
 import time
 
 from trainwright.backend.checkpoints.outputs import Finding
-from trainwright.backend.checkpoints.verify.verdict import Findings, Verdict
+from trainwright.backend.checkpoints.verify.verdict import RELOAD_CHECK, Findings, Verdict
 from trainwright.backend.units import number
 
 NOT_ASKED = "`verify --behaviour` loads the model in a fresh process, and compares its outputs with the trained one's."
@@ -16,7 +16,10 @@ def not_run(why: str) -> Verdict:
 
 def judged(finding: Finding) -> Verdict:
     if finding.obstacle:
-        return not_run(f"It could not be run, since {finding.obstacle}.")
+        gap = f"{RELOAD_CHECK}, since {finding.obstacle}"
+        return _verdict(
+            Findings(3, "Behaviour", unseen=[gap], stopped=f"It could not be run, since {finding.obstacle}.")
+        )
     found = Findings(3, "Behaviour")
     for fault in finding.faults:
         found.fault(fault)
@@ -44,11 +47,13 @@ def judged(finding: Finding) -> Verdict:
 
 def joined(files: Verdict, behaviour: Verdict | None) -> Verdict:
     """All three levels. An earlier result of the third says nothing of files that have since gone bad."""
-    third = not_run(NOT_WHOLE) if not files.ok else behaviour or not_run(NOT_ASKED)
+    third = not_run(NOT_WHOLE) if not files.model_ok else behaviour or not_run(NOT_ASKED)
     return Verdict(
         ok=files.ok and third.ok,
         problems=files.problems + third.problems,
+        state_problems=files.state_problems,
         checked=files.checked + third.checked,
+        unchecked=files.unchecked + third.unchecked,
         verified_at=max(files.verified_at, third.verified_at) if has_run(third) else files.verified_at,
         levels=files.levels + third.levels,
         mended=files.mended,
@@ -65,4 +70,6 @@ def _verdict(found: Findings) -> Verdict:
     if not found.stopped:
         level.summary += time.strftime(" Run on %Y-%m-%d at %H:%M UTC.", time.gmtime(now))
     problems = [fault.words for fault in found.faults]
-    return Verdict(ok=not problems, problems=problems, checked=found.seen, verified_at=now, levels=[level])
+    return Verdict(
+        ok=not problems, problems=problems, checked=found.seen, unchecked=found.unseen, verified_at=now, levels=[level]
+    )

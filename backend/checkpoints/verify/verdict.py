@@ -3,15 +3,22 @@
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+from pydantic import computed_field, model_validator
+
+from trainwright.backend.checkpoints.manifest import STATE_FOLDER
 from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.summaries import Level, Outcome
 from trainwright.backend.units import counted, listed
 
+RELOAD_CHECK = "how it behaves when loaded"
+_UNSEEN = "not checked: "
+
 
 class Verdict(Versioned):
     ok: bool
+    """Whether nothing is damaged, the resume state included. Supervisors of every release resume and prune by it."""
     problems: list[str]
     checked: list[str]
     """What was looked at, and what could not be, in words."""
@@ -21,6 +28,53 @@ class Verdict(Versioned):
     """What a repair changed."""
     warnings: list[str] = []
     """What is no damage, but must be known to whoever uses the model."""
+    state_problems: list[str] = []
+    """Those of `problems` that lie in a checkpoint's resume state, and leave its model whole."""
+    unchecked: list[str] = []
+    """What could not be checked, and why."""
+
+    @model_validator(mode="after")
+    def _complete_an_earlier_record(self) -> Self:
+        """Earlier releases kept these two only in words."""
+        if "state_problems" not in self.model_fields_set:
+            self.state_problems = [line for line in self.problems if line.startswith(f"{STATE_FOLDER}/")]
+        if "unchecked" not in self.model_fields_set:
+            self.unchecked = [line.removeprefix(_UNSEEN) for line in self.checked if line.startswith(_UNSEEN)]
+        return self
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def model_ok(self) -> bool:
+        """Whether the model can be used, even if no run can resume from it."""
+        return self.ok or (bool(self.state_problems) and not self.model_problems)
+
+    @property
+    def model_problems(self) -> list[str]:
+        return [line for line in self.problems if line not in self.state_problems]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def outcome(self) -> Outcome:
+        return "failed" if not self.ok else "passed in part" if self.unchecked else "passed"
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def headline(self) -> str:
+        """The answer, for someone who reads nothing else."""
+        if not self.model_ok:
+            return "Verification failed."
+        if not self.ok:
+            words = "Only the resume state is damaged: the model can be used, but no run can resume from it."
+        elif self.unchecked:
+            words = "Verified only in part."
+        else:
+            words = f"Verified, with {counted(len(self.warnings), 'warning')}." if self.warnings else "Verified."
+        topics = list(dict.fromkeys(gap.partition(", since ")[0] for gap in self.unchecked))
+        if topics:
+            words += f" Could not be checked: {'; '.join(topics)}."
+        if RELOAD_CHECK not in topics and any(each.number == 3 and each.outcome == "not run" for each in self.levels):
+            words += " The reload check has not been run."
+        return words
 
 
 @dataclass(frozen=True)
@@ -40,6 +94,7 @@ class Mend:
 class Defect:
     words: str
     mend: Mend | None
+    in_state: bool = False
 
 
 @dataclass
@@ -68,6 +123,8 @@ class Findings:
             return Level(number=self.number, name=self.name, outcome="not run", summary=self.stopped)
         outcome: Outcome = "failed" if self.faults else "passed in part" if self.unseen else "passed"
         sentences = [f"{counted(len(self.faults), 'problem')} found."] if self.faults else []
+        if self.faults and all(fault.in_state for fault in self.faults):
+            sentences.append("Only the resume state is affected, and none of the model's files.")
         sentences += [f"Checked: {'; '.join(self.seen)}."] if self.seen else []
         sentences += [f"Not checked: {'; '.join(self.unseen)}."] if self.unseen else []
         return Level(number=self.number, name=self.name, outcome=outcome, summary=" ".join(sentences))
@@ -87,9 +144,9 @@ class Report:
         return Verdict(
             ok=not self.faults,
             problems=[fault.words for fault in self.faults],
-            checked=[
-                line for level in levels for line in (*level.seen, *(f"not checked: {gap}" for gap in level.unseen))
-            ],
+            state_problems=[fault.words for fault in self.faults if fault.in_state],
+            checked=[line for level in levels for line in (*level.seen, *(_UNSEEN + gap for gap in level.unseen))],
+            unchecked=[gap for level in levels for gap in level.unseen],
             verified_at=time.time(),
             levels=[level.level() for level in levels],
         )
@@ -125,6 +182,8 @@ def combined(verdicts: Mapping[int, Verdict]) -> Verdict:
     return Verdict(
         ok=all(verdict.ok for verdict in verdicts.values()),
         problems=[f"step {step}: {line}" for step, verdict in verdicts.items() for line in verdict.problems],
+        state_problems=[f"step {step}: {line}" for step, each in verdicts.items() for line in each.state_problems],
+        unchecked=list(dict.fromkeys(gap for verdict in verdicts.values() for gap in verdict.unchecked)),
         checked=[f"step {step}: {line}" for step, verdict in verdicts.items() for line in verdict.checked],
         verified_at=time.time(),
         levels=[_over_steps(each) for each in levels.values()],

@@ -41,7 +41,7 @@ from trainwright.backend.checkpoints.verify.model_files import (
     read_settings,
 )
 from trainwright.backend.checkpoints.verify.stopping import check_all_stop
-from trainwright.backend.checkpoints.verify.verdict import Findings, Mend, Report, Verdict
+from trainwright.backend.checkpoints.verify.verdict import Defect, Findings, Mend, Report, Verdict
 from trainwright.backend.checkpoints.verify.vocabulary import check_rows, check_stop, ends_of_turn, read_vocabulary
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.units import counted
@@ -179,7 +179,7 @@ def _check_files(folder: Path, manifest: Manifest, scan: Scan, found: Findings) 
     }
     for name, entry in files.items():
         if fault := file_fault(folder, name, entry, scan.entries.get(folder / name)):
-            found.fault(fault)
+            found.faults.append(Defect(fault, None, in_state=name.startswith(f"{STATE_FOLDER}/")))
     found.seen.append(f"{counted(len(files), 'file')} compared with the manifest by size and SHA-256")
 
 

@@ -8,6 +8,7 @@ every workspace that shares a cache, and end with their process.
 import contextlib
 import fcntl
 import os
+import re
 import time
 import weakref
 from collections.abc import Iterator
@@ -94,10 +95,16 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def mark_for_form(runs_dir: Path, *paths: str | Path) -> None:
-    """A form lives in a browser, and can hold no lock. Paths that are no upload or starting point are passed over."""
-    for path in map(Path, paths):
-        for folder in (runs_dir / UPLOADS, runs_dir / STARTING_POINTS):
-            if folder in path.parents and (name := path.relative_to(folder).parts[0]).isalnum():
-                with contextlib.suppress(OSError, ValueError):
-                    (folder / name / FORM_MARK).touch()
+def inputs_named(text: str) -> set[str]:
+    """The uploads and starting points that paths in `text` lead into, each as its folder inside a workspace.
+
+    Those folders are named for their content, so the answer holds wherever the workspace was when a path was written.
+    """
+    return set(re.findall(rf"(?:{UPLOADS}|{re.escape(STARTING_POINTS)})/[0-9a-f]{{12}}", text))
+
+
+def mark_for_form(runs_dir: Path, named: object) -> None:
+    """A form lives in a browser, and can hold no lock. `named` is a path, or a whole config."""
+    for folder in inputs_named(str(named)):
+        with contextlib.suppress(OSError):
+            (runs_dir / folder / FORM_MARK).touch()

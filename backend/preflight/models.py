@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from trainwright.backend.checkpoints.base.contents import can_be_completed
 from trainwright.backend.checkpoints.base.download import download_weights
 from trainwright.backend.checkpoints.base.identity import settings_of, weights_fingerprint
+from trainwright.backend.checkpoints.base.location import STARTING_POINTS as STARTING_POINTS
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE
 from trainwright.backend.config.schema import ModelConfig, RunConfig
 from trainwright.backend.errors import InputError, Problem, refusal
@@ -24,9 +25,6 @@ from trainwright.backend.store.model_description import (
     read_description,
 )
 from trainwright.backend.workers import WorkerError, ask
-
-STARTING_POINTS = ".starting-points"
-"""The workspace's folder of the models that new runs go on from."""
 
 
 class Described(BaseModel):

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from trainwright.backend.checkpoints.base.contents import CONTENTS_FILE, Contents
 from trainwright.backend.checkpoints.base.files import SideFiles
+from trainwright.backend.checkpoints.base.identity import Identity
+from trainwright.backend.checkpoints.base.location import base_at_hand, identity_file
 from trainwright.backend.checkpoints.base.tensors import base_tensors, hub_tensor_names, in_parts
 from trainwright.backend.checkpoints.verify.base_model import base_folder
 from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, Settings, read_settings
@@ -66,7 +68,7 @@ def inherit(run: RunFolder, network: Any) -> None:
     spec, target = run.spec(), run.base_model / _FOLDER
     if spec.recipe.auto_class is None or target.exists():
         return
-    folder = base_folder(spec.model.name, spec.model.revision)
+    folder = base_at_hand(spec.model, run.path)
     settings = (read_settings(folder / CONFIG_FILE) if folder else None) or {}
     is_loaded = not spec.config.model.from_scratch
     stored = stored_weights(folder, DTYPES[spec.compute.precision]) if folder and is_loaded else {}
@@ -91,6 +93,8 @@ def inherit(run: RunFolder, network: Any) -> None:
         if carries and not spec.recipe.adapter:  # A merge reads them from the base.
             _write_shards({name: stored[name] for name in wanted}, draft)
         write_record(draft / _RECORD, inheritance)
+        if folder and is_loaded:
+            write_record(draft / identity_file(run).name, Identity.of(folder))
 
 
 def describe_contents(folder: Path, skeleton: Any, source: ModelConfig, task: TaskSpec, files: SideFiles) -> None:

@@ -1,7 +1,7 @@
 """Everything that can be known about a run before it starts, with all of its problems at once."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from trainwright.backend.checkpoints.base.contents import left_out
 from trainwright.backend.config.loading import ConfigSource, LoadedConfig, load_config
 from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.data.holds import Hold
 from trainwright.backend.data.rows import blamed_on
 from trainwright.backend.data.sources import Files
 from trainwright.backend.data.tokenize.encoding import Encoder
@@ -76,6 +77,8 @@ class Plan:
     estimate: Estimate
     warnings: list[Problem]
     """All of the report's."""
+    hold: Hold | None = None
+    """Keeps `clean` from its tokens, uploads and starting point until it is submitted or dropped."""
 
 
 @contextmanager
@@ -98,7 +101,8 @@ def preflight(
 ) -> tuple[CheckReport, Plan | None]:
     """A `glance` reads only the start of large files, and its plan must not be started."""
     report = CheckReport()
-    with _collected(report):
+    with _collected(report), ExitStack() as unless_planned:
+        hold = unless_planned.enter_context(Hold.on_inputs(runs_dir, cache))
         plan = _plan(source, overrides, runs_dir, cache, glance, progress, report)
         report.kernels = kernels_in_words(plan.config.compute, plan.compute) if plan else None
         free = report.free_disk_bytes = free_disk_bytes(runs_dir)
@@ -115,7 +119,9 @@ def preflight(
             )
             report.errors.append(Problem("checkpoint", message))
         report.ok = not report.errors
-        return report, replace(plan, warnings=list(report.warnings)) if plan and report.ok else None
+        if plan and report.ok:
+            unless_planned.pop_all()
+            return report, replace(plan, warnings=list(report.warnings), hold=hold)
     return report, None
 
 

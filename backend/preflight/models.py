@@ -13,9 +13,9 @@ from pydantic import BaseModel
 from trainwright.backend.checkpoints.base.contents import can_be_completed
 from trainwright.backend.checkpoints.base.download import download_weights
 from trainwright.backend.checkpoints.base.identity import settings_of, weights_fingerprint
-from trainwright.backend.checkpoints.base.location import STARTING_POINTS as STARTING_POINTS
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE
 from trainwright.backend.config.schema import ModelConfig, RunConfig
+from trainwright.backend.data.holds import STARTING_POINTS as STARTING_POINTS
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.store.files import FORMAT_VERSION, building
 from trainwright.backend.store.model_description import (

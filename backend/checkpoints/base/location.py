@@ -8,14 +8,13 @@ from trainwright.backend.checkpoints.base.identity import Identity, change_in
 from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, MODEL_FOLDER
 from trainwright.backend.checkpoints.verify.base_model import base_folder
 from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE
+from trainwright.backend.data.holds import STARTING_POINTS
 from trainwright.backend.errors import InputError, TrainwrightError, refusal
 from trainwright.backend.store.files import read_record
 from trainwright.backend.store.model_description import ModelSource
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 
-STARTING_POINTS = ".starting-points"
-"""The workspace's folder of the models that new runs go on from."""
 PARENT_MODEL = "parent-model"
 """In the folder of a run that began from another run's result: that model, as hard links."""
 

@@ -1,5 +1,6 @@
 """Faults that are reported to a user in words, never as a traceback."""
 
+import errno
 import re
 import shlex
 import sys
@@ -56,8 +57,19 @@ def not_utf8(name: str) -> str:
     return f"{spelt_out(name):.200} is not UTF-8 text, so a run could not record it. Give it another name."
 
 
+def is_disk_full(error: OSError) -> bool:
+    """Of bytes or of inodes, or for this user's quota."""
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def disk_problem(error: OSError) -> Problem:
-    return Problem(str(error.filename or "workspace"), f"{error.strerror or error}. Check the path and its disk.")
+    if is_disk_full(error):
+        advice = "Make room, by deleting checkpoints, exports or runs, and try again."
+    elif error.errno == errno.EROFS:
+        advice = "Nothing can be changed there. Use a folder that can be written, or a copy in one."
+    else:
+        advice = "Check the path and its disk."
+    return Problem(f"{error.filename or 'workspace'!s:.500}", f"{error.strerror or error}. {advice}")
 
 
 def disk_full(needed_bytes: int, free_bytes: int) -> str:

@@ -49,7 +49,7 @@ def options(
 
 
 def _run_status(run: RunInfo) -> int:
-    return 1 if run.status in ("failed", "interrupted") else 0
+    return 1 if run.status in ("failed", "interrupted", "damaged") else 0
 
 
 @command(app, print_data)

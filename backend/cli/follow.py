@@ -43,7 +43,7 @@ def follow(workspace: Workspace, run_id: str) -> RunInfo:
     try:
         with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as progress:
             bar = progress.add_task("")
-            while (run := workspace.show(run_id)).status in ACTIVE:
+            while (run := workspace.progress(run_id)).status in ACTIVE:
                 progress.update(bar, description=_line(run), completed=run.step, total=run.total_steps)
                 if not screen.is_terminal and time.monotonic() - printed_at > _PLAIN_LINE_SECONDS:
                     printed_at = time.monotonic()
@@ -55,7 +55,7 @@ def follow(workspace: Workspace, run_id: str) -> RunInfo:
 
 
 def _line(run: RunInfo) -> str:
-    if not run.step:
+    if not run.step or run.status == "queued":
         return run.phase or f"queued: waiting for {run.waiting_for or 'its devices'}"
     return (
         f"step {run.step:,} of {run.total_steps:,}  loss {number(run.loss)}  {number(run.tokens_per_second)} tokens/s  "

@@ -22,7 +22,7 @@ from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import counted, duration, number, percent, size, word
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_STATUS_STYLES = {"running": "blue", "finished": "green", "failed": "red", "interrupted": "yellow"}
+_STATUS_STYLES = {"running": "blue", "finished": "green", "failed": "red", "interrupted": "yellow", "damaged": "red"}
 
 
 def console(stderr: bool = False) -> Console:
@@ -145,6 +145,7 @@ def print_runs(runs: Sequence[RunInfo]) -> None:
 def print_run(run: RunInfo) -> None:
     rows: list[tuple[str, str | Text]] = [
         ("Run", f"{run.id}  {run.name}"),
+        *([("Note", run.note)] if run.note else []),
         ("Status", _status(run)),
         *([("Waiting for", run.waiting_for)] if run.waiting_for else []),
         (

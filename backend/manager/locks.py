@@ -2,17 +2,38 @@
 
 import fcntl
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from trainwright.backend.store.files import is_held
+from trainwright.backend.errors import is_disk_full
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.work_dir import is_read_only, spare_dir
 
 
-def queue_lock(root: Path) -> FileLock:
-    """Held while starting a supervisor, and while changing the state of a run that has none."""
-    return FileLock(root / ".queue.lock")
+@contextmanager
+def queue_lock(root: Path) -> Iterator[None]:
+    """Held while starting a supervisor, and while changing the state of a run that has none.
+
+    The folder itself is locked, which needs no room on its disk. Other hosts and earlier releases see only the file's
+    lock, so that is taken too wherever the file can be had. Whoever may only read holds up no one who writes.
+    """
+    folder = spare_dir(root) if is_read_only(root) else root
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as held:
+        descriptor = os.open(folder, os.O_RDONLY)
+        held.callback(os.close, descriptor)
+        with suppress(OSError):  # Some network disks lock no folders.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A fork may have the descriptor too.
+        try:
+            held.enter_context(FileLock(folder / ".queue.lock"))
+        except OSError as error:
+            if not (is_disk_full(error) or isinstance(error, PermissionError)):
+                raise
+        yield
 
 
 def take_lock(path: Path) -> int:
@@ -23,4 +44,4 @@ def take_lock(path: Path) -> int:
 
 
 def is_supervised(run: RunFolder) -> bool:
-    return is_held(run.lock_file, fcntl.LOCK_SH)
+    return run.is_supervised()

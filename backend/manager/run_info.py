@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
+from trainwright.backend.checkpoints.salvage import StandInSpec, spec_or_stand_in
 from trainwright.backend.errors import InputError
+from trainwright.backend.manager.damage import damage_of, explained, lost_metrics
+from trainwright.backend.store.claims import is_stranded
 from trainwright.backend.store.events import Alert, Began, Saved
 from trainwright.backend.store.history import History, HistoryReader, as_steps
 from trainwright.backend.store.records import Notice, RunSpec, RunState
-from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder import RunFolder, run_ids
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
 from trainwright.backend.telemetry.host import HOST, rank_process
 
@@ -24,23 +27,25 @@ if TYPE_CHECKING:
 _RECENT_STEPS = 20
 _ALERTS_SHOWN = 20
 _SHORT_HISTORY_BYTES = 1 << 15
-_SUMMARY_VERSION = "2"
+_SUMMARY_VERSION = "3"
 """Raised when the same folder would be summarised otherwise, so that the index does not keep the earlier summary."""
+_WRITABLE = "a workspace that can be written"
+STRANDED = "It cannot start, since its folder is read-only. Make that writable, or resume a copy of it elsewhere."
 
 log = logging.getLogger(__name__)
 
 
 @functools.lru_cache(maxsize=16)
-def _history_reader(events: Path, _stamp: float) -> HistoryReader:
+def _history_reader(events: Path) -> HistoryReader:
     return HistoryReader(events)
 
 
 def read_history(run: RunFolder) -> History:
     # A short one is read afresh, so that a list of many runs does not push the long ones out of the cache.
     events = run.events_file
-    if not events.exists() or events.stat().st_size < _SHORT_HISTORY_BYTES:
+    if not os.path.isfile(events) or events.stat().st_size < _SHORT_HISTORY_BYTES:
         return HistoryReader(events).read()
-    return _history_reader(events, run.spec_file.stat().st_mtime).read()
+    return _history_reader(events).read()
 
 
 @dataclass(frozen=True)
@@ -53,21 +58,32 @@ class RunDetails:
     checkpoints: list[CheckpointInfo]
     """Oldest first."""
     stopping: bool
+    stranded: bool
+    """It is queued, but nothing can start it."""
+
+    @property
+    def spec_is_lost(self) -> bool:
+        """Then `spec` is a stand-in, whose settings must not be shown, and the run cannot be resumed."""
+        return isinstance(self.spec, StandInSpec)
 
 
 def read_run(run: RunFolder) -> RunInfo:
     return read_details(run).info
 
 
-def read_details(run: RunFolder) -> RunDetails:
+def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
     # The state first: if it says that the run has ended, all that is read after it is final.
-    state, spec, history = run.state(), run.spec(), read_history(run)
+    state, spec = state or run.state_or_guess(), spec_or_stand_in(run)
+    # A step is recorded before it is saved, so in this order no checkpoint is ahead of a whole history.
+    checkpoints, history = list_checkpoints(run, spec), read_history(run)
+    saved = max((info.step for info in checkpoints if info.ok is not False), default=0)
+    damage = {} if state.status == "running" else damage_of(run, state, spec, history, saved)
+    stranded = state.status == "queued" and not (damage or state.slurm_job) and is_stranded(run)
     running = state.status == "running"
     beats = run.heartbeats(state.attempt) if running else []
     last = next(iter(as_steps(history.table[-1:])), None)
-    step = last.step if last else 0
+    step = saved if history.furthest < saved else last.step if last else 0
     tokens, seconds = (float(history.column(name)[-_RECENT_STEPS:].sum()) for name in ("tokens", "step_seconds"))
-    checkpoints = list_checkpoints(run, spec)
     usable = [info for info in checkpoints if info.ok is not False]
     losses = [evaluation.scores.get("loss") for evaluation in history.evaluations]
     alerts = [event for event in history.timeline if isinstance(event, Alert)][-_ALERTS_SHOWN:]
@@ -76,7 +92,8 @@ def read_details(run: RunFolder) -> RunDetails:
     info = RunInfo(
         id=run.id,
         name=spec.name,
-        status=state.status,
+        note=run.user_note(),
+        status="damaged" if damage else state.status,
         phase=(beats[0].phase if beats else "starting") if running else None,
         task=spec.config.task,
         model=spec.model.name,
@@ -92,7 +109,7 @@ def read_details(run: RunFolder) -> RunDetails:
         share_of_peak=pace.share_of_peak if pace else None,
         step_parts=pace.parts if pace else {},
         queued_at=state.queued_at,
-        waiting_for=state.waiting_for if state.status == "queued" else None,
+        waiting_for=_WRITABLE if stranded else state.waiting_for if state.status == "queued" and not damage else None,
         created_at=spec.created_at,
         ended_at=state.ended_at,
         dir=str(run.path),
@@ -104,18 +121,20 @@ def read_details(run: RunFolder) -> RunDetails:
         alerts=[f"Step {notice.step}: {notice.message}" for notice in alarming[-_ALERTS_SHOWN:]],
         warnings=dict.fromkeys(usable[-1].warnings if usable else ())
         | {str(each): f"Try {' '.join(each.fix)}" if each.fix else None for each in spec.warnings}
-        | history.warnings,
+        | history.warnings
+        | ({} if damage else lost_metrics(run, step - len(history.table))),
         slurm_job=state.slurm_job,
         scores=history.evaluations[-1].scores if history.evaluations else {},
-        diagnosis=state.diagnosis,
+        diagnosis=explained(run, damage, state) if damage else STRANDED if stranded else state.diagnosis,
         peak_bytes=max([state.peak_bytes or 0, *(beat.peak_bytes for beat in beats)]) or None,
         estimated_peak_bytes=spec.estimate.peak_bytes,
+        damaged_files=list(damage),
     )
-    return RunDetails(info, spec, history, checkpoints, stopping=running and run.stop_file.exists())
+    return RunDetails(info, spec, history, checkpoints, running and run.stop_file.exists(), stranded)
 
 
 def read_timeline(run: RunFolder) -> list[Notice]:
-    return _timeline(run.state(), read_history(run).timeline)
+    return _timeline(run.state_or_guess(), read_history(run).timeline)
 
 
 def _timeline(state: RunState, events: Sequence[Began | Saved | Alert]) -> list[Notice]:
@@ -140,21 +159,23 @@ def _pace(history: History) -> float:
 def _stamps(root: Path) -> dict[str, str]:
     """Records are replaced, never edited, so each change shows in a file's identity or its folder's time."""
     layout = RunFolder(Path())
-    spec, *others = (path.name for path in (layout.spec_file, layout.state_file, layout.checkpoints))
+    # The folder's own time shows each record that comes or goes. The files' show damage that is done in place.
+    files = (layout.spec_file, layout.state_file, layout.checkpoints, layout.name_file, layout.note_file)
+    names = ["", *(file.name for file in files)]
+    events, reserve, home = layout.events_file.name, layout.reserve_file.name, os.fspath(root)
 
     def stamp(path: str) -> str:
         # On text, since pathlib would take several times as long as the system calls.
         with contextlib.suppress(OSError):
             found = os.stat(path)  # noqa: PTH116
-            return f"{found.st_ino}:{found.st_mtime_ns}"
+            return f"{found.st_ino}:{found.st_size}:{found.st_mtime_ns}:{found.st_mode}"
         return ""
 
     stamps = {}
-    for entry in os.scandir(root) if root.is_dir() else ():
-        if not entry.name.startswith(".") and (first := stamp(f"{entry.path}/{spec}")):
-            stamps[entry.name] = " ".join(
-                [_SUMMARY_VERSION, entry.path, first, *(stamp(f"{entry.path}/{name}") for name in others)]
-            )
+    for run in run_ids(root):
+        is_training = os.path.exists(f"{home}/{run}/{reserve}")  # Then each step would be a change.
+        parts = (stamp(f"{home}/{run}/{name}") for name in (names if is_training else [*names, events]))
+        stamps[run] = " ".join([_SUMMARY_VERSION, f"{home}/{run}", *parts])
     return stamps
 
 
@@ -166,7 +187,7 @@ def open_index(root: Path) -> "Index":
     def summarise(run_id: str) -> tuple[RunInfo, list[CheckpointInfo]] | None:
         try:
             details = read_details(RunFolder(root / run_id))
-        except (InputError, FileNotFoundError) as error:
+        except (InputError, OSError) as error:
             log.warning("Left out of the list: %s", error)
             return None
         return details.info, details.checkpoints

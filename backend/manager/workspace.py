@@ -1,6 +1,7 @@
 """`Workspace`: the one object behind the console, the command line, the HTTP API and Python."""
 
 import builtins
+import contextlib
 import io
 import math
 import os
@@ -11,8 +12,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from trainwright.backend.checkpoints.disk_use import checkpoint_bytes
 from trainwright.backend.checkpoints.leftovers import sweep_workspace
+from trainwright.backend.checkpoints.salvage import spec_or_stand_in
+from trainwright.backend.checkpoints.side_files import verify_and_record
 from trainwright.backend.config.loading import ConfigSource
+from trainwright.backend.data.holds import Hold, mark_for_form
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.importers import Imported, import_config
@@ -23,12 +28,20 @@ from trainwright.backend.manager.actions.jobs import JobActions
 from trainwright.backend.manager.actions.playground import PlaygroundActions
 from trainwright.backend.manager.actions.tidying import TidyingActions
 from trainwright.backend.manager.actions.verification import VerificationActions
+from trainwright.backend.manager.damage import rebuild
 from trainwright.backend.manager.diagnostics import dry_run
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport, examine
 from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES, write_report
 from trainwright.backend.manager.locks import is_supervised, queue_lock
-from trainwright.backend.manager.run_info import RunDetails, open_index, read_details, read_history, read_timeline
+from trainwright.backend.manager.run_info import (
+    STRANDED,
+    RunDetails,
+    open_index,
+    read_details,
+    read_history,
+    read_timeline,
+)
 from trainwright.backend.manager.scheduling import slurm
 from trainwright.backend.manager.scheduling.devices import other_program
 from trainwright.backend.manager.scheduling.launcher import training_environment
@@ -37,19 +50,21 @@ from trainwright.backend.manager.scheduling.owners import gpus_with_owners
 from trainwright.backend.manager.scheduling.queue import (
     begin_attempt,
     dispatch,
-    is_watched,
     least_used_gpus,
     mark_the_dead,
     move_in_queue,
+    state_now,
 )
 from trainwright.backend.manager.scheduling.submission import create_run, requeue, respecified, revive
 from trainwright.backend.manager.supervision.attempt import final_checkpoint
 from trainwright.backend.manager.supervision.supervisor import supervise
+from trainwright.backend.paths import absolute, user_path
 from trainwright.backend.preflight.check import CheckReport, Plan, preflight
 from trainwright.backend.preflight.models import fetch_weights
 from trainwright.backend.preflight.survey import DataReport, examine_data, field_names, survey
 from trainwright.backend.store.claims import turn_holder
 from trainwright.backend.store.events import StepMetrics
+from trainwright.backend.store.files import DamagedRecordError
 from trainwright.backend.store.history import History
 from trainwright.backend.store.records import ACTIVE, Notice, RunSpec
 from trainwright.backend.store.run_folder import RunFolder, run_folders
@@ -63,6 +78,7 @@ if TYPE_CHECKING:
     from trainwright.backend.store.queries import CheckpointQuery
 
 _POLL_SECONDS = 0.2
+_STRANDED_SECONDS = 1
 
 
 @dataclass
@@ -138,22 +154,18 @@ class Workspace(
 
         Unless `whole`, only as much of a large file is examined as a moment allows.
         """
-        return examine_data(
-            os.fspath(data) if isinstance(data, os.PathLike) else data,
-            overrides,
-            self._cache,
-            row,
-            whole,
-            on_progress,
-            self.runs_dir,
-        )
+        sources = os.fspath(data) if isinstance(data, os.PathLike) else data
+        with Hold.on_inputs(self.runs_dir, self._cache):
+            return examine_data(sources, overrides, self._cache, row, whole, on_progress, self.runs_dir)
 
     def columns(self, data: str, encoding: str | None = None) -> builtins.list[str]:
         """The column names of the first rows; none if the data cannot be read."""
-        return field_names(data, encoding, self._cache, self.runs_dir)
+        with Hold.on_inputs(self.runs_dir, self._cache):
+            return field_names(data, encoding, self._cache, self.runs_dir)
 
     def preview(self, config: ConfigSource, row: int) -> ConfigPreview:
         """A check that is quick enough to follow each edit of a form, with one row as the model will see it."""
+        mark_for_form(self.runs_dir, config)
         report, plan = preflight(config, (), self.runs_dir, self._cache, glance=True)
         try:
             data = survey(plan.config, plan.files, plan.encoder, plan.data, row) if plan else None
@@ -163,10 +175,11 @@ class Workspace(
 
     def import_config(self, *files: str | os.PathLike[str]) -> Imported:
         """Convert another tool's config, and list every key that was not carried over."""
-        return import_config([Path(file).expanduser() for file in files])
+        return import_config([user_path(file) for file in files])
 
     def train(self, config: ConfigSource, overrides: Sequence[str] = (), *, foreground: bool = False) -> RunInfo:
         """Queue a run and return at once; or, with `foreground`, skip the queue and supervise it here to its end."""
+        self._require_writable()
         report, plan = self.plan(config, overrides)
         if plan is None:
             raise InputError(*report.errors)
@@ -182,6 +195,7 @@ class Workspace(
         self, plan: Plan, *, foreground: bool = False, on_created: Callable[[str], None] | None = None
     ) -> RunInfo:
         """The second half of `train`. `on_created` gets the run's id before training starts."""
+        self._require_writable()
         on_slurm = plan.config.compute.launcher == "slurm"
         if on_slurm and foreground:
             raise refusal(
@@ -210,7 +224,10 @@ class Workspace(
         return open_index(self.runs_dir).find_runs(words, start, most, seconds)
 
     def find_checkpoints(self, query: "CheckpointQuery", start: int, most: int, seconds: float) -> "CheckpointPage":
-        return open_index(self.runs_dir).find_checkpoints(query, start, most, seconds)
+        page = open_index(self.runs_dir).find_checkpoints(query, start, most, seconds)
+        for info in page.items:  # A link to its files comes and goes with no sign in the run's folder.
+            info.disk_bytes, info.freed_bytes = checkpoint_bytes(Path(info.dir))
+        return page
 
     def show(self, run: str) -> RunInfo:
         """`run` is an id, a unique start or end of one, or a name."""
@@ -218,16 +235,19 @@ class Workspace(
 
     def details(self, run: str) -> RunDetails:
         folder = self._folder(run)
-        status = folder.state().status
-        if (status == "queued" and not is_watched(self.runs_dir)) or (
-            status == "running" and not is_supervised(folder)
-        ):
-            dispatch(self.runs_dir)
-        return read_details(folder)
+        return read_details(folder, state_now(folder))
+
+    def progress(self, run: str) -> RunInfo:
+        """As `show`, for whoever waits for the run to end: one that can never start is refused."""
+        if (details := self.details(run)).stranded:
+            time.sleep(_STRANDED_SECONDS)  # Somebody who may write there could be about to start it.
+            if (details := self.details(run)).stranded:
+                raise refusal(details.info.id, f"is queued. {STRANDED}")
+        return details.info
 
     def spec(self, run: str) -> RunSpec:
-        """The config, and all that was resolved from it when the run was created."""
-        return self._folder(run).spec()
+        """The config, and all that was resolved from it when the run was created. A stand-in if that is lost."""
+        return spec_or_stand_in(self._folder(run))
 
     def history(self, run: str) -> History:
         """The steps as a table, which is far smaller than `metrics` for a long run, and the evaluations."""
@@ -257,7 +277,7 @@ class Workspace(
     def wait(self, run: str, timeout: float | None = None) -> RunInfo:
         """Return when the run has ended. Raises TimeoutError after `timeout` seconds, and the run continues."""
         folder, began = self._folder(run), time.monotonic()
-        while (info := self.show(folder.id)).status in ACTIVE:
+        while (info := self.progress(folder.id)).status in ACTIVE:
             if timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"Run {info.id} is still {info.status} after {timeout:g} s.")
             time.sleep(_POLL_SECONDS)
@@ -266,28 +286,35 @@ class Workspace(
     def stop(self, run: str, *, force: bool = False, wait: bool = True) -> RunInfo:
         """Save after the current step and stop; with `force`, kill the run at once. A queued run is cancelled."""
         folder = self._folder(run)
-        if folder.state().status == "running":
+        self._require_writable()
+        if folder.state_or_guess().status == "running":
             self.show(folder.id)  # Its supervisor may be gone.
         with queue_lock(self.runs_dir):
-            state = folder.state()
+            state = folder.state_or_guess()
             if state.status == "interrupted":  # So that the console does not resume it.
-                folder.update_state(status="stopped")
+                with contextlib.suppress(DamagedRecordError):  # Then nothing resumes it by itself.
+                    folder.update_state(status="stopped")
             elif state.status == "queued":
                 folder.update_state(status="stopped" if state.attempt else "cancelled", ended_at=time.time())
                 if state.slurm_job:
                     slurm.cancel(state.slurm_job)
             elif state.status == "running":
-                (folder.kill_file if force else folder.stop_file).touch()
+                folder.ask_to_stop(force)
         dispatch(self.runs_dir)
         return self.wait(folder.id) if wait else self.show(folder.id)
 
     def resume(self, run: str, overrides: Sequence[str] = ()) -> RunInfo:
-        """Queue the run again under its id, from its newest undamaged checkpoint. Only `compute` keys may change."""
+        """Queue the run again under its id, from its newest undamaged checkpoint. Only `compute` keys may change.
+
+        A damaged run's state is first rebuilt from its folder. If the run had finished, that is all.
+        """
         folder = self._folder(run)
-        self.show(folder.id)
+        self._require_writable()
+        if (details := self.details(folder.id)).info.status == "damaged" and not self._rebuild(folder, details):
+            return self.show(folder.id)
         spec = respecified(folder, overrides)
         with queue_lock(self.runs_dir):
-            state, final = folder.state(), final_checkpoint(folder, spec)
+            state, final = folder.state_or_guess(), final_checkpoint(folder, spec)
             if state.status in ACTIVE or (state.status == "finished" and final and final.ok):
                 raise refusal(folder.id, f"is {state.status}, so there is nothing to resume.")
             anew = {"queued_at": time.time(), "restarts_forgiven": state.restarts}
@@ -295,9 +322,22 @@ class Workspace(
         dispatch(self.runs_dir)
         return self.show(folder.id)
 
+    def _rebuild(self, folder: RunFolder, details: RunDetails) -> bool:
+        """Returns whether it is left to be queued."""
+        if details.spec_is_lost:
+            raise refusal(folder.id, f"cannot be resumed. {details.info.diagnosis}")
+        final = final_checkpoint(folder, details.spec)
+        is_whole = final is not None and verify_and_record(Path(final.dir)).ok
+        with queue_lock(self.runs_dir):
+            if not is_supervised(folder):
+                rebuild(folder, details.history, details.info.step, final.created_at if final and is_whole else None)
+            status = folder.state_or_guess().status
+        return status not in ACTIVE and not (status == "finished" and is_whole)
+
     def move(self, run: str, position: int) -> RunInfo:
         """Move a queued run to another position in the queue; 1 is the next to start."""
         folder = self._folder(run)
+        self._require_writable()
         if position < 1:
             raise refusal("position", f"{position} is not a position in the queue. Use 1 for the first.")
         if not move_in_queue(self.runs_dir, folder, position):
@@ -321,7 +361,8 @@ class Workspace(
     def machine(self, seconds: float = math.inf) -> MachineStatus:
         """CPU load is measured between two calls, so the first has none. `seconds` is as for `find_runs`."""
         folders = [RunFolder(self.runs_dir / run) for run in self.find_runs("", 0, 0, seconds).active]
-        active = sorted(((folder, folder.state()) for folder in folders), key=lambda entry: entry[1].queued_at)
+        states = [(folder, state_now(folder)) for folder in folders]
+        active = sorted((entry for entry in states if entry[1].status in ACTIVE), key=lambda entry: entry[1].queued_at)
         runs = {
             folder.id: (self.show(folder.id), self._monitor.ranks(folder.heartbeats(state.attempt)))
             for folder, state in active
@@ -346,7 +387,7 @@ class Workspace(
 
         `only` names the parts to run. The workspace lends its disk, and gains no run.
         """
-        return write_report(self.runs_dir, Path(to).expanduser().resolve(), only, minutes, say)
+        return write_report(self.runs_dir, absolute(to), only, minutes, say)
 
     @cached_property
     def _monitor(self) -> HostMonitor:

@@ -13,9 +13,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from trainwright.backend.errors import is_disk_full
+
+_MOST_NAME_BYTES = 245
+"""A longer one is cut, between characters, to leave room for what a draft's name adds."""
+
 
 def _hidden(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    name = os.fsdecode(os.fsencode(path.name)[:_MOST_NAME_BYTES])
+    return path.with_name(f".{name if name == path.name else name[:-3]}.{secrets.token_hex(4)}")
 
 
 def is_draft(path: Path) -> bool:
@@ -24,7 +30,9 @@ def is_draft(path: Path) -> bool:
 
 def drafts_in(folder: Path, of: str) -> list[Path]:
     """`of` is a glob for the names that they are drafts of."""
-    return [path for path in folder.glob(f".{of}.*") if is_draft(path) and not path.is_symlink()]
+    with contextlib.suppress(OSError):  # A folder that cannot be read has none of ours.
+        return [path for path in folder.glob(f".{of}.*") if is_draft(path) and not path.is_symlink()]
+    return []
 
 
 @contextmanager
@@ -81,14 +89,26 @@ def replace_file(path: Path, content: bytes, durable: bool) -> None:
             with contextlib.suppress(FileNotFoundError):  # A sweep came just before the lock, or just after it.
                 draft.replace(path)
                 return
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from None  # A draft's name means nothing to a user.
         finally:
-            draft.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                draft.unlink()
 
 
 def remove_folder(folder: Path) -> None:
     """Take the folder away in one step, so that no reader meets half of it."""
+    if folder.is_symlink():  # What it leads to is not the workspace's.
+        folder.unlink()
+        return
     with _kept(folder):
-        shutil.rmtree(folder.rename(_hidden(folder)))
+        try:
+            folder = folder.rename(_hidden(folder))
+        except OSError as error:
+            # On a full disk even a new name may find no room, and deleting is how room is made.
+            if not is_disk_full(error):
+                raise
+        shutil.rmtree(folder)
 
 
 def sweep_drafts(folder: Path, of: str) -> None:

@@ -1,5 +1,6 @@
 """The two ways a stored file may change: replaced whole, or appended to a line at a time."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.store.drafts import drafting, replace_file
 
 FORMAT_VERSION = 1
@@ -25,12 +26,33 @@ class NewerRecordError(InputError):
     """The record is whole, but only newer code can act on it."""
 
 
+class DamagedRecordError(InputError):
+    """The record is missing, cannot be read, or is not what it should be."""
+
+    def __init__(self, path: Path, fault: str) -> None:
+        super().__init__(Problem(str(path), f"{fault}. Restore it from a copy."))
+        self.cause = f"{path.name} {fault}."
+
+
 Record = TypeVar("Record", bound=BaseModel)
 
 
 def write_record(path: Path, record: BaseModel, durable: bool = True) -> None:
     """Replace `path` atomically. Unless `durable`, a power cut may still lose the new content."""
     replace_file(path, (record.model_dump_json(indent=2) + "\n").encode(), durable)
+
+
+def overwrite_record(path: Path, record: BaseModel) -> None:
+    """For a disk with no room for a second copy. Without its indentation, a record fits in the blocks that it has."""
+    content = record.model_dump_json().encode()
+    with path.open("r+b") as file:
+        if (spare := file.seek(0, os.SEEK_END) - len(content)) < 0:
+            file.write(b" " * -spare)  # If this fails, the old record is still whole.
+            file.flush()
+        file.seek(0)
+        file.write(content + b" " * spare)
+        file.flush()
+        os.fsync(file)
 
 
 def read_record(path: Path, kind: type[Record], whole: bool = False) -> Record:
@@ -41,11 +63,13 @@ def read_record(path: Path, kind: type[Record], whole: bool = False) -> Record:
             return kind.model_validate_json(content, extra="forbid" if whole else None)
         unknown = f"format {version}"
     except OSError as error:
-        raise refusal(str(path), f"cannot be read ({error.strerror}). Restore it from a copy.") from None
+        raise DamagedRecordError(path, f"cannot be read ({error.strerror})") from None
     except ValidationError as error:
         places = [each["loc"] for each in error.errors() if each["type"] in ("extra_forbidden", "literal_error")]
-        if not places:
-            raise refusal(str(path), f"is damaged ({error.errors()[0]['msg']}). Restore it from a copy.") from None
+        # A newer release that dropped a field would have raised the format.
+        if not places or any(each["type"] == "missing" and len(each["loc"]) == 1 for each in error.errors()):
+            fault = error.errors()[0]["msg"] if content else "it is empty"
+            raise DamagedRecordError(path, f"is damaged ({fault})") from None
         unknown = "an unknown setting at " + ".".join(str(part) for part in places[0] if "[" not in str(part))
     advice = "Upgrade to open it, and restart a console that was started before the upgrade."
     raise NewerRecordError(Problem(str(path), f"has {unknown}, from a newer Trainwright. {advice}"))
@@ -64,10 +88,11 @@ def is_held(path: Path, probe: int = fcntl.LOCK_EX) -> bool:
     try:
         with path.open("rb") as file:
             fcntl.flock(file, probe | fcntl.LOCK_NB)
-    except BlockingIOError:
+    except (BlockingIOError, PermissionError):  # Another user's may well be.
         return True
-    except FileNotFoundError:
-        pass
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP):
+            raise
     return False
 
 

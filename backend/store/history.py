@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,8 @@ COLUMNS = tuple(name for name in StepMetrics.model_fields if name != "kind")
 _ROW = itemgetter(*COLUMNS)
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 _CHUNK_BYTES = 1 << 17
+_KNOWN_BYTES = 256
+_NEVER_NULL = [COLUMNS.index(name) for name in COLUMNS if name not in ("loss", "grad_norm", "loss_scale")]
 
 
 def as_steps(table: Numbers) -> list[StepMetrics]:
@@ -53,6 +56,8 @@ class History:
     observed: dict[str, Observation] = field(default_factory=dict)
     warnings: dict[str, str | None] = field(default_factory=dict)
     pace: Pace | None = None
+    furthest: int = 0
+    """The highest step that any attempt recorded, superseded or not."""
     _objects: list[StepMetrics] = field(default_factory=list, repr=False)
     """The first rows of the table, as far as anyone has asked for them. Successive readings share this list."""
 
@@ -110,11 +115,14 @@ class HistoryReader:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._offset = 0
+        self._lock = threading.Lock()
+        self._begin()
+
+    def _begin(self) -> None:
+        self._offset, self._last_read = 0, b""
         self._history = History()
         self._room = self._history.table
         """The table is the start of this, so that a new step does not copy all those before it."""
-        self._lock = threading.Lock()
 
     def read(self) -> History:
         with self._lock:
@@ -123,10 +131,16 @@ class HistoryReader:
             return replace(self._history, evaluations=self._history.evaluations[:], timeline=self._history.timeline[:])
 
     def _new_lines(self) -> Iterator[bytes]:
+        if not os.path.isfile(self._path) or not os.access(self._path, os.R_OK):
+            self._begin()
+            return
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset - len(self._last_read))
+            if file.read(len(self._last_read)) != self._last_read:  # It was cut or replaced.
+                self._begin()
             file.seek(self._offset)
             while (end := (chunk := file.read(_CHUNK_BYTES) + file.readline()).rfind(b"\n")) >= 0:
-                self._offset += end + 1
+                self._offset, self._last_read = self._offset + end + 1, chunk[max(0, end - _KNOWN_BYTES) : end + 1]
                 yield chunk[:end]
                 file.seek(self._offset)
 
@@ -146,7 +160,8 @@ class HistoryReader:
 
     def _append(self, rows: Numbers) -> None:
         """Rows that an earlier reading holds are never written over: a `Began` gives the table new memory."""
-        table = self._history.table
+        table, rows = self._history.table, rows[np.isfinite(rows[:, _NEVER_NULL]).all(axis=1)]
+        self._history.furthest = int(rows[:, COLUMNS.index("step")].max(initial=self._history.furthest))
         end = len(table) + len(rows)
         if table.base is not self._room or end > len(self._room):
             self._room = np.empty((2 * end, len(COLUMNS)))

@@ -1,12 +1,14 @@
 """The SQLite index of runs and finished checkpoints. It holds nothing that the run folders do not."""
 
+import functools
 import logging
 import math
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -27,6 +29,9 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 migrations = Migrations("trainwright")
 
+_memory_lock = threading.Lock()
+
+_UNWRITABLE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 _NEWEST_FIRST = "created_at desc"
 _SCORE = "json_extract(scores, :score_path)"
 _SORTS = {
@@ -41,7 +46,7 @@ _KINDS = {
     "all": "true",
     "verified": "ok",
     "unverified": "ok is null",
-    "damaged": "not ok",
+    "damaged": "(not ok or json_array_length(info, '$.state_problems'))",
     "best": "best",
     "pinned": "pinned",
 }
@@ -60,6 +65,11 @@ def search_and_sort_without_reading_the_records(db: Database) -> None:
     checkpoint = {"run_id": str, "step": int, "created_at": float, "ok": int, "best": int, "pinned": int}
     checkpoint |= {"size_bytes": int, "disk_bytes": int, "scores": str, "words": str, "info": str}
     db.table("checkpoints").create(checkpoint, pk=("run_id", "step"), replace=True)
+
+
+@migrations()
+def tell_hard_linked_copies(db: Database) -> None:
+    db.table("checkpoints").add_column("inode", str)
 
 
 @dataclass(frozen=True)
@@ -138,7 +148,9 @@ class Index:
 
         def read(db: Database, unread: int) -> CheckpointPage:
             page = _page(db.table("checkpoints"), CheckpointInfo, where, values, order, start, most)
-            sums = f"select total(disk_bytes), total(disk_bytes) filter (where {where}) from checkpoints"
+            each = f"max(disk_bytes) as bytes, max({where}) as matches"
+            once = f"select {each} from checkpoints group by coalesce(inode, rowid)"
+            sums = f"select total(bytes), total(bytes) filter (where matches) from ({once})"
             everything, found = db.execute(sums, values).fetchone()
             metrics = [row[0] for row in db.execute("select distinct key from checkpoints, json_each(scores)")]
             return CheckpointPage(*page, unread, int(everything), int(found), metrics)
@@ -146,22 +158,36 @@ class Index:
         return self._use(read, seconds)
 
     def _use(self, read: Callable[[Database, int], Result], seconds: float = math.inf) -> Result:
-        def attempt(db: Database, seconds: float) -> Result:
-            with closing(db):
-                migrations.apply(db)
-                return read(db, self._catch_up(db, time.monotonic() + seconds))
+        def attempt(db: Database) -> Result:
+            migrations.apply(db)
+            return read(db, self._catch_up(db, time.monotonic() + seconds))
 
-        if not os.access(self._file.parent, os.W_OK):  # No workspace yet, or someone else's.
-            return attempt(Database(memory=True), math.inf)
-        # A lock of our own, since SQLite's cannot cover deleting a damaged file.
-        with FileLock(self._file.with_name(".index.lock")):
+        if os.access(self._file.parent, os.W_OK):
+            # A lock of our own, since SQLite's cannot cover deleting a damaged file.
+            with suppress(OSError, sqlite3.DatabaseError), FileLock(self._file.with_name(".index.lock")):
+                return self._on_disk(attempt)
+        # There is no workspace yet, or it is read-only or full.
+        with _memory_lock:
             try:
-                return attempt(Database(self._file), seconds)
-            except (sqlite3.DatabaseError, ValidationError) as error:
-                log.warning("The index was damaged (%s), and is being rebuilt from the run folders.", error)
-                for suffix in ("", "-journal"):
-                    Path(f"{self._file}{suffix}").unlink(missing_ok=True)
-                return attempt(Database(self._file), seconds)
+                return attempt(_copy_in_memory(self._file))
+            except (sqlite3.DatabaseError, ValidationError):
+                _copy_in_memory(self._file).close()
+                _copy_in_memory.cache_clear()
+                with closing(Database(memory=True)) as db:
+                    return attempt(db)
+
+    def _on_disk(self, attempt: Callable[[Database], Result]) -> Result:
+        try:
+            with closing(Database(self._file)) as db:
+                return attempt(db)
+        except (sqlite3.DatabaseError, ValidationError) as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _UNWRITABLE:
+                raise
+            log.warning("The index was damaged (%s), and is being rebuilt from the run folders.", error)
+        for suffix in ("", "-journal"):
+            Path(f"{self._file}{suffix}").unlink(missing_ok=True)
+        with closing(Database(self._file)) as db:
+            return attempt(db)
 
     def _catch_up(self, db: Database, deadline: float) -> int:
         """Returns how many runs are left. The newest go first, and at least one does."""
@@ -179,15 +205,36 @@ class Index:
                 if run_id in stamps and (summary := self._summarise(run_id)):
                     run, saved = summary
                     words = f"{run.name} {run.id} {run.model} {run.task} {run.method}".casefold()
-                    run_rows.append((run, {"words": f"{words} {run.status}", "stamp": stamps[run_id]}))
+                    note = getattr(run, "note", "").casefold()  # A supervisor of an earlier release knows none.
+                    run_rows.append((run, {"words": f"{words} {run.status} {note}", "stamp": stamps[run_id]}))
                     for info in saved:
                         scores = {k: v for k, v in info.scores.items() if v is not None and math.isfinite(v)}
-                        checkpoint_rows.append((info, {"words": words, "scores": scores}))
+                        checkpoint_rows.append((info, {"words": words, "scores": scores, "inode": _inode(info)}))
                     if time.monotonic() > deadline:
                         break
             _insert(runs, run_rows)
             _insert(checkpoints, checkpoint_rows)
         return len(changed)
+
+
+@functools.lru_cache(maxsize=4)
+def _copy_in_memory(file: Path) -> Database:
+    """It is kept, so that a console reads each run once and not at every poll."""
+    memory = sqlite3.connect(":memory:", check_same_thread=False)
+    if os.path.isfile(file):
+        with suppress(sqlite3.Error), closing(sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True)) as kept:
+            if kept.execute("pragma quick_check").fetchone() == ("ok",):
+                kept.backup(memory)
+    return Database(memory)
+
+
+def _inode(checkpoint: CheckpointInfo) -> str | None:
+    """The same for a copy that is made of hard links, as by `cp -al`, and so takes no room of its own."""
+    try:
+        found = Path(checkpoint.dir, "manifest.json").stat()
+    except OSError:
+        return None
+    return f"{found.st_dev}:{found.st_ino}"
 
 
 def _insert(table: Table, rows: Iterable[tuple[BaseModel, dict[str, Any]]]) -> None:

@@ -299,6 +299,10 @@ class RunState(Versioned, extra="allow"):
     """The submitter's variables that bear on training, since a queued run is started by some other process."""
     slurm_job: str | None = None
     peak_bytes: int | None = None
+    home: str | None = None
+    """The folder in which it was queued, until it ends there. It tells a copy from its original."""
+    metrics_lost_to: int = 0
+    """A resume has accepted that `events.jsonl` lacks steps up to this one."""
 
 
 class Heartbeat(Versioned):

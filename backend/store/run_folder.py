@@ -1,18 +1,33 @@
 """Where everything lives inside a run's folder. `docs/storage.md` names the writer of each file."""
 
 import contextlib
+import fcntl
+import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from trainwright.backend.config.schema import Split
-from trainwright.backend.errors import InputError
-from trainwright.backend.store.files import read_record, write_record
+from trainwright.backend.errors import InputError, is_disk_full, spelt_out
+from trainwright.backend.store.files import (
+    DamagedRecordError,
+    Record,
+    is_held,
+    overwrite_record,
+    read_record,
+    write_record,
+)
+from trainwright.backend.store.model_description import DESCRIPTION_FILE
 from trainwright.backend.store.records import Heartbeat, Notice, NoticeKind, RunSpec, RunState
 
 PLAIN_NAME = re.compile(r"\w[\w-]{0,199}", re.ASCII)
 """One that is safe to join to a path."""
+MOST_NAME_LENGTH, MOST_NOTE_LENGTH = 200, 10_000
 
 
 @dataclass(frozen=True)
@@ -32,8 +47,21 @@ class RunFolder:
         return self.path / "state.json"
 
     @property
+    def name_file(self) -> Path:
+        """With `note_file`, what a person may change while the run trains, and so no part of its records."""
+        return self.path / "name.txt"
+
+    @property
+    def note_file(self) -> Path:
+        return self.path / "note.txt"
+
+    @property
     def lock_file(self) -> Path:
         return self.path / "supervisor.lock"
+
+    @property
+    def pin_lock_file(self) -> Path:
+        return self.path / "pins.lock"
 
     @property
     def events_file(self) -> Path:
@@ -117,22 +145,77 @@ class RunFolder:
 
     def checkpoint_steps(self) -> list[int]:
         """Only published checkpoints have such a name."""
-        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.checkpoints.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        names = (re.fullmatch(r"step-([0-9]{6}|[1-9][0-9]{6,17})", name) for name in _names_in(self.checkpoints))
+        return sorted(int(name[1]) for name in names if name and _can_enter(self.checkpoints / name[0]))
+
+    def is_supervised(self) -> bool:
+        """The kernel drops the lock when its holder dies, so no pid has to be trusted."""
+        return is_held(self.lock_file, fcntl.LOCK_SH)
+
+    def ask_to_stop(self, at_once: bool = False) -> None:
+        request = self.kill_file if at_once else self.stop_file
+        try:
+            request.touch()
+        except OSError as error:
+            # With no inode left, a file that can be spared takes the name.
+            spare = next((file for file in (self.reserve_file, self.stop_file) if file.exists()), None)
+            if not (spare and is_disk_full(error)):
+                raise
+            os.truncate(spare.replace(request), 0)
+
+    def new_name(self) -> str:
+        """Empty unless the run was renamed."""
+        return " ".join(_text_of(self.name_file, MOST_NAME_LENGTH).splitlines())
+
+    def user_note(self) -> str:
+        return _text_of(self.note_file, MOST_NOTE_LENGTH)
 
     def spec(self) -> RunSpec:
-        return read_record(self.spec_file, RunSpec, whole=True)
+        """Under the name that the run has now."""
+        spec = read_record(self.spec_file, RunSpec, whole=True)
+        if name := self.new_name():
+            spec.name, spec.config = name, spec.config.model_copy(update={"name": name})
+        return spec
 
     def state(self) -> RunState:
+        with contextlib.suppress(DamagedRecordError):  # On a full disk it may have been read while it was overwritten.
+            return read_record(self.state_file, RunState)
         return read_record(self.state_file, RunState)
+
+    def state_or_guess(self) -> RunState:
+        """Where `state.json` is damaged, what the rest of the folder tells: it is running, or else was interrupted."""
+        try:
+            return self.state()
+        except DamagedRecordError:
+            if not self.path.is_dir():  # It has just been removed.
+                raise
+        # No number may be used again: what that attempt left in `ranks/` would be taken for the new one's.
+        named = (re.match(r"(?:death|end|meeting|roll-call|answer)-([0-9]+)", name) for name in _names_in(self.ranks))
+        attempts = [*(int(name[1]) for name in named if name), *(beat.attempt for beat in self._all_heartbeats())]
+        state = RunState(status="interrupted", attempt=max(attempts, default=0), queued_at=self.path.stat().st_mtime)
+        if self.is_supervised():
+            state.status = "running"
+            with contextlib.suppress(InputError):
+                state.gpus = self.spec().compute.gpus
+        return state
 
     def update_state(self, **changes: object) -> RunState:
         """An unknown field or a value of the wrong type raises `ValidationError`, and nothing is written."""
         state = self.state()
         checked = RunState.model_validate(vars(state) | changes, strict=True, extra="forbid")
         state = state.model_copy(update=vars(checked))
-        write_record(self.state_file, state)
+        self.write_state(state)
         return state
+
+    def write_state(self, state: RunState) -> None:
+        """A run must be able to end, or be cancelled, on a full disk too."""
+        try:
+            write_record(self.state_file, state)
+        except OSError as error:
+            # Another link to it would be a backup's.
+            if not (is_disk_full(error) and self.state_file.exists() and self.state_file.stat().st_nlink == 1):
+                raise
+            overwrite_record(self.state_file, state)
 
     def note(self, kind: NoticeKind, step: int, message: str, **changes: object) -> RunState:
         """Add to the timeline, along with any other change of state."""
@@ -140,15 +223,110 @@ class RunFolder:
         return self.update_state(notices=[*self.state().notices, notice], **changes)
 
     def heartbeats(self, attempt: int) -> list[Heartbeat]:
+        return sorted((beat for beat in self._all_heartbeats() if beat.attempt == attempt), key=lambda beat: beat.rank)
+
+    def _all_heartbeats(self) -> list[Heartbeat]:
         beats = []
-        for path in self.ranks.glob("[0-9]*.json"):
+        for path in (self.ranks / name for name in _names_in(self.ranks) if re.fullmatch(r"[0-9]+\.json", name)):
             with contextlib.suppress(InputError):  # They are not synced, so a power cut can empty one.
                 beats.append(read_record(path, Heartbeat))
-        return sorted((beat for beat in beats if beat.attempt == attempt), key=lambda beat: beat.rank)
+        return beats
+
+
+class HeldRun(RunFolder):
+    """For a process that is at work on the run. It remembers the records, so that damage to them ends no training."""
+
+    @cached_property
+    def _last(self) -> dict[Path, Any]:
+        return {}
+
+    def _remembering(self, file: Path, read: Callable[[], Record]) -> Record:
+        try:
+            self._last[file] = read()
+        except DamagedRecordError:
+            if file not in self._last:
+                raise
+        record: Record = self._last[file]
+        return record.model_copy(deep=True)
+
+    def spec(self) -> RunSpec:
+        return self._remembering(self.spec_file, super().spec)
+
+    def state(self) -> RunState:
+        return self._remembering(self.state_file, super().state)
+
+    def write_state(self, state: RunState) -> None:
+        super().write_state(state)
+        self._last[self.state_file] = state.model_copy(deep=True)
+
+    def mend(self) -> None:
+        """For the supervisor, which is the records' one writer: puts back any that is damaged, and says so."""
+        causes = []
+        for file, read in ((self.spec_file, super().spec), (self.state_file, super().state)):
+            try:
+                self._last[file] = read()
+            except DamagedRecordError as error:
+                if file not in self._last:
+                    raise
+                write_record(file, self._last[file])
+                causes.append(error.cause)
+        if causes:
+            step = max((beat.step for beat in self.heartbeats(self.state().attempt)), default=0)
+            self.note("alert", step, f"{' '.join(causes)} The supervisor wrote it again. Check the disk.")
+
+
+_LAYOUT = RunFolder(Path())
+_SIGNS = [
+    str(file)
+    for file in (
+        _LAYOUT.spec_file,
+        _LAYOUT.state_file,
+        _LAYOUT.base_model / DESCRIPTION_FILE,
+        _LAYOUT.events_file,
+        _LAYOUT.lock_file,
+    )
+]
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)  # noqa: PTH208
+    except OSError:
+        return []
+
+
+def _can_enter(folder: Path) -> bool:
+    return os.path.isdir(folder) and os.access(folder, os.R_OK | os.X_OK)
+
+
+def is_run(folder: str | os.PathLike[str]) -> bool:
+    """By any two of a run's files: one may be lost, and another tool's folder may have one of the same name."""
+    signs = (sign for sign in _SIGNS if os.path.isfile(f"{os.fspath(folder)}/{sign}"))
+    return len(list(islice(signs, 2))) == 2
+
+
+def run_ids(root: Path) -> list[str]:
+    """Whatever else lies in the workspace is passed over, such as a volume's `lost+found` or a second name of a run."""
+    if not root.is_dir():
+        return []
+    # On text, since pathlib would take several times as long as the system calls.
+    with os.scandir(root) as entries:
+        named = [entry for entry in entries if entry.name[0] != "." and spelt_out(entry.name) == entry.name]
+    found = sorted((entry for entry in named if is_run(entry.path)), key=lambda entry: (entry.is_symlink(), entry.name))
+    home = os.path.realpath(root)
+    places: dict[str, str] = {}
+    for entry in reversed(found):
+        places[os.path.realpath(entry) if entry.is_symlink() else f"{home}/{entry.name}"] = entry.name
+    return list(places.values())
+
+
+def _text_of(file: Path, most: int) -> str:
+    try:
+        with file.open(encoding="utf-8-sig", errors="replace") as text:
+            return text.read(most).strip("\0").rstrip()
+    except OSError:
+        return ""
 
 
 def run_folders(root: Path) -> list[RunFolder]:
-    if not root.is_dir():
-        return []
-    folders = (RunFolder(path) for path in root.iterdir() if not path.name.startswith("."))
-    return [folder for folder in folders if folder.spec_file.is_file()]
+    return [RunFolder(root / name) for name in run_ids(root)]

@@ -11,10 +11,25 @@ Outcome = Literal["passed", "passed in part", "not run", "failed"]
 """From best to worst."""
 
 
+class Stage(BaseModel):
+    """A run whose model was trained further. Of one that an earlier release made and that is gone, less is known."""
+
+    run_id: str | None
+    name: str | None
+    step: int | None
+    """That of the checkpoint which was taken."""
+    total_steps: int | None = None
+    task: str | None = None
+    method: Literal["lora", "full"] | None = None
+    data: list[str] = []
+    """The names of its training data."""
+    created_at: float | None = None
+
+
 class RunInfo(BaseModel):
     id: str
     name: str
-    status: Status
+    status: Status | Literal["damaged"]
     phase: str | None
     task: str
     model: str
@@ -52,6 +67,15 @@ class RunInfo(BaseModel):
     diagnosis: str | None
     peak_bytes: int | None
     estimated_peak_bytes: int
+    note: str = ""
+    damaged_files: list[str] = []
+    """Which of `run.json`, `state.json` and `events.jsonl` make it `damaged`. A resume needs only the first."""
+    parent: Stage | None = None
+    """The run whose model it began from."""
+    stages: list[Stage] = []
+    """Every run before it, oldest first. The last is its parent."""
+    original_model: str | None = None
+    """What the first of those began from, or else its own model."""
 
 
 class Level(BaseModel):
@@ -74,15 +98,23 @@ class CheckpointInfo(BaseModel):
     dir: str
     model_dir: str
     ok: bool | None
-    """None until it has been verified."""
+    """Whether the model is whole. None until it has been verified."""
     problems: list[str]
     verified_at: float | None
     levels: list[Level] = []
     pinned: bool = False
     disk_bytes: int = 0
     """With the state for a resume."""
+    freed_bytes: int = 0
+    """What deleting it gives back, which leaves out the files that have a hard link elsewhere."""
     warnings: list[str] = []
     """What is no damage, but must be known to whoever uses the model."""
+    resumable: bool = False
+    """Whether a run can go on from it: its resume state is there, and nothing is known to be damaged."""
+    state_problems: list[str] = []
+    """Damage to the resume state, which leaves the model whole."""
+    unchecked: list[str] = []
+    """What verification could not check, and why."""
 
 
 class WaitingWork(BaseModel):

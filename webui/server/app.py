@@ -30,7 +30,6 @@ from trainwright.webui.theme import THEME
 
 _FIRST_PORT = 7860
 _TRIM_SECONDS = 5
-_SCRIPTS = ("live.js", "actions.js", "form.js")
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,8 @@ def create_app(workspace: Workspace, token: str, hosts: Collection[str], root_pa
     app.include_router(live_routes(workspace))
     warnings.filterwarnings("ignore", "SSR mode is not supported")  # Gradio says so even when it is turned off.
     static = ASSETS / "static"
-    style, *scripts = ((static / name).read_text(encoding="utf-8") for name in ("console.css", *_SCRIPTS))
+    files = [static / "console.css", *sorted(static.glob("*.js"))]
+    style, *scripts = (file.read_text(encoding="utf-8") for file in files)
     gr.mount_gradio_app(
         app,
         build_pages(workspace),

@@ -9,6 +9,7 @@ from pathlib import Path
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
+from trainwright.backend.data.holds import Hold, mark_for_form
 from trainwright.backend.errors import refusal
 from trainwright.backend.units import size
 
@@ -35,11 +36,13 @@ def _place(name: str, sha256: str, runs_dir: Path) -> Path:
 
 
 def keep_upload(upload: Path, runs_dir: Path) -> Path:
-    with upload.open("rb") as content:
-        kept = _place(upload.name, hashlib.file_digest(content, "sha256").hexdigest(), runs_dir)
-    draft = kept.with_name(f".{kept.name}")
-    shutil.move(upload, draft)
-    return draft.replace(kept)
+    (uploads := runs_dir / "uploads").mkdir(parents=True, exist_ok=True)
+    with Hold(uploads), tempfile.TemporaryDirectory(prefix=".", dir=uploads) as folder:
+        draft = Path(shutil.move(upload, folder))
+        with draft.open("rb") as content:
+            kept = draft.replace(_place(upload.name, hashlib.file_digest(content, "sha256").hexdigest(), runs_dir))
+        mark_for_form(runs_dir, kept)
+    return kept
 
 
 async def receive_upload(name: str, announced_bytes: int, chunks: AsyncIterator[bytes], runs_dir: Path) -> Upload:
@@ -48,7 +51,7 @@ async def receive_upload(name: str, announced_bytes: int, chunks: AsyncIterator[
     uploads.mkdir(parents=True, exist_ok=True)
     _require_room(name, announced_bytes, shutil.disk_usage(uploads).free)
     digest, received = hashlib.sha256(), 0
-    with tempfile.TemporaryDirectory(prefix=".", dir=uploads) as folder:
+    with await run_in_threadpool(Hold, uploads), tempfile.TemporaryDirectory(prefix=".", dir=uploads) as folder:
         draft = Path(folder, name)
         with draft.open("wb") as file:
             async for chunk in chunks:

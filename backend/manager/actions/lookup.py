@@ -1,15 +1,18 @@
 """Where a workspace is, and finding a run or a checkpoint in it."""
 
 import os
-from pathlib import Path
 from typing import Literal
 
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
+from trainwright.backend.checkpoints.salvage import spec_or_stand_in
 from trainwright.backend.errors import Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.run_info import open_index
+from trainwright.backend.paths import absolute as absolute
+from trainwright.backend.paths import is_plain_name, shown_path
 from trainwright.backend.preflight.hardware.machine import cache_of
-from trainwright.backend.store.run_folder import PLAIN_NAME, RunFolder, run_folders
+from trainwright.backend.store.run_folder import RunFolder, is_run, run_folders
 from trainwright.backend.store.summaries import CheckpointInfo
+from trainwright.backend.store.work_dir import is_read_only
 
 Step = int | Literal["best"] | None
 """None is the newest checkpoint that is not damaged."""
@@ -21,16 +24,28 @@ SEE_LIST = "See `trainwright checkpoints`."
 
 class RunLookup:
     def __init__(self, runs_dir: str | os.PathLike[str] | None = None) -> None:
-        self.runs_dir = Path(runs_dir or os.environ.get("TRAINWRIGHT_RUNS") or "runs").expanduser().resolve()
+        self.runs_dir = absolute(runs_dir or os.environ.get("TRAINWRIGHT_RUNS") or "runs")
         self._cache = cache_of(self.runs_dir)
 
+    @property
+    def read_only(self) -> str | None:
+        """Why nothing in the workspace can be changed, if that is so."""
+        if not is_read_only(self.runs_dir):
+            return None
+        mounted = os.statvfs(self.runs_dir).f_flag & os.ST_RDONLY
+        return f"The workspace is read-only: {'it is mounted so' if mounted else 'this user may not write to it'}."
+
+    def _require_writable(self) -> None:
+        if cause := self.read_only:
+            raise refusal(str(self.runs_dir), f"{cause} Make it writable, or work in a copy of it.")
+
     def _folder(self, run: str, absent: str = "no such run") -> RunFolder:
-        if PLAIN_NAME.fullmatch(run) and (whole := RunFolder(self.runs_dir / run)).spec_file.is_file():
-            return whole
+        if is_plain_name(run) and is_run(path := self.runs_dir / run):
+            is_second_name = path.is_symlink() and path.resolve().parent == self.runs_dir
+            return RunFolder(path.resolve() if is_second_name else path)
         # Any other text is only ever compared, never joined to a path.
-        folders = run_folders(self.runs_dir)
-        matches = [folder for folder in folders if folder.id == run]
-        if not matches and run:
+        folders, matches = run_folders(self.runs_dir), []
+        if run:
             named = {info.id for info in open_index(self.runs_dir).runs() if info.name == run}
             matches = [folder for folder in folders if folder.id in named] or [
                 folder for folder in folders if folder.id.startswith(run) or folder.id.endswith(run)
@@ -38,7 +53,7 @@ class RunLookup:
         if len(matches) > 1:
             raise refusal(run, f"matches {len(matches)} runs. Give a full id, such as {matches[0].id}.")
         if not matches:
-            raise RunNotFoundError(Problem(run, f"{absent} in {self.runs_dir}. See `trainwright list`."))
+            raise RunNotFoundError(Problem(shown_path(run), f"{absent} in {self.runs_dir}. See `trainwright list`."))
         return matches[0]
 
     def _undamaged(self, run: str, step: Step) -> CheckpointInfo:
@@ -49,7 +64,7 @@ class RunLookup:
         return info
 
     def _choose(self, folder: RunFolder, step: Step, settle: bool = False) -> CheckpointInfo:
-        found = list_checkpoints(folder, folder.spec(), settle)
+        found = list_checkpoints(folder, spec_or_stand_in(folder), settle)
         if step is None and not found:
             lack = NONE_SAVED
         elif step is None:
@@ -62,7 +77,3 @@ class RunLookup:
         if not found:
             raise RunNotFoundError(Problem(folder.id, f"{lack} {SEE_LIST}"))
         return found[-1]
-
-
-def absolute(place: Place) -> Path:
-    return Path(place).expanduser().resolve()

@@ -5,24 +5,26 @@ A process from before an upgrade could misread newer runs, so it leaves the queu
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from trainwright.backend import config, store
 from trainwright.backend.checkpoints.leftovers import sweep_run
-from trainwright.backend.errors import InputError
+from trainwright.backend.errors import InputError, is_disk_full
 from trainwright.backend.manager.locks import is_supervised, queue_lock, take_lock
 from trainwright.backend.manager.scheduling import slurm
 from trainwright.backend.manager.scheduling.devices import devices_in_use
 from trainwright.backend.manager.scheduling.launcher import kill_ranks
 from trainwright.backend.manager.scheduling.recount import recounted
-from trainwright.backend.store.claims import CPU, active_runs, gpus_running
-from trainwright.backend.store.files import NewerRecordError, is_held
-from trainwright.backend.store.records import ACTIVE, Compute, RunSpec, RunState
+from trainwright.backend.store.claims import CPU, active_runs, gpus_running, is_watched, watcher_file
+from trainwright.backend.store.files import DamagedRecordError, NewerRecordError
+from trainwright.backend.store.records import ACTIVE, Compute, Notice, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.work_dir import is_full, is_read_only
 from trainwright.backend.workers import start, start_detached
 
 
@@ -36,14 +38,8 @@ def _record_code() -> set[int]:
 _LOADED_CODE = _record_code()
 _WATCH_SECONDS = 2
 _HANDOVER_TRIES = 300
-
-
-def _watcher_file(root: Path) -> Path:
-    return root / ".watcher.lock"
-
-
-def is_watched(root: Path) -> bool:
-    return is_held(_watcher_file(root), fcntl.LOCK_SH)
+_KILLED = "The run's supervisor was killed, or the machine restarted."
+_ROOM = "room on the workspace's disk, which is full"
 
 
 def dispatch(root: Path) -> None:
@@ -52,20 +48,52 @@ def dispatch(root: Path) -> None:
             if outdated := _record_code() != _LOADED_CODE:
                 mark_the_dead(root)
             if (outdated or _start_what_fits(root)) and not is_watched(root):
-                descriptor = take_lock(_watcher_file(root))
-                start_detached("queue-watcher", root, descriptor, descriptor=descriptor)
+                with _where_writable():  # Without a watcher, the next look at a queued run tries again.
+                    descriptor = take_lock(watcher_file(root))
+                    start_detached("queue-watcher", root, descriptor, descriptor=descriptor)
+
+
+@contextlib.contextmanager
+def _where_writable() -> Iterator[None]:
+    """A run whose folder is full, read-only, damaged or gone must not fail a command that is about another."""
+    try:
+        yield
+    except (DamagedRecordError, FileNotFoundError, PermissionError):
+        pass
+    except OSError as error:
+        if not (is_disk_full(error) or error.errno == errno.EROFS):
+            raise
+
+
+def state_now(run: RunFolder) -> RunState:
+    """After the queue has had its look at the run. Where that could record nothing, with what it found."""
+    root, state = run.path.parent, run.state_or_guess()
+    if state.status not in ACTIVE or (is_watched(root) if state.status == "queued" else is_supervised(run)):
+        return state
+    dispatch(root)
+    state = run.state_or_guess()
+    if state.status not in ACTIVE or not (is_read_only(root) or is_read_only(run.path) or is_full(run.path)):
+        return state
+    if state.status == "queued" and not state.slurm_job:
+        return state.model_copy(update={"waiting_for": _ROOM}) if is_full(run.path) else state
+    has_ended = slurm.job_state(state.slurm_job) is None if state.slurm_job else not is_supervised(run)
+    if has_ended and run.state_or_guess() == state:  # Or it ended properly a moment ago.
+        cause = _job_ended(state.slurm_job) if state.slurm_job else _KILLED
+        return state.model_copy(update=_interruption(run, state, cause))
+    return run.state_or_guess()
 
 
 def mark_the_dead(root: Path) -> list[tuple[RunFolder, RunState]]:
     """Under the queue lock. Returns the runs of this machine that are still running or queued."""
     alive = []
     for run, state in active_runs(root):
-        if state.slurm_job:
-            _follow_job(run, state.slurm_job)
-        elif state.status == "queued" or is_supervised(run):
-            alive.append((run, state))
-        else:
-            _mark_interrupted(run, "The run's supervisor was killed, or the machine restarted.")
+        with _where_writable():
+            if state.slurm_job:
+                _follow_job(run, state.slurm_job)
+            elif state.status == "queued" or is_supervised(run):
+                alive.append((run, state))
+            else:
+                _mark_interrupted(run, _KILLED)
     return alive
 
 
@@ -77,21 +105,32 @@ def _start_what_fits(root: Path) -> bool:
         each: f"run {run.id}" for run, state in alive if state.status == "running" for each in state.gpus or [CPU]
     }
     for run, state in alive:
-        if state.status == "queued" and (spec := _local_spec(run, claimed)):
-            users |= claimed
-            candidates = spec.compute.gpus or [CPU]
-            devices = sorted(candidates, key=users.__contains__)[: spec.compute.processes]
-            blockers = [users[device] for device in devices if device in users]
-            if blockers and not spec.config.compute.share_devices:
+        if state.status != "queued" or is_read_only(run.path):
+            continue
+        with _where_writable():
+            if is_full(run.path):  # It would only fail, and then each run behind it.
                 waiting = True
-                claimed |= dict.fromkeys(candidates, f"run {run.id}")
-                if state.waiting_for != blockers[0]:
-                    run.update_state(waiting_for=blockers[0])
-            else:
-                claimed = dict.fromkeys(devices, f"run {run.id}") | claimed
-                descriptor = begin_attempt(run, devices if spec.compute.gpus else [])
-                start_detached("supervisor", run.path, descriptor, descriptor=descriptor, log=run.log_file)
+                _wait_for(run, state, _ROOM)
+            elif spec := _local_spec(run, claimed):
+                users |= claimed
+                candidates = spec.compute.gpus or [CPU]
+                devices = sorted(candidates, key=users.__contains__)[: spec.compute.processes]
+                blockers = [users[device] for device in devices if device in users]
+                if blockers and not spec.config.compute.share_devices:
+                    waiting = True
+                    claimed |= dict.fromkeys(candidates, f"run {run.id}")
+                    _wait_for(run, state, blockers[0])
+                else:
+                    run.log_file.touch()  # If there is no room for it, the run stays queued.
+                    descriptor = begin_attempt(run, devices if spec.compute.gpus else [])
+                    claimed = dict.fromkeys(devices, f"run {run.id}") | claimed
+                    start_detached("supervisor", run.path, descriptor, descriptor=descriptor, log=run.log_file)
     return waiting
+
+
+def _wait_for(run: RunFolder, state: RunState, what: str) -> None:
+    if state.waiting_for != what:
+        run.update_state(waiting_for=what)
 
 
 def _local_spec(run: RunFolder, claimed: Collection[str]) -> RunSpec | None:
@@ -106,10 +145,14 @@ def _local_spec(run: RunFolder, claimed: Collection[str]) -> RunSpec | None:
     return None
 
 
+def _job_ended(job: str) -> str:
+    return f"Slurm job {job} ended before the run did; the log may say why."
+
+
 def _follow_job(run: RunFolder, job: str) -> None:
     job_state = slurm.job_state(job)
     if job_state is None:
-        _mark_interrupted(run, f"Slurm job {job} ended before the run did; the log may say why.")
+        _mark_interrupted(run, _job_ended(job))
     elif job_state == "PENDING" and not is_supervised(run) and run.state().status == "running":
         run.update_state(status="queued")  # Requeued after its supervisor was killed.
 
@@ -153,25 +196,29 @@ def begin_attempt(run: RunFolder, gpus: list[str]) -> int:
 def _mark_interrupted(run: RunFolder, cause: str) -> None:
     state = run.state()  # Read again: the supervisor may have ended the run properly a moment ago.
     if state.status in ACTIVE:
-        beats = run.heartbeats(state.attempt)
-        kill_ranks(beats)
+        kill_ranks(run.heartbeats(state.attempt))
         sweep_run(run, ranks_ended=True)
         run.reserve_file.unlink(missing_ok=True)
-        run.note(
-            "ended",
-            max((beat.step for beat in beats), default=state.resume_step),
-            cause,
-            status="stopped" if run.stop_file.exists() or run.kill_file.exists() else "interrupted",
-            ended_at=max((beat.time for beat in beats), default=time.time()),
-            diagnosis=f"{cause} Resume it to go on from its last checkpoint.",
-        )
+        run.update_state(**_interruption(run, state, cause))
+
+
+def _interruption(run: RunFolder, state: RunState, cause: str) -> dict[str, object]:
+    """The changes to the state of a run that has died."""
+    beats = run.heartbeats(state.attempt)
+    step = max((beat.step for beat in beats), default=state.resume_step)
+    return {
+        "notices": [*state.notices, Notice(time=time.time(), step=step, kind="ended", message=cause)],
+        "status": "stopped" if run.stop_file.exists() or run.kill_file.exists() else "interrupted",
+        "ended_at": max((beat.time for beat in beats), default=time.time()),
+        "diagnosis": f"{cause} Resume it to go on from its last checkpoint.",
+    }
 
 
 def main(workspace: str, lock: str) -> None:
     root, descriptor = Path(workspace), int(lock)
     while True:
         time.sleep(_WATCH_SECONDS)
-        if not _watcher_file(root).exists():  # The workspace was moved or deleted.
+        if not watcher_file(root).exists():  # The workspace was moved or deleted.
             return
         with queue_lock(root):
             if _record_code() != _LOADED_CODE:

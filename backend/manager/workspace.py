@@ -206,6 +206,8 @@ class Workspace(
         with queue_lock(self.runs_dir):
             folder = create_run(self.runs_dir, plan)
             descriptor = begin_attempt(folder, least_used_gpus(self.runs_dir, plan.compute)) if foreground else None
+        if plan.hold:
+            plan.hold.release()  # The run has its own tokens now, and names all else that it needs.
         if on_created:
             on_created(folder.id)
         if descriptor is None:

@@ -15,6 +15,12 @@ class TarResponse(Response):
     media_type = "application/x-tar"
 
 
+def attachment(name: str) -> str:
+    """The Content-Disposition of a download. The plain name is for clients that do not read the exact one."""
+    plain = re.sub(r"[^\w .+-]", "_", name, flags=re.ASCII)
+    return f'attachment; filename="{plain}"' + ("" if plain == name else f"; filename*=UTF-8''{quote(name, safe='')}")
+
+
 def download_response(archive: Archive, request: Request) -> Response:
     tag = f'"{archive.fingerprint}"'
     headers = {"ETag": tag, "Accept-Ranges": "bytes"}
@@ -28,7 +34,7 @@ def download_response(archive: Archive, request: Request) -> Response:
     sent = part or range(archive.size)
     headers |= {
         "Content-Length": str(len(sent)),
-        "Content-Disposition": f'attachment; filename="{quote(archive.name)}"',
+        "Content-Disposition": attachment(archive.name),
     }
     content = iter(()) if request.method == "HEAD" else archive.stream(sent.start, sent.stop)
     return StreamingResponse(content, 206 if part else 200, headers, TarResponse.media_type)

@@ -8,43 +8,58 @@ from typing import Any
 
 import yaml
 
-from trainwright.backend.checkpoints.manifest import TrainerState
-from trainwright.backend.checkpoints.outputs import Loading
+from trainwright.backend.checkpoints.base.lineage import LINEAGE_FILE, Lineage, in_words, is_hidden, lineage_at
+from trainwright.backend.checkpoints.manifest import Manifest, TrainerState
+from trainwright.backend.checkpoints.outputs import Loading, read_recorded
+from trainwright.backend.store.files import read_record, write_record
 from trainwright.backend.store.records import DataFile, RunSpec
-from trainwright.backend.units import counted, number
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.summaries import Stage
+from trainwright.backend.units import counted, first_listed, number
 
 CARD_FILE = "README.md"
 
 # Named one by one, so that a section with a secret in it, such as a webhook's address, cannot slip in.
 _RECIPE = ("seed", "task", "model", "data", "lora", "preference", "train")
 _VERSIONS = "\n## Versions\n"
-_MOST_TARGETS = 20
+_MOST_TARGETS, _MOST_SOURCES = 20, 8
 _TORCH_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _LIBRARIES = ("trainwright", "torch", "transformers", "peft", "tokenizers", "safetensors")
 
 
 def model_card(
-    spec: RunSpec, progress: TrainerState, scores: dict[str, float | None], loading: Loading, merged: bool = False
+    spec: RunSpec,
+    progress: TrainerState,
+    scores: dict[str, float | None],
+    loading: Loading,
+    merged: bool = False,
+    lineage: Lineage | None = None,
 ) -> str:
     """Whatever a user typed appears only inside code, where no reader renders it as a link, an image or HTML."""
+    lineage = lineage or Lineage(
+        original=spec.model.name, revision=spec.model.revision, from_scratch=spec.config.model.from_scratch
+    )
+    parent = lineage.stages[-2] if len(lineage.stages) > 1 else None
     adapter, data = spec.recipe.adapter and not merged, spec.data
     kind = "a LoRA adapter" if adapter else "a LoRA adapter merged into its base" if merged else "a whole model"
     front: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "tags": ["trainwright"]}
-    if spec.model.revision and not spec.config.model.from_scratch:
-        front["base_model"] = spec.model.name
-    origin = "from scratch, with the architecture of" if spec.config.model.from_scratch else "from"
-    commit = f" at commit {_code(spec.model.revision)}" if spec.model.revision else ""
+    if lineage.revision and not lineage.from_scratch and _is_hub_id(lineage.original):
+        front["base_model"] = lineage.original
+        if parent:  # Or the Hub would offer an adapter as one for the original model.
+            front["base_model_relation"] = "finetune"
+    origin = f"from the result of {in_words(parent, _code)}" if parent else _origin(lineage)
     held_out = [f"- {name}: {number(score)}" for name, score in scores.items()]
     files = [*_files("Training", data.train_files), *_files("Evaluation", data.eval_files)]
     files += [f"- Each epoch: {source.describe(name=_code(Path(source.path).name))}" for source in data.mixture]
     sections = [
         f"---\n{yaml.safe_dump(front)}---",
         f"# {_code(spec.name)}",
-        f"{spec.config.task_spec.title}: {kind}, trained {origin} "
-        f"{_code(spec.model.name)}{commit}. Saved at step {progress.step:,} of {spec.recipe.steps:,}, after "
-        f"{counted(progress.tokens_seen, 'token')}.",
+        f"{spec.config.task_spec.title}: {kind}, trained {origin}. Saved at step {progress.step:,} of "
+        f"{spec.recipe.steps:,}, after {counted(progress.tokens_seen, 'token')}.",
+        *(_stages(lineage) if parent else []),
         "## How to load it",
-        _block("python", _loading_code(spec, loading, bool(adapter))),
+        *([_only_on(parent)] if parent and adapter else []),
+        _block("python", _loading_code(spec, loading, bool(adapter), bool(parent) or is_hidden(spec.model.name))),
         *_use(spec, loading),
         *_quantized_base(loading, bool(adapter)),
         "## Scores",
@@ -61,6 +76,44 @@ def model_card(
         "\n".join(f"- {name} {found}" for name in _LIBRARIES if (found := _version(name))),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _is_hub_id(name: str | None) -> bool:
+    """The Hub refuses a card with any other `base_model`, and a lineage may have come with a stranger's folder."""
+    from huggingface_hub.utils import HFValidationError, validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return name is not None
+
+
+def _origin(lineage: Lineage) -> str:
+    if lineage.original is None:
+        return "from scratch" if lineage.from_scratch else "from a model that was not recorded"
+    commit = f" at commit {_code(lineage.revision)}" if lineage.revision else ""
+    return f"from {'scratch, with the architecture of ' * lineage.from_scratch}{_code(lineage.original)}{commit}"
+
+
+def _stages(lineage: Lineage) -> list[str]:
+    lines = []
+    for count, stage in enumerate(lineage.stages, 1):
+        words = in_words(stage, _code) + (f" of {stage.total_steps:,}" if stage.total_steps else "")
+        method = stage.method and {"lora": "LoRA", "full": "full fine-tuning"}[stage.method]
+        data = stage.data and f"on {first_listed([*map(_code, stage.data)], _MOST_SOURCES)}"
+        facts = ", ".join(fact for fact in (stage.task and _code(stage.task), method, data) if fact)
+        lines.append(f"{count}. {words[0].upper()}{words[1:]}{': ' * bool(facts)}{facts}.")
+    began = f"Training began {_origin(lineage)}. Each stage went on from the one before, with any adapter merged."
+    return ["## Lineage", began, "\n".join(lines)]
+
+
+def _only_on(parent: Stage) -> str:
+    return (
+        f"This adapter fits only the result of {in_words(parent, _code)}. peft would load it onto the original model "
+        "without an error, and give other outputs than were trained. On another machine, set `base_folder` to an "
+        "export of that result, merged if it is an adapter. A merged export of this adapter needs no base."
+    )
 
 
 def _use(spec: RunSpec, loading: Loading) -> list[str]:
@@ -94,6 +147,23 @@ def _quantized_base(loading: Loading, adapter: bool) -> list[str]:
     return [words]
 
 
+def write_card(
+    model: Path, run: RunFolder, spec: RunSpec, progress: TrainerState, scores: dict[str, float | None]
+) -> None:
+    """With the lineage that it tells, into a folder that has its recorded outputs."""
+    write_record(model / LINEAGE_FILE, lineage := lineage_at(run, spec, progress.step), durable=False)
+    card = model_card(spec, progress, scores, read_recorded(model).loading, False, lineage)
+    (model / CARD_FILE).write_text(card, encoding="utf-8")
+
+
+def export_card(source: Path, spec: RunSpec, manifest: Manifest, merged: bool, note: str) -> str:
+    """For an export of the model folder `source`, with that folder's lineage and base."""
+    recorded, lineage = read_recorded(source), read_record(source / LINEAGE_FILE, Lineage)
+    spec = spec.model_copy(update={"model": recorded.base or spec.model})
+    card = model_card(spec, manifest.progress, manifest.scores, recorded.loading, merged, lineage)
+    return with_export(card, (source / CARD_FILE).read_text(encoding="utf-8"), note)
+
+
 def with_export(card: str, saved: str, note: str) -> str:
     """The versions stay those of the `saved` card, which trained the model."""
     return f"{card.rpartition(_VERSIONS)[0]}\n## Export\n\n{note}\n{_VERSIONS}{saved.rpartition(_VERSIONS)[2]}"
@@ -116,7 +186,7 @@ def _recipe(spec: RunSpec) -> dict[str, Any]:
     return shown | {"compute": compute.model_dump(include={"precision", "strategy", "processes", "nodes"})}
 
 
-def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
+def _loading_code(spec: RunSpec, loading: Loading, adapter: bool, hides_base: bool) -> str:
     trust = ", trust_remote_code=True" if spec.config.model.trust_remote_code else ""
     auto, quantize = loading.auto_class, spec.config.model.quantize if adapter else "none"
     imported = [auto, *["AutoProcessor"] * loading.trained_on_images, "AutoTokenizer"]
@@ -124,7 +194,7 @@ def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
     if published := loading.published if adapter else None:  # Its own config says how it is quantised.
         imported, quantize = [*imported, *filter(None, [published.stock_config])], "none"
     imported += ["BitsAndBytesConfig"] if quantize != "none" else []
-    lines = ["from peft import PeftModel"] if adapter else []
+    lines = [f"from peft import {'PeftConfig, ' * hides_base}PeftModel"] if adapter else []
     lines += [
         f"from transformers import {', '.join(imported)}",
         "",
@@ -151,7 +221,10 @@ def _loading_code(spec: RunSpec, loading: Loading, adapter: bool) -> str:
     if published:
         options += f", dtype={_TORCH_TYPES[spec.compute.precision]!r}"
         options += f", quantization_config={published.stock_config}(dequantize=True)" * bool(published.stock_config)
-    lines.append(f"base = {auto}.from_pretrained({spec.model.name!r}{options}{trust})")
+    if hides_base:
+        lines.append("base_folder = PeftConfig.from_pretrained(folder).base_model_name_or_path")
+    base = "base_folder" if hides_base else repr(spec.model.name)
+    lines.append(f"base = {auto}.from_pretrained({base}{options}{trust})")
     if loading.labels:
         lines.append(f"base.config.get_text_config().pad_token_id = {loading.pad_token_id}")
     if loading.grown_rows:

@@ -67,12 +67,24 @@ _Loader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":int", ":float", ":timestamp"))]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
-_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?(0|[1-9][0-9_]*)$"), list("-+0123456789"))
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$"),
-    list("-+.0123456789"),
-)
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]*)$")
+_DECIMAL = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", _INTEGER, list("-+0123456789"))
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _DECIMAL, list("-+.0123456789"))
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes text so that both `_Loader` and any other reader take it back as it was."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        if not text.replace("\n", "").isprintable():  # Only these quotes have escapes.
+            style = '"'
+        else:
+            style = "|" if "\n" in text else "'" if _INTEGER.match(text) or _DECIMAL.match(text) else ""
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style or None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def read_document(path: Path) -> Document:
@@ -200,4 +212,4 @@ def flattened(document: Document, prefix: str = "") -> Document:
 
 
 def to_yaml(document: Document) -> str:
-    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)

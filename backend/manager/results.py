@@ -9,6 +9,7 @@ from trainwright.backend.manager.actions.lookup import Step as Step
 from trainwright.backend.manager.jobs.export import ExportReport as ExportReport
 from trainwright.backend.manager.jobs.playground import MOST_TOKENS as MOST_TOKENS
 from trainwright.backend.manager.kept_exports import KeptExport as KeptExport
+from trainwright.backend.manager.run_config import RepeatConfig as RepeatConfig
 from trainwright.backend.manager.run_info import RunDetails as RunDetails
 from trainwright.backend.preflight.check import CheckReport as CheckReport
 from trainwright.backend.preflight.check import Plan as Plan

@@ -1,9 +1,23 @@
 """The routes that hand a run over."""
 
+from urllib.parse import quote
+
 from fastapi import APIRouter
+from fastapi.responses import Response
 
 from trainwright.backend.manager.workspace import Workspace
 
 
+class YamlResponse(Response):
+    media_type = "application/yaml"
+
+
 def add_routes(router: APIRouter, workspace: Workspace) -> None:
-    pass
+    router.get("/runs/{run}/config")(workspace.config)
+
+    @router.get("/runs/{run}/config.yaml", response_class=YamlResponse)
+    def config_yaml(run: str) -> Response:
+        """The same config as a file, with its notes as comments."""
+        found = workspace.config(run)
+        name = quote(f"{found.run_id}.yaml", safe="")
+        return YamlResponse(found.yaml, headers={"Content-Disposition": f"attachment; filename*=UTF-8''{name}"})

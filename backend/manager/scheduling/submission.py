@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainwright.backend.checkpoints.base.identity import change_in
+from trainwright.backend.checkpoints.base.lineage import adopt_parent, lineage_before
+from trainwright.backend.checkpoints.base.location import PARENT_MODEL, NoBaseError, base_at_hand, find_base
+from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.errors import InputError, Problem, refusal
@@ -24,11 +27,12 @@ from trainwright.backend.units import listed, word
 
 
 def create_run(root: Path, plan: Plan) -> RunFolder:
-    """The folder holds its own tokens and tokenizer, so the cache can be emptied and the folder moved."""
+    """The folder holds its own tokens, tokenizer and parent's model, so it can be moved, and all else tidied away."""
     run = RunFolder(root / f"{time.strftime('%y%m%d-%H%M')}-{secrets.token_hex(3)}")
     config = plan.config
+    model, data = Path(config.model.name).name, Path(plan.data.summary.train_files[0].path).stem
     spec = RunSpec(
-        name=config.name or f"{Path(config.model.name).name} on {Path(plan.data.summary.train_files[0].path).stem}",
+        name=config.name or f"{model} on {data}",
         created_at=time.time(),
         config=config,
         model=plan.source,
@@ -44,6 +48,9 @@ def create_run(root: Path, plan: Plan) -> RunFolder:
         plan.data.train.copy_to(draft.data("train"))
         if plan.data.held_out:
             plan.data.held_out.copy_to(draft.data("eval"))
+        adopt_parent(draft, spec, None if plan.source.revision else base_at_hand(plan.source, run.path))
+        if not config.name and model in (MODEL_FOLDER, PARENT_MODEL) and (parent := lineage_before(draft, spec).parent):
+            spec.name = f"{parent.run_id or model}-step-{parent.step} on {data}"
         write_record(draft.spec_file, spec)
         write_record(
             draft.state_file, RunState(status="queued", queued_at=spec.created_at, environment=training_environment())
@@ -79,7 +86,7 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) 
         + placement.errors
         + quantization_problems(config, machine)
         + ([] if in_job else changed_data(run, spec, cache_of(run.path.parent)))
-        + ([] if in_job else changed_base(spec, has_checkpoint=bool(run.checkpoint_steps())))
+        + ([] if in_job else missing_base(run, spec, has_checkpoint=bool(run.checkpoint_steps())))
     )
     if problems:
         raise InputError(*problems)
@@ -102,6 +109,16 @@ def changed_base(spec: RunSpec, has_checkpoint: bool) -> list[Problem]:
     return [Problem("model.name", f"{spec.model.name} {change}. Restore it, or start a new run.")] if change else []
 
 
+def missing_base(run: RunFolder, spec: RunSpec, has_checkpoint: bool) -> list[Problem]:
+    """A full checkpoint is all that its run needs, and a hub model is downloaded again."""
+    try:
+        if not spec.model.revision and (spec.recipe.adapter or not has_checkpoint):
+            find_base(spec.model, run.path)
+    except NoBaseError as error:
+        return [Problem("model.name", f"the run cannot go on, since {error}, or start a new run.")]
+    return []
+
+
 def requeue(run: RunFolder, spec: RunSpec, **changes: object) -> None:
     """Under the queue lock."""
     # Asked / ran speaks only of the latest attempt.
@@ -109,6 +126,8 @@ def requeue(run: RunFolder, spec: RunSpec, **changes: object) -> None:
     if changed := [f"compute.{key} from {word(old[key])} to {word(new[key])}" for key in new if new[key] != old[key]]:
         run.note("changed", max(run.checkpoint_steps(), default=0), f"The resume changed {listed(changed)}.")
     write_record(run.spec_file, spec)
+    if not spec.model.revision:  # A run of an earlier release gains its parent's model.
+        adopt_parent(run, spec, base_at_hand(spec.model, run.path))
     for request in (run.stop_file, run.pause_file, run.kill_file):
         request.unlink(missing_ok=True)
     unplaced = {"waiting_for": None, "fewer_gpus": None}

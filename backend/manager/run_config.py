@@ -1,0 +1,175 @@
+"""The config that trains a run again: what was asked for, with each `auto` that decides what is learned resolved."""
+
+import contextlib
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE
+from trainwright.backend.checkpoints.base.lineage import in_words, lineage_before
+from trainwright.backend.checkpoints.base.location import NoBaseError, find_base, moved_into
+from trainwright.backend.config.documents import Document, flattened, nested, to_yaml
+from trainwright.backend.config.keys import KEYS
+from trainwright.backend.config.loading import is_hub_data
+from trainwright.backend.config.schema import DataSource, Split
+from trainwright.backend.data.archives import in_archive
+from trainwright.backend.data.folders import Listing
+from trainwright.backend.data.hub import download_folders
+from trainwright.backend.data.rows import DataError
+from trainwright.backend.data.sources import find_files
+from trainwright.backend.data.tokenize.cache import fingerprint
+from trainwright.backend.data.tokenize.templates import NAMED_TEMPLATES
+from trainwright.backend.errors import InputError, Problem
+from trainwright.backend.importers.draft import printable
+from trainwright.backend.preflight.data import read_template
+from trainwright.backend.store.model_description import read_description
+from trainwright.backend.store.records import DataFile, RunSpec
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.units import counted, first_listed
+
+_FILES_SHOWN = 3
+_MAY_BE_SECRET = {
+    "report.webhook": "its address is a password",
+    "compute.slurm.setup": "shell lines may hold tokens",
+    "compute.slurm.extra_args": "sbatch's arguments may hold tokens",
+}
+
+
+class RepeatConfig(BaseModel):
+    run_id: str
+    config: dict[str, Any]
+    yaml: str
+    """The config, with the notes as comments at its top."""
+    notes: list[Problem]
+    """What was left out, and what would not be as it was."""
+
+
+def repeat_config(run: RunFolder, cache: Path) -> RepeatConfig:
+    """It only reads, and needs nothing of the run's state."""
+    spec, notes = run.spec(), list[Problem]()
+    values = flattened(spec.config.model_dump(mode="json", exclude_defaults=True)) | _resolved(spec)
+    values |= _model(run, spec, notes)
+    for split in spec.config.data.by_split:
+        values[f"data.{split}"] = _data(run, spec, split, cache, notes)
+    if isinstance(numbers := spec.config.compute.devices, list):
+        del values["compute.devices"]
+        values.setdefault("compute.processes", spec.compute.processes)
+        message = f"is left out, since {numbers} numbers the GPUs of one machine. Any free ones will be taken."
+        notes.append(Problem("compute.devices", message))
+    for key, reason in _MAY_BE_SECRET.items():
+        if values.pop(key, None):
+            notes.append(Problem(key, f"is left out, since {reason}. Set it again if you need it."))
+    config = nested({key: values[key] for key in KEYS if values.get(key) is not None})
+    return RepeatConfig(run_id=run.id, config=config, yaml=_heading(run, spec, notes) + to_yaml(config), notes=notes)
+
+
+def _resolved(spec: RunSpec) -> Document:
+    """The `auto`s that are left follow from the data or the model alone."""
+    config, recipe = spec.config, spec.recipe
+    values: Document = {
+        "seed": config.seed,
+        "train.epochs": None if config.train.steps else config.train.epochs or 1,
+        "train.batch_size": config.train.batch_size,
+        "train.learning_rate": recipe.learning_rate,
+        "train.schedule": config.train.schedule,
+        "compute.precision": spec.compute.precision,
+    }
+    if config.train.warmup_steps == "auto":
+        values["train.warmup_steps"] = recipe.warmup_steps
+    if not spec.data.most_image_tokens:  # Or `auto` has put each row's image tokens on top, which no number does.
+        values["data.max_length"] = recipe.max_length
+    if recipe.adapter:
+        values |= {"lora.rank": recipe.adapter.rank, "lora.alpha": recipe.adapter.alpha}
+    if config.eval.patience:  # They then decide the last step.
+        values |= {"eval.every_steps": recipe.eval_every_steps, "eval.metric": recipe.metric}
+    return values
+
+
+def _model(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> Document:
+    name, folder = spec.model.name, None
+    if not spec.model.revision:
+        try:
+            name = str(folder := find_base(spec.model, run.path))
+        except NoBaseError as error:
+            notes.append(Problem("model.name", f"the run cannot be repeated, since {error}, or name its folder here."))
+    template = _chat_template(run, spec, folder)
+    return {"model.name": name, "model.revision": spec.model.revision, "model.chat_template": template}
+
+
+def _chat_template(run: RunFolder, spec: RunSpec, base: Path | None) -> str | None:
+    """As it was asked for, unless that would now give another template than the one that was trained with."""
+    asked = spec.config.model.chat_template
+    if spec.recipe.chat_template is None:
+        return asked
+    # Each of the template's arguments was put before it, on a line of its own.
+    used = spec.recipe.chat_template.split("\n", len(spec.config.model.chat_template_kwargs))[-1]
+    with contextlib.suppress(InputError, OSError, ValueError):
+        if not asked and base and (base / TEMPLATE_FILE).exists():
+            now = (base / TEMPLATE_FILE).read_text(encoding="utf-8")
+        else:
+            now = read_template(spec.config) or read_description(run.base_model).chat_template or "plain"
+        if used == now or used.removeprefix("{{ bos_token }}") == NAMED_TEMPLATES.get(now):
+            return asked
+    return used
+
+
+def _data(run: RunFolder, spec: RunSpec, split: Split, cache: Path, notes: list[Problem]) -> object:
+    key, items = f"data.{split}", spec.config.data.by_split[split]
+    then = spec.data.train_files if split == "train" else spec.data.eval_files
+    hashes, now, written = {file.sha256 for file in then}, list[DataFile](), list[object]()
+    for item in items:
+        path = item.path
+        if is_hub_data(path):
+            notes.append(Problem(key, f"{path} is fetched as it is on the hub now, which may not be as it was."))
+            then = [file for file in then if not any(map(Path(file.path).is_relative_to, download_folders()))]
+        else:
+            path, files = _find_files(run, path, split, cache, hashes)
+            now += files
+        settings = item.model_dump(mode="json", exclude_defaults=True) | {"path": path}
+        written.append(path if item == DataSource(path=item.path) else settings)
+    notes += (Problem(key, f"{change}, so the run will differ. {step}") for change, step in _changes(then, now))
+    return written[0] if len(written) == 1 and isinstance(written[0], str) else written
+
+
+def _find_files(run: RunFolder, path: str, split: Split, cache: Path, hashes: set[str]) -> tuple[str, list[DataFile]]:
+    """Data that is gone may have moved along with the workspace, inside it as an upload does or beside it."""
+    root = run.path.parent
+    for each in (path, *(str(moved) for folder in (root, root.parent) for moved in moved_into(folder, Path(path)))):
+        with contextlib.suppress(DataError):
+            packed = in_archive(each)
+            files = [packed[0]] if packed else find_files(each, split, cache, listing=Listing((root, cache)))
+            if each == path or all(fingerprint(file).sha256 in hashes for file in files):
+                return each, [*map(fingerprint, files)]
+    return path, []
+
+
+def _changes(then: list[DataFile], now: list[DataFile]) -> Iterator[tuple[str, str]]:
+    """By content, so that a file under another name is no change."""
+    old_paths, new_paths = ({file.path for file in files} for files in (then, now))
+    old_hashes, new_hashes = ({file.sha256 for file in files} for files in (then, now))
+    new = [file.path for file in now if file.sha256 not in old_hashes]
+    gone = [file.path for file in then if file.sha256 not in new_hashes and file.path not in new_paths]
+    for paths, fate, step in (
+        ([path for path in new if path in old_paths], "changed since the run began", "Restore the old rows."),
+        ([path for path in new if path not in old_paths], "came since the run began", "Name only the old files."),
+        (gone, "cannot be found", "Put it back, or give its new path."),
+    ):
+        if paths:
+            yield f"{first_listed([*dict.fromkeys(paths)], _FILES_SHOWN)} {fate}", step
+
+
+def _heading(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> str:
+    compute, parent = spec.compute, lineage_before(run, spec).parent
+    lines = [f"Trains run {run.id} again."]
+    if parent:
+        lines.append(f"Its model is the result of {in_words(parent)}.")
+    lines += textwrap.wrap(
+        f"It ran on {compute.device} in {counted(compute.ranks, 'process', 'processes')} with "
+        f"{counted(compute.threads, 'thread')} each, under {compute.strategy}, in micro-batches of "
+        f"{counted(compute.micro_batch_tokens, 'token')}. Another layout changes the result only by rounding.",
+        118,
+    )
+    return "".join(f"# {printable(line)}\n" for line in [*lines, *(f"Note: {note}" for note in notes)])

@@ -52,7 +52,8 @@ PROGRAMS = {
     "slurm-job": Program("manager.supervision.slurm_job", "manager.job"),
     "node": Program("manager.supervision.node", "manager.node"),
     "queue-watcher": Program("manager.scheduling.queue", "manager.queue"),
-    "reload-check": Program("manager.jobs.reload_check", "manager.behaviour"),
+    "job": Program("manager.jobs.line"),
+    "reload-check": Program("manager.jobs.verify", "manager.behaviour"),
     "torchrun": Program("core.workers.torchrun", "core.launch", tied=True),
     # accelerate would take an installed torch_xla for the device.
     "rank": Program("core.train.rank", "core", tied=True, environment={"USE_TORCH_XLA": "0"}),

@@ -14,10 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support import tiny
+from support.jobs import in_threads
 from trainwright.backend import Workspace
 
 SHAPE = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 32000}
@@ -66,7 +68,9 @@ def measure(folder: Path, case: str) -> None:
     assert run.status == "finished", run.diagnosis
 
     def export() -> None:
-        report = workspace.export(run.id, folder / "merged", merge=True, dtype="bf16")
+        with pytest.MonkeyPatch.context() as patch:
+            in_threads(patch)  # So that the job's processes are children of this one.
+            report = workspace.export(run.id, folder / "merged", merge=True, dtype="bf16")
         assert report.ok, report.problems
 
     def python(*arguments: object) -> Callable[[], object]:

@@ -1,8 +1,10 @@
 """The commands that work on checkpoints."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,16 +17,26 @@ from trainwright.backend.cli.checkpoint_output import (
     print_verdict,
     print_waiting,
 )
+from trainwright.backend.cli.job_commands import print_jobs
 from trainwright.backend.cli.output import say
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
-from trainwright.backend.manager.results import DEFAULT_FORMAT, ExportReport, KeptExport, Update, Verdict
+from trainwright.backend.manager.results import DEFAULT_FORMAT, ExportReport, JobInfo, KeptExport, Update, Verdict
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.summaries import CheckpointInfo
 
 app = typer.Typer()
 
 Cpu = Annotated[bool, typer.Option("--cpu", help="Load the model on the CPU, without waiting for a GPU.")]
+AsJob = Annotated[bool, typer.Option("--detach", help="Return at once. `trainwright jobs` lists the job.")]
+
+
+def _or_its_job(in_words: Callable[[Any], None]) -> Callable[[Any], None]:
+    return lambda result: print_jobs(result) if isinstance(result, JobInfo) else in_words(result)
+
+
+def _status(result: Verdict | ExportReport | JobInfo) -> int:
+    return 0 if isinstance(result, JobInfo) or result.ok else 1
 
 
 @command(app, print_checkpoints)
@@ -83,7 +95,7 @@ def ask(
     return last
 
 
-@command(app, print_verdict, lambda verdict: 0 if verdict.ok else 1)
+@command(app, _or_its_job(print_verdict), _status)
 def verify(
     workspace: Workspace,
     target: Annotated[str, typer.Argument(metavar="RUN|FOLDER", help="A run, or a model folder from any tool.")],
@@ -95,18 +107,21 @@ def verify(
     cpu: Cpu = False,
     repair: Annotated[bool, typer.Option("--repair", help="Write a repaired copy, if no data was lost.")] = False,
     to: Annotated[Path | None, typer.Option(help="The new folder for that copy.")] = None,
-) -> Verdict:
+    detach: AsJob = False,
+) -> Verdict | JobInfo:
     """Check a run's checkpoints, or any model folder, for damaged or missing files and tensors."""
     if repair != (to is not None):
         raise refusal("--repair", "and --to DIR go together, since the original is never changed. Give both.")
-    if repair and (step or behaviour or base or cpu):
+    if repair and (step or behaviour or base or cpu or detach):
         raise refusal("--repair", "takes only a folder and --to. Verify the copy afterwards for the other checks.")
+    if detach:
+        return workspace.verify_folder_later(target, parse_step(step), behaviour=behaviour, base=base, cpu=cpu)
     if to is None:
         return workspace.verify(target, parse_step(step), behaviour=behaviour, base=base, cpu=cpu, say=print_status)
     return workspace.repair(target, to)
 
 
-@command(app, print_export, lambda report: 0 if report.ok else 1)
+@command(app, _or_its_job(print_export), _status)
 def export(
     workspace: Workspace,
     run: Run,
@@ -118,9 +133,12 @@ def export(
     push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Also push it to the Hub, privately.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Make the pushed repository public.")] = False,
     cpu: Cpu = False,
-) -> ExportReport:
+    base: Annotated[Path | None, typer.Option(help="The folder of an adapter's base model, if it has moved.")] = None,
+    detach: AsJob = False,
+) -> ExportReport | JobInfo:
     """Export a checkpoint's model. It is kept only if a fresh process reproduces the trained model's outputs."""
-    return workspace.export(
+    start = workspace.export_later if detach else partial(workspace.export, say=print_status)
+    return start(
         run,
         to,
         step=parse_step(step),
@@ -130,7 +148,7 @@ def export(
         push=push,
         public=public,
         cpu=cpu,
-        say=print_status,
+        base=base,
     )
 
 

@@ -7,7 +7,9 @@ from trainwright.backend.checkpoints.verify.verdict import Verdict as Verdict
 from trainwright.backend.importers import Imported as Imported
 from trainwright.backend.manager.actions.lookup import Step as Step
 from trainwright.backend.manager.jobs.export import ExportReport as ExportReport
+from trainwright.backend.manager.jobs.folder import JobInfo as JobInfo
 from trainwright.backend.manager.jobs.playground import MOST_TOKENS as MOST_TOKENS
+from trainwright.backend.manager.jobs.starting_point import StartingPoint as StartingPoint
 from trainwright.backend.manager.kept_exports import KeptExport as KeptExport
 from trainwright.backend.manager.run_config import RepeatConfig as RepeatConfig
 from trainwright.backend.manager.run_info import RunDetails as RunDetails

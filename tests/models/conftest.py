@@ -6,9 +6,8 @@ import pytest
 
 from support import tiny
 from support.batched import Launch, Trained
+from support.jobs import without_processes
 from trainwright.backend import Workspace
-from trainwright.backend.core.workers.reload import do
-from trainwright.backend.manager.jobs import side_process
 from trainwright.backend.store.run_folder import RunFolder
 
 LORA = {"lora.rank": 4}
@@ -75,5 +74,4 @@ def run_of(kinds, workspace):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """The core's work without the seconds that a process takes to start. Other tests start real ones."""
-    monkeypatch.setattr(side_process, "do_when_free", lambda _root, job, *_: do(job))
+    without_processes(monkeypatch)

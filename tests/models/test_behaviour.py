@@ -11,6 +11,7 @@ from support import machines
 from support.batched import Launch
 from support.commands import command, until
 from support.damage import as_if_saved_so, rewrite, set_values
+from support.jobs import in_threads
 from support.side_processes import side_processes
 from support.stock import by_its_card
 from trainwright.backend import Workspace
@@ -167,7 +168,7 @@ def test_a_detached_check_uses_a_real_process_and_runs_no_code_from_the_folder(w
 
 
 def test_another_tools_folder_has_nothing_to_reproduce(workspace, run_of, tmp_path, monkeypatch):
-
+    in_threads(monkeypatch)
     monkeypatch.setattr(architecture, "ask_core", dry_load)
     folder = shutil.copytree(run_of("whole").model_dir, tmp_path / "theirs", ignore=shutil.ignore_patterns("trainw*"))
     verdict = workspace.verify(folder, behaviour=True)
@@ -176,6 +177,7 @@ def test_another_tools_folder_has_nothing_to_reproduce(workspace, run_of, tmp_pa
 
 def test_while_another_program_holds_the_gpu_the_check_takes_the_cpu(workspace, run_of, monkeypatch):
     machines.held_by_another_program(monkeypatch)
+    in_threads(monkeypatch)
     said = []
     assert workspace.verify(run_of("lora").folder.id, behaviour=True, say=said.append).levels[2].outcome == "passed"
     assert said == [

@@ -92,3 +92,11 @@ def test_a_refused_push_keeps_the_export_and_does_not_show_the_token(workspace, 
         workspace.export(run_of("lora").folder.id, tmp_path / "out", push="me/model")
     assert TOKEN not in str(refused.value) + "".join(capfd.readouterr())
     assert workspace.verify(tmp_path / "out").ok
+    (job,) = workspace.jobs()
+    assert (job.status, job.result["dir"]) == ("failed", str(tmp_path / "out")) and "may not write" in job.message
+    assert not any(TOKEN.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+
+    hub.token, written = TOKEN, {file.name: file.stat().st_mtime_ns for file in (tmp_path / "out").iterdir()}
+    workspace.retry_job(job.id)
+    assert workspace.wait_job(job.id).result["pushed_to"] == f"{constants.ENDPOINT}/me/model"
+    assert {name: (tmp_path / "out" / name).stat().st_mtime_ns for name in hub.files} == written

@@ -15,11 +15,13 @@ from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
 from support.family_verdict import CRASHED, Result, judge
 from support.forking import forking_workers
+from support.jobs import in_threads
 from trainwright.backend.workers import PACKAGE, PROGRAMS
 
 _SECONDS, _MEMORY_BYTES = 300, 6 << 30
@@ -52,6 +54,7 @@ def _child(folder, name, model_type, fault):
         os.dup2(log.fileno(), 2)
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch, forking_workers(), fault():
+        in_threads(pytest.MonkeyPatch())
         os.environ["TRAINWRIGHT_CACHE"] = f"{scratch}/cache"
         result = judge(model_type, Path(scratch), traceback.print_exception)
     result.seconds = time.monotonic() - began

@@ -16,6 +16,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from support import labelling, tiny
 from support.batched import Launch
+from support.jobs import without_processes
 from support.labelling import MOODS, TAGS, with_head, with_languages, word_pieces
 from support.stock import by_its_card
 from trainwright.backend import Workspace
@@ -23,9 +24,8 @@ from trainwright.backend.core.device import Group
 from trainwright.backend.core.tasks.classify import ClassifyTask
 from trainwright.backend.core.tasks.evaluation import evaluate
 from trainwright.backend.core.workers.playground import Answerer
-from trainwright.backend.core.workers.reload import do
 from trainwright.backend.data.schemas.tags import in_iobes
-from trainwright.backend.manager.jobs import playground, side_process
+from trainwright.backend.manager.jobs import playground
 from trainwright.webui.pages import run as run_page
 
 ROWS, HELD_OUT = labelling.rows(16), labelling.rows(21, seed=1)
@@ -185,7 +185,7 @@ def test_a_head_for_other_labels_is_new_though_it_has_as_many(runs):
 @pytest.mark.parametrize("kind", ["several", "regress", "tag"])
 @torch.no_grad()
 def test_an_adapter_reloads_and_merges_into_the_same_model(runs, kind, monkeypatch, tmp_path):
-    monkeypatch.setattr(side_process, "do_when_free", lambda _root, job, *_: do(job))
+    without_processes(monkeypatch)
     run = runs.lora[kind]
     for each in (run, runs.sharded[kind]):
         verdict = runs.workspace.verify(each.folder.id, STEPS, behaviour=True)

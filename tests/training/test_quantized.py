@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from support import published
 from support.batched import Launch
 from support.families import make_family
+from support.jobs import without_processes
 from support.machines import with_gpus
 from support.stock import by_its_card, logits
 from trainwright.backend import Workspace
@@ -22,8 +23,7 @@ from trainwright.backend.config.loading import load_config
 from trainwright.backend.core.modeling.weights.stored import stored_weights
 from trainwright.backend.core.workers.describe import describe
 from trainwright.backend.core.workers.playground import Answerer
-from trainwright.backend.core.workers.reload import do
-from trainwright.backend.manager.jobs import playground, side_process
+from trainwright.backend.manager.jobs import playground
 from trainwright.backend.preflight import check
 from trainwright.backend.preflight.models import description_folder, locate_model
 from trainwright.backend.store.files import building
@@ -89,7 +89,7 @@ def runs(tmp_path_factory, config, model, cache):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(side_process, "do_when_free", lambda _root, job, *_: do(job))
+    without_processes(monkeypatch)
 
 
 @pytest.mark.parametrize("name", SHARDED)

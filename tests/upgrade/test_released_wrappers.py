@@ -20,14 +20,13 @@ from support.commands import command
 from support.console import Console
 from support.families import make_family
 from support.images import make_wrapper
+from support.jobs import without_processes
 from support.releases import RELEASES, Installation, is_in_history
 from support.stock import by_its_card, logits
 from support.sweep import SWEEP
 from trainwright.backend import Workspace
 from trainwright.backend.checkpoints.verify import architecture
 from trainwright.backend.core.workers.dry_load import dry_load
-from trainwright.backend.core.workers.reload import do
-from trainwright.backend.manager.jobs import side_process
 
 LAST_WITH_THE_FAULT = "43cc231"
 SAYS = {
@@ -41,6 +40,7 @@ SAYS = {
 CASES = [(commit, *case) for commit in (RELEASES[0], LAST_WITH_THE_FAULT) for case in SAYS]
 TRAIN = """
 import json, sys
+from support.jobs import without_processes
 from trainwright.backend import Workspace
 workspace = Workspace(sys.argv[1])
 run = workspace.train(json.loads(sys.argv[2]), foreground=True)
@@ -82,7 +82,7 @@ def old(request, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_process(monkeypatch):
     monkeypatch.setattr(architecture, "ask_core", dry_load)
-    monkeypatch.setattr(side_process, "do_when_free", lambda _root, job, *_: do(job))
+    without_processes(monkeypatch)
 
 
 def assert_says(result, words):

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, disk_problem
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.webui.api import checkpoints, exports, handover, inputs, runs, tidying
+from trainwright.webui.api import checkpoints, exports, handover, inputs, jobs, runs, tidying
 
 REFUSALS = (InputError, OSError, RequestValidationError)
 
@@ -42,13 +42,17 @@ def _malformed(detail: dict[str, Any]) -> Problem:
 
 
 def api_routes(workspace: Workspace) -> APIRouter:
-    meanings = {401: "The token is missing or wrong", 404: "No such run or checkpoint", 422: "The input was refused"}
+    meanings = {
+        401: "The token is missing or wrong",
+        404: "No such run, checkpoint or job",
+        422: "The input was refused",
+    }
     router = APIRouter(
         prefix="/api",
         responses={status: {"model": Refusal, "description": words} for status, words in meanings.items()},
         generate_unique_id_function=lambda route: route.name,
     )
-    for module in (inputs, runs, checkpoints, exports, tidying, handover):
+    for module in (inputs, runs, checkpoints, exports, jobs, tidying, handover):
         module.add_routes(router, workspace)
 
     @functools.cache

@@ -71,6 +71,8 @@ class ExportRequest(LoadsModel):
     push: str | None = None
     """A repository on the Hub, as `owner/name`. The console's own Hub token is used."""
     public: bool = False
+    base: str | None = Field(None, min_length=1)
+    """The folder of an adapter's base model, if that has moved."""
 
 
 class Prompt(LoadsModel):

@@ -3,24 +3,22 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Literal
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import iterate_in_threadpool
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel
 
-from trainwright.backend.manager.results import Step, Update, Verdict
+from trainwright.backend.manager.results import JobInfo, StartingPoint, Step, Update, Verdict
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.summaries import CheckpointInfo
 from trainwright.webui.api.bodies import FolderCheck, Prompt, Repair
+from trainwright.webui.api.waiting import apart, result, started
 from trainwright.webui.server.downloads import TarResponse, download_response
 
 _ONE = "/runs/{run}/checkpoints/{step}"
 _Step = int | Literal["best"]
-
-
-class StartingPoint(BaseModel):
-    model: str
-    """A folder for a new run's `model.name`."""
+_ASKING = CapacityLimiter(8)
+"""A question that waits holds one of these threads for a second at a time, and none that other routes need."""
 
 
 class LinesResponse(Response):
@@ -28,9 +26,14 @@ class LinesResponse(Response):
 
 
 def add_routes(router: APIRouter, workspace: Workspace) -> None:
-    router.get("/waiting")(workspace.waiting)
-    router.post("/waiting/{work}/cpu", status_code=204)(workspace.use_cpu)
     router.delete(_ONE, status_code=204)(workspace.delete_checkpoint)
+
+    async def verified(target: str, step: Step, behaviour: bool, base: str | None, cpu: bool) -> Verdict:
+        if not behaviour:
+            return await apart(workspace.verify, target, step, base=base, cpu=cpu)
+        later = workspace.verify_folder_later
+        job = await started(later, target, step, behaviour=True, base=base, cpu=cpu, share=False)
+        return Verdict.model_validate(await result(workspace, job))
 
     @router.get("/checkpoints")
     def all_checkpoints() -> list[CheckpointInfo]:
@@ -43,25 +46,31 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         return workspace.checkpoints(run)
 
     @router.post("/runs/{run}/verify")
-    def verify(run: str, step: Step = None, behaviour: bool = False, cpu: bool = False) -> Verdict:
+    async def verify(run: str, step: Step = None, behaviour: bool = False, cpu: bool = False) -> Verdict:
         """Files and tensors of each checkpoint, or of one. With `behaviour` it waits for a device, and reloads too."""
-        return workspace.verify(workspace.show(run).dir, step, behaviour=behaviour, cpu=cpu)
+        return await verified((await run_in_threadpool(workspace.show, run)).dir, step, behaviour, None, cpu)
 
     @router.post(f"{_ONE}/verify-later", status_code=202)
-    def verify_later(run: str, step: _Step, cpu: bool = False) -> CheckpointInfo:
-        """All three levels, in the background. The verdict shows in the run's checkpoints."""
-        workspace.verify_later(run, step, cpu=cpu)
-        return workspace.checkpoint(run, step)
+    async def verify_later(run: str, step: _Step, cpu: bool = False) -> CheckpointInfo:
+        """All three levels, as a job. The verdict shows in the run's checkpoints."""
+        await started(workspace.verify_later, run, step, cpu=cpu)
+        return await run_in_threadpool(workspace.checkpoint, run, step)
 
     @router.post("/verify")
-    def verify_folder(asked: FolderCheck) -> Verdict:
+    async def verify_folder(asked: FolderCheck) -> Verdict:
         """Check a model folder from any tool."""
-        return workspace.verify(asked.folder, behaviour=asked.behaviour, base=asked.base, cpu=asked.cpu)
+        return await verified(asked.folder, None, asked.behaviour, asked.base, asked.cpu)
+
+    @router.post("/verify-later", status_code=202)
+    async def verify_folder_later(asked: FolderCheck) -> JobInfo:
+        """The same, but it returns a job at once."""
+        later = workspace.verify_folder_later
+        return await started(later, asked.folder, behaviour=asked.behaviour, base=asked.base, cpu=asked.cpu)
 
     @router.post("/repair")
-    def repair(asked: Repair) -> Verdict:
+    async def repair(asked: Repair) -> Verdict:
         """Write a repaired copy of a model folder, if no data was lost. The verdict is on the copy."""
-        return workspace.repair(asked.folder, asked.to)
+        return await apart(workspace.repair, asked.folder, asked.to)
 
     @router.put(f"{_ONE}/pin")
     def pin(run: str, step: _Step) -> CheckpointInfo:
@@ -80,9 +89,15 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         return download_response(workspace.checkpoint_archive(run, step), request)
 
     @router.post(f"{_ONE}/starting-point")
-    def starting_point(run: str, step: _Step, cpu: bool = False) -> StartingPoint:
+    async def starting_point(run: str, step: _Step, cpu: bool = False) -> StartingPoint:
         """A model folder to start a new run from, which outlives the checkpoint. An adapter is merged first."""
-        return StartingPoint(model=workspace.starting_point(run, step, cpu=cpu))
+        job = await started(workspace.starting_point_later, run, step, cpu=cpu, share=False)
+        return StartingPoint.model_validate(await result(workspace, job))
+
+    @router.post(f"{_ONE}/starting-point-later", status_code=202)
+    async def starting_point_later(run: str, step: _Step, cpu: bool = False) -> JobInfo:
+        """The same, but it returns a job at once."""
+        return await started(workspace.starting_point_later, run, step, cpu=cpu)
 
     @router.post(f"{_ONE}/ask", response_class=LinesResponse)
     def ask(run: str, step: _Step, asked: Prompt) -> Response:
@@ -95,7 +110,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
 
 async def _lines(updates: Iterator[Update]) -> AsyncIterator[str]:
     try:
-        async for update in iterate_in_threadpool(updates):
+        while update := await to_thread.run_sync(lambda: next(updates, None), limiter=_ASKING):
             yield update.model_dump_json() + "\n"
     finally:
         updates.close()  # type: ignore[attr-defined]  # A caller that has left ends the answer.

@@ -2,9 +2,10 @@
 
 from fastapi import APIRouter, Request, Response
 
-from trainwright.backend.manager.results import ExportReport, KeptExport
+from trainwright.backend.manager.results import ExportReport, JobInfo, KeptExport
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui.api.bodies import ExportRequest
+from trainwright.webui.api.waiting import result, started
 from trainwright.webui.server.downloads import TarResponse, download_response
 
 
@@ -12,9 +13,15 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     router.delete("/exports/{name}", status_code=204)(workspace.delete_export)
 
     @router.post("/runs/{run}/export")
-    def export(run: str, asked: ExportRequest) -> ExportReport:
+    async def export(run: str, asked: ExportRequest) -> ExportReport:
         """Export a checkpoint once a device is free. An export that fails verification is not kept, and is not `ok`."""
-        return workspace.export(run, **dict(asked))
+        job = await started(workspace.export_later, run, **dict(asked), share=False)
+        return ExportReport.model_validate(await result(workspace, job))
+
+    @router.post("/runs/{run}/export-later", status_code=202)
+    async def export_later(run: str, asked: ExportRequest) -> JobInfo:
+        """The same, but it returns a job at once."""
+        return await started(workspace.export_later, run, **dict(asked))
 
     @router.get("/exports")
     def exports() -> list[KeptExport]:

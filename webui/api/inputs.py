@@ -10,6 +10,7 @@ from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.manager.results import CheckReport, DataReport, Imported
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui.api.bodies import Check, DataRequest
+from trainwright.webui.api.waiting import apart
 from trainwright.webui.server.uploads import Upload, plain_name, receive_upload
 
 _RAW_BODY = {"requestBody": {"required": True, "content": {"application/octet-stream": {}}}}
@@ -23,9 +24,9 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         return await receive_upload(name, announced, request.stream(), workspace.runs_dir)
 
     @router.post("/data")
-    def data(asked: DataRequest) -> DataReport:
+    async def data(asked: DataRequest) -> DataReport:
         """How data would be read. The overrides may set `task`, `model.name` and any `data` key."""
-        return workspace.data(asked.data, asked.overrides, row=asked.row, whole=asked.whole)
+        return await apart(workspace.data, asked.data, asked.overrides, row=asked.row, whole=asked.whole)
 
     @router.post("/import")
     def import_config(files: list[UploadFile]) -> Imported:
@@ -41,6 +42,6 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
                 raise InputError(*(Problem(Path(each.key).name, each.message) for each in error.problems)) from None
 
     @router.post("/check")
-    def check(asked: Check) -> CheckReport:
+    async def check(asked: Check) -> CheckReport:
         """Report every problem in a config. The answer is 200 whether or not `ok` is true."""
-        return workspace.check(asked.config, asked.overrides, rehearse=asked.rehearse)
+        return await apart(workspace.check, asked.config, asked.overrides, rehearse=asked.rehearse)

@@ -11,14 +11,15 @@ from fastapi import APIRouter, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 
+from trainwright.backend.manager.results import JobInfo
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.history import COLUMNS, History, as_steps
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.webui.api.bodies import Overrides, Submission
+from trainwright.webui.api.waiting import POLL_SECONDS, result, started
 
-_WAIT_POLL_SECONDS = 0.25
 _CHUNK_BYTES = 1 << 20
 _CHUNK_STEPS = 2000
 
@@ -34,16 +35,22 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     router.post("/runs/{run}/move")(workspace.move)
 
     @router.post("/runs", status_code=201)
-    def train(asked: Submission) -> RunInfo:
+    async def train(asked: Submission) -> RunInfo:
         """Check a config and queue its run."""
-        return workspace.train(asked.config, asked.overrides)
+        job = await started(workspace.train_later, asked.config, asked.overrides, share=False)
+        return await run_in_threadpool(workspace.show, (await result(workspace, job))["run_id"])
+
+    @router.post("/train-later", status_code=202)
+    async def train_later(asked: Submission) -> JobInfo:
+        """The same, but it returns a job at once, whose `run_id` is set when the run is queued."""
+        return await started(workspace.train_later, asked.config, asked.overrides)
 
     @router.get("/runs/{run}/wait")
     async def wait(run: str, timeout: Annotated[float, Query(ge=0, le=3600)] = 50) -> RunInfo:
         """The run once it has ended, or as it is after `timeout` seconds."""
         info, deadline = await run_in_threadpool(workspace.show, run), time.monotonic() + timeout
         while info.status in ACTIVE and time.monotonic() < deadline:
-            await asyncio.sleep(_WAIT_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
             info = await run_in_threadpool(workspace.show, info.id)
         return info
 

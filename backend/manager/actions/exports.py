@@ -1,34 +1,34 @@
 """Getting a model out of a checkpoint: as an export, or as the start of a new run."""
 
 import builtins
-from contextlib import nullcontext
+import contextlib
+import time
 from pathlib import Path
 from typing import get_args
 
-from filelock import FileLock
-
-from trainwright.backend.checkpoints.archive import Archive, archive_of, travelling
+from trainwright.backend.checkpoints.archive import Archive, archive_of
+from trainwright.backend.checkpoints.base.location import require_base
 from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT, exporter_for
-from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MODEL_FOLDER, read_manifest
-from trainwright.backend.checkpoints.side_files import (
-    identity_of,
-    verify_and_record,
-)
-from trainwright.backend.checkpoints.verify.verification import verify_folder
+from trainwright.backend.checkpoints.outputs import read_recorded
+from trainwright.backend.checkpoints.side_files import identity_of
 from trainwright.backend.config.schema import Precision
-from trainwright.backend.errors import InputError, Problem, refusal
-from trainwright.backend.manager.actions.lookup import Place, RunLookup, Step, absolute
-from trainwright.backend.manager.jobs.export import ExportReport, export
-from trainwright.backend.manager.jobs.hub_push import push_folder, require_pushable
-from trainwright.backend.manager.kept_exports import KeptExport, export_folder, export_name, keeping, kept_exports
+from trainwright.backend.data.holds import STARTING_POINTS
+from trainwright.backend.errors import InputError, refusal
+from trainwright.backend.manager.actions.jobs import JobActions, base_given
+from trainwright.backend.manager.actions.lookup import Place, Step, absolute
+from trainwright.backend.manager.jobs.control import follow, submit
+from trainwright.backend.manager.jobs.export import ExportReport, require_target
+from trainwright.backend.manager.jobs.folder import JobInfo, JobKind, JobSpec
+from trainwright.backend.manager.jobs.hub_push import require_pushable
+from trainwright.backend.manager.jobs.starting_point import StartingPoint, make_starting_point
+from trainwright.backend.manager.kept_exports import KeptExport, export_folder, export_name, kept_exports
 from trainwright.backend.manager.scheduling.leases import Say, silent
-from trainwright.backend.preflight.models import STARTING_POINTS
+from trainwright.backend.manager.scheduling.needs import need_to_convert
 from trainwright.backend.store.drafts import remove_folder
-from trainwright.backend.store.files import building, link_tree, write_record
 from trainwright.backend.store.summaries import CheckpointInfo
 
 
-class ExportActions(RunLookup):
+class ExportActions(JobActions):
     def export(
         self,
         run: str,
@@ -41,30 +41,71 @@ class ExportActions(RunLookup):
         push: str | None = None,
         public: bool = False,
         cpu: bool = False,
+        base: Place | None = None,
         say: Say = silent,
     ) -> ExportReport:
         """Write a checkpoint's model, or its adapter merged into the base, to the new or empty folder `to`.
 
         Without `to`, it is kept in the workspace under the report's `name`. It waits for its turn on a device. An
-        export that fails verification is not kept, and its report is not `ok`.
+        export that fails verification is not kept, and its report is not `ok`. `base` is the folder of an adapter's
+        base model, if that has moved.
         """
+        job = self.export_later(
+            run,
+            to,
+            step=step,
+            format=format,
+            merge=merge,
+            dtype=dtype,
+            push=push,
+            public=public,
+            cpu=cpu,
+            base=base,
+            share=False,
+        )
+        return ExportReport.model_validate(follow(self._job(job.id), say))
+
+    def export_later(
+        self,
+        run: str,
+        to: Place | None = None,
+        *,
+        step: Step = None,
+        format: str = DEFAULT_FORMAT,
+        merge: bool = False,
+        dtype: Precision | None = None,
+        push: str | None = None,
+        public: bool = False,
+        cpu: bool = False,
+        base: Place | None = None,
+        share: bool = True,
+    ) -> JobInfo:
+        """As `export`, but it returns a job at once."""
         exporter_for(format)  # Before the format's name becomes part of a path.
         if dtype not in (None, *get_args(Precision)):
             raise refusal("dtype", f"must be one of {', '.join(get_args(Precision))}.")
         if public and not push:
             raise refusal("public", "affects only a push. Name a repository to push to, or leave it out.")
-        folder = self._folder(run)
+        folder, base_path = self._folder(run), base_given(base)
         info, merge = self._choose(folder, step), merge and folder.spec().recipe.adapter is not None
-        name = export_name(info, "merged" * merge, dtype, None if format == DEFAULT_FORMAT else format)
+        traits = ["merged" * merge, dtype, None if format == DEFAULT_FORMAT else format]
+        name = export_name(info, *traits) if to is None else None
+        if folder.spec().recipe.adapter:
+            require_base(folder.spec().model, folder.path, base_path)
+        elif base_path:
+            raise refusal("base", "is needed only for an adapter, and this run trained the whole model. Leave it out.")
         if push:
             require_pushable(push, public)
-        with keeping(self.runs_dir, name) if to is None else nullcontext(absolute(to)) as target:
-            report = export(self.runs_dir, folder, info.step, target, merge, dtype, say, cpu, format)
-        report.name = name if report.ok and to is None else None
-        if push and report.ok:
-            say(f"Pushing to {push}.")
-            report.pushed_to = push_folder(target, push, public, f"Add step {info.step} of run {folder.id}")
-        return report
+        if to is None:
+            target = self.runs_dir / "exports" / export_name(info, *traits)
+        else:
+            require_target(target := absolute(to), folder)
+        title = ", ".join(filter(None, [f"Export step {info.step:,}", *traits, push and f"and push it to {push}"]))
+        spec = _job_on(info, "export", title, cpu)
+        spec.target, spec.uses = str(target), [str(each) for each in (target, base_path) if each]
+        options = {"merge": merge, "dtype": dtype, "cpu": cpu, "base": base_path, "format": format}
+        asked = {"target": target, "name": name, "push": push, "public": public} | options
+        return self._describe(submit(self.runs_dir, spec, asked, share))
 
     def exports(self, of: CheckpointInfo | None = None) -> builtins.list[KeptExport]:
         """The exports kept in the workspace, newest first; or only those `of` one checkpoint."""
@@ -79,24 +120,34 @@ class ExportActions(RunLookup):
 
     def starting_point(self, run: str, step: Step = None, *, cpu: bool = False, say: Say = silent) -> str:
         """A model folder for a new run's `model.name`, which outlives the checkpoint. An adapter is merged first."""
-        folder = self._folder(run)
-        info = self._choose(folder, step)
-        checkpoint = Path(info.dir)
-        target = self.runs_dir / STARTING_POINTS / f"{identity_of(checkpoint)!s:.12}" / export_name(info)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.parent / ".lock"):
-            if target.exists():
-                problems = verify_folder(target).problems
-            elif folder.spec().recipe.adapter:
-                problems = export(self.runs_dir, folder, info.step, target, True, None, say, cpu).problems
-            elif not (problems := verify_and_record(checkpoint).problems):
-                with building(target) as draft:
-                    draft.rmdir()
-                    link_tree(checkpoint / MODEL_FOLDER, draft)
-                    write_record(draft / DOWNLOAD_MANIFEST, travelling(read_manifest(checkpoint)))
-        if problems:
-            where = str(target) if target.exists() else folder.id
-            raise InputError(
-                *(Problem(where, f"cannot start a run from step {info.step}. {each}") for each in problems)
-            )
-        return str(target)
+        info, target, merges = self._starting_point(run, step)
+        if merges:
+            job = self.starting_point_later(run, info.step, cpu=cpu, share=False)
+            made = StartingPoint.model_validate(follow(self._job(job.id), say))
+        else:
+            made = make_starting_point(Path(info.dir), Path(info.dir), target)
+        for warning in made.warnings:
+            say(warning)
+        return made.model
+
+    def starting_point_later(self, run: str, step: Step = None, *, cpu: bool = False, share: bool = True) -> JobInfo:
+        """As `starting_point`, but it returns a job at once, whose result has the folder as `model`."""
+        info, target, merges = self._starting_point(run, step)
+        title = f"{'Merge' if merges else 'Prepare'} step {info.step:,} for a new run"
+        spec = _job_on(info, "starting_point", title, cpu)
+        spec.uses, spec.device = [str(target)], spec.device if merges else None
+        return self._describe(submit(self.runs_dir, spec, {"target": target, "merge": merges, "cpu": cpu}, share))
+
+    def _starting_point(self, run: str, step: Step) -> tuple[CheckpointInfo, Path, bool]:
+        """The checkpoint, the folder, and whether that has yet to be merged."""
+        info = self._choose(folder := self._folder(run), step)
+        target = self.runs_dir / STARTING_POINTS / f"{identity_of(Path(info.dir))!s:.12}" / export_name(info)
+        return info, target, folder.spec().recipe.adapter is not None and not target.exists()
+
+
+def _job_on(info: CheckpointInfo, kind: JobKind, title: str, cpu: bool) -> JobSpec:
+    spec = JobSpec(kind=kind, title=title, created_at=time.time(), run_id=info.run_id, step=info.step)
+    spec.model_dir, spec.holds_checkpoint, spec.work = info.model_dir, True, "the export"
+    with contextlib.suppress(InputError):  # The job's verification names the damage, and needs no device.
+        spec.device = need_to_convert(spec.work, Path(info.model_dir), read_recorded(Path(info.model_dir)), cpu).device
+    return spec

@@ -1,12 +1,15 @@
 """The export job: what all formats share. The target folder appears only once the export has passed verification."""
 
+import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.archive import checksums
+from trainwright.backend.checkpoints.base.location import require_base
 from trainwright.backend.checkpoints.base.renewal import renew
 from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT, RejectedError, exporter_for
 from trainwright.backend.checkpoints.manifest import (
@@ -18,16 +21,20 @@ from trainwright.backend.checkpoints.manifest import (
     read_manifest,
 )
 from trainwright.backend.checkpoints.outputs import Finding, Job, read_recorded
-from trainwright.backend.checkpoints.side_files import verify_and_record
+from trainwright.backend.checkpoints.side_files import identity_of, verify_and_record
+from trainwright.backend.checkpoints.verify.verdict import Verdict
+from trainwright.backend.checkpoints.verify.verification import verify_checkpoint, verify_folder
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.jobs import side_process
-from trainwright.backend.manager.jobs.reload_check import NoBaseError, base_of
-from trainwright.backend.manager.scheduling.leases import Say
+from trainwright.backend.manager.jobs.context import JobContext
+from trainwright.backend.manager.jobs.hub_push import push_folder
+from trainwright.backend.manager.jobs.line import leave_line
+from trainwright.backend.manager.kept_exports import keeping
 from trainwright.backend.manager.scheduling.needs import need_to_convert
 from trainwright.backend.manager.scratch import scratch_folder, tie_to
 from trainwright.backend.preflight.hardware.machine import cache_of
-from trainwright.backend.store.files import building, link_tree, sync, write_record
+from trainwright.backend.store.files import building, sync, write_record
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import Level
 from trainwright.backend.units import size
@@ -52,27 +59,59 @@ class ExportReport(BaseModel):
     """The same for the base model with the adapter off."""
     problems: list[str] = []
     levels: list[Level] = []
+    warnings: list[str] = []
+    """What is no damage, but must be known to whoever uses the export."""
+    fix_dtype: Precision | None = None
+    """The dtype to export in instead, if rounding to this one lost what training changed."""
     pushed_to: str | None = None
     """Its address on the Hub."""
 
 
-def export(
-    root: Path,
-    run: RunFolder,
-    step: int,
-    target: Path,
-    merge: bool,
-    dtype: Precision | None,
-    say: Say,
-    cpu: bool,
-    format: str = DEFAULT_FORMAT,
+def work(
+    job: JobContext, target: str, name: str | None, push: str | None, public: bool, **options: Any
 ) -> ExportReport:
-    spec, checkpoint, exporter_type = run.spec(), run.checkpoint(step), exporter_for(format)
+    """`name` is that of an export to keep in the workspace."""
+    if job.state.result:  # It was made by an earlier try, whose push failed.
+        report = ExportReport.model_validate(job.state.result)
+        if problems := verify_folder(Path(str(report.dir))).problems:
+            raise refusal(str(report.dir), f"has changed since it was exported. {problems[0]} Export it again.")
+    else:
+        with keeping(job.root, name) if name else nullcontext(Path(target)) as folder:
+            report = export(job, folder, **options)
+        report.name = name if report.ok else None
+    if push and report.ok:
+        job.keep(report)
+        job.can_stop = True
+        leave_line(job.folder.path)  # A slow upload needs no device.
+        job.say(f"Pushing to {push}.")
+        message = f"Add step {report.step} of run {report.run_id}"
+        report.pushed_to = push_folder(Path(str(report.dir)), push, public, message)
+    return report
+
+
+def require_target(target: Path, run: RunFolder) -> None:
     _require_free(target)
     if target.is_mount() or target == Path.cwd():  # The finished draft takes its place.
         raise refusal(str(target), "is a mount point or the current folder. Name a new folder inside it.")
     if target.is_relative_to(run.checkpoints):
         raise refusal(str(target), "is among the run's checkpoints, which get pruned. Choose a folder outside them.")
+
+
+def export(
+    job: JobContext,
+    target: Path,
+    merge: bool,
+    dtype: Precision | None,
+    cpu: bool,
+    base: str | None = None,
+    format: str = DEFAULT_FORMAT,
+) -> ExportReport:
+    """Of the checkpoint that the job holds. Once it has succeeded, the job can no longer be cancelled."""
+    root, say, held, step = job.root, job.say, job.folder.held, job.spec.step or 0
+    checkpoint = Path(str(job.spec.model_dir)).parent
+    run = RunFolder(checkpoint.parent.parent)
+    spec, exporter_type = run.spec(), exporter_for(format)
+    require_target(target, run)
     merge = merge and spec.recipe.adapter is not None
     report = ExportReport(
         ok=False,
@@ -83,25 +122,26 @@ def export(
         dtype=dtype or (spec.compute.precision if merge else "fp32"),
     )
     say("Verifying the checkpoint.")
-    if not (verdict := verify_and_record(checkpoint)).ok:
-        return report.model_copy(update={"problems": verdict.problems, "levels": verdict.levels})
-    manifest = read_manifest(checkpoint)
+    if problems := (verdict := verify_held(checkpoint, held)).model_problems:
+        return report.model_copy(update={"problems": problems, "levels": verdict.levels})
     try:
         with scratch_folder(root) as scratch, building(target) as draft:
             tie_to(scratch, draft)
-            # Links of its own, since a running run may prune the checkpoint while the export waits its turn.
-            source = scratch / MODEL_FOLDER
-            link_tree(checkpoint / MODEL_FOLDER, source)
-            manifest = renew(source, manifest, spec, cache_of(root), say)
+            source = scratch / MODEL_FOLDER  # Links of its own, which `renew` may replace.
+            shutil.copytree(held / MODEL_FOLDER, source, copy_function=os.symlink)
+            manifest = renew(source, read_manifest(held), spec, cache_of(root), say)
             recorded = read_recorded(source)
-            base = base_of(recorded) if spec.recipe.adapter else None
+            base_folder = (
+                require_base(recorded.base, run.path, Path(base) if base else None) if spec.recipe.adapter else None
+            )
             need = need_to_convert("the export", checkpoint / MODEL_FOLDER, recorded, cpu)
+            need.job = job.folder.path
 
-            def run_job(job: Job) -> Finding:
-                found = side_process.do_when_free(root, job, need, say, lambda: not draft.exists())
+            def run_job(task: Job) -> Finding:
+                found = side_process.do_when_free(root, task, need, say, lambda: not draft.exists())
                 return found or Finding(obstacle="its draft was removed")
 
-            exporter = exporter_type(spec, manifest, recorded, source, base, draft, merge, report.dtype, run_job)
+            exporter = exporter_type(spec, manifest, recorded, source, base_folder, draft, merge, report.dtype, run_job)
             if (needed := exporter.size()) > (free := shutil.disk_usage(draft).free):
                 message = f"has {size(free)} free, but the export needs {size(needed)}. Free some disk space."
                 raise refusal(str(draft.parent), message)
@@ -111,15 +151,21 @@ def export(
             if not (verdict := exporter.verify()).ok:
                 raise RejectedError(*verdict.problems, levels=verdict.levels)
             _require_free(target)
-    except NoBaseError as error:
-        raise refusal(run.id, f"cannot be exported, since {error}.") from None
+            job.can_stop = False
     except RejectedError as error:
         report.problems, report.levels = list(error.args), error.levels
     else:
         report.ok, report.dir, report.size_bytes, report.levels = True, str(target), size_bytes, verdict.levels
+        report.warnings = verdict.warnings
     measured = exporter.measured
     report.drift, report.bound, report.base_drift = measured.difference, measured.bound, measured.base_difference
     return report
+
+
+def verify_held(checkpoint: Path, held: Path) -> Verdict:
+    """The checkpoint itself, so that the verdict is recorded; or the job's links, if it was pruned or saved anew."""
+    verdict = verify_and_record(checkpoint)
+    return verdict if identity_of(held) in (None, identity_of(checkpoint)) else verify_checkpoint(held)
 
 
 def _require_free(target: Path) -> None:

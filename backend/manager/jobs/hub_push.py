@@ -38,7 +38,7 @@ def push_folder(folder: Path, repository: str, public: bool, message: str) -> st
     from huggingface_hub import HfApi
 
     require_pushable(repository, public)  # Again, since the export may have waited for hours.
-    with _explained(repository, f"The export in {folder} is complete; `hf upload` can send it."):
+    with _explained(repository, f"The export in {folder} is complete, and a retry of its job only pushes it."):
         hub = HfApi()
         address = hub.create_repo(repository, private=not public, exist_ok=True)
         hub.upload_folder(repo_id=repository, folder_path=folder, commit_message=message)

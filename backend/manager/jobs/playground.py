@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trainwright.backend.checkpoints.base.location import NoBaseError, find_base
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.checkpoints.outputs import read_recorded
 from trainwright.backend.checkpoints.playground_messages import Question, Update
@@ -20,7 +21,6 @@ from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.data.images import MOST_IMAGE_BYTES, decode_image
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.errors import InputError, refusal
-from trainwright.backend.manager.jobs.reload_check import NoBaseError, base_of
 from trainwright.backend.manager.jobs.side_process import POLL_SECONDS, side_process
 from trainwright.backend.manager.scheduling.leases import Lease, Need, lease_device
 from trainwright.backend.manager.scheduling.needs import need_to_load
@@ -236,7 +236,7 @@ def _question(
     files, image_input = _taken_images(run, images, prompt)
     base, no_base = None, ""
     try:
-        base = base_of(read_recorded(model))
+        base = find_base(read_recorded(model).base, model)
     except NoBaseError as error:
         if (model / ADAPTER_FILE).exists():
             raise refusal(run.id, f"cannot be tried, since {error}.") from None

@@ -40,6 +40,8 @@ class Need:
     model_dir: Path | None = None
     is_allotted: bool = False
     """Slurm gave this job its GPUs, so another program on one is no reason to wait."""
+    job: Path | None = None
+    """The folder of the job that the work is part of, under whose id it waits."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def lease_device(
     gpus.sort(key=lambda gpu: -(gpu.memory_total_bytes or 0))
     lease, said, began = None, None, time.monotonic()
     with ExitStack() as held:
-        with listed_as_waiting(root, need.work, need.model_dir) as entry:
+        with listed_as_waiting(root, need.work, need.model_dir, need.job) as entry:
             while not give_up():
                 if entry.is_sent_to_cpu:
                     need.device, gpus = "cpu", []  # Also for the work's later turns.

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
+from trainwright.backend.errors import InputError
 from trainwright.backend.store.drafts import drafting, drafts_in, sweep_drafts
 from trainwright.backend.store.files import read_record, write_record
 from trainwright.backend.store.summaries import WaitingWork
+from trainwright.backend.store.work_dir import work_dir, work_dirs
 
 _FOLDER, _ENTRY, _RECORD, _REQUEST = ".waiting", "work", "work.json", "cpu"
 
@@ -21,14 +22,15 @@ class Entry:
     work: str
     model_dir: Path | None
     since: float
+    job: Path | None
 
     @property
     def is_sent_to_cpu(self) -> bool:
-        return (self.folder / _REQUEST).exists()
+        return ((self.job or self.folder) / _REQUEST).exists()
 
     def tell(self, waiting_for: str, wants_gpu: bool) -> None:
         record = WaitingWork(
-            id=self.folder.suffix[1:],
+            id=self.job.name if self.job else self.folder.suffix[1:],
             work=self.work,
             model_dir=self.model_dir and str(self.model_dir),
             waiting_for=waiting_for,
@@ -39,27 +41,25 @@ class Entry:
 
 
 @contextmanager
-def listed_as_waiting(root: Path, work: str, model_dir: Path | None) -> Iterator[Entry]:
+def listed_as_waiting(root: Path, work: str, model_dir: Path | None, job: Path | None) -> Iterator[Entry]:
     """The entry is a draft that is never published, so it goes when its process does."""
-    with drafting(root / _FOLDER / _ENTRY) as folder:
-        yield Entry(folder, work, model_dir, time.time())
+    with drafting(work_dir(root) / _FOLDER / _ENTRY) as folder:
+        yield Entry(folder, work, model_dir, time.time(), job)
 
 
 def waiting_work(root: Path) -> list[WaitingWork]:
     """The longest waiting first."""
-    sweep_drafts(root / _FOLDER, _ENTRY)
     found = []
-    for folder in drafts_in(root / _FOLDER, _ENTRY):
-        with contextlib.suppress(InputError):  # It has yet to say for what, or has just had its turn.
-            found.append(read_record(folder / _RECORD, WaitingWork))
+    for each in work_dirs(root):
+        sweep_drafts(each / _FOLDER, _ENTRY)
+        for folder in drafts_in(each / _FOLDER, _ENTRY):
+            with contextlib.suppress(InputError):  # It has yet to say for what, or has just had its turn.
+                found.append(read_record(folder / _RECORD, WaitingWork))
     return sorted(found, key=lambda each: each.since)
 
 
 def send_to_cpu(root: Path, work: str) -> None:
-    found = next((each for each in waiting_work(root) if each.id == work), None)
-    if found is None:
-        raise RunNotFoundError(Problem(work, "is not waiting; it may have had its turn. See `trainwright waiting`."))
-    if not found.wants_gpu:
-        raise refusal(work, f"waits for the CPU already, behind {found.waiting_for}. Stop that, or let it end.")
-    with contextlib.suppress(FileNotFoundError):  # Its turn has just come.
-        (root / _FOLDER / f".{_ENTRY}.{found.id}" / _REQUEST).touch()
+    """For work that is no job."""
+    for each in work_dirs(root):
+        with contextlib.suppress(FileNotFoundError):  # Its turn has just come.
+            (each / _FOLDER / f".{_ENTRY}.{work}" / _REQUEST).touch()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainwright.backend.errors import InputError, disk_full
-from trainwright.backend.manager.jobs.reload_check import check_later
+from trainwright.backend.manager.jobs.verify import check_later
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.run_info import open_index, read_run
 from trainwright.backend.manager.scheduling.queue import dispatch

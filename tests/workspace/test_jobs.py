@@ -1,0 +1,170 @@
+"""Exports, reload checks and starts are jobs: detached, on disk, listed, and open to cancelling and retrying."""
+
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from support import machines
+from support.commands import command, stepping, until, weights
+from support.console import TRAINWRIGHT, Console
+from support.jobs import in_threads, without_processes
+from support.side_processes import side_processes
+from trainwright.backend import InputError, RunNotFoundError
+from trainwright.backend.manager.jobs import control
+from trainwright.backend.manager.scheduling import leases
+from trainwright.backend.store.claims import CPU
+from trainwright.backend.store.drafts import is_draft
+from trainwright.backend.workers import program_of
+
+MORE_THAN_THE_SERVER_HAS_THREADS = 44
+
+
+def job_processes(workspace):
+    found = psutil.process_iter(["cmdline"])
+    lines = ((each, each.info["cmdline"] or ()) for each in found)
+    return [each for each, line in lines if program_of(line) == "job" and str(workspace.runs_dir) in line]
+
+
+def drafts(*folders):
+    return [path for folder in folders for path in folder.rglob(".*") if is_draft(path) or "scratch" in path.name]
+
+
+@pytest.fixture
+def cores(monkeypatch):
+    """Jobs in this process wait while this holds a run's name."""
+    claimed = {CPU: "run 7"}
+    monkeypatch.setattr(leases, "devices_claimed", lambda _: claimed)
+    monkeypatch.setattr(leases, "this_machine", lambda: machines.CPU)
+    monkeypatch.setattr(leases, "_POLL_SECONDS", 0.02)
+    return claimed
+
+
+def test_dozens_of_waiting_requests_hold_no_thread_and_outlive_the_console(workspace, copy_of, config, tmp_path):
+    done, endless = copy_of("full"), config | {"train.steps": 10**6, "compute.devices": "cpu"}
+    with Console(workspace.runs_dir) as console, ThreadPoolExecutor(MORE_THAN_THE_SERVER_HAS_THREADS) as pool:
+        headers = {"Authorization": f"Bearer {console.token}"}
+        api = httpx.Client(base_url=f"{console.origin}/api/", headers=headers, timeout=120, trust_env=False)
+        start = api.post("train-later", json={"config": endless}).json()
+        running = api.get(f"jobs/{start['id']}/wait").json()["run_id"]
+        first = api.post(f"runs/{done.id}/export-later", json={"to": str(tmp_path / "first")}).json()
+
+        def ask(number):
+            if number % 2:
+                return api.post(f"runs/{done.id}/verify", params={"step": 6, "behaviour": True, "cpu": True})
+            return api.post(f"runs/{done.id}/export", json={"to": str(tmp_path / f"out-{number}")})
+
+        answers = pool.map(ask, range(MORE_THAN_THE_SERVER_HAS_THREADS))
+        until(lambda: len(api.get("waiting").json()) == MORE_THAN_THE_SERVER_HAS_THREADS + 1, pause=0.5)
+        jobs = {job["id"]: job for job in api.get("jobs", params={"run": done.id}).json()}
+        assert {job["status"] for job in jobs.values()} == {"waiting"}
+        assert jobs.pop(first["id"])["message"] == f"Waiting for run {running}, on the CPU."
+        assert {job["message"] for job in jobs.values()} > {
+            "Waiting for 1 earlier job.",
+            "Waiting for 44 earlier jobs.",
+        }
+        for job in jobs:
+            api.post(f"jobs/{job}/cancel").raise_for_status()
+        assert {(each.status_code, "was cancelled" in each.text) for each in answers} == {(422, True)}
+        stepping(workspace, running)
+        api.post(f"runs/{running}/stop").raise_for_status()
+    assert workspace.wait_job(first["id"], 120).status == "done"
+    assert (tmp_path / "first/model.safetensors").read_bytes() == weights(done)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["first", "runs"]
+    assert job_processes(workspace) == list(workspace.runs_dir.glob("jobs/*/checkpoint")) == []
+
+
+def test_ctrl_c_cancels_and_a_killed_job_is_failed_until_it_is_retried(workspace, copy_of, tmp_path, monkeypatch):
+    run, out = copy_of("full"), tmp_path / "out"
+    asked = [TRAINWRIGHT, "export", run.id, "--to", out, "--runs-dir", workspace.runs_dir]
+
+    def at_work():
+        (process,) = until(lambda: job_processes(workspace))
+        return process, until(lambda: side_processes("reload", process.pid))[0]
+
+    with subprocess.Popen(asked, stderr=subprocess.DEVNULL) as waiting:
+        processes = at_work()
+        waiting.send_signal(signal.SIGINT)
+    (job,) = workspace.jobs()
+    assert (job.status, drafts(tmp_path), out.exists()) == ("cancelled", [], False)
+    assert not psutil.wait_procs(processes, 30)[1]
+
+    assert command(workspace, "jobs", "--retry", job.id[-6:], "--json")["id"] == job.id
+    processes = at_work()
+    processes[0].kill()
+    assert not psutil.wait_procs(processes, 30)[1]
+    assert "its process was killed" in command(workspace, "jobs", "--wait", job.id, status=1)
+
+    without_processes(monkeypatch)
+    workspace.retry_job(job.id)
+    assert workspace.wait_job(job.id).result["dir"] == str(out)
+    assert ((out / "model.safetensors").read_bytes(), drafts(tmp_path)) == (weights(run), [])
+    with pytest.raises(InputError, match="is done"):
+        workspace.retry_job(job.id)
+    workspace.delete_job(job.id)
+    assert workspace.jobs() == []
+
+
+def test_an_export_that_waits_in_line_outlives_its_checkpoint(workspace, copy_of, cores, tmp_path, monkeypatch):
+    without_processes(monkeypatch, in_turn=True)
+    run = copy_of("full")
+    saved = Path(workspace.checkpoint(run.id, 2).model_dir, "model.safetensors").read_bytes()
+    first, second = (workspace.export_later(run.id, tmp_path / str(step), step=step) for step in (6, 2))
+    assert workspace.export_later(run.id, tmp_path / "2", step=2).id == second.id
+    with pytest.raises(InputError, match=f"being exported already, by job {second.id}"):
+        workspace.export_later(run.id, tmp_path / "2", step=4)
+    with pytest.raises(InputError, match="Cancel it first"):
+        workspace.delete_job(second.id)
+    until(lambda: [each.id for each in workspace.waiting() if each.waiting_for.startswith("run 7")] == [first.id])
+    workspace.delete_checkpoint(run.id, 2)
+    cores.clear()
+    assert workspace.wait_job(second.id, 60).status == "done"
+    assert (tmp_path / "2/model.safetensors").read_bytes() == saved
+
+
+def test_a_job_in_line_for_a_gpu_can_be_sent_to_the_cpu(workspace, copy_of, monkeypatch):
+    machines.held_by_another_program(monkeypatch)
+    monkeypatch.setattr(control, "this_machine", leases.this_machine)
+    monkeypatch.setattr(leases, "_PATIENCE_SECONDS", 1e9)
+    without_processes(monkeypatch, in_turn=True)
+    run = copy_of("full")
+    first, second = (workspace.verify_later(run.id, step) for step in (4, 6))
+    until(lambda: len(workspace.waiting()) == 2)
+    assert [(job.status, job.wants_gpu) for job in workspace.jobs()] == [("waiting", True)] * 2
+    for job in (second, first):
+        assert workspace.job(first.id).status == "waiting"
+        workspace.use_cpu(job.id)
+        assert workspace.wait_job(job.id, 60).result["levels"][2]["outcome"] == "passed"
+
+
+def test_a_refused_start_is_a_failed_job_with_the_problems_of_its_check(workspace, config, monkeypatch):
+    in_threads(monkeypatch)
+    wrong = config | {"train.learning_rate": float("nan"), "report.webhook": "http://127.0.0.1:9/secret"}
+    job = workspace.wait_job(workspace.train_later(wrong).id)
+    assert (job.status, job.errors) == ("failed", workspace.check(wrong).errors)
+    assert "train.learning_rate" in job.message and "secret" not in job.model_dump_json()
+    assert workspace.list() == []
+    for name in ("", "nothing", "../jobs"):
+        with pytest.raises(RunNotFoundError):
+            workspace.job(name)
+
+
+def test_an_export_from_a_read_only_workspace_goes_to_another_disk(workspace, copy_of, tmp_path, monkeypatch):
+    run, root = copy_of("lora"), workspace.runs_dir
+    (spare := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(spare))
+    if subprocess.run(["mount", "--bind", "-o", "ro", root, root], capture_output=True).returncode:
+        pytest.skip("mounting is not allowed here")
+    try:
+        report = command(workspace, "export", run.id, "--to", tmp_path / "out", "--json")
+        assert [job["status"] for job in command(workspace, "jobs", "--json")] == ["done"]
+        assert "read-only" in command(workspace, "export", run.id, status=2).lower()
+    finally:
+        subprocess.run(["umount", "--lazy", root], check=True)
+    assert report["ok"] and not list(spare.rglob("*.safetensors"))
+    name = "adapter_model.safetensors"
+    assert (tmp_path / "out" / name).read_bytes() == Path(run.model_dir, name).read_bytes()

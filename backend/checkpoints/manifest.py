@@ -5,8 +5,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from trainwright.backend.config.schema import Precision
 from trainwright.backend.store.files import Versioned, read_record
 from trainwright.backend.store.model_description import ModelSource
+from trainwright.backend.units import number
 
 MANIFEST_FILE = "manifest.json"
 DOWNLOAD_MANIFEST = "trainwright-manifest.json"
@@ -53,6 +55,40 @@ class LiveModel(BaseModel):
     """Buffers that were so before the first step, and tensors that are only carried over."""
 
 
+class CoarseMerge(BaseModel):
+    """A merge that lies about as far from the trained model as its base does, or further."""
+
+    dtype: Precision
+    drift: float
+    base_drift: float
+
+    @property
+    def fix_dtype(self) -> Precision | None:
+        """The type that the merge was computed and proved in. Any narrower one may lose the adapter too."""
+        return None if self.dtype == "fp32" else "fp32"
+
+    @property
+    def words(self) -> str:
+        how_far = (
+            "further from the trained model than"
+            if self.drift > self.base_drift
+            else "nearly as far from the trained model as"
+        )
+        found = (
+            f"This merge is {how_far} the untrained base is: its drift is {number(self.drift)}, and the base's is "
+            f"{number(self.base_drift)}."
+        )
+        if self.fix_dtype is None:
+            return (
+                f"{found} It does equal the base plus the adapter, so no dtype would do better: the adapter moves the "
+                "outputs less than rounding did during training. Train for longer, or at a higher learning rate."
+            )
+        return (
+            f"{found} Rounding to {self.dtype} moves the outputs about as much as training did, or more, and may have "
+            f"undone it. Export with dtype {self.fix_dtype} to keep all of it, or use the adapter unmerged."
+        )
+
+
 class Manifest(Versioned):
     created_at: float
     progress: TrainerState
@@ -62,6 +98,7 @@ class Manifest(Versioned):
     tensors: dict[str, list[int]]
     """The shape of each tensor in the model folder."""
     live: LiveModel
+    coarse_merge: CoarseMerge | None = None
 
     @property
     def model_files(self) -> dict[str, FileEntry]:

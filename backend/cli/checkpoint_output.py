@@ -1,5 +1,6 @@
 """How checkpoints and verdicts are printed."""
 
+import shlex
 import time
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from trainwright.backend.store.summaries import CheckpointInfo, Level, WaitingWo
 from trainwright.backend.units import duration, number, size
 
 _STYLES = {"passed": "green", "passed in part": "yellow", "not run": "dim", "failed": "red"}
+_DAMAGED = Text("damaged", "red")
 
 
 def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
@@ -60,7 +62,17 @@ def print_exports(exports: Sequence[KeptExport]) -> None:
     if not exports:
         say("No exports are kept in this workspace. `trainwright export RUN` makes one.")
         return
-    print_table(("Name", "Size", "Model"), [(each.name, size(each.size_bytes), each.model_dir) for each in exports])
+    rows = [
+        (each.name, size(each.size_bytes), *((Text("ok", "green"), each.model_dir) if each.ok else (_DAMAGED, "")))
+        for each in exports
+    ]
+    print_table(("Name", "Size", "Files", "Model"), rows)
+    for each in exports:
+        for words in each.warnings:
+            say(f"warning: {each.name}: {words}", "yellow")
+        if each.problems:
+            advice = f"Export it again, or run `trainwright exports --delete {shlex.quote(each.name)}`."
+            say(f"damaged: {each.name}: {each.problems[0]} {advice}", "red")
 
 
 def print_status(status: str) -> None:

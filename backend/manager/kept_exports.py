@@ -4,18 +4,33 @@ Each is laid out as a checkpoint is, with `model/` and a manifest beside it, and
 """
 
 import contextlib
+import fcntl
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import get_args
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
+from trainwright.backend.checkpoints.disk_use import disk_use
+from trainwright.backend.checkpoints.export_damage import damage_in, record_whole
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MANIFEST_FILE, MODEL_FOLDER, read_manifest
+from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
-from trainwright.backend.store.files import write_record
-from trainwright.backend.store.run_folder import PLAIN_NAME
+from trainwright.backend.store.files import is_held, write_record
 from trainwright.backend.store.summaries import CheckpointInfo
+
+_LOCK_FILE = ".lock"
+_SET_ASIDE = ".damaged"
+"""The model folder of a damaged export, until a new one has taken its place."""
+_LISTING_SECONDS = 0.2
+"""A listing holds an export's lock for an instant, to see whether anyone else does."""
+_NAME = re.compile(
+    rf"(?P<run_id>.+)-step-(?P<step>\d+)(?P<merge>-merged)?(-(?P<dtype>{'|'.join(get_args(Precision))}))?(-\w+)?"
+)
 
 
 class KeptExport(BaseModel):
@@ -23,55 +38,116 @@ class KeptExport(BaseModel):
     model_dir: str
     size_bytes: int
     created_at: float
+    ok: bool | None = True
+    """Whether its files are as they were written. None while they are hashed again in the background."""
+    problems: list[str] = []
+    warnings: list[str] = []
+    """What is no damage, but must be known to whoever uses the model."""
+    fix_dtype: Precision | None = None
+    """The dtype to export in instead, if rounding to this one lost what training changed."""
+    run_id: str | None = None
+    """With `step`, `merge` and `dtype`, what to ask for to export it again."""
+    step: int | None = None
+    merge: bool = False
+    dtype: Precision | None = None
 
 
 def export_name(checkpoint: CheckpointInfo, *traits: str | None) -> str:
     return "-".join([checkpoint.run_id, "step", str(checkpoint.step), *filter(None, traits)])
 
 
-def kept_exports(runs_dir: Path, of: CheckpointInfo | None) -> list[KeptExport]:
-    """Newest first."""
+def kept_exports(runs_dir: Path, of: CheckpointInfo | None, wait: bool = True) -> list[KeptExport]:
+    """Newest first. One whose files were touched is hashed again: at once, or in the background unless `wait`."""
     found = []
-    for file in (runs_dir / "exports").glob(f"[!.]*/{MANIFEST_FILE}"):
-        if of and not f"{file.parent.name}-".startswith(f"{export_name(of)}-"):
-            continue
-        with contextlib.suppress(InputError, FileNotFoundError):  # It is being deleted.
-            found.append(
-                KeptExport(
-                    name=file.parent.name,
-                    model_dir=str(file.parent / MODEL_FOLDER),
-                    size_bytes=sum(entry.size for entry in read_manifest(file.parent).files.values()),
-                    created_at=file.stat().st_mtime,
-                )
-            )
+    for folder in _folders(runs_dir):
+        if of is None or f"{folder.name}-".startswith(f"{export_name(of)}-"):
+            with contextlib.suppress(FileNotFoundError):  # It is being deleted.
+                found.append(_describe(folder, wait))
+    # To a listing, one that is being deleted looks damaged.
+    found = [each for each in found if each.ok is not False or Path(each.model_dir).parent.exists()]
     return sorted(found, key=lambda export: -export.created_at)
 
 
+def _folders(runs_dir: Path) -> list[Path]:
+    return [folder for folder in (runs_dir / "exports").glob("[!.]*") if _is_export(folder)]
+
+
+def _is_export(folder: Path) -> bool:
+    """One that has lost its manifest still counts, unless that is only about to be written."""
+    try:
+        if (folder / MANIFEST_FILE).exists():
+            return True
+        has_model = any((folder / name).exists() for name in (MODEL_FOLDER, _SET_ASIDE))
+        return has_model and not is_held(folder / _LOCK_FILE, fcntl.LOCK_SH)
+    except OSError:  # Someone else's, such as lost+found.
+        return False
+
+
+def _describe(folder: Path, wait: bool, copies_count: bool = False) -> KeptExport:
+    asked = named.groupdict() if (named := _NAME.fullmatch(folder.name)) else {}
+    dated = folder / MANIFEST_FILE if (folder / MANIFEST_FILE).exists() else folder
+    info = KeptExport.model_validate(
+        asked
+        | {"name": folder.name, "model_dir": str(folder / MODEL_FOLDER), "merge": bool(asked.get("merge"))}
+        | {"size_bytes": 0, "created_at": dated.stat().st_mtime}
+    )
+    problems: list[str] | None
+    try:
+        manifest = read_manifest(folder)
+    except InputError as error:
+        problems = [str(error)]
+    else:
+        problems = damage_in(folder, manifest, wait, copies_count)
+        info.size_bytes = sum(entry.size for entry in manifest.files.values())
+        if coarse := manifest.coarse_merge:
+            info.warnings, info.fix_dtype = [coarse.words], coarse.fix_dtype
+    if problems:  # What deleting it would free.
+        info.size_bytes = disk_use(folder).file_bytes
+    info.ok, info.problems = None if problems is None else not problems, problems or []
+    return info
+
+
 def export_folder(runs_dir: Path, name: str) -> Path:
-    if not (PLAIN_NAME.fullmatch(name) and (runs_dir / "exports" / name / MANIFEST_FILE).exists()):
+    # The name is only ever compared, never joined to a path.
+    if (folder := next((each for each in _folders(runs_dir) if each.name == name), None)) is None:
         raise RunNotFoundError(Problem(name, "is not an export of this workspace. See `trainwright exports`."))
-    return runs_dir / "exports" / name
+    return folder
+
+
+def whole_export(runs_dir: Path, name: str) -> Path:
+    """Its folder, unless it is damaged."""
+    folder = export_folder(runs_dir, name)
+    if problems := _describe(folder, wait=True, copies_count=True).problems:
+        raise refusal(name, f"is damaged, and cannot be downloaded. {problems[0]} Export it again, or delete it.")
+    return folder
 
 
 @contextmanager
 def keeping(runs_dir: Path, name: str) -> Iterator[Path]:
-    """Yields the folder to export to."""
+    """Yields the folder to export to. A damaged export of that name is replaced, if the new one succeeds."""
     folder = runs_dir / "exports" / name
-    if (folder / MANIFEST_FILE).exists():
-        raise refusal(name, "has been exported already. Download it, or delete it to export it again.")
-    lock_file = folder / ".lock"
+    lock_file, model, aside = folder / _LOCK_FILE, folder / MODEL_FOLDER, folder / _SET_ASIDE
     try:
-        held = FileLock(lock_file).acquire(blocking=False)
+        held = FileLock(lock_file).acquire(timeout=_LISTING_SECONDS)
     except Timeout:
         raise refusal(name, "is being exported already. It will be listed when it is done.") from None
     with held:
+        if (folder / MANIFEST_FILE).exists() and _describe(folder, wait=True, copies_count=True).ok:
+            raise refusal(name, "has been exported already. Download it, or delete it to export it again.")
+        if model.exists():
+            shutil.rmtree(aside, ignore_errors=True)
+            model.rename(aside)
         try:
-            yield folder / MODEL_FOLDER
+            yield model
         finally:
-            if (folder / MODEL_FOLDER / DOWNLOAD_MANIFEST).exists():
-                manifest = read_manifest(folder / MODEL_FOLDER, DOWNLOAD_MANIFEST)
+            if (model / DOWNLOAD_MANIFEST).exists():
+                manifest = read_manifest(model, DOWNLOAD_MANIFEST)
                 manifest.files = {f"{MODEL_FOLDER}/{file}": entry for file, entry in manifest.files.items()}
                 write_record(folder / MANIFEST_FILE, manifest)
+                record_whole(folder, manifest)
+                shutil.rmtree(aside, ignore_errors=True)
+            elif aside.exists():
+                aside.rename(model)
             else:
                 with contextlib.suppress(OSError):  # A draft may be left in it.
                     lock_file.unlink()

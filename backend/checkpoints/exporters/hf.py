@@ -5,8 +5,8 @@ from pathlib import Path
 
 from trainwright.backend.checkpoints.card import CARD_FILE, model_card, with_export
 from trainwright.backend.checkpoints.exporters import Exporter, RejectedError
-from trainwright.backend.checkpoints.manifest import Manifest
-from trainwright.backend.checkpoints.outputs import Conversion, Finding, Job, write_recorded
+from trainwright.backend.checkpoints.manifest import CoarseMerge, Manifest
+from trainwright.backend.checkpoints.outputs import BOUNDS, Conversion, Finding, Job, write_recorded
 from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.checkpoints.verify.caveats import with_caveats
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FILE
@@ -34,14 +34,15 @@ class HuggingFaceFolder(Exporter):
         if self.measured.obstacle or not behaviour.ok:
             unverified = f"The export could not be verified, since {self.measured.obstacle}."
             raise RejectedError(*behaviour.problems or [unverified], levels=behaviour.levels)
-        self._write_card()
+        coarse = self._coarse_merge()
+        self._write_card(coarse)
         if not self.merge:
             return self.manifest
         # The fresh process has found these to be all that the architecture needs.
         stored = [stored_tensors(path) for path in sorted(self.draft.rglob("*.safetensors"))]
         shapes = {name: tensor.shape for tensors in stored for name, tensor in tensors.items()}
         live = self.manifest.live.model_copy(update={"tied": made.tied})
-        return self.manifest.model_copy(update={"tensors": shapes, "live": live})
+        return self.manifest.model_copy(update={"tensors": shapes, "live": live, "coarse_merge": coarse})
 
     def verify(self) -> Verdict:
         return with_caveats(joined(verify_folder(self.draft), judged(self.measured)), folder_caveats(self.draft))
@@ -67,13 +68,23 @@ class HuggingFaceFolder(Exporter):
         trusted = self.spec.config.model.trust_remote_code
         return self.run_job(Job(model=model, base=base, trust_code=trusted, conversion=conversion))
 
-    def _write_card(self) -> None:
+    def _coarse_merge(self) -> CoarseMerge | None:
+        drift, base_drift = self.measured.difference, self.measured.base_difference
+        if not self.merge or drift is None or base_drift is None:
+            return None
+        # In fp32 nothing was rounded away, and all of the drift is the training arithmetic's own.
+        most = max(base_drift, BOUNDS["fp32"]) if self.dtype == "fp32" else base_drift / 2
+        return CoarseMerge(dtype=self.dtype, drift=drift, base_drift=base_drift) if drift > most else None
+
+    def _write_card(self, coarse: CoarseMerge | None) -> None:
         note = (
             f"Stored in {self.dtype}. Loaded in a fresh process, its logits differed from those of the model as it "
             f"was trained by at most {number(self.measured.difference)} of the largest one."
         )
         if self.merge and (quantize := self.recorded.quantize) != "none":
             note += f" The adapter was merged into the {quantize} weights that it was trained on, dequantized."
+        if coarse:
+            note += f"\n\n**Warning.** {coarse.words}"
         card = model_card(self.spec, self.manifest.progress, self.manifest.scores, self.recorded.loading, self.merge)
         saved = (self.source / CARD_FILE).read_text(encoding="utf-8")
         (self.draft / CARD_FILE).write_text(with_export(card, saved, note), encoding="utf-8")

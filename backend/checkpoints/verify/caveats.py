@@ -1,4 +1,4 @@
-"""What a sound folder lacks of its base model, which its next user must know.
+"""What a sound folder lacks of its base model or of its training, which its next user must know.
 
 Earlier releases trained some models with towers as their text part alone, and kept no processor. Such a folder is not
 damaged, and its run can be resumed. Caveats are found anew each time, so that no kept verdict can hide one.
@@ -28,6 +28,11 @@ class Caveat:
 
 
 def caveats_of(model: Path, manifest: Manifest, cache: Path | None = None) -> list[Caveat]:
+    coarse = [Caveat(manifest.coarse_merge.words, (3,))] if manifest.coarse_merge else []
+    return coarse + _lacking(model, manifest, cache)
+
+
+def _lacking(model: Path, manifest: Manifest, cache: Path | None) -> list[Caveat]:
     source = manifest.live.base
     if manifest.live.keeps_base is not None or source is None:
         return []

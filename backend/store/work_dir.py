@@ -33,8 +33,8 @@ def temporary_dir() -> Path:
     try:
         return Path(tempfile.gettempdir())
     except FileNotFoundError:
-        tempfile.tempdir = _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else "/tmp"
-        return Path(tempfile.tempdir)
+        os.environ["TMPDIR"] = tempfile.tempdir = _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else "/tmp"
+        return Path(tempfile.gettempdir())
 
 
 def _spare_path(root: Path) -> Path:

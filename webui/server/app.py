@@ -23,6 +23,7 @@ from trainwright.backend.errors import TrainwrightError, refusal
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui.api import REFUSALS, api_routes, refused
 from trainwright.webui.pages import ReadAhead, build_pages, live_routes
+from trainwright.webui.server.body_limit import BodyLimit
 from trainwright.webui.server.gate import Gate, console_token, host_names
 from trainwright.webui.server.proxy import WithoutPrefix, as_root_path
 from trainwright.webui.server.uploads import MAX_UPLOAD_BYTES
@@ -62,7 +63,7 @@ def create_app(workspace: Workspace, token: str, hosts: Collection[str], root_pa
         root_path=root_path or None,
         app_kwargs={"docs_url": None, "redoc_url": None},
     )
-    return WithoutPrefix(Gate(ReadAhead(app, workspace), token, hosts, root_path), root_path)
+    return WithoutPrefix(Gate(BodyLimit(ReadAhead(app, workspace)), token, hosts, root_path), root_path)
 
 
 def _listen(host: str, port: int | None) -> socket.socket:

@@ -1,5 +1,6 @@
 """One gate around every route: the Host and Origin must be ours, and the caller must hold the token."""
 
+import contextlib
 import hashlib
 import ipaddress
 import os
@@ -14,6 +15,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from trainwright.backend.store.work_dir import spare_dir, work_dirs
 from trainwright.webui.rendering import render
 
 _HEADERS = {
@@ -22,19 +24,36 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
 }
+_TOKEN_FILE = ".token"
 _COOKIE_SECONDS = 30 * 24 * 3600
 
 
 def console_token(runs_dir: Path) -> str:
-    """Kept in the workspace, for its owner alone, so that open pages still work after the console restarts."""
+    """Kept for its owner alone, so that open pages still work after the console restarts.
+
+    That is in the workspace or, if that is read-only or full, in its spare folder, if there is room.
+    """
     if token := os.environ.get("TRAINWRIGHT_TOKEN"):
         return token
-    file = runs_dir / ".token"
-    if not file.exists() or not file.read_text().strip():
-        runs_dir.mkdir(parents=True, exist_ok=True)
-        file.touch(mode=0o600)
-        file.write_text(secrets.token_urlsafe(24))
-    return file.read_text().strip()
+    for folder in work_dirs(runs_dir):
+        with contextlib.suppress(OSError, UnicodeError):
+            if token := (folder / _TOKEN_FILE).read_text().strip():
+                return token
+    runs_dir.mkdir(parents=True, exist_ok=True)
+    token = secrets.token_urlsafe(24)
+    if not _keep(token, runs_dir):
+        with contextlib.suppress(OSError):
+            _keep(token, spare_dir(runs_dir))
+    return token
+
+
+def _keep(token: str, folder: Path) -> bool:
+    try:
+        (folder / _TOKEN_FILE).touch(mode=0o600)
+        (folder / _TOKEN_FILE).write_text(token)
+    except OSError:
+        return False
+    return True
 
 
 def host_names(bound: str, extra: Collection[str]) -> set[str]:

@@ -12,7 +12,7 @@ from trainwright.backend.paths import is_plain_name, shown_path
 from trainwright.backend.preflight.hardware.machine import cache_of
 from trainwright.backend.store.run_folder import RunFolder, is_run, run_folders
 from trainwright.backend.store.summaries import CheckpointInfo
-from trainwright.backend.store.work_dir import is_read_only
+from trainwright.backend.store.work_dir import is_read_only, temporary_dir
 
 Step = int | Literal["best"] | None
 """None is the newest checkpoint that is not damaged."""
@@ -25,6 +25,7 @@ SEE_LIST = "See `trainwright checkpoints`."
 class RunLookup:
     def __init__(self, runs_dir: str | os.PathLike[str] | None = None) -> None:
         self.runs_dir = absolute(runs_dir or os.environ.get("TRAINWRIGHT_RUNS") or "runs")
+        temporary_dir()  # Before any library looks for one.
         self._cache = cache_of(self.runs_dir)
 
     @property

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trainwright.backend.checkpoints.base.lineage import in_words
 from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.errors import Problem
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport
@@ -163,6 +164,8 @@ def print_run(run: RunInfo) -> None:
         ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} tokens/s" if run.step else "0"),
         *([("MFU", percent(run.share_of_peak))] if run.share_of_peak else []),
         ("Peak memory", f"{size(run.peak_bytes)} (estimated {size(run.estimated_peak_bytes)})"),
+        *(("After" if count else "Parent", in_words(stage)) for count, stage in enumerate(reversed(run.stages))),
+        *([("Original model", run.original_model or "not recorded")] if run.parent else []),
         ("Model", run.model_dir or "no checkpoint yet"),
     ]
     print_table(("", ""), rows)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainwright.backend.checkpoints.base.lineage import lineage_before
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.checkpoints.salvage import StandInSpec, spec_or_stand_in
 from trainwright.backend.errors import InputError
@@ -88,7 +89,7 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
     losses = [evaluation.scores.get("loss") for evaluation in history.evaluations]
     alerts = [event for event in history.timeline if isinstance(event, Alert)][-_ALERTS_SHOWN:]
     alarming = [notice for notice in _timeline(state, alerts) if notice.kind in ("alert", "stall", "restart")]
-    pace = history.pace
+    pace, lineage = history.pace, lineage_before(run, spec)
     info = RunInfo(
         id=run.id,
         name=spec.name,
@@ -128,6 +129,9 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
         diagnosis=explained(run, damage, state) if damage else STRANDED if stranded else state.diagnosis,
         peak_bytes=max([state.peak_bytes or 0, *(beat.peak_bytes for beat in beats)]) or None,
         estimated_peak_bytes=spec.estimate.peak_bytes,
+        parent=lineage.parent,
+        stages=lineage.stages,
+        original_model=lineage.original,
         damaged_files=list(damage),
     )
     return RunDetails(info, spec, history, checkpoints, running and run.stop_file.exists(), stranded)

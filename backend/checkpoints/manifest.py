@@ -1,6 +1,7 @@
 """What a checkpoint says about itself."""
 
 import hashlib
+import os
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -118,4 +119,4 @@ def file_entry(path: Path) -> FileEntry:
 
 def is_inside(path: Path, folder: Path) -> bool:
     """Whether `path` really lies in `folder`, once links and `..` are followed."""
-    return path.resolve().is_relative_to(folder.resolve())
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))  # `resolve` raises at a loop.

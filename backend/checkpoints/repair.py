@@ -11,6 +11,7 @@ from trainwright.backend.checkpoints.verify.model_files import INDEX_FILE, Model
 from trainwright.backend.checkpoints.verify.verdict import Mend, Verdict
 from trainwright.backend.checkpoints.verify.verification import examine, file_fault, locate
 from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.paths import absolute
 from trainwright.backend.store.files import building, sync
 from trainwright.backend.units import size
 
@@ -22,7 +23,7 @@ def repair(folder: Path, target: Path, cache: Path | None = None) -> Verdict:
             return repair(folder, target, Path(scratch))
     place, target = locate(folder), target.absolute()
     _require_free(target)
-    if target.resolve().is_relative_to(folder.resolve()):
+    if absolute(target).is_relative_to(absolute(folder)):
         raise refusal(str(target), "lies inside the folder to be mended. Choose a place outside it.")
     if place.manifest:
         # A copy has no checksums, so it would pass off a changed file as sound. Only an index follows from the rest.

@@ -28,7 +28,7 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
             + (" (best)" if info.best else ""),
             size(info.size_bytes),
             size(info.disk_bytes),
-            {True: Text("ok", "green"), False: Text("damaged", "red"), None: Text("not verified")}[info.ok],
+            _verified(info),
             _reloaded(info),
             time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created_at)),
             info.model_dir,
@@ -38,6 +38,18 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
     print_table(("Run", "Step", "Validation", "Size", "On disk", "Verification", "Reloaded", "Saved", "Model"), rows)
     for run, words in dict.fromkeys((info.run_id, words) for info in checkpoints for words in info.warnings):
         say(f"warning: {run}: {words}", "yellow")
+    for info in checkpoints:
+        if info.ok and info.state_problems:
+            words = f"The model is whole, but no run can resume from it. {info.state_problems[0]}"
+            say(f"warning: {info.run_id}, step {info.step}: {words}", "yellow")
+
+
+def _verified(info: CheckpointInfo) -> Text:
+    if not info.ok:
+        return Text("not verified") if info.ok is None else _DAMAGED
+    if info.state_problems:
+        return Text("model only", "yellow")
+    return Text("ok in part", "yellow") if info.unchecked else Text("ok", "green")
 
 
 def _reloaded(info: CheckpointInfo) -> Text:
@@ -106,5 +118,12 @@ def print_export(report: ExportReport) -> None:
     base = "" if report.base_drift is None else f" With the adapter off it is {number(report.base_drift)}."
     if report.drift is not None:
         say(f"Drift from the trained model: {number(report.drift)} of the largest logit.{base}")
+    for words in report.warnings:
+        say(f"warning: {words}", "yellow")
+    if report.fix_dtype:
+        again = (
+            f"trainwright export {shlex.quote(report.run_id)} --step {report.step} --merge --dtype {report.fix_dtype}"
+        )
+        say(f"To mend it: `{again}`, with a new --to if you gave one.", "yellow")
     if report.pushed_to:
         say(f"Pushed to {report.pushed_to}")

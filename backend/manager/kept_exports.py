@@ -5,6 +5,8 @@ Each is laid out as a checkpoint is, with `model/` and a manifest beside it, and
 
 import contextlib
 import fcntl
+import hashlib
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -20,7 +22,9 @@ from trainwright.backend.checkpoints.export_damage import damage_in, record_whol
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MANIFEST_FILE, MODEL_FOLDER, read_manifest
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
+from trainwright.backend.paths import is_plain_name
 from trainwright.backend.store.files import is_held, write_record
+from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
 
 _LOCK_FILE = ".lock"
@@ -28,6 +32,7 @@ _SET_ASIDE = ".damaged"
 """The model folder of a damaged export, until a new one has taken its place."""
 _LISTING_SECONDS = 0.2
 """A listing holds an export's lock for an instant, to see whether anyone else does."""
+_MOST_ID_BYTES = 150
 _NAME = re.compile(
     rf"(?P<run_id>.+)-step-(?P<step>\d+)(?P<merge>-merged)?(-(?P<dtype>{'|'.join(get_args(Precision))}))?(-\w+)?"
 )
@@ -38,6 +43,8 @@ class KeptExport(BaseModel):
     model_dir: str
     size_bytes: int
     created_at: float
+    freed_bytes: int = 0
+    """What deleting it gives back, which leaves out the files that have a hard link elsewhere."""
     ok: bool | None = True
     """Whether its files are as they were written. None while they are hashed again in the background."""
     problems: list[str] = []
@@ -46,14 +53,17 @@ class KeptExport(BaseModel):
     fix_dtype: Precision | None = None
     """The dtype to export in instead, if rounding to this one lost what training changed."""
     run_id: str | None = None
-    """With `step`, `merge` and `dtype`, what to ask for to export it again."""
+    """With `step`, `merge` and `dtype`, what to ask for to export it again. None if its checkpoint is gone."""
     step: int | None = None
     merge: bool = False
     dtype: Precision | None = None
 
 
 def export_name(checkpoint: CheckpointInfo, *traits: str | None) -> str:
-    return "-".join([checkpoint.run_id, "step", str(checkpoint.step), *filter(None, traits)])
+    run = checkpoint.run_id
+    if len(whole := os.fsencode(run)) > _MOST_ID_BYTES:  # The name, and its draft's, must still be a file's.
+        run = f"{whole[:_MOST_ID_BYTES].decode(errors='ignore')}-{hashlib.sha256(whole).hexdigest()[:8]}"
+    return "-".join([run, "step", str(checkpoint.step), *filter(None, traits)])
 
 
 def kept_exports(runs_dir: Path, of: CheckpointInfo | None, wait: bool = True) -> list[KeptExport]:
@@ -61,7 +71,7 @@ def kept_exports(runs_dir: Path, of: CheckpointInfo | None, wait: bool = True) -
     found = []
     for folder in _folders(runs_dir):
         if of is None or f"{folder.name}-".startswith(f"{export_name(of)}-"):
-            with contextlib.suppress(FileNotFoundError):  # It is being deleted.
+            with contextlib.suppress(OSError):  # It is being deleted.
                 found.append(_describe(folder, wait))
     # To a listing, one that is being deleted looks damaged.
     found = [each for each in found if each.ok is not False or Path(each.model_dir).parent.exists()]
@@ -69,7 +79,10 @@ def kept_exports(runs_dir: Path, of: CheckpointInfo | None, wait: bool = True) -
 
 
 def _folders(runs_dir: Path) -> list[Path]:
-    return [folder for folder in (runs_dir / "exports").glob("[!.]*") if _is_export(folder)]
+    try:
+        return [each for each in (runs_dir / "exports").iterdir() if is_plain_name(each.name) and _is_export(each)]
+    except OSError:
+        return []
 
 
 def _is_export(folder: Path) -> bool:
@@ -91,6 +104,10 @@ def _describe(folder: Path, wait: bool, copies_count: bool = False) -> KeptExpor
         | {"name": folder.name, "model_dir": str(folder / MODEL_FOLDER), "merge": bool(asked.get("merge"))}
         | {"size_bytes": 0, "created_at": dated.stat().st_mtime}
     )
+    if info.run_id and not os.path.isdir(RunFolder(folder.parent.parent / info.run_id).checkpoint(info.step or 0)):
+        info.run_id = None
+    used = disk_use(folder)
+    info.freed_bytes = used.freed_bytes
     problems: list[str] | None
     try:
         manifest = read_manifest(folder)
@@ -101,8 +118,8 @@ def _describe(folder: Path, wait: bool, copies_count: bool = False) -> KeptExpor
         info.size_bytes = sum(entry.size for entry in manifest.files.values())
         if coarse := manifest.coarse_merge:
             info.warnings, info.fix_dtype = [coarse.words], coarse.fix_dtype
-    if problems:  # What deleting it would free.
-        info.size_bytes = disk_use(folder).file_bytes
+    if problems:
+        info.size_bytes = used.file_bytes
     info.ok, info.problems = None if problems is None else not problems, problems or []
     return info
 

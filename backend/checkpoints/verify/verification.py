@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainwright.backend.checkpoints.base.agreement import check_agreement
+from trainwright.backend.checkpoints.base.location import base_at_hand
 from trainwright.backend.checkpoints.manifest import (
     DOWNLOAD_MANIFEST,
     MANIFEST_FILE,
@@ -203,8 +204,11 @@ def _check_saved(manifest: Manifest, layout: ModelFiles, scan: Scan, report: Rep
     changed = [name for name, tensor in tensors.items() if tensor.shape != manifest.tensors.get(name)]
     found.blame(changed, "not in the manifest, or not at its shape", _USE_ANOTHER)
     found.seen.append(f"{counted(len(manifest.tensors), 'tensor')} compared with the live model's by name and shape")
-    base = base_folder(live.base.name, live.base.revision) if live.base and not layout.is_adapter else None
-    original = Original.of(base, since=live.began_at)
+    source = None if layout.is_adapter else live.base
+    if source and source.fingerprint and (base := base_at_hand(source, layout.folder)):
+        original = Original.of(base)  # It is known by its content, so a copy's newer times say nothing.
+    else:
+        original = Original.of(base_folder(source.name, source.revision) if source else None, since=live.began_at)
     _check_values(layout, scan, original, found, live.may_be_infinite)
     if live.keeps_base and not layout.is_adapter:
         check_holds_base(layout, original, live.renamed, found)

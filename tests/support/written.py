@@ -163,5 +163,5 @@ def _write_checkpoint(run, step, began, scores):
         for number, name in enumerate(("Files", "Tensors"), 1)
     ]
     verdict = Verdict(ok=True, problems=[], checked=[], verified_at=time.time(), levels=levels)
-    record = side_files._Files(verdict=verdict, stamps=side_files._stamps(folder))
+    record = side_files._Files(verdict=verdict, stamps=side_files.stamps_of(folder))
     write_record(side_files.verdict_file(folder), record, durable=False)

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE, agree_on_template, agree_with_tokenizer
-from trainwright.backend.checkpoints.card import CARD_FILE, model_card
+from trainwright.backend.checkpoints.card import CARD_FILE, write_card
 from trainwright.backend.checkpoints.manifest import (
     MODEL_FOLDER,
     STATE_FOLDER,
@@ -77,8 +77,7 @@ def write_checkpoint(
         if strategy.spec.recipe.chat_template:
             agree_on_template(model)
         write_recorded(model, recorded)
-        card = model_card(strategy.spec, progress, scores, recorded.loading)
-        (model / CARD_FILE).write_text(card, encoding="utf-8")
+        write_card(model, run, strategy.spec, progress, scores)
     group.wait_for_all()
 
     shapes: dict[str, list[int]] = {}
@@ -106,7 +105,7 @@ def write_checkpoint(
         manifest = Manifest(
             created_at=time.time(), progress=progress.model_copy(), scores=scores, files={}, tensors=shapes, live=live
         )
-    return PendingCheckpoint(draft, run.checkpoint(progress.step), group.rank, group.size, mine, manifest)
+    return PendingCheckpoint(draft, run, group.rank, group.size, mine, manifest)
 
 
 def _my_files(draft: Path, strategy: Strategy) -> list[Path]:

@@ -9,9 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainwright.backend.checkpoints.catalogue import discard
+from trainwright.backend.checkpoints.catalogue import publish
 from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, FileEntry, Manifest, file_entry
+from trainwright.backend.store.events import Alert, Event, Saved
 from trainwright.backend.store.files import Versioned, read_record, sync, write_record
+from trainwright.backend.store.run_folder import RunFolder
 
 _POLL_SECONDS = 0.01
 
@@ -25,7 +27,7 @@ class PendingCheckpoint:
     """Its files are written, though most likely only as far as the kernel's cache."""
 
     folder: Path
-    target: Path
+    run: RunFolder
     rank: int
     ranks: int
     my_files: list[Path]
@@ -41,11 +43,15 @@ class Finalizer:
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
-    def start(self, draft: PendingCheckpoint, announce: Callable[[], None]) -> None:
+    def start(self, draft: PendingCheckpoint, saved: Saved, record: Callable[[Event], None]) -> None:
         def work() -> None:
             try:
-                _publish(draft)
-                announce()
+                if _complete(draft):
+                    published = publish(draft.run, draft.folder, saved.step)
+                    if published.saved:
+                        record(saved)
+                    if published.alert:
+                        record(Alert(step=saved.step, message=published.alert))
             except Exception as error:
                 self._error = error
 
@@ -60,14 +66,15 @@ class Finalizer:
             raise self._error
 
 
-def _publish(draft: PendingCheckpoint) -> None:
+def _complete(draft: PendingCheckpoint) -> bool:
+    """True on rank 0, once all the ranks have done their share."""
     mine = {}
     for path in draft.my_files:
         sync(path)
         mine[path.relative_to(draft.folder).as_posix()] = file_entry(path)
     if draft.manifest is None:
         write_record(draft.report_of(draft.rank), _Hashed(files=mine))
-        return
+        return False
     for report in map(draft.report_of, range(1, draft.ranks)):
         while not report.exists():
             time.sleep(_POLL_SECONDS)
@@ -76,6 +83,4 @@ def _publish(draft: PendingCheckpoint) -> None:
     write_record(draft.folder / MANIFEST_FILE, draft.manifest.model_copy(update={"files": mine}))
     for folder in (*filter(Path.is_dir, draft.folder.rglob("*")), draft.folder):
         sync(folder)
-    discard(draft.target, keep_pin=True)  # One that this attempt could not resume from, or only its verdict.
-    draft.folder.rename(draft.target)
-    sync(draft.target.parent)
+    return True

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainwright.backend.checkpoints.manifest import TrainerState
+from trainwright.backend.checkpoints.side_files import pin_file
 from trainwright.backend.core.batching.collators import Batch
 from trainwright.backend.core.batching.plan import step_seed
 from trainwright.backend.core.monitor.observation import BACKWARD_MARK
@@ -106,10 +107,14 @@ class Loop:
     def _all_reduce(self, losses: list[Tensor], loss_scale: float) -> tuple[float, float, Requests]:
         """The step's one read from the device: the loss, the gradient norm, and what any rank asks for."""
         overdue = time.monotonic() - self._saved_at >= 60 * self.spec.config.checkpoint.every_minutes
+        wishes = [self.run.asked_to_stop(), overdue]
+        # A step whose earlier checkpoint is pinned cannot be saved, so both wait for the next.
+        if any(wishes) and pin_file(self.run.checkpoint(self.progress.step + 1)).exists():
+            wishes = [False, False]
         total, squared_norm, stop, save, *timings = self.group.sum(
             torch.stack(losses).sum(),
             self.strategy.squared_norm_share(),
-            *(self.run.asked_to_stop(), overdue, *self._monitor.clock.own_timings()),
+            *(*wishes, *self._monitor.clock.own_timings()),
         )
         self._monitor.clock.take_summed(timings)
         loss, grad_norm = total / (loss_scale * self.group.size), math.sqrt(squared_norm) / loss_scale
@@ -136,4 +141,4 @@ class Loop:
         pending = write_checkpoint(self.run, self.strategy, self.task.network, self.progress, scores)
         self._saved_at = time.monotonic()
         saved = Saved(step=self.progress.step, seconds=self._saved_at - began)
-        self._finalizer.start(pending, partial(self.reporter.record, saved))
+        self._finalizer.start(pending, saved, self.reporter.record)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
+from trainwright.backend.checkpoints.base.location import located
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, STATE_FOLDER, TrainerState, read_manifest
 from trainwright.backend.core.batching.collators import Batch
 from trainwright.backend.core.batching.packed_attention import only_kernel
@@ -32,13 +33,13 @@ from trainwright.backend.core.train.serving import observe_cached_generation
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Alert, Began, Observed
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
-from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder import HeldRun, RunFolder
 
 
 def main(*folders: str) -> None:
     """A run has one folder. The self-test gives several, which are trained in turn."""
     faulthandler.enable()
-    if not all(attempt(RunFolder(Path(folder))) for folder in folders):
+    if not all(attempt(HeldRun(Path(folder))) for folder in folders):
         # Not sys.exit: tearing down the process group would wait for ranks that are waiting for this one.
         os._exit(1)
     dist.destroy_process_group()
@@ -65,7 +66,7 @@ def attempt(run: RunFolder) -> bool:
 
 
 def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
-    spec = run.spec()
+    spec = located(run)
     reporter.record(Began(step=resume_step))
     reporter.enter("starting", resume_step)
     reporter.recall(run)

@@ -2,16 +2,20 @@
 
 import builtins
 import os
+import shlex
 import threading
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 
 from trainwright.backend.checkpoints.archive import Archive, archive_of
 from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints
+from trainwright.backend.checkpoints.disk_use import checkpoint_bytes
 from trainwright.backend.checkpoints.leftovers import sweep_run
-from trainwright.backend.checkpoints.manifest import STATE_FOLDER
+from trainwright.backend.checkpoints.salvage import spec_or_stand_in
 from trainwright.backend.checkpoints.side_files import (
     pin_file,
+    pin_lock,
     verify_and_record,
     was_touched,
 )
@@ -20,6 +24,8 @@ from trainwright.backend.manager.actions.lookup import RunLookup, Step
 from trainwright.backend.manager.kept_exports import export_name
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.run_info import open_index
+from trainwright.backend.manager.scheduling.queue import state_now
+from trainwright.backend.store.files import sync
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
@@ -37,13 +43,16 @@ class CheckpointActions(RunLookup):
         if run is not None:
             folder = self._folder(run)
             sweep_run(folder)
-            return list_checkpoints(folder, folder.spec(), settle=True)
+            return list_checkpoints(folder, spec_or_stand_in(folder), settle=True)
         index = open_index(self.runs_dir)
         found = index.checkpoints()
         touched = [Path(info.dir) for info in found if was_touched(Path(info.dir), copies_count=False)]
         for checkpoint in touched:
             verify_and_record(checkpoint)
-        return index.checkpoints() if touched else found
+        found = index.checkpoints() if touched else found
+        for info in found:  # A link to its files comes and goes with no sign in the run's folder.
+            info.disk_bytes, info.freed_bytes = checkpoint_bytes(Path(info.dir))
+        return found
 
     def checkpoint(self, run: str, step: Step = None) -> CheckpointInfo:
         """With the verdict on record. Unlike `checkpoints`, it never waits for files to be hashed."""
@@ -73,27 +82,34 @@ class CheckpointActions(RunLookup):
     def pin(self, run: str, step: Step, pinned: bool = True) -> CheckpointInfo:
         """A pinned checkpoint is neither pruned nor deleted, and does not count against `checkpoint.keep`."""
         folder = self._folder(run)
-        info = self._choose(folder, step)
-        if pinned:
-            pin_file(Path(info.dir)).touch()
-        else:
-            pin_file(Path(info.dir)).unlink(missing_ok=True)
-        return self._choose(folder, info.step)
+        self._require_writable()
+        with pin_lock(folder):
+            info = self._choose(folder, step)
+            if pinned:
+                pin_file(Path(info.dir)).touch()
+                sync(folder.checkpoints)
+            else:
+                pin_file(Path(info.dir)).unlink(missing_ok=True)
+            return self._choose(folder, info.step)
 
     def delete_checkpoint(self, run: str, step: int) -> None:
         """Refused if it is pinned, or if an active run would resume from it."""
         folder = self._folder(run)
+        self._require_writable()
+        state_now(folder)  # A run that has died needs no checkpoint.
         sweep_run(folder)
-        with queue_lock(self.runs_dir):
-            info = self._choose(folder, step)
-            if info.pinned:
-                command = f"trainwright pin {folder.id} {step} --undo"
-                raise refusal(folder.id, f"has step {step} pinned. Unpin it first: `{command}`.")
-            if step in _needed_steps(folder):
-                raise refusal(
-                    folder.id, f"is active, and would resume from step {step}. Stop it, or let it save again."
-                )
-        discard(Path(info.dir))
+        with ExitStack() as deleting:
+            with queue_lock(self.runs_dir):
+                deleting.enter_context(pin_lock(folder))  # Only this one is held while the files go, which is slow.
+                info = self._choose(folder, step)
+                if info.pinned:
+                    command = f"trainwright pin {shlex.quote(folder.id)} {step} --undo"
+                    raise refusal(folder.id, f"has step {step} pinned. Unpin it first: `{command}`.")
+                if step in _needed_steps(folder):
+                    raise refusal(
+                        folder.id, f"is active, and would resume from step {step}. Stop it, or let it save again."
+                    )
+            discard(Path(info.dir))
 
     def checkpoint_archive(self, run: str, step: Step) -> Archive:
         info = self._undamaged(run, step)
@@ -102,11 +118,11 @@ class CheckpointActions(RunLookup):
 
 def _needed_steps(run: RunFolder) -> set[int]:
     """Those that an active run would go on from, or may still be reading."""
-    state = run.state()
+    state = run.state_or_guess()
     if state.status not in ACTIVE:
         return set()
-    found = list_checkpoints(run, run.spec())
-    usable = [info for info in found if info.ok is not False and (Path(info.dir) / STATE_FOLDER).exists()]
+    found = list_checkpoints(run, spec_or_stand_in(run))
+    usable = [info for info in found if info.resumable]
     # The newest may not have its verdict yet, and may fail it.
     needed = {info.step for info in usable[-1:] + [info for info in usable if info.ok][-1:]}
     has_saved = any(info.created_at > (state.started_at or 0) for info in found)

@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-import os
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,47 +11,27 @@ from pathlib import Path
 import psutil
 
 from trainwright.backend.store.records import Heartbeat
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.telemetry.limits import cpus, memories, memory_after
 from trainwright.backend.telemetry.readings import HostReading, RankReading
 from trainwright.backend.workers import program_of
 
 HOST = socket.gethostname()
 
-_CGROUP = Path("/sys/fs/cgroup")
-
-
-def _cgroup_numbers(name: str) -> list[int]:
-    """A container's limit; nothing if there is none."""
-    try:
-        return [int(word) for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):
-        return []
-
-
-def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    quota = _cgroup_numbers("cpu.max")
-    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
-
-
-def usable_memory_bytes() -> int:
-    limits = [*_cgroup_numbers("memory.max"), *_cgroup_numbers("memory/memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().total, *limits])
-
 
 def spare_memory_bytes() -> int:
     """What a new process could take now, without swapping."""
-    return min(psutil.virtual_memory().available, usable_memory_bytes())
+    return memory_after({})
 
 
-def memory_of_ranks() -> int:
-    """Of every run on this machine, with their launchers. It is free again when they end."""
-    total = 0
+def memory_of_ranks() -> dict[int, int]:
+    """By pid, of every run on this machine, with their launchers. It is free again when they end."""
+    held = {}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if program_of(process.cmdline()) in ("rank", "torchrun"):
-                total += process.memory_info().rss
-    return total
+                held[process.pid] = process.memory_info().rss
+    return held
 
 
 def kernel_memory_kills() -> int:
@@ -70,14 +50,51 @@ def _nearest_existing(path: Path) -> str:
     return str(next(folder for folder in (path, *path.parents) if folder.exists()))
 
 
-def rank_process(beat: Heartbeat) -> psutil.Process | None:
-    """The rank's process if it still lives. A pid alone could by now be someone else's."""
+def living_rank(beat: Heartbeat) -> psutil.Process | None:
+    """Whichever folder it trains. A pid alone could by now be someone else's."""
     try:
         process = psutil.Process(beat.pid)
         same = beat.host == HOST and abs(process.create_time() - beat.pid_created_at) < 2
         return process if same and process.status() != psutil.STATUS_ZOMBIE else None
     except psutil.Error:
         return None
+
+
+def working_folder(process: psutil.Process) -> Path | None:
+    """A path to it that holds through a rename, and from outside its container."""
+    try:
+        return Path(f"/proc/{process.pid}/cwd" if sys.platform == "linux" else process.cwd())
+    except psutil.Error:
+        return None
+
+
+def works_in(process: psutil.Process, folder: Path) -> bool:
+    return _is_same(working_folder(process), folder)
+
+
+def _is_same(place: Path | None, folder: Path) -> bool:
+    try:
+        return place is not None and place.samefile(folder)
+    except OSError:
+        return False
+
+
+def rank_process(beat: Heartbeat, run: RunFolder | None = None) -> psutil.Process | None:
+    """The rank's process, if it lives and trains this very folder: a copy of the folder has its heartbeats too.
+
+    Every release starts its ranks in the run's folder.
+    """
+    if not (process := living_rank(beat)) or run is None or works_in(process, run.path):
+        return process
+    with contextlib.suppress(OSError):
+        if (place := working_folder(process)) and RunFolder(place).spec_file.exists():
+            return None
+    # It is another user's, or a model's own code has changed its working folder.
+    with contextlib.suppress(psutil.Error):
+        words = process.cmdline()
+        if program_of(words) == "rank" and _is_same(Path(words[-1]), run.path):
+            return process
+    return None
 
 
 class HostMonitor:
@@ -88,24 +105,25 @@ class HostMonitor:
         self._clocks: dict[int | None, tuple[float, float, float | None]] = {}
 
     def host(self) -> HostReading:
-        times, memory = psutil.cpu_times(), psutil.virtual_memory()
+        """Within the limits of this process, where those are tighter than the machine's."""
+        limits, own = memories(), cpus()
+        total, spare = min(each.total_bytes for each in limits), min(each.spare_bytes for each in limits)
         disk = psutil.disk_usage(_nearest_existing(self._disk))
-        cores = psutil.cpu_count() or 1
-        load = self._percent(None, (times.user + times.nice + times.system) / cores)
+        load = self._percent(None, own.busy_seconds() / own.share)
         return HostReading(
-            cores=cores,
-            cpu_percent=None if load is None else min(load, 100),
-            memory_used_bytes=memory.total - memory.available,
-            memory_total_bytes=memory.total,
+            cores=math.ceil(own.share),
+            cpu_percent=None if load is None else min(max(load, 0), 100),
+            memory_used_bytes=total - spare,
+            memory_total_bytes=total,
             disk_free_bytes=disk.free,
             disk_total_bytes=disk.used + disk.free,
         )
 
-    def ranks(self, beats: Sequence[Heartbeat]) -> list[RankReading]:
+    def ranks(self, beats: Sequence[Heartbeat], run: RunFolder | None = None) -> list[RankReading]:
         readings = []
         for beat in beats:
             try:
-                if process := rank_process(beat):
+                if process := rank_process(beat, run):
                     times = process.cpu_times()
                     load = self._percent(beat.pid, times.user + times.system)
                     if memory := process.memory_info().rss:  # One that is ending has let go of it all.

@@ -115,6 +115,6 @@ def test_the_memory_of_a_real_rank_counts_as_free_after_its_run(workspace, confi
     assert sorted(workers.program_of(each.cmdline()) for each in processes) == ["rank", "supervisor", "torchrun"]
     rank.suspend()
     monkeypatch.setattr(psutil, "process_iter", lambda: [psutil.Process(), rank])
-    assert memory_of_ranks() == rank.memory_info().rss > 0
+    assert memory_of_ranks()[rank.pid] == rank.memory_info().rss > 0
     monkeypatch.undo()
     rank.resume()

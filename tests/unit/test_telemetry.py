@@ -3,12 +3,14 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from trainwright.backend.store.files import LineWriter
 from trainwright.backend.store.records import Heartbeat
+from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.display import is_in_use
 from trainwright.backend.telemetry.host import HOST, HostMonitor
 from trainwright.backend.telemetry.readings import GpuReading, TelemetrySample, spread_samples
@@ -107,7 +109,7 @@ def test_a_vgpu_is_told_from_a_card_that_is_passed_through(gpus):
 
 
 def test_a_rank_is_known_by_its_pid_and_its_birth_together(tmp_path):
-    me = psutil.Process()
+    me, run = psutil.Process(), RunFolder(Path.cwd())
     beat = Heartbeat(
         rank=0,
         host=HOST,
@@ -120,12 +122,12 @@ def test_a_rank_is_known_by_its_pid_and_its_birth_together(tmp_path):
         peak_bytes=0,
     )
     monitor = HostMonitor(tmp_path)
-    assert monitor.ranks([beat.model_copy(update={"pid_created_at": 1.0})]) == []
-    assert monitor.ranks([beat])[0].cpu_percent is None
+    assert monitor.ranks([beat.model_copy(update={"pid_created_at": 1.0})], run) == []
+    assert monitor.ranks([beat], run)[0].cpu_percent is None
     began, busy_from = time.monotonic(), time.process_time()
     while time.process_time() - busy_from < 0.4:
         pass
-    (reading,) = monitor.ranks([beat])
+    (reading,) = monitor.ranks([beat], run)
     assert reading.cpu_percent == pytest.approx(100 * 0.4 / (time.monotonic() - began), rel=0.25)
     assert reading.memory_bytes == pytest.approx(me.memory_info().rss, rel=0.05)
 

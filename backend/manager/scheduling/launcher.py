@@ -14,6 +14,7 @@ from trainwright.backend.store.records import Compute, Heartbeat
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.gpus import read_gpus
 from trainwright.backend.telemetry.host import rank_process
+from trainwright.backend.telemetry.limits import usable_cores
 from trainwright.backend.workers import PACKAGE, start
 
 # Left by an outer launcher, these would send the ranks to its rendezvous.
@@ -75,8 +76,10 @@ def launch(
             f"--master-port={master[1]}",
         ]
     arguments = [f"--nproc-per-node={compute.processes}", *meeting, "--module", PACKAGE, "rank"]
+    # It may have been planned under wider limits. The number of threads bears on rounding, though.
+    threads = compute.threads if run.spec().config.compute.deterministic else min(compute.threads, usable_cores())
     defaults = {
-        "OMP_NUM_THREADS": str(compute.threads),
+        "OMP_NUM_THREADS": str(threads),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "KINETO_LOG_LEVEL": "6",
@@ -121,7 +124,7 @@ def kill_tree(root: psutil.Process) -> None:
                 process.kill()
 
 
-def kill_ranks(beats: Sequence[Heartbeat]) -> None:
+def kill_ranks(beats: Sequence[Heartbeat], run: RunFolder | None = None) -> None:
     for beat in beats:
-        if process := rank_process(beat):
+        if process := rank_process(beat, run):
             kill_tree(process)

@@ -5,9 +5,11 @@ import shlex
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from trainwright.backend import workers
 from trainwright.backend.errors import refusal
+from trainwright.backend.manager.scheduling.copies import is_another_run, original_of, unshare
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 
@@ -52,6 +54,7 @@ def submit(run: RunFolder, spec: RunSpec) -> str:
     job = shlex.join(workers.command("slurm-job", run.path))
     # The model was fetched before submitting, and a node may have no network.
     script = "\n".join(["#!/bin/bash", "set -e", "export HF_HUB_OFFLINE=1", *(settings.setup or ()), f"exec {job}\n"])
+    unshare(run)  # Before Slurm opens the log.
     result = _call("sbatch", "--parsable", "--requeue", *arguments, *(settings.extra_args or ()), script=script)
     if result.returncode:
         cause = " ".join(result.stderr.split())
@@ -61,19 +64,32 @@ def submit(run: RunFolder, spec: RunSpec) -> str:
 
 def job_state(job: str) -> str | None:
     """Slurm's word for it, such as PENDING; None once the job has left the queue."""
-    return _job_state(job, int(time.monotonic() // _ASK_EVERY_SECONDS))
+    return _listed(job)[0] or None
+
+
+def other_folder(job: str, run: RunFolder) -> Path | None:
+    """The run folder that the job trains, if that is not this one. A copy names its original's job."""
+    place = _listed(job)[1]
+    return Path(place) if place and is_another_run(Path(place), run) else None
+
+
+def _listed(job: str) -> tuple[str, str]:
+    return _ask(job, int(time.monotonic() // _ASK_EVERY_SECONDS))
 
 
 @functools.lru_cache(maxsize=256)
-def _job_state(job: str, _period: int) -> str | None:
-    result = _call("squeue", "--noheader", f"--jobs={job}", "--format=%T")
+def _ask(job: str, _period: int) -> tuple[str, str]:
+    """Its state and its working folder."""
+    result = _call("squeue", "--noheader", f"--jobs={job}", "--format=%T %Z")
     if result.returncode and "Invalid job id" not in result.stderr:
-        return "UNKNOWN"  # A controller that does not answer says nothing of the job.
-    return result.stdout.strip() or None
+        return "UNKNOWN", ""  # A controller that does not answer says nothing of the job.
+    state, _, place = result.stdout.strip().partition(" ")
+    return state, place
 
 
-def cancel(job: str) -> None:
-    _call("scancel", job)
+def cancel(job: str, run: RunFolder | None = None) -> None:
+    if not (run and (original_of(run, run.state()) or other_folder(job, run))):
+        _call("scancel", job)
 
 
 def requeue(job: str) -> None:

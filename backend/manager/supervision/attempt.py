@@ -5,20 +5,22 @@ import os
 import sqlite3
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints, surplus, verify_and_record
+from trainwright.backend.checkpoints.catalogue import list_checkpoints, prune, verify_and_record
 from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.checkpoints.manifest import STATE_FOLDER, read_manifest
+from trainwright.backend.checkpoints.side_files import pin_file
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager.run_info import open_index
-from trainwright.backend.manager.scheduling.submission import changed_base
+from trainwright.backend.manager.scheduling.submission import missing_base
 from trainwright.backend.manager.supervision.diagnosis import Failure, diagnose, log_bytes, own_failure
 from trainwright.backend.manager.supervision.node import AllNodes, Node
 from trainwright.backend.manager.supervision.stalls import StallClock, investigate
-from trainwright.backend.store.records import RunSpec, Stall, Status
-from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.records import Heartbeat, RunSpec, Stall, Status
+from trainwright.backend.store.run_folder import HeldRun, RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
 from trainwright.backend.telemetry.host import kernel_memory_kills
 from trainwright.backend.telemetry.readings import throttled_gpus
@@ -37,8 +39,8 @@ def final_checkpoint(run: RunFolder, spec: RunSpec) -> CheckpointInfo | None:
 
 
 class Attempt:
-    def __init__(self, run: RunFolder) -> None:
-        self.run = run
+    def __init__(self, run: HeldRun, was_moved: Callable[[], object] = lambda: False) -> None:
+        self.run, self._was_moved = run, was_moved
         self.spec = run.spec()
         self.state = run.state()
         self._killed = False
@@ -61,10 +63,13 @@ class Attempt:
             if self._must_kill():
                 return "stopped"
         step, passed_over = point.result()
+        if (final := final_checkpoint(self.run, self.spec)) and final.ok and not final.resumable:
+            self.run.update_state(resume_step=final.step)
+            return "finished"  # No step is left that would need its state.
         for each, cause in passed_over.items():
             self.run.note("alert", each, f"This checkpoint was passed over, to go on from step {step:,}. {cause}")
         self.state = self.run.update_state(resume_step=step)
-        if problems := changed_base(self.spec, has_checkpoint=bool(step)):
+        if problems := missing_base(self.run, self.spec, has_checkpoint=bool(step)):
             raise InputError(*problems)
         self.run.ranks.mkdir(exist_ok=True)
         sweep_run(self.run, ranks_ended=True)  # Of an attempt whose supervisor was killed.
@@ -77,19 +82,25 @@ class Attempt:
         finally:
             status = work.end()
             self.run.reserve_file.unlink(missing_ok=True)
+        if self._was_moved():
+            return "interrupted"
         sweep_run(self.run, ranks_ended=True)
         self._tend_checkpoints()
         return self._outcome(status, kernel_memory_kills() > kills)
 
     def _resume_point(self) -> tuple[int, dict[int, str]]:
-        """The newest checkpoint that is whole now, and what is wrong with each newer one."""
+        """The newest checkpoint whose model and state are whole now, and what is wrong with each newer one."""
         passed_over: dict[int, str] = {}
         for step in reversed(self.run.checkpoint_steps()):
             checkpoint = self.run.checkpoint(step)
             verdict = verify_and_record(checkpoint)
             if verdict.ok and (checkpoint / STATE_FOLDER).exists():
                 return step, passed_over
-            passed_over[step] = verdict.problems[0] if verdict.problems else "Its resume state was deleted."
+            if not verdict.model_ok:
+                passed_over[step] = verdict.model_problems[0]
+            else:
+                fate = f"is damaged: {verdict.state_problems[0]}" if verdict.state_problems else "was deleted."
+                passed_over[step] = f"Its model is whole, but its resume state {fate}"
         return 0, passed_over
 
     def _watch(self, work: Node | AllNodes) -> None:
@@ -109,6 +120,7 @@ class Attempt:
                         self._look(work, clock)
 
     def _look(self, work: Node | AllNodes, clock: StallClock) -> None:
+        self.run.mend()
         beats = self.run.heartbeats(self.state.attempt)
         step = min((beat.step for beat in beats), default=self.state.resume_step)
         if quiet := clock.stalled_for(beats, work.any_stopped):
@@ -127,7 +139,7 @@ class Attempt:
 
     def _must_kill(self) -> bool:
         """A stop that comes before any step has nothing to save, so it need not wait for the model to load."""
-        if self.run.kill_file.exists():
+        if self.run.kill_file.exists() or self._was_moved():
             return True
         if not self.run.stop_file.exists():
             return False
@@ -140,11 +152,14 @@ class Attempt:
         # Nothing is pruned until this attempt has saved, by when it no longer reads the one it resumed from.
         checkpoints = list_checkpoints(self.run, self.spec)
         if any(info.created_at > (self.state.started_at or 0) for info in checkpoints):
-            for info in surplus(checkpoints, self.spec.config.checkpoint.keep):
-                discard(Path(info.dir))
+            prune(self.run, self.spec)
         if not self.state.slurm_job:  # Only the submitting host opens SQLite.
             with contextlib.suppress(OSError, sqlite3.OperationalError):  # On a full disk it catches up later.
                 open_index(self.run.path.parent).refresh()
+
+    def _ended_on_a_pin(self, beat: Heartbeat) -> bool:
+        """Early stopping can come at a step whose pinned checkpoint, of an earlier attempt, does not record it."""
+        return beat.phase == "done" and pin_file(self.run.checkpoint(beat.step)).exists()
 
     def _outcome(self, exit_status: int, kernel_killed: bool) -> Status | Failure:
         final = final_checkpoint(self.run, self.spec)
@@ -155,6 +170,8 @@ class Attempt:
         beats = self.run.heartbeats(self.state.attempt)
         if self.run.pause_file.exists() and not final and not own_failure(beats):
             return "queued"
+        if not final and exit_status == 0 and beats and all(self._ended_on_a_pin(beat) for beat in beats):
+            return "finished"
         if final and exit_status == 0:
             cause = f"The final checkpoint did not verify. {final.problems[0]} Resume to train its steps again."
             return Failure(cause, "lasting")

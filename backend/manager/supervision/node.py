@@ -16,7 +16,7 @@ from trainwright.backend.manager.scheduling.launcher import kill_ranks, kill_tre
 from trainwright.backend.manager.scheduling.owners import gpus_with_owners
 from trainwright.backend.store.files import LineWriter, Versioned, read_record, write_record
 from trainwright.backend.store.records import Heartbeat
-from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder import HeldRun, RunFolder
 from trainwright.backend.telemetry.gpus import visible_gpus
 from trainwright.backend.telemetry.host import HOST, HostMonitor
 from trainwright.backend.telemetry.readings import TelemetrySample
@@ -65,7 +65,7 @@ class Node:
         if time.monotonic() >= self._next_sample:
             self._next_sample = max(self._next_sample + _SAMPLE_SECONDS, time.monotonic())
             with contextlib.suppress(OSError):  # A full disk is the ranks' to report.
-                host, ranks = self._monitor.host(), self._monitor.ranks(self._beats())
+                host, ranks = self._monitor.host(), self._monitor.ranks(self._beats(), self._run)
                 gpus = gpus_with_owners([(self._run, self._state)])
                 self._telemetry.append(TelemetrySample(time=time.time(), host=host, ranks=ranks, gpus=gpus))
         time.sleep(max(0, min(_POLL_SECONDS, self._next_sample - time.monotonic())))
@@ -84,7 +84,7 @@ class Node:
         if self._launcher.poll() is None:
             kill_tree(psutil.Process(self._launcher.pid))
         status = self._launcher.wait()
-        kill_ranks(self._beats())
+        kill_ranks(self._beats(), self._run)
         return status
 
 
@@ -125,7 +125,7 @@ def _end_file(run: RunFolder) -> Path:
 
 
 def main(folder: str) -> None:
-    run = RunFolder(Path(folder))
+    run = HeldRun(Path(folder))
     request, end = run.signal_file(), _end_file(run)
     signal.signal(signal.SIGTERM, lambda *_: request.touch())
     node = Node(run, int(os.environ["SLURM_PROCID"]))

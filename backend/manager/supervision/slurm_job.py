@@ -38,7 +38,7 @@ def main(folder: str) -> None:
             return
         write_record(run.spec_file, spec)
         descriptor = begin_attempt(run, spec.compute.gpus[: spec.compute.processes])
-    run_to_its_end(run, descriptor)
+    run = run_to_its_end(run, descriptor)
     announce_end(run)
     if final := due_for_reload(run):
         # Here, since the job's end would kill a detached check; and on the job's devices, which no queue governs.

@@ -55,7 +55,7 @@ def investigate(run: RunFolder, attempt: int, ranks: int, quiet: float) -> Stall
     beats = run.heartbeats(attempt)
     run.roll_call_file(attempt).touch()
     for beat in beats:
-        if process := rank_process(beat):
+        if process := rank_process(beat, run):
             with contextlib.suppress(psutil.Error):
                 process.send_signal(signal.SIGUSR2)
     deadline = time.monotonic() + _ANSWER_SECONDS

@@ -10,18 +10,20 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.errors import InputError, disk_full
 from trainwright.backend.manager.jobs.verify import check_later
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.run_info import open_index, read_run
+from trainwright.backend.manager.scheduling.copies import moved_to
 from trainwright.backend.manager.scheduling.queue import dispatch
 from trainwright.backend.manager.supervision.attempt import Attempt, final_checkpoint
 from trainwright.backend.manager.supervision.diagnosis import Failure
 from trainwright.backend.manager.supervision.recovery import decide
 from trainwright.backend.manager.supervision.webhook import call_webhook
 from trainwright.backend.store.files import write_record
-from trainwright.backend.store.records import ACTIVE, Status
-from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.records import ACTIVE, RunSpec, Status
+from trainwright.backend.store.run_folder import HeldRun, RunFolder
 from trainwright.backend.telemetry.host import free_disk_bytes
 
 
@@ -30,7 +32,10 @@ def _signals_ask_for_a_stop(run: RunFolder, request: Path) -> Iterator[None]:
     """The first signal saves and stops; a second Ctrl-C does not wait."""
 
     def ask(number: int, _frame: object) -> None:
-        (run.kill_file if number == signal.SIGINT and request.exists() else request).touch()
+        if (at_once := number == signal.SIGINT and request.exists()) or request == run.stop_file:
+            run.ask_to_stop(at_once)
+        else:
+            request.touch()
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if on_main_thread else ()
@@ -42,9 +47,10 @@ def _signals_ask_for_a_stop(run: RunFolder, request: Path) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _attempt(run: RunFolder) -> Status | Failure:
+def _attempt(run: HeldRun, descriptor: int) -> Status | Failure:
     try:
-        return Attempt(run).make()
+        run.mend()
+        return Attempt(run, lambda: moved_to(run, descriptor)).make()
     except InputError as error:
         return Failure(str(error), "lasting")
     except Exception as error:
@@ -55,14 +61,24 @@ def _attempt(run: RunFolder) -> Status | Failure:
         return Failure(f"The supervisor failed with {type(error).__name__}: {error}", "lasting")
 
 
-def run_to_its_end(run: RunFolder, descriptor: int, detached: bool = False) -> None:
+def run_to_its_end(run: RunFolder, descriptor: int, detached: bool = False) -> RunFolder:
     """`descriptor` holds the run's supervision lock, which is let go once the outcome is recorded.
 
     A signal to a `detached` supervisor is most likely the machine shutting down, and no wish to stop the run.
+    Returns the run's folder, which may have been moved meanwhile.
     """
+    run = HeldRun(run.path)
     with os.fdopen(descriptor), _signals_ask_for_a_stop(run, run.pause_file if detached else run.signal_file()):
-        while _conclude(run, _attempt(run)):
-            pass
+        while True:
+            outcome = _attempt(run, descriptor)
+            if moved := moved_to(run, descriptor):
+                moved.reserve_file.unlink(missing_ok=True)
+                _conclude(moved, "interrupted")
+                return moved
+            with contextlib.suppress(OSError):
+                run.mend()
+            if not _conclude(run, outcome):
+                return run
 
 
 def _conclude(run: RunFolder, outcome: Status | Failure) -> bool:
@@ -83,12 +99,18 @@ def _conclude(run: RunFolder, outcome: Status | Failure) -> bool:
         status, diagnosis = ("stopped", outcome.cause) if decision.restart_with else ("failed", decision.words)
     elif outcome == "queued" and not state.slurm_job:
         status, diagnosis = "interrupted", "The supervisor was told to end, as in a shutdown. Resume the run to go on."
+    elif outcome == "interrupted":
+        diagnosis = "The run's folder was moved while it trained. Resume it to go on from its last checkpoint."
     words = "Saved and queued again, since Slurm wants the nodes." if status == "queued" else f"{status}.".capitalize()
-    if status == "stopped" and (saved := max(run.checkpoint_steps(), default=0)) < step:
+    if status == "stopped" and (saved := _resume_step(run, spec)) < step:
         words = f"Stopped without saving. A resume goes on from {f'step {saved:,}' if saved else 'the start'}."
-    ended_at = None if status == "queued" else time.time()
-    run.note("ended", step, diagnosis or words, status=status, diagnosis=diagnosis, ended_at=ended_at, peak_bytes=peak)
+    ended = {"ended_at": None} if status == "queued" else {"ended_at": time.time(), "home": None}
+    run.note("ended", step, diagnosis or words, status=status, diagnosis=diagnosis, peak_bytes=peak, **ended)
     return False
+
+
+def _resume_step(run: RunFolder, spec: RunSpec) -> int:
+    return max((info.step for info in list_checkpoints(run, spec) if info.resumable), default=0)
 
 
 def announce_end(run: RunFolder) -> None:
@@ -107,7 +129,7 @@ def due_for_reload(run: RunFolder) -> Path | None:
 
 
 def supervise(run: RunFolder, descriptor: int, detached: bool = False) -> None:
-    run_to_its_end(run, descriptor, detached)
+    run = run_to_its_end(run, descriptor, detached)
     if run.state().status == "interrupted":
         return  # The next run would only be killed too.
     dispatch(run.path.parent)

@@ -1,5 +1,6 @@
 """What this machine offers a run, learned without importing torch."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -12,11 +13,14 @@ from pathlib import Path
 
 from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.errors import InputError
+from trainwright.backend.paths import absolute
 from trainwright.backend.preflight.hardware.cards import Occupancy
 from trainwright.backend.preflight.hardware.kernels import missing_for_liger
 from trainwright.backend.preflight.hardware.torch_build import Driver, TorchBuild, build_fault, cached_build
+from trainwright.backend.store.work_dir import is_read_only, spare_dir
 from trainwright.backend.telemetry.gpus import driver_versions, nvml_fault, visible_gpus
-from trainwright.backend.telemetry.host import memory_of_ranks, spare_memory_bytes, usable_cores, usable_memory_bytes
+from trainwright.backend.telemetry.host import memory_of_ranks
+from trainwright.backend.telemetry.limits import memory_after, usable_cores
 from trainwright.backend.telemetry.readings import GpuReading
 
 
@@ -45,7 +49,7 @@ class Machine:
 def this_machine() -> Machine:
     return Machine(
         usable_cores(),
-        min(usable_memory_bytes(), spare_memory_bytes() + memory_of_ranks()),
+        memory_after(memory_of_ranks()),
         _cpu_has_bf16(),
         visible_gpus(),
         _torch_has_cuda(),
@@ -60,7 +64,12 @@ def this_machine() -> Machine:
 
 
 def cache_of(runs_dir: Path) -> Path:
-    return Path(os.environ.get("TRAINWRIGHT_CACHE") or runs_dir / ".cache").expanduser().resolve()
+    if asked := os.environ.get("TRAINWRIGHT_CACHE"):
+        return absolute(asked)
+    with contextlib.suppress(OSError):  # With no temporary disk either, whatever needs a cache says so.
+        if is_read_only(runs_dir):
+            return absolute(spare_dir(runs_dir) / ".cache")
+    return absolute(runs_dir / ".cache")
 
 
 def with_torch(machine: Machine, cache: Path) -> Machine:

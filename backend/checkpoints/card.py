@@ -11,6 +11,7 @@ import yaml
 from trainwright.backend.checkpoints.base.lineage import LINEAGE_FILE, Lineage, in_words, is_hidden, lineage_at
 from trainwright.backend.checkpoints.manifest import Manifest, TrainerState
 from trainwright.backend.checkpoints.outputs import Loading, read_recorded
+from trainwright.backend.checkpoints.salvage import StandInSpec
 from trainwright.backend.store.files import read_record, write_record
 from trainwright.backend.store.records import DataFile, RunSpec
 from trainwright.backend.store.run_folder import RunFolder
@@ -40,7 +41,7 @@ def model_card(
         original=spec.model.name, revision=spec.model.revision, from_scratch=spec.config.model.from_scratch
     )
     parent = lineage.stages[-2] if len(lineage.stages) > 1 else None
-    adapter, data = spec.recipe.adapter and not merged, spec.data
+    adapter = spec.recipe.adapter and not merged
     kind = "a LoRA adapter" if adapter else "a LoRA adapter merged into its base" if merged else "a whole model"
     front: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "tags": ["trainwright"]}
     if lineage.revision and not lineage.from_scratch and _is_hub_id(lineage.original):
@@ -48,34 +49,49 @@ def model_card(
         if parent:  # Or the Hub would offer an adapter as one for the original model.
             front["base_model_relation"] = "finetune"
     origin = f"from the result of {in_words(parent, _code)}" if parent else _origin(lineage)
-    held_out = [f"- {name}: {number(score)}" for name, score in scores.items()]
-    files = [*_files("Training", data.train_files), *_files("Evaluation", data.eval_files)]
-    files += [f"- Each epoch: {source.describe(name=_code(Path(source.path).name))}" for source in data.mixture]
+    total = "" if isinstance(spec, StandInSpec) else f" of {spec.recipe.steps:,}"
     sections = [
         f"---\n{yaml.safe_dump(front)}---",
         f"# {_code(spec.name)}",
-        f"{spec.config.task_spec.title}: {kind}, trained {origin}. Saved at step {progress.step:,} of "
-        f"{spec.recipe.steps:,}, after {counted(progress.tokens_seen, 'token')}.",
+        f"{spec.config.task_spec.title}: {kind}, trained {origin}. Saved at step {progress.step:,}{total}, "
+        f"after {counted(progress.tokens_seen, 'token')}.",
         *(_stages(lineage) if parent else []),
         "## How to load it",
         *([_only_on(parent)] if parent and adapter else []),
         _block("python", _loading_code(spec, loading, bool(adapter), bool(parent) or is_hidden(spec.model.name))),
         *_use(spec, loading),
         *_quantized_base(loading, bool(adapter)),
+        *(_lost_record(scores) if isinstance(spec, StandInSpec) else _training(spec, scores)),
+        "## Versions",
+        "\n".join(f"- {name} {found}" for name in _LIBRARIES if (found := _version(name))),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _training(spec: RunSpec, scores: dict[str, float | None]) -> list[str]:
+    data = spec.data
+    files = [*_files("Training", data.train_files), *_files("Evaluation", data.eval_files)]
+    files += [f"- Each epoch: {source.describe(name=_code(Path(source.path).name))}" for source in data.mixture]
+    return [
         "## Scores",
-        "\n".join([f"On {counted(data.eval_rows, 'validation row')}:", "", *held_out])
-        if held_out
-        else "This step was not evaluated.",
+        _scores(scores, f"On {counted(data.eval_rows, 'validation row')}:"),
         "## Recipe",
         _block("yaml", yaml.safe_dump(_recipe(spec), sort_keys=False)),
         "## Data",
         f"{counted(data.train_rows, 'training row')} of {counted(data.train_tokens, 'token')} in all, "
         f"{data.target_tokens:,} of them trained on.",
         "\n".join(files),
-        "## Versions",
-        "\n".join(f"- {name} {found}" for name in _LIBRARIES if (found := _version(name))),
     ]
-    return "\n\n".join(sections) + "\n"
+
+
+def _lost_record(scores: dict[str, float | None]) -> list[str]:
+    lost = "The run's record was lost before this export, so its recipe and data are not known."
+    return ["## Scores", _scores(scores, "On the validation rows:"), "## Recipe", lost]
+
+
+def _scores(scores: dict[str, float | None], heading: str) -> str:
+    lines = [f"- {name}: {number(score)}" for name, score in scores.items()]
+    return "\n".join([heading, "", *lines]) if lines else "This step was not evaluated."
 
 
 def _is_hub_id(name: str | None) -> bool:

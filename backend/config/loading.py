@@ -21,6 +21,7 @@ from trainwright.backend.config.schema import (
 )
 from trainwright.backend.config.tasks import TaskSpec
 from trainwright.backend.errors import Problem, not_utf8, spelt_out
+from trainwright.backend.paths import user_path
 from trainwright.backend.text import is_encoding
 from trainwright.backend.units import listed
 
@@ -54,7 +55,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> LoadedCo
     if isinstance(source, Mapping):
         document = _anchored(nested(source), Path.cwd())
     else:
-        path = Path(source).expanduser().absolute()
+        path = user_path(source).absolute()
         document = _anchored(nested(read_document(path)), path.parent)
     problems = _override(document, overrides)
     document = _anchored(document, Path.cwd())

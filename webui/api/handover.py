@@ -1,11 +1,10 @@
 """The routes that hand a run over."""
 
-from urllib.parse import quote
-
 from fastapi import APIRouter
 from fastapi.responses import Response
 
 from trainwright.backend.manager.workspace import Workspace
+from trainwright.webui.server.downloads import attachment
 
 
 class YamlResponse(Response):
@@ -19,5 +18,4 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     def config_yaml(run: str) -> Response:
         """The same config as a file, with its notes as comments."""
         found = workspace.config(run)
-        name = quote(f"{found.run_id}.yaml", safe="")
-        return YamlResponse(found.yaml, headers={"Content-Disposition": f"attachment; filename*=UTF-8''{name}"})
+        return YamlResponse(found.yaml, headers={"Content-Disposition": attachment(f"{found.run_id}.yaml")})

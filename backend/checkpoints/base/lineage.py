@@ -20,6 +20,7 @@ from trainwright.backend.checkpoints.manifest import (
     read_manifest,
 )
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE, read_recorded
+from trainwright.backend.checkpoints.salvage import StandInSpec
 from trainwright.backend.data.holds import STARTING_POINTS
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.files import Versioned, building, read_record, write_record
@@ -82,6 +83,8 @@ def lineage_at(run: RunFolder, spec: RunSpec, step: int, depth: int = 0) -> Line
         data=[Path(each).name if Path(each).is_absolute() else each for each in files],
         created_at=spec.created_at,
     )
+    if isinstance(spec, StandInSpec):
+        stage.total_steps, stage.data = None, []
     return lineage_before(run, spec, depth).then(stage)
 
 

@@ -13,7 +13,7 @@ from trainwright.backend.errors import InputError, TrainwrightError, refusal
 from trainwright.backend.store.files import read_record
 from trainwright.backend.store.model_description import ModelSource
 from trainwright.backend.store.records import RunSpec
-from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder import RunFolder, is_run
 
 PARENT_MODEL = "parent-model"
 """In the folder of a run that began from another run's result: that model, as hard links."""
@@ -95,7 +95,7 @@ def run_around(place: Path) -> RunFolder | None:
     checkpoint = place.parent if place.name == MODEL_FOLDER else place
     run = RunFolder(checkpoint.parent.parent)
     candidates = [RunFolder(place), *([run] if checkpoint.parent == run.checkpoints else [])]
-    return next((each for each in candidates if each.spec_file.is_file()), None)
+    return next((each for each in candidates if is_run(each.path)), None)
 
 
 def moved_into(folder: Path, path: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from trainwright.backend.checkpoints.base.lineage import LINEAGE_FILE, adopt_par
 from trainwright.backend.checkpoints.base.location import base_at_hand
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, Manifest, file_entry
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE, read_recorded, write_recorded
+from trainwright.backend.checkpoints.salvage import StandInSpec, spec_or_stand_in
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FILE, read_settings
 from trainwright.backend.data.holds import STARTING_POINTS
 from trainwright.backend.store.drafts import replace_file
@@ -24,7 +25,7 @@ def with_provenance(model: Path, manifest: Manifest, run: RunFolder, base: Path 
 
     `model` holds links to a checkpoint's files, so they are replaced and never edited.
     """
-    spec, source, written = run.spec(), manifest.live.base, [LINEAGE_FILE]
+    spec, source, written = spec_or_stand_in(run), manifest.live.base, [LINEAGE_FILE]
     if source and not source.revision:
         base = base or base_at_hand(source, run.path)
         if base and STARTING_POINTS in base.parts:  # An earlier release's run has no link of its own to it.
@@ -37,7 +38,8 @@ def with_provenance(model: Path, manifest: Manifest, run: RunFolder, base: Path 
         if name != source.name:
             source = source.model_copy(update={"name": name})
             written += _rename_base(model, name)
-    write_record(model / LINEAGE_FILE, lineage_at(run, spec, manifest.progress.step), durable=False)
+    if not (isinstance(spec, StandInSpec) and (model / LINEAGE_FILE).exists()):  # The run may have a new name.
+        write_record(model / LINEAGE_FILE, lineage_at(run, spec, manifest.progress.step), durable=False)
     files = manifest.files | {f"{MODEL_FOLDER}/{file}": file_entry(model / file) for file in written}
     return manifest.model_copy(update={"files": files, "live": manifest.live.model_copy(update={"base": source})})
 

@@ -45,6 +45,7 @@ def api_routes(workspace: Workspace) -> APIRouter:
     meanings = {
         401: "The token is missing or wrong",
         404: "No such run, checkpoint or job",
+        413: "The body is too large",
         422: "The input was refused",
     }
     router = APIRouter(

@@ -19,6 +19,7 @@ from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.webui.api.bodies import Overrides, Submission
 from trainwright.webui.api.waiting import POLL_SECONDS, result, started
+from trainwright.webui.server.downloads import attachment
 
 _CHUNK_BYTES = 1 << 20
 _CHUNK_STEPS = 2000
@@ -48,10 +49,10 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     @router.get("/runs/{run}/wait")
     async def wait(run: str, timeout: Annotated[float, Query(ge=0, le=3600)] = 50) -> RunInfo:
         """The run once it has ended, or as it is after `timeout` seconds."""
-        info, deadline = await run_in_threadpool(workspace.show, run), time.monotonic() + timeout
+        info, deadline = await run_in_threadpool(workspace.progress, run), time.monotonic() + timeout
         while info.status in ACTIVE and time.monotonic() < deadline:
             await asyncio.sleep(POLL_SECONDS)
-            info = await run_in_threadpool(workspace.show, info.id)
+            info = await run_in_threadpool(workspace.progress, info.id)
         return info
 
     @router.get("/runs/{run}/metrics", response_model=list[StepMetrics])
@@ -63,7 +64,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     def metrics_csv(run: str) -> Response:
         """One row a step, with the validation scores at the steps that have them."""
         details = workspace.details(run)
-        headers = {"Content-Disposition": f'attachment; filename="{details.info.id}-metrics.csv"'}
+        headers = {"Content-Disposition": attachment(f"{details.info.id}-metrics.csv")}
         return StreamingResponse(_csv_steps(details.history), headers=headers, media_type="text/csv")
 
     @router.get("/runs/{run}/logs", response_class=PlainTextResponse)

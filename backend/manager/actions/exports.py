@@ -10,6 +10,7 @@ from trainwright.backend.checkpoints.archive import Archive, archive_of
 from trainwright.backend.checkpoints.base.location import require_base
 from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT, exporter_for
 from trainwright.backend.checkpoints.outputs import read_recorded
+from trainwright.backend.checkpoints.salvage import spec_or_stand_in
 from trainwright.backend.checkpoints.side_files import identity_of
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.data.holds import STARTING_POINTS
@@ -21,7 +22,7 @@ from trainwright.backend.manager.jobs.export import ExportReport, require_target
 from trainwright.backend.manager.jobs.folder import JobInfo, JobKind, JobSpec
 from trainwright.backend.manager.jobs.hub_push import require_pushable
 from trainwright.backend.manager.jobs.starting_point import StartingPoint, make_starting_point
-from trainwright.backend.manager.kept_exports import KeptExport, export_folder, export_name, kept_exports
+from trainwright.backend.manager.kept_exports import KeptExport, export_folder, export_name, kept_exports, whole_export
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.needs import need_to_convert
 from trainwright.backend.store.drafts import remove_folder
@@ -87,16 +88,20 @@ class ExportActions(JobActions):
         if public and not push:
             raise refusal("public", "affects only a push. Name a repository to push to, or leave it out.")
         folder, base_path = self._folder(run), base_given(base)
-        info, merge = self._choose(folder, step), merge and folder.spec().recipe.adapter is not None
+        info, trained = self._choose(folder, step), spec_or_stand_in(folder)
+        merge = merge and trained.recipe.adapter is not None
         traits = ["merged" * merge, dtype, None if format == DEFAULT_FORMAT else format]
         name = export_name(info, *traits) if to is None else None
-        if folder.spec().recipe.adapter:
-            require_base(folder.spec().model, folder.path, base_path)
+        if trained.recipe.adapter:
+            require_base(trained.model, folder.path, base_path)
         elif base_path:
             raise refusal("base", "is needed only for an adapter, and this run trained the whole model. Leave it out.")
         if push:
             require_pushable(push, public)
         if to is None:
+            self._require_writable()
+            if any(each.name == name and each.ok for each in self.exports(info, wait=False)):
+                raise refusal(str(name), "has been exported already. Download it, or delete it to export it again.")
             target = self.runs_dir / "exports" / export_name(info, *traits)
         else:
             require_target(target := absolute(to), folder)
@@ -107,16 +112,20 @@ class ExportActions(JobActions):
         asked = {"target": target, "name": name, "push": push, "public": public} | options
         return self._describe(submit(self.runs_dir, spec, asked, share))
 
-    def exports(self, of: CheckpointInfo | None = None) -> builtins.list[KeptExport]:
-        """The exports kept in the workspace, newest first; or only those `of` one checkpoint."""
-        return kept_exports(self.runs_dir, of)
+    def exports(self, of: CheckpointInfo | None = None, *, wait: bool = True) -> builtins.list[KeptExport]:
+        """The exports kept in the workspace, newest first; or only those `of` one checkpoint.
+
+        One whose files were touched is hashed again; without `wait`, in the background.
+        """
+        return kept_exports(self.runs_dir, of, wait)
 
     def delete_export(self, name: str) -> None:
         """Delete an export that is kept in the workspace."""
+        self._require_writable()
         remove_folder(export_folder(self.runs_dir, name))
 
     def export_archive(self, name: str) -> Archive:
-        return archive_of(export_folder(self.runs_dir, name), name)
+        return archive_of(whole_export(self.runs_dir, name), name)
 
     def starting_point(self, run: str, step: Step = None, *, cpu: bool = False, say: Say = silent) -> str:
         """A model folder for a new run's `model.name`, which outlives the checkpoint. An adapter is merged first."""
@@ -142,7 +151,8 @@ class ExportActions(JobActions):
         """The checkpoint, the folder, and whether that has yet to be merged."""
         info = self._choose(folder := self._folder(run), step)
         target = self.runs_dir / STARTING_POINTS / f"{identity_of(Path(info.dir))!s:.12}" / export_name(info)
-        return info, target, folder.spec().recipe.adapter is not None and not target.exists()
+        self._require_writable()
+        return info, target, spec_or_stand_in(folder).recipe.adapter is not None and not target.exists()
 
 
 def _job_on(info: CheckpointInfo, kind: JobKind, title: str, cpu: bool) -> JobSpec:

@@ -66,6 +66,7 @@ class JobActions(RunLookup):
 
     def train_later(self, config: ConfigSource, overrides: Sequence[str] = (), *, share: bool = True) -> JobInfo:
         """As `train`, but the check and the tokenizing are a job, whose `run_id` is set once the run is queued."""
+        self._require_writable()
         loaded = load_config(config, overrides).config
         paths = [loaded.model.name, *(each.path for split in loaded.data.by_split.values() for each in split)]
         title = f"Start {loaded.name or f'{Path(paths[0]).name} on {Path(paths[1]).stem}'}"

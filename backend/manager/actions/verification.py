@@ -14,7 +14,7 @@ from trainwright.backend.manager.jobs.control import follow
 from trainwright.backend.manager.jobs.folder import JobInfo
 from trainwright.backend.manager.jobs.verify import check_later, start_verifying, verify_target
 from trainwright.backend.manager.scheduling.leases import Say, silent
-from trainwright.backend.store.run_folder import RunFolder, run_folders
+from trainwright.backend.store.run_folder import RunFolder, is_run, run_folders
 
 
 class VerificationActions(JobActions):
@@ -66,18 +66,24 @@ class VerificationActions(JobActions):
         self, target: Place, step: Step, behaviour: bool, base: Place | None, cpu: bool, say: Say
     ) -> tuple[Path, int | None, Path | None]:
         """The folder of the run or the model, the step's number and the base's folder."""
-        path, base_path = absolute(target), base_given(base)
+        name, base_path = os.fspath(target), base_given(base)
+        try:
+            path = absolute(name)
+        except InputError:
+            if os.sep in name:
+                raise
+            path = self._folder(name).path  # A run's name may begin with ~.
         if cpu and not behaviour:
             raise refusal("cpu", "affects only the reload check. Add behaviour, or leave it out.")
-        if RunFolder(path).spec_file.exists():
+        if is_run(path):
             folder = RunFolder(path)
-        elif os.fspath(target) and path.is_dir():
+        elif name and path.is_dir():
             if step is not None:
                 raise refusal("step", f"chooses among a run's checkpoints, but {path} is one model. Leave it out.")
-            if os.sep not in (name := os.fspath(target)) and run_folders(self.runs_dir):
+            if os.sep not in name and run_folders(self.runs_dir):
                 with suppress(InputError):
                     say(f"Verifying the folder {path}. For the run of that name, give {self._folder(name).id}.")
             return path, None, base_path
         else:
-            folder = self._folder(os.fspath(target), "no such folder, and no such run")
+            folder = self._folder(name, "no such folder, and no such run")
         return folder.path, None if step is None else self._choose(folder, step).step, base_path

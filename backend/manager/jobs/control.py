@@ -51,7 +51,8 @@ def submit(root: Path, spec: JobSpec, arguments: Mapping[str, Any], share: bool 
         _hold_checkpoint(draft, spec)
         with queue_lock(root):
             for other, its in _active(root):
-                if share and its.kind == spec.kind and other.arguments_file.read_bytes() == asked:
+                is_alike = (its.kind, its.model_dir) == (spec.kind, spec.model_dir)
+                if share and is_alike and other.arguments_file.read_bytes() == asked:
                     return other
             _require_own_target(root, spec)
             descriptor = _ready(draft, spec, None)

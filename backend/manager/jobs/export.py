@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.archive import checksums
 from trainwright.backend.checkpoints.base.location import require_base
+from trainwright.backend.checkpoints.base.provenance import with_provenance
 from trainwright.backend.checkpoints.base.renewal import renew
 from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT, RejectedError, exporter_for
 from trainwright.backend.checkpoints.manifest import (
@@ -21,6 +22,7 @@ from trainwright.backend.checkpoints.manifest import (
     read_manifest,
 )
 from trainwright.backend.checkpoints.outputs import Finding, Job, read_recorded
+from trainwright.backend.checkpoints.salvage import spec_or_stand_in
 from trainwright.backend.checkpoints.side_files import identity_of, verify_and_record
 from trainwright.backend.checkpoints.verify.verdict import Verdict
 from trainwright.backend.checkpoints.verify.verification import verify_checkpoint, verify_folder
@@ -110,7 +112,7 @@ def export(
     root, say, held, step = job.root, job.say, job.folder.held, job.spec.step or 0
     checkpoint = Path(str(job.spec.model_dir)).parent
     run = RunFolder(checkpoint.parent.parent)
-    spec, exporter_type = run.spec(), exporter_for(format)
+    spec, exporter_type = spec_or_stand_in(run), exporter_for(format)
     require_target(target, run)
     merge = merge and spec.recipe.adapter is not None
     report = ExportReport(
@@ -129,11 +131,12 @@ def export(
             tie_to(scratch, draft)
             source = scratch / MODEL_FOLDER  # Links of its own, which `renew` may replace.
             shutil.copytree(held / MODEL_FOLDER, source, copy_function=os.symlink)
-            manifest = renew(source, read_manifest(held), spec, cache_of(root), say)
-            recorded = read_recorded(source)
+            manifest, given = read_manifest(held), Path(base) if base else None
             base_folder = (
-                require_base(recorded.base, run.path, Path(base) if base else None) if spec.recipe.adapter else None
+                require_base(manifest.live.base or spec.model, run.path, given) if spec.recipe.adapter else None
             )
+            manifest = renew(source, with_provenance(source, manifest, run, base_folder), spec, cache_of(root), say)
+            recorded = read_recorded(source)
             need = need_to_convert("the export", checkpoint / MODEL_FOLDER, recorded, cpu)
             need.job = job.folder.path
 
@@ -157,6 +160,7 @@ def export(
     else:
         report.ok, report.dir, report.size_bytes, report.levels = True, str(target), size_bytes, verdict.levels
         report.warnings = verdict.warnings
+        report.fix_dtype = written.coarse_merge.fix_dtype if written.coarse_merge else None
     measured = exporter.measured
     report.drift, report.bound, report.base_drift = measured.difference, measured.bound, measured.base_difference
     return report

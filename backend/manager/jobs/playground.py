@@ -16,6 +16,7 @@ from trainwright.backend.checkpoints.base.location import NoBaseError, find_base
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.checkpoints.outputs import read_recorded
 from trainwright.backend.checkpoints.playground_messages import Question, Update
+from trainwright.backend.checkpoints.salvage import spec_or_stand_in
 from trainwright.backend.checkpoints.side_files import identity_of
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.data.images import MOST_IMAGE_BYTES, decode_image
@@ -24,9 +25,10 @@ from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.jobs.side_process import POLL_SECONDS, side_process
 from trainwright.backend.manager.scheduling.leases import Lease, Need, lease_device
 from trainwright.backend.manager.scheduling.needs import need_to_load
+from trainwright.backend.paths import user_path
 from trainwright.backend.store.image_input import ImageInput
 from trainwright.backend.store.model_description import read_description
-from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder import RunFolder, is_run
 from trainwright.backend.units import size
 from trainwright.backend.workers import Worker, encoded
 
@@ -184,7 +186,7 @@ class Playground:
 def image_input_of(run: RunFolder) -> ImageInput | str:
     """How the playground gives an image to the run's checkpoints, or else why it cannot."""
     try:
-        spec, model = run.spec(), read_description(run.base_model)
+        spec, model = spec_or_stand_in(run), read_description(run.base_model)
     except InputError:
         return "its run's folder is gone."
     if spec.config.task_spec.head != "causal_lm" or not spec.config.task_spec.uses_chat_template:
@@ -201,16 +203,16 @@ def _taken_images(run: RunFolder, images: Sequence[ImageFile], prompt: str) -> t
         raise refusal("images", f"there are {len(images):,}, and this model is given at most {most}. Leave some out.")
     if taken.placeholder in prompt:
         raise refusal("prompt", f"holds {taken.placeholder}, which the model keeps for images. Leave it out.")
-    pixels = run.spec().config.data.max_image_pixels
+    pixels = spec_or_stand_in(run).config.data.max_image_pixels
     return [_as_in_training(each, number, pixels) for number, each in enumerate(images, 1)], taken
 
 
 def _as_in_training(given: ImageFile, number: int, max_pixels: int) -> bytes:
     name, png = f"image {number}" if isinstance(given, bytes) else os.fspath(given), io.BytesIO()
     if not isinstance(given, bytes):
-        if not Path(name).is_file():
+        if not (path := user_path(name)).is_file():
             raise refusal("images", f"{name} is not a file. Give an image's path; addresses are not fetched.")
-        with Path(name).open("rb") as file:
+        with path.open("rb") as file:
             given = file.read(MOST_IMAGE_BYTES + 1)
     if len(given) > MOST_IMAGE_BYTES:
         raise refusal("images", f"{name} has over {size(MOST_IMAGE_BYTES)}. Scale it down.")
@@ -246,7 +248,7 @@ def _question(
         identity=identity,
         base=base,
         no_base=no_base,
-        trust_code=run.spec_file.exists() and run.spec().config.model.trust_remote_code,
+        trust_code=is_run(run.path) and spec_or_stand_in(run).config.model.trust_remote_code,
         prompt=prompt.encode(errors="replace").decode(),
         max_tokens=max_tokens,
         temperature=temperature,

@@ -12,6 +12,7 @@ from trainwright.backend.data.holds import Hold, mark_for_form
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.manager.jobs.context import JobContext
 from trainwright.backend.manager.jobs.export import export, verify_held
+from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.files import building, link_tree, write_record
 
 
@@ -38,6 +39,11 @@ def make_starting_point(
             problems, warnings = verdict.problems, verdict.warnings
         elif merging:
             report = export(merging, target, True, None, cpu)
+            if report.fix_dtype:  # Nobody should train on from a merge that rounding has undone.
+                merging.say(f"Merging again in {report.fix_dtype}, since {report.dtype} lost what training changed.")
+                remove_folder(target)
+                merging.can_stop = True
+                report = export(merging, target, True, report.fix_dtype, cpu)
             problems, warnings = report.problems, report.warnings
         else:
             verdict = verify_held(checkpoint, held)

@@ -19,7 +19,7 @@ from trainwright.backend.manager.jobs.reload_check import check_folder, check_wh
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.needs import need_to_load
 from trainwright.backend.preflight.hardware.machine import cache_of
-from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder import RunFolder, is_run
 
 
 def verify_target(
@@ -33,12 +33,12 @@ def verify_target(
     job: Path | None = None,
 ) -> Verdict:
     """`target` is a run's folder or a model's."""
-    if not (run := RunFolder(target)).spec_file.exists():
+    if not is_run(target):
         files = verify_folder(target, cache_of(root), base)
         reloads = behaviour and files.model_ok
         third = check_folder(root, locate(target).model, base, say, cpu=cpu, job=job) if reloads else None
         return with_caveats(joined(files, third), folder_caveats(target, cache_of(root), base))
-    sweep_run(run)
+    sweep_run(run := RunFolder(target))
     verdicts = {}
     for each in run.checkpoint_steps() if step is None else [step]:
         checkpoint = run.checkpoint(each)
@@ -58,7 +58,8 @@ def start_verifying(
 ) -> JobFolder:
     spec = JobSpec(kind="verify", title="", created_at=time.time(), step=step, work="the reload check")
     spec.uses = [str(each) for each in (target, base) if each]
-    if (run := RunFolder(target)).spec_file.exists():
+    if is_run(target):
+        run = RunFolder(target)
         spec.run_id, subject = run.id, "every checkpoint" if step is None else f"step {step:,}"
         model = run.checkpoint(max(run.checkpoint_steps(), default=0) if step is None else step) / MODEL_FOLDER
     else:

@@ -3,22 +3,42 @@
 import contextlib
 from pathlib import Path
 
+from trainwright.backend.checkpoints.base.location import PARENT_MODEL
 from trainwright.backend.checkpoints.side_files import behaviour_file, pin_file, verdict_file
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.drafts import remove_folder, sweep_drafts
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 
+REMOVED = "removed"
+"""What is being deleted is a draft of this name, whatever its own was."""
+
+DraftPlace = tuple[Path, str]
+"""A folder, and a glob for the names that drafts in it may be of."""
+
+
+def draft_places(run: RunFolder) -> list[DraftPlace]:
+    """None while locks cannot tell them from work in progress."""
+    return [] if _may_be_at_work_elsewhere(run) else _draft_places(run)
+
+
+def _draft_places(run: RunFolder) -> list[DraftPlace]:
+    own = ("*.json", run.name_file.name, run.note_file.name, run.reference.name, PARENT_MODEL)
+    inner = (run.ranks, run.checkpoints, run.base_model, run.kernels)
+    return [*((run.path, name) for name in own), *((folder, "*") for folder in inner)]
+
+
+def workspace_draft_places(root: Path) -> list[DraftPlace]:
+    """The workspace may be a folder that holds other things too, such as `.env.20260101`."""
+    return [(root, f"{'[0-9]' * 6}-{'[0-9]' * 4}-??????"), (root, REMOVED), (root / "exports", "*")]
+
 
 def sweep_run(run: RunFolder, ranks_ended: bool = False) -> None:
     """Safe at any time, unless `ranks_ended`, which only the run's supervisor or the queue can know."""
     if not ranks_ended and _may_be_at_work_elsewhere(run):
         return
-    for path in (run.spec_file, run.state_file, run.reference):
-        sweep_drafts(run.path, path.name)
-    sweep_drafts(run.ranks, "*")
-    sweep_drafts(run.checkpoints, "step-*")
-    sweep_drafts(run.checkpoints, run.drafts.name)
+    for folder, names in _draft_places(run):
+        sweep_drafts(folder, names)
     # A pin stays while a rank replaces its checkpoint.
     kinds = (verdict_file, behaviour_file, *[pin_file] * ranks_ended)
     with contextlib.suppress(OSError):  # A workspace may be read-only.
@@ -40,8 +60,8 @@ def _may_be_at_work_elsewhere(run: RunFolder) -> bool:
 
 
 def sweep_workspace(root: Path) -> None:
-    """Also the runs that were never finished being created, and the exports that were half deleted."""
-    sweep_drafts(root, f"{'[0-9]' * 6}-{'[0-9]' * 4}-??????")
-    sweep_drafts(root / "exports", "*")
+    """Also the runs that were never finished being created or removed, and the exports that were half deleted."""
+    for folder, names in workspace_draft_places(root):
+        sweep_drafts(folder, names)
     for run in run_folders(root):
         sweep_run(run)

@@ -53,13 +53,18 @@ def download_folders() -> list[Path]:
     return [Path(HF_HUB_CACHE), Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets"))]
 
 
+def remembered_file(name: str, splits: Sequence[str], cache: Path) -> Path:
+    """It lists what was fetched last, which keeps previews quick and lets a run start with no network."""
+    key = hashlib.sha256(f"{name} {splits}".encode()).hexdigest()[:32]
+    return cache / _PREVIEWS / f"{key}.json"
+
+
 def fetch_data_set(name: str, splits: Sequence[str], cache: Path, excerpt: bool) -> list[Path]:
     """`name` is `owner/name[:config][#split]`. Without a split, the first of `splits` that exists is taken."""
     if importlib.util.find_spec("datasets") is None:
         raise DataError(f"{name} is no file here. If it is a data set on the hub, run {how_to_install('datasets')}.")
-    # What was fetched last is remembered, which keeps previews quick and lets a run start with no network.
-    folder = cache / _PREVIEWS / hashlib.sha256(f"{name} {splits}".encode()).hexdigest()[:32]
-    latest = folder.with_suffix(".json")
+    latest = remembered_file(name, splits, cache)
+    folder = latest.with_suffix("")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if excerpt and not _remembered(latest) and not folder.exists():

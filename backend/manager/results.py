@@ -13,6 +13,12 @@ from trainwright.backend.manager.jobs.starting_point import StartingPoint as Sta
 from trainwright.backend.manager.kept_exports import KeptExport as KeptExport
 from trainwright.backend.manager.run_config import RepeatConfig as RepeatConfig
 from trainwright.backend.manager.run_info import RunDetails as RunDetails
+from trainwright.backend.manager.tidying.cleaning import GROUPS as GROUPS
+from trainwright.backend.manager.tidying.cleaning import CleanItem as CleanItem
+from trainwright.backend.manager.tidying.cleaning import CleanReport as CleanReport
+from trainwright.backend.manager.tidying.cleaning import GroupName as GroupName
+from trainwright.backend.manager.tidying.removal import Removal as Removal
+from trainwright.backend.manager.tidying.usage import Usage as Usage
 from trainwright.backend.preflight.check import CheckReport as CheckReport
 from trainwright.backend.preflight.check import Plan as Plan
 from trainwright.backend.preflight.survey import DataReport as DataReport

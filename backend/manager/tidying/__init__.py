@@ -1,0 +1,1 @@
+"""Removing and renaming runs, and finding and freeing what nothing needs."""

@@ -1,0 +1,177 @@
+"""Removing a run: what that would free, what stands in the way, and doing it."""
+
+# ruff: noqa: PTH110, PTH112  # pathlib's tests raise in a folder that cannot be read.
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trainwright.backend.checkpoints.base.location import PARENT_MODEL
+from trainwright.backend.checkpoints.disk_use import Tally, disk_use
+from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
+from trainwright.backend.checkpoints.side_files import pin_file, pin_lock
+from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
+from trainwright.backend.data.holds import FORM_MARK, inputs_named
+from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal, spelt_out
+from trainwright.backend.manager.jobs import control
+from trainwright.backend.manager.jobs.folder import JobFolder
+from trainwright.backend.manager.locks import is_supervised, queue_lock
+from trainwright.backend.manager.scheduling.queue import state_now
+from trainwright.backend.manager.tidying.deleting import delete, hide
+from trainwright.backend.manager.tidying.dependents import EXPORTS, Dependents, entries_of, titles
+from trainwright.backend.manager.tidying.labels import name_of
+from trainwright.backend.store.files import NewerRecordError
+from trainwright.backend.store.records import ACTIVE
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.work_dir import is_read_only
+from trainwright.backend.units import first_listed, listed
+
+_NAMED = 3
+_CANCEL_SECONDS = 30
+
+
+class Removal(BaseModel):
+    ok: bool = True
+    """Whether nothing stands in the way."""
+    removed: bool = False
+    run_id: str
+    name: str
+    checkpoints: int
+    size_bytes: int = 0
+    freed_bytes: int = 0
+    """Less than `size_bytes` by the files that have a hard link elsewhere, as its tokens have in the cache."""
+    exports: list[str]
+    """Its kept exports, which stay."""
+    link_to: str | None
+    """If its folder is a symbolic link, where that leads. Only the link goes."""
+    warnings: list[str] = []
+    obstacles: list[Problem] = []
+    can_force: bool = False
+    """Whether `force` overcomes all of them."""
+    is_active: bool = False
+    pinned_steps: list[int] = []
+    jobs: list[str] = []
+    """The ids of the active jobs that use it."""
+    needed_by: list[str] = []
+    """The ids of the runs, and the names of the kept exports, that need a file in its folder."""
+
+
+def removal_of(root: Path, run: RunFolder) -> Removal:
+    _notice_death(run)
+    (removal, checks), tally = _judged(root, run), Tally()
+    use, held = tally.add(run.path), tally.add(*(job.held for job in checks))
+    removal.size_bytes, removal.freed_bytes = use.size_bytes, min(use.size_bytes, use.freed_bytes + held.freed_bytes)
+    return removal
+
+
+def remove_run(root: Path, run: RunFolder, force: bool) -> Removal:
+    is_link = run.path.is_symlink()
+    if is_read_only(run.path) and not is_link:
+        raise refusal(run.id, "has a folder that is read-only, so it cannot be removed. Make that writable.")
+    _notice_death(run)
+    for job in _require_removable(root, run, force)[1]:
+        control.cancel(job)
+        control.wait_for(job, _CANCEL_SECONDS)
+    # Under the first lock no run is resumed or created and no job begins; under the second nothing is pinned.
+    with queue_lock(root), contextlib.nullcontext() if is_read_only(run.path) else pin_lock(run):
+        removal, _ = _require_removable(root, run, force)
+        _spend_form_marks(root, run)
+        place = os.path.realpath(run.path)
+        other_names = [each for each in entries_of(root) if each.is_symlink() and os.path.realpath(each) == place]
+        use, hidden = disk_use(run.path), run.path if is_link else hide(run.path)
+        for link in other_names:
+            link.unlink()
+    if not is_link:
+        delete(hidden)
+    sizes = {"size_bytes": use.size_bytes, "freed_bytes": use.freed_bytes}
+    return removal.model_copy(update={"ok": True, "removed": True, "obstacles": [], "can_force": False, **sizes})
+
+
+def _require_removable(root: Path, run: RunFolder, force: bool) -> tuple[Removal, list[JobFolder]]:
+    if not run.path.exists():
+        raise RunNotFoundError(Problem(run.id, "has been removed."))
+    removal, checks = _judged(root, run)
+    if not (removal.ok or (force and removal.can_force)):
+        raise InputError(*removal.obstacles)
+    return removal, checks
+
+
+def _notice_death(run: RunFolder) -> None:
+    """A run whose supervisor was killed is active only on paper."""
+    with contextlib.suppress(InputError):
+        state_now(run)
+
+
+def _spend_form_marks(root: Path, run: RunFolder) -> None:
+    """The form that the run was started from has no more use for its uploads and its starting point."""
+    with contextlib.suppress(InputError):
+        spec = run.spec()
+        for mark in (root / each / FORM_MARK for each in inputs_named(spec.config.model_dump_json())):
+            with contextlib.suppress(OSError):
+                if mark.stat().st_mtime < spec.created_at:
+                    mark.unlink()
+
+
+def _is_active(run: RunFolder) -> bool:
+    """The lock speaks for a run whose state is damaged."""
+    try:
+        return run.state().status in ACTIVE
+    except InputError:
+        return is_supervised(run)
+
+
+def _judged(root: Path, run: RunFolder) -> tuple[Removal, list[JobFolder]]:
+    """With the jobs that verify it, as one does after each run. They are no obstacle, since their verdicts go too."""
+    steps, dependents = run.checkpoint_steps(), Dependents(root).on_run(run)
+    checks = [each for each in dependents if each.job and (each.job.kind, each.job.run_id) == ("verify", run.id)]
+    jobs = [each for each in dependents if each.kind == "job" and each not in checks]
+    others = [each for each in dependents if each.kind != "job"]
+    of_run = re.compile(rf"{re.escape(run.id)}-step-\d+(-\w+)*")
+    removal = Removal(
+        run_id=run.id,
+        name=name_of(run),
+        checkpoints=len(steps),
+        exports=[each.name for each in entries_of(root / EXPORTS) if of_run.fullmatch(each.name)],
+        link_to=spelt_out(os.path.realpath(run.path)) if run.path.is_symlink() else None,
+        is_active=_is_active(run),
+        pinned_steps=[step for step in steps if pin_file(run.checkpoint(step)).exists()],
+        jobs=[each.folder.name for each in jobs],
+        needed_by=[spelt_out(each.folder.name) for each in others],
+    )
+    firm = ["is queued or running. Stop it first."] * removal.is_active
+    if pinned := [*map(str, removal.pinned_steps)]:
+        many = len(pinned) > 1
+        firm.append(f"has step{'s' * many} {listed(pinned)} pinned. Unpin {'them' if many else 'it'} first.")
+    if jobs:
+        firm.append(f"is in use by {first_listed(titles(jobs), _NAMED)}. Wait for that to end, or cancel it.")
+    if training := [each for each in others if each.kind == "run" and _is_active(RunFolder(each.folder))]:
+        named = first_listed(titles(training), _NAMED)
+        firm.append(f"holds the model or data of {named}, which is queued or running. Stop that, or let it end.")
+    forcible = _from_a_newer_release(run)
+    if idle := [each for each in others if each not in training]:
+        forcible.append(
+            f"holds the model or data of {first_listed(titles(idle), _NAMED)}, which may not resume, export or train "
+            "again without it. Remove that first, or force the removal."
+        )
+    removal.obstacles = [Problem(run.id, message) for message in firm + forcible]
+    removal.ok, removal.can_force = not removal.obstacles, bool(forcible) and not firm
+    adapter = run.checkpoint(max(steps, default=0)) / MODEL_FOLDER / ADAPTER_FILE
+    if os.path.isdir(run.path / PARENT_MODEL) and os.path.exists(adapter):
+        removal.warnings.append(
+            "Its folder holds the base model of its adapter. A copy of the adapter outside the workspace needs that, "
+            "unless it was merged."
+        )
+    return removal, [JobFolder(each.folder) for each in checks]
+
+
+def _from_a_newer_release(run: RunFolder) -> list[str]:
+    for read in (run.spec, run.state):
+        try:
+            read()
+        except InputError as error:
+            if isinstance(error, NewerRecordError):
+                return ["is from a newer Trainwright, which may know of reasons to keep it. Upgrade, or force it."]
+    return []

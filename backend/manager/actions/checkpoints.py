@@ -12,6 +12,7 @@ from trainwright.backend.checkpoints.archive import Archive, archive_of
 from trainwright.backend.checkpoints.catalogue import discard, list_checkpoints
 from trainwright.backend.checkpoints.disk_use import checkpoint_bytes
 from trainwright.backend.checkpoints.leftovers import sweep_run
+from trainwright.backend.checkpoints.patrol import DamageSearch, patrol_of
 from trainwright.backend.checkpoints.salvage import spec_or_stand_in
 from trainwright.backend.checkpoints.side_files import (
     pin_file,
@@ -78,6 +79,10 @@ class CheckpointActions(RunLookup):
         if writable and _rechecking.acquire(blocking=False):
             threading.Thread(target=recheck, daemon=True).start()
         return set(touched)
+
+    def search_for_damage(self, thorough: bool, seconds: float) -> DamageSearch:
+        """Verify again, in the background, each checkpoint whose files changed. It waits `seconds` at most."""
+        return patrol_of(self.runs_dir).search(thorough, seconds)
 
     def pin(self, run: str, step: Step, pinned: bool = True) -> CheckpointInfo:
         """A pinned checkpoint is neither pruned nor deleted, and does not count against `checkpoint.keep`."""

@@ -1,5 +1,6 @@
 """Runs that began from other runs, once the workspace that trained them is gone."""
 
+import errno
 import io
 import json
 import shutil
@@ -29,7 +30,7 @@ from trainwright.backend.checkpoints.base.lineage import LINEAGE_FILE
 from trainwright.backend.checkpoints.base.location import find_base, identity_file
 from trainwright.backend.checkpoints.card import write_card
 from trainwright.backend.checkpoints.manifest import TrainerState
-from trainwright.backend.manager.scheduling.submission import create_run
+from trainwright.backend.manager.scheduling.submission import create_run, ready_base
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.model_description import ModelSource
 from trainwright.backend.store.run_folder import RunFolder
@@ -240,6 +241,20 @@ def test_the_chain_is_recorded_whichever_way_a_run_began(handed, workspace, chai
     again = other.config(run.id)
     assert again.notes == []
     torch.testing.assert_close(load_file(Path(again.config["model"]["name"], "model.safetensors")), weights)
+
+
+def test_a_parent_on_another_disk_is_copied_before_training(chain, workspace, config, cache, monkeypatch):
+    def across_disks(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    monkeypatch.setattr(Path, "hardlink_to", across_disks)
+    run = created(workspace, config | {"lora.rank": 2}, cache, chain.whole.model_dir)
+    spec, own = run.spec(), run.path / "parent-model"
+    ready_base(run, spec.model_copy(update={"estimate": spec.estimate.model_copy(update={"disk_bytes": 2**60})}), False)
+    assert list(run.path.glob("*parent-model*")) == []
+    ready_base(run, spec, False)
+    assert (own / "model.safetensors").read_bytes() == (chain.whole.model_dir / "model.safetensors").read_bytes()
+    assert workspace.verify(own).ok
 
 
 def test_another_tools_checkpoint_is_an_original(workspace, config, cache, tmp_path):

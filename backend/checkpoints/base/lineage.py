@@ -23,7 +23,7 @@ from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE, read_recorded
 from trainwright.backend.checkpoints.salvage import StandInSpec
 from trainwright.backend.data.holds import STARTING_POINTS
 from trainwright.backend.errors import InputError
-from trainwright.backend.store.files import Versioned, building, read_record, write_record
+from trainwright.backend.store.files import Versioned, building, read_record, sync, write_record
 from trainwright.backend.store.model_description import ModelSource
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
@@ -88,34 +88,41 @@ def lineage_at(run: RunFolder, spec: RunSpec, step: int, depth: int = 0) -> Line
     return lineage_before(run, spec, depth).then(stage)
 
 
-def adopt_parent(run: RunFolder, spec: RunSpec, base: Path | None) -> None:
+def adopt_parent(run: RunFolder, spec: RunSpec, base: Path | None, may_copy: bool) -> None:
     """Give the run's folder its lineage and, if it has a parent, that run's model, which is now in `base`.
 
-    Then neither goes with the parent, and the folder can be handed over by itself.
+    Then neither goes with the parent, and the folder can be handed over by itself. Where hard links fail, the model is
+    copied if it `may_copy` and that leaves room for the checkpoints. Otherwise it is needed where it is.
     """
-    root, own = run.path.parent, run.path / PARENT_MODEL
     if not (run.path / _RUNS_FILE).exists():
         is_loaded = not (spec.config.model.from_scratch or spec.model.revision)
-        found = _lineage_of(spec.model, base, root, 0) if is_loaded else lineage_before(run, spec)
+        found = _lineage_of(spec.model, base, run.path.parent, 0) if is_loaded else lineage_before(run, spec)
         write_record(run.path / _RUNS_FILE, found)
-    # On another disk it would have to be copied, which takes room that no check has counted.
-    if base and lineage_before(run, spec).parent and not own.exists() and base.stat().st_dev == root.stat().st_dev:
-        with building(own) as draft:
-            _link_model(base, draft)
+    if base and lineage_before(run, spec).parent and not (run.path / PARENT_MODEL).exists():
+        # Full fine-tuning soon does without its base, and would take a copy only so as not to name a hidden path.
+        is_worth_it = may_copy and (spec.recipe.adapter or STARTING_POINTS in base.parts)
+        room = shutil.disk_usage(run.path).free - spec.estimate.disk_bytes if is_worth_it else 0
+        with contextlib.suppress(OSError), building(run.path / PARENT_MODEL) as draft:
+            _link_model(base, draft, room)
 
 
-def _link_model(model: Path, target: Path) -> None:
+def _link_model(model: Path, target: Path, room: int) -> None:
     manifest = _manifest_of(model)
     names = {*(manifest.files if manifest else ()), *(path.name for path in model.glob("[!.]*"))}
-    for name in names:
-        if (model / name).is_file() and is_inside(target / name, target):
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                (target / name).hardlink_to((model / name).resolve())
-            except OSError:
-                shutil.copyfile(model / name, target / name)
+    files = {name: model / name for name in names if (model / name).is_file() and is_inside(target / name, target)}
+    fits = sum(file.stat().st_size for file in files.values()) < room
+    for name, file in files.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            (target / name).hardlink_to(file.resolve())
+        except OSError:
+            if not fits:
+                raise
+            shutil.copyfile(file, target / name)
+            sync(target / name)
     if manifest and DOWNLOAD_MANIFEST not in names:
         write_record(target / DOWNLOAD_MANIFEST, manifest)
+    model.stat()  # If it was pruned meanwhile, files may be missing.
 
 
 def _lineage_of(source: ModelSource, folder: Path | None, root: Path, depth: int) -> Lineage:

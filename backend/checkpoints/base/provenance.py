@@ -30,7 +30,7 @@ def with_provenance(model: Path, manifest: Manifest, run: RunFolder, base: Path 
         base = base or base_at_hand(source, run.path)
         if base and STARTING_POINTS in base.parts:  # An earlier release's run has no link of its own to it.
             with contextlib.suppress(OSError):
-                adopt_parent(run, spec, base)
+                adopt_parent(run, spec, base, may_copy=True)
             base = base_at_hand(source, run.path)
         place = base or Path(source.name)
         # All that is left to say is the name of the folder that the parent's download unpacks to.

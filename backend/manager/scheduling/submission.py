@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainwright.backend.checkpoints.base.identity import change_in
 from trainwright.backend.checkpoints.base.lineage import adopt_parent, lineage_before
 from trainwright.backend.checkpoints.base.location import PARENT_MODEL, NoBaseError, base_at_hand, find_base
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
@@ -48,7 +47,8 @@ def create_run(root: Path, plan: Plan) -> RunFolder:
         plan.data.train.copy_to(draft.data("train"))
         if plan.data.held_out:
             plan.data.held_out.copy_to(draft.data("eval"))
-        adopt_parent(draft, spec, None if plan.source.revision else base_at_hand(plan.source, run.path))
+        base = None if plan.source.revision else base_at_hand(plan.source, run.path)
+        adopt_parent(draft, spec, base, may_copy=False)  # The queue is locked.
         if not config.name and model in (MODEL_FOLDER, PARENT_MODEL) and (parent := lineage_before(draft, spec).parent):
             spec.name = f"{parent.run_id or model}-step-{parent.step} on {data}"
         write_record(draft.spec_file, spec)
@@ -103,10 +103,12 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) 
     return spec.model_copy(update={"config": config, "compute": compute, "estimate": estimate})
 
 
-def changed_base(spec: RunSpec, has_checkpoint: bool) -> list[Problem]:
-    """A full checkpoint is all that its run needs."""
-    change = change_in(spec.model) if spec.recipe.adapter or not has_checkpoint else None
-    return [Problem("model.name", f"{spec.model.name} {change}. Restore it, or start a new run.")] if change else []
+def ready_base(run: RunFolder, spec: RunSpec, has_checkpoint: bool) -> None:
+    """Before each attempt, where copying the parent's model from another disk holds up no other run."""
+    if problems := missing_base(run, spec, has_checkpoint):
+        raise InputError(*problems)
+    if not spec.model.revision:
+        adopt_parent(run, spec, base_at_hand(spec.model, run.path), may_copy=True)
 
 
 def missing_base(run: RunFolder, spec: RunSpec, has_checkpoint: bool) -> list[Problem]:
@@ -126,8 +128,6 @@ def requeue(run: RunFolder, spec: RunSpec, **changes: object) -> None:
     if changed := [f"compute.{key} from {word(old[key])} to {word(new[key])}" for key in new if new[key] != old[key]]:
         run.note("changed", max(run.checkpoint_steps(), default=0), f"The resume changed {listed(changed)}.")
     write_record(run.spec_file, spec)
-    if not spec.model.revision:  # A run of an earlier release gains its parent's model.
-        adopt_parent(run, spec, base_at_hand(spec.model, run.path))
     for request in (run.stop_file, run.pause_file, run.kill_file):
         request.unlink(missing_ok=True)
     unplaced = {"waiting_for": None, "fewer_gpus": None}

@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE
+from trainwright.backend.checkpoints.base.identity import change_in
 from trainwright.backend.checkpoints.base.lineage import in_words, lineage_before
-from trainwright.backend.checkpoints.base.location import NoBaseError, find_base, moved_into
+from trainwright.backend.checkpoints.base.location import NoBaseError, find_base, moved_into, starting_points_of
 from trainwright.backend.config.documents import Document, flattened, nested, to_yaml
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.loading import is_hub_data
@@ -48,7 +49,7 @@ class RepeatConfig(BaseModel):
 
 
 def repeat_config(run: RunFolder, cache: Path) -> RepeatConfig:
-    """It only reads, and needs nothing of the run's state."""
+    """It only reads, and does without the run's state if that is damaged."""
     spec, notes = run.spec(), list[Problem]()
     values = flattened(spec.config.model_dump(mode="json", exclude_defaults=True)) | _resolved(spec)
     values |= _model(run, spec, notes)
@@ -62,6 +63,12 @@ def repeat_config(run: RunFolder, cache: Path) -> RepeatConfig:
     for key, reason in _MAY_BE_SECRET.items():
         if values.pop(key, None):
             notes.append(Problem(key, f"is left out, since {reason}. Set it again if you need it."))
+    with contextlib.suppress(InputError):
+        changes = (each for each in run.state().notices if each.kind == "changed" and each.step)
+        notes += (
+            Problem("compute", f"was not the same throughout. After step {each.step:,}: {each.message}")
+            for each in changes
+        )
     config = nested({key: values[key] for key in KEYS if values.get(key) is not None})
     return RepeatConfig(run_id=run.id, config=config, yaml=_heading(run, spec, notes) + to_yaml(config), notes=notes)
 
@@ -92,7 +99,12 @@ def _model(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> Document:
     name, folder = spec.model.name, None
     if not spec.model.revision:
         try:
-            name = str(folder := find_base(spec.model, run.path))
+            folder = find_base(spec.model, run.path)
+            # A starting point outlives the run's own link to it, should the run be removed.
+            lasting = (
+                each for each in starting_points_of(spec.model, run.path.parent) if not change_in(spec.model, each)
+            )
+            name = str(next(lasting, folder))
         except NoBaseError as error:
             notes.append(Problem("model.name", f"the run cannot be repeated, since {error}, or name its folder here."))
     template = _chat_template(run, spec, folder)
@@ -169,7 +181,7 @@ def _heading(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> str:
     lines += textwrap.wrap(
         f"It ran on {compute.device} in {counted(compute.ranks, 'process', 'processes')} with "
         f"{counted(compute.threads, 'thread')} each, under {compute.strategy}, in micro-batches of "
-        f"{counted(compute.micro_batch_tokens, 'token')}. Another layout changes the result only by rounding.",
+        f"{counted(compute.micro_batch_tokens, 'token')}. Another layout changes rounding and dropout.",
         118,
     )
     return "".join(f"# {printable(line)}\n" for line in [*lines, *(f"Note: {note}" for note in notes)])

@@ -15,7 +15,7 @@ from trainwright.backend.checkpoints.base.download import download_weights
 from trainwright.backend.checkpoints.base.identity import settings_of, weights_fingerprint
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE
 from trainwright.backend.config.schema import ModelConfig, RunConfig
-from trainwright.backend.data.holds import STARTING_POINTS as STARTING_POINTS
+from trainwright.backend.data.holds import STARTING_POINTS
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.store.files import FORMAT_VERSION, building
 from trainwright.backend.store.model_description import (

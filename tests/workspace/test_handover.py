@@ -76,7 +76,6 @@ def chain(tmp_path_factory, trained, config, cache):
 
     printed = subprocess.check_output([TRAINWRIGHT, "config", "no", "--runs-dir", "first"], cwd=top)
     (file := tmp_path_factory.mktemp("desk") / "again.yaml").write_bytes(printed)
-    images.described({"model.name": yaml.safe_load(printed)["model"]["name"]}, cache)
     again = elsewhere._queue(create_run(other.runs_dir, other.plan(file)[1]), None)
     launch.jobs += elsewhere.jobs
     launch.run()

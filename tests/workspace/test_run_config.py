@@ -188,6 +188,13 @@ def test_a_template_whose_file_has_changed_is_written_out(workspace, config, tmp
     assert workspace.check(again).recipe == run.spec().recipe
 
 
+def test_a_layout_that_changed_on_the_way_is_named(workspace, config):
+    run = created(workspace, config)
+    run.note("changed", 4, "The resume changed compute.precision from fp32 to bf16.")
+    (note,) = workspace.config(run.id).notes
+    assert (note.key, "step 4" in note.message, "fp32 to bf16" in note.message) == ("compute", True, True)
+
+
 def test_a_base_that_is_gone_is_named(workspace, config, model):
     run = created(workspace, config | {"model.name": (base := model(rms_norm_eps=2e-6))})
     shutil.rmtree(base)

@@ -11,6 +11,7 @@ from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.manager.scheduling.copies import home_of, original_of
 from trainwright.backend.manager.scheduling.launcher import training_environment
 from trainwright.backend.manager.scheduling.recount import keeps_its_count, with_lessons
 from trainwright.backend.preflight.check import Plan
@@ -53,7 +54,8 @@ def create_run(root: Path, plan: Plan) -> RunFolder:
             spec.name = f"{parent.run_id or model}-step-{parent.step} on {data}"
         write_record(draft.spec_file, spec)
         write_record(
-            draft.state_file, RunState(status="queued", queued_at=spec.created_at, environment=training_environment())
+            draft.state_file,
+            RunState(status="queued", queued_at=spec.created_at, home=home_of(run), environment=training_environment()),
         )
     return run
 
@@ -130,7 +132,7 @@ def requeue(run: RunFolder, spec: RunSpec, **changes: object) -> None:
     write_record(run.spec_file, spec)
     for request in (run.stop_file, run.pause_file, run.kill_file):
         request.unlink(missing_ok=True)
-    unplaced = {"waiting_for": None, "fewer_gpus": None}
+    unplaced = {"home": home_of(run), "waiting_for": None, "fewer_gpus": None}
     run.update_state(status="queued", ended_at=None, diagnosis=None, slurm_job=None, **unplaced, **changes)
 
 
@@ -139,6 +141,8 @@ def revive(run: RunFolder) -> bool:
     try:
         state = run.state()
         if state.status != "interrupted" or state.slurm_job or restarts_left(run.spec(), state) <= 0:
+            return False
+        if original_of(run, state):  # A backup trains only when it is asked to.
             return False
     except InputError:
         return False

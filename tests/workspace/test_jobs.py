@@ -1,5 +1,6 @@
 """Exports, reload checks and starts are jobs: detached, on disk, listed, and open to cancelling and retrying."""
 
+import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from support.commands import command, stepping, until, weights
 from support.console import TRAINWRIGHT, Console
 from support.jobs import in_threads, without_processes
 from support.side_processes import side_processes
-from trainwright.backend import InputError, RunNotFoundError
+from trainwright.backend import InputError, RunNotFoundError, Workspace
 from trainwright.backend.manager.jobs import control
 from trainwright.backend.manager.scheduling import leases
 from trainwright.backend.store.claims import CPU
@@ -168,3 +169,17 @@ def test_an_export_from_a_read_only_workspace_goes_to_another_disk(workspace, co
     assert report["ok"] and not list(spare.rglob("*.safetensors"))
     name = "adapter_model.safetensors"
     assert (tmp_path / "out" / name).read_bytes() == Path(run.model_dir, name).read_bytes()
+
+
+def test_a_job_that_is_retried_in_a_copy_works_on_the_copy(workspace, copy_of, cores, tmp_path, monkeypatch):
+    without_processes(monkeypatch, in_turn=True)
+    job = workspace.export_later(copy_of("full").id)
+    until(workspace.waiting)
+    copy = Workspace(shutil.copytree(workspace.runs_dir, tmp_path / "备份", symlinks=True))
+    assert (workspace.job(job.id).status, copy.job(job.id).status) == ("waiting", "failed")
+    cores.clear()
+    assert workspace.wait_job(job.id, 60).status == "done"
+    copy.retry_job(job.id)
+    assert copy.wait_job(job.id, 60).status == "done"
+    for each in (workspace, copy):
+        assert Path(each.job(job.id).result["dir"]).parents[2] == each.runs_dir

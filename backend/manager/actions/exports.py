@@ -145,7 +145,8 @@ class ExportActions(JobActions):
         title = f"{'Merge' if merges else 'Prepare'} step {info.step:,} for a new run"
         spec = _job_on(info, "starting_point", title, cpu)
         spec.uses, spec.device = [str(target)], spec.device if merges else None
-        return self._describe(submit(self.runs_dir, spec, {"target": target, "merge": merges, "cpu": cpu}, share))
+        asked = {"target": target, "merge": merges, "cpu": cpu, "for_form": share}
+        return self._describe(submit(self.runs_dir, spec, asked, share))
 
     def _starting_point(self, run: str, step: Step) -> tuple[CheckpointInfo, Path, bool]:
         """The checkpoint, the folder, and whether that has yet to be merged."""

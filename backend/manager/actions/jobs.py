@@ -21,7 +21,11 @@ from trainwright.backend.store.summaries import WaitingWork
 
 
 class JobActions(RunLookup):
-    """A `job` argument is a job's id, or a unique start or end of it."""
+    """A `job` argument is a job's id, or a unique start or end of it.
+
+    A method whose name ends in `_later` returns an active job that was asked the same. Whoever waits for a job, and
+    may cancel it, turns that off with `share=False`.
+    """
 
     def jobs(self, run: str | None = None) -> builtins.list[JobInfo]:
         """All jobs, or those of one run, newest first."""

@@ -39,6 +39,7 @@ def submit(root: Path, spec: JobSpec, arguments: Mapping[str, Any], share: bool 
             raise refusal("path", not_utf8(path))
     with contextlib.suppress(OSError):  # The folder was deleted.
         spec.cwd = spelt_out(str(Path.cwd()))
+    spec.root = spelt_out(str(root))
     spec.title, spec.uses = spelt_out(spec.title), [spelt_out(path) for path in spec.uses]
     asked = json.dumps(arguments, default=str).encode()
     root.mkdir(parents=True, exist_ok=True)
@@ -63,13 +64,13 @@ def submit(root: Path, spec: JobSpec, arguments: Mapping[str, Any], share: bool 
 
 def retry(root: Path, job: JobFolder) -> None:
     """Under its id, at the end of the line, and with the environment of whoever retries it."""
-    spec = job.spec()
     with queue_lock(root):
         if job.is_active():  # Somebody else has just retried it.
             return
         if (state := settled_state(job)).status == "done":
             raise refusal(job.id, "is done. Only a job that failed or was cancelled can be retried.")
-        _require_own_target(root, spec)
+        job.follow_workspace(root)
+        _require_own_target(root, spec := job.spec())
         shutil.rmtree(job.held, ignore_errors=True)
         if not (made := state.result if state.result and state.result.get("ok", True) else None):
             _hold_checkpoint(job, spec)

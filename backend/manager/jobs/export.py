@@ -75,8 +75,9 @@ def work(
     """`name` is that of an export to keep in the workspace."""
     if job.state.result:  # It was made by an earlier try, whose push failed.
         report = ExportReport.model_validate(job.state.result)
-        if problems := verify_folder(Path(str(report.dir))).problems:
-            raise refusal(str(report.dir), f"has changed since it was exported. {problems[0]} Export it again.")
+        report.dir = str(Path(target, MODEL_FOLDER)) if name else target  # The workspace may have moved.
+        if problems := verify_folder(Path(report.dir)).problems:
+            raise refusal(report.dir, f"has changed since it was exported. {problems[0]} Export it again.")
     else:
         with keeping(job.root, name) if name else nullcontext(Path(target)) as folder:
             report = export(job, folder, **options)

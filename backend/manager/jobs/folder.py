@@ -10,7 +10,8 @@ from pydantic import BaseModel
 
 from trainwright.backend.errors import Problem
 from trainwright.backend.manager.jobs import line
-from trainwright.backend.store.files import Versioned, read_record
+from trainwright.backend.store.drafts import replace_file
+from trainwright.backend.store.files import Versioned, read_record, write_record
 from trainwright.backend.store.work_dir import work_dirs
 
 JobKind = Literal["export", "verify", "starting_point", "train"]
@@ -37,6 +38,8 @@ class JobSpec(Versioned):
     work: str = ""
     """In the list of what waits for a device, such as "the export"."""
     cwd: str = "/"
+    root: str = ""
+    """Where the workspace was when it was asked for."""
 
 
 class JobState(Versioned):
@@ -124,6 +127,15 @@ class JobFolder:
     def arguments(self) -> dict[str, Any]:
         """Plain JSON, which unlike a record keeps a NaN or a stray byte for the check that will refuse it."""
         return dict(json.loads(self.arguments_file.read_bytes()))
+
+    def follow_workspace(self, root: Path) -> None:
+        """After a move or a copy, its paths lead into this workspace, and never into the one that it came from."""
+        if (before := self.spec().root) == str(root):
+            return
+        old, new = (json.dumps(f"{each}/")[:-1] for each in (before, root))  # With the quote that begins a path.
+        spec, arguments = (json.dumps(each).replace(old, new) for each in (self.spec().model_dump(), self.arguments()))
+        replace_file(self.arguments_file, arguments.encode(), durable=True)
+        write_record(self.spec_file, JobSpec.model_validate(json.loads(spec) | {"root": str(root)}))
 
 
 def job_folders(root: Path) -> list[JobFolder]:

@@ -22,10 +22,11 @@ class StartingPoint(BaseModel):
     warnings: list[str] = []
 
 
-def work(job: JobContext, target: str, merge: bool, cpu: bool) -> StartingPoint:
+def work(job: JobContext, target: str, merge: bool, cpu: bool, for_form: bool) -> StartingPoint:
     checkpoint = Path(str(job.spec.model_dir)).parent
     made = make_starting_point(checkpoint, job.folder.held, Path(target), job if merge else None, cpu)
-    mark_for_form(job.root, target)
+    if for_form:  # Nobody waits for it, so `clean` must leave it until its form is opened.
+        mark_for_form(job.root, target)
     return made
 
 

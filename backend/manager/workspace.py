@@ -33,6 +33,7 @@ from trainwright.backend.manager.diagnostics import dry_run
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport, examine
 from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES, write_report
+from trainwright.backend.manager.jobs.control import sweep_jobs
 from trainwright.backend.manager.locks import is_supervised, queue_lock
 from trainwright.backend.manager.run_info import (
     STRANDED,
@@ -359,6 +360,7 @@ class Workspace(
     def sweep(self) -> None:
         """Delete the drafts that killed processes left behind."""
         sweep_workspace(self.runs_dir)
+        sweep_jobs(self.runs_dir)
 
     def machine(self, seconds: float = math.inf) -> MachineStatus:
         """CPU load is measured between two calls, so the first has none. `seconds` is as for `find_runs`."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from trainwright.backend.errors import is_disk_full
+from trainwright.backend.store.files import is_held_here
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.work_dir import is_read_only, spare_dir
 
@@ -38,8 +39,13 @@ def queue_lock(root: Path) -> Iterator[None]:
 
 def take_lock(path: Path) -> int:
     """A descriptor that holds the lock for as long as any process keeps it open."""
+    if path.exists() and path.stat().st_nlink > 1 and not is_held_here(path):
+        path.unlink()  # Or this folder and its hard-linked copy would wait for each other.
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with suppress(OSError):  # The lock itself needs no room.
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, b"%d" % path.parent.stat().st_ino)
     return descriptor
 
 

@@ -115,7 +115,7 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
         ended_at=state.ended_at,
         dir=str(run.path),
         model_dir=usable[-1].model_dir if usable else None,
-        rank_pids=[beat.pid for beat in beats if beat.host != HOST or rank_process(beat)],
+        rank_pids=[beat.pid for beat in beats if beat.host != HOST or rank_process(beat, run)],
         restarts=state.restarts,
         stall=state.stall,
         observed=history.observed,

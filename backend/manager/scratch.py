@@ -1,6 +1,7 @@
 """Folders for work in progress. What a killed process leaves is removed when the next such work begins."""
 
 import fcntl
+import glob
 import os
 import shutil
 import tempfile
@@ -9,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trainwright.backend.manager.locks import queue_lock, take_lock
-from trainwright.backend.store.drafts import is_draft
+from trainwright.backend.store.drafts import is_draft, sweep_drafts
 from trainwright.backend.store.files import is_held
 from trainwright.backend.store.work_dir import is_read_only, work_dir, work_dirs
 
@@ -28,16 +29,23 @@ def _tied(scratch: Path) -> Path | None:
     return None
 
 
+def sweep_scratch(root: Path) -> None:
+    with queue_lock(root):
+        abandoned = abandoned_scratch(root)
+    for scratch, draft in abandoned:
+        if draft:  # Only if its process is gone too: in a copy of the workspace, the link leads to the original's.
+            sweep_drafts(draft.parent, glob.escape(draft.stem[1:]))
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 @contextmanager
 def scratch_folder(root: Path) -> Iterator[Path]:
     """On the workspace's own disk, unless that is read-only or full."""
+    sweep_scratch(root)
     with queue_lock(root):
-        abandoned = abandoned_scratch(root)
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=work_dir(root)))
         descriptor = take_lock(folder / _LOCK)
     try:
-        for each in filter(None, (path for pair in abandoned for path in reversed(pair))):
-            shutil.rmtree(each, ignore_errors=True)
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -57,6 +57,7 @@ from trainwright.backend.manager.scheduling.queue import (
     state_now,
 )
 from trainwright.backend.manager.scheduling.submission import create_run, requeue, respecified, revive
+from trainwright.backend.manager.scratch import sweep_scratch
 from trainwright.backend.manager.supervision.attempt import final_checkpoint
 from trainwright.backend.manager.supervision.supervisor import supervise
 from trainwright.backend.paths import absolute, user_path
@@ -300,7 +301,7 @@ class Workspace(
             elif state.status == "queued":
                 folder.update_state(status="stopped" if state.attempt else "cancelled", ended_at=time.time())
                 if state.slurm_job:
-                    slurm.cancel(state.slurm_job)
+                    slurm.cancel(state.slurm_job, folder)
             elif state.status == "running":
                 folder.ask_to_stop(force)
         dispatch(self.runs_dir)
@@ -360,6 +361,8 @@ class Workspace(
     def sweep(self) -> None:
         """Delete the drafts that killed processes left behind."""
         sweep_workspace(self.runs_dir)
+        if self.runs_dir.is_dir() and not self.read_only:
+            sweep_scratch(self.runs_dir)
         sweep_jobs(self.runs_dir)
 
     def machine(self, seconds: float = math.inf) -> MachineStatus:
@@ -368,7 +371,7 @@ class Workspace(
         states = [(folder, state_now(folder)) for folder in folders]
         active = sorted((entry for entry in states if entry[1].status in ACTIVE), key=lambda entry: entry[1].queued_at)
         runs = {
-            folder.id: (self.show(folder.id), self._monitor.ranks(folder.heartbeats(state.attempt)))
+            folder.id: (self.show(folder.id), self._monitor.ranks(folder.heartbeats(state.attempt), folder))
             for folder, state in active
         }
         gpus = gpus_with_owners(active)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO
 
 from trainwright.backend.errors import InputError
-from trainwright.backend.store.files import is_held, read_from
+from trainwright.backend.store.files import is_held, is_held_here, read_from
 from trainwright.backend.store.records import ACTIVE, RunState
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 from trainwright.backend.store.work_dir import is_full, is_read_only, work_dir, work_dirs
@@ -31,7 +31,7 @@ def watcher_file(root: Path) -> Path:
 
 def is_watched(root: Path) -> bool:
     """Whether a process looks after the queue."""
-    return is_held(watcher_file(root), fcntl.LOCK_SH)
+    return is_held_here(watcher_file(root))
 
 
 def is_stranded(run: RunFolder) -> bool:

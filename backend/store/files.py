@@ -96,6 +96,17 @@ def is_held(path: Path, probe: int = fcntl.LOCK_EX) -> bool:
     return False
 
 
+def is_held_here(path: Path) -> bool:
+    """Whether `take_lock` holds it for this very folder. After `cp -al`, a copy has the same file."""
+    if not is_held(path, fcntl.LOCK_SH):
+        return False
+    try:
+        holder = path.read_bytes() if path.stat().st_nlink > 1 else b""
+        return holder in (b"", b"%d" % path.parent.stat().st_ino)  # Earlier releases leave it empty.
+    except OSError:
+        return True
+
+
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """Yield a hidden draft that becomes `folder` once it is complete."""

@@ -1,7 +1,6 @@
 """Where everything lives inside a run's folder. `docs/storage.md` names the writer of each file."""
 
 import contextlib
-import fcntl
 import os
 import re
 import time
@@ -17,7 +16,7 @@ from trainwright.backend.errors import InputError, is_disk_full, spelt_out
 from trainwright.backend.store.files import (
     DamagedRecordError,
     Record,
-    is_held,
+    is_held_here,
     overwrite_record,
     read_record,
     write_record,
@@ -150,7 +149,7 @@ class RunFolder:
 
     def is_supervised(self) -> bool:
         """The kernel drops the lock when its holder dies, so no pid has to be trusted."""
-        return is_held(self.lock_file, fcntl.LOCK_SH)
+        return is_held_here(self.lock_file)
 
     def ask_to_stop(self, at_once: bool = False) -> None:
         request = self.kill_file if at_once else self.stop_file

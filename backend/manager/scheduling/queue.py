@@ -17,6 +17,7 @@ from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.errors import InputError, is_disk_full
 from trainwright.backend.manager.locks import is_supervised, queue_lock, take_lock
 from trainwright.backend.manager.scheduling import slurm
+from trainwright.backend.manager.scheduling.copies import as_a_copy, home_of, mark_as_copy, original_of, unshare
 from trainwright.backend.manager.scheduling.devices import devices_in_use
 from trainwright.backend.manager.scheduling.launcher import kill_ranks
 from trainwright.backend.manager.scheduling.recount import recounted
@@ -74,6 +75,8 @@ def state_now(run: RunFolder) -> RunState:
     state = run.state_or_guess()
     if state.status not in ACTIVE or not (is_read_only(root) or is_read_only(run.path) or is_full(run.path)):
         return state
+    if original := _original(run, state):
+        return state.model_copy(update=as_a_copy(run, state, original))
     if state.status == "queued" and not state.slurm_job:
         return state.model_copy(update={"waiting_for": _ROOM}) if is_full(run.path) else state
     has_ended = slurm.job_state(state.slurm_job) is None if state.slurm_job else not is_supervised(run)
@@ -83,15 +86,26 @@ def state_now(run: RunFolder) -> RunState:
     return run.state_or_guess()
 
 
+def _original(run: RunFolder, state: RunState) -> Path | None:
+    """Of an active run that is only a copy."""
+    if is_supervised(run):
+        return None
+    return original_of(run, state) or (slurm.other_folder(state.slurm_job, run) if state.slurm_job else None)
+
+
 def mark_the_dead(root: Path) -> list[tuple[RunFolder, RunState]]:
     """Under the queue lock. Returns the runs of this machine that are still running or queued."""
     alive = []
     for run, state in active_runs(root):
         with _where_writable():
-            if state.slurm_job:
+            if original := _original(run, state):
+                mark_as_copy(run, state, original)
+            elif state.slurm_job:
                 _follow_job(run, state.slurm_job)
             elif state.status == "queued" or is_supervised(run):
                 alive.append((run, state))
+                if state.status == "queued" and state.home != home_of(run):  # Moved, or queued by an earlier release.
+                    run.update_state(home=home_of(run))
             else:
                 _mark_interrupted(run, _KILLED)
     return alive
@@ -184,9 +198,9 @@ def begin_attempt(run: RunFolder, gpus: list[str]) -> int:
     descriptor = take_lock(run.lock_file)
     attempt = run.state().attempt + 1
     try:
-        run.update_state(
-            status="running", attempt=attempt, gpus=gpus, started_at=time.time(), ended_at=None, diagnosis=None
-        )
+        unshare(run)
+        anew = {"started_at": time.time(), "ended_at": None, "diagnosis": None, "home": home_of(run)}
+        run.update_state(status="running", attempt=attempt, gpus=gpus, **anew)
     except OSError:
         os.close(descriptor)
         raise
@@ -196,7 +210,7 @@ def begin_attempt(run: RunFolder, gpus: list[str]) -> int:
 def _mark_interrupted(run: RunFolder, cause: str) -> None:
     state = run.state()  # Read again: the supervisor may have ended the run properly a moment ago.
     if state.status in ACTIVE:
-        kill_ranks(run.heartbeats(state.attempt))
+        kill_ranks(run.heartbeats(state.attempt), run)
         sweep_run(run, ranks_ended=True)
         run.reserve_file.unlink(missing_ok=True)
         run.update_state(**_interruption(run, state, cause))
@@ -210,6 +224,7 @@ def _interruption(run: RunFolder, state: RunState, cause: str) -> dict[str, obje
         "notices": [*state.notices, Notice(time=time.time(), step=step, kind="ended", message=cause)],
         "status": "stopped" if run.stop_file.exists() or run.kill_file.exists() else "interrupted",
         "ended_at": max((beat.time for beat in beats), default=time.time()),
+        "home": None,
         "diagnosis": f"{cause} Resume it to go on from its last checkpoint.",
     }
 

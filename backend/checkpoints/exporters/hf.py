@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from trainwright.backend.checkpoints.card import CARD_FILE, model_card, with_export
+from trainwright.backend.checkpoints.card import CARD_FILE, export_card
 from trainwright.backend.checkpoints.exporters import Exporter, RejectedError
 from trainwright.backend.checkpoints.manifest import CoarseMerge, Manifest
 from trainwright.backend.checkpoints.outputs import BOUNDS, Conversion, Finding, Job, write_recorded
@@ -85,9 +85,8 @@ class HuggingFaceFolder(Exporter):
             note += f" The adapter was merged into the {quantize} weights that it was trained on, dequantized."
         if coarse:
             note += f"\n\n**Warning.** {coarse.words}"
-        card = model_card(self.spec, self.manifest.progress, self.manifest.scores, self.recorded.loading, self.merge)
-        saved = (self.source / CARD_FILE).read_text(encoding="utf-8")
-        (self.draft / CARD_FILE).write_text(with_export(card, saved, note), encoding="utf-8")
+        card = export_card(self.source, self.spec, self.manifest, self.merge, note)
+        (self.draft / CARD_FILE).write_text(card, encoding="utf-8")
 
 
 EXPORTER = HuggingFaceFolder

@@ -20,14 +20,21 @@ _KINDS = {
 }
 _ORDERS = [sign + name for sign in ("", "-") for name in ("saved", "run", "step", "score", "size", "verdict")]
 _MIB = 1 << 20
+_SEARCH_SECONDS, _GLANCE_SECONDS = 0.5, 0.1
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
     asked = _asked(query)
+    for_damage = asked.kind == "damaged"
+    search = workspace.search_for_damage(
+        thorough=for_damage, seconds=_SEARCH_SECONDS if for_damage else _GLANCE_SECONDS
+    )
     page = workspace.find_checkpoints(asked, queries.whole(query, "start"), queries.PAGE_ROWS, queries.INDEXING_SECONDS)
     return render(
         "checkpoints.html",
         page=page,
+        search=search,
+        damaged=workspace.find_checkpoints(CheckpointQuery(kind="damaged"), 0, 0, 0).found,
         waiting=workspace.waiting(),
         rows=queries.PAGE_ROWS,
         touched=workspace.recheck_touched(page.items),

@@ -18,6 +18,8 @@ from trainwright.backend.checkpoints.manifest import FileEntry
 # Small enough to stay in the processor's cache between being read, hashed and examined.
 _BLOCK_VALUES = 1 << 16
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit.
+LEAST_GAP_BYTES = 128
+"""So many zeros in a row are worth a second look. A disk loses no less than 512 at once."""
 
 # A value is NaN or infinite when all of these bits are set. Numpy has no bf16 or fp8, but this needs neither.
 _NOT_FINITE = {
@@ -42,6 +44,10 @@ class StoredTensor:
     @property
     def value_bytes(self) -> int:
         return max(1, (self.end - self.start) // max(1, math.prod(self.shape)))
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _NOT_FINITE
 
     def blocks(self) -> Iterator[bytes]:
         step = _BLOCK_VALUES * self.value_bytes
@@ -94,6 +100,8 @@ class Scan:
     not_finite: set[str] = field(default_factory=set)
     not_a_number: set[str] = field(default_factory=set)
     not_zero: set[str] = field(default_factory=set)
+    with_gaps: set[str] = field(default_factory=set)
+    """Those with many zeros in a row. They are noted only where no checksum is taken, which would show any loss."""
 
     def read(self, file: Path, tensors: Stored, hashed: bool) -> None:
         """`tensors` are all of the file's. safetensors allows no gaps, so with the head they are its every byte."""
@@ -103,6 +111,8 @@ class Scan:
             for block in tensor.blocks():
                 if hashed:
                     digest.update(block)
+                elif name not in self.with_gaps and _has_gap(block):
+                    self.with_gaps.add(name)
                 words = np.frombuffer(block, dtype=word)
                 if bits and (words & bits).max() == bits:
                     self.not_finite.add(name)
@@ -113,6 +123,14 @@ class Scan:
                     self.not_zero.add(name)
         if hashed:
             self.entries[file] = FileEntry(size=file.stat().st_size, sha256=digest.hexdigest())
+
+
+def _has_gap(block: bytes) -> bool:
+    words, span = np.frombuffer(block, "<u8", len(block) // 8), LEAST_GAP_BYTES // 8 - 2
+    if len(words) <= span or words.min():
+        return False
+    places = np.flatnonzero(words == 0)
+    return bool((places[span:] - places[:-span] == span).any()) if len(places) > span else False
 
 
 def same_values(one: StoredTensor, other: StoredTensor) -> bool:

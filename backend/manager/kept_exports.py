@@ -104,7 +104,7 @@ def _describe(folder: Path, wait: bool, copies_count: bool = False) -> KeptExpor
         | {"name": folder.name, "model_dir": str(folder / MODEL_FOLDER), "merge": bool(asked.get("merge"))}
         | {"size_bytes": 0, "created_at": dated.stat().st_mtime}
     )
-    if info.run_id and not os.path.isdir(RunFolder(folder.parent.parent / info.run_id).checkpoint(info.step or 0)):
+    if info.run_id and not RunFolder(folder.parent.parent / info.run_id).checkpoint(info.step or 0).is_dir():
         info.run_id = None
     used = disk_use(folder)
     info.freed_bytes = used.freed_bytes

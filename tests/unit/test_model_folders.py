@@ -375,7 +375,7 @@ def test_a_sentence_embedder_needs_no_head(copy_of):
 def test_the_core_is_asked_once_for_each_config_and_set_of_names(copy_of, tmp_path, asked):
     folder, cache = copy_of("llama"), tmp_path / "cache"
     verify_folder(folder, cache)
-    changed(NORM, torch.zeros_like)(other := shutil.copytree(folder, tmp_path / "other"))
+    changed(NORM, torch.neg)(other := shutil.copytree(folder, tmp_path / "other"))
     assert verify_folder(other, cache).ok
     assert len(asked) == 1
     tiny.claim_another_layer(other)

@@ -15,7 +15,7 @@ from trainwright.backend.store.model_description import AutoClass
 from trainwright.backend.workers import WorkerError, worker
 
 _PATIENCE_SECONDS = 600
-_FIT_VERSION = 2
+_FIT_VERSION = 3
 """Raised when an answer could change, so that those in the cache are asked for again."""
 
 

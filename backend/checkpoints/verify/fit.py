@@ -8,6 +8,7 @@ from trainwright.backend.checkpoints.verify.model_files import (
     ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
     ModelFiles,
+    Settings,
     read_model_files,
     read_settings,
 )
@@ -106,6 +107,8 @@ def _pools_the_body(folder: Path) -> bool:
 def _ask(layout: ModelFiles, base: Path | None, cache: Path | None) -> Fit:
     if layout.config is None or not layout.complete:
         return Fit(obstacle="the files are not whole")
+    if lack := _names_no_model(layout.config, layout.is_adapter):
+        return Fit(unbuildable=lack)
     shapes = {name: tensor.shape for name, tensor in sorted(layout.tensors.items())}
     if not layout.is_adapter:
         return fit_of(FitRequest(config=layout.config, adapter=None, shapes=shapes), cache)
@@ -114,12 +117,27 @@ def _ask(layout: ModelFiles, base: Path | None, cache: Path | None) -> Fit:
     return fit_of(FitRequest(config=config, adapter=layout.config, shapes=shapes), cache)
 
 
+def _names_no_model(config: Settings, is_adapter: bool) -> str | None:
+    file, key = (ADAPTER_CONFIG_FILE, "peft_type") if is_adapter else (CONFIG_FILE, "model_type")
+    # Without a type, a model may still be found by its own code, or by timm.
+    if (isinstance(config.get(key), str) and config[key]) or {"auto_map", "pretrained_cfg"} & config.keys():
+        return None
+    return f"{file} names no {key}" if config else f"{file} is empty"
+
+
 def _check_adapter_alone(layout: ModelFiles, found: Findings) -> None:
     """What an adapter's own config and names give away."""
     names, config = layout.tensors.keys(), layout.config or {}
     halves = (("lora_A", "lora_B"), ("lora_B", "lora_A"))
     others = {name.replace(one, other) for name in names for one, other in halves if name.endswith(f".{one}.weight")}
     found.blame(others - names, "missing", "Each is one half of a LoRA pair; save the adapter again.")
+    if config.get("peft_type") == "LORA" and not config.get("rank_pattern"):
+        rank = config.get("r", 8)  # peft's default.
+        # The A matrices of all experts are stored as one.
+        matrices = {name: each.shape for name, each in layout.tensors.items() if name.endswith(".lora_A.weight")}
+        is_rank = isinstance(rank, int) and rank > 0
+        unfit = [name for name, shape in matrices.items() if shape and not (is_rank and shape[0] % rank == 0)]
+        found.blame(unfit, f"not of the config's rank, {rank!r:.20}", "Restore the config that was trained with.")
     classifies = config.get("peft_type") == "LORA" and config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS")
     if classifies and all(".lora_" in name for name in names):
         found.fault(f"The adapter is a classifier's, but {_LOST_HEAD}. List it in modules_to_save and save again.")

@@ -25,6 +25,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wr
 _PARALLEL = re.compile(r"^(module\.)*(base_model\.model\.)?(module\.)*")
 _ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.default(?![^.])")
 _REINDEX = Mend("the shard index was written anew")
+_RESTORE = "Restore it from a copy."
 _COPY_AGAIN = "Copy or download it again."
 
 
@@ -55,11 +56,28 @@ def plain_name(name: str) -> str:
 
 
 def read_settings(file: Path) -> Settings | None:
+    return settings if isinstance(settings := _settings_or_fault(file), dict) else None
+
+
+def settings_fault(file: Path) -> str | None:
+    """Why it cannot be read."""
+    return fault if isinstance(fault := _settings_or_fault(file), str) else None
+
+
+def _settings_or_fault(file: Path) -> Settings | str:
     try:
-        settings = json.loads(file.read_bytes()) if file.is_file() else None
-    except (OSError, ValueError, RecursionError):
-        return None
-    return settings if isinstance(settings, dict) else None
+        if not file.is_file():
+            return "it is missing"
+        # As transformers and peft read it, which take neither UTF-16 nor a byte order mark.
+        text = file.read_text(encoding="utf-8")
+        if text.startswith("\ufeff"):
+            return "it begins with a byte order mark; save it as plain UTF-8"
+        settings = json.loads(text)
+    except UnicodeError:
+        return "it is not UTF-8"
+    except (OSError, ValueError, RecursionError) as error:
+        return error.strerror or str(error) if isinstance(error, OSError) else f"it is not JSON: {error}"
+    return settings if isinstance(settings, dict) else "it is not a JSON object"
 
 
 def read_model_files(folder: Path, found: Findings, as_model: bool = False) -> ModelFiles:
@@ -70,7 +88,8 @@ def read_model_files(folder: Path, found: Findings, as_model: bool = False) -> M
     config_file = ADAPTER_CONFIG_FILE if is_adapter else CONFIG_FILE
     config = read_settings(folder / config_file)
     if config is None:
-        found.fault(f"There is no readable {config_file}, so nothing can load this folder. Restore it from a copy.")
+        cause = settings_fault(folder / config_file)
+        found.fault(f"There is no readable {config_file} ({cause}), so nothing can load this folder. {_RESTORE}")
 
     names, listed, index_fault = ([ADAPTER_FILE], {}, None) if is_adapter else _weight_files(folder, config or {})
     files = {folder / name: tensors for name in names if (tensors := _opened(folder / name, found)) is not None}
@@ -97,9 +116,15 @@ def _weight_files(folder: Path, config: Settings) -> tuple[list[str], Settings, 
         single = WEIGHTS_FILE
     if (folder / single).exists():
         return [single], {}, None
-    listed = (read_settings(folder / INDEX_FILE) or {}).get("weight_map")
+    index = read_settings(folder / INDEX_FILE) or {}
+    listed = index.get("weight_map")
     if isinstance(listed, dict) and listed and all(isinstance(n, str) and _is_beside(n) for n in listed.values()):
-        return sorted(set(listed.values())), listed, None
+        is_whole = isinstance(index.get("metadata"), dict)
+        return (
+            sorted(set(listed.values())),
+            listed,
+            None if is_whole else f"{INDEX_FILE} lacks its metadata, without which transformers refuses it.",
+        )
     totals = sorted({int(match[2]) for file in folder.iterdir() if (match := _SHARD.fullmatch(file.name))})
     if not totals:
         return [single], {}, None

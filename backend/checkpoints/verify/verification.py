@@ -34,6 +34,7 @@ from trainwright.backend.checkpoints.verify.base_model import (
 )
 from trainwright.backend.checkpoints.verify.caveats import Caveat, caveats_of, text_only
 from trainwright.backend.checkpoints.verify.fit import check_fit
+from trainwright.backend.checkpoints.verify.loader_files import check_loader_files
 from trainwright.backend.checkpoints.verify.model_files import (
     CONFIG_FILE,
     ModelFiles,
@@ -44,6 +45,7 @@ from trainwright.backend.checkpoints.verify.model_files import (
 from trainwright.backend.checkpoints.verify.stopping import check_all_stop
 from trainwright.backend.checkpoints.verify.verdict import Defect, Findings, Mend, Report, Verdict
 from trainwright.backend.checkpoints.verify.vocabulary import check_rows, check_stop, ends_of_turn, read_vocabulary
+from trainwright.backend.checkpoints.verify.zeros import Tokens, check_zeros
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.units import counted
 
@@ -124,6 +126,7 @@ def examine(folder: Path, cache: Path | None, base: Path | None = None) -> tuple
     report.files.unseen.append("sizes and checksums, since there is no manifest")
     layout = read_model_files(folder, report.files)
     vocabulary = read_vocabulary(folder, report.files)
+    check_loader_files(layout, report.files)
     scan, config = _scan(layout, hashed=False), layout.config or {}
     if layout.is_adapter:
         base = base or base_folder(config.get("base_model_name_or_path"), config.get("revision"))
@@ -133,11 +136,18 @@ def examine(folder: Path, cache: Path | None, base: Path | None = None) -> tuple
     # Where the base is at hand, it says which buffers were infinite from the start.
     buffers = fit.buffers if fit and original.obstacle else ()
     _check_values(layout, scan, original, found, buffers, unused=fit.unused if fit else ())
+    idle = {*fit.unused, *fit.buffers} if fit else set()
+    stored = {name: tensor for tensors in layout.files.values() for name, tensor in tensors.items()}
+    with_zeros = scan.with_gaps | (stored.keys() - scan.not_zero)
+    free = {name for name in stored if plain_name(name) in idle}
+    free |= {name for name in with_zeros if original.has_the_same(plain_name(name), stored[name])}
+    tokens = Tokens(fit.embedding_rows if fit else None, vocabulary.ordinary if vocabulary else None)
+    check_zeros(layout, scan, free, tokens, found)
     fills_masks = fit is not None and fit.architecture.endswith(("ForMaskedLM", "ForPreTraining"))
     check_rows(vocabulary, fit.embedding_rows if fit else None, fills_masks, found)
     declared = config.get("task_type") == "CAUSAL_LM" or "ForCausalLM" in str(config.get("architectures"))
-    if (fit.chats if fit else declared) and (tokens := ends_of_turn(vocabulary, found)):
-        check_stop(tokens, vocabulary, [folder, base] if layout.is_adapter and base else [folder], found)
+    if (fit.chats if fit else declared) and (stops := ends_of_turn(vocabulary, found)):
+        check_stop(stops, vocabulary, [folder, base] if layout.is_adapter and base else [folder], found)
     if layout.is_adapter:
         check_adapter_trained(layout, scan, found)
     elif base:

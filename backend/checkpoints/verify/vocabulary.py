@@ -1,12 +1,19 @@
 """Whether a folder's tokenizer fits its embeddings, and whether generation stops where a reply ends."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, GENERATION_FILE, Settings, read_settings
+from trainwright.backend.checkpoints.verify.model_files import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    Settings,
+    read_settings,
+    settings_fault,
+)
 from trainwright.backend.checkpoints.verify.verdict import Findings, Mend
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.tokenize.chat import ChatFormat
@@ -23,11 +30,17 @@ class Vocabulary:
     """Special tokens by role, such as `eos_token`."""
     template: str | None
 
+    @property
+    def ordinary(self) -> int:
+        """One more than the last id that is no added token's."""
+        added = set(self.added)
+        return 1 + max((at for token, at in self.ids.items() if token not in added), default=-1)
+
 
 def read_vocabulary(folder: Path, found: Findings) -> Vocabulary | None:
     for name in ("tokenizer_config.json", GENERATION_FILE):
-        if (folder / name).exists() and read_settings(folder / name) is None:
-            found.fault(f"{name} is damaged. Restore it from a copy.")
+        if os.path.lexists(folder / name) and (fault := settings_fault(folder / name)):
+            found.fault(f"{name} is damaged ({fault}). Restore it from a copy.")
     config = read_settings(folder / "tokenizer_config.json") or {}
     try:
         ids, added = _own_tokens(folder)
@@ -54,6 +67,8 @@ def _own_tokens(folder: Path) -> tuple[dict[str, int], dict[str, int]]:
     """All tokens, and those that were added."""
     if (folder / "tokenizer.json").is_file():
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        if not tokenizer.get_vocab_size(with_added_tokens=False):
+            raise ValueError("tokenizer.json has no vocabulary")
         return tokenizer.get_vocab(), {token.content: at for at, token in tokenizer.get_added_tokens_decoder().items()}
     if (folder / "vocab.txt").is_file():
         lines = (folder / "vocab.txt").read_text(encoding="utf-8").removesuffix("\n").split("\n")

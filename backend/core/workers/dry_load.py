@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from trainwright.backend.checkpoints.verify.architecture import Fit, FitRequest, Narrow, Tie
 from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, Settings, plain_name
@@ -40,7 +40,7 @@ class _NoAnswerError(Exception):
 def dry_load(question: FitRequest) -> Fit:
     tensors = {name: torch.empty(shape, device="meta") for name, shape in question.shapes.items()}
     try:
-        _require_known_type(question.config)
+        _require_known_type(question.config, is_own=question.adapter is None)
         with warnings.catch_warnings(action="ignore"):
             if question.adapter is not None:
                 return _fit_adapter(question.config, question.adapter, tensors)
@@ -68,10 +68,41 @@ def _without_code(settings: Any) -> Any:
     return {key: _without_code(value) for key, value in settings.items() if not _NAMES_CODE.fullmatch(key)}
 
 
-def _require_known_type(settings: Settings) -> None:
+def _require_known_type(settings: Settings, is_own: bool) -> None:
+    """An adapter is not to blame for its base's config."""
     kind = settings.get("model_type")
-    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
-        raise _unknown(settings, f"the model type {kind}" if kind else "a config without a model_type")
+    if isinstance(kind, str) and kind in CONFIG_MAPPING:
+        return
+    # A model that is newer than transformers would name a new class too.
+    if is_own and "auto_map" not in settings and (known := _declared_class(settings)):
+        cause = f"its model_type is {kind}, but that of {known.__name__} is {known.config_class.model_type}"
+        raise _NoAnswerError(Fit(unbuildable=cause))
+    raise _unknown(settings, f"the model type {kind}" if kind else "a config without a model_type")
+
+
+def _declared_class(settings: Settings) -> Any:
+    with suppress(_NoAnswerError):
+        return _model_class(settings)
+    return None
+
+
+def _require_body(settings: Settings, tensors: dict[str, Tensor]) -> None:
+    """The Auto classes go by the model_type alone. Unless the config names a class of that type, try its body."""
+    config, declared = _config(AutoConfig, settings), _declared_class(settings)
+    parts = [config, *(getattr(config, name, None) for name in config.sub_configs)]
+    agrees = declared is None or any(isinstance(part, declared.config_class or object) for part in parts)
+    if (settings.get("architectures") and agrees) or settings.get("quantization_config"):
+        return
+    if type(config) not in transformers.MODEL_MAPPING:
+        return
+    body = _build(AutoModel, settings)
+    needed = len(body.state_dict())
+    report, _ = load_on_meta(body, dict(tensors))
+    # Only a gross lack counts, since a model with a head may leave out a part of the body, such as the pooler.
+    if report.mismatched_keys or len(report.missing_keys) > needed / 2:
+        unfit = len(report.mismatched_keys) + len(report.missing_keys)
+        cause = f"it describes a {type(body).__name__}, but {unfit:,} of its {needed:,} tensors are not stored so"
+        raise _NoAnswerError(Fit(unbuildable=cause))
 
 
 def _model_class(settings: Settings, name: object = None) -> Any:
@@ -108,6 +139,8 @@ def _build(kind: Any, settings: Settings, **changes: Any) -> Any:
 
 
 def _fit_model(settings: Settings, tensors: dict[str, Tensor]) -> Fit:
+    if "auto_map" not in settings:
+        _require_body(settings, tensors)
     kind = _model_class(settings)
     if settings.get("quantization_config"):
         return Fit(obstacle="the weights are quantised, which gives them other names and shapes")

@@ -3,6 +3,11 @@
 import os
 import sys
 
+from trainwright.backend.telemetry.limits import cpus, usable_cores
+
+# torch would start a thread for each core of the machine, whatever the quota. Ranks are given their number.
+if cpus().cgroup:
+    os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
 # No library may download kernels from the Hub: unpinned code that nobody asked for. This is here so that it holds for
 # every program of the core, before any of them imports a library.
 os.environ["USE_HUB_KERNELS"] = "0"

@@ -79,12 +79,12 @@ def _is_same(place: Path | None, folder: Path) -> bool:
         return False
 
 
-def rank_process(beat: Heartbeat, run: RunFolder | None = None) -> psutil.Process | None:
+def rank_process(beat: Heartbeat, run: RunFolder) -> psutil.Process | None:
     """The rank's process, if it lives and trains this very folder: a copy of the folder has its heartbeats too.
 
     Every release starts its ranks in the run's folder.
     """
-    if not (process := living_rank(beat)) or run is None or works_in(process, run.path):
+    if not (process := living_rank(beat)) or works_in(process, run.path):
         return process
     with contextlib.suppress(OSError):
         if (place := working_folder(process)) and RunFolder(place).spec_file.exists():
@@ -119,7 +119,7 @@ class HostMonitor:
             disk_total_bytes=disk.used + disk.free,
         )
 
-    def ranks(self, beats: Sequence[Heartbeat], run: RunFolder | None = None) -> list[RankReading]:
+    def ranks(self, beats: Sequence[Heartbeat], run: RunFolder) -> list[RankReading]:
         readings = []
         for beat in beats:
             try:

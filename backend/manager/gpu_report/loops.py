@@ -59,7 +59,7 @@ def time_ours(sheet: Sheet, plan: Plan) -> Timing:
             while not supervisor.done() and len(read_history(run).steps) < STEPS and time.time() < deadline:
                 time.sleep(POLL_SECONDS)
             beats = run.heartbeats(run.state().attempt)
-            ranks = [process for beat in beats if (process := rank_process(beat))]
+            ranks = [process for beat in beats if (process := rank_process(beat, run))]
         finally:
             run.kill_file.touch()
         supervisor.result()

@@ -124,7 +124,7 @@ def kill_tree(root: psutil.Process) -> None:
                 process.kill()
 
 
-def kill_ranks(beats: Sequence[Heartbeat], run: RunFolder | None = None) -> None:
+def kill_ranks(beats: Sequence[Heartbeat], run: RunFolder) -> None:
     for beat in beats:
         if process := rank_process(beat, run):
             kill_tree(process)

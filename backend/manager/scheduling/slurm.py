@@ -87,8 +87,8 @@ def _ask(job: str, _period: int) -> tuple[str, str]:
     return state, place
 
 
-def cancel(job: str, run: RunFolder | None = None) -> None:
-    if not (run and (original_of(run, run.state()) or other_folder(job, run))):
+def cancel(job: str, run: RunFolder) -> None:
+    if not (original_of(run, run.state_or_guess()) or other_folder(job, run)):
         _call("scancel", job)
 
 

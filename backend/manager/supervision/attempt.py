@@ -15,7 +15,7 @@ from trainwright.backend.checkpoints.manifest import STATE_FOLDER, read_manifest
 from trainwright.backend.checkpoints.side_files import pin_file
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager.run_info import open_index
-from trainwright.backend.manager.scheduling.submission import missing_base
+from trainwright.backend.manager.scheduling.submission import ready_base
 from trainwright.backend.manager.supervision.diagnosis import Failure, diagnose, log_bytes, own_failure
 from trainwright.backend.manager.supervision.node import AllNodes, Node
 from trainwright.backend.manager.supervision.stalls import StallClock, investigate
@@ -69,8 +69,7 @@ class Attempt:
         for each, cause in passed_over.items():
             self.run.note("alert", each, f"This checkpoint was passed over, to go on from step {step:,}. {cause}")
         self.state = self.run.update_state(resume_step=step)
-        if problems := missing_base(self.run, self.spec, has_checkpoint=bool(step)):
-            raise InputError(*problems)
+        ready_base(self.run, self.spec, has_checkpoint=bool(step))
         self.run.ranks.mkdir(exist_ok=True)
         sweep_run(self.run, ranks_ended=True)  # Of an attempt whose supervisor was killed.
         self.run.reserve_file.write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros might be compressed away.

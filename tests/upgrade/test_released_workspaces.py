@@ -238,6 +238,32 @@ def test_a_checkpoint_exports_as_it_did(old, tmp_path):
     torch.testing.assert_close(merged, logits(adapter), atol=1e-4, rtol=0)
 
 
+def test_a_run_from_a_starting_point_has_its_parent_and_a_config(old):
+    run, parent = old.workspace.show("stopped"), old.workspace.show("finished")
+    assert (run.parent.run_id, run.parent.name, run.parent.step) == (parent.id, "finished", 6)
+    assert (run.original_model, parent.parent) == (parent.model, None)
+    again = old.workspace.config("stopped")
+    assert (again.notes, again.config["model"]) == ([], {"name": old.start})
+    recipe = {"steps", "learning_rate", "warmup_steps", "max_length", "chat_template"}
+    then, now = old.workspace.spec("stopped").recipe, old.workspace.check(again.config).recipe
+    assert now.model_dump(include=recipe) == then.model_dump(include=recipe)
+
+
+def test_an_adapter_exports_from_a_copy_once_its_starting_point_is_gone(old, tmp_path):
+    root, start = old.workspace.runs_dir, Path(old.start)
+    ignored = shutil.ignore_patterns("parent-model", "lineage.json", "jobs")  # What other tests have added.
+    copy = Workspace(shutil.copytree(root, tmp_path / "copy", ignore=ignored, copy_function=shutil.copyfile))
+    aside = start.rename(tmp_path / "aside")
+    try:
+        report = copy.export("stopped", out := tmp_path / "out")
+    finally:
+        aside.rename(start)
+    assert report.ok, report.problems
+    assert [file.name for file in out.iterdir() if b".starting-points" in file.read_bytes()] == []
+    assert "1. Run `finished`" in (out / "README.md").read_text()
+    torch.testing.assert_close(logits(load(out)), logits(load(old.runs[0]["model_dir"])))
+
+
 def test_a_stopped_run_resumes_to_the_losses_of_an_undisturbed_one(old, tmp_path):
     """In a copy, which leaves the original as the release reported it."""
     stopped = old.runs[0]

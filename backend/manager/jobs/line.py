@@ -6,6 +6,7 @@ process from the start, since only so does it get its submitter's environment wi
 
 import contextlib
 import fcntl
+import os
 import shutil
 import time
 from dataclasses import dataclass
@@ -33,9 +34,11 @@ class Place:
 
 
 def has_process(job: Path) -> bool:
-    """The kernel drops the lock when the process dies, and a copy of the folder never had it."""
+    """The kernel drops the lock when the process dies. The file names its folder, since `cp -al` shares it."""
     try:
         with (job / LOCK_FILE).open("rb") as file:
+            if os.fstat(file.fileno()).st_nlink > 1 and file.read() not in (b"", b"%d" % job.stat().st_ino):
+                return False
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)

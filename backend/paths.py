@@ -1,5 +1,6 @@
 """Paths that users give."""
 
+import errno
 import os
 from pathlib import Path
 
@@ -50,5 +51,11 @@ def user_path(place: str | os.PathLike[str]) -> Path:
 
 
 def absolute(place: str | os.PathLike[str]) -> Path:
-    """As `user_path`, with links followed. A link that loops stays, and whatever opens it says so."""
-    return Path(os.path.realpath(user_path(place)))
+    """As `user_path`, with links followed."""
+    path = Path(os.path.realpath(user_path(place)))
+    try:
+        path.stat()
+    except OSError as error:  # It need not exist yet.
+        if error.errno == errno.ELOOP:
+            raise refusal(shown_path(place), "leads through a link that loops. Mend the link.") from None
+    return path

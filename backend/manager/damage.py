@@ -20,7 +20,7 @@ def damage_of(run: RunFolder, state: RunState, spec: RunSpec, history: History, 
         run.state()
     except DamagedRecordError as error:
         damage[run.state_file.name] = error.cause
-    if max(history.furthest, state.metrics_lost_to) < saved:
+    if state.status != "queued" and max(history.furthest, state.metrics_lost_to) < saved:
         found = f"ends at step {history.furthest:,}" if history.furthest else "holds no step"
         found = found if os.path.exists(run.events_file) else "is missing"
         damage[run.events_file.name] = f"{run.events_file.name} {found}, though step {saved:,} was saved."

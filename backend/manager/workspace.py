@@ -71,6 +71,7 @@ from trainwright.backend.store.history import History
 from trainwright.backend.store.records import ACTIVE, Notice, RunSpec
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 from trainwright.backend.store.summaries import RunInfo
+from trainwright.backend.store.work_dir import is_full
 from trainwright.backend.telemetry.gpus import nvml_fault
 from trainwright.backend.telemetry.host import HostMonitor
 from trainwright.backend.telemetry.readings import GpuReading, HostReading, RankReading, TelemetrySample, spread_samples
@@ -350,7 +351,7 @@ class Workspace(
 
     def recover(self) -> builtins.list[RunInfo]:
         """Queue each interrupted run again, in its old place, as one of its restarts. The console does on starting."""
-        if not os.access(self.runs_dir, os.W_OK):
+        if not os.access(self.runs_dir, os.W_OK) or is_full(self.runs_dir):
             return []
         with queue_lock(self.runs_dir):
             mark_the_dead(self.runs_dir)

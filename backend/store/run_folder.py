@@ -24,8 +24,6 @@ from trainwright.backend.store.files import (
 from trainwright.backend.store.model_description import DESCRIPTION_FILE
 from trainwright.backend.store.records import Heartbeat, Notice, NoticeKind, RunSpec, RunState
 
-PLAIN_NAME = re.compile(r"\w[\w-]{0,199}", re.ASCII)
-"""One that is safe to join to a path."""
 MOST_NAME_LENGTH, MOST_NOTE_LENGTH = 200, 10_000
 
 

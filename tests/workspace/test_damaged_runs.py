@@ -102,6 +102,13 @@ def test_steps_that_a_resume_superseded_are_no_damage(workspace):
     assert (workspace.show(run.id).status, workspace.show(run.id).step) == ("stopped", 20)
 
 
+def test_a_run_that_lost_its_last_events_in_a_power_cut_is_not_damaged_once_it_is_queued(workspace):
+    with holding(write_run(workspace.runs_dir, "first", 3, status="running")):
+        run = write_run(workspace.runs_dir, "cut", 60, total=90, saves=[60], status="queued")
+        HARMS["cut"](run.events_file)
+        assert workspace.show(run.id).status == "queued"
+
+
 def litter(folder):
     folder.mkdir(exist_ok=True)
     (folder / "lost+found").mkdir(mode=0)

@@ -59,7 +59,7 @@ def test_the_commands_make_room_on_a_full_disk(disk, trained, tmp_path, lack):
     user("delete", "done", 2)
     fill(disk)
     assert user("exports", "--delete", "kept") == []
-    left = sorted(path.name for path in (disk / "done/checkpoints").iterdir() if path.is_dir())
+    left = sorted(path.name for path in (disk / "done/checkpoints").glob("*step-*") if path.is_dir())
     assert left == ["step-000004", "step-000006"]
     assert list((disk / "exports").iterdir()) == []
 

@@ -11,13 +11,14 @@ from pydantic import BaseModel
 from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE
 from trainwright.backend.checkpoints.base.identity import change_in
 from trainwright.backend.checkpoints.base.lineage import in_words, lineage_before
-from trainwright.backend.checkpoints.base.location import NoBaseError, find_base, moved_into, starting_points_of
+from trainwright.backend.checkpoints.base.location import NoBaseError, find_base, moved_into
 from trainwright.backend.config.documents import Document, flattened, nested, to_yaml
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.loading import is_hub_data
 from trainwright.backend.config.schema import DataSource, Split
 from trainwright.backend.data.archives import in_archive
 from trainwright.backend.data.folders import Listing
+from trainwright.backend.data.holds import STARTING_POINTS
 from trainwright.backend.data.hub import download_folders
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.sources import find_files
@@ -101,10 +102,9 @@ def _model(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> Document:
         try:
             folder = find_base(spec.model, run.path)
             # A starting point outlives the run's own link to it, should the run be removed.
-            lasting = (
-                each for each in starting_points_of(spec.model, run.path.parent) if not change_in(spec.model, each)
-            )
-            name = str(next(lasting, folder))
+            lasting = run.path.parent.joinpath(*Path(name).parts[-3:])
+            is_intact = STARTING_POINTS in lasting.parts and not change_in(spec.model, lasting)
+            name = str(lasting if is_intact else folder)
         except NoBaseError as error:
             notes.append(Problem("model.name", f"the run cannot be repeated, since {error}, or name its folder here."))
     template = _chat_template(run, spec, folder)

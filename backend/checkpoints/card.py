@@ -28,18 +28,15 @@ _TORCH_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _LIBRARIES = ("trainwright", "torch", "transformers", "peft", "tokenizers", "safetensors")
 
 
-def model_card(
+def _card(
     spec: RunSpec,
     progress: TrainerState,
     scores: dict[str, float | None],
     loading: Loading,
-    merged: bool = False,
-    lineage: Lineage | None = None,
+    lineage: Lineage,
+    merged: bool,
 ) -> str:
     """Whatever a user typed appears only inside code, where no reader renders it as a link, an image or HTML."""
-    lineage = lineage or Lineage(
-        original=spec.model.name, revision=spec.model.revision, from_scratch=spec.config.model.from_scratch
-    )
     parent = lineage.stages[-2] if len(lineage.stages) > 1 else None
     adapter = spec.recipe.adapter and not merged
     kind = "a LoRA adapter" if adapter else "a LoRA adapter merged into its base" if merged else "a whole model"
@@ -168,7 +165,7 @@ def write_card(
 ) -> None:
     """With the lineage that it tells, into a folder that has its recorded outputs."""
     write_record(model / LINEAGE_FILE, lineage := lineage_at(run, spec, progress.step), durable=False)
-    card = model_card(spec, progress, scores, read_recorded(model).loading, False, lineage)
+    card = _card(spec, progress, scores, read_recorded(model).loading, lineage, merged=False)
     (model / CARD_FILE).write_text(card, encoding="utf-8")
 
 
@@ -176,12 +173,8 @@ def export_card(source: Path, spec: RunSpec, manifest: Manifest, merged: bool, n
     """For an export of the model folder `source`, with that folder's lineage and base."""
     recorded, lineage = read_recorded(source), read_record(source / LINEAGE_FILE, Lineage)
     spec = spec.model_copy(update={"model": recorded.base or spec.model})
-    card = model_card(spec, manifest.progress, manifest.scores, recorded.loading, merged, lineage)
-    return with_export(card, (source / CARD_FILE).read_text(encoding="utf-8"), note)
-
-
-def with_export(card: str, saved: str, note: str) -> str:
-    """The versions stay those of the `saved` card, which trained the model."""
+    card = _card(spec, manifest.progress, manifest.scores, recorded.loading, lineage, merged)
+    saved = (source / CARD_FILE).read_text(encoding="utf-8")  # Its versions are those that trained the model.
     return f"{card.rpartition(_VERSIONS)[0]}\n## Export\n\n{note}\n{_VERSIONS}{saved.rpartition(_VERSIONS)[2]}"
 
 

@@ -108,6 +108,15 @@ def test_a_queued_run_waits_for_room_and_holds_up_no_export_meanwhile(disk):
     assert work_dir(disk) == disk
 
 
+@pytest.mark.parametrize("lack", FILLS)
+def test_there_is_a_temporary_folder_when_the_systems_is_full_too(disk, monkeypatch, lack):
+    monkeypatch.setattr(tempfile, "tempdir", str(disk))
+    FILLS[lack](disk)
+    Workspace(disk)
+    with tempfile.TemporaryDirectory() as folder:
+        assert Path(folder, "file").write_bytes(bytes(9000)) == 9000
+
+
 def test_the_queue_lock_excludes_where_its_file_cannot_be_made(disk):
     fill_inodes(disk)
     with queue_lock(disk):

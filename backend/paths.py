@@ -34,6 +34,11 @@ def shown_path(place: str | os.PathLike[str]) -> str:
     return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}…"
 
 
+def with_home(text: str) -> str:
+    """With `~` expanded if it can be. For a config, whose check names the key of a path that leads nowhere."""
+    return text if path_fault(text) else os.path.expanduser(text)  # noqa: PTH111  Path's raises for an unknown user.
+
+
 def user_path(place: str | os.PathLike[str]) -> Path:
     """With `~` expanded, as a shell would. A path that no file can have is refused."""
     if fault := path_fault(place):
@@ -41,7 +46,7 @@ def user_path(place: str | os.PathLike[str]) -> Path:
     first, slash, rest = os.fspath(place).partition("/")
     if not first.startswith("~"):
         return Path(place)
-    home = os.path.expanduser(first)  # noqa: PTH111  Path's raises RuntimeError for an unknown user.
+    home = with_home(first)
     # A system account such as `nobody` names a home that is not meant to exist.
     if home != first and (first == "~" or os.path.isdir(home)):
         return Path(home + slash + rest)

@@ -1,5 +1,6 @@
 """Who is in charge of a run. The kernel drops a lock when its holder dies, so no pid has to be trusted."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from trainwright.backend.errors import is_disk_full
 from trainwright.backend.store.files import is_held_here
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.work_dir import is_read_only, spare_dir
+
+_NOT_OUR_FILE = (errno.EACCES, errno.EPERM, errno.EISDIR, errno.ELOOP)
 
 
 @contextmanager
@@ -32,7 +35,7 @@ def queue_lock(root: Path) -> Iterator[None]:
         try:
             held.enter_context(FileLock(folder / ".queue.lock"))
         except OSError as error:
-            if not (is_disk_full(error) or isinstance(error, PermissionError)):
+            if not (is_disk_full(error) or error.errno in _NOT_OUR_FILE):
                 raise
         yield
 

@@ -15,7 +15,7 @@ from trainwright.backend import InputError, Workspace
 from trainwright.backend.paths import user_path
 
 NAMES = ["模型", "v1.0-best", "a 'b\" #1 %41 ?x&y=[ab]*", "长" * 85]
-PATHS = ["~nobody/x", "~nosuchuser/x", "/tmp/a\0b", "/tmp/" + "x" * 300, "/a" * 3000, "/tmp/\ud800"]
+PATHS = ["~nobody/x", "~nosuchuser/x", "/tmp/a\0b", "~a\0b", "/tmp/" + "x" * 300, "/a" * 3000, "/tmp/\ud800"]
 MIB = 1 << 20
 
 

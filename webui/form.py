@@ -126,6 +126,23 @@ def to_values(config: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def taken_back(kept: Mapping[str, Any], controls: Mapping[str, Component]) -> dict[str, Any]:
+    """What a browser kept, perhaps from another release. A value that its control would refuse becomes the default."""
+
+    def fits(value: Any, control: Component) -> bool:
+        if isinstance(control, gr.Checkbox):
+            return isinstance(value, bool)
+        if isinstance(control, gr.Textbox) or getattr(control, "allow_custom_value", False):
+            return isinstance(value, str)
+        choices = [choice for _, choice in control.choices]  # type: ignore[attr-defined]
+        if isinstance(control, gr.CheckboxGroup):
+            return isinstance(value, list) and all(each in choices for each in value)
+        return value in choices
+
+    defaults = to_values({}) | FIRST_SWITCHES
+    return {name: kept[name] if fits(kept.get(name), control) else defaults[name] for name, control in controls.items()}
+
+
 def as_text(value: Any) -> str:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
         return value[0]

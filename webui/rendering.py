@@ -1,6 +1,7 @@
 """HTML from templates. They escape every value, so that names, data and logs stay text."""
 
 import re
+import shlex
 import time
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from markupsafe import Markup, escape
 from trainwright.assets import ASSETS
 from trainwright.backend import units
 from trainwright.backend.config.tasks import stored_metric
+from trainwright.backend.manager.results import JobInfo
 
 
 def _ago(moment: float) -> str:
@@ -30,6 +32,11 @@ def _brief_time(seconds: float) -> str:
 
 def _model_name(name: str) -> str:
     return Path(name).name if Path(name).is_absolute() else name
+
+
+def failure_key(job: JobInfo) -> str:
+    """By which a browser knows a failure that it has shown. A job that fails again after a retry has another."""
+    return f"{job.id} {job.ended_at}"
 
 
 _templates = Environment(
@@ -54,6 +61,8 @@ _templates.filters |= {
     "prose": _prose,
     "clock": lambda moment: time.strftime("%d %b %H:%M:%S", time.localtime(moment)),
     "model_name": _model_name,
+    "failure_key": failure_key,
+    "shell": shlex.quote,
 }
 
 

@@ -1,6 +1,6 @@
 // The buttons and forms of the live pages. Each sends one request to the HTTP API, and shows the answer as text.
 (() => {
-  const NO_ANSWER = { errors: [{ key: "", message: "The console did not respond. Try again once it is back." }] };
+  const NO_ANSWER = "The console did not respond. Try again once it is back.";
 
   let toastTimer;
   function toast(text, seconds = 8) {
@@ -14,16 +14,18 @@
     return fetch(address, { method, signal, ...json });
   }
 
+  const explained = ({ key, message }) => (key ? `${key}: ${message}` : message);
+
+  // The answer; or `refusals`, which are sentences.
   async function send(address, method, body) {
     try {
       const response = await request(address, method, body);
-      return response.status === 204 ? {} : await response.json();
+      const answer = response.status === 204 ? {} : await response.json();
+      return response.ok ? answer : { refusals: answer.errors.map(explained) };
     } catch {
-      return NO_ANSWER;
+      return { refusals: [NO_ANSWER] };
     }
   }
-
-  const explained = ({ key, message }) => (key ? `${key}: ${message}` : message);
 
   // The backend marks commands with backticks.
   function node(tag, className, text) {
@@ -32,49 +34,56 @@
     return made;
   }
 
-  async function press(button, go) {
-    const { post, method = "POST", confirm: question, busy = "Working…", then, clone } = button.dataset;
-    if (question && !confirm(question)) return;
-    toast(busy, 0);
-    const answer = await send(post, method);
-    if (answer.errors) return toast(answer.errors.map(explained).join("\n"));
-    toast(answer.checked ? [answer.ok ? "Verified." : "Damaged.", ...answer.problems].join("\n") : "");
-    if (then) go(new URL(then, document.baseURI));
-    if (clone) location.href = new URL(`./?${new URLSearchParams({ clone, model: answer.model })}`, document.baseURI);
+  // As `units.size` words it.
+  function size(amount, [unit, ...larger] = ["B", "KiB", "MiB", "GiB", "TiB"]) {
+    if (amount >= 1000 && larger.length) return size(amount / 1024, larger);
+    return `${amount.toFixed(amount < 100 && unit !== "B" ? 1 : 0)} ${unit}`;
   }
 
-  function fieldsOf(form, without) {
-    const filled = [...form.elements].filter(({ name, value }) => name && name !== without && value);
+  const inFlight = new Set();
+
+  // Returns the answer, if the button was heeded.
+  async function press(button) {
+    const { post, method = "POST", body, confirm: question, busy = "Working…", done = "" } = button.dataset;
+    const asked = [method, post, body].join();
+    if (inFlight.has(asked) || (question && !confirm(question))) return;
+    inFlight.add(asked);
+    toast(busy, 0);
+    const answer = await send(post, method, body && JSON.parse(body));
+    inFlight.delete(asked);
+    if (answer.refusals) return void toast(answer.refusals.join("\n"));
+    if (answer.headline) toast([answer.headline, ...answer.problems].join("\n"));
+    else if (answer.removed || answer.groups) toast([`Freed ${size(answer.freed_bytes)}.`, ...(answer.problems ?? []).map(explained)].join("\n"));
+    else toast(done);
+    return answer;
+  }
+
+  function fieldsOf(form, without = "") {
+    const filled = [...form.elements].filter(({ name, value, dataset }) => name && !without.split(" ").includes(name) && (value || "mayBeEmpty" in dataset));
     return Object.fromEntries(filled.map((field) => [field.name, field.type === "checkbox" ? field.checked : field.value]));
   }
 
-  function verdictNodes({ ok, problems, levels }, passed, failed) {
+  function verdictNodes({ ok, outcome, headline, problems, levels }, repairedAs) {
     const table = node("div", "levels", "");
-    for (const { number, name, outcome, summary } of levels) {
-      const result = node("span", "", outcome);
-      result.dataset.outcome = outcome;
-      table.append(node("b", "", `${number}. ${name}`), result, node("p", "", summary));
+    for (const level of levels) {
+      const result = node("span", "", level.outcome);
+      result.dataset.outcome = level.outcome;
+      table.append(node("b", "", `${level.number}. ${level.name}`), result, node("p", "", level.summary));
     }
-    const heading = node("b", ok ? "good" : "bad", ok ? `✓ ${passed}` : `✕ ${failed}`);
+    const words = ok ? `The repaired copy is in ${repairedAs}. ${headline}` : headline;
+    const heading = node("b", { passed: "good", failed: "bad" }[outcome] ?? "warn", words);
     return [heading, ...problems.map((problem) => node("p", "notice error", problem)), table];
   }
 
-  const OUTPUTS = {
-    verdict: (answer, sent) => verdictNodes(answer, sent.to ? `The copy in ${sent.to} passed verification.` : "The folder passed verification.", "The folder is damaged."),
-    exported: (answer) => {
-      const places = [answer.name ? "kept below" : `written to ${answer.dir}`, answer.pushed_to && `pushed to ${answer.pushed_to}`];
-      const passed = `Verified in ${answer.dtype}, and ${places.filter(Boolean).join(" and ")}.`;
-      return verdictNodes(answer, passed, "The export failed verification, and was not kept.");
-    },
-  };
-
+  // A job's progress and result are the page's to show, so the form shows only a refusal or a repair's verdict.
   async function submit(form, button) {
-    const output = form.querySelector("output");
+    const output = form.querySelector("[data-answer]");
     const sent = fieldsOf(form, button.dataset.without);
-    output.replaceChildren(node("p", "faint", form.dataset.busy));
-    const answer = await send(button.getAttribute("formaction") ?? form.getAttribute("action"), "POST", sent);
-    const refusals = answer.errors?.map((error) => node("p", "notice error", explained(error)));
-    output.replaceChildren(...(refusals ?? OUTPUTS[form.dataset.show](answer, sent)));
+    output.replaceChildren(...(button.dataset.busy ? [node("p", "faint", button.dataset.busy)] : []));
+    const answer = await send(button.getAttribute("formaction") ?? form.getAttribute("action"), form.dataset.method ?? "POST", sent);
+    const refusals = answer.refusals?.map((words) => node("p", "notice error", words));
+    output.replaceChildren(...(refusals ?? (answer.levels ? verdictNodes(answer, sent.to) : [])));
+    return !refusals;
   }
 
   async function* jsonLines(response) {
@@ -127,27 +136,61 @@
         for (const part of answers.querySelectorAll("[data-part]")) part.textContent = update[part.dataset.part];
       }
     } catch {
-      leaving.signal.aborted ? say("Stopped.") : say(NO_ANSWER.errors[0].message, true);
+      leaving.signal.aborted ? say("Stopped.") : say(NO_ANSWER, true);
     } finally {
       stop.disabled = true;
     }
   }
 
-  trainwright.actions = (element, refresh, go) => {
+  // The second click of a double click would land on whatever has taken the first one's place.
+  function holdBack(event) {
+    const button = event.target.closest(".tw :is(button[data-post], form button, [data-writes])");
+    if (!button) return;
+    const readOnly = "writes" in button.dataset && document.getElementById("read-only")?.dataset.cause;
+    if (readOnly) toast(readOnly);
+    if (!readOnly && event.detail < 2) return;
+    event.preventDefault();
+    event.stopPropagation();
+  }
+  document.addEventListener("click", holdBack, true);
+
+  function actions(element, refresh, go, setParameter) {
+    // Whoever stays on the page is taken to the job's link when it appears. Anyone else finds it on the Jobs page.
+    let awaited = null;
+    new MutationObserver(() => {
+      const link = awaited?.page === location.href && document.getElementById(awaited.link);
+      if (!link) return;
+      awaited = null;
+      location.href = link.href;
+    }).observe(element, { childList: true, subtree: true });
+
     element.addEventListener("click", async ({ target }) => {
       const button = target.closest("button[data-post]");
       if (!button) return;
-      await press(button, go);
-      refresh();
+      const { then, follow } = button.dataset; // A redraw may give the button another task meanwhile.
+      const page = location.href;
+      const answer = await press(button);
+      if (!answer || page !== location.href) return refresh();
+      then ? go(new URL(then, document.baseURI)) : refresh();
+      if (follow) awaited = { page: location.href, link: `${follow}-${answer.id}` };
     });
     element.addEventListener("change", ({ target }) => target.matches("#playground input[type=file]") && showChosen(target.form));
+    element.addEventListener("keydown", ({ key, ctrlKey, metaKey, target }) => {
+      const close = target.form?.querySelector("[data-close]");
+      if (close && key === "Escape") close.click();
+      if (close && key === "Enter" && (ctrlKey || metaKey)) target.form.querySelector(".primary").click();
+    });
     element.addEventListener("submit", async (event) => {
       const { target: form, submitter: button } = event;
       event.preventDefault();
       button.disabled = true;
-      await (form.dataset.show === "answers" ? ask(form) : submit(form, button));
+      const isDone = await (form.dataset.show === "answers" ? ask(form) : submit(form, button));
       button.disabled = false;
+      const close = form.querySelector("[data-close]");
+      if (isDone && close && form.isConnected) setParameter(close);
       refresh();
     });
-  };
+  }
+
+  Object.assign(trainwright, { actions, press });
 })();

@@ -3,9 +3,16 @@
   // Changes only what differs, so that focus, selection and scrolling survive an update.
   function morph(current, next) {
     const children = [...next.childNodes];
+    const wanted = new Set(children.map(({ id }) => id).filter(Boolean));
+    const known = new Map([...current.children].map((child) => [child.id, child]));
     children.forEach((fresh, index) => {
+      // An element with an id stays itself, whatever comes or goes before it: someone may be typing in it.
+      const itself = fresh.id && known.get(fresh.id);
+      while (itself?.parentNode === current && itself !== current.childNodes[index]) current.childNodes[index].remove();
+      known.delete(fresh.id);
       const old = current.childNodes[index];
       if (!old) current.append(fresh);
+      else if (old.id !== fresh.id && wanted.has(old.id)) old.before(fresh);
       else if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) old.replaceWith(fresh);
       else if (old.nodeType !== Node.ELEMENT_NODE) {
         if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
@@ -19,6 +26,30 @@
       }
     });
     while (current.childNodes.length > children.length) current.lastChild.remove();
+  }
+
+  const redraw = (element, html) => morph(element, Object.assign(document.createElement("template"), { innerHTML: html }).content);
+
+  // Null, with a notice at the top of the window, if the console does not answer. `matters` may waive the notice.
+  async function fetchPage(address, options, matters = () => true) {
+    let html = null;
+    let fault = "The console is not responding. Runs and jobs continue without it, and this page will update when it is back.";
+    try {
+      const response = await fetch(address, options);
+      if (response.ok) html = await response.text();
+      else if (response.status === 401) fault = "The console has a new token. Open the address that it printed.";
+      else if (response.status === 500) fault = "The console could not draw this page. Its terminal has the error.";
+    } catch {}
+    if (matters()) float("tw-offline", html === null ? fault : "");
+    return html;
+  }
+
+  // A part that is too slow to draw at each poll. One that says `data-again` is waiting for something to change.
+  async function load(part) {
+    part.dataset.asked = "";
+    const html = await fetchPage(part.dataset.load);
+    if (html !== null) redraw(part, html);
+    if (part.isConnected && (html === null || part.querySelector("[data-again]"))) setTimeout(load, 2000, part);
   }
 
   function float(id, text) {
@@ -73,7 +104,15 @@
         }
       } else if (html === shown) return;
       [shown, moved] = [html, false];
-      morph(element, Object.assign(document.createElement("template"), { innerHTML: html }).content);
+      redraw(element, html);
+      const readOnly = element.querySelector("#read-only")?.dataset.cause;
+      if (readOnly) for (const button of element.querySelectorAll("[data-writes]")) button.title = readOnly;
+      for (const field of element.querySelectorAll("[data-focus]")) {
+        delete field.dataset.focus;
+        field.focus();
+        field.setSelectionRange(field.type === "text" ? 0 : field.value.length, field.value.length);
+      }
+      for (const part of element.querySelectorAll("[data-load]:not([data-asked])")) load(part);
       for (const place of element.querySelectorAll("[data-root]:empty")) place.textContent = new URL(".", document.baseURI);
       document.title = [element.querySelector("[data-title]")?.dataset.title, "Trainwright"].filter(Boolean).join(" · ");
     }
@@ -81,16 +120,9 @@
     async function refresh(polling = false) {
       clearTimeout(timer);
       const [mine, page, began] = [++latest, pageOf(location), performance.now()];
-      let html = null;
-      let fault = "The console is not responding. Runs continue without it, and this page will update when it is back.";
-      try {
-        const response = await fetch(`live/${page}${location.search}`, { headers: polling ? { "X-Poll": "1" } : {} });
-        if (response.ok) html = await response.text();
-        else if (response.status === 401) fault = "The console has a new token. Open the address that it printed.";
-        else if (response.status === 500) fault = "The console could not draw this page. Its terminal has the error.";
-      } catch {}
+      const options = { headers: polling ? { "X-Poll": "1" } : {} };
+      const html = await fetchPage(`live/${page}${location.search}`, options, () => mine === latest);
       if (mine !== latest) return;
-      float("tw-offline", html === null ? fault : "");
       if (html !== null) draw(page, html);
       const indexing = html !== null && element.querySelector("#indexing") !== null;
       const pause = document.hidden ? 10 * pages[page].everyMs : indexing ? 0 : pages[page].everyMs;
@@ -127,9 +159,9 @@
     element.addEventListener("pointermove", showReadings);
     element.addEventListener("pointerleave", showReadings);
     document.addEventListener("visibilitychange", () => refresh());
-    trainwright.actions(element, refresh, go);
+    trainwright.actions(element, refresh, go, setParameter);
     refresh();
   }
 
-  Object.assign(trainwright, { live, float });
+  Object.assign(trainwright, { live, float, redraw, fetchPage });
 })();

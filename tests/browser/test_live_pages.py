@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 from safetensors.torch import load_file, save_file
 
 from support.commands import until
-from support.console import HOSTILE, Console, field, fill_in
+from support.console import FOLLOW_LINK, HOSTILE, Console, field, fill_in
 from support.machines import held_by_another_program
 from support.proxy import PREFIX, reverse_proxy
 from support.written import holding, step_line, write_run
@@ -22,11 +22,8 @@ from trainwright.backend import Workspace
 from trainwright.backend.manager.scheduling.leases import Need, lease_device
 from trainwright.backend.store.events import Answer
 from trainwright.backend.store.records import Notice, RankReport, Stall
+from trainwright.backend.units import size
 
-FOLLOW_LINK = """href => {
-    const link = Object.assign(document.createElement("a"), {id: "link", href});
-    document.querySelector(".live").appendChild(link).click();
-}"""
 WEBHOOK = "https://name:password@hooks.example/T0/password"
 
 
@@ -181,7 +178,7 @@ def test_every_page_fits_a_phone(page, visit, site):
     tabs = [f"run?id={chat}&tab={tab}" for tab in ("charts", "samples", "checkpoints", "timeline", "config", "log")]
     others = [f"run?id={site.stalled.id}", f"compare?{both}", "checkpoints", f"checkpoint?run={chat}&step=50"]
     visit("runs")
-    for path in ("runs", "machine", *tabs, *others):
+    for path in ("runs", "machine", "jobs", "storage", *tabs, *others):
         page.evaluate(FOLLOW_LINK, path)
         expect(page.locator("#link")).to_have_count(0)
         expect(page.locator("h1")).to_be_visible()
@@ -208,7 +205,8 @@ def test_checkpoints_are_sorted_filtered_pinned_deleted_and_seen_to_change(page,
     assert [info.pinned for info in site.workspace.checkpoints(site.chat.id)] == [True, False, False]
     row.get_by_role("button", name="Unpin").click()
     row.get_by_role("button", name="Delete").click()
-    assert page.questions == [f"Delete step 10 of {HOSTILE}? This frees 10.0 KiB, and cannot be undone."]
+    freed = size(site.workspace.checkpoint(site.chat.id, 10).freed_bytes)
+    assert page.questions == [f"Delete step 10 of {HOSTILE}? This frees {freed}, and cannot be undone."]
     page.confirms = True
     row.get_by_role("button", name="Delete").click()
     expect(steps).to_have_count(4)
@@ -228,11 +226,11 @@ def test_anyones_folder_is_verified_and_repaired(page, visit, model, tmp_path):
     page.get_by_text("Verify any folder").click()
     page.get_by_label("Model folder on").fill(str(file.parent))
     page.get_by_role("button", name="Verify", exact=True).click()
-    expect(page.locator("#any-folder output")).to_contain_text(re.compile(r"damaged.*_orig_mod\.", re.S))
+    expect(page.locator("#any-folder output")).to_contain_text(re.compile(r"Verification failed.*_orig_mod\.", re.S))
     page.get_by_label("New folder").fill(str(tmp_path / "mended"))
     page.get_by_role("button", name="Repair").click()
     expect(page.locator("#any-folder output")).to_contain_text(
-        f"The copy in {tmp_path / 'mended'} passed verification."
+        f"The repaired copy is in {tmp_path / 'mended'}. Verified"
     )
     assert b"_orig_mod" not in (tmp_path / "mended/model.safetensors").read_bytes()
 

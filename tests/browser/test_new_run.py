@@ -42,6 +42,8 @@ def test_the_token_opens_pages_that_say_they_are_empty(page, console):
     page.get_by_label("Token").fill(console.token)
     page.get_by_role("button", name="Open").click()
     expect(page.get_by_role("button", name="Start")).to_be_in_viewport()
+    page.goto(f"{console.origin}/jobs")
+    expect(page.locator(".live")).to_contain_text("No jobs yet")
     page.goto(f"{console.origin}/run?id=<b>")
     expect(page.locator(".live")).to_contain_text("<b>: no such run")
     for link, text in {"Runs": "No runs yet", "Checkpoints": "No checkpoints yet", "Machine": "Nothing is"}.items():
@@ -170,3 +172,51 @@ def test_an_uploaded_archive_shows_each_image_in_its_place(page, console, model,
     expect(page.locator("#preview img")).to_have_js_property("naturalWidth", 300)
     expect(page.locator("#preview pre mark")).to_have_text("old lamp<|end|>")
     expect(page.locator("#counts")).to_contain_text("1 with images")
+
+
+def stored(page):
+    return page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
+
+def test_the_form_outlives_a_reload_and_other_pages_but_for_its_webhook(page, console, tmp_path):
+    model = field(page, "model.name")
+    fill_in(page, console.address, tmp_path / "absent", tiny.write_jsonl(tmp_path / "kept.jsonl", tiny.pairs(4)))
+    choose(page, "field-task", TASKS["dpo"].title)
+    page.get_by_role("radio", name="Full fine-tuning").check()
+    field(page, "name").fill(HOSTILE)
+    unfold(page, "YAML", "Recovery")
+    page.get_by_role("checkbox", name="mlflow").check()
+    field(page, "report.webhook").fill("https://hooks.example/password")
+    expect(page.locator("#source")).to_contain_text("hooks.example")
+    before = spelled(page)
+    assert before.pop("report.webhook")
+    assert "password" not in stored(page)
+
+    page.reload()
+    expect(model).to_have_value(str(tmp_path / "absent"))
+    page.locator(".top").get_by_role("link", name="Runs").click()
+    expect(page.locator(".live .card:visible").first).to_be_visible()
+    page.go_back()
+    expect(page.locator("#draft").get_by_text("The webhook was not kept")).to_be_visible()
+    unfold(page, "YAML")
+    expect(page.locator("#source")).to_contain_text("mlflow")
+    assert spelled(page) == before
+
+    page.get_by_role("button", name="Reset form").click()
+    expect(model).to_have_value(load_presets()[0].values["model.name"])
+    expect(field(page, "name")).to_have_value("")
+    page.get_by_role("button", name="Restore my last form").click()
+    expect(page.locator("#source")).to_contain_text("mlflow")
+    assert spelled(page) == before
+
+
+def test_what_is_typed_before_the_console_has_filled_the_form_in_stays(page, console):
+    held = {}
+    page.route("**/queue/join*", lambda route: held.setdefault(id(route), route))
+    page.goto(console.address)
+    field(page, "model.name").fill("/typed/at/once")
+    page.unroute("**/queue/join*")  # Which lets the held requests go.
+    expect(field(page, "data.train")).to_have_value(re.compile("lighthouse.jsonl$"))
+    expect(page.locator("#verdict")).to_contain_text("/typed/at/once")
+    expect(field(page, "model.name")).to_have_value("/typed/at/once")
+    assert held

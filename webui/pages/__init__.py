@@ -6,6 +6,7 @@ HTML, which `live.js` asks for again and again. They hold no state, so they outl
 
 import contextlib
 import json
+import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -20,9 +21,20 @@ from gradio.components.navbar import Navbar
 from starlette.datastructures import QueryParams
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from trainwright.backend.errors import InputError
+from trainwright.backend.errors import InputError, disk_problem
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.webui.pages import checkpoint, checkpoints, compare, machine, new_run, run, runs
+from trainwright.webui.pages import (
+    checkpoint,
+    checkpoints,
+    compare,
+    jobs,
+    machine,
+    new_run,
+    run,
+    runs,
+    starting,
+    storage,
+)
 from trainwright.webui.rendering import render
 
 
@@ -41,13 +53,21 @@ _LIVE_PAGES = {
     "compare": LivePage("Compare", compare.view, 1000, "runs"),
     "checkpoints": LivePage("Checkpoints", checkpoints.view, 2000, "checkpoints"),
     "checkpoint": LivePage("Checkpoint", checkpoint.view, 1000, "checkpoints"),
+    "jobs": LivePage("Jobs", jobs.view, 1000, "jobs"),
+    "storage": LivePage("Storage", storage.view, 5000, "storage"),
     "machine": LivePage("Machine", machine.view, 1000, "machine"),
 }
+
+_NEARLY_FULL_BYTES = 16 << 20
+_RUN_PARTS = {"config": run.config_view, "removal": run.removal_view}
+"""Too slow for each poll: `live.js` asks for one once, when it comes into view."""
 
 
 def _header(section: str) -> None:
     Navbar(visible=False)
-    gr.HTML(render("header.html", section=section), apply_default_css=False, js_on_load=None)
+    gr.HTML(
+        render("header.html", section=section), apply_default_css=False, js_on_load="trainwright.countJobs(element)"
+    )
 
 
 def build_pages(workspace: Workspace) -> gr.Blocks:
@@ -90,8 +110,38 @@ class _Rendering:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
+def _workspace_state(workspace: Workspace, page: str) -> str:
+    """What would make any button fail."""
+    try:
+        free = shutil.disk_usage(workspace.runs_dir).free
+    except OSError:  # The page says why.
+        return ""
+    values = {"read_only": workspace.read_only, "free_bytes": free, "is_full": free < _NEARLY_FULL_BYTES}
+    return render("workspace_state.html", page=page, **values)
+
+
+def _in_words(error: InputError | OSError) -> str:
+    return str(error if isinstance(error, InputError) else disk_problem(error))
+
+
 def live_routes(workspace: Workspace) -> APIRouter:
     router = APIRouter(include_in_schema=False)
+
+    starting.add_routes(router, workspace)
+
+    @router.get("/live/header/jobs")
+    def job_counts() -> jobs.Counts:
+        return jobs.counts(workspace)
+
+    @router.get("/live/run/{part}")
+    def run_part(part: str, request: Request) -> HTMLResponse:
+        if part not in _RUN_PARTS:
+            raise HTTPException(404)
+        try:
+            html = _RUN_PARTS[part](workspace, request.query_params)
+        except (InputError, OSError) as error:
+            html = render("refusal.html", message=_in_words(error))
+        return HTMLResponse(html, headers={"Cache-Control": "no-store"})
 
     @lru_cache(maxsize=64)
     def shared(_page: str, _query: str) -> _Rendering:
@@ -107,10 +157,12 @@ def live_routes(workspace: Workspace) -> APIRouter:
         with rendering.lock:
             if rendering.began < oldest:
                 began = time.monotonic()
+                rendering.html = _workspace_state(workspace, page)
                 try:
-                    rendering.html = _LIVE_PAGES[page].view(workspace, request.query_params)
-                except InputError as error:
-                    rendering.html = render("not_found.html", message=str(error), section=_LIVE_PAGES[page].section)
+                    rendering.html += _LIVE_PAGES[page].view(workspace, request.query_params)
+                except (InputError, OSError) as error:
+                    message, section = _in_words(error), _LIVE_PAGES[page].section
+                    rendering.html += render("not_found.html", message=message, section=section)
                 rendering.began = began
             return HTMLResponse(rendering.html, headers={"Cache-Control": "no-store"})
 

@@ -6,20 +6,28 @@ from trainwright.backend.config.tasks import PAIR_HINT
 from trainwright.backend.manager.results import MOST_TOKENS
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
+from trainwright.webui.pages.jobs import worth_showing
 from trainwright.webui.rendering import render
+
+_ENDED_JOBS_SHOWN = {"export": 3, "verify": 1, "starting_point": 1}
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
     item = workspace.checkpoint(query.get("run", ""), queries.whole(query, "step"))
-    spec = workspace.spec(item.run_id)
+    details = workspace.details(item.run_id)
+    spec = details.spec
+    jobs = [job for job in workspace.jobs(item.run_id) if job.step == item.step]
+    ids = {job.id for job in jobs}
     return render(
         "checkpoint.html",
         item=item,
+        run=details.info,
         spec=spec,
         name=f"{item.run_id}-step-{item.step}",
-        waiting=[each for each in workspace.waiting() if each.model_dir == item.model_dir],
+        waiting=[each for each in workspace.waiting() if each.model_dir == item.model_dir and each.id not in ids],
+        jobs={kind: worth_showing(jobs, kind, others) for kind, others in _ENDED_JOBS_SHOWN.items()},
         touched=workspace.recheck_touched([item]),
-        exports=workspace.exports(item),
+        exports=workspace.exports(item, wait=False),
         hint=PAIR_HINT if "text_pair" in spec.data.columns else spec.config.task_spec.prompt_hint,
         writes=spec.config.task_spec.generates,
         takes_images=workspace.takes_images(item.run_id),

@@ -8,6 +8,7 @@ from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.manager.results import CheckpointQuery
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
+from trainwright.webui.pages.jobs import folder_jobs
 from trainwright.webui.rendering import render
 
 _KINDS = {
@@ -36,9 +37,10 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         search=search,
         damaged=workspace.find_checkpoints(CheckpointQuery(kind="damaged"), 0, 0, 0).found,
         waiting=workspace.waiting(),
+        folder_jobs=folder_jobs(workspace),
         rows=queries.PAGE_ROWS,
         touched=workspace.recheck_touched(page.items),
-        exports=workspace.exports(),
+        exports=workspace.exports(wait=False),
         free_bytes=shutil.disk_usage(workspace.runs_dir).free if page.total else None,
         query=query,
         asked=asked,

@@ -1,13 +1,13 @@
 """The New run page: pick a model, drop a file, see which tokens are trained, press Start."""
 
-import os
+import asyncio
+import json
 import shlex
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import gradio as gr
 from gradio.components import Component
@@ -20,10 +20,9 @@ from trainwright.backend.errors import InputError, Problem, disk_problem
 from trainwright.backend.manager.results import CheckReport, DataReport, Plan
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import form, source_table, webhooks
+from trainwright.webui.pages import starting
 from trainwright.webui.rendering import render
 from trainwright.webui.server.uploads import keep_upload
-
-Result = TypeVar("Result")
 
 # The folded groups, and the keys that each takes from those not already in view.
 _GROUPS = {
@@ -35,6 +34,8 @@ _GROUPS = {
     "Recovery and reporting": ("recovery.", "report."),
 }
 _QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
+_EDITED = "(...values) => trainwright.edited(values)"
+_PRESET = "preset"
 
 
 def _panel(value: str = "", js_on_load: str | None = None, elem_id: str | None = None) -> gr.HTML:
@@ -48,6 +49,9 @@ class NewRunPage:
         self.controls: dict[str, Component] = {}
         with gr.Row(elem_id="new-run"):
             with gr.Column(scale=6, min_width=320, elem_classes="tw-card"):
+                self.draft = _panel(
+                    render("draft.html"), js_on_load="trainwright.draftButtons(element, () => trigger('clear'))"
+                )
                 self._lay_out_essentials()
                 self._lay_out_groups()
                 with gr.Accordion("Import another tool's config", open=False):
@@ -64,6 +68,7 @@ class NewRunPage:
             with gr.Column(scale=5, min_width=320, elem_id="answer"):
                 with gr.Column(elem_classes="tw-card"):
                     self.verdict = _panel(_verdict(None, None), js_on_load="trainwright.form(element, trigger)")
+                    _panel("<div class='tw' id='starting'></div>", elem_id="starting-panel")
                     self.rehearsal = _panel(elem_id="rehearsal-panel")
                     with gr.Row(elem_id="launch"):
                         self.rehearse = gr.Button("Dry run", scale=1, min_width=110, elem_id="rehearse")
@@ -71,7 +76,7 @@ class NewRunPage:
                 with gr.Column(elem_classes="tw-card"):
                     self.preview = _panel(value=render("preview.html", data=None, fault=None))
                     self.row = gr.Number(1, label="Row", minimum=1, precision=0, elem_id="preview-row")
-        self.started = gr.Textbox(visible=False)
+        self.opening = gr.Textbox(visible=False)
         self.columns = {name: control for name, control in self.controls.items() if name.startswith(form.COLUMNS)}
 
     def _add(self, *names: str, **options: Any) -> None:
@@ -121,23 +126,31 @@ class NewRunPage:
 
     def wire(self, blocks: gr.Blocks) -> None:
         controls = list(self.controls.values())
+        everything = [self.preset, *controls]
         answers = [self.verdict, self.preview, self.source]
-        changes = [control.change for control in controls]  # type: ignore[attr-defined]
+        changes = [control.change for control in everything]  # type: ignore[attr-defined]
         # The browser waits for a pause in the changes, then asks for one check at a time, so answers come in order.
-        gr.on(changes, None, js="() => trainwright.changed(true)")
+        gr.on(changes, None, everything, js=_EDITED)
         self.row.change(None, js="() => trainwright.changed(false)")
         self.verdict.submit(
             self.check, [self.row, *controls], answers, trigger_mode="always_last", concurrency_limit=4, **_QUIET
         ).then(None, js="() => trainwright.checked()")
-        blocks.load(self.open, None, [self.preset, *controls], **_QUIET)
-        self.preset.input(self.apply_preset, [self.preset, *controls], controls, **_QUIET)
+        # The browser puts the values in, since only it knows what has been typed while the console was answering.
+        draft = f"() => trainwright.draft({json.dumps(str(self.workspace.runs_dir))})"
+        gr.on([blocks.load, self.draft.clear], self.open, self.opening, self.opening, js=draft, **_QUIET).success(
+            None, [self.opening, *everything], everything, js="(...values) => trainwright.opened(...values)"
+        )
         data = self.controls["data.train"]
         self.upload.upload(self.take_upload, [self.upload, data], [data, self.upload], **_QUIET)
-        self.foreign.upload(
-            self.take_foreign, [self.foreign, *controls], [self.foreign, self.imported, *controls], **_QUIET
-        )
+        for filling in (
+            self.preset.input(self.apply_preset, everything, controls, **_QUIET),
+            self.verdict.apply(self.apply_fix, controls, controls, **_QUIET),
+            self.foreign.upload(
+                self.take_foreign, [self.foreign, *controls], [self.foreign, self.imported, *controls], **_QUIET
+            ),
+        ):
+            filling.then(None, everything, js=_EDITED)  # A field of a group that was never unfolded tells of no change.
         self.foreign.upload(None, None, self.preset, js="() => null")
-        self.verdict.apply(self.apply_fix, controls, controls, **_QUIET)
         data.change(self.show_sources, [data, self.sources], self.sources, trigger_mode="always_last", **_QUIET)  # type: ignore[attr-defined]
         self.sources.input(source_table.from_table, self.sources, data, trigger_mode="always_last", **_QUIET)
         self.verdict.submit(
@@ -151,19 +164,13 @@ class NewRunPage:
         gr.on([each.change for each in switches], self.hide_what_does_not_apply, switches, controls, **_QUIET)  # type: ignore[attr-defined]
         self.rehearse.click(None, js="() => trainwright.rehearsing()")
         self.rehearse.click(self.run_rehearsal, controls, [self.rehearsal, self.rehearse], **_QUIET)
-        (
-            self.start.click(lambda: gr.Button("Starting…", interactive=False), None, self.start, **_QUIET)
-            .then(self.submit, controls, [self.started, self.verdict], concurrency_limit=4, **_QUIET)
-            .then(lambda: gr.Button("Start", interactive=True), None, self.start, **_QUIET)
-            .then(None, self.started, js="id => { if (id) location.href = 'run?id=' + encodeURIComponent(id) }")
-        )
+        self.start.click(None, everything, js="(...values) => trainwright.start(values)")
 
     def _named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.controls, values, strict=True))
 
     def _runnable(self, values: Sequence[Any]) -> Document:
-        named = self._named(values)
-        return form.to_config(named | {webhooks.KEY: webhooks.restored(named[webhooks.KEY] or "", self.workspace)})
+        return starting.runnable(self._named(values), self.workspace)
 
     def _config(self, values: Sequence[Any]) -> Document:
         """By dotted key."""
@@ -172,31 +179,44 @@ class NewRunPage:
             form.to_config(named)
         )
 
-    def _filled(self, config: Document) -> list[Any]:
+    def _filled(self, config: Document, sent: Sequence[Any]) -> list[Any]:
+        """A control that would get what it sent is left alone, since somebody may be typing in it."""
         values = form.to_values(config)
-        return [values[name] for name in self.controls]
+        return [gr.skip() if values[name] == old else values[name] for name, old in self._named(sent).items()]
 
-    def open(self, request: gr.Request) -> list[Any]:
-        """The run to clone, perhaps with one of its checkpoints as the model; or else the first preset."""
-        query = dict(request.query_params)
+    def open(self, draft: str, request: gr.Request) -> str:
+        """For `draft.js`: what a link asks for; or else what the browser has kept; or else the first preset."""
+        asked, fault = json.loads(draft), None
+        title, config = next(iter(self.presets.items()))
+        source, values = "preset", form.to_values(config)
+        values[_PRESET] = title
+        if kept := asked.get("kept"):
+            source, values = "kept", form.taken_back(kept, self.controls)
+            values[_PRESET] = next((title for title in self.presets if title == kept.get(_PRESET)), None)
+            if not webhooks.is_stand_in(values[webhooks.KEY]):
+                values[webhooks.KEY] = ""
         try:
-            cloned = self.workspace.details(query.get("clone", ""))
-        except InputError:
-            title, config = next(iter(self.presets.items()))
-            return [title, *self._filled(config)]
-        config = webhooks.cloned_config(cloned.spec.config, cloned.info.id)
-        model = Path(os.path.normpath(query.get("model", "")))
-        # Only a folder of our own, since a link must not choose whose code a cloned `trust_remote_code` runs.
-        if onward := model.is_relative_to(self.workspace.runs_dir):
-            config |= {"model.name": str(model), "model.revision": None, "model.from_scratch": False}
-        name = config["name"] and f"{config['name']:.180} ({'continued' if onward else 'clone'})"
-        return [None, *self._filled(config | {"name": name})]
+            if linked := asked["followLink"] and starting.linked_config(dict(request.query_params), self.workspace):
+                source, values = "link", form.to_values(linked) | {_PRESET: None}
+        except InputError as error:
+            fault = f"The link could not fill in the form. {error}"
+        controls = {_PRESET: self.preset} | self.controls
+        return json.dumps(
+            {
+                "source": source,
+                "fault": fault,
+                "secret": webhooks.KEY,
+                "names": list(controls),
+                "blank": [control.value for control in controls.values()],
+                "values": [values[name] for name in controls],
+            }
+        )
 
     def apply_preset(self, title: str, *values: Any) -> list[Any]:
         """What a preset does not name goes back to its default, but for the model, data and name."""
         current = self._config(values)
         kept = {name: current[name] for name in ("name", "model.name", "data.train", "data.eval") if name in current}
-        return self._filled(kept | self.presets[title])
+        return self._filled(kept | self.presets[title], values)
 
     def take_upload(self, upload: str, sources: str) -> tuple[Any, None]:
         try:
@@ -222,11 +242,11 @@ class NewRunPage:
         rank = {"lora.rank": KEYS["lora.rank"].default} if imported.config.get("lora") == {} else {}
         config = flattened(imported.config) | rank
         current = {} if "task" in config else self._config(values)
-        return [None, render("imported.html", imported=imported, problems=[]), *self._filled(current | config)]
+        return [None, render("imported.html", imported=imported, problems=[]), *self._filled(current | config, values)]
 
     def apply_fix(self, click: gr.EventData, *values: Any) -> list[Any]:
         changes = (str(override).partition("=") for override in click.overrides)
-        return self._filled(self._config(values) | {key: parse_value(key, text) for key, _, text in changes})
+        return self._filled(self._config(values) | {key: parse_value(key, text) for key, _, text in changes}, values)
 
     def show_sources(self, text: str, table: source_table.Table) -> Any:
         """A table that already says the same is left alone, since somebody may be typing in it."""
@@ -246,37 +266,21 @@ class NewRunPage:
         preview = render("preview.html", data=seen.data, task=task, fault=seen.data_fault)
         return _verdict(seen.report, seen.plan, seen.data), preview, source
 
-    def run_rehearsal(self, *values: Any) -> Iterator[tuple[str, gr.Button]]:
-        began = time.monotonic()
-        rehearsing = _in_background(lambda: self.workspace.check(self._runnable(values), rehearse=True))
+    async def run_rehearsal(self, *values: Any) -> AsyncIterator[tuple[str, gr.Button]]:
+        """It has a thread of its own, and takes none of those that answer requests."""
+        began, pool = time.monotonic(), ThreadPoolExecutor(1)
+        rehearsing = asyncio.wrap_future(
+            pool.submit(lambda: self.workspace.check(self._runnable(values), rehearse=True))
+        )
+        pool.shutdown(wait=False)
         while not rehearsing.done():
             yield render("rehearsal.html", seconds=time.monotonic() - began), gr.Button(interactive=False)
-            wait([rehearsing], 1)
+            await asyncio.wait([rehearsing], timeout=1)
         try:
             report = rehearsing.result()
         except (InputError, OSError) as error:
             report = _refused(error)
         yield render("rehearsal.html", seconds=None, report=report), gr.Button(interactive=True)
-
-    def submit(self, *values: Any) -> Iterator[tuple[str, str]]:
-        shares = deque[float](maxlen=1)
-        checking = _in_background(lambda: self.workspace.plan(self._runnable(values), on_progress=shares.append))
-        while not wait([checking], 0.5).done:
-            if shares:
-                yield "", render("tokenising.html", share=shares[-1])
-        report, plan = checking.result()
-        try:
-            yield self.workspace.submit(plan).id if plan else "", _verdict(report, plan)
-        except (InputError, OSError) as error:
-            yield "", _verdict(_refused(error), None)
-
-
-def _in_background(work: Callable[[], Result]) -> Future[Result]:
-    """Nothing waits for the thread: when a browser leaves, Gradio closes its generator on the server's event loop."""
-    pool = ThreadPoolExecutor(1)
-    future = pool.submit(work)
-    pool.shutdown(wait=False)
-    return future
 
 
 def _refused(error: InputError | OSError) -> CheckReport:

@@ -1,6 +1,7 @@
 """The Run page: whether all is well, at a glance."""
 
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from trainwright.backend.manager.results import RunDetails, TelemetrySample
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.history import History
 from trainwright.webui import curves, queries
+from trainwright.webui.pages.jobs import names_of
 from trainwright.webui.rendering import render
 from trainwright.webui.webhooks import shown_config
 
@@ -35,8 +37,11 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     run, spec, history, saved = details.info, details.spec, details.history, details.checkpoints
     nodes = [workspace.telemetry(run.id, node) for node in range(spec.compute.nodes)]
     present = {"labels": bool(spec.data.labels), "samples": any(each.samples for each in history.evaluations)}
+    present["config"] = not details.spec_is_lost
     tabs = {name: title for name, (title, _) in _TABS.items() if present.get(name, True)}
-    tab = queries.choice(query, "tab", tabs)
+    tab = queries.choice(query, "tab", ["checkpoints", *tabs] if run.status == "damaged" else tabs)
+    newest = next((info for info in saved if info.model_dir == run.model_dir), None)
+    can_resume = run.status not in ("queued", "running", "finished", "cancelled") and not details.spec_is_lost
     return render(
         "run.html",
         run=run,
@@ -48,13 +53,30 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         caveats=saved[-1].warnings if saved else [],
         stalled=run.stall is not None and run.stall.time > history.column("time")[-1:].max(initial=0),
         latest=[_last_seen(samples, 1 if run.status == "running" else spec.compute.processes) for samples in nodes],
-        newest=next((info.step for info in saved if info.model_dir == run.model_dir), None),
+        newest=newest and newest.step,
+        whole_steps=[info.step for info in reversed(saved) if info.ok is not False],
+        unresumable=can_resume and newest and not newest.resumable,
+        resume_step=max((info.step for info in saved if info.resumable), default=0),
+        spec_is_lost=details.spec_is_lost,
+        lacks_room=can_resume and shutil.disk_usage(run.dir).free < spec.estimate.checkpoint_bytes,
+        editing=query.get("edit"),
+        stage_names=names_of((stage.run_id for stage in run.stages), workspace),
         best=next((info.step for info in saved if info.best), None) if run.ended_at else None,
         loss_chart=curves.loss_chart(history, run.total_steps, [info.step for info in saved]),
         tabs=tabs,
         tab=tab,
         **_TABS[tab][1](Reading(**vars(details), workspace=workspace, nodes=nodes, query=query)),
     )
+
+
+def config_view(workspace: Workspace, query: QueryParams) -> str:
+    return render("run_config.html", found=workspace.config(query.get("id", "")))
+
+
+def removal_view(workspace: Workspace, query: QueryParams) -> str:
+    run = workspace.show(query.get("id", ""))
+    removal = workspace.removal(run.id)
+    return render("run_removal.html", run=run, removal=removal, needing=names_of(removal.needed_by, workspace))
 
 
 def _last_seen(samples: list[TelemetrySample], ranks: int) -> TelemetrySample | None:

@@ -5,6 +5,7 @@ from starlette.datastructures import QueryParams
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.pages.compare import MOST_COMPARED
+from trainwright.webui.pages.jobs import worth_showing
 from trainwright.webui.rendering import render
 
 
@@ -21,6 +22,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         running=[run for run in active.values() if run.status == "running"],
         queue=sorted((run for run in active.values() if run.status == "queued"), key=lambda run: run.queued_at),
         names={f"run {run.id}": run.name for run in active.values()},
+        starts=worth_showing(workspace.jobs(), "train", others=0),
         text=text,
         ticked=query.getlist("compare"),
         most_compared=MOST_COMPARED,

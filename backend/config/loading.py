@@ -21,7 +21,7 @@ from trainwright.backend.config.schema import (
 )
 from trainwright.backend.config.tasks import TaskSpec
 from trainwright.backend.errors import Problem, not_utf8, spelt_out
-from trainwright.backend.paths import user_path
+from trainwright.backend.paths import user_path, with_home
 from trainwright.backend.text import is_encoding
 from trainwright.backend.units import listed
 
@@ -96,7 +96,7 @@ def is_hub_data(name: str) -> bool:
 
 def _anchored(document: Document, folder: Path) -> Document:
     def anchor(value: Any) -> Any:
-        return os.path.normpath(folder / os.path.expanduser(value)) if isinstance(value, str) and value else value  # noqa: PTH111
+        return os.path.normpath(folder / with_home(value)) if isinstance(value, str) and value else value
 
     def anchor_data(value: Any) -> Any:
         if isinstance(value, Mapping):

@@ -34,7 +34,7 @@ from trainwright.backend.units import counted, first_listed
 
 _FILES_SHOWN = 3
 _MAY_BE_SECRET = {
-    "report.webhook": "its address is a password",
+    "report.webhook": "its address is a secret",
     "compute.slurm.setup": "shell lines may hold tokens",
     "compute.slurm.extra_args": "sbatch's arguments may hold tokens",
 }

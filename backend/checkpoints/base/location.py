@@ -42,7 +42,7 @@ def find_base(source: ModelSource | None, place: Path, given: Path | None = None
     if not Path(source.name).is_absolute():
         if folder := base_folder(source.name, source.revision):
             return folder
-        step = f"run `hf download {source.name} --revision {source.revision}`"
+        step = f"run `hf download {source.name} --revision {source.revision}`" if source.revision else "put it back"
         raise NoBaseError(f"its base model, {source.name}, is not on this machine; {step}")
     first_fault = None
     for folder in _candidates(source, run, run.path.parent if run else _workspace_around(place)):

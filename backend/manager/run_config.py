@@ -98,7 +98,7 @@ def _resolved(spec: RunSpec) -> Document:
 
 def _model(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> Document:
     name, folder = spec.model.name, None
-    if not spec.model.revision:
+    if Path(name).is_absolute():
         try:
             folder = find_base(spec.model, run.path)
             # A starting point outlives the run's own link to it, should the run be removed.

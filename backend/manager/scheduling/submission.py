@@ -116,7 +116,7 @@ def ready_base(run: RunFolder, spec: RunSpec, has_checkpoint: bool) -> None:
 def missing_base(run: RunFolder, spec: RunSpec, has_checkpoint: bool) -> list[Problem]:
     """A full checkpoint is all that its run needs, and a hub model is downloaded again."""
     try:
-        if not spec.model.revision and (spec.recipe.adapter or not has_checkpoint):
+        if Path(spec.model.name).is_absolute() and (spec.recipe.adapter or not has_checkpoint):
             find_base(spec.model, run.path)
     except NoBaseError as error:
         return [Problem("model.name", f"the run cannot go on, since {error}, or start a new run.")]

@@ -145,7 +145,7 @@ def _in_run(run: RunFolder) -> Iterator[Candidate]:
     if os.path.isdir(run.drafts) and not is_supervised(run) and not _may_have_ranks(run) and entries_of(run.drafts):
         found.append(Candidate("", [run.drafts]))
     for each in found:
-        each.title = f"Unfinished files of the run {name_of(run)}"
+        each.title = f"Unfinished files of the run “{name_of(run)}”"
     yield from found
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import shutil
+import stat
 from pathlib import Path
 
 from trainwright.backend.checkpoints.leftovers import REMOVED
@@ -27,5 +28,17 @@ def delete(path: Path) -> None:
         path.unlink(missing_ok=True)
         return
     shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        _allow_deleting(path)
+        shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(FileNotFoundError):  # It is gone, or a sweep is at it too.
         shutil.rmtree(path)
+
+
+def _allow_deleting(folder: Path) -> None:
+    """As in a copy that came from a read-only place, and kept its modes."""
+    with contextlib.suppress(OSError):
+        folder.chmod(stat.S_IRWXU)
+        for inner in folder.iterdir():
+            if not inner.is_symlink() and inner.is_dir():
+                _allow_deleting(inner)

@@ -100,13 +100,13 @@ class Dependents:
                 spec = run.spec()
             except InputError:
                 saved = [run.checkpoint(step) / MANIFEST_FILE for step in run.checkpoint_steps()]
-                yield Dependent("run", run.path, f"the run {name_of(run)}", _salvaged(run.spec_file, *saved), False)
+                yield Dependent("run", run.path, f"the run “{name_of(run)}”", _salvaged(run.spec_file, *saved), False)
                 continue
             named = spec.model_dump(
                 include={"config": True, "data": {"train_files", "eval_files"}}, exclude={"config": {"name", "report"}}
             )
             paths = {*_paths_in(named), *self._model(spec.model, run.path)}
-            yield Dependent("run", run.path, f"the run {spec.name}", paths, spec=spec)
+            yield Dependent("run", run.path, f"the run “{spec.name}”", paths, spec=spec)
         # Such as a link to a disk that is not mounted, or a folder of another user's.
         listed = {os.path.realpath(run.path) for run in runs}
         for path in entries_of(self._root):
@@ -117,7 +117,8 @@ class Dependents:
         for folder in entries_of(self._root / EXPORTS):
             model = folder / MODEL_FOLDER
             is_adapter = any(file.name in (ADAPTER_FILE, ADAPTER_CONFIG_FILE) for file in entries_of(model))
-            if folder.name[0] == "." or not is_adapter:
+            is_closed = "-step-" in folder.name and not os.access(folder, os.R_OK | os.X_OK)
+            if folder.name[0] == "." or not (is_adapter or is_closed):
                 continue
             export = Dependent("export", folder, f"the export {spelt_out(folder.name)}")
             try:

@@ -84,8 +84,12 @@ def remove_run(root: Path, run: RunFolder, force: bool) -> Removal:
         use, hidden = disk_use(run.path), run.path if is_link else hide(run.path)
         for link in other_names:
             link.unlink()
-    if not is_link:
-        delete(hidden)
+    try:
+        if not is_link:
+            delete(hidden)
+    except OSError as error:  # The run is gone all the same, and a refusal would say that nothing had changed.
+        use.freed_bytes -= disk_use(hidden).freed_bytes
+        removal.warnings.append(f"Some of its files could not be deleted ({error.strerror}), and are left in {hidden}.")
     sizes = {"size_bytes": use.size_bytes, "freed_bytes": use.freed_bytes}
     return removal.model_copy(update={"ok": True, "removed": True, "obstacles": [], "can_force": False, **sizes})
 

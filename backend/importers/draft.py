@@ -13,6 +13,7 @@ from typing import Any
 
 from trainwright.backend.config.documents import read_document
 from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.paths import with_home
 
 KeyPath = tuple[str, ...]
 
@@ -150,7 +151,7 @@ class Entry:
 
     def locate(self, written: str) -> Path | None:
         """These tools read paths from the folder they were started in: this one, or the config's or one above it."""
-        expanded = os.path.expanduser(written)  # noqa: PTH111
+        expanded = with_home(written)
         for folder in (Path.cwd(), *self.file.parents):
             path = os.path.normpath(folder / expanded)
             # Unlike Path's, these answer no for a name that is too long or a folder that may not be read.

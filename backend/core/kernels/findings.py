@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainwright.backend.errors import InputError
+from trainwright.backend.paths import with_home
 from trainwright.backend.store.drafts import sweep_drafts
 from trainwright.backend.store.files import Versioned, read_record, write_record
 from trainwright.backend.store.run_folder import RunFolder
@@ -26,7 +27,7 @@ class Notebook:
     """Timings also go to the workspace's cache, so that the next run on this hardware need not take them again."""
 
     def __init__(self, run: RunFolder, setup: str) -> None:
-        cache = run.path.parent / Path(os.environ.get("TRAINWRIGHT_CACHE") or ".cache").expanduser()
+        cache = run.path.parent / with_home(os.environ.get("TRAINWRIGHT_CACHE") or ".cache")
         name = f"{_hash(setup)}.json"
         self._own_file, self._cache_file = run.kernels / name, cache / "kernels" / name
         self._own, self._cached = _read(self._own_file), _read(self._cache_file)

@@ -1,6 +1,5 @@
 """Reading a run's folder into what the workspace reports."""
 
-import contextlib
 import functools
 import logging
 import os
@@ -164,22 +163,25 @@ def _stamps(root: Path) -> dict[str, str]:
     """Records are replaced, never edited, so each change shows in a file's identity or its folder's time."""
     layout = RunFolder(Path())
     # The folder's own time shows each record that comes or goes. The files' show damage that is done in place.
-    files = (layout.spec_file, layout.state_file, layout.checkpoints, layout.name_file, layout.note_file)
-    names = ["", *(file.name for file in files)]
-    events, reserve, home = layout.events_file.name, layout.reserve_file.name, os.fspath(root)
+    names = ["", *(file.name for file in (layout.spec_file, layout.state_file, layout.checkpoints))]
+    seldom = [layout.name_file.name, layout.note_file.name]
+    events, reserve = layout.events_file.name, layout.reserve_file.name
 
-    def stamp(path: str) -> str:
-        # On text, since pathlib would take several times as long as the system calls.
-        with contextlib.suppress(OSError):
+    # On text, and with few exceptions, since either would take several times as long as the system calls.
+    def stamp(path: str) -> int:
+        try:
             found = os.stat(path)  # noqa: PTH116
-            return f"{found.st_ino}:{found.st_size}:{found.st_mtime_ns}:{found.st_mode}"
-        return ""
+        except OSError:
+            return 0
+        return hash((found.st_ino, found.st_size, found.st_mtime_ns, found.st_mode))  # The same in every process.
 
-    stamps = {}
+    stamps, home = {}, os.fspath(root)
     for run in run_ids(root):
-        is_training = os.path.exists(f"{home}/{run}/{reserve}")  # Then each step would be a change.
-        parts = (stamp(f"{home}/{run}/{name}") for name in (names if is_training else [*names, events]))
-        stamps[run] = " ".join([_SUMMARY_VERSION, f"{home}/{run}", *parts])
+        folder = f"{home}/{run}/"
+        present = [*names, *(name for name in seldom if os.access(folder + name, os.F_OK))]
+        if not os.access(folder + reserve, os.F_OK):  # While it trains, each step would be a change.
+            present.append(events)
+        stamps[run] = f"{_SUMMARY_VERSION} {folder} {[stamp(folder + name) for name in present]}"
     return stamps
 
 

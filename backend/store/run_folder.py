@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -292,14 +291,18 @@ def _names_in(folder: Path) -> list[str]:
         return []
 
 
+def _is_text(name: str) -> bool:
+    return name.isascii() or spelt_out(name) == name
+
+
 def _can_enter(folder: Path) -> bool:
     return os.path.isdir(folder) and os.access(folder, os.R_OK | os.X_OK)
 
 
 def is_run(folder: str | os.PathLike[str]) -> bool:
     """By any two of a run's files: one may be lost, and another tool's folder may have one of the same name."""
-    signs = (sign for sign in _SIGNS if os.path.isfile(f"{os.fspath(folder)}/{sign}"))
-    return len(list(islice(signs, 2))) == 2
+    place, found = os.fspath(folder), 0
+    return any((found := found + os.path.isfile(f"{place}/{sign}")) == 2 for sign in _SIGNS)
 
 
 def run_ids(root: Path) -> list[str]:
@@ -308,7 +311,7 @@ def run_ids(root: Path) -> list[str]:
         return []
     # On text, since pathlib would take several times as long as the system calls.
     with os.scandir(root) as entries:
-        named = [entry for entry in entries if entry.name[0] != "." and spelt_out(entry.name) == entry.name]
+        named = [entry for entry in entries if entry.name[0] != "." and _is_text(entry.name)]
     found = sorted((entry for entry in named if is_run(entry.path)), key=lambda entry: (entry.is_symlink(), entry.name))
     home = os.path.realpath(root)
     places: dict[str, str] = {}

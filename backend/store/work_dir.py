@@ -71,7 +71,7 @@ def work_dir(root: Path) -> Path:
 def work_dirs(root: Path) -> list[Path]:
     """Each that work may have gone to. It makes no folder."""
     found = [root]
-    for temporary in dict.fromkeys(map(Path, (temporary_dir(), _USUAL, _IN_MEMORY))):
+    for temporary in dict.fromkeys((str(temporary_dir()), _USUAL, _IN_MEMORY)):
         with contextlib.suppress(OSError):
             if (spare := _spare_path(root, temporary)).is_dir() and _is_own(spare.parent):
                 found.append(spare)

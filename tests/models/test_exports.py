@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 
 from support import tiny
 from support.commands import command
+from support.jobs import in_threads
 from support.stock import by_its_card, logits
 from trainwright.backend import InputError, RunNotFoundError
 from trainwright.backend.checkpoints import exporters
@@ -143,6 +144,7 @@ def test_weights_that_were_spoiled_in_the_writing_are_not_offered(workspace, run
 
 
 def test_an_export_that_cannot_be_reloaded_says_why_and_is_not_offered(workspace, run_of, tmp_path, monkeypatch):
+    in_threads(monkeypatch)
     monkeypatch.setattr(side_process, "do_when_free", lambda *_: Finding(obstacle="memory ran out"))
     report = workspace.export(run_of("whole").folder.id, tmp_path / "out")
     assert report.problems == ["The export could not be verified, since memory ran out."]
@@ -273,6 +275,7 @@ def test_an_export_with_no_folder_is_kept_in_the_workspace(workspace, run_of, in
 @pytest.fixture
 def toy_format(tmp_path, monkeypatch):
     """One more file among the exporters, and no other change."""
+    in_threads(monkeypatch)
     (folder := tmp_path / "exporters").mkdir()
     (folder / "npz.py").write_text(TOY_FORMAT)
     monkeypatch.setattr(exporters, "__path__", [*exporters.__path__, str(folder)])

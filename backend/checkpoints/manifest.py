@@ -62,6 +62,7 @@ class CoarseMerge(BaseModel):
     dtype: Precision
     drift: float
     base_drift: float
+    trained_in: Precision = "fp32"
 
     @property
     def fix_dtype(self) -> Precision | None:
@@ -84,9 +85,10 @@ class CoarseMerge(BaseModel):
                 f"{found} It does equal the base plus the adapter, so no dtype would do better: the adapter moves the "
                 "outputs less than rounding did during training. Train for longer, or at a higher learning rate."
             )
+        rest = f" Training computed in {self.trained_in}, so some drift will remain." * (self.trained_in != "fp32")
         return (
             f"{found} Rounding to {self.dtype} moves the outputs about as much as training did, or more, and may have "
-            f"undone it. Export with dtype {self.fix_dtype} to keep all of it, or use the adapter unmerged."
+            f"undone it. Export with dtype {self.fix_dtype} to keep all of it, or use the adapter unmerged.{rest}"
         )
 
 

@@ -74,7 +74,8 @@ class HuggingFaceFolder(Exporter):
             return None
         # In fp32 nothing was rounded away, and all of the drift is the training arithmetic's own.
         most = max(base_drift, BOUNDS["fp32"]) if self.dtype == "fp32" else base_drift / 2
-        return CoarseMerge(dtype=self.dtype, drift=drift, base_drift=base_drift) if drift > most else None
+        found = CoarseMerge(dtype=self.dtype, drift=drift, base_drift=base_drift, trained_in=self.recorded.precision)
+        return found if drift > most else None
 
     def _write_card(self, coarse: CoarseMerge | None) -> None:
         note = (

@@ -7,11 +7,11 @@ from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.archive import travelling
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MODEL_FOLDER, read_manifest
-from trainwright.backend.checkpoints.verify.verification import verify_folder
+from trainwright.backend.checkpoints.verify.verification import folder_caveats, verify_folder
 from trainwright.backend.data.holds import Hold, mark_for_form
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.manager.jobs.context import JobContext
-from trainwright.backend.manager.jobs.export import export, verify_held
+from trainwright.backend.manager.jobs.export import ExportReport, export, verify_held
 from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.files import building, link_tree, write_record
 
@@ -36,15 +36,9 @@ def make_starting_point(
     target.parent.mkdir(parents=True, exist_ok=True)
     with Hold(target.parent.parent), FileLock(target.parent / ".lock"):
         if target.exists():
-            verdict = verify_folder(target)
-            problems, warnings = verdict.problems, verdict.warnings
+            problems, warnings = verify_folder(target).problems, [each.words for each in folder_caveats(target)]
         elif merging:
-            report = export(merging, target, True, None, cpu)
-            if report.fix_dtype:  # Nobody should train on from a merge that rounding has undone.
-                merging.say(f"Merging again in {report.fix_dtype}, since {report.dtype} lost what training changed.")
-                remove_folder(target)
-                merging.can_stop = True
-                report = export(merging, target, True, report.fix_dtype, cpu)
+            report = _merge(merging, target, cpu)
             problems, warnings = report.problems, report.warnings
         else:
             verdict = verify_held(checkpoint, held)
@@ -58,3 +52,18 @@ def make_starting_point(
         where, step = str(target) if target.exists() else checkpoint.parent.parent.name, int(checkpoint.name[5:])
         raise InputError(*(Problem(where, f"cannot start a run from step {step}. {each}") for each in problems))
     return StartingPoint(model=str(target), warnings=warnings)
+
+
+def _merge(job: JobContext, target: Path, cpu: bool) -> ExportReport:
+    """In the run's precision, unless rounding to that undoes the training that the new run is to build on."""
+    first = export(job, target, True, None, cpu)
+    if not (wider := first.fix_dtype):
+        return first
+    remove_folder(target)
+    job.can_stop = True
+    report = export(job, target, True, wider, cpu)
+    report.warnings.append(
+        f"It was merged in {wider}, since {first.dtype} lost what training changed. A LoRA run in {first.dtype} would "
+        f"round it again, so set compute.precision={wider}."
+    )
+    return report

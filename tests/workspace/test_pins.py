@@ -12,9 +12,11 @@ from pathlib import Path
 import pytest
 
 from support.commands import command, folder_of, weights
+from support.jobs import without_processes
 from support.written import write_run
 from trainwright.backend import InputError, Workspace
 from trainwright.backend.checkpoints.catalogue import prune, publish
+from trainwright.backend.manager.scheduling.launcher import launch
 from trainwright.backend.store.files import write_record
 
 TRIES = 200
@@ -62,6 +64,17 @@ def test_a_resume_that_passes_pinned_steps_keeps_them_and_finishes(workspace, co
     assert "Step 4: This step was not saved again, since its earlier checkpoint is pinned." in alerts
     assert "kept in checkpoints/step-000006-damaged-1." in alerts
     assert contents(Path(original.dir)) == untouched
+
+
+def test_a_stop_at_a_pinned_step_saves_the_next(workspace, copy_of):
+    run = folder_of(copy_of("full"))
+    run.checkpoint(6).rename(run.checkpoint(1))
+    for step in (1, 2):
+        workspace.pin(run.id, step)
+    run.update_state(status="stopped", attempt=2, resume_step=0)
+    run.stop_file.touch()
+    assert launch([run], run.spec().compute, []).wait() == 0
+    assert run.checkpoint_steps() == [1, 2, 3, 4]
 
 
 def race(tries, pin, rival):
@@ -115,7 +128,7 @@ def test_a_pin_that_races_a_new_save_of_its_step_keeps_the_checkpoint_that_it_an
     assert [(info.pinned, info.created_at) for info in kept] == [(True, answers[number]) for number in range(15)]
 
 
-def test_a_model_whose_state_is_cut_stays_on_offer(workspace, copy_of):
+def test_a_model_whose_state_is_cut_stays_on_offer(workspace, copy_of, monkeypatch, tmp_path):
     run = copy_of("full")
     best = workspace.checkpoint(run.id, "best").step
     for step in (2, 4, 6):
@@ -123,7 +136,9 @@ def test_a_model_whose_state_is_cut_stays_on_offer(workspace, copy_of):
     found = command(workspace, "checkpoints", run.id, "--json")
     assert [(info["ok"], info["resumable"], len(info["state_problems"])) for info in found] == [(True, False, 1)] * 3
     assert (workspace.show(run.id).model_dir, workspace.checkpoint(run.id, "best").step) == (run.model_dir, best)
-    assert workspace.starting_point(run.id)
+    assert Path(workspace.starting_point(run.id), "model.safetensors").read_bytes() == weights(run)
+    without_processes(monkeypatch)
+    assert workspace.export(run.id, tmp_path / "export").ok
     with tarfile.open(fileobj=io.BytesIO(b"".join(workspace.checkpoint_archive(run.id, None).stream()))) as archive:
         (name,) = [name for name in archive.getnames() if name.endswith("model.safetensors")]
         assert archive.extractfile(name).read() == weights(run)

@@ -1,6 +1,7 @@
 """The life of one rank: join the others, build the model, train, and explain any failure."""
 
 import contextlib
+import errno
 import faulthandler
 import os
 import sys
@@ -30,7 +31,7 @@ from trainwright.backend.core.train.loading import load_model, observe_head
 from trainwright.backend.core.train.loop import Loop
 from trainwright.backend.core.train.schedule import FIRST_LOSS_SCALE
 from trainwright.backend.core.train.serving import observe_cached_generation
-from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.errors import TrainwrightError, is_disk_full
 from trainwright.backend.store.events import Alert, Began, Observed
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
 from trainwright.backend.store.run_folder import HeldRun, RunFolder
@@ -53,11 +54,14 @@ def attempt(run: RunFolder) -> bool:
         with gathering_warnings(reporter), watched(run, reporter, run.spec().compute.compile):
             _train(run, state.resume_step, reporter)
     except BaseException as error:  # torch's distributed checkpoints raise one that is no Exception.
-        with contextlib.suppress(OSError):
+        try:
             explanation = explain(error, run)
             run.reserve_file.unlink(missing_ok=True)
             reporter.fail(*explanation, error.kernel if isinstance(error, KernelError) else None)
             print(error if isinstance(error, TrainwrightError) else traceback.format_exc(), file=sys.stderr, flush=True)
+        except OSError as unreported:
+            if is_disk_full(unreported):  # Another writer took the reserve, which leaves only the exit status.
+                os._exit(errno.ENOSPC)
         return False
     finally:
         with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """torchrun, tied to the supervisor's life. The arguments are torchrun's own, and it starts in the run's folder."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -16,6 +17,8 @@ def _fail(rank: int, status: int) -> NoReturn:
     from trainwright.backend.store.run_folder import RunFolder
     from trainwright.backend.telemetry.readings import RankDeath
 
+    if status == errno.ENOSPC:  # The rank had no room to say so, and neither has this.
+        os._exit(status)
     if status < 0:
         with suppress(OSError, ValueError):  # A full disk, or a signal with no name.
             death = RankDeath(rank=rank, signal=signal.Signals(-status).name)

@@ -101,7 +101,8 @@ class CheckpointActions(RunLookup):
         """Refused if it is pinned, or if an active run would resume from it."""
         folder = self._folder(run)
         self._require_writable()
-        state_now(folder)  # A run that has died needs no checkpoint.
+        if state_now(folder).status in ACTIVE:  # What it would resume from must not be judged by a stale verdict.
+            list_checkpoints(folder, spec_or_stand_in(folder), settle=True)
         sweep_run(folder)
         with ExitStack() as deleting:
             with queue_lock(self.runs_dir):

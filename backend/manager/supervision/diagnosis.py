@@ -1,15 +1,17 @@
 """Why an attempt failed, in a sentence, and whether another could do better."""
 
+import errno
 import re
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainwright.backend.errors import is_bad_access
+from trainwright.backend.errors import disk_full, is_bad_access
 from trainwright.backend.preflight.hardware.kernels import liger_may_run
 from trainwright.backend.store.files import read_record, read_tail
 from trainwright.backend.store.records import FailureKind, Heartbeat, Stall
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.telemetry.host import free_disk_bytes
 from trainwright.backend.telemetry.readings import RankDeath
 
 # What a rank sees when another has died.
@@ -52,6 +54,8 @@ def diagnose(
 
     Earlier attempts wrote the first `log_start` bytes of the log.
     """
+    if status == errno.ENOSPC and not own_failure(beats):
+        return Failure(disk_full(run.spec().estimate.checkpoint_bytes, free_disk_bytes(run.path)), "lasting")
     log = read_tail(run.log_file, max(0, min(_LOG_BYTES, log_bytes(run) - log_start))).decode(errors="replace")
     death = read_record(file, RankDeath) if (file := RankDeath.file(run)).exists() else None
     failure = own_failure(beats) or (

@@ -14,6 +14,9 @@ from support.campaign import Campaign
 from support.commands import command, folder_of, processes_of, until, weights
 from support.planted import plant
 from trainwright.backend import Workspace
+from trainwright.backend.manager.scheduling.launcher import launch
+from trainwright.backend.manager.scheduling.submission import create_run
+from trainwright.backend.manager.supervision.diagnosis import diagnose
 
 TWELVE_STEPS = {"train.steps": 12, "checkpoint.every_steps": 4, "checkpoint.keep": 3}
 """As the `finished` run."""
@@ -28,10 +31,11 @@ def said(workspace, run, kind):
 
 
 def test_kills_of_each_process_leave_the_undisturbed_runs_weights(workspace, config, model):
-    blows = [("rank", "saving"), ("launcher", "training"), ("supervisor", "saving"), ("console", "starting")]
+    events = [("kill rank", "saving"), ("kill launcher", "training"), ("kill supervisor", "saving")]
+    events += [(kind, 0) for kind in ("pin", "delete", "kill console", "copy")]  # While the rank starts again.
     with Campaign(workspace, config | {"model.name": model("llama-dropout")}, seed=0) as campaign:
-        run = campaign.disturb({"processes": 1, "devices": "cpu"}, blows)
-    assert campaign.kills == dict.fromkeys(blows, 1)
+        run = campaign.disturb({"processes": 1, "devices": "cpu"}, events)
+    assert (events, campaign.events.total(), len(campaign.pinned)) == ([], 7, 1)
     rank, launcher, supervisor = said(workspace, run, "restart")
     assert rank.startswith("Rank 0 was killed by SIGKILL while ")
     assert launcher == "The launcher was killed by SIGKILL. Restart 2 of 100."
@@ -135,6 +139,16 @@ def test_a_full_disk_keeps_earlier_checkpoints_and_says_how_much_room_is_needed(
     (small_disk / "hog").unlink()
     assert workspace.wait(workspace.resume(run.id).id).status == "finished"
     assert [step for step, _ in losses(workspace, run)] == list(range(1, 13))
+
+
+def test_a_rank_with_no_room_even_for_its_last_words_still_tells_of_the_full_disk(small_disk, config):
+    workspace = Workspace(small_disk)
+    run = create_run(small_disk, workspace.plan(config)[1])
+    run.ranks.mkdir()
+    subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/hog", "bs=4k"], capture_output=True)
+    status = launch([run], run.spec().compute, []).wait()
+    assert (run.heartbeats(0), run.log_file.read_bytes()) == ([], b"")
+    assert diagnose(run, [], status).cause.startswith("The disk is full")
 
 
 def test_a_damaged_newest_checkpoint_is_passed_over_and_said_so(workspace, finished):

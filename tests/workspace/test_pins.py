@@ -82,11 +82,11 @@ def race(tries, pin, rival):
     context = multiprocessing.get_context("fork")
     barrier = context.Barrier(2, timeout=60)
 
-    def each_try(act, seed):
-        rng, done = random.Random(seed), []
+    def each_try(act, longest_pause):
+        rng, done = random.Random(longest_pause), []
         for number in tries:
             barrier.wait()
-            time.sleep(rng.uniform(0, 0.002))
+            time.sleep(rng.uniform(0, longest_pause))
             try:
                 act(number)
                 done.append(number)
@@ -94,9 +94,9 @@ def race(tries, pin, rival):
                 pass
         return done
 
-    other = context.Process(target=each_try, args=(rival, 1))
+    other = context.Process(target=each_try, args=(rival, 0.0035))
     other.start()
-    pinned = each_try(pin, 2)
+    pinned = each_try(pin, 0.002)
     other.join()
     assert other.exitcode == 0
     return pinned

@@ -101,7 +101,9 @@ class CheckpointActions(RunLookup):
         """Refused if it is pinned, or if an active run would resume from it."""
         folder = self._folder(run)
         self._require_writable()
-        if state_now(folder).status in ACTIVE:  # What it would resume from must not be judged by a stale verdict.
+        if folder.state_or_guess().status == "running":
+            state_now(folder)  # It may have died, and then needs no checkpoint.
+        if folder.state_or_guess().status in ACTIVE:  # No stale verdict may decide what it would resume from.
             list_checkpoints(folder, spec_or_stand_in(folder), settle=True)
         sweep_run(folder)
         with ExitStack() as deleting:

@@ -4,7 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -115,14 +115,15 @@ def building(folder: Path) -> Iterator[Path]:
         draft.rename(folder)
 
 
-def link_tree(source: Path, target: Path) -> None:
+def link_tree(source: Path, target: Path, otherwise: Callable[[str, str], object] = shutil.copyfile) -> None:
     """Give `target` the files of `source`, without using more disk where hard links work."""
 
     def link(origin: str, destination: str) -> None:
+        origin = os.path.realpath(origin)  # A hard link to a symbolic link would keep nothing.
         try:
             os.link(origin, destination)
         except OSError:
-            shutil.copyfile(origin, destination)
+            otherwise(origin, destination)
 
     shutil.copytree(source, target, copy_function=link)
 

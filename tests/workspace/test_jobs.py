@@ -13,6 +13,7 @@ import pytest
 from support import machines
 from support.commands import command, stepping, until, weights
 from support.console import TRAINWRIGHT, Console
+from support.disks import small_disk
 from support.jobs import in_threads, without_processes
 from support.side_processes import side_processes
 from trainwright.backend import InputError, RunNotFoundError, Workspace
@@ -183,3 +184,14 @@ def test_a_job_that_is_retried_in_a_copy_works_on_the_copy(workspace, copy_of, c
     assert copy.wait_job(job.id, 60).status == "done"
     for each in (workspace, copy):
         assert Path(each.job(job.id).result["dir"]).parents[2] == each.runs_dir
+
+
+def test_a_starting_point_outlives_a_checkpoint_on_another_disk(workspace, trained, tmp_path, monkeypatch):
+    in_threads(monkeypatch)
+    workspace.runs_dir.mkdir(exist_ok=True)
+    with small_disk(tmp_path / "disk") as disk:
+        (workspace.runs_dir / "far").symlink_to(shutil.copytree(trained["full"].path, disk / "run"))
+        saved = weights(workspace.show("far"))
+        model = workspace.wait_job(workspace.starting_point_later("far").id, 60).result["model"]
+        shutil.rmtree(disk / "run")
+    assert Path(model, "model.safetensors").read_bytes() == saved

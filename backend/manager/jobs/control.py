@@ -102,10 +102,8 @@ def _hold_checkpoint(job: JobFolder, spec: JobSpec) -> None:
         return
     checkpoint = Path(spec.model_dir).parent
     try:
-        if checkpoint.stat().st_dev == job.path.stat().st_dev:
-            link_tree(checkpoint / MODEL_FOLDER, job.held / MODEL_FOLDER)
-        else:  # The job is on a spare disk, which a copy could fill.
-            shutil.copytree(checkpoint / MODEL_FOLDER, job.held / MODEL_FOLDER, copy_function=os.symlink)
+        # Never a copy, which would hold up a request or the queue, and could fill a spare disk.
+        link_tree(checkpoint / MODEL_FOLDER, job.held / MODEL_FOLDER, otherwise=os.symlink)
         shutil.copyfile(checkpoint / MANIFEST_FILE, job.held / MANIFEST_FILE)
     except OSError:
         if not checkpoint.exists():

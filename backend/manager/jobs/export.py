@@ -27,7 +27,7 @@ from trainwright.backend.checkpoints.side_files import identity_of, verify_and_r
 from trainwright.backend.checkpoints.verify.verdict import Verdict
 from trainwright.backend.checkpoints.verify.verification import verify_checkpoint, verify_folder
 from trainwright.backend.config.schema import Precision
-from trainwright.backend.errors import refusal
+from trainwright.backend.errors import Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.jobs import side_process
 from trainwright.backend.manager.jobs.context import JobContext
 from trainwright.backend.manager.jobs.hub_push import push_folder
@@ -36,7 +36,7 @@ from trainwright.backend.manager.kept_exports import keeping
 from trainwright.backend.manager.scheduling.needs import need_to_convert
 from trainwright.backend.manager.scratch import scratch_folder, tie_to
 from trainwright.backend.preflight.hardware.machine import cache_of
-from trainwright.backend.store.files import building, sync, write_record
+from trainwright.backend.store.files import building, link_tree, sync, write_record
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import Level
 from trainwright.backend.units import size
@@ -131,7 +131,8 @@ def export(
         with scratch_folder(root) as scratch, building(target) as draft:
             tie_to(scratch, draft)
             source = scratch / MODEL_FOLDER  # Links of its own, which `renew` may replace.
-            shutil.copytree(held / MODEL_FOLDER, source, copy_function=os.symlink)
+            is_worth_a_copy = scratch.parent == root and run.is_supervised()  # It may prune the checkpoint.
+            link_tree(held / MODEL_FOLDER, source, shutil.copyfile if is_worth_a_copy else os.symlink)
             manifest, given = read_manifest(held), Path(base) if base else None
             base_folder = (
                 require_base(manifest.live.base or spec.model, run.path, given) if spec.recipe.adapter else None
@@ -169,6 +170,8 @@ def export(
 
 def verify_held(checkpoint: Path, held: Path) -> Verdict:
     """The checkpoint itself, so that the verdict is recorded; or the job's links, if it was pruned or saved anew."""
+    if not checkpoint.exists() and not all(map(Path.exists, held.rglob("*"))):  # It could hold no hard links.
+        raise RunNotFoundError(Problem(str(checkpoint), "was pruned or deleted while the job waited. Choose another."))
     verdict = verify_and_record(checkpoint)
     return verdict if identity_of(held) in (None, identity_of(checkpoint)) else verify_checkpoint(held)
 

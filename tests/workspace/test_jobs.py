@@ -195,3 +195,15 @@ def test_a_starting_point_outlives_a_checkpoint_on_another_disk(workspace, train
         model = workspace.wait_job(workspace.starting_point_later("far").id, 60).result["model"]
         shutil.rmtree(disk / "run")
     assert Path(model, "model.safetensors").read_bytes() == saved
+
+
+def test_a_retried_start_from_an_adapter_merges_it_once_the_damaged_merge_is_gone(workspace, copy_of, monkeypatch):
+    without_processes(monkeypatch)
+    run = copy_of("lora")
+    merged = (model := Path(workspace.starting_point(run.id), "model.safetensors")).read_bytes()
+    model.write_bytes(b"")
+    job = workspace.wait_job(workspace.starting_point_later(run.id).id, 60)
+    assert job.status == "failed"
+    shutil.rmtree(model.parent)
+    assert workspace.wait_job(workspace.retry_job(job.id).id, 60).status == "done"
+    assert model.read_bytes() == merged

@@ -129,8 +129,8 @@ class ExportActions(JobActions):
 
     def starting_point(self, run: str, step: Step = None, *, cpu: bool = False, say: Say = silent) -> str:
         """A model folder for a new run's `model.name`, which outlives the checkpoint. An adapter is merged first."""
-        info, target, merges = self._starting_point(run, step)
-        if merges:
+        info, target, is_adapter = self._starting_point(run, step)
+        if is_adapter:
             job = self.starting_point_later(run, info.step, cpu=cpu, share=False)
             made = StartingPoint.model_validate(follow(self._job(job.id), say))
         else:
@@ -141,19 +141,20 @@ class ExportActions(JobActions):
 
     def starting_point_later(self, run: str, step: Step = None, *, cpu: bool = False, share: bool = True) -> JobInfo:
         """As `starting_point`, but it returns a job at once, whose result has the folder as `model`."""
-        info, target, merges = self._starting_point(run, step)
+        info, target, is_adapter = self._starting_point(run, step)
+        merges = is_adapter and not target.exists()  # As things are now. The job looks again.
         title = f"{'Merge' if merges else 'Prepare'} step {info.step:,} for a new run"
         spec = _job_on(info, "starting_point", title, cpu)
         spec.uses, spec.device = [str(target)], spec.device if merges else None
-        asked = {"target": target, "merge": merges, "cpu": cpu, "for_form": share}
+        asked = {"target": target, "merge": is_adapter, "cpu": cpu, "for_form": share}
         return self._describe(submit(self.runs_dir, spec, asked, share))
 
     def _starting_point(self, run: str, step: Step) -> tuple[CheckpointInfo, Path, bool]:
-        """The checkpoint, the folder, and whether that has yet to be merged."""
+        """The checkpoint, the folder, and whether the model is an adapter."""
         info = self._choose(folder := self._folder(run), step)
         target = self.runs_dir / STARTING_POINTS / f"{identity_of(Path(info.dir))!s:.12}" / export_name(info)
         self._require_writable()
-        return info, target, spec_or_stand_in(folder).recipe.adapter is not None and not target.exists()
+        return info, target, spec_or_stand_in(folder).recipe.adapter is not None
 
 
 def _job_on(info: CheckpointInfo, kind: JobKind, title: str, cpu: bool) -> JobSpec:

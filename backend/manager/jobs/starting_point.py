@@ -1,4 +1,4 @@
-"""Making a model folder to start a new run from, which is a job if it takes a merge or nobody waits for it."""
+"""Making a model folder to start a new run from, which is a job if it is of an adapter or nobody waits for it."""
 
 from pathlib import Path
 

@@ -17,7 +17,9 @@ from support.disks import small_disk
 from support.jobs import in_threads, without_processes
 from support.side_processes import side_processes
 from trainwright.backend import InputError, RunNotFoundError, Workspace
-from trainwright.backend.manager.jobs import control
+from trainwright.backend.manager import kept_exports
+from trainwright.backend.manager.actions import exports
+from trainwright.backend.manager.jobs import control, export
 from trainwright.backend.manager.scheduling import leases
 from trainwright.backend.store.claims import CPU
 from trainwright.backend.store.drafts import is_draft
@@ -207,3 +209,15 @@ def test_a_retried_start_from_an_adapter_merges_it_once_the_damaged_merge_is_gon
     shutil.rmtree(model.parent)
     assert workspace.wait_job(workspace.retry_job(job.id).id, 60).status == "done"
     assert model.read_bytes() == merged
+
+
+def test_a_cancel_that_comes_as_an_export_is_kept_stops_its_push(workspace, copy_of, monkeypatch):
+    without_processes(monkeypatch)
+    pushed = []
+    monkeypatch.setattr(exports, "require_pushable", lambda *_: None)
+    monkeypatch.setattr(export, "push_folder", lambda *asked: pushed.append(asked))
+    monkeypatch.setattr(
+        kept_exports, "record_whole", lambda *_: workspace.cancel_job(workspace.jobs()[0].id, wait=False)
+    )
+    job = workspace.wait_job(workspace.export_later(copy_of("full").id, push="owner/model").id, 60)
+    assert (job.status, pushed, len(workspace.exports())) == ("cancelled", [], 1)

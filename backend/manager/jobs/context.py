@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from trainwright.backend.errors import spelt_out
 from trainwright.backend.manager.jobs.folder import JobFolder
+from trainwright.backend.manager.jobs.line import is_unwanted
 from trainwright.backend.store.files import write_record
 
 _PROGRESS_SECONDS = 0.5
@@ -21,8 +22,14 @@ class JobContext:
     def __init__(self, root: Path, folder: JobFolder) -> None:
         self.root, self.folder, self.spec, self.state = root, folder, folder.spec(), folder.state()
         self.can_stop = True
-        """Cleared for a last step, after which a job that was called cancelled would have had its effect."""
         self._shown_at = 0.0
+
+    def begin_part(self, can_stop: bool) -> None:
+        """A part that gives the job its effect cannot stop. A cancel that came during one takes hold at the next."""
+        self.can_stop = can_stop
+        if is_unwanted(self.folder.path):
+            self.can_stop = False
+            raise Interrupted
 
     def say(self, status: str) -> None:
         self.state.said.append(spelt_out(status))

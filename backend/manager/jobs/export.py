@@ -84,7 +84,7 @@ def work(
         report.name = name if report.ok else None
     if push and report.ok:
         job.keep(report)
-        job.can_stop = True
+        job.begin_part(can_stop=True)
         leave_line(job.folder.path)  # A slow upload needs no device.
         job.say(f"Pushing to {push}.")
         message = f"Add step {report.step} of run {report.run_id}"
@@ -156,7 +156,7 @@ def export(
             if not (verdict := exporter.verify()).ok:
                 raise RejectedError(*verdict.problems, levels=verdict.levels)
             _require_free(target)
-            job.can_stop = False
+            job.begin_part(can_stop=False)
     except RejectedError as error:
         report.problems, report.levels = list(error.args), error.levels
     else:

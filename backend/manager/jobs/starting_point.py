@@ -60,7 +60,7 @@ def _merge(job: JobContext, target: Path, cpu: bool) -> ExportReport:
     if not (wider := first.fix_dtype):
         return first
     remove_folder(target)
-    job.can_stop = True
+    job.begin_part(can_stop=True)
     report = export(job, target, True, wider, cpu)
     report.warnings.append(
         f"It was merged in {wider}, since {first.dtype} lost what training changed. A LoRA run in {first.dtype} would "

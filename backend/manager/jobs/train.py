@@ -21,5 +21,5 @@ def work(job: JobContext, config: dict[str, Any] | str, overrides: list[str]) ->
     report, plan = workspace.plan(config, overrides, on_progress=job.show_progress)
     if plan is None:
         raise InputError(*report.errors)
-    job.can_stop = False
+    job.begin_part(can_stop=False)
     return Started(run_id=workspace.submit(plan, on_created=lambda run: job.keep(Started(run_id=run))).id)

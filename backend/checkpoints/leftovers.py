@@ -12,6 +12,8 @@ from trainwright.backend.store.run_folder import RunFolder, run_folders
 
 REMOVED = "removed"
 """What is being deleted is a draft of this name, whatever its own was."""
+ANY_ID = f"{'[0-9]' * 6}-{'[0-9]' * 4}-{'[0-9a-f]' * 6}"
+"""A glob for the id of a run or a job."""
 
 DraftPlace = tuple[Path, str]
 """A folder, and a glob for the names that drafts in it may be of."""
@@ -30,7 +32,7 @@ def _draft_places(run: RunFolder) -> list[DraftPlace]:
 
 def workspace_draft_places(root: Path) -> list[DraftPlace]:
     """The workspace may be a folder that holds other things too, such as `.env.20260101`."""
-    return [(root, f"{'[0-9]' * 6}-{'[0-9]' * 4}-??????"), (root, REMOVED), (root / "exports", "*")]
+    return [(root, ANY_ID), (root, REMOVED), (root / "exports", "*")]
 
 
 def sweep_run(run: RunFolder, ranks_ended: bool = False) -> None:

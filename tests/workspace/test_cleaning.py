@@ -162,6 +162,7 @@ def test_only_our_own_files_go_from_a_shared_cache_and_the_workspace(workspace, 
     foreign = plant(cache, "notes.txt", f"models/{KEY}/weights.bin", "models/bert/description.json", f"pip/{KEY}.json")
     foreign |= plant(cache, f"archives/{KEY}/photo.jpg", "torch/hub/resnet.pth", "tokens/.env.20260101")
     foreign |= plant(root, ".env.20260101", "uploads/mine/rows.jsonl", "jobs/mine.sh", "exports/mine/model.bin")
+    foreign |= plant(root, "jobs/sweep/job.json", "jobs/sweep/results.csv", "jobs/.env.20260101")
     foreign |= plant(tmp_path, "outside/rows.bin")
     (cache / "tokens" / KEY).symlink_to(tmp_path / "outside")
     (root / "uploads" / KEY[:12]).symlink_to(tmp_path / "outside")

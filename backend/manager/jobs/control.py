@@ -14,14 +14,21 @@ from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, MODEL_FOLDER
 from trainwright.backend.data.holds import Hold
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, not_utf8, refusal, spelt_out
 from trainwright.backend.manager.jobs import line
-from trainwright.backend.manager.jobs.folder import JOBS_FOLDER, JobFolder, JobSpec, JobState, job_folders
+from trainwright.backend.manager.jobs.folder import (
+    JOBS_FOLDER,
+    JobFolder,
+    JobSpec,
+    JobState,
+    job_draft_places,
+    job_folders,
+)
 from trainwright.backend.manager.jobs.listing import result_of, settled_state
 from trainwright.backend.manager.locks import queue_lock, take_lock
 from trainwright.backend.manager.scheduling.leases import Say
 from trainwright.backend.preflight.hardware.machine import this_machine
 from trainwright.backend.store.drafts import drafting, remove_folder, sweep_drafts
 from trainwright.backend.store.files import link_tree, write_record
-from trainwright.backend.store.work_dir import work_dir, work_dirs
+from trainwright.backend.store.work_dir import work_dir
 from trainwright.backend.workers import start_detached
 
 _POLL_SECONDS = 0.1
@@ -168,8 +175,8 @@ def delete(root: Path, job: JobFolder) -> None:
 
 def sweep_jobs(root: Path) -> None:
     """Lets go of the checkpoints that killed jobs held, and forgets the oldest jobs that did not fail."""
-    for folder in work_dirs(root):
-        sweep_drafts(folder / JOBS_FOLDER, "*")
+    for folder, names in job_draft_places(root):
+        sweep_drafts(folder, names)
     jobs = sorted(job_folders(root), key=lambda job: job.id, reverse=True)
     with contextlib.suppress(OSError), queue_lock(root):  # A workspace may be read-only.
         for job in jobs:

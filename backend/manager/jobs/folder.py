@@ -1,13 +1,14 @@
 """A job's folder and its records. `docs/storage.md` names the writer of each file."""
 
 import json
-import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from trainwright.backend.checkpoints.leftovers import ANY_ID, REMOVED, DraftPlace
 from trainwright.backend.errors import Problem
 from trainwright.backend.manager.jobs import line
 from trainwright.backend.store.drafts import replace_file
@@ -139,11 +140,17 @@ class JobFolder:
 
 
 def job_folders(root: Path) -> list[JobFolder]:
-    return [JobFolder(file.parent) for each in work_dirs(root) for file in (each / JOBS_FOLDER).glob("[!.]*/job.json")]
+    """The workspace may be a project's folder, with a `jobs/` of its own."""
+    files = (file for each in work_dirs(root) for file in (each / JOBS_FOLDER).glob(f"{ANY_ID}/job.json"))
+    return [JobFolder(file.parent) for file in files]
+
+
+def job_draft_places(root: Path) -> list[DraftPlace]:
+    return [(each / JOBS_FOLDER, names) for each in work_dirs(root) for names in (ANY_ID, REMOVED)]
 
 
 def job_folder(root: Path, job_id: str) -> JobFolder | None:
-    if not re.fullmatch(r"[0-9a-f-]{1,40}", job_id):
+    if not fnmatchcase(job_id, ANY_ID):
         return None
     candidates = (JobFolder(each / JOBS_FOLDER / job_id) for each in work_dirs(root))
     return next((job for job in candidates if job.spec_file.exists()), None)

@@ -14,7 +14,7 @@ from trainwright.backend.checkpoints.leftovers import REMOVED, DraftPlace, draft
 from trainwright.backend.data.holds import STARTING_POINTS
 from trainwright.backend.data.sources import UPLOADS
 from trainwright.backend.errors import InputError
-from trainwright.backend.manager.jobs.folder import JOBS_FOLDER, job_folders
+from trainwright.backend.manager.jobs.folder import job_draft_places, job_folders
 from trainwright.backend.manager.jobs.listing import settled_state
 from trainwright.backend.manager.locks import is_supervised
 from trainwright.backend.manager.scratch import abandoned_scratch
@@ -126,8 +126,8 @@ def leftovers(root: Path, cache: Path) -> Iterator[Candidate]:
                 yield from _unfinished(title, path, folder)
             elif re.fullmatch(rf"\.\w{{8}}|\.{REMOVED}\.\w{{8}}", path.name) and os.path.isdir(path):
                 yield Candidate(title, [path], within=folder)
-    for folder in work_dirs(root):
-        yield from _drafts("Records of killed jobs", [(folder / JOBS_FOLDER, "*"), (folder / ".waiting", "work")])
+    waiting = [(folder / ".waiting", "work") for folder in work_dirs(root)]
+    yield from _drafts("Records of killed jobs", [*job_draft_places(root), *waiting])
     for folder in caches_of(root, cache):
         places = [(folder / kind, names) for kind in _CACHE_KINDS for names in (f"{'[0-9a-f]' * 16}*", REMOVED)]
         yield from _drafts("Unfinished cache entries", places)

@@ -19,6 +19,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from trainwright.backend.checkpoints.base.location import base_at_hand, starting_points_of
+from trainwright.backend.checkpoints.leftovers import ANY_ID
 from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, MODEL_FOLDER
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE, read_recorded
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FILE, ADAPTER_FILE, CONFIG_FILE
@@ -34,7 +35,6 @@ from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 
 EXPORTS = "exports"
-RUN_ID = re.compile(r"\d{6}-\d{4}-[0-9a-f]{6}")
 
 
 @dataclass
@@ -110,7 +110,7 @@ class Dependents:
         # Such as a link to a disk that is not mounted, or a folder of another user's.
         listed = {os.path.realpath(run.path) for run in runs}
         for path in entries_of(self._root):
-            if RUN_ID.fullmatch(path.name) and os.path.realpath(path) not in listed and _may_be_a_run(path):
+            if path.match(ANY_ID) and os.path.realpath(path) not in listed and _may_be_a_run(path):
                 yield Dependent("run", path, f"the run {path.name}", is_known=False)
 
     def _exports(self) -> Iterator[Dependent]:

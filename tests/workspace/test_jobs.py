@@ -5,6 +5,7 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import MappingProxyType
 
 import httpx
 import psutil
@@ -125,7 +126,9 @@ def test_an_export_that_waits_in_line_outlives_its_checkpoint(workspace, copy_of
         workspace.delete_job(second.id)
     until(lambda: [each.id for each in workspace.waiting() if each.waiting_for.startswith("run 7")] == [first.id])
     workspace.delete_checkpoint(run.id, 2)
-    cores.clear()
+    said = []
+    assert workspace.export(run.id, say=lambda status: (said.append(status), cores.clear())).ok
+    assert said[0].startswith("Waiting for 2 earlier jobs.")
     assert workspace.wait_job(second.id, 60).status == "done"
     assert (tmp_path / "2/model.safetensors").read_bytes() == saved
 
@@ -148,7 +151,7 @@ def test_a_job_in_line_for_a_gpu_can_be_sent_to_the_cpu(workspace, copy_of, monk
 def test_a_refused_start_is_a_failed_job_with_the_problems_of_its_check(workspace, config, monkeypatch):
     in_threads(monkeypatch)
     wrong = config | {"train.learning_rate": float("nan"), "report.webhook": "http://127.0.0.1:9/secret"}
-    job = workspace.wait_job(workspace.train_later(wrong).id)
+    job = workspace.wait_job(workspace.train_later(MappingProxyType(wrong)).id)
     assert (job.status, job.errors) == ("failed", workspace.check(wrong).errors)
     assert "train.learning_rate" in job.message and "secret" not in job.model_dump_json()
     assert workspace.list() == []

@@ -29,6 +29,7 @@ from trainwright.backend.preflight.hardware.machine import this_machine
 from trainwright.backend.store.drafts import drafting, remove_folder, sweep_drafts
 from trainwright.backend.store.files import link_tree, write_record
 from trainwright.backend.store.work_dir import work_dir
+from trainwright.backend.units import counted
 from trainwright.backend.workers import start_detached
 
 _POLL_SECONDS = 0.1
@@ -48,7 +49,7 @@ def submit(root: Path, spec: JobSpec, arguments: Mapping[str, Any], share: bool 
         spec.cwd = spelt_out(str(Path.cwd()))
     spec.root = spelt_out(str(root))
     spec.title, spec.uses = spelt_out(spec.title), [spelt_out(path) for path in spec.uses]
-    asked = json.dumps(arguments, default=str).encode()
+    asked = json.dumps(arguments, default=lambda each: dict(each) if isinstance(each, Mapping) else str(each)).encode()
     root.mkdir(parents=True, exist_ok=True)
     sweep_jobs(root)
     job = JobFolder(work_dir(root) / JOBS_FOLDER / f"{time.strftime('%y%m%d-%H%M')}-{secrets.token_hex(3)}")
@@ -154,6 +155,8 @@ def follow(job: JobFolder, say: Say) -> dict[str, Any]:
     told, has_ended = 1, False  # The first is only that it has started.
     with Hold(job.path):
         try:
+            if (own := line.place_of(job.path)) and (ahead := own.held_up_by(line.places_in(job.path.parent))):
+                say(f"Waiting for {counted(ahead, 'earlier job')}. See `trainwright jobs`.")
             while not has_ended:
                 has_ended = wait_for(job, 2 * _POLL_SECONDS)
                 for status in settled_state(job).said[told:]:

@@ -32,6 +32,10 @@ class Place:
     def is_behind(self, other: "Place") -> bool:
         return other.line == self.line and other.ticket < self.ticket
 
+    def held_up_by(self, places: "list[Place]") -> int:
+        """How many jobs are ahead of it, or 0 if it has its turn."""
+        return ahead if (ahead := sum(map(self.is_behind, places))) >= self.width else 0
+
 
 def has_process(job: Path) -> bool:
     """The kernel drops the lock when the process dies. The file names its folder, since `cp -al` shares it."""

@@ -22,7 +22,7 @@ def all_waiting(root: Path) -> list[WaitingWork]:
     for folder in work_dirs(root):
         places = places_in(folder / JOBS_FOLDER)
         for place in places:
-            if (ahead := sum(map(place.is_behind, places))) >= place.width:
+            if ahead := place.held_up_by(places):
                 with contextlib.suppress(InputError):  # It has just been deleted.
                     spec = JobFolder(place.job).spec()
                     behind = WaitingWork(

@@ -1,5 +1,6 @@
 """`clean` frees all that nothing needs, and nothing else."""
 
+import asyncio
 import io
 import os
 import shutil
@@ -31,6 +32,7 @@ from trainwright.backend.manager.jobs import control
 from trainwright.backend.manager.tidying import cleaning
 from trainwright.backend.preflight.models import description_folder, locate_model
 from trainwright.backend.store.files import building
+from trainwright.webui.api.waiting import result
 from trainwright.webui.server.uploads import keep_upload
 
 KEY = "0123456789abcdef" * 2
@@ -225,6 +227,19 @@ def test_a_job_keeps_its_upload_while_it_is_active_or_can_be_retried(workspace, 
     assert (data.exists(), workspace.job(job.id).status) == (True, "failed")
     workspace.clean(yes=True)
     assert (data.exists(), workspace.jobs()) == (False, [])
+
+
+def test_a_job_stays_until_the_request_that_waits_for_it_has_its_answer(workspace, config, monkeypatch):
+    locks = []
+    monkeypatch.setattr(control, "launch", lambda root, job, descriptor: locks.append(descriptor))
+
+    def ends_and_is_cleaned(_):
+        os.close(locks.pop())
+        workspace.clean(yes=True)
+
+    monkeypatch.setattr(workspace, "job_is_active", ends_and_is_cleaned)
+    with pytest.raises(InputError, match="its process was killed"):
+        asyncio.run(result(workspace, workspace.train_later(config)))
 
 
 AT_WORK = """

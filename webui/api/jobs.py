@@ -1,15 +1,12 @@
 """The routes that list and steer jobs."""
 
-import asyncio
-import time
 from typing import Annotated
 
 from fastapi import APIRouter, Query
-from fastapi.concurrency import run_in_threadpool
 
 from trainwright.backend.manager.results import JobInfo
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.webui.api.waiting import POLL_SECONDS
+from trainwright.webui.api.waiting import awaited
 
 
 def add_routes(router: APIRouter, workspace: Workspace) -> None:
@@ -28,7 +25,4 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     @router.get("/jobs/{job}/wait")
     async def wait_job(job: str, timeout: Annotated[float, Query(ge=0, le=3600)] = 50) -> JobInfo:
         """The job once it has ended, or as it is after `timeout` seconds."""
-        deadline = time.monotonic() + timeout
-        while await run_in_threadpool(workspace.job_is_active, job) and time.monotonic() < deadline:
-            await asyncio.sleep(POLL_SECONDS)
-        return await run_in_threadpool(workspace.job, job)
+        return await awaited(workspace, job, workspace.job, timeout)

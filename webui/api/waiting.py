@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import math
+import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -28,8 +30,14 @@ async def started(start: Callable[Arguments, JobInfo], *args: Arguments.args, **
     return await to_thread.run_sync(functools.partial(start, *args, **kwargs), limiter=_STARTING)
 
 
-async def result(workspace: Workspace, job: JobInfo) -> dict[str, Any]:
+async def awaited(workspace: Workspace, job: str, read: Callable[[str], Result], seconds: float = math.inf) -> Result:
     """Waiting holds no thread. The job goes on if the caller leaves, or the console stops."""
-    while await run_in_threadpool(workspace.job_is_active, job.id):
-        await asyncio.sleep(POLL_SECONDS)
-    return await run_in_threadpool(workspace.job_result, job.id)
+    deadline = time.monotonic() + seconds
+    with await run_in_threadpool(workspace.hold_job, job):
+        while await run_in_threadpool(workspace.job_is_active, job) and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_SECONDS)
+        return await run_in_threadpool(read, job)
+
+
+async def result(workspace: Workspace, job: JobInfo) -> dict[str, Any]:
+    return await awaited(workspace, job.id, workspace.job_result)

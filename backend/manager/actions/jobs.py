@@ -46,6 +46,10 @@ class JobActions(RunLookup):
                 raise TimeoutError(f"Job {folder.id} has not ended after {timeout:g} s.")
             return self._describe(folder)
 
+    def hold_job(self, job: str) -> Hold:
+        """For whoever polls it: `clean` leaves the job until that has its outcome."""
+        return Hold(self._job(job).path)
+
     def job_is_active(self, job: str) -> bool:
         """Far cheaper than `job`, for polling."""
         return self._job(job).is_active()

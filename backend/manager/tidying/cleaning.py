@@ -166,9 +166,9 @@ class _Judge:
                 if group in ("drafts", "jobs") and is_at_work:
                     continue
                 reason = None if group in ("drafts", "jobs") else self._need_of(each, group)
-                reason = reason or (_IN_CHECK if is_at_work else None)
-                if not reason and is_read_only(each.paths[0].parent):
+                if not reason and is_read_only(each.paths[0].parent):  # There, a lock file cannot even be tried.
                     reason = "Its folder is read-only."
+                reason = reason or (_IN_CHECK if is_at_work else None)
                 if not reason and not self._in_forms and group in ("uploads", "starting-points") and _in_form(each):
                     reason = _IN_FORM
                 yield _Decision(group, each, reason, each.paths)

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.base.location import PARENT_MODEL
-from trainwright.backend.checkpoints.disk_use import Tally, disk_use
+from trainwright.backend.checkpoints.disk_use import disk_use
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.checkpoints.side_files import pin_file, pin_lock
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
@@ -61,9 +61,8 @@ class Removal(BaseModel):
 
 def removal_of(root: Path, run: RunFolder) -> Removal:
     _notice_death(run)
-    (removal, checks), tally = _judged(root, run), Tally()
-    use, held = tally.add(run.path), tally.add(*(job.held for job in checks))
-    removal.size_bytes, removal.freed_bytes = use.size_bytes, min(use.size_bytes, use.freed_bytes + held.freed_bytes)
+    removal, use = _judged(root, run)[0], disk_use(run.path)
+    removal.size_bytes, removal.freed_bytes = use.size_bytes, use.freed_bytes
     return removal
 
 

@@ -224,3 +224,12 @@ def test_a_cancel_that_comes_as_an_export_is_kept_stops_its_push(workspace, copy
     )
     job = workspace.wait_job(workspace.export_later(copy_of("full").id, push="owner/model").id, 60)
     assert (job.status, pushed, len(workspace.exports())) == ("cancelled", [], 1)
+
+
+def test_a_verdict_that_names_a_file_in_another_encoding_is_recorded(workspace, tmp_path, monkeypatch):
+    in_threads(monkeypatch)
+    (folder := tmp_path / "model").mkdir()
+    for name in ("config.json", "\udcff.safetensors"):
+        (folder / name).write_text("{}")
+    job = workspace.wait_job(workspace.verify_folder_later(folder).id, 60)
+    assert (job.status, job.errors, "xff.safetensors" in job.model_dump_json()) == ("failed", [], True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import secrets
 import shutil
 import time
@@ -110,8 +109,7 @@ def _hold_checkpoint(job: JobFolder, spec: JobSpec) -> None:
         return
     checkpoint = Path(spec.model_dir).parent
     try:
-        # Never a copy, which would hold up a request or the queue, and could fill a spare disk.
-        link_tree(checkpoint / MODEL_FOLDER, job.held / MODEL_FOLDER, otherwise=os.symlink)
+        link_tree(checkpoint / MODEL_FOLDER, job.held / MODEL_FOLDER, otherwise=_point_to)
         shutil.copyfile(checkpoint / MANIFEST_FILE, job.held / MANIFEST_FILE)
     except OSError:
         if not checkpoint.exists():
@@ -120,6 +118,14 @@ def _hold_checkpoint(job: JobFolder, spec: JobSpec) -> None:
         if (checkpoint / MANIFEST_FILE).exists() and (checkpoint / MODEL_FOLDER).exists():
             raise
         shutil.rmtree(job.held, ignore_errors=True)  # The job's verification names the damage.
+
+
+def _point_to(origin: str, destination: str) -> None:
+    """A copy holds up a request or the queue, and could fill a spare disk. But some disks have no links at all."""
+    try:
+        Path(destination).symlink_to(origin)
+    except OSError:
+        shutil.copyfile(origin, destination)
 
 
 def _ready(job: JobFolder, spec: JobSpec, made: dict[str, Any] | None) -> int:

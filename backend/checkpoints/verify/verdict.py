@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from pydantic import computed_field, model_validator
+from pydantic import computed_field, field_validator, model_validator
 
 from trainwright.backend.checkpoints.manifest import STATE_FOLDER
+from trainwright.backend.errors import spelt_out
 from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.summaries import Level, Outcome
 from trainwright.backend.units import counted, listed
@@ -32,6 +33,12 @@ class Verdict(Versioned):
     """Those of `problems` that lie in a checkpoint's resume state, and leave its model whole."""
     unchecked: list[str] = []
     """What could not be checked, and why."""
+
+    @field_validator("problems", "checked", "mended", "warnings", "state_problems", "unchecked")
+    @classmethod
+    def _spell_out(cls, lines: list[str]) -> list[str]:
+        """A line may name a file whose name is not UTF-8."""
+        return [*map(spelt_out, lines)]
 
     @model_validator(mode="after")
     def _complete_an_earlier_record(self) -> Self:
@@ -127,7 +134,7 @@ class Findings:
             sentences.append("Only the resume state is affected, and none of the model's files.")
         sentences += [f"Checked: {'; '.join(self.seen)}."] if self.seen else []
         sentences += [f"Not checked: {'; '.join(self.unseen)}."] if self.unseen else []
-        return Level(number=self.number, name=self.name, outcome=outcome, summary=" ".join(sentences))
+        return Level(number=self.number, name=self.name, outcome=outcome, summary=spelt_out(" ".join(sentences)))
 
 
 @dataclass

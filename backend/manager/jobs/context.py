@@ -3,7 +3,6 @@
 import contextlib
 import time
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -17,15 +16,6 @@ _PROGRESS_SECONDS = 0.5
 
 class Interrupted(BaseException):
     """Raised wherever the work is, as Ctrl-C would be, so that its drafts and processes go with it."""
-
-
-def recordable(value: Any) -> Any:
-    """A verdict may name a file whose name is not UTF-8."""
-    if isinstance(value, dict):
-        return {key: recordable(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [*map(recordable, value)]
-    return spelt_out(value) if isinstance(value, str) else value
 
 
 class JobContext:
@@ -53,7 +43,7 @@ class JobContext:
 
     def keep(self, result: BaseModel) -> None:
         """It stays through a later failure and a retry, which need not make it again."""
-        self.state.result = recordable(result.model_dump(mode="json"))
+        self.state.result = result.model_dump(mode="json")
         self._save()
 
     def _save(self) -> None:

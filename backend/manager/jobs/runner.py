@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, disk_problem, in_brief, spelt_out
-from trainwright.backend.manager.jobs.context import Interrupted, JobContext, recordable
+from trainwright.backend.manager.jobs.context import Interrupted, JobContext
 from trainwright.backend.manager.jobs.folder import JobFolder
 from trainwright.backend.manager.jobs.line import is_unwanted
 from trainwright.backend.store.files import write_record
@@ -55,7 +55,7 @@ def do(job: JobContext) -> None:
             result = import_module(f"{__package__}.{job.spec.kind}").work(job, **job.folder.arguments())
         finally:
             job.can_stop = False
-        state.result = recordable(result.model_dump(mode="json"))
+        state.result = result.model_dump(mode="json")
         state.status = "done" if state.result.get("ok", True) else "failed"
     except Interrupted:
         state.status = "cancelled" if job.folder.cancel_file.exists() else "failed"

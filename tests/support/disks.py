@@ -95,7 +95,14 @@ class User:
 
 def pages_of(client, run, step):
     """The text of each page that shows the run, whose checkpoint must be on offer."""
-    asked = [("runs", {}), ("checkpoints", {}), ("machine", {}), ("storage", {}), ("jobs", {}), ("compare", {"id": run})]
+    asked = [
+        ("runs", {}),
+        ("checkpoints", {}),
+        ("machine", {}),
+        ("storage", {}),
+        ("jobs", {}),
+        ("compare", {"id": run}),
+    ]
     asked += [("run", {"id": run, "tab": tab}) for tab in ("timeline", "config", "log", "charts", "checkpoints")]
     asked += [("checkpoint", {"run": run, "step": step})]
     answers = {page: client.get(f"/live/{page}", params=query).raise_for_status().text for page, query in asked}

@@ -40,7 +40,6 @@ SAYS = {
 CASES = [(commit, *case) for commit in (RELEASES[0], LAST_WITH_THE_FAULT) for case in SAYS]
 TRAIN = """
 import json, sys
-from support.jobs import without_processes
 from trainwright.backend import Workspace
 workspace = Workspace(sys.argv[1])
 run = workspace.train(json.loads(sys.argv[2]), foreground=True)

@@ -5,12 +5,14 @@ import math
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, BinaryIO
 
 from fastapi import APIRouter, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 
+from trainwright.backend.errors import InputError
 from trainwright.backend.manager.results import JobInfo
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
@@ -39,7 +41,13 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     async def train(asked: Submission) -> RunInfo:
         """Check a config and queue its run."""
         job = await started(workspace.train_later, asked.config, asked.overrides, share=False)
-        return await run_in_threadpool(workspace.show, (await result(workspace, job))["run_id"])
+        try:
+            made = await result(workspace, job)
+        except InputError:  # The caller is told, so the console need not report it.
+            with suppress(InputError):
+                await run_in_threadpool(workspace.delete_job, job.id)
+            raise
+        return await run_in_threadpool(workspace.show, made["run_id"])
 
     @router.post("/train-later", status_code=202)
     async def train_later(asked: Submission) -> JobInfo:

@@ -17,7 +17,7 @@ from trainwright.backend.store.claims import is_stranded
 from trainwright.backend.store.events import Alert, Began, Saved
 from trainwright.backend.store.history import History, HistoryReader, as_steps
 from trainwright.backend.store.records import Notice, RunSpec, RunState
-from trainwright.backend.store.run_folder import RunFolder, run_ids
+from trainwright.backend.store.run_folder import RunFolder, run_stamps
 from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
 from trainwright.backend.telemetry.host import HOST, rank_process
 
@@ -159,32 +159,6 @@ def _pace(history: History) -> float:
     return float(times[-1] - times[-count] + history.column("step_seconds")[-count]) / count
 
 
-def _stamps(root: Path) -> dict[str, str]:
-    """Records are replaced, never edited, so each change shows in a file's identity or its folder's time."""
-    layout = RunFolder(Path())
-    # The folder's own time shows each record that comes or goes. The files' show damage that is done in place.
-    names = ["", *(file.name for file in (layout.spec_file, layout.state_file, layout.checkpoints))]
-    seldom = [layout.name_file.name, layout.note_file.name]
-    events, reserve = layout.events_file.name, layout.reserve_file.name
-
-    # On text, and with few exceptions, since either would take several times as long as the system calls.
-    def stamp(path: str) -> int:
-        try:
-            found = os.stat(path)  # noqa: PTH116
-        except OSError:
-            return 0
-        return hash((found.st_ino, found.st_size, found.st_mtime_ns, found.st_mode))  # The same in every process.
-
-    stamps, home = {}, os.fspath(root)
-    for run in run_ids(root):
-        folder = f"{home}/{run}/"
-        present = [*names, *(name for name in seldom if os.access(folder + name, os.F_OK))]
-        if not os.access(folder + reserve, os.F_OK):  # While it trains, each step would be a change.
-            present.append(events)
-        stamps[run] = f"{_SUMMARY_VERSION} {folder} {[stamp(folder + name) for name in present]}"
-    return stamps
-
-
 def open_index(root: Path) -> "Index":
     from trainwright.backend.store.index import (
         Index,  # sqlite-utils brings pandas, half a second that `show` can spare.
@@ -198,4 +172,8 @@ def open_index(root: Path) -> "Index":
             return None
         return details.info, details.checkpoints
 
-    return Index(root, lambda: _stamps(root), summarise)
+    def stamps() -> dict[str, str]:
+        known_as = f"{_SUMMARY_VERSION} {root}"  # A summary holds paths.
+        return {run_id: f"{known_as} {stamp}" for run_id, stamp in run_stamps(root).items()}
+
+    return Index(root, stamps, summarise)

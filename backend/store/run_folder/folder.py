@@ -1,26 +1,21 @@
-"""Where everything lives inside a run's folder. `docs/storage.md` names the writer of each file."""
+"""Where everything lives inside a run's folder, and its records. `docs/storage.md` names the writer of each file."""
 
 import contextlib
 import os
 import re
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from trainwright.backend.config.schema import Split
-from trainwright.backend.errors import InputError, is_disk_full, spelt_out
+from trainwright.backend.errors import InputError, is_disk_full
 from trainwright.backend.store.files import (
     DamagedRecordError,
-    Record,
     is_held_here,
     overwrite_record,
     read_record,
     write_record,
 )
-from trainwright.backend.store.model_description import DESCRIPTION_FILE
 from trainwright.backend.store.records import Heartbeat, Notice, NoticeKind, RunSpec, RunState
 
 MOST_NAME_LENGTH, MOST_NOTE_LENGTH = 200, 10_000
@@ -229,61 +224,6 @@ class RunFolder:
         return beats
 
 
-class HeldRun(RunFolder):
-    """For a process that is at work on the run. It remembers the records, so that damage to them ends no training."""
-
-    @cached_property
-    def _last(self) -> dict[Path, Any]:
-        return {}
-
-    def _remembering(self, file: Path, read: Callable[[], Record]) -> Record:
-        try:
-            self._last[file] = read()
-        except DamagedRecordError:
-            if file not in self._last:
-                raise
-        record: Record = self._last[file]
-        return record.model_copy(deep=True)
-
-    def spec(self) -> RunSpec:
-        return self._remembering(self.spec_file, super().spec)
-
-    def state(self) -> RunState:
-        return self._remembering(self.state_file, super().state)
-
-    def write_state(self, state: RunState) -> None:
-        super().write_state(state)
-        self._last[self.state_file] = state.model_copy(deep=True)
-
-    def mend(self) -> None:
-        """For the supervisor, which is the records' one writer: puts back any that is damaged, and says so."""
-        causes = []
-        for file, read in ((self.spec_file, super().spec), (self.state_file, super().state)):
-            try:
-                self._last[file] = read()
-            except DamagedRecordError as error:
-                if file not in self._last:
-                    raise
-                write_record(file, self._last[file])
-                causes.append(error.cause)
-        if causes:
-            step = max((beat.step for beat in self.heartbeats(self.state().attempt)), default=0)
-            self.note("alert", step, f"{' '.join(causes)} The supervisor wrote it again. Check the disk.")
-
-
-_LAYOUT = RunFolder(Path())
-_SIGNS = [
-    str(file)
-    for file in (
-        _LAYOUT.spec_file,
-        _LAYOUT.state_file,
-        _LAYOUT.base_model / DESCRIPTION_FILE,
-        _LAYOUT.events_file,
-        _LAYOUT.lock_file,
-    )
-]
-
-
 def _names_in(folder: Path) -> list[str]:
     try:
         return os.listdir(folder)  # noqa: PTH208
@@ -291,33 +231,8 @@ def _names_in(folder: Path) -> list[str]:
         return []
 
 
-def _is_text(name: str) -> bool:
-    return name.isascii() or spelt_out(name) == name
-
-
 def _can_enter(folder: Path) -> bool:
     return os.path.isdir(folder) and os.access(folder, os.R_OK | os.X_OK)
-
-
-def is_run(folder: str | os.PathLike[str]) -> bool:
-    """By any two of a run's files: one may be lost, and another tool's folder may have one of the same name."""
-    place, found = os.fspath(folder), 0
-    return any((found := found + os.path.isfile(f"{place}/{sign}")) == 2 for sign in _SIGNS)
-
-
-def run_ids(root: Path) -> list[str]:
-    """Whatever else lies in the workspace is passed over, such as a volume's `lost+found` or a second name of a run."""
-    if not root.is_dir():
-        return []
-    # On text, since pathlib would take several times as long as the system calls.
-    with os.scandir(root) as entries:
-        named = [entry for entry in entries if entry.name[0] != "." and _is_text(entry.name)]
-    found = sorted((entry for entry in named if is_run(entry.path)), key=lambda entry: (entry.is_symlink(), entry.name))
-    home = os.path.realpath(root)
-    places: dict[str, str] = {}
-    for entry in reversed(found):
-        places[os.path.realpath(entry) if entry.is_symlink() else f"{home}/{entry.name}"] = entry.name
-    return list(places.values())
 
 
 def _text_of(file: Path, most: int) -> str:
@@ -326,7 +241,3 @@ def _text_of(file: Path, most: int) -> str:
             return text.read(most).strip("\0").rstrip()
     except OSError:
         return ""
-
-
-def run_folders(root: Path) -> list[RunFolder]:
-    return [RunFolder(root / name) for name in run_ids(root)]

@@ -9,6 +9,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from torch.nn.utils import prune
 
 from support import tiny
@@ -139,6 +141,24 @@ def test_one_layer_of_zeros_is_named_in_the_headline(folder_of, cache):
     verdict = verify_folder(file.parent, cache)
     assert (verdict.ok, verdict.outcome) == (True, "passed in part")
     assert f"whether the zeros in {name} are meant" in verdict.headline
+
+
+def test_a_zero_padding_row_that_is_a_page_of_the_disk_is_no_hole(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "unknown"}')
+    tensors = {name: torch.randn(64, 1024) for name in ("embed_tokens.weight", "out.weight")}
+    tensors["embed_tokens.weight"][1] = 0
+    save_file(tensors, file := tmp_path / "model.safetensors", {"fill": ""})
+    save_file(tensors, file, {"fill": " " * (4096 - stored_tensors(file)["embed_tokens.weight"].start)})
+    assert stored_tensors(file)["embed_tokens.weight"].start == 4096
+    assert verify_folder(tmp_path).problems == []
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_a_tokenizer_of_added_tokens_fails_only_if_none_is_a_word(folder_of, cache, special):
+    tokenizer = Tokenizer(BPE())
+    (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(list("ACGT"))
+    tokenizer.save(str((folder := folder_of("bert")) / "tokenizer.json"))
+    assert ("has no vocabulary" in " ".join(verify_folder(folder, cache).problems)) == special
 
 
 def write(name, content):

@@ -53,6 +53,8 @@ def check_loader_files(layout: ModelFiles, found: Findings) -> None:
     _check_token_ids(read_settings(folder / GENERATION_FILE) or {}, found)
     if not (folder / "tokenizer.json").is_file():
         _check_without_tokenizer_file(folder, found)
+    elif _knows_no_word(read_settings(folder / "tokenizer.json") or {}):
+        found.fault(f"tokenizer.json has no vocabulary, only special tokens. {_RESTORE}")
     _check_templates(folder, found)
 
 
@@ -66,6 +68,14 @@ def _check_token_ids(generation: Settings, found: Findings) -> None:
         ids = generation.get(key)
         if ids is not None and not all(isinstance(each, int) for each in (ids if isinstance(ids, list) else [ids])):
             found.fault(f"{GENERATION_FILE} has {ids!r:.60} for {key}, where generation needs a token's id. Mend it.")
+
+
+def _knows_no_word(tokenizer: Settings) -> bool:
+    """A small vocabulary, such as that of DNA, may be all added tokens."""
+    match tokenizer:
+        case {"model": {"vocab": vocabulary}, "added_tokens": list(added)} if not vocabulary:
+            return all(isinstance(token, dict) and token.get("special") for token in added)
+    return False
 
 
 def _check_without_tokenizer_file(folder: Path, found: Findings) -> None:

@@ -67,8 +67,6 @@ def _own_tokens(folder: Path) -> tuple[dict[str, int], dict[str, int]]:
     """All tokens, and those that were added."""
     if (folder / "tokenizer.json").is_file():
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        if not tokenizer.get_vocab_size(with_added_tokens=False):
-            raise ValueError("tokenizer.json has no vocabulary")
         return tokenizer.get_vocab(), {token.content: at for at, token in tokenizer.get_added_tokens_decoder().items()}
     if (folder / "vocab.txt").is_file():
         lines = (folder / "vocab.txt").read_text(encoding="utf-8").removesuffix("\n").split("\n")

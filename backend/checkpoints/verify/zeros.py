@@ -196,6 +196,8 @@ class _Judge:
         if gap.is_patterned or not gap.is_weight or self._is_pruned(gap, stretch):
             return False
         on_pages = stretch.size >= _PAGE_BYTES and not any(offset % _PAGE_BYTES for offset in stretch.offsets)
+        if "embed" in gap.name or self._by_token(gap):  # Every row of a wide one may lie on pages, the padding's too.
+            on_pages &= gap.sides[-1] * gap.tensor.value_bytes < _PAGE_BYTES
         return stretch.ends_file or on_pages or (crosses and not gap.is_whole)
 
     def _is_vector_cut(self, gap: _Gap, stretch: _Stretch) -> bool:

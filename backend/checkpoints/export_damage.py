@@ -40,16 +40,22 @@ def record_whole(export: Path, manifest: Manifest) -> None:
     _keep(export, _Checked(stamps=_stamps(export, manifest), problems=[]))
 
 
-def damage_in(export: Path, manifest: Manifest, wait: bool = True, copies_count: bool = False) -> list[str] | None:
+def damage_in(export: Path, manifest: Manifest, wait: bool = True, thorough: bool = False) -> list[str] | None:
     """None if only hashing can tell and there is no time to `wait`, in which case it is hashed in the background.
 
-    Unless `copies_count`, one that was merely copied with its times, as by `cp -a`, is not hashed.
+    For a listing, one that was merely copied with its times, as by `cp -a`, is not hashed, and nor is a large one of an
+    earlier release that looks untouched. `thorough` is for handing it out.
     """
     stamps, record = _stamps(export, manifest), _kept(export)
-    if record and (record.stamps == stamps or (not copies_count and _was_copied(record.stamps, stamps))):
+    if record and thorough and record.problems:  # A disk may have failed to read it for only a moment.
+        record = None
+    if record and (record.stamps == stamps or (not thorough and _was_copied(record.stamps, stamps))):
         return record.problems
     if resized := [name for name, entry in manifest.files.items() if stamps.get(name, (None,))[0] != entry.size]:
         return _faults(export, manifest, resized)
+    is_small = sum(entry.size for entry in manifest.files.values()) <= _QUICK_BYTES
+    if not (record or thorough or is_small) and _is_older_than_its_manifest(stamps):
+        return _seal_faults(export, manifest)
 
     def check() -> list[str]:
         problems = _faults(export, manifest, list(manifest.files)) or _seal_faults(export, manifest)
@@ -62,7 +68,7 @@ def damage_in(export: Path, manifest: Manifest, wait: bool = True, copies_count:
         finally:
             _hashing.release()
 
-    if wait or sum(entry.size for entry in manifest.files.values()) <= _QUICK_BYTES:
+    if wait or is_small:
         return check()
     if _hashing.acquire(blocking=False):
         threading.Thread(target=check_alone, daemon=True).start()
@@ -93,6 +99,11 @@ def _was_copied(before: _Stamps, now: _Stamps) -> bool:
     return before.keys() == now.keys() and all(
         stamp[:2] == before[name][:2] and stamp[2] != before[name][2] for name, stamp in now.items()
     )
+
+
+def _is_older_than_its_manifest(stamps: _Stamps) -> bool:
+    """The manifest is written last."""
+    return MANIFEST_FILE in stamps and max(stamp[1] for stamp in stamps.values()) == stamps[MANIFEST_FILE][1]
 
 
 def _stamps(export: Path, manifest: Manifest) -> _Stamps:

@@ -96,7 +96,7 @@ def _is_export(folder: Path) -> bool:
         return False
 
 
-def _describe(folder: Path, wait: bool, copies_count: bool = False) -> KeptExport:
+def _describe(folder: Path, wait: bool, thorough: bool = False) -> KeptExport:
     asked = named.groupdict() if (named := _NAME.fullmatch(folder.name)) else {}
     dated = folder / MANIFEST_FILE if (folder / MANIFEST_FILE).exists() else folder
     info = KeptExport.model_validate(
@@ -114,7 +114,7 @@ def _describe(folder: Path, wait: bool, copies_count: bool = False) -> KeptExpor
     except InputError as error:
         problems = [str(error)]
     else:
-        problems = damage_in(folder, manifest, wait, copies_count)
+        problems = damage_in(folder, manifest, wait, thorough)
         info.size_bytes = sum(entry.size for entry in manifest.files.values())
         if coarse := manifest.coarse_merge:
             info.warnings, info.fix_dtype = [coarse.words], coarse.fix_dtype
@@ -134,7 +134,7 @@ def export_folder(runs_dir: Path, name: str) -> Path:
 def whole_export(runs_dir: Path, name: str) -> Path:
     """Its folder, unless it is damaged."""
     folder = export_folder(runs_dir, name)
-    if problems := _describe(folder, wait=True, copies_count=True).problems:
+    if problems := _describe(folder, wait=True, thorough=True).problems:
         raise refusal(name, f"is damaged, and cannot be downloaded. {problems[0]} Export it again, or delete it.")
     return folder
 
@@ -149,7 +149,7 @@ def keeping(runs_dir: Path, name: str) -> Iterator[Path]:
     except Timeout:
         raise refusal(name, "is being exported already. It will be listed when it is done.") from None
     with held:
-        if (folder / MANIFEST_FILE).exists() and _describe(folder, wait=True, copies_count=True).ok:
+        if (folder / MANIFEST_FILE).exists() and _describe(folder, wait=True, thorough=True).ok:
             raise refusal(name, "has been exported already. Download it, or delete it to export it again.")
         if model.exists():
             shutil.rmtree(aside, ignore_errors=True)

@@ -120,6 +120,24 @@ def test_a_listing_hashes_only_what_was_touched_and_a_page_never_waits_for_that(
     assert hashed.count(WEIGHTS) == 1
 
 
+def test_a_large_export_of_an_earlier_release_is_hashed_only_once_it_is_touched(workspace, kept, monkeypatch):
+    monkeypatch.setattr(export_damage, "_QUICK_BYTES", 0)
+    (kept / "checked.json").unlink()
+    assert workspace.exports(wait=False)[0].ok is True
+    time.sleep(0.01)
+    flip(kept / WEIGHTS)
+    assert workspace.exports()[0].ok is False
+
+
+def test_an_export_that_could_not_be_read_for_a_moment_is_not_refused_for_good(workspace, kept, monkeypatch):
+    (kept / "checked.json").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(export_damage, "file_fault", lambda *_: "It is unreadable (Stale file handle).")
+        assert workspace.exports()[0].ok is False
+    workspace.export_archive(kept.name)
+    assert workspace.exports()[0].ok is True
+
+
 @pytest.mark.parametrize("copy", [shutil.copy2, shutil.copyfile], ids=["in place", "after cp -r"])
 def test_the_damaged_filter_finds_what_no_page_has_shown(workspace, trained, monkeypatch, copy):
     run = trained["full"]

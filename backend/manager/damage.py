@@ -6,6 +6,7 @@ import shutil
 import time
 
 from trainwright.backend.checkpoints.salvage import StandInSpec
+from trainwright.backend.store.events import Began
 from trainwright.backend.store.files import DamagedRecordError
 from trainwright.backend.store.history import History
 from trainwright.backend.store.records import RunSpec, RunState
@@ -20,7 +21,10 @@ def damage_of(run: RunFolder, state: RunState, spec: RunSpec, history: History, 
         run.state()
     except DamagedRecordError as error:
         damage[run.state_file.name] = error.cause
-    if state.status != "queued" and max(history.furthest, state.metrics_lost_to) < saved:
+    # A power cut, or a copy made during training, loses the last events. A resume goes on without them.
+    may_lag = state.status in ("queued", "interrupted") and run.state_file.name not in damage
+    resumed_at = (event.step for event in history.timeline if isinstance(event, Began))
+    if not may_lag and max(history.furthest, state.metrics_lost_to, *resumed_at) < saved:
         found = f"ends at step {history.furthest:,}" if history.furthest else "holds no step"
         found = found if os.path.exists(run.events_file) else "is missing"
         damage[run.events_file.name] = f"{run.events_file.name} {found}, though step {saved:,} was saved."

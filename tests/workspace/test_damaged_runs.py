@@ -1,10 +1,12 @@
 """Runs whose own records are damaged, and a workspace that holds things which are no runs."""
 
+import errno
 import json
 import os
 import random
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,6 +17,7 @@ from trainwright.backend import InputError
 from trainwright.backend.store.claims import devices_claimed
 from trainwright.backend.store.events import Began
 from trainwright.backend.store.files import LineWriter
+from trainwright.backend.store.run_folder import run_stamps
 
 FILES = ("state.json", "run.json", "events.jsonl")
 HARMS = {
@@ -107,6 +110,39 @@ def test_a_run_that_lost_its_last_events_in_a_power_cut_is_not_damaged_once_it_i
         run = write_run(workspace.runs_dir, "cut", 60, total=90, saves=[60], status="queued")
         HARMS["cut"](run.events_file)
         assert workspace.show(run.id).status == "queued"
+
+
+def test_an_interrupted_run_whose_events_lag_is_not_damaged_before_or_after_its_resume(workspace):
+    run = write_run(workspace.runs_dir, "cut", 60, total=90, saves=[60], status="interrupted")
+    HARMS["cut"](run.events_file)
+    shown = workspace.show(run.id)
+    assert (shown.status, shown.step) == ("interrupted", 60)
+    assert any("are missing" in warning for warning in shown.warnings)
+    LineWriter(run.events_file).append(Began(step=60, attempt=2))
+    run.update_state(status="failed")
+    assert workspace.show(run.id).status == "failed"
+
+
+def test_a_step_of_a_run_that_trains_is_no_change_for_the_index(workspace):
+    run = write_run(workspace.runs_dir, "busy", 3, status="stopped")
+    os.utime(run.state_file, (0, 0))
+
+    def is_noticed():
+        before = run_stamps(workspace.runs_dir)
+        LineWriter(run.events_file).append(Began(step=3, attempt=2))
+        return run_stamps(workspace.runs_dir) != before
+
+    assert is_noticed()
+    run.reserve_file.touch()
+    assert not is_noticed()
+
+
+def test_a_disk_that_fails_to_list_the_checkpoints_is_not_taken_for_a_run_without_any(workspace, monkeypatch):
+    run = write_run(workspace.runs_dir, "saved", 3, saves=[3])
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", Mock(side_effect=OSError(errno.ESTALE, "Stale file handle")))
+        with pytest.raises(OSError, match="Stale"):
+            run.checkpoint_steps()
 
 
 def litter(folder):

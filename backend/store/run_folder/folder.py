@@ -1,6 +1,7 @@
 """Where everything lives inside a run's folder, and its records. `docs/storage.md` names the writer of each file."""
 
 import contextlib
+import errno
 import os
 import re
 import time
@@ -225,9 +226,12 @@ class RunFolder:
 
 
 def _names_in(folder: Path) -> list[str]:
+    """A disk's own fault is raised: taken for an empty folder, it would make a resume begin at step 0."""
     try:
         return os.listdir(folder)  # noqa: PTH208
-    except OSError:
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES):
+            raise
         return []
 
 

@@ -75,7 +75,7 @@
     const named = Object.fromEntries(names.map((name, index) => [name, values[index]]));
     const body = JSON.stringify({ values: named, replaces: sessionStorage.getItem(`${jobKey} failed`) });
     const html = await trainwright.fetchPage("live/form/start", { method: "POST", body, headers: { "Content-Type": "application/json" } });
-    const { job } = showStart(html ?? "");
+    const { job } = showStart(html ?? `<p class="notice error">The console did not answer. Press Start again once it is back.</p>`);
     if (!job) return setStarting(false);
     sessionStorage.setItem(jobKey, job);
     follow(job, true);

@@ -10,6 +10,7 @@ from starlette.datastructures import QueryParams
 from support.written import step_line, write_run
 from trainwright.backend import InputError, Workspace
 from trainwright.backend.config.documents import flattened, nested
+from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.presets import load_presets
 from trainwright.backend.manager.run_info import open_index, read_history
@@ -32,9 +33,19 @@ def test_a_preset_comes_out_of_the_form_as_it_went_in(preset):
 def test_a_clone_keeps_its_webhook_without_showing_it(tmp_path):
     address = "https://me:secret@hooks.example:8443?key=secret"
     folder = write_run(tmp_path, "run", 1, config={"report.webhook": address})
-    values = form.to_values(webhooks.cloned_config(folder.spec().config, folder.id))
+    config, renamed = folder.spec().config, folder.path.rename(tmp_path / "模型 (v1.0) #2")
+    values = form.to_values(webhooks.cloned_config(config, renamed.name))
     assert "secret" not in str(flattened(form.to_config(values)))
     assert webhooks.restored(values["report.webhook"], Workspace(tmp_path)) == address
+
+
+def test_a_form_that_another_release_kept_loses_only_what_no_control_takes():
+    controls = {name: form.control(name) for name in (form.METHOD, *KEYS)}
+    whole = form.to_values({"task": "dpo", "name": "kept", "report.trackers": ["mlflow"], "data.shuffle": False})
+    assert form.taken_back(whole | {"gone": "1"}, controls) == whole
+    spoilt = {"compute.precision": "fp4", "report.trackers": ["gone"], "data.shuffle": "no", "train.epochs": [1]}
+    defaults = {"compute.precision": "auto", "report.trackers": [], "data.shuffle": True, "train.epochs": ""}
+    assert form.taken_back(whole | spoilt, controls) == whole | defaults
 
 
 def test_a_long_history_is_read_whole_and_its_spike_reaches_the_page(tmp_path):
@@ -86,7 +97,7 @@ def test_a_lost_index_gives_the_newest_runs_first_and_says_how_many_are_left(man
 @pytest.mark.parametrize("page", _LIVE_PAGES)
 @pytest.mark.parametrize("junk", ["", "-1", "nan", "1e99", "'\"<x>"])
 def test_nonsense_in_an_address_gives_a_page(many, page, junk):
-    names = ("start", "q", "at", "until", "by", "sort", "kind", "metric", "score", "size")
+    names = ("start", "q", "at", "until", "by", "sort", "kind", "metric", "score", "size", "show", "edit")
     folder = next(many.glob("2*")).name
     query = dict.fromkeys(names, junk) | {"id": folder, "run": folder, "step": 2 if page == "checkpoint" else junk}
     for tab in ("timeline", "log", junk) if page == "run" else (junk,):

@@ -18,6 +18,7 @@ from support.commands import until
 from support.console import FOLLOW_LINK, HOSTILE, Console, field
 from support.disks import mounted
 from support.jobs import without_processes
+from support.machines import held_by_another_program
 from support.written import holding, write_run
 from trainwright.backend import InputError, Workspace
 from trainwright.backend.checkpoints.exporters.hf import HuggingFaceFolder
@@ -25,6 +26,7 @@ from trainwright.backend.checkpoints.manifest import CoarseMerge
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.actions import exports
 from trainwright.backend.manager.jobs import export
+from trainwright.backend.manager.scheduling import leases
 from trainwright.backend.units import size
 
 ODD = "模型 v1.0#50%?'x"
@@ -64,7 +66,8 @@ def run(site, trained):
     """A copy of the LoRA run, in a folder whose name every address must escape."""
     yield shutil.copytree(trained["lora"].path, site.root / ODD)
     for job in site.workspace.jobs():
-        site.workspace.delete_job(site.workspace.cancel_job(job.id).id)
+        site.workspace.cancel_job(job.id, wait=False)
+        site.workspace.delete_job(site.workspace.wait_job(job.id, 60).id)
     for folder in (ODD, "exports"):
         shutil.rmtree(site.root / folder, ignore_errors=True)
 
@@ -129,8 +132,20 @@ def test_a_refused_push_a_coarse_merge_and_a_damaged_export_each_have_their_butt
     Path(kept.model_dir, "model.safetensors").write_bytes(b"cut")
     expect(tab.locator("#exports")).to_contain_text("damaged")
     expect(tab.locator("#exports, #export").get_by_role("link", name="Download")).to_have_count(0)
-    press(tab, "Export again")
+    press(tab.locator("#exports"), "Export again")
     until(lambda: sum(job.title == "Export step 6, merged, bf16" for job in site.workspace.jobs()) == 1)
+
+
+def test_a_job_that_waits_for_a_gpu_is_sent_to_the_cpu(tab, visit, site, run, monkeypatch):
+    held_by_another_program(monkeypatch)
+    without_processes(monkeypatch, in_turn=True)
+    monkeypatch.setattr(leases, "_PATIENCE_SECONDS", 1e9)  # Or it would leave the GPU by itself.
+    monkeypatch.setattr(leases, "devices_claimed", lambda _: {})
+    site.workspace.verify_later(ODD, 6)
+    visit("jobs")
+    expect(tab.locator(".job")).to_contain_text("Waiting for another program")
+    press(tab, "Use the CPU")
+    expect(tab.locator(".job")).to_contain_text(re.compile(r"done.*Verified\.", re.S))
 
 
 def test_a_run_is_renamed_and_annotated_between_redraws_and_removed_once_nothing_is_in_the_way(tab, visit, site, run):
@@ -204,7 +219,7 @@ def test_in_a_read_only_workspace_a_button_says_why_it_cannot_write(tab, visit, 
 
 def test_a_start_outlives_its_page_and_one_that_failed_is_mended_in_the_form(page, site, run, config):  # noqa: F811
     asked = config | {"name": "mended", "task": "classify", "report.webhook": "http://127.0.0.1:9/password"}
-    failed = site.workspace.wait_job(site.workspace.train_later(asked | {"train.epochs": "many"}).id)
+    failed = site.workspace.wait_job(site.workspace.train_later(asked | {"train.epochs": "many"}).id, 180)
     page.goto(f"{site.console.origin}/runs?token={site.console.token}")
     expect(page.locator("#starts .job")).to_contain_text(re.compile("failed.*train.epochs", re.S))
     page.get_by_role("link", name="Edit in the form").click()
@@ -223,5 +238,5 @@ def test_a_start_outlives_its_page_and_one_that_failed_is_mended_in_the_form(pag
     page.goto("about:blank")
     job, lender = site.workspace.jobs()  # The failure that the form showed has been replaced.
     assert lender.id == failed.id
-    started = site.workspace.spec(site.workspace.wait_job(job.id).run_id).config
+    started = site.workspace.spec(site.workspace.wait_job(job.id, 180).run_id).config
     assert (started.name, started.train.epochs, started.report.webhook) == ("mended", 3, asked["report.webhook"])

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from support.commands import command, folder_of, stepping, until
 from support.written import write_run
 from trainwright.backend import Workspace
+from trainwright.backend.manager.scheduling.copies import moved_to
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.telemetry.host import HOST
@@ -129,3 +131,18 @@ def test_only_the_folder_that_submitted_a_job_cancels_it(workspace, tmp_path, mo
     assert not (tmp_path / "scancel.log").exists()
     assert workspace.stop(run.id).status == "cancelled"
     assert (tmp_path / "scancel.log").read_text() == f"{job}\n"
+
+
+def test_a_disk_that_gives_one_folder_two_inodes_makes_no_copy_and_no_move(workspace, tmp_path, monkeypatch):
+    """As a second mount of a network or FUSE disk does."""
+    run = write_run(workspace.runs_dir, "job", 0, total=9, status="queued", attempt=0, slurm_job="73")
+    (tmp_path / "mount").symlink_to(workspace.runs_dir)
+    run.update_state(home=str(tmp_path / "mount" / run.id))
+    monkeypatch.setattr("trainwright.backend.manager.scheduling.slurm._ask", lambda *_: ("PENDING", str(run.path)))
+    monkeypatch.setattr(Path, "samefile", lambda *_: False)
+    assert workspace.show(run.id).status == "queued"
+    assert copy("-a", workspace.runs_dir, tmp_path / "backup").show(run.id).status == "interrupted"
+    with run.lock_file.open("w") as lock:
+        (tmp_path / "linked").hardlink_to(run.lock_file)  # So that the lock's own inode settles nothing.
+        assert moved_to(run, lock.fileno()) is None
+    assert not list(run.path.glob(".*"))

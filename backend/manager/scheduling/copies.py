@@ -1,6 +1,7 @@
 """Telling the copy of an active run from its original, whose processes, job and place in the queue it only names."""
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import psutil
 
 from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.errors import spelt_out
-from trainwright.backend.store.drafts import replace_file
+from trainwright.backend.store.drafts import drafting, replace_file
 from trainwright.backend.store.records import RunState
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.host import living_rank, working_folder
@@ -22,9 +23,16 @@ def home_of(run: RunFolder) -> str:
 def is_another_run(place: Path, run: RunFolder) -> bool:
     """Not if `place` is only another path to the same folder, or the one from which it was moved."""
     try:
-        return RunFolder(place).spec_file.is_file() and not place.samefile(run.path)
+        return RunFolder(place).spec_file.is_file() and not (place.samefile(run.path) or _shows_writes_to(place, run))
     except OSError:
         return False
+
+
+def _shows_writes_to(place: Path, run: RunFolder) -> bool:
+    """A second mount of a network or FUSE disk gives the same folder another device and inode."""
+    with contextlib.suppress(OSError), drafting(run.path / "probe.json") as probe:
+        return (place / probe.name).exists()
+    return False
 
 
 def original_of(run: RunFolder, state: RunState) -> Path | None:
@@ -37,9 +45,12 @@ def original_of(run: RunFolder, state: RunState) -> Path | None:
 
 def moved_to(run: RunFolder, descriptor: int) -> RunFolder | None:
     """Where the folder whose lock this process holds is now, if no longer at its path. A copy may have taken that."""
+    with contextlib.suppress(OSError):  # It is asked several times a second.
+        if (held := os.fstat(descriptor)).st_nlink == 1 and os.path.samestat(held, run.lock_file.stat()):
+            return None
     for file in psutil.Process().open_files():
-        if file.fd == descriptor:
-            place = Path(file.path).parent
+        # By path, since a disk that fails to answer for a moment, or renumbers its inodes, has moved nothing.
+        if file.fd == descriptor and (place := Path(file.path).parent) != run.path.resolve():
             with contextlib.suppress(OSError):
                 if not (run.path.exists() and place.samefile(run.path)) and RunFolder(place).spec_file.exists():
                     return RunFolder(place)

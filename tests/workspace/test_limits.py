@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 from support.console import TRAINWRIGHT
+from support.written import write_run
+from trainwright.backend.manager.scheduling import launcher
 from trainwright.backend.telemetry import limits
 from trainwright.backend.telemetry.host import HostMonitor, spare_memory_bytes
 
@@ -143,3 +145,12 @@ def test_a_rank_frees_memory_only_in_the_cgroups_that_it_is_in(tree):
 def test_without_cgroups_the_machine_decides(tree, tmp_path):
     host = HostMonitor(tmp_path).host()
     assert (host.cores, limits.usable_cores(), host.memory_total_bytes) == (64, 32, psutil.virtual_memory().total)
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(64, "8"), (8, "2"), (1, "1")])
+def test_ranks_that_start_under_a_tighter_limit_share_it(tmp_path, monkeypatch, cores, threads):
+    run = write_run(tmp_path, "planned", 0, total=9)
+    monkeypatch.setattr(launcher, "usable_cores", lambda: cores)
+    monkeypatch.setattr(launcher, "start", lambda *_, env, **__: env)
+    compute = run.spec().compute.model_copy(update={"processes": 4, "threads": 8})
+    assert launcher.launch([run], compute, [])["OMP_NUM_THREADS"] == threads

@@ -77,7 +77,8 @@ def launch(
         ]
     arguments = [f"--nproc-per-node={compute.processes}", *meeting, "--module", PACKAGE, "rank"]
     # It may have been planned under wider limits. The number of threads bears on rounding, though.
-    threads = compute.threads if run.spec().config.compute.deterministic else min(compute.threads, usable_cores())
+    share = max(1, usable_cores() // compute.processes)
+    threads = compute.threads if run.spec().config.compute.deterministic else min(compute.threads, share)
     defaults = {
         "OMP_NUM_THREADS": str(threads),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -126,7 +126,9 @@ def publish(run: RunFolder, draft: Path, step: int) -> Published:
                 draft.rename(checkpoint)
                 sync(checkpoint.parent)
                 return Published(True, alert)
-        is_whole = verify_and_record(checkpoint).model_ok  # It takes too long to hold the lock.
+        # Hashing takes too long to hold the lock. The resume that passed it over has mostly done that already.
+        kept = None if was_touched(checkpoint) else kept_verdict(checkpoint)
+        is_whole = (kept or verify_and_record(checkpoint)).model_ok
     remove_folder(draft)
     return Published(False, "This step was not saved again, since its earlier checkpoint is pinned. That is unchanged.")
 

@@ -1,6 +1,7 @@
 """The config that trains a run again: what was asked for, with each `auto` that decides what is learned resolved."""
 
 import contextlib
+import functools
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -96,15 +97,19 @@ def _resolved(spec: RunSpec) -> Document:
     return values
 
 
+def base_now(run: RunFolder, spec: RunSpec) -> Path:
+    """Where a new run is to find this one's base model. Raises `NoBaseError`."""
+    folder = find_base(spec.model, run.path)
+    # A starting point outlives the run's own link to it, should the run be removed.
+    lasting = run.path.parent.joinpath(*Path(spec.model.name).parts[-3:])
+    return lasting if STARTING_POINTS in lasting.parts and not change_in(spec.model, lasting) else folder
+
+
 def _model(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> Document:
     name, folder = spec.model.name, None
     if Path(name).is_absolute():
         try:
-            folder = find_base(spec.model, run.path)
-            # A starting point outlives the run's own link to it, should the run be removed.
-            lasting = run.path.parent.joinpath(*Path(name).parts[-3:])
-            is_intact = STARTING_POINTS in lasting.parts and not change_in(spec.model, lasting)
-            name = str(lasting if is_intact else folder)
+            name = str(folder := base_now(run, spec))
         except NoBaseError as error:
             notes.append(Problem("model.name", f"the run cannot be repeated, since {error}, or name its folder here."))
     template = _chat_template(run, spec, folder)
@@ -153,9 +158,23 @@ def _find_files(run: RunFolder, path: str, split: Split, cache: Path, hashes: se
         with contextlib.suppress(DataError):
             packed = in_archive(each)
             files = [packed[0]] if packed else find_files(each, split, cache, listing=Listing((root, cache)))
-            if each == path or all(fingerprint(file).sha256 in hashes for file in files):
-                return each, [*map(fingerprint, files)]
+            if each == path or all(_fingerprint(file).sha256 in hashes for file in files):
+                return each, [*map(_fingerprint, files)]
     return path, []
+
+
+def _fingerprint(file: Path) -> DataFile:
+    """The console asks at each visit to the Config tab, and the data may be terabytes."""
+    try:
+        found = file.stat()
+    except OSError:
+        return fingerprint(file)  # It words the refusal.
+    return _remembered(file, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _remembered(file: Path, _stamp: tuple[int, ...]) -> DataFile:
+    return fingerprint(file)
 
 
 def _changes(then: list[DataFile], now: list[DataFile]) -> Iterator[tuple[str, str]]:

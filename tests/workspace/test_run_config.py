@@ -18,6 +18,7 @@ from trainwright.backend import Workspace
 from trainwright.backend.config.documents import flattened, nested
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.manager import run_config
 from trainwright.backend.manager.scheduling.submission import create_run
 from trainwright.backend.store.files import write_record
 from trainwright.webui.api import api_routes
@@ -200,3 +201,12 @@ def test_a_base_that_is_gone_is_named(workspace, config, model):
     shutil.rmtree(base)
     (note,) = workspace.config(run.id).notes
     assert (note.key, f"{base}, is not on this machine" in note.message) == ("model.name", True)
+
+
+def test_data_is_hashed_once_and_never_to_find_the_base(workspace, config, monkeypatch, tmp_path):
+    run = created(workspace, config | {"data.train": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.chats(40))})
+    hashed, fingerprint = [], run_config.fingerprint
+    monkeypatch.setattr(run_config, "fingerprint", lambda file: hashed.append(file.name) or fingerprint(file))
+    assert (workspace.base_folder(run.id), hashed) == (run.spec().model.name, [])
+    assert workspace.config(run.id) == workspace.config(run.id)
+    assert hashed.count("rows.jsonl") == 1

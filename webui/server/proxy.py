@@ -9,7 +9,7 @@ from trainwright.backend.errors import refusal
 
 # Under one of these, a path that still has its prefix could not be told from one that has lost it.
 _OWN_PATHS = {"api", "live", "run", "runs", "compare", "checkpoint", "checkpoints", "machine", "config"}
-_OWN_PATHS |= {"jobs", "storage", "assets", "static", "gradio_api", "svelte"}
+_OWN_PATHS |= {"assets", "static", "gradio_api", "svelte"}
 
 
 def as_root_path(text: str) -> str:

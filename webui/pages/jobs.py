@@ -46,9 +46,10 @@ def names_of(run_ids: Iterable[str | None], workspace: Workspace) -> dict[str, s
     """By id, of those runs that are still here."""
     names = {}
     for run_id in set(filter(None, run_ids)):
-        with contextlib.suppress(InputError):
-            run = workspace.show(run_id)
-            names[run.id] = run.name
+        # It is asked at each poll, and a lookup that misses would search every run by name.
+        with contextlib.suppress(InputError, OSError):
+            if (workspace.runs_dir / run_id).is_dir():
+                names[run_id] = workspace.spec(run_id).name
     return names
 
 

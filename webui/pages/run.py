@@ -55,7 +55,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         latest=[_last_seen(samples, 1 if run.status == "running" else spec.compute.processes) for samples in nodes],
         newest=newest and newest.step,
         whole_steps=[info.step for info in reversed(saved) if info.ok is not False],
-        unresumable=can_resume and newest and not newest.resumable,
+        unresumable=can_resume and newest and not newest.resumable and newest.step < run.total_steps,
         resume_step=max((info.step for info in saved if info.resumable), default=0),
         spec_is_lost=details.spec_is_lost,
         lacks_room=can_resume and shutil.disk_usage(run.dir).free < spec.estimate.checkpoint_bytes,

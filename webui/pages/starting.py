@@ -45,8 +45,8 @@ def linked_config(query: Mapping[str, str], workspace: Workspace) -> Document | 
     if onward:
         config |= {"model.name": str(model), "model.revision": None, "model.from_scratch": False}
     elif run.parent and not Path(run.model).exists():  # It has moved with the workspace.
-        config["model.name"] = workspace.config(run.id).config["model"]["name"]
-    is_named = config.get("name") or run.name != details.spec.name  # Or the new run is named after its model and data.
+        config["model.name"] = workspace.base_folder(run.id) or config["model.name"]
+    is_named = config.get("name")  # Or the new run is named after its model and data.
     return config | {"name": f"{run.name:.180} ({'continued' if onward else 'clone'})" if is_named else None}
 
 

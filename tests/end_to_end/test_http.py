@@ -160,7 +160,7 @@ def test_the_openapi_description_and_the_manual_list_the_same_routes(client):
         for method in methods
     }
     manual = (Path(__file__).parents[2] / "docs/http.md").read_text()
-    assert described == set(re.findall(r"`(GET|POST|PUT|DELETE) (/api/(?!openapi)[\w/.-]+)", manual))
+    assert described == set(re.findall(r"`(GET|POST|PUT|PATCH|DELETE) (/api/(?!openapi)[\w/.-]+)", manual))
     assert description["components"]["securitySchemes"] == {"token": {"type": "http", "scheme": "bearer"}}
     assert all(target.startswith("#/") for target in re.findall(r'"\$ref": "(.*?)"', json.dumps(description)))
 

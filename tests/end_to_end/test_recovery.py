@@ -12,6 +12,7 @@ import pytest
 from support import tiny
 from support.campaign import Campaign
 from support.commands import command, folder_of, processes_of, until, weights
+from support.disks import mounted
 from support.planted import plant
 from trainwright.backend import Workspace
 from trainwright.backend.manager.scheduling.launcher import launch
@@ -120,11 +121,8 @@ def test_a_kernel_that_faults_is_switched_off_and_the_run_goes_on_with_no_restar
 
 @pytest.fixture
 def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", disk], capture_output=True).returncode:
-        pytest.skip("this user cannot mount a small disk")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
+    with mounted(tmp_path / "disk", "-t", "tmpfs", "-o", "size=8m", "none") as disk:
+        yield disk
 
 
 def test_a_full_disk_keeps_earlier_checkpoints_and_says_how_much_room_is_needed(

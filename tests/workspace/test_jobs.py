@@ -14,7 +14,7 @@ import pytest
 from support import machines
 from support.commands import command, stepping, until, weights
 from support.console import TRAINWRIGHT, Console
-from support.disks import small_disk
+from support.disks import mounted, small_disk
 from support.jobs import in_threads, without_processes
 from support.side_processes import side_processes
 from trainwright.backend import InputError, RunNotFoundError, Workspace
@@ -164,14 +164,10 @@ def test_an_export_from_a_read_only_workspace_goes_to_another_disk(workspace, co
     run, root = copy_of("lora"), workspace.runs_dir
     (spare := tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(spare))
-    if subprocess.run(["mount", "--bind", "-o", "ro", root, root], capture_output=True).returncode:
-        pytest.skip("mounting is not allowed here")
-    try:
+    with mounted(root, "--bind", "-o", "ro", root):
         report = command(workspace, "export", run.id, "--to", tmp_path / "out", "--json")
         assert [job["status"] for job in command(workspace, "jobs", "--json")] == ["done"]
         assert "read-only" in command(workspace, "export", run.id, status=2).lower()
-    finally:
-        subprocess.run(["umount", "--lazy", root], check=True)
     assert report["ok"] and not list(spare.rglob("*.safetensors"))
     name = "adapter_model.safetensors"
     assert (tmp_path / "out" / name).read_bytes() == Path(run.model_dir, name).read_bytes()

@@ -14,6 +14,7 @@ import pytest
 
 from support.commands import command, folder_of
 from support.console import TRAINWRIGHT
+from support.disks import mounted
 from support.jobs import without_processes
 from support.written import holding, write_run
 from trainwright.backend import InputError, RunNotFoundError, Workspace
@@ -33,11 +34,8 @@ def own_cache(monkeypatch):
 
 @pytest.fixture
 def disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", disk], capture_output=True).returncode:
-        pytest.skip("this user cannot mount a small disk")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
+    with mounted(tmp_path / "disk", "-t", "tmpfs", "-o", "size=8m", "none") as disk:
+        yield disk
 
 
 def free(disk):

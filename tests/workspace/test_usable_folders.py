@@ -250,6 +250,9 @@ FILES = {
         both(as_lists, values("tokenizer_config.json", tokenizer_class="TokenizersBackend")),
         "cannot do without it",
     ),
+    "an id for a token": ("llama", values("tokenizer_config.json", eos_token=2), "2 for eos_token"),
+    "a negative length": ("llama", values("generation_config.json", max_new_tokens=-5), "max_new_tokens"),
+    "a temperature without sampling": ("llama", values("generation_config.json", temperature=0.5), None),
     "cut special tokens": ("llama", write("special_tokens_map.json", "{"), "special_tokens_map.json is damaged"),
 }
 

@@ -28,6 +28,7 @@ class FitRequest(Versioned):
     """The model's, or that of an adapter's base."""
     adapter: Settings | None
     shapes: dict[str, list[int]]
+    generation: Settings | None = None
 
 
 class Tie(BaseModel):
@@ -55,6 +56,8 @@ class Fit(Versioned):
     """Why nothing could be said, as the end of a sentence."""
     unbuildable: str | None = None
     """What transformers or peft said in refusing the config."""
+    generation_fault: str | None = None
+    """What transformers said in refusing the generation config."""
     architecture: str = ""
     missing: list[str] = []
     missing_head: list[str] = []

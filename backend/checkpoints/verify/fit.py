@@ -7,6 +7,7 @@ from trainwright.backend.checkpoints.verify.architecture import Fit, FitRequest,
 from trainwright.backend.checkpoints.verify.model_files import (
     ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
+    GENERATION_FILE,
     ModelFiles,
     Settings,
     read_model_files,
@@ -22,6 +23,8 @@ def check_fit(layout: ModelFiles, base: Path | None, cache: Path | None, found: 
     fit = _ask(layout, base, cache)
     if fit.unbuildable:
         found.fault(f"No model can be built from the config: {fit.unbuildable}. Mend it, or restore it from a copy.")
+    if fit.generation_fault:
+        found.fault(f"{GENERATION_FILE} cannot be loaded: {fit.generation_fault}. Mend it, or restore it from a copy.")
     if fit.obstacle:
         found.unseen.append(f"which tensors the architecture needs, and its ties, since {fit.obstacle}")
     if fit.obstacle or fit.unbuildable:
@@ -111,7 +114,8 @@ def _ask(layout: ModelFiles, base: Path | None, cache: Path | None) -> Fit:
         return Fit(unbuildable=lack)
     shapes = {name: tensor.shape for name, tensor in sorted(layout.tensors.items())}
     if not layout.is_adapter:
-        return fit_of(FitRequest(config=layout.config, adapter=None, shapes=shapes), cache)
+        generation = read_settings(layout.folder / GENERATION_FILE)
+        return fit_of(FitRequest(config=layout.config, adapter=None, shapes=shapes, generation=generation), cache)
     if base is None or (config := read_settings(base / CONFIG_FILE)) is None:
         return Fit(obstacle=f"its base model, {layout.config.get('base_model_name_or_path')}, is not on this machine")
     return fit_of(FitRequest(config=config, adapter=layout.config, shapes=shapes), cache)

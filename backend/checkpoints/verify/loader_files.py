@@ -51,6 +51,7 @@ def check_loader_files(layout: ModelFiles, found: Findings) -> None:
     if towers and not any((folder / name).exists() for name in _PROCESSOR_SETTINGS):
         found.unseen.append("the processor, since the model has a tower but the folder has no processor's settings")
     _check_token_ids(read_settings(folder / GENERATION_FILE) or {}, found)
+    _check_special_tokens(folder, found)
     if not (folder / "tokenizer.json").is_file():
         _check_without_tokenizer_file(folder, found)
     elif _knows_no_word(read_settings(folder / "tokenizer.json") or {}):
@@ -68,6 +69,13 @@ def _check_token_ids(generation: Settings, found: Findings) -> None:
         ids = generation.get(key)
         if ids is not None and not all(isinstance(each, int) for each in (ids if isinstance(ids, list) else [ids])):
             found.fault(f"{GENERATION_FILE} has {ids!r:.60} for {key}, where generation needs a token's id. Mend it.")
+
+
+def _check_special_tokens(folder: Path, found: Findings) -> None:
+    settings = read_settings(folder / "tokenizer_config.json") or {}
+    for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"):
+        if not isinstance(token := settings.get(f"{role}_token"), str | dict | None):
+            found.fault(f"tokenizer_config.json has {token!r:.60} for {role}_token, which must be a text. Mend it.")
 
 
 def _knows_no_word(tokenizer: Settings) -> bool:

@@ -44,9 +44,19 @@ def dry_load(question: FitRequest) -> Fit:
         with warnings.catch_warnings(action="ignore"):
             if question.adapter is not None:
                 return _fit_adapter(question.config, question.adapter, tensors)
-            return _fit_model(question.config, tensors)
+            fit = _fit_model(question.config, tensors)
+            fit.generation_fault = _generation_fault(question.generation or {})
+            return fit
     except _NoAnswerError as error:
         return error.fit
+
+
+def _generation_fault(settings: Settings) -> str | None:
+    try:
+        transformers.GenerationConfig.from_dict(dict(settings))
+    except (ValueError, TypeError) as error:
+        return " ".join(str(error).split())[:300].rstrip(".")
+    return None
 
 
 @contextmanager

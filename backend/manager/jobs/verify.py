@@ -5,10 +5,10 @@ from pathlib import Path
 
 from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
-from trainwright.backend.checkpoints.outputs import read_recorded
+from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE, read_recorded
 from trainwright.backend.checkpoints.side_files import verify_and_record
 from trainwright.backend.checkpoints.verify.caveats import with_caveats
-from trainwright.backend.checkpoints.verify.reloading import joined
+from trainwright.backend.checkpoints.verify.reloading import joined, not_run
 from trainwright.backend.checkpoints.verify.verdict import Verdict, combined
 from trainwright.backend.checkpoints.verify.verification import folder_caveats, locate, verify_folder
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError
@@ -37,6 +37,8 @@ def verify_target(
         files = verify_folder(target, cache_of(root), base)
         reloads = behaviour and files.model_ok
         third = check_folder(root, locate(target).model, base, say, cpu=cpu, job=job) if reloads else None
+        if not (third or (locate(target).model / OUTPUTS_FILE).exists()):
+            third = not_run("It needs outputs recorded from the live model, which only Trainwright's own folders hold.")
         return with_caveats(joined(files, third), folder_caveats(target, cache_of(root), base))
     sweep_run(run := RunFolder(target))
     verdicts = {}

@@ -113,9 +113,10 @@ def test_after_a_clean_each_run_starts_resumes_exports_and_trains_again(
     described(workspace, asked["model.name"])
     assert workspace.check(asked).ok
 
-    # A kept adapter outlives its run, and needs the base alone.
+    # Stock peft looks for a kept adapter's base in its run's folder. Once that is gone, the starting point is kept.
     adapter = workspace.export(child.folder.id)
-    workspace.remove(child.folder.id)
+    assert workspace.removal(child.folder.id).needed_by == [adapter.name]
+    workspace.remove(child.folder.id, force=True)
     assert list(kept_for(workspace.clean(yes=True)).values()) == [f"It is needed by the export {adapter.name}."]
     assert workspace.verify(adapter.dir, behaviour=True).levels[2].outcome == "passed"
     workspace.delete_export(adapter.name)

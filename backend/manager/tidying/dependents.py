@@ -127,9 +127,7 @@ class Dependents:
                 export.paths = _salvaged(model / OUTPUTS_FILE, model / ADAPTER_CONFIG_FILE, folder / MANIFEST_FILE)
                 export.is_known = False
             else:
-                # One that names the folder of its own run does without it, where a starting point has that model.
-                others = {*map(str, starting_points_of(base, self._root))}
-                export.paths = others or (self._model(base, model) if base else set())
+                export.paths = self._model(base, model) if base else set()
             yield export
 
     def _jobs(self) -> Iterator[Dependent]:

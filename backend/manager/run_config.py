@@ -19,7 +19,7 @@ from trainwright.backend.config.loading import is_hub_data
 from trainwright.backend.config.schema import DataSource, Split
 from trainwright.backend.data.archives import in_archive
 from trainwright.backend.data.folders import Listing
-from trainwright.backend.data.holds import STARTING_POINTS
+from trainwright.backend.data.holds import STARTING_POINTS, inputs_named
 from trainwright.backend.data.hub import download_folders
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.sources import find_files
@@ -151,9 +151,17 @@ def _data(run: RunFolder, spec: RunSpec, split: Split, cache: Path, notes: list[
     return written[0] if len(written) == 1 and isinstance(written[0], str) else written
 
 
+def own_upload(root: Path, path: str) -> str:
+    """A copy of a workspace, or one that has moved, has the upload under the same name, which tells its content."""
+    for folder in inputs_named(path):
+        if (root / folder).is_dir():
+            return f"{root / folder}{path.partition(folder)[2]}"
+    return path
+
+
 def _find_files(run: RunFolder, path: str, split: Split, cache: Path, hashes: set[str]) -> tuple[str, list[DataFile]]:
     """Data that is gone may have moved along with the workspace, inside it as an upload does or beside it."""
-    root = run.path.parent
+    path = own_upload(root := run.path.parent, path)
     for each in (path, *(str(moved) for folder in (root, root.parent) for moved in moved_into(folder, Path(path)))):
         with contextlib.suppress(DataError):
             packed = in_archive(each)

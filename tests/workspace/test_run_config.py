@@ -22,6 +22,8 @@ from trainwright.backend.manager import run_config
 from trainwright.backend.manager.scheduling.submission import create_run
 from trainwright.backend.store.files import write_record
 from trainwright.webui.api import api_routes
+from trainwright.webui.pages.starting import linked_config
+from trainwright.webui.server.uploads import keep_upload
 
 AWKWARD = [
     "no",
@@ -176,6 +178,17 @@ def test_data_that_moved_with_the_workspace_is_found_by_its_content(config, tmp_
     printed = Workspace(new / "runs").config(run.id)
     assert printed.notes == []
     assert {split: printed.config["data"][split] for split in names} == {k: str(new / v) for k, v in names.items()}
+
+
+def test_a_copy_of_a_workspace_names_its_own_upload_in_the_config_and_in_a_clone(workspace, config, tmp_path):
+    files = [tiny.write_jsonl(tmp_path / f"{seed}.jsonl", tiny.chats(8, seed=seed)) for seed in (1, 2)]
+    train, held = (keep_upload(file, workspace.runs_dir) for file in files)
+    run = created(workspace, config | {"data.train": [{"path": str(train), "weight": 2}], "data.eval": str(held)})
+    copy = Workspace(shutil.copytree(workspace.runs_dir, tmp_path / "copy"))
+    own = [str(copy.runs_dir / each.relative_to(workspace.runs_dir)) for each in (train, held)]
+    printed, cloned = copy.config(run.id).config["data"], linked_config({"clone": run.id}, copy)
+    assert [printed["train"][0]["path"], printed["eval"]] == own
+    assert [cloned["data.train"][0]["path"], *cloned["data.eval"]] == own
 
 
 def test_a_template_whose_file_has_changed_is_written_out(workspace, config, tmp_path):

@@ -41,13 +41,23 @@ def linked_config(query: Mapping[str, str], workspace: Workspace) -> Document | 
     onward = model.is_relative_to(workspace.runs_dir)
     if details.spec_is_lost and not onward:
         raise refusal(run.id, "has lost its config, so it cannot be cloned. Start a new run from a checkpoint of it.")
-    config = {"task": run.task} if details.spec_is_lost else webhooks.cloned_config(details.spec.config, run.id)
+    config: Document = {"task": run.task}
+    if not details.spec_is_lost:
+        config = webhooks.cloned_config(details.spec.config, run.id)
     if onward:
         config |= {"model.name": str(model), "model.revision": None, "model.from_scratch": False}
     elif run.parent and not Path(run.model).exists():  # It has moved with the workspace.
         config["model.name"] = workspace.base_folder(run.id) or config["model.name"]
+    for key in filter(config.get, ("data.train", "data.eval")):
+        config[key] = [_with_own_upload(source, workspace) for source in config[key]]
     is_named = config.get("name")  # Or the new run is named after its model and data.
     return config | {"name": f"{run.name:.180} ({'continued' if onward else 'clone'})" if is_named else None}
+
+
+def _with_own_upload(source: str | Document, workspace: Workspace) -> str | Document:
+    if isinstance(source, str):
+        return workspace.own_upload(source)
+    return source | {"path": workspace.own_upload(source["path"])}
 
 
 def add_routes(router: APIRouter, workspace: Workspace) -> None:

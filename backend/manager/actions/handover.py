@@ -2,7 +2,7 @@
 
 from trainwright.backend.checkpoints.base.location import NoBaseError
 from trainwright.backend.manager.actions.lookup import RunLookup
-from trainwright.backend.manager.run_config import RepeatConfig, base_now, repeat_config
+from trainwright.backend.manager.run_config import RepeatConfig, base_now, own_upload, repeat_config
 
 
 class HandoverActions(RunLookup):
@@ -17,3 +17,7 @@ class HandoverActions(RunLookup):
             return str(base_now(folder, folder.spec()))
         except NoBaseError:
             return None
+
+    def own_upload(self, path: str) -> str:
+        """Where an upload that a run names is in this workspace, which may have moved. Other paths stay as they are."""
+        return own_upload(self.runs_dir, path)

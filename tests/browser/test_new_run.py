@@ -9,6 +9,7 @@ import yaml
 from playwright.sync_api import expect
 
 from support import tiny
+from support.commands import until
 from support.console import HOSTILE, Console, choose, field, fill_in, unfold
 from support.images import described, drawn, make_wrapper
 from trainwright.backend import Workspace
@@ -214,9 +215,9 @@ def test_what_is_typed_before_the_console_has_filled_the_form_in_stays(page, con
     held = {}
     page.route("**/queue/join*", lambda route: held.setdefault(id(route), route))
     page.goto(console.address)
+    until(lambda: page.wait_for_timeout(20) or held)
     field(page, "model.name").fill("/typed/at/once")
     page.unroute("**/queue/join*")  # Which lets the held requests go.
     expect(field(page, "data.train")).to_have_value(re.compile("lighthouse.jsonl$"))
     expect(page.locator("#verdict")).to_contain_text("/typed/at/once")
     expect(field(page, "model.name")).to_have_value("/typed/at/once")
-    assert held

@@ -10,6 +10,7 @@ from types import MappingProxyType
 import httpx
 import psutil
 import pytest
+from starlette.datastructures import QueryParams
 
 from support import machines
 from support.commands import command, stepping, until, weights
@@ -20,19 +21,21 @@ from support.side_processes import side_processes
 from trainwright.backend import InputError, RunNotFoundError, Workspace
 from trainwright.backend.manager import kept_exports
 from trainwright.backend.manager.actions import exports
-from trainwright.backend.manager.jobs import control, export
+from trainwright.backend.manager.jobs import control, export, line
 from trainwright.backend.manager.scheduling import leases
 from trainwright.backend.store.claims import CPU
 from trainwright.backend.store.drafts import is_draft
 from trainwright.backend.workers import program_of
+from trainwright.webui.pages import checkpoint as checkpoint_page
+from trainwright.webui.pages import jobs as jobs_page
 
 MORE_THAN_THE_SERVER_HAS_THREADS = 44
 
 
 def job_processes(workspace):
     found = psutil.process_iter(["cmdline"])
-    lines = ((each, each.info["cmdline"] or ()) for each in found)
-    return [each for each, line in lines if program_of(line) == "job" and str(workspace.runs_dir) in line]
+    commands = ((each, each.info["cmdline"] or ()) for each in found)
+    return [each for each, words in commands if program_of(words) == "job" and str(workspace.runs_dir) in words]
 
 
 def drafts(*folders):
@@ -91,7 +94,8 @@ def test_ctrl_c_cancels_and_a_killed_job_is_failed_until_it_is_retried(workspace
         (process,) = until(lambda: job_processes(workspace))
         return process, until(lambda: side_processes("reload", process.pid))[0]
 
-    with subprocess.Popen(asked, stderr=subprocess.DEVNULL) as waiting:
+    # A shell has its background commands ignore Ctrl-C, and that is inherited.
+    with subprocess.Popen(asked, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as waiting:
         processes = at_work()
         waiting.send_signal(signal.SIGINT)
     (job,) = workspace.jobs()
@@ -229,3 +233,29 @@ def test_a_verdict_that_names_a_file_in_another_encoding_is_recorded(workspace, 
         (folder / name).write_text("{}")
     job = workspace.wait_job(workspace.verify_folder_later(folder).id, 60)
     assert (job.status, job.errors, "xff.safetensors" in job.model_dump_json()) == ("failed", [], True)
+
+
+def test_the_pages_show_each_way_that_a_job_can_have_ended(workspace, copy_of, tmp_path, monkeypatch):
+    without_processes(monkeypatch)
+    run = copy_of("lora")
+
+    def shown(page, **query):
+        return " ".join(page.view(workspace, QueryParams(query)).split())
+
+    workspace.export(run.id, tmp_path / "out")
+    assert str(tmp_path / "out") in shown(checkpoint_page, run=run.id, step=6)
+    workspace.delete_export(workspace.export(run.id).name)
+    workspace.export(run.id, merge=True)
+    workspace.starting_point(run.id)
+    workspace.verify(run.id, 6, behaviour=True)
+    workspace.verify(tmp_path / "out", behaviour=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(line, "wait_in_line", lambda job: (job / line.CANCEL_FILE).touch())
+        cancelled = workspace.wait_job(workspace.verify_later(run.id, 4).id)
+    listed = shown(jobs_page)
+    assert str(tmp_path / "out") in listed and "It has since been deleted." in listed
+    assert f"retry-{cancelled.id}" in listed
+    workspace.remove(run.id)
+    assert "retry-" not in shown(jobs_page)
+    with pytest.raises(RunNotFoundError, match="has been removed"):
+        workspace.retry_job(cancelled.id)

@@ -80,6 +80,8 @@ def retry(root: Path, job: JobFolder) -> None:
         _require_own_target(root, spec := job.spec())
         shutil.rmtree(job.held, ignore_errors=True)
         if not (made := state.result if state.result and state.result.get("ok", True) else None):
+            if spec.run_id and spec.model_dir and not Path(spec.model_dir).parents[2].exists():
+                raise RunNotFoundError(Problem(job.id, f"cannot be retried, since run {spec.run_id} has been removed."))
             _hold_checkpoint(job, spec)
         descriptor = _ready(job, spec, made)
     launch(root, job, descriptor)

@@ -31,8 +31,8 @@ def without_processes(monkeypatch, in_turn=False):
     """The core's work too, without the seconds that its process takes to start. Other tests start real ones."""
 
     def do_here(root, task, need, say, give_up):
-        with lease_device(root, need, give_up, say) if in_turn else nullcontext():
-            return do(task)
+        with lease_device(root, need, give_up, say) if in_turn else nullcontext(True) as lease:
+            return do(task) if lease else None
 
     in_threads(monkeypatch)
     monkeypatch.setattr(side_process, "do_when_free", do_here)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from starlette.datastructures import QueryParams
 
-from support import machines
+from support import jobs, machines
 from support.commands import command, stepping, until, weights
 from support.console import TRAINWRIGHT, Console
 from support.disks import mounted, small_disk
@@ -150,6 +150,18 @@ def test_a_job_in_line_for_a_gpu_can_be_sent_to_the_cpu(workspace, copy_of, monk
         assert workspace.job(first.id).status == "waiting"
         workspace.use_cpu(job.id)
         assert workspace.wait_job(job.id, 60).result["levels"][2]["outcome"] == "passed"
+
+
+def test_reload_checks_in_line_share_an_answer_and_a_later_one_loads_again(workspace, copy_of, cores, monkeypatch):
+    without_processes(monkeypatch, in_turn=True)
+    loaded, load = [], jobs.do
+    monkeypatch.setattr(jobs, "do", lambda task: loaded.append(task) or load(task))
+    run = copy_of("full")
+    first = workspace.verify_later(run.id, 6)
+    until(workspace.waiting)
+    behind = workspace.verify(run.id, 6, behaviour=True, say=lambda _: cores.clear())
+    assert (workspace.job(first.id).status, behind.levels[2].outcome, len(loaded)) == ("done", "passed", 1)
+    assert workspace.verify(run.id, 6, behaviour=True).ok and len(loaded) == 2
 
 
 def test_a_refused_start_is_a_failed_job_with_the_problems_of_its_check(workspace, config, monkeypatch):

@@ -21,6 +21,7 @@ _POLL_SECONDS = 0.5
 class Place:
     job: Path
     ticket: int
+    """When it was submitted or retried, in nanoseconds."""
     line: str
     width: int
     """How many of that line may work at once."""

@@ -22,6 +22,7 @@ from trainwright.backend.checkpoints.verify.verdict import Verdict
 from trainwright.backend.checkpoints.verify.verification import folder_caveats, verify_checkpoint
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.jobs import side_process
+from trainwright.backend.manager.jobs.line import place_of
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.needs import need_to_load
 
@@ -65,8 +66,12 @@ def check_when_free(
     in_job: bool = False,
     job: Path | None = None,
 ) -> Verdict:
-    """Blocks until the verdict is recorded, or the checkpoint is gone. Returns that of all three levels."""
-    asked_at, identity = time.time(), identity_of(checkpoint)
+    """Blocks until the verdict is recorded, or the checkpoint is gone. Returns that of all three levels.
+
+    An answer that another check gives meanwhile, even while `job` is in line, serves for this one too.
+    """
+    place = place_of(job) if job else None
+    asked_at, identity = place.ticket / 1e9 if place else time.time(), identity_of(checkpoint)
     verdict = None if was_touched(checkpoint) else kept_verdict(checkpoint)
     verdict = verdict or verify_and_record(checkpoint)
     if identity is None or (not verdict.model_ok and any(level.outcome == "failed" for level in verdict.levels[:2])):
@@ -75,7 +80,7 @@ def check_when_free(
     def is_needless() -> bool:
         latest = kept_behaviour(checkpoint)
         answered = latest is not None and has_run(latest) and latest.verified_at > asked_at
-        return answered or identity_of(checkpoint) != identity
+        return (answered and not base) or identity_of(checkpoint) != identity
 
     def tell(status: str) -> None:
         note_asked(checkpoint, asked_at, status)

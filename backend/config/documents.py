@@ -83,6 +83,12 @@ class _Dumper(yaml.SafeDumper):
             style = "|" if "\n" in text else "'" if _INTEGER.match(text) or _DECIMAL.match(text) else ""
         return self.represent_scalar("tag:yaml.org,2002:str", text, style or None)
 
+    def write_double_quoted(self, text: str, split: bool = True) -> None:
+        # Or PyYAML would leave a no-break or zero-width space as it is, where nobody can see it.
+        self.allow_unicode = all(each.isascii() or each.isprintable() for each in text)
+        super().write_double_quoted(text, split)
+        self.allow_unicode = True
+
 
 _Dumper.add_representer(str, _Dumper.represent_text)
 

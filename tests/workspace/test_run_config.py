@@ -41,6 +41,7 @@ AWKWARD = [
     "a: b #c",
 ]
 AWKWARD += [" x ", "x\n", "\nx", "a\r\nb", "a\x85b", "a\u2028b", "\ufeffa", "\x1b[2J", "a \n\tb\n\n", "'\"\\", "*x"]
+AWKWARD += ["\xa0", "a\u200bb", "客服\u202e"]
 TEXT = st.sampled_from(AWKWARD) | st.text(st.characters(codec="utf-8"), min_size=1, max_size=30)
 VALUE = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXT
 

@@ -97,8 +97,14 @@ def publish(folder, form):
     return twin
 
 
+def from_4bit(weight):
+    state, packed = weight.quant_state, weight.data.flatten().long()
+    codes = torch.stack([packed >> 4, packed & 15], dim=1).view(-1, state.blocksize)
+    return (state.code[codes] * state.absmax[:, None]).view(state.shape)
+
+
 def publish_packed(folder, bits):
-    """By transformers and bitsandbytes themselves, as such models are. The twin is theirs too."""
+    """By transformers and bitsandbytes themselves, as such models are."""
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     twin = shutil.copytree(folder, folder.with_name(f"{folder.name}-plain"))
@@ -106,7 +112,9 @@ def publish_packed(folder, bits):
     settings = BitsAndBytesConfig(**{f"load_in_{bits}": True}, bnb_4bit_quant_type="fp4", llm_int8_threshold=0.0)
     model = AutoModelForCausalLM.from_pretrained(twin, quantization_config=settings, device_map="cpu")
     model.save_pretrained(folder)
-    plain = {name: each.clone() for name, each in model.dequantize(torch.float32).state_dict().items()}
+    # On a CPU with AVX-512, bitsandbytes' own kernel gives rows that are narrower than a block the wrong scales.
+    unpacked = {name: from_4bit(each) for name, each in model.named_parameters() if hasattr(each, "quant_state")}
+    plain = {name: each.clone() for name, each in model.dequantize(torch.float32).state_dict().items()} | unpacked
     names, stored = load_file(twin / "model.safetensors"), load_file(folder / "model.safetensors")
     for name in (name for name in names if "proj" not in name):  # Published models keep the rest in bf16.
         stored[name], plain[name] = stored[name].bfloat16(), plain[name].bfloat16().float()

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ from trainwright.backend.checkpoints.outputs import Conversion, Finding, read_re
 from trainwright.backend.cli.app import app
 from trainwright.backend.core.merging import merge as merging
 from trainwright.backend.core.workers import converting
-from trainwright.backend.manager.jobs import side_process
+from trainwright.backend.manager.jobs import export, side_process
 from trainwright.backend.manager.scratch import scratch_folder, tie_to
 from trainwright.webui.api import api_routes
 
@@ -246,14 +247,14 @@ def test_only_a_draft_goes_with_an_abandoned_scratch_folder(tmp_path):
     assert [path for path in tmp_path.iterdir() if path.is_dir()] == [other]
 
 
-def test_a_second_request_for_an_export_under_way_is_refused_at_once(workspace, run_of, in_process):
-    run = run_of("whole").folder.id
-
-    def ask_again(_):
-        with pytest.raises(InputError, match="is being exported already"):
-            workspace.export(run)
-
-    assert workspace.export(run, say=ask_again).name == workspace.exports()[0].name
+def test_a_second_request_for_an_export_under_way_is_refused_at_once(workspace, run_of, in_process, monkeypatch):
+    run, may_end, seal = run_of("whole").folder.id, threading.Event(), export._seal
+    monkeypatch.setattr(export, "_seal", lambda *given: may_end.wait(60) and seal(*given))
+    job = workspace.export_later(run)
+    with pytest.raises(InputError, match="is being exported already"):
+        workspace.export(run)
+    may_end.set()
+    assert workspace.wait_job(job.id, 60).result["name"] == workspace.exports()[0].name
 
 
 def test_an_export_with_no_folder_is_kept_in_the_workspace(workspace, run_of, in_process):

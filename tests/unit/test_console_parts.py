@@ -125,7 +125,9 @@ def test_an_upload_past_the_limit_leaves_nothing_behind(tmp_path, monkeypatch, a
 
 def test_a_root_path_is_tidied_or_refused():
     assert [as_root_path(text) for text in ("", "/", "a/b/", "/a")] == ["", "", "/a/b", "/a"]
-    for text in ("https://example.com/a", "/a/../b", "/a b", *(f"/{page}" for page in _LIVE_PAGES)):
+    released = {"/jobs", "/storage"}  # These were accepted before they were pages.
+    assert {as_root_path(text) for text in released} == released
+    for text in ("https://example.com/a", "/a/../b", "/a b", *({f"/{page}" for page in _LIVE_PAGES} - released)):
         with pytest.raises(InputError, match="--root-path"):
             as_root_path(text)
 

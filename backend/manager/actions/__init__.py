@@ -1,1 +1,1 @@
-"""The methods of `Workspace` beyond starting and following runs, one subject a file."""
+"""The methods of `Workspace`, one subject a file."""

@@ -164,6 +164,18 @@ def test_reload_checks_in_line_share_an_answer_and_a_later_one_loads_again(works
     assert workspace.verify(run.id, 6, behaviour=True).ok and len(loaded) == 2
 
 
+def test_a_reload_check_with_a_base_of_its_own_takes_no_other_answer(workspace, copy_of, cores, tmp_path, monkeypatch):
+    without_processes(monkeypatch, in_turn=True)
+    loaded, load = [], jobs.do
+    monkeypatch.setattr(jobs, "do", lambda task: loaded.append(task.base) or load(task))
+    run = copy_of("lora")
+    base = shutil.copytree(workspace.base_folder(run.id), tmp_path / "moved")
+    workspace.verify_later(run.id, 6)
+    until(workspace.waiting)
+    assert workspace.verify(run.id, 6, behaviour=True, base=base, say=lambda _: cores.clear()).ok
+    assert loaded[1:] == [base]
+
+
 def test_a_refused_start_is_a_failed_job_with_the_problems_of_its_check(workspace, config, monkeypatch):
     in_threads(monkeypatch)
     wrong = config | {"train.learning_rate": float("nan"), "report.webhook": "http://127.0.0.1:9/secret"}

@@ -18,7 +18,17 @@ from typing import Any
 
 OLDEST_TORCH = (2, 11)
 LIGER = "liger-kernel"
-NOT_FOR_THE_REPORT = ("anyio", "fastapi", "gradio", "openpyxl", "pyarrow", "rouge-score", "seqeval", "uvicorn")
+NOT_FOR_THE_REPORT = (
+    "anyio",
+    "fastapi",
+    "gradio",
+    "openpyxl",
+    "plotly",
+    "pyarrow",
+    "rouge-score",
+    "seqeval",
+    "uvicorn",
+)
 FOR_THE_GPU_TESTS = ("hypothesis", "pytest")
 
 

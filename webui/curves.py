@@ -1,12 +1,14 @@
 """Which charts a run's history and telemetry give."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.tasks import stored_metric
-from trainwright.backend.manager.results import TelemetrySample
 from trainwright.backend.store.history import History, Numbers
+from trainwright.webui import queries
 from trainwright.webui.charts import Chart, Series, chart
 
 AXES = {"step": "Step", "tokens": "Tokens", "time": "Training time"}
@@ -16,7 +18,6 @@ _UNITS: dict[str, dict[str, float]] = {
     "tokens": {"tokens": 1, "k tokens": 1e3, "M tokens": 1e6, "G tokens": 1e9},
     "time": {"s": 1, "min": 60, "h": 3600},
 }
-_GIB = 1 << 30
 
 
 def _validation(history: History, metric: str) -> tuple[Numbers, Numbers]:
@@ -64,23 +65,9 @@ def run_charts(history: History, total_steps: int) -> list[Chart]:
     ]
 
 
-def memory_chart(nodes: Sequence[Sequence[TelemetrySample]]) -> Chart:
-    """Of the run's GPUs if it has any, or else of its ranks."""
-    samples = [
-        (f"node {node} " if len(nodes) > 1 else "", sample) for node, each in enumerate(nodes) for sample in each
-    ]
-    on_gpu = any(gpu.run_id for _, sample in samples for gpu in sample.gpus)
-    times = [sample.time for _, sample in samples] or [0]
-    began, (unit, seconds) = min(times), _unit("time", max(times) - min(times))
-    curves: dict[str, list[tuple[float, int]]] = {}
-    for node, sample in samples:
-        gpus = {f"{node}{gpu.label}": gpu.memory_used_bytes for gpu in sample.gpus if gpu.run_id}
-        ranks = {f"rank {rank.rank}": rank.memory_bytes for rank in sample.ranks}
-        for name, amount in (gpus if on_gpu else ranks).items():
-            if amount is not None:
-                curves.setdefault(name, []).append((sample.time - began, amount))
-    series = [Series(name, *(np.array(points) / (seconds, _GIB)).T) for name, points in curves.items()]
-    return chart("Memory (GiB)", series, x_unit=unit, from_zero=True)
+def compared(histories: Mapping[str, History], query: QueryParams) -> dict[str, Any]:
+    axis = queries.choice(query, "by", AXES)
+    return {"axes": AXES, "axis": axis, "charts": overlaid(histories, axis)}
 
 
 def overlaid(histories: Mapping[str, History], axis: str) -> list[Chart]:

@@ -28,7 +28,8 @@
     while (current.childNodes.length > children.length) current.lastChild.remove();
   }
 
-  const redraw = (element, html) => morph(element, Object.assign(document.createElement("template"), { innerHTML: html }).content);
+  const parse = (innerHTML) => Object.assign(document.createElement("template"), { innerHTML }).content;
+  const redraw = (element, html) => morph(element, parse(html));
 
   // Null, with a notice at the top of the window, if the console does not answer. `matters` may waive the notice.
   async function fetchPage(address, options, matters = () => true) {
@@ -58,110 +59,86 @@
     return box;
   }
 
-  function setParameter(control) {
+  // Each change is a name and its value, which if empty takes the name out. It does not redraw.
+  function setQuery(changes) {
     const query = new URLSearchParams(location.search);
-    const name = control.dataset.param;
-    const value = control.dataset.value ?? control.value;
-    if (control.type === "checkbox") control.checked ? query.append(name, value) : query.delete(name, value);
-    else {
-      query.delete("start"); // Another search or order begins at its first page.
-      value ? query.set(name, value) : query.delete(name);
+    for (const [name, value] of Object.entries(changes)) {
+      query.delete(name);
+      for (const each of [value].flat().filter(Boolean)) query.append(name, each);
     }
     // With its path, since Gradio's <base> would send a bare query to the opening page.
     history.replaceState(null, "", `${location.pathname}?${query}`.replace(/\?$/, ""));
   }
 
-  function showReadings(event) {
-    const plot = event.target.closest(".plot");
-    if (!plot) return void float("tw-readings", "");
-    const box = plot.getBoundingClientRect();
-    const x = (100 * (event.clientX - box.left)) / box.width;
-    const lines = [...plot.querySelectorAll("polyline")].filter((line) => line.points.length);
-    const readings = lines.map((line) => {
-      const distances = Array.from(line.points, (point) => Math.abs(point.x - x));
-      return `${line.dataset.name}, ${line.dataset.readings.split("|")[distances.indexOf(Math.min(...distances))]}`;
-    });
-    const tip = float("tw-readings", readings.join("\n"));
-    tip.style.left = `${Math.min(event.clientX + 12, innerWidth - tip.offsetWidth - 8)}px`;
-    tip.style.top = `${event.clientY + 16}px`;
+  function setParameter(control) {
+    const name = control.dataset.param;
+    const value = control.dataset.value ?? control.value;
+    // Another search or order begins at its first page.
+    if (control.type !== "checkbox") return setQuery({ start: "", [name]: value });
+    const others = new URLSearchParams(location.search).getAll(name).filter((each) => each !== value);
+    setQuery({ [name]: control.checked ? [...others, value] : others });
   }
 
-  // `pages` gives each live page's pace, and the link of the header that it lies under.
-  function live(element, pages) {
-    const pageOf = (address) => address.pathname.replace(/\/$/, "").split("/").pop();
-    let timer;
-    let latest = 0;
-    let shown = null;
-    let moved = false;
+  const regions = new Set();
+  let page = null;
+  let timer;
+  let latest = 0;
+  let shown = null;
 
-    function draw(page, html) {
-      if (moved) {
-        element.replaceChildren();
-        scrollTo(0, 0);
-        float("tw-readings", "");
-        for (const link of document.querySelectorAll(".tw.top nav a")) {
-          link.ariaCurrent = link.getAttribute("href") === pages[page].section ? "page" : null;
-        }
-      } else if (html === shown) return;
-      [shown, moved] = [html, false];
-      redraw(element, html);
-      const readOnly = element.querySelector("#read-only")?.dataset.cause;
-      if (readOnly) for (const button of element.querySelectorAll("[data-writes]")) button.title = readOnly;
-      for (const field of element.querySelectorAll("[data-focus]")) {
-        delete field.dataset.focus;
-        field.focus();
-        field.setSelectionRange(field.type === "text" ? 0 : field.value.length, field.value.length);
-      }
-      for (const part of element.querySelectorAll("[data-load]:not([data-asked])")) load(part);
-      for (const place of element.querySelectorAll("[data-root]:empty")) place.textContent = new URL(".", document.baseURI);
-      document.title = [element.querySelector("[data-title]")?.dataset.title, "Trainwright"].filter(Boolean).join(" · ");
+  function draw() {
+    const whole = parse(shown);
+    const parts = { main: whole };
+    for (const part of whole.querySelectorAll("template[data-region]")) {
+      parts[part.dataset.region] = part.content;
+      part.remove();
     }
+    for (const region of regions) morph(region, parts[region.dataset.region] ?? parse(""));
+    const readOnly = document.getElementById("read-only")?.dataset.cause;
+    if (readOnly) for (const button of document.querySelectorAll("[data-writes]")) button.title = readOnly;
+    for (const part of document.querySelectorAll("[data-load]:not([data-asked])")) load(part);
+    for (const place of document.querySelectorAll("[data-root]:empty")) place.textContent = new URL(".", document.baseURI);
+    document.title = [document.querySelector(".live [data-title]")?.dataset.title, "Trainwright"].filter(Boolean).join(" · ");
+    document.dispatchEvent(new Event("tw-drawn"));
+  }
 
-    async function refresh(polling = false) {
-      clearTimeout(timer);
-      const [mine, page, began] = [++latest, pageOf(location), performance.now()];
-      const options = { headers: polling ? { "X-Poll": "1" } : {} };
-      const html = await fetchPage(`live/${page}${location.search}`, options, () => mine === latest);
-      if (mine !== latest) return;
-      if (html !== null) draw(page, html);
-      const indexing = html !== null && element.querySelector("#indexing") !== null;
-      const pause = document.hidden ? 10 * pages[page].everyMs : indexing ? 0 : pages[page].everyMs;
-      timer = setTimeout(refresh, Math.max(100, pause - (performance.now() - began)), !indexing);
+  async function refresh(polling = false) {
+    if (!page) return;
+    clearTimeout(timer);
+    const [mine, began] = [++latest, performance.now()];
+    const options = { headers: polling === true ? { "X-Poll": "1" } : {} };
+    const html = await fetchPage(page.address + location.search, options, () => mine === latest);
+    if (mine !== latest) return;
+    if (html !== null && html !== shown) {
+      shown = html;
+      draw();
     }
+    const indexing = html !== null && document.getElementById("indexing") !== null;
+    const pause = document.hidden ? 10 * page.everyMs : indexing ? 0 : page.everyMs;
+    timer = setTimeout(refresh, Math.max(100, pause - (performance.now() - began)), !indexing);
+  }
 
-    // From one live page to another without loading Gradio again.
-    function go(address) {
-      if (address) history.pushState(null, "", address);
-      moved = true;
-      refresh();
-    }
+  function region(element) {
+    regions.add(element);
+    if (shown !== null) draw();
+  }
 
+  function live(address, everyMs) {
+    page = { address, everyMs };
     document.addEventListener("click", (event) => {
-      const link = event.target.closest(".tw a[href]:not([download], [target], [data-param])");
-      if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
-      if (!Object.hasOwn(pages, link.getAttribute("href").split("?")[0])) return;
-      event.preventDefault();
-      go(link.href);
-    });
-    addEventListener("popstate", () => go());
-    element.addEventListener("click", (event) => {
-      const target = event.target.closest("[data-value]");
+      const target = event.target.closest(".live [data-param][data-value]");
       if (!target) return;
       event.preventDefault();
       setParameter(target);
       refresh();
     });
-    element.addEventListener("input", ({ target }) => {
+    document.addEventListener("input", ({ target }) => {
       if (!target.dataset.param) return;
       setParameter(target);
       refresh();
     });
-    element.addEventListener("pointermove", showReadings);
-    element.addEventListener("pointerleave", showReadings);
     document.addEventListener("visibilitychange", () => refresh());
-    trainwright.actions(element, refresh, go, setParameter);
     refresh();
   }
 
-  Object.assign(trainwright, { live, float, redraw, fetchPage });
+  Object.assign(trainwright, { live, region, refresh, setQuery, float, redraw, fetchPage });
 })();

@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 from safetensors.torch import load_file, save_file
 
 from support.commands import until
-from support.console import FOLLOW_LINK, HOSTILE, Console, field, fill_in
+from support.console import HOSTILE, Console, field, fill_in
 from support.machines import held_by_another_program
 from support.proxy import PREFIX, reverse_proxy
 from support.written import holding, step_line, write_run
@@ -177,10 +177,8 @@ def test_every_page_fits_a_phone(page, visit, site):
     chat, both = site.chat.id, f"id={site.chat.id}&id={site.labels.id}"
     tabs = [f"run?id={chat}&tab={tab}" for tab in ("charts", "samples", "checkpoints", "timeline", "config", "log")]
     others = [f"run?id={site.stalled.id}", f"compare?{both}", "checkpoints", f"checkpoint?run={chat}&step=50"]
-    visit("runs")
     for path in ("runs", "machine", "jobs", "storage", *tabs, *others):
-        page.evaluate(FOLLOW_LINK, path)
-        expect(page.locator("#link")).to_have_count(0)
+        visit(path)
         expect(page.locator("h1")).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
 

@@ -50,10 +50,6 @@ def chromium():
 
 
 HOSTILE = "<img src=x onerror=alert(1)>${alert(2)}{{7*7}}"
-FOLLOW_LINK = """href => {
-    const link = Object.assign(document.createElement("a"), {id: "link", href});
-    document.querySelector(".live").appendChild(link).click();
-}"""
 
 
 def field(page, key):

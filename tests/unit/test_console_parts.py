@@ -2,50 +2,19 @@
 
 import asyncio
 import json
-from types import SimpleNamespace
 
 import pytest
 from starlette.datastructures import QueryParams
 
 from support.written import step_line, write_run
 from trainwright.backend import InputError, Workspace
-from trainwright.backend.config.documents import flattened, nested
-from trainwright.backend.config.keys import KEYS
-from trainwright.backend.config.loading import load_config
-from trainwright.backend.config.presets import load_presets
 from trainwright.backend.manager.run_info import open_index, read_history
 from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.queries import CheckpointQuery
-from trainwright.webui import form, webhooks
 from trainwright.webui.pages import _LIVE_PAGES, build_pages, run
 from trainwright.webui.rendering import render
 from trainwright.webui.server import uploads
 from trainwright.webui.server.proxy import as_root_path
-
-
-@pytest.mark.parametrize("preset", load_presets(), ids=lambda preset: preset.title)
-def test_a_preset_comes_out_of_the_form_as_it_went_in(preset):
-    values = {"model.name": "owner/model", "data.train": "/rows.jsonl"} | preset.values
-    wanted, got = load_config(nested(values)), load_config(form.to_config(form.to_values(values)))
-    assert (got.problems, got.config) == ([], wanted.config)
-
-
-def test_a_clone_keeps_its_webhook_without_showing_it(tmp_path):
-    address = "https://me:secret@hooks.example:8443?key=secret"
-    folder = write_run(tmp_path, "run", 1, config={"report.webhook": address})
-    config, renamed = folder.spec().config, folder.path.rename(tmp_path / "模型 (v1.0) #2")
-    values = form.to_values(webhooks.cloned_config(config, renamed.name))
-    assert "secret" not in str(flattened(form.to_config(values)))
-    assert webhooks.restored(values["report.webhook"], Workspace(tmp_path)) == address
-
-
-def test_a_form_that_another_release_kept_loses_only_what_no_control_takes():
-    controls = {name: form.control(name) for name in (form.METHOD, *KEYS)}
-    whole = form.to_values({"task": "dpo", "name": "kept", "report.trackers": ["mlflow"], "data.shuffle": False})
-    assert form.taken_back(whole | {"gone": "1"}, controls) == whole
-    spoilt = {"compute.precision": "fp4", "report.trackers": ["gone"], "data.shuffle": "no", "train.epochs": [1]}
-    defaults = {"compute.precision": "auto", "report.trackers": [], "data.shuffle": True, "train.epochs": ""}
-    assert form.taken_back(whole | spoilt, controls) == whole | defaults
 
 
 def test_a_long_history_is_read_whole_and_its_spike_reaches_the_page(tmp_path):
@@ -135,8 +104,3 @@ def test_a_root_path_is_tidied_or_refused():
 def test_the_pages_give_gradio_only_plain_values(tmp_path):
     """It copies them for each visit. One that holds a function drags the whole app along, and a traceback with it."""
     json.dumps(build_pages(Workspace(tmp_path)).get_config_file()["components"])
-
-
-def test_an_ended_run_shows_its_ranks_from_before_they_began_to_leave():
-    samples = [SimpleNamespace(time=time, ranks=[0] * count) for time, count in enumerate([1, 2, 2, 1, 0])]
-    assert [run._last_seen(samples, ranks).time for ranks in (1, 2, 4)] == [3, 2, 2]

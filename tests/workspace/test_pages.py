@@ -15,7 +15,7 @@ from browser.conftest import context, page  # noqa: F401
 from playwright.sync_api import expect
 
 from support.commands import until
-from support.console import FOLLOW_LINK, HOSTILE, Console, field
+from support.console import HOSTILE, Console, field
 from support.disks import mounted
 from support.jobs import without_processes
 from support.machines import held_by_another_program
@@ -53,10 +53,10 @@ def tab(context, site):  # noqa: F811
 
 
 @pytest.fixture
-def visit(tab):
+def visit(tab, site):
     def go(path, **query):
-        tab.evaluate(FOLLOW_LINK, f"{path}?{urlencode(query)}")
-        expect(tab.locator("#link")).to_have_count(0)
+        tab.goto(f"{site.console.origin}/{path}?{urlencode(query)}")
+        expect(tab.locator(".live .card:visible").first).to_be_visible()
 
     return go
 

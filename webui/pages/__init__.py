@@ -5,7 +5,6 @@ HTML, which `live.js` asks for again and again. They hold no state, so they outl
 """
 
 import contextlib
-import json
 import shutil
 import threading
 import time
@@ -30,43 +29,48 @@ from trainwright.webui.pages import (
     jobs,
     machine,
     new_run,
-    run,
     runs,
     starting,
     storage,
 )
+from trainwright.webui.pages.layout import View, region
+from trainwright.webui.pages.run import page as run
+from trainwright.webui.pages.run import step_rows
 from trainwright.webui.rendering import render
 
 
 @dataclass(frozen=True)
 class LivePage:
     title: str
-    view: Callable[[Workspace, QueryParams], str]
+    view: View
     every_ms: int
     section: str
     """The link in the header that it lies under."""
+    lay_out: Callable[[Workspace], object] = lambda _workspace: region()
 
 
 _LIVE_PAGES = {
-    "runs": LivePage("Runs", runs.view, 1000, "runs"),
-    "run": LivePage("Run", run.view, 500, "runs"),
+    "runs": LivePage("Runs", runs.view, 1000, "runs", runs.lay_out),
+    "run": LivePage("Run", run.view, 500, "runs", run.lay_out),
     "compare": LivePage("Compare", compare.view, 1000, "runs"),
-    "checkpoints": LivePage("Checkpoints", checkpoints.view, 2000, "checkpoints"),
-    "checkpoint": LivePage("Checkpoint", checkpoint.view, 1000, "checkpoints"),
+    "checkpoints": LivePage("Checkpoints", checkpoints.view, 2000, "checkpoints", checkpoints.lay_out),
+    "checkpoint": LivePage("Checkpoint", checkpoint.view, 1000, "checkpoints", checkpoint.lay_out),
     "jobs": LivePage("Jobs", jobs.view, 1000, "jobs"),
     "storage": LivePage("Storage", storage.view, 5000, "storage"),
     "machine": LivePage("Machine", machine.view, 1000, "machine"),
 }
 
 _NEARLY_FULL_BYTES = 16 << 20
-_RUN_PARTS = {"config": run.config_view, "removal": run.removal_view}
+_PARTS = {"run": run.PARTS | step_rows.PARTS, "runs": runs.PARTS}
 """Too slow for each poll: `live.js` asks for one once, when it comes into view."""
 
 
-def _header(section: str) -> None:
+def _header(section: str, script: str = "") -> None:
     Navbar(visible=False)
     gr.HTML(
-        render("header.html", section=section), apply_default_css=False, js_on_load="trainwright.countJobs(element)"
+        render("header.html", section=section),
+        apply_default_css=False,
+        js_on_load=f"{script}trainwright.countJobs(element)",
     )
 
 
@@ -75,15 +79,10 @@ def build_pages(workspace: Workspace) -> gr.Blocks:
     with blocks:
         _header("./")
         new_run.NewRunPage(workspace).wire(blocks)
-    # Gradio takes any quoted word in the script for an event, so none may be the name of one of `gr.HTML`'s arguments.
-    table = json.dumps(
-        {path: {"everyMs": page.every_ms, "section": page.section} for path, page in _LIVE_PAGES.items()}
-    )
     for path, page in _LIVE_PAGES.items():
         with blocks.route(page.title, path):
-            _header(page.section)
-            script = f"trainwright.live(element.querySelector('.live'), {table})"
-            gr.HTML("<div class='tw live'></div>", apply_default_css=False, js_on_load=script)
+            _header(page.section, f"trainwright.live('live/{path}', {page.every_ms});")
+            page.lay_out(workspace)
     return blocks
 
 
@@ -133,12 +132,12 @@ def live_routes(workspace: Workspace) -> APIRouter:
     def job_counts() -> jobs.Counts:
         return jobs.counts(workspace)
 
-    @router.get("/live/run/{part}")
-    def run_part(part: str, request: Request) -> HTMLResponse:
-        if part not in _RUN_PARTS:
+    @router.get("/live/{page}/{part}")
+    def page_part(page: str, part: str, request: Request) -> HTMLResponse:
+        if part not in _PARTS.get(page, ()):
             raise HTTPException(404)
         try:
-            html = _RUN_PARTS[part](workspace, request.query_params)
+            html = _PARTS[page][part](workspace, request.query_params)
         except (InputError, OSError) as error:
             html = render("refusal.html", message=_in_words(error))
         return HTMLResponse(html, headers={"Cache-Control": "no-store"})

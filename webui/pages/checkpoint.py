@@ -7,9 +7,14 @@ from trainwright.backend.manager.results import MOST_TOKENS
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.pages.jobs import worth_showing
+from trainwright.webui.pages.layout import region
 from trainwright.webui.rendering import render
 
 _ENDED_JOBS_SHOWN = {"export": 3, "verify": 1, "starting_point": 1}
+
+
+def lay_out(_workspace: Workspace) -> None:
+    region()
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:

@@ -9,6 +9,7 @@ from trainwright.backend.manager.results import CheckpointQuery
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.pages.jobs import folder_jobs
+from trainwright.webui.pages.layout import region
 from trainwright.webui.rendering import render
 
 _KINDS = {
@@ -22,6 +23,10 @@ _KINDS = {
 _ORDERS = [sign + name for sign in ("", "-") for name in ("saved", "run", "step", "score", "size", "verdict")]
 _MIB = 1 << 20
 _SEARCH_SECONDS, _GLANCE_SECONDS = 0.5, 0.1
+
+
+def lay_out(_workspace: Workspace) -> None:
+    region()
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:

@@ -8,7 +8,7 @@ from trainwright.backend.config.keys import KEYS
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.units import MISSING
-from trainwright.webui import curves, queries
+from trainwright.webui import curves
 from trainwright.webui.rendering import render
 from trainwright.webui.webhooks import shown_config
 
@@ -23,14 +23,11 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     labels = [f"{run.name[:28]}{'…' * (len(run.name) > 28)} ({run.id[-6:]})" for run in runs]
     configs = [shown_config(each.spec.config) for each in chosen]
     values = {key: [_shown(config.get(key)) for config in configs] for key in KEYS if key != "name"}
-    axis = queries.choice(query, "by", curves.AXES)
     return render(
         "compare.html",
         runs=runs,
         labels=labels,
-        axes=curves.AXES,
-        axis=axis,
-        charts=curves.overlaid({label: each.history for label, each in zip(labels, chosen, strict=True)}, axis),
+        **curves.compared({label: each.history for label, each in zip(labels, chosen, strict=True)}, query),
         differences={key: row for key, row in values.items() if len(set(row)) > 1},
     )
 

@@ -6,7 +6,12 @@ from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.pages.compare import MOST_COMPARED
 from trainwright.webui.pages.jobs import worth_showing
+from trainwright.webui.pages.layout import View, region
 from trainwright.webui.rendering import render
+
+
+def lay_out(_workspace: Workspace) -> None:
+    region()
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
@@ -27,3 +32,6 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         ticked=query.getlist("compare"),
         most_compared=MOST_COMPARED,
     )
+
+
+PARTS: dict[str, View] = {}

@@ -43,15 +43,17 @@ def create_app(workspace: Workspace, token: str, hosts: Collection[str], root_pa
     app.include_router(live_routes(workspace))
     warnings.filterwarnings("ignore", "SSR mode is not supported")  # Gradio says so even when it is turned off.
     static = ASSETS / "static"
-    files = [static / "console.css", *sorted(static.glob("*.js"))]
-    style, *scripts = (file.read_text(encoding="utf-8") for file in files)
+    sheets = sorted(static.glob("*.css"), key=lambda file: (file.name != "console.css", file))
+    style, scripts = (
+        "".join(file.read_text(encoding="utf-8") for file in files) for files in (sheets, sorted(static.glob("*.js")))
+    )
     gr.mount_gradio_app(
         app,
         build_pages(workspace),
         "/",
         theme=THEME,
         # As a plain style element, since Gradio rewrites the selectors of a stylesheet that it is given.
-        head=f"<style>{style}</style><script>window.trainwright = {{}};{''.join(scripts)}</script>",
+        head=f"<style>{style}</style><script>window.trainwright = {{}};{scripts}</script>",
         favicon_path=str(static / "logo.svg"),
         footer_links=[],
         run_history=False,

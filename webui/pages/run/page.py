@@ -1,41 +1,34 @@
 """The Run page: whether all is well, at a glance."""
 
-import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.documents import nested, to_yaml
-from trainwright.backend.manager.results import RunDetails, TelemetrySample
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.history import History
-from trainwright.webui import curves, queries
+from trainwright.webui import queries
 from trainwright.webui.pages.jobs import names_of
+from trainwright.webui.pages.layout import View, region
+from trainwright.webui.pages.run import charts, log, step_rows, telemetry
+from trainwright.webui.pages.run.reading import Reading
 from trainwright.webui.rendering import render
 from trainwright.webui.webhooks import shown_config
-
-_LOG_BYTES = 1 << 15
 
 _MOST_TALLIES = 200
 
 
-@dataclass(frozen=True)
-class Reading(RunDetails):
-    """What every tab starts from."""
-
-    workspace: Workspace
-    nodes: list[list[TelemetrySample]]
-    query: QueryParams
+def lay_out(_workspace: Workspace) -> None:
+    region()
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
     details = workspace.details(query.get("id", ""))
     run, spec, history, saved = details.info, details.spec, details.history, details.checkpoints
-    nodes = [workspace.telemetry(run.id, node) for node in range(spec.compute.nodes)]
+    reading = Reading(**vars(details), workspace=workspace, query=query)
     present = {"labels": bool(spec.data.labels), "samples": any(each.samples for each in history.evaluations)}
     present["config"] = not details.spec_is_lost
     tabs = {name: title for name, (title, _) in _TABS.items() if present.get(name, True)}
@@ -43,7 +36,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     newest = next((info for info in saved if info.model_dir == run.model_dir), None)
     can_resume = run.status not in ("queued", "running", "finished", "cancelled") and not details.spec_is_lost
     return render(
-        "run.html",
+        "run/page.html",
         run=run,
         spec=spec,
         history=history,
@@ -52,7 +45,6 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         stopping=details.stopping,
         caveats=saved[-1].warnings if saved else [],
         stalled=run.stall is not None and run.stall.time > history.column("time")[-1:].max(initial=0),
-        latest=[_last_seen(samples, 1 if run.status == "running" else spec.compute.processes) for samples in nodes],
         newest=newest and newest.step,
         whole_steps=[info.step for info in reversed(saved) if info.ok is not False],
         unresumable=can_resume and newest and not newest.resumable and newest.step < run.total_steps,
@@ -62,27 +54,23 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         editing=query.get("edit"),
         stage_names=names_of((stage.run_id for stage in run.stages), workspace),
         best=next((info.step for info in saved if info.best), None) if run.ended_at else None,
-        loss_chart=curves.loss_chart(history, run.total_steps, [info.step for info in saved]),
+        **charts.overview(reading),
+        **telemetry.overview(reading),
+        **step_rows.overview(reading),
         tabs=tabs,
         tab=tab,
-        **_TABS[tab][1](Reading(**vars(details), workspace=workspace, nodes=nodes, query=query)),
+        **_TABS[tab][1](reading),
     )
 
 
 def config_view(workspace: Workspace, query: QueryParams) -> str:
-    return render("run_config.html", found=workspace.config(query.get("id", "")))
+    return render("run/yaml.html", found=workspace.config(query.get("id", "")))
 
 
 def removal_view(workspace: Workspace, query: QueryParams) -> str:
     run = workspace.show(query.get("id", ""))
     removal = workspace.removal(run.id)
-    return render("run_removal.html", run=run, removal=removal, needing=names_of(removal.needed_by, workspace))
-
-
-def _last_seen(samples: list[TelemetrySample], ranks: int) -> TelemetrySample | None:
-    """The newest with that many ranks, or with the most: the very last may have caught them leaving."""
-    with_ranks = [sample for sample in reversed(samples) if sample.ranks]
-    return max(with_ranks, key=lambda sample: min(ranks, len(sample.ranks)), default=None)
+    return render("run/removal.html", run=run, removal=removal, needing=names_of(removal.needed_by, workspace))
 
 
 def _trend(history: History) -> tuple[int, float, float] | None:
@@ -91,10 +79,6 @@ def _trend(history: History) -> tuple[int, float, float] | None:
     losses = losses[np.isfinite(losses)]
     count = min(20, len(losses) // 2)
     return (count, float(losses[:count].mean()), float(losses[-count:].mean())) if count > 1 else None
-
-
-def _charts(run: Reading) -> dict[str, Any]:
-    return {"charts": [*curves.run_charts(run.history, run.spec.recipe.steps), curves.memory_chart(run.nodes)]}
 
 
 def _labels(run: Reading) -> dict[str, Any]:
@@ -141,24 +125,15 @@ def _config(run: Reading) -> dict[str, Any]:
     return {"config": to_yaml(nested(values))}
 
 
-def _log(run: Reading) -> dict[str, Any]:
-    """A window of whole lines, which follows the log's end unless the address says where it stops."""
-    with run.workspace.open_log(run.info.id) as file:
-        size = file.seek(0, os.SEEK_END)
-        end = min(size, max(_LOG_BYTES, queries.whole(run.query, "until", size)))
-        start = file.seek(max(0, end - _LOG_BYTES))
-        start += len(file.readline(_LOG_BYTES // 4)) if start else 0
-        text = file.read(end - start) + (file.readline(_LOG_BYTES // 4) if end < size else b"")
-    return {"log": text.decode(errors="replace"), "start": start, "end": end, "size": size, "window": _LOG_BYTES}
-
-
 _TABS: dict[str, tuple[str, Callable[[Reading], dict[str, Any]]]] = {
-    "charts": ("Charts", _charts),
+    "charts": ("Charts", charts.tab),
+    "telemetry": ("Telemetry", telemetry.tab),
     "labels": ("Labels", _labels),
     "samples": ("Samples", _samples),
     "observed": ("Asked / ran", lambda _run: {}),
     "checkpoints": ("Checkpoints", _checkpoints),
     "timeline": ("Timeline", _timeline),
     "config": ("Config", _config),
-    "log": ("Log", _log),
+    "log": ("Log", log.tab),
 }
+PARTS: dict[str, View] = {"config": config_view, "removal": removal_view}

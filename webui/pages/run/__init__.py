@@ -1,0 +1,1 @@
+"""The Run page, with a module for each of its larger parts."""

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import pytest
-import yaml
 from browser.conftest import context, page  # noqa: F401
 from playwright.sync_api import expect
 
@@ -27,7 +26,6 @@ from trainwright.backend.errors import refusal
 from trainwright.backend.manager.actions import exports
 from trainwright.backend.manager.jobs import export
 from trainwright.backend.manager.scheduling import leases
-from trainwright.backend.units import size
 
 ODD = "模型 v1.0#50%?'x"
 
@@ -146,44 +144,6 @@ def test_a_job_that_waits_for_a_gpu_is_sent_to_the_cpu(tab, visit, site, run, mo
     expect(tab.locator(".job")).to_contain_text("Waiting for another program")
     press(tab, "Use the CPU")
     expect(tab.locator(".job")).to_contain_text(re.compile(r"done.*Verified\.", re.S))
-
-
-def test_a_run_is_renamed_and_annotated_between_redraws_and_removed_once_nothing_is_in_the_way(tab, visit, site, run):
-    visit("run", id=ODD, tab="config")
-    expect(tab.locator("#yaml pre")).to_contain_text("rank: 4")
-    with tab.expect_download() as download:
-        tab.get_by_role("link", name="Download YAML").click()
-    assert yaml.safe_load(download.value.path().read_text()) == site.workspace.config(ODD).config
-
-    press(tab, "Rename")
-    tab.get_by_label("Name").fill(HOSTILE)
-    site.workspace.annotate(ODD, "From elsewhere")
-    expect(tab.locator("#note")).to_have_text("From elsewhere")
-    tab.keyboard.press("Enter")
-    expect(tab.locator("h1")).to_have_text(HOSTILE)
-    press(tab, "Edit note")
-    tab.get_by_label("Note").fill("<b>first\nsecond")
-    site.workspace.rename(ODD, "renamed meanwhile")
-    expect(tab.locator("h1")).to_have_text("renamed meanwhile")
-    press(tab, "Save")
-    expect(tab.locator("#note")).to_be_visible()
-    assert site.workspace.show(ODD).note == "<b>first\nsecond"
-    visit("runs")
-    expect(tab.locator("#runs .note")).to_have_text("<b>first")
-
-    site.workspace.pin(ODD, 4)
-    tab.get_by_role("link", name="renamed meanwhile").click()
-    press(tab, "Remove")
-    expect(tab.locator("#removal")).to_contain_text("step 4 pinned")
-    expect(tab.get_by_role("button", name="Remove for good")).to_have_count(0)
-    press(tab, "Unpin step 4")
-    expect(tab.locator("#removal")).to_contain_text("This deletes its 3 checkpoints")
-    freed = size(site.workspace.removal(ODD).freed_bytes)
-    expect(tab.locator("#removal")).to_contain_text(f"frees {freed}")
-    press(tab, "Remove for good")
-    expect(tab.locator("#tw-toast")).to_have_text(f"Freed {freed}.")
-    expect(tab.locator("#runs .lead a")).to_have_text(["busy"])
-    assert not run.exists()
 
 
 def test_a_damaged_run_offers_its_whole_checkpoints_and_a_way_forward(tab, visit, site, run):

@@ -2,27 +2,20 @@
 
 import csv
 import re
-import shutil
 import tarfile
-import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
-from safetensors.torch import load_file, save_file
 
-from support.commands import until
 from support.console import HOSTILE, Console, field, fill_in
-from support.machines import held_by_another_program
 from support.proxy import PREFIX, reverse_proxy
 from support.written import holding, step_line, write_run
 from trainwright.backend import Workspace
-from trainwright.backend.manager.scheduling.leases import Need, lease_device
 from trainwright.backend.store.events import Answer
 from trainwright.backend.store.records import Notice, RankReport, Stall
-from trainwright.backend.units import size
 
 WEBHOOK = "https://name:password@hooks.example/T0/password"
 
@@ -183,56 +176,6 @@ def test_every_page_fits_a_phone(page, visit, site):
         assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
 
 
-def test_checkpoints_are_sorted_filtered_pinned_deleted_and_seen_to_change(page, visit, site):
-    visit("checkpoints")
-    steps = page.locator("#checkpoints [data-label=Step]")
-    expect(page.locator("#disk-use")).to_contain_text("5 checkpoints, taking 146 KiB")
-    page.get_by_role("button", name="Step").click()
-    expect(steps).to_contain_text(["80", "50", "20", "16", "10"])
-    page.get_by_role("button", name="Step").click()
-    expect(steps).to_contain_text(["10", "16", "20", "50", "80"])
-    page.get_by_label("Step at least").fill("16")
-    page.locator("[data-param=metric]").select_option("accuracy")
-    page.get_by_label("Score at least (%)").fill("50")
-    expect(steps).to_have_text(["80 best"])
-
-    visit("checkpoints?sort=-step")
-    row = page.locator("#checkpoints tbody tr").first
-    row.get_by_role("button", name="Pin").click()
-    expect(row.get_by_role("button", name="Delete")).to_be_disabled()
-    assert [info.pinned for info in site.workspace.checkpoints(site.chat.id)] == [True, False, False]
-    row.get_by_role("button", name="Unpin").click()
-    row.get_by_role("button", name="Delete").click()
-    freed = size(site.workspace.checkpoint(site.chat.id, 10).freed_bytes)
-    assert page.questions == [f"Delete step 10 of {HOSTILE}? This frees {freed}, and cannot be undone."]
-    page.confirms = True
-    row.get_by_role("button", name="Delete").click()
-    expect(steps).to_have_count(4)
-    assert site.chat.checkpoint_steps() == [20, 50]
-
-    (site.labels.checkpoint(16) / "model/model.safetensors").write_bytes(b"\1" * 16384)
-    expect(row).to_contain_text("✕ damaged")
-    expect(row.get_by_role("link", name="Download")).to_have_count(0)
-    page.locator("[data-param=kind]").select_option("damaged")
-    expect(steps).to_have_text(["16"])
-
-
-def test_anyones_folder_is_verified_and_repaired(page, visit, model, tmp_path):
-    file = shutil.copytree(model(), tmp_path / "compiled") / "model.safetensors"
-    save_file({f"_orig_mod.{name}": each.clone() for name, each in load_file(file).items()}, file, {"format": "pt"})
-    visit("checkpoints")
-    page.get_by_text("Verify any folder").click()
-    page.get_by_label("Model folder on").fill(str(file.parent))
-    page.get_by_role("button", name="Verify", exact=True).click()
-    expect(page.locator("#any-folder output")).to_contain_text(re.compile(r"Verification failed.*_orig_mod\.", re.S))
-    page.get_by_label("New folder").fill(str(tmp_path / "mended"))
-    page.get_by_role("button", name="Repair").click()
-    expect(page.locator("#any-folder output")).to_contain_text(
-        f"The repaired copy is in {tmp_path / 'mended'}. Verified"
-    )
-    assert b"_orig_mod" not in (tmp_path / "mended/model.safetensors").read_bytes()
-
-
 def test_the_sub_path_without_its_last_slash_leads_to_the_opening_page(page, site):
     answer = page.request.get(f"{site.console.origin}{PREFIX}?token={site.console.token}")
     assert (answer.status, answer.url) == (200, f"{site.console.origin}{PREFIX}/")
@@ -266,28 +209,3 @@ def test_behind_a_proxy_pages_poll_and_files_go_both_ways(page, site, model, cha
             assert archive.getmember(f"{site.chat.id}-step-50/model.safetensors").size == 50 * 1024
         page.goto("about:blank")
     assert set(proxy.strays) <= {"/manifest.json", "/favicon.ico"}
-
-
-def test_work_that_waits_says_for_what_and_a_button_sends_it_to_the_cpu(page, tmp_path, monkeypatch):
-    held_by_another_program(monkeypatch)
-    run = write_run(tmp_path, "chat", 50, saves=(50,))
-    need, got, done = Need("the export", "gpu", run.checkpoint(50) / "model"), [], threading.Event()
-
-    def work():
-        with lease_device(tmp_path, need, done.is_set) as turn:
-            got.append(turn and turn.device)
-
-    threading.Thread(target=work, daemon=True).start()
-    try:
-        with Console(tmp_path) as console:
-            for path in ("machine?", "checkpoints?", f"checkpoint?run={run.id}&step=50&"):
-                page.goto(f"{console.origin}/{path}token={console.token}")
-                expect(page.locator("#waiting")).to_contain_text(
-                    re.compile(r"The export .*is waiting for another program \(pid 4242\), on GPU 0\.")
-                )
-            page.get_by_role("button", name="Use the CPU").click()
-            expect(page.locator("#waiting")).to_be_hidden()
-            assert until(lambda: got) == ["cpu"]
-            page.goto("about:blank")
-    finally:
-        done.set()

@@ -1,5 +1,6 @@
 """The machine that a workspace is on: what uses it, and whether it is fit to train."""
 
+import builtins
 import math
 import os
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.telemetry.gpus import nvml_fault
 from trainwright.backend.telemetry.host import HostMonitor
-from trainwright.backend.telemetry.readings import GpuReading, HostReading, RankReading
+from trainwright.backend.telemetry.readings import GpuReading, HostReading, RankReading, TelemetrySample, spread_samples
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class MachineActions(RunActions):
         gpus = gpus_with_owners(active)
         users = {gpu.uuid: turn_holder(self.runs_dir, gpu.uuid) or other_program(gpu) for gpu in gpus}
         return MachineStatus(self._monitor.host(), gpus, nvml_fault(), users, runs)
+
+    def telemetry(self, run: str, node: int = 0) -> builtins.list[TelemetrySample]:
+        """A few hundred samples at most, spread over the whole run."""
+        return spread_samples(self._folder(run).telemetry_file(node))
 
     def doctor(self, *, selftest: bool = False) -> DoctorReport:
         """Examine the machine; with `selftest`, also prove on it that every strategy trains the same model."""

@@ -26,7 +26,6 @@ from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.history import History
 from trainwright.backend.store.records import ACTIVE, Notice, RunSpec
 from trainwright.backend.store.summaries import RunInfo
-from trainwright.backend.telemetry.readings import TelemetrySample, spread_samples
 
 if TYPE_CHECKING:
     from trainwright.backend.store.index import CheckpointPage, RunPage
@@ -74,10 +73,6 @@ class RunActions(RunLookup):
     def history(self, run: str) -> History:
         """The steps as a table, which is far smaller than `metrics` for a long run, and the evaluations."""
         return read_history(self._folder(run))
-
-    def telemetry(self, run: str, node: int = 0) -> builtins.list[TelemetrySample]:
-        """A few hundred samples at most, spread over the whole run."""
-        return spread_samples(self._folder(run).telemetry_file(node))
 
     def metrics(self, run: str) -> builtins.list[StepMetrics]:
         """One entry a step. A step that was trained again after a resume appears once."""

@@ -8,7 +8,7 @@ from trainwright.backend.config.keys import KEYS
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.units import MISSING
-from trainwright.webui import curves
+from trainwright.webui.charts import curves
 from trainwright.webui.rendering import render
 from trainwright.webui.webhooks import shown_config
 

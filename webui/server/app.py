@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import gc
+import json
 import logging
 import os
 import socket
@@ -23,6 +24,7 @@ from trainwright.backend.errors import TrainwrightError, refusal
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui.api import REFUSALS, api_routes, refused
 from trainwright.webui.pages import ReadAhead, build_pages, live_routes
+from trainwright.webui.server import plotly
 from trainwright.webui.server.body_limit import BodyLimit
 from trainwright.webui.server.gate import Gate, console_token, host_names
 from trainwright.webui.server.proxy import WithoutPrefix, as_root_path
@@ -40,6 +42,7 @@ def create_app(workspace: Workspace, token: str, hosts: Collection[str], root_pa
     for kind in REFUSALS:
         app.add_exception_handler(kind, refused)
     app.include_router(api_routes(workspace))
+    app.include_router(plotly.routes())
     app.include_router(live_routes(workspace))
     warnings.filterwarnings("ignore", "SSR mode is not supported")  # Gradio says so even when it is turned off.
     static = ASSETS / "static"
@@ -53,7 +56,7 @@ def create_app(workspace: Workspace, token: str, hosts: Collection[str], root_pa
         "/",
         theme=THEME,
         # As a plain style element, since Gradio rewrites the selectors of a stylesheet that it is given.
-        head=f"<style>{style}</style><script>window.trainwright = {{}};{scripts}</script>",
+        head=f"<style>{style}</style><script>window.trainwright = {json.dumps({'plotly': plotly.ADDRESS})};{scripts}</script>",
         favicon_path=str(static / "logo.svg"),
         footer_links=[],
         run_history=False,

@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from trainwright.webui import curves
+from trainwright.webui.charts import ChartView
+from trainwright.webui.charts.curves import Curves
 from trainwright.webui.pages.run.reading import Reading
 
 
 def overview(run: Reading) -> dict[str, Any]:
-    return {"loss_chart": curves.loss_chart(run.history, run.info.total_steps, [info.step for info in run.checkpoints])}
+    view = ChartView.of(run.query, run.history)
+    saved = [info.step for info in run.checkpoints]
+    return {"loss_view": view, "loss_chart": Curves(run.history, view, run.info.id).loss_chart(saved)}
 
 
 def tab(run: Reading) -> dict[str, Any]:
-    return {"charts": curves.run_charts(run.history, run.spec.recipe.steps)}
+    return {"charts": Curves(run.history, ChartView.of(run.query, run.history), run.info.id).other_charts()}

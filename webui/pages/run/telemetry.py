@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainwright.backend.manager.results import TelemetrySample
-from trainwright.webui.charts import Chart, Series, chart
+from trainwright.webui.charts import CLOCK, Chart, ChartView, Series, chart
 from trainwright.webui.pages.run.reading import Reading
 
 _GIB = 1 << 30
@@ -22,7 +22,7 @@ def overview(run: Reading) -> dict[str, Any]:
 
 
 def tab(run: Reading) -> dict[str, Any]:
-    return {"charts": [memory_chart(_nodes(run))]}
+    return {"charts": [memory_chart(_nodes(run), ChartView.of(run.query, run.history))]}
 
 
 def _last_seen(samples: list[TelemetrySample], ranks: int) -> TelemetrySample | None:
@@ -31,20 +31,18 @@ def _last_seen(samples: list[TelemetrySample], ranks: int) -> TelemetrySample | 
     return max(with_ranks, key=lambda sample: min(ranks, len(sample.ranks)), default=None)
 
 
-def memory_chart(nodes: Sequence[Sequence[TelemetrySample]]) -> Chart:
+def memory_chart(nodes: Sequence[Sequence[TelemetrySample]], view: ChartView) -> Chart:
     """Of the run's GPUs if it has any, or else of its ranks."""
     samples = [
         (f"node {node} " if len(nodes) > 1 else "", sample) for node, each in enumerate(nodes) for sample in each
     ]
     on_gpu = any(gpu.run_id for _, sample in samples for gpu in sample.gpus)
-    times = [sample.time for _, sample in samples] or [0]
-    began, (unit, seconds) = min(times), ("min", 60)
     curves: dict[str, list[tuple[float, int]]] = {}
     for node, sample in samples:
         gpus = {f"{node}{gpu.label}": gpu.memory_used_bytes for gpu in sample.gpus if gpu.run_id}
         ranks = {f"rank {rank.rank}": rank.memory_bytes for rank in sample.ranks}
         for name, amount in (gpus if on_gpu else ranks).items():
             if amount is not None:
-                curves.setdefault(name, []).append((sample.time - began, amount))
-    series = [Series(name, *(np.array(points) / (seconds, _GIB)).T) for name, points in curves.items()]
-    return chart("Memory (GiB)", series, x_unit=unit, from_zero=True)
+                curves.setdefault(name, []).append((sample.time, amount))
+    series = [Series(name, *(np.array(points) / (1, _GIB)).T) for name, points in curves.items()]
+    return chart("Memory", series, view, axis=CLOCK, unit="GiB", y_range=(0, None))

@@ -1,0 +1,99 @@
+"""Which charts a run's history gives, alone and beside others."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from starlette.datastructures import QueryParams
+
+from trainwright.backend.config.tasks import stored_metric
+from trainwright.backend.store.history import History, Numbers
+from trainwright.webui.charts import points
+from trainwright.webui.charts.figure import Chart, Series, chart
+from trainwright.webui.charts.view import AXES, CLOCK, ChartView, converted, positions
+
+
+class Curves:
+    """One run's lines, on the view's axis."""
+
+    def __init__(self, history: History, view: ChartView, run_id: str | None = None) -> None:
+        self._history, self._view, self._run_id = history, view, run_id
+        self._x = positions(history, view.axis)
+        start = float(self._at([0])[0])
+        self.span = (start, float(self._x[-1:].max(initial=start)))
+
+    def _at(self, steps: Sequence[float] | Numbers) -> Numbers:
+        return converted(self._history, steps, "step", self._view.axis)
+
+    @cached_property
+    def _extremes_of_the_loss(self) -> points.Indices:
+        part = points.within(self._x, self._view.window(self._view.axis))
+        return points.extremes(self._history.column("loss"), part)
+
+    def per_step(self, name: str, values: Numbers, noisy: bool = True) -> Series:
+        steps, keep = self._history.column("step"), self._extremes_of_the_loss
+        return Series(name, self._x, values, noisy=noisy, steps=steps, run_id=self._run_id, keep=keep)
+
+    def validation(self, name: str, metric: str) -> Series:
+        """A share is given as a percentage."""
+        steps = [each.step for each in self._history.evaluations]
+        scores = np.array([each.scores.get(metric) for each in self._history.evaluations], np.float64)
+        scale = 100 if stored_metric(metric).is_share else 1
+        return Series(name, self._at(steps), scale * scores, dots=True, steps=steps)
+
+    def loss_chart(self, saved: Sequence[int]) -> Chart:
+        loss = self._history.column("loss")
+        series = [self.per_step("training", loss), self.validation("validation", "loss")]
+        marks = {"checkpoint": self._at(saved), "not finite": self._x[np.isnan(loss)]}
+        return chart("Loss", series, self._view, x_range=self.span, marks=marks, links_clock=True)
+
+    def other_charts(self) -> list[Chart]:
+        column, view = self._history.column, self._view
+        scores = [
+            _validation_chart(name, [self.validation(stored_metric(name).title, name)], view, self.span)
+            for name in _metrics(self._history)
+            if name != "loss"
+        ]
+        with np.errstate(all="ignore"):
+            throughput = column("tokens") / column("step_seconds")
+        curves = [
+            (self.per_step("Learning rate", column("learning_rate"), noisy=False), ""),
+            (self.per_step("Gradient norm", column("grad_norm")), ""),
+            (self.per_step("Throughput", throughput), "tokens/s"),
+        ]
+        return scores + [
+            chart(series.name, [series], view, unit=unit, x_range=self.span, y_range=(0, None))
+            for series, unit in curves
+        ]
+
+
+def _metrics(*histories: History) -> list[str]:
+    return list(dict.fromkeys(name for history in histories for each in history.evaluations for name in each.scores))
+
+
+def _validation_chart(metric: str, series: Sequence[Series], view: ChartView, span: points.Span) -> Chart:
+    spec = stored_metric(metric)
+    return chart(f"Validation {spec.title}", series, view, unit="%" * spec.is_share, x_range=span)
+
+
+def compared(histories: Mapping[str, History], query: QueryParams, run_ids: Sequence[str] = ()) -> dict[str, Any]:
+    """The training loss, each validation score, the learning rate and the gradient norm, with a line for each run."""
+    longest = max(histories.values(), key=lambda history: len(history.table))
+    view = ChartView.of(query, longest, {axis: title for axis, title in AXES.items() if axis != CLOCK})
+    ids = dict(zip(histories, run_ids, strict=False))
+    runs = {label: Curves(history, view, ids.get(label)) for label, history in histories.items()}
+    span = (0, max(each.span[1] for each in runs.values()))
+
+    def per_step(title: str, column: str, noisy: bool = True) -> Chart:
+        series = [each.per_step(label, histories[label].column(column), noisy) for label, each in runs.items()]
+        # A learning rate is not what a row changes.
+        return chart(title, series if noisy else [replace(each, run_id=None) for each in series], view, x_range=span)
+
+    scores = [
+        _validation_chart(metric, [each.validation(label, metric) for label, each in runs.items()], view, span)
+        for metric in _metrics(*histories.values())
+    ]
+    others = [per_step("Learning rate", "learning_rate", noisy=False), per_step("Gradient norm", "grad_norm")]
+    return {"view": view, "charts": [per_step("Training loss", "loss"), *scores], "other_charts": others}

@@ -1,0 +1,156 @@
+"""One chart, as `charts.js` takes it."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic_core import to_json
+
+from trainwright.backend.store.history import Numbers
+from trainwright.webui.charts import points
+from trainwright.webui.charts.points import Indices, Span
+from trainwright.webui.charts.view import CLOCK, ChartView, converted
+
+_COLOURS = 8
+_MOST_DOTS = 60
+_MOST_MARKS = 200
+_KNOTS = 200
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    x: ArrayLike
+    """In ascending order."""
+    y: ArrayLike
+    """None or NaN leaves a gap."""
+    colour: int | None = None
+    """By default, its place among the chart's."""
+    dots: bool = False
+    noisy: bool = False
+    """It is drawn faint, under a smoothed line."""
+    steps: ArrayLike | None = None
+    run_id: str | None = None
+    """Of the run whose rows a point of it shows."""
+    keep: Indices | None = None
+    """Points that are never thinned out, so that one cursor finds the same step in each chart."""
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    colour: int
+    is_hidden: bool
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    unit: str
+    keys: list[Key]
+    marks: list[str] = field(default_factory=list)
+    figure: dict[str, Any] | None = None
+    """None until something is recorded."""
+
+    @property
+    def id(self) -> str:
+        return "chart-" + re.sub(r"\W+", "-", self.title.lower()).strip("-")
+
+    @property
+    def json(self) -> str:
+        return to_json(self.figure, inf_nan_mode="null").decode()
+
+
+def chart(
+    title: str,
+    series: Sequence[Series],
+    view: ChartView,
+    *,
+    axis: str | None = None,
+    unit: str = "",
+    x_range: Span | None = None,
+    y_range: tuple[float, float | None] | None = None,
+    marks: Mapping[str, Numbers] | None = None,
+    links_clock: bool = False,
+) -> Chart:
+    """Without `axis`, it takes the view's, with its log scale and its treatment of outliers.
+
+    `x_range` is what is shown before any zoom, and `y_range` the least that a linear scale shows. `marks` are named
+    places on the x-axis. With `links_clock`, the cursor can cross from this chart's axis to the wall clock.
+    """
+    is_metric, axis = axis is None, axis or view.axis
+    arrays = [(np.asarray(each.x, np.float64), np.ascontiguousarray(each.y, np.float64)) for each in series]
+    present = [(at, each, *arrays[at]) for at, each in enumerate(series) if np.isfinite(arrays[at][1]).any()]
+    keys = [
+        Key(each.name, (at if each.colour is None else each.colour) % _COLOURS, each.name in view.hidden)
+        for at, each, _, _ in present
+    ]
+    if not present:
+        return Chart(title, unit, [])
+    if len(keys) == 1:  # It has no legend by which to bring it back.
+        keys = [Key(keys[0].name, keys[0].colour, False)]
+    whole = x_range or (min(x[0] for _, _, x, _ in present), max(x[-1] for _, _, x, _ in present))
+    whole = (whole[0], whole[1] if whole[1] > whole[0] else whole[0] + 1)
+    zoom = view.window(axis)
+    start, end = zoom or whole
+    lines, in_view = [], []
+    for key, (_, each, x, y) in zip(keys, present, strict=True):
+        if not key.is_hidden:
+            part = points.within(x, zoom)
+            lines.append({"name": key.name, "colour": key.colour} | _line(each, x, y, part, view, axis))
+            in_view.append(_values_in_view(x[part], y[part], (start, end)))
+    is_log = is_metric and view.log and all((each >= 0).all() for each in in_view) and any(map(np.any, in_view))
+    in_view = [np.log10(each[each > 0]) for each in in_view] if is_log else in_view
+    in_view = [points.without_outliers(each) for each in in_view] if is_metric and view.ignores_outliers else in_view
+    shown = {name: at[(at >= start) & (at <= end)] for name, at in (marks or {}).items() if len(at)}
+    figure = {
+        "title": f"{title} ({unit})" if unit else title,
+        "unit": unit,
+        "axis": axis,
+        "whole": whole,
+        "x": (start, end),
+        "y": _y_range(in_view, None if is_log or (is_metric and zoom) else y_range),
+        "log": is_log,
+        "lines": lines,
+        "marks": {name: at[:: math.ceil(len(at) / _MOST_MARKS) or 1].tolist() for name, at in shown.items()},
+    }
+    if links_clock and view.history and axis != CLOCK:
+        knots = np.linspace(start, end, _KNOTS)
+        figure["clock"] = [knots.round(2).tolist(), converted(view.history, knots, axis, CLOCK).round(2).tolist()]
+    return Chart(title, unit, keys, list(shown), figure)
+
+
+def _line(series: Series, x: Numbers, y: Numbers, part: slice, view: ChartView, axis: str) -> dict[str, Any]:
+    kept = points.extremes(y, part)
+    if series.keep is not None:
+        kept = np.union1d(kept, series.keep)
+    line: dict[str, Any] = {
+        "x": (x[kept].astype(np.int64) if axis in ("step", "tokens") else x[kept].round(3)).tolist(),
+        "y": points.rounded(y[kept]),
+        "dots": len(kept) <= _MOST_DOTS and (series.dots or series.noisy or len(kept) == 1),
+        "run": series.run_id,
+    }
+    if series.steps is not None and axis != "step":
+        line["steps"] = np.asarray(series.steps)[kept].astype(np.int64).tolist()
+    if series.noisy and (weight := view.weight(part.stop - part.start)):
+        line["smoothed"] = points.rounded(points.smoothed(y[: part.stop], weight)[kept])
+    return line
+
+
+def _values_in_view(x: Numbers, y: Numbers, span: Span) -> Numbers:
+    """With no point inside the span, those of the stretch of line that crosses it."""
+    inside = (x >= span[0]) & (x <= span[1])
+    values = y[inside] if inside.any() else np.interp(span, x, y) if len(x) > 1 else y[:0]
+    return values[np.isfinite(values)]
+
+
+def _y_range(values: list[Numbers], least: tuple[float, float | None] | None) -> Span:
+    ends = [float(end) for each in values if len(each) for end in (each.min(), each.max())]
+    ends += [end for end in least or () if end is not None]
+    low, high = min(ends, default=0), max(ends, default=0)
+    margin = 0.05 * (high - low if high - low > 1e-6 * abs(high) else 2 * abs(high) or 1)
+    return low - margin, high + margin

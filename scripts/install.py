@@ -23,6 +23,7 @@ NOT_FOR_THE_REPORT = (
     "fastapi",
     "gradio",
     "openpyxl",
+    "pandas",
     "plotly",
     "pyarrow",
     "rouge-score",

@@ -39,7 +39,7 @@
     const most = Math.max(2, Math.floor(width / 80));
     if (axis === "time" || axis === "clock") return timeTicks(axis, range, most);
     const prefix = axis === "step" ? { tickprefix: "step ", showtickprefix: "first" } : { ticksuffix: " tokens", showticksuffix: "first" };
-    return { ...prefix, tickformat: axis === "step" ? ",d" : "~s", nticks: most + 1, dtick: range[1] - range[0] < most ? 1 : undefined };
+    return { ...prefix, tickformat: axis === "step" ? ",d" : "~s", nticks: most + 2, dtick: range[1] - range[0] < most ? 1 : undefined };
   }
 
   function place(axis, x, step) {

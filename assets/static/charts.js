@@ -23,6 +23,7 @@
       y: line.y,
       mode: line.dots ? "lines+markers" : "lines",
       marker: { size: 5 },
+      cliponaxis: false,
       opacity: line.smoothed ? faint : 1,
       showlegend: !line.smoothed,
     }));
@@ -40,7 +41,7 @@
     const axis = { zeroline: false, gridcolor: colour("line"), automargin: false };
     const [low, high] = figure.log ? figure.y.map((end) => 10 ** end) : figure.y;
     const largest = Math.max(-low, high);
-    const tickformat = largest < 0.01 || largest >= 1e9 || (figure.log && low < 0.001) ? ".2~e" : largest >= 1e4 ? "~s" : "~g";
+    const tickformat = largest < 0.01 || largest >= 1e9 || (figure.log && low < 0.001) ? ".2~e" : largest >= 1e4 ? "~s" : ",~g";
     return {
       width,
       height,
@@ -52,7 +53,7 @@
       hovermode: false,
       dragmode: "zoom",
       xaxis: { ...axis, type: "linear", range: [...figure.x], showgrid: false, tickangle: 0, ...trainwright.axes.ticks(figure.axis, figure.x, width - MARGIN.l) },
-      yaxis: { ...axis, type: figure.log ? "log" : "linear", range: [...figure.y], fixedrange: true, tickformat, nticks: Math.max(4, Math.round(height / 36)), ticklabelstandoff: 4 },
+      yaxis: { ...axis, type: figure.log ? "log" : "linear", range: [...figure.y], fixedrange: true, tickformat, labelalias: { "0e+0": "0" }, nticks: Math.max(4, Math.round(height / 36)), ticklabelstandoff: 4 },
     };
   }
 
@@ -158,5 +159,9 @@
   // Gradio marks the body when the system turns dark.
   new MutationObserver(() => update(true)).observe(document.body, { attributeFilter: ["class"] });
 
-  trainwright.charts = { MARGIN, plots, plotly, zoom, zoomBy };
+  // It loads beside Gradio on a page with charts. Any other page fetches it for later, once it has nothing else to do.
+  if (/\/(run|compare|machine)$/.test(location.pathname)) plotly();
+  else setTimeout(() => document.head.append(Object.assign(document.createElement("link"), { rel: "prefetch", href: trainwright.plotly })), 3000);
+
+  trainwright.charts = { MARGIN, plots, zoom, zoomBy };
 })();

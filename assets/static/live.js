@@ -31,19 +31,21 @@
   const parse = (innerHTML) => Object.assign(document.createElement("template"), { innerHTML }).content;
   const redraw = (element, html) => morph(element, parse(html));
 
-  // Null, with a notice at the top of the window, if the console does not answer. `matters` may waive the notice.
-  async function fetchPage(address, options, matters = () => true) {
-    let html = null;
+  // `html` is null, with a notice at the top of the window, if the console does not answer. `matters` may waive the notice.
+  async function answerOf(address, options, matters = () => true) {
+    let [html, headers] = [null, null];
     let fault = "The console is not responding. Runs and jobs continue without it, and this page will update when it is back.";
     try {
       const response = await fetch(address, options);
-      if (response.ok) html = await response.text();
+      if (response.ok) [html, headers] = [await response.text(), response.headers];
       else if (response.status === 401) fault = "The console has a new token. Open the address that it printed.";
       else if (response.status === 500) fault = "The console could not draw this page. Its terminal has the error.";
     } catch {}
     if (matters()) float("tw-offline", html === null ? fault : "");
-    return html;
+    return { html, headers };
   }
+
+  const fetchPage = async (...request) => (await answerOf(...request)).html;
 
   // A part that is too slow to draw at each poll. One that says `data-again` is waiting for something to change.
   async function load(part) {
@@ -84,6 +86,7 @@
   let timer;
   let latest = 0;
   let shown = null;
+  let version = ""; // Of what is shown. While it holds, the console answers with nothing.
 
   function draw() {
     const whole = parse(shown);
@@ -105,11 +108,11 @@
     if (!page) return;
     clearTimeout(timer);
     const [mine, began] = [++latest, performance.now()];
-    const options = { headers: polling === true ? { "X-Poll": "1" } : {} };
-    const html = await fetchPage(page.address + location.search, options, () => mine === latest);
+    const options = { headers: { "X-Version": version, ...(polling === true && { "X-Poll": "1" }) } };
+    const { html, headers } = await answerOf(page.address + location.search, options, () => mine === latest);
     if (mine !== latest) return;
-    if (html !== null && html !== shown) {
-      shown = html;
+    if (html) {
+      [shown, version] = [html, headers.get("X-Version")];
       draw();
     }
     const indexing = html !== null && document.getElementById("indexing") !== null;

@@ -1,7 +1,9 @@
 """The console's parts that need neither a server nor a browser."""
 
 import asyncio
+import html
 import json
+import re
 
 import pytest
 from starlette.datastructures import QueryParams
@@ -27,7 +29,8 @@ def test_a_long_history_is_read_whole_and_its_spike_reaches_the_page(tmp_path):
         assert history.steps[4399].loss is None
     assert len(before.steps) == 3000
     page = run.view(Workspace(tmp_path), QueryParams({"id": folder.id}))
-    assert "step 4,321: 99|" in page
+    line = json.loads(html.unescape(re.search('data-figure="(.*?)"', page)[1]))["lines"][0]
+    assert {4321: 99, 4400: None}.items() <= dict(zip(line["x"], line["y"], strict=True)).items()
     assert len(page) < 100_000
 
 

@@ -1,7 +1,6 @@
 """Which charts a run's history gives, alone and beside others."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -84,12 +83,12 @@ def compared(histories: Mapping[str, History], query: QueryParams, run_ids: Sequ
     view = ChartView.of(query, longest, {axis: title for axis, title in AXES.items() if axis != CLOCK})
     ids = dict(zip(histories, run_ids, strict=False))
     runs = {label: Curves(history, view, ids.get(label)) for label, history in histories.items()}
-    span = (0, max(each.span[1] for each in runs.values()))
+    shown = [each for label, each in runs.items() if label not in view.hidden] or runs.values()
+    span = (0, max(each.span[1] for each in shown))
 
     def per_step(title: str, column: str, noisy: bool = True) -> Chart:
         series = [each.per_step(label, histories[label].column(column), noisy) for label, each in runs.items()]
-        # A learning rate is not what a row changes.
-        return chart(title, series if noisy else [replace(each, run_id=None) for each in series], view, x_range=span)
+        return chart(title, series, view, x_range=span)
 
     scores = [
         _validation_chart(metric, [each.validation(label, metric) for label, each in runs.items()], view, span)

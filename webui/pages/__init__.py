@@ -5,6 +5,7 @@ HTML, which `live.js` asks for again and again. They hold no state, so they outl
 """
 
 import contextlib
+import hashlib
 import shutil
 import threading
 import time
@@ -15,7 +16,7 @@ from functools import lru_cache
 import gradio as gr
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, Response
 from gradio.components.navbar import Navbar
 from starlette.datastructures import QueryParams
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -147,7 +148,7 @@ def live_routes(workspace: Workspace) -> APIRouter:
         return _Rendering()
 
     @router.get("/live/{page}")
-    def live(page: str, request: Request) -> HTMLResponse:
+    def live(page: str, request: Request) -> Response:
         if page not in _LIVE_PAGES:
             raise HTTPException(404)
         # Only a poll may get what another browser got a moment ago. After a click, the page must show its effect.
@@ -163,6 +164,11 @@ def live_routes(workspace: Workspace) -> APIRouter:
                     message, section = _in_words(error), _LIVE_PAGES[page].section
                     rendering.html += render("not_found.html", message=message, section=section)
                 rendering.began = began
-            return HTMLResponse(rendering.html, headers={"Cache-Control": "no-store"})
+            html = rendering.html.encode()
+        # A page with charts is large, and may come through a slow tunnel.
+        headers = {"Cache-Control": "no-store", "X-Version": hashlib.blake2b(html, digest_size=8).hexdigest()}
+        if request.headers.get("x-version") == headers["X-Version"]:
+            return Response(status_code=204, headers=headers)
+        return HTMLResponse(html, headers=headers)
 
     return router

@@ -50,13 +50,14 @@ def create_app(workspace: Workspace, token: str, hosts: Collection[str], root_pa
     style, scripts = (
         "".join(file.read_text(encoding="utf-8") for file in files) for files in (sheets, sorted(static.glob("*.js")))
     )
+    known = json.dumps({"plotly": plotly.ADDRESS})
     gr.mount_gradio_app(
         app,
         build_pages(workspace),
         "/",
         theme=THEME,
         # As a plain style element, since Gradio rewrites the selectors of a stylesheet that it is given.
-        head=f"<style>{style}</style><script>window.trainwright = {json.dumps({'plotly': plotly.ADDRESS})};{scripts}</script>",
+        head=f"<style>{style}</style><script>window.trainwright = {known};{scripts}</script>",
         favicon_path=str(static / "logo.svg"),
         footer_links=[],
         run_history=False,

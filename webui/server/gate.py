@@ -8,7 +8,7 @@ import secrets
 import socket
 from collections.abc import Collection
 from pathlib import Path
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
@@ -33,7 +33,7 @@ def console_token(runs_dir: Path) -> str:
 
     That is in the workspace or, if that is read-only or full, in its spare folder, if there is room.
     """
-    if token := os.environ.get("TRAINWRIGHT_TOKEN"):
+    if token := os.environ.get("TRAINWRIGHT_TOKEN", "").strip():
         return token
     for folder in work_dirs(runs_dir):
         with contextlib.suppress(OSError, UnicodeError):
@@ -92,13 +92,17 @@ class Gate:
             )
         if origin is not None and origin.partition("://")[2].lower() not in (host.lower(), public.lower()):
             return _refuse(request, 403, "Requests from other sites are refused.")
-        if _same(request.query_params.get("token"), self._token) and request.scope.get("method") == "GET":
+        given = request.query_params.get("token")
+        if _same(_pasted_token(given), self._token) and request.scope.get("method") == "GET":
             return self._sign_in(request)
         scheme, _, credential = request.headers.get("authorization", "").partition(" ")
         if (scheme.lower() == "bearer" and _same(credential, self._token)) or _same(
             request.cookies.get(self._cookie), self._session
         ):
             return None
+        if given is not None or credential:
+            message = "That token is wrong, or is another console's. Use the one that `trainwright ui` printed."
+            return _refuse(request, 401, message, is_mistake=True)
         return _refuse(request, 401, "This console needs its token. Open the address that `trainwright ui` printed.")
 
     def _is_ours(self, host: str) -> bool:
@@ -111,7 +115,7 @@ class Gate:
 
     def _sign_in(self, request: HTTPConnection) -> Response:
         """Swap the token for a cookie, so that it does not stay in the address bar."""
-        query = urlencode([(name, value) for name, value in request.query_params.multi_items() if name != "token"])
+        query = urlencode(_without_token(request))
         path = f"{self._root_path}/{quote(request.scope['path'].lstrip('/'))}"
         response = RedirectResponse(path + (f"?{query}" if query else ""), 303)
         response.set_cookie(
@@ -126,12 +130,24 @@ class Gate:
         return response
 
 
+def _without_token(request: HTTPConnection) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in request.query_params.multi_items() if name != "token"]
+
+
+def _pasted_token(given: str | None) -> str | None:
+    """People paste the whole address that was printed, too."""
+    _, found, token = (given or "").partition("/?token=")
+    return unquote(token) if found else given
+
+
 def _same(given: str | None, secret: str) -> bool:
-    return given is not None and secrets.compare_digest(given.encode(), secret.encode())
+    """Copying from a terminal often adds a space or a line's end."""
+    return given is not None and secrets.compare_digest(given.strip().encode(), secret.encode())
 
 
-def _refuse(request: HTTPConnection, status: int, message: str) -> Response:
+def _refuse(request: HTTPConnection, status: int, message: str, is_mistake: bool = False) -> Response:
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
     if "text/html" in request.headers.get("accept", ""):
-        return HTMLResponse(render("gate.html", message=message, ask=status == 401), status, headers)
+        values = {"ask": status == 401, "is_mistake": is_mistake, "query": _without_token(request)}
+        return HTMLResponse(render("gate.html", message=message, **values), status, headers)
     return JSONResponse({"ok": False, "errors": [{"key": "request", "message": message}]}, status, headers)

@@ -10,7 +10,14 @@ from typing import Annotated
 
 import typer
 
-from trainwright.backend.cli import checkpoint_commands, handover_commands, job_commands, output, tidying_commands
+from trainwright.backend.cli import (
+    checkpoint_commands,
+    handover_commands,
+    job_commands,
+    output,
+    row_commands,
+    tidying_commands,
+)
 from trainwright.backend.cli.arguments import Config, Detach, Overrides, Run, RunsDir, Start, command, starting_from
 from trainwright.backend.cli.data_output import print_data
 from trainwright.backend.cli.follow import follow, showing_progress
@@ -26,7 +33,7 @@ from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import listed
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (checkpoint_commands, job_commands, tidying_commands, handover_commands):
+for group in (checkpoint_commands, job_commands, tidying_commands, handover_commands, row_commands):
     app.add_typer(group.app)
 
 

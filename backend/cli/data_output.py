@@ -3,7 +3,8 @@
 from rich.text import Text
 
 from trainwright.backend.cli.output import console, inert, print_problems, print_table, say
-from trainwright.backend.preflight.survey import DataReport, Preview
+from trainwright.backend.data.tokenize.previews import Preview
+from trainwright.backend.preflight.survey import DataReport
 from trainwright.backend.store.records import is_mixture
 from trainwright.backend.units import counted
 
@@ -51,7 +52,7 @@ def print_data(report: DataReport) -> None:
     ]
     print_table((f"{report.unit.capitalize()}s", "Rows", ""), bars)
     for preview in report.preview:
-        _print_preview(preview, report.unit)
+        print_preview(preview, report.unit)
     if not report.max_length:
         say("\nAdd --model to use that model's tokenizer and chat template.", "dim")
     print_problems("warning", report.warnings)
@@ -64,10 +65,10 @@ def _balance(labels: dict[str, int]) -> str:
     return f"{len(labels):,}: {', '.join(entries)}"
 
 
-def _print_preview(preview: Preview, unit: str) -> None:
+def print_preview(preview: Preview, unit: str, remark: str = "") -> None:
     learned = f"{preview.learned:,} trained of " if preview.learned else ""
     facts = [preview.part, preview.label and f"label {preview.label}", learned + counted(preview.length, unit)]
-    say(f"\n{preview.place}: {', '.join(filter(None, facts))}{', truncated' * preview.cut}", "bold")
+    say(f"\n{preview.place}: {', '.join(filter(None, [*facts, 'truncated' * preview.cut, remark]))}", "bold")
     screen = console()
     # Where there is no colour, brackets show the loss mask.
     marks = "{}" if screen.color_system else "⟦{}⟧"

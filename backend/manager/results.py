@@ -13,6 +13,9 @@ from trainwright.backend.manager.jobs.starting_point import StartingPoint as Sta
 from trainwright.backend.manager.kept_exports import KeptExport as KeptExport
 from trainwright.backend.manager.run_config import RepeatConfig as RepeatConfig
 from trainwright.backend.manager.run_info import RunDetails as RunDetails
+from trainwright.backend.manager.step_rows import RowOrder as RowOrder
+from trainwright.backend.manager.step_rows import StepRow as StepRow
+from trainwright.backend.manager.step_rows import StepRows as StepRows
 from trainwright.backend.manager.tidying.cleaning import GROUPS as GROUPS
 from trainwright.backend.manager.tidying.cleaning import CleanItem as CleanItem
 from trainwright.backend.manager.tidying.cleaning import CleanReport as CleanReport

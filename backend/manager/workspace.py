@@ -7,6 +7,7 @@ from trainwright.backend.manager.actions.handover import HandoverActions
 from trainwright.backend.manager.actions.jobs import JobActions
 from trainwright.backend.manager.actions.machine import MachineActions
 from trainwright.backend.manager.actions.playground import PlaygroundActions
+from trainwright.backend.manager.actions.rows import RowActions
 from trainwright.backend.manager.actions.tidying import TidyingActions
 from trainwright.backend.manager.actions.training import TrainingActions
 from trainwright.backend.manager.actions.verification import VerificationActions
@@ -24,6 +25,7 @@ class Workspace(
     JobActions,
     TidyingActions,
     HandoverActions,
+    RowActions,
 ):
     """A folder of runs. It keeps no run in memory, so any number of processes may use one folder at once.
 

@@ -18,7 +18,6 @@ from trainwright.backend.data.schemas.label_forms import (
 )
 from trainwright.backend.data.schemas.labelled import as_number
 from trainwright.backend.data.schemas.tags import without_prefix
-from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.store.model_description import LabelForm, ModelDescription, Outputs
@@ -160,12 +159,6 @@ def label_warnings(config: RunConfig, data: "PreparedData") -> Iterator[Problem]
 def label_counts(rows: TokenRows, outputs: Outputs | None) -> dict[str, int]:
     """Of rows, or of words for tags; the commonest first."""
     return dict(count_labels(rows.label_counts(), outputs.label_form if outputs else "whole").most_common())
-
-
-def shown_label(row: EncodedRow, outputs: Outputs | None) -> str | None:
-    if row.label is None:
-        return None if row.score is None else f"{row.score:g}"
-    return " + ".join(labels_in(row.label, outputs.label_form if outputs else "whole")) or "(none)"
 
 
 def rows_with_several(rows: TokenRows, outputs: Outputs | None) -> int:

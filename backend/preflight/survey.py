@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import islice, pairwise
 from pathlib import Path
@@ -14,10 +14,9 @@ from pydantic import BaseModel
 from trainwright.backend.config.documents import parse_value
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.schema import RunConfig
-from trainwright.backend.config.tasks import TASKS, TaskName
+from trainwright.backend.config.tasks import TaskName
 from trainwright.backend.data.formats import count_rows
 from trainwright.backend.data.hub import is_excerpt, rows_on_hub
-from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.reading import Reading
 from trainwright.backend.data.rows import DataError, blamed_on, place
 from trainwright.backend.data.sources import Files, Found, files_of
@@ -25,14 +24,15 @@ from trainwright.backend.data.tokenize.cache import is_small, source_counts
 from trainwright.backend.data.tokenize.encoding import EncodedRow, Encoder
 from trainwright.backend.data.tokenize.image_tokens import ImageTokenizer
 from trainwright.backend.data.tokenize.ingestion import OnProgress, SourceCount, SourceReading
+from trainwright.backend.data.tokenize.previews import Preview, Previewer
 from trainwright.backend.data.tokenize.vocabulary import Characters
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.preflight.data import PreparedData, layout_of, make_encoder, prepare_data
 from trainwright.backend.preflight.data_warnings import data_warnings
-from trainwright.backend.preflight.labels import label_counts, rows_with_several, shown_label
+from trainwright.backend.preflight.labels import label_counts, rows_with_several
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
 from trainwright.backend.preflight.sources import epoch_warnings, find_data, shares
-from trainwright.backend.store.model_description import Outputs, read_description
+from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.records import SourceShare
 from trainwright.backend.units import counted
 
@@ -42,37 +42,6 @@ _PIECE_CHARACTERS = 4000
 _ROWS_SHOWN = 3
 _NO_LIMIT = 1 << 30
 _TEXT_CHARACTERS = 4096
-_THUMBNAIL_SIDE = 384
-
-
-class ShownImage(BaseModel):
-    width: int
-    height: int
-    """As the model's processor is given it."""
-    tokens: int | None
-    """Unknown until a model is named."""
-    thumbnail: str
-    """A data URI."""
-
-
-class Piece(BaseModel):
-    text: str
-    """For an image, its size and tokens in brackets."""
-    learned: bool
-    tag: str | None = None
-    image: ShownImage | None = None
-
-
-class Preview(BaseModel):
-    """One sequence of a row. A pair has two, as has a source with its target."""
-
-    place: str
-    part: str | None
-    label: str | None
-    length: int
-    learned: int
-    cut: bool
-    pieces: list[Piece]
 
 
 class Bin(BaseModel):
@@ -137,6 +106,9 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
         shown = [(rows.place(index), rows[index]) for index in indices]
     else:
         shown = [_find_row(config, files["train"], encoder, row)]
+    previewer = Previewer(
+        encoder.vocabulary.decode, config.task_spec, outputs, limit is not None, most_characters=_PIECE_CHARACTERS
+    )
     return DataReport(
         rows=sum(count for count, _ in counts),
         exact=all(exact for _, exact in counts),
@@ -162,7 +134,7 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
         rows_with_images=int((rows.image_counts > 0).sum()),
         rows_with_cut_images=summary.rows_with_cut_images,
         sources=shares(files["train"], data.train, scales),
-        preview=[each for where, encoded in shown for each in _previews(encoder, where, encoded, outputs)],
+        preview=[each for where, encoded in shown for each in previewer.previews(where, encoded)],
         warnings=warnings,
     )
 
@@ -233,44 +205,6 @@ def _find_row(config: RunConfig, sources: Sequence[Found], encoder: Encoder, num
             if (wanted := wanted and max(0, wanted - reading.rows_read)) == 0:
                 break
     raise refusal("row", f"the data has {counted(passed, 'row')}. Choose one of those.")
-
-
-def _previews(encoder: Encoder, where: str, row: EncodedRow, outputs: Outputs | None) -> list[Preview]:
-    sides = ("chosen", "rejected") if TASKS[encoder.task].rows == "preference pair" else ("source", "target")
-    parts, tags = sides if row.split else [None], iter(row.tags)
-    return [
-        Preview(
-            place=where,
-            part=part,
-            label=shown_label(row, outputs),
-            length=len(sequence.ids),
-            learned=int(sequence.learned.sum()),
-            cut=row.cut,
-            pieces=list(_pieces(encoder, sequence, tags)),
-        )
-        for part, sequence in zip(parts, row.sequences(), strict=True)
-    ]
-
-
-def _pieces(encoder: Encoder, sequence: EncodedRow, tags: Iterator[str]) -> Iterator[Piece]:
-    images = {image.end: image for image in sequence.images}
-    for end, (text, learned) in zip(sequence.run_ends(), encoder.pieces(sequence), strict=True):
-        if end in images:
-            yield _image_piece(images[end], encoder.vocabulary.unit == "token")
-        else:
-            text = text[:_PIECE_CHARACTERS] + "…" * (len(text) > _PIECE_CHARACTERS)
-            yield Piece(text=text, learned=learned, tag=next(tags, None) if learned else None)
-
-
-def _image_piece(image: RowImage, has_tokens: bool) -> Piece:
-    shown = ShownImage(
-        width=image.width,
-        height=image.height,
-        tokens=image.tokens if has_tokens else None,
-        thumbnail=image.thumbnail(_THUMBNAIL_SIDE, quality=85),
-    )
-    tokens = f", {counted(image.tokens, 'token')}" * has_tokens
-    return Piece(text=f"[image {image.width}×{image.height}{tokens}]", learned=False, image=shown)
 
 
 def field_names(data: str, encoding: str | None, cache: Path, runs_dir: Path) -> list[str]:

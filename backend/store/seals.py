@@ -1,6 +1,7 @@
 """The size and hash of each file of a folder, kept inside it, so that the folder is checked before it is trusted."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -52,9 +53,9 @@ def damaged_file(folder: Path, hashes: bool = True) -> Path | None:
     return None
 
 
-def damaged_tokens(run: RunFolder, hashes: bool = True) -> list[Problem]:
+def damaged_tokens(run: RunFolder, hashes: bool = True, splits: Sequence[Split] = get_args(Split)) -> list[Problem]:
     """They are links to the cache's files, so what damages an entry there damages them too."""
-    folders = [run.data(split) for split in get_args(Split)]
+    folders = [run.data(split) for split in splits]
     found = [damaged_file(folder, hashes) for folder in folders if (folder / _SEAL).exists()]
     message = "is damaged, so the run would go on with other rows. Restore it from a copy, or start a new run."
     return [Problem(str(file), message) for file in found if file]

@@ -165,6 +165,25 @@ def _counting():
         yield
 
 
+def _recording():
+    """Writes down the sequences in the model's own arguments, and the targets, of each pass that has a weight."""
+    real = Loop.forward_backward
+
+    def forward_backward(loop, batch, weight, is_last):
+        ids, layout = batch.inputs["input_ids"], batch.inputs.get("row_layout")
+        if layout:
+            sequences = (ids[0] if layout.spread is None else ids[0][layout.spread]).split(layout.lengths)
+        else:
+            sequences = [row[mask > 0] for row, mask in zip(ids, batch.inputs["attention_mask"], strict=True)]
+        seen = {"sequences": [each.tolist() for each in sequences], "targets": batch.targets.tolist()}
+        if weight:
+            with (loop.run.path / f"received-{loop.run.state().attempt}-{loop.group.rank}.jsonl").open("a") as file:
+                print(json.dumps(seen | {"step": loop.progress.step + 1}), file=file)
+        return real(loop, batch, weight, is_last)
+
+    return patch.object(Loop, "forward_backward", forward_backward)
+
+
 def _attention_that_is_off(when):
     """As a layer does that finds its shared keys and values only in the cache, or that misreads the cache."""
     real = LlamaAttention.forward
@@ -181,6 +200,7 @@ SABOTAGE = FAULTS | {
     "needs its cache": lambda: _attention_that_is_off(lambda cache, _: cache is None),
     "misreads its cache": lambda: _attention_that_is_off(lambda cache, tokens: cache is not None and tokens == 1),
     "counting": _counting,
+    "recording": _recording,
     "own steps": _own_steps,
     "views": _views_of_one_tensor,
     "foreign default device": _foreign_default_device,

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainwright.backend.checkpoints.manifest import TrainerState
-from trainwright.backend.core.batching.plan import micro_batches, step_rows
+from trainwright.backend.core.batching.plan import micro_batches
 from trainwright.backend.core.train.schedule import adjust_loss_scale
+from trainwright.backend.data.steps import step_rows
 
 
 @given(st.lists(st.integers(2, 300), min_size=1, max_size=40), st.integers(1, 5), st.integers(1, 600), st.booleans())

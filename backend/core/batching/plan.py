@@ -1,7 +1,4 @@
-"""The step plan: which rows, in which micro-batches, on which rank. Every rank derives the same one."""
-
-import functools
-import math
+"""The plan for a step's rows: in which micro-batches, on which rank. Every rank derives the same one."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,25 +6,6 @@ from numpy.typing import NDArray
 Rows = list[int]
 
 _MOST_TRIED = 64
-
-
-@functools.lru_cache(maxsize=1)
-def _epoch_order(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    # Unlike numpy's newer generators, RandomState promises the same stream in every release.
-    return np.random.RandomState([seed, epoch]).permutation(count)
-
-
-def step_rows(step: int, count: int, batch_size: int, seed: int | None) -> tuple[int, Rows]:
-    """The epoch (from 0) and rows of a step (from 1). With no seed, rows come in order. An epoch may end short."""
-    epoch, batch = divmod(step - 1, math.ceil(count / batch_size))
-    start, end = batch * batch_size, min(count, (batch + 1) * batch_size)
-    return epoch, list(range(start, end)) if seed is None else _epoch_order(count, seed, epoch)[start:end].tolist()
-
-
-def step_packs(step: int, bounds: NDArray[np.int64], batch_size: int, seed: int | None) -> tuple[int, Rows]:
-    """As `step_rows`, for packs with these bounds. Their documents stay rows, so none attends to another."""
-    epoch, packs = step_rows(step, len(bounds) - 1, batch_size, seed)
-    return epoch, [row for pack in packs for row in range(bounds[pack], bounds[pack + 1])]
 
 
 def micro_batches(rows: Rows, lengths: NDArray[np.int32], ranks: int, budget: int, padded: bool) -> list[list[Rows]]:

@@ -13,11 +13,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trainwright.backend.core.batching.collators import Batch
-from trainwright.backend.core.batching.plan import Rows, micro_batches, step_packs, step_rows
+from trainwright.backend.core.batching.plan import Rows, micro_batches
 from trainwright.backend.core.modeling.rope import keep_rope_apart
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.images import ImageBatches
-from trainwright.backend.data.mixing import pack_bounds
+from trainwright.backend.data.steps import StepOrder
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation, Validation
@@ -95,7 +95,7 @@ class Task(ABC):
         self.example = self.data.shortest
         """The row that shows what a step runs."""
         self.validation = TokenRows.open(run.data("eval")) if self.spec.data.eval_rows else None
-        self._packs = pack_bounds(self.data.lengths, self.spec.recipe.max_length) if self.spec.data.packs else None
+        self._order = StepOrder.of(self.spec, self.data.lengths)
 
     def begin(self, run: RunFolder, step: int) -> None:
         """Once the kernels are chosen, on the weights of `step`."""
@@ -112,11 +112,7 @@ class Task(ABC):
         return Step(shares, self.count(self.data, rows, epoch), int(lengths[rows].sum()), partial(self._places, rows))
 
     def rows_of_step(self, number: int) -> tuple[int, Rows]:
-        config = self.spec.config
-        size, seed = config.train.batch_size, config.seed if config.data.shuffle else None
-        if self._packs is None:
-            return step_rows(number, len(self.data), size, seed)
-        return step_packs(number, self._packs, size, seed)
+        return self._order.rows(number)
 
     def _places(self, rows: Rows) -> str:
         return "; ".join(self.data.place(row) for row in sorted(rows)[:16]) + ("; …" if len(rows) > 16 else "")

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM, PreTrainedModel
 
@@ -11,13 +10,9 @@ from trainwright.backend.core.batching.collators import Batch, padded_inputs
 from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.data.steps import Masking, masked_counts
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.records import RunSpec
-
-
-def _chosen_counts(maskable: NDArray[np.int32]) -> NDArray[np.int64]:
-    """15% of each row and at least one. Fixed, so that a step's count is known without drawing its masks."""
-    return np.maximum(1, (maskable.astype(np.int64) * 15 + 50) // 100)
 
 
 class MaskedTask(Task):
@@ -32,21 +27,16 @@ class MaskedTask(Task):
 
     def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
         super().__init__(spec, network, strategy, tokenizer)
-        self._mask, self._pad, self._tokens = tokenizer.mask_token_id, tokenizer.pad_token_id or 0, len(tokenizer)
+        self._masking = Masking(spec.config.seed, tokenizer.mask_token_id, len(tokenizer))
+        self._pad = tokenizer.pad_token_id or 0
 
     def count(self, data: TokenRows, rows: Rows, epoch: int) -> int:
-        return int(_chosen_counts(data.targets[rows]).sum())
+        return int(masked_counts(data.targets[rows]).sum())
 
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
         shown, chosen, targets = [], [], []
-        for row, count in zip(rows, _chosen_counts(data.targets[rows]), strict=True):
-            # From the seed, epoch and row alone, so that a row is masked alike on any rank and in any batch.
-            random = np.random.RandomState([self.spec.config.seed, epoch, row])
-            example = data[row]
-            places = random.choice(np.flatnonzero(example.learned), count, replace=False)
-            fates, ids = random.random_sample(count), example.ids.copy()
-            others = np.where(fates < 0.9, random.randint(self._tokens, size=count), ids[places])
-            ids[places] = np.where(fates < 0.8, self._mask, others)
+        for row in rows:
+            ids, places = self._masking.draw(example := data[row], epoch, row)
             shown.append(ids)
             chosen.append(places)
             targets.append(example.ids[places])

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -27,11 +29,14 @@ from trainwright.backend.data.tokenize.vocabulary import Characters, Flags, Fram
 
 WANTED, UNWANTED = "wanted", "unwanted"
 
+Decode = Callable[[Ids], str]
+
 _NO_SEPARATOR = Omission(
     "its tokenizer puts nothing between the two texts of a pair, so the model is not told where the first ends. "
     "End each first text with a mark, or choose an encoder such as BERT.",
     "model.name",
 )
+_CONTEXT_TOKENS = 16
 _CANONICAL = json.JSONEncoder(default=str, check_circular=False)
 
 
@@ -69,6 +74,17 @@ class EncodedRow:
         edges = self.learned[1:] | self.learned[:-1] if self.tags else np.diff(self.learned)
         of_images = {at for image in self.images for at in (image.start, image.end) if at}
         return sorted({*(np.flatnonzero(edges) + 1).tolist(), *of_images, len(self.ids)})
+
+    def pieces(self, decode: Decode) -> list[tuple[str, bool]]:
+        """One sequence as text, in the runs of `run_ends`, each with whether it is learned."""
+        pieces, bounds = [], [0, *self.run_ends()]
+        for start, end in pairwise(bounds):
+            # Decoding from an earlier run keeps the spaces and characters that span a boundary.
+            first = bounds[bisect_right(bounds, max(0, start - _CONTEXT_TOKENS)) - 1]
+            before, text = decode(self.ids[first:start]).rstrip("\ufffd"), decode(self.ids[first:end])
+            text = text if end == len(self.ids) else text.rstrip("\ufffd")
+            pieces.append((text[len(before) :], bool(self.learned[end - 1 : end].any())))
+        return pieces
 
     def sequences(self) -> list[Self]:
         bounds = [(0, self.split), (self.split, len(self.ids))] if self.split else [(0, len(self.ids))]
@@ -323,12 +339,4 @@ class Encoder:
         )
 
     def pieces(self, row: EncodedRow) -> list[tuple[str, bool]]:
-        """One sequence as text, in the runs of `EncodedRow.run_ends`, each with whether it is learned."""
-        pieces, shown = [], 0
-        for end in row.run_ends():
-            # Decoding from the start keeps the spaces and characters that span a boundary.
-            text = self.vocabulary.decode(row.ids[:end])
-            text = text if end == len(row.ids) else text.rstrip("\ufffd")
-            pieces.append((text[shown:], bool(row.learned[end - 1 : end].any())))
-            shown = len(text)
-        return pieces
+        return row.pieces(self.vocabulary.decode)

@@ -77,6 +77,12 @@ class TokenSummary(Versioned):
     longest_with_cut_image: int = 0
 
 
+def mapped_rows(folder: Path) -> tuple[NDArray[Any], NDArray[np.int64] | None]:
+    """The table of all rows in a folder of tokens, and those that are selected. Both stay on the disk until used."""
+    table, file = np.asarray(np.memmap(folder / "rows.bin", dtype=ROW, mode="r")), folder / _SELECTION
+    return table, np.asarray(np.load(file, mmap_mode="r")) if file.exists() else None
+
+
 @dataclass(frozen=True)
 class TokenRows:
     """Some or all of the rows in a folder of tokens."""
@@ -93,14 +99,17 @@ class TokenRows:
     image_bytes: NDArray[np.uint8]
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
-        table = np.fromfile(folder / "rows.bin", dtype=ROW)
+    def open(cls, folder: Path, only: list[int] | None = None) -> Self:
+        """With `only`, just those of the selected rows, and nothing is read of the others."""
+        table, selection = mapped_rows(folder)
+        if only is not None:
+            selection = np.array(only, dtype=np.int64) if selection is None else selection[only]
         has_images = (folder / IMAGE_TABLE).exists()
-        rows = cls(
+        return cls(
             folder,
             read_record(folder / SUMMARY_FILE, TokenSummary),
-            table,
-            np.arange(len(table)),
+            np.array(table) if selection is None else table[selection],
+            np.arange(len(table)) if selection is None else np.array(selection),
             np.memmap(folder / "ids.bin", dtype="<i4", mode="r"),
             np.memmap(folder / "learned.bin", dtype=np.bool_, mode="r"),
             {
@@ -108,10 +117,9 @@ class TokenRows:
                 for name, dtype in EXTRAS.items()
                 if (file := folder / f"{name}.bin").exists()
             },
-            np.fromfile(folder / IMAGE_TABLE, dtype=IMAGE_ENTRY) if has_images else np.zeros(0, IMAGE_ENTRY),
+            np.asarray(np.memmap(folder / IMAGE_TABLE, IMAGE_ENTRY, "r")) if has_images else np.zeros(0, IMAGE_ENTRY),
             np.memmap(folder / IMAGE_BYTES, dtype=np.uint8, mode="r") if has_images else np.zeros(0, np.uint8),
         )
-        return rows.select(np.load(folder / _SELECTION)) if (folder / _SELECTION).exists() else rows
 
     def select(self, rows: NDArray[np.int64]) -> Self:
         return replace(self, table=self.table[rows], selection=self.selection[rows])

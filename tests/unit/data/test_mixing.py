@@ -20,8 +20,8 @@ from trainwright.backend import InputError
 from trainwright.backend.cli.data_output import print_data
 from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.loading import load_config
-from trainwright.backend.core.batching.plan import step_packs
 from trainwright.backend.data.mixing import pack_bounds, packing_order, weighted
+from trainwright.backend.data.steps import step_packs
 from trainwright.backend.data.tokenize import ingestion
 from trainwright.backend.manager.diagnostics import dry_run
 from trainwright.backend.manager.scheduling.submission import create_run

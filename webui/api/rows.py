@@ -1,0 +1,9 @@
+"""The route to what a step trained on."""
+
+from fastapi import APIRouter
+
+from trainwright.backend.manager.workspace import Workspace
+
+
+def add_routes(router: APIRouter, workspace: Workspace) -> None:
+    router.get("/runs/{run}/steps/{step}/rows")(workspace.rows)

@@ -17,6 +17,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from support import charts
 from support.console import Console, chromium
 from support.written import holding, step_line, write_run
 from trainwright.backend.manager.run_info import open_index
@@ -36,10 +37,21 @@ NOTE_STEPS = """() => {
     new MutationObserver(note).observe(document.querySelector("#step"), {subtree: true, characterData: true});
 }"""
 NOTE_FIRST_SIGHT = f"""new MutationObserver((_, observer) => {{
-    if (!document.querySelector({SHOWN + ", #start"!r})) return;
+    const undrawn = document.querySelector(".plot:not(:has(.main-svg))");
+    if (undrawn || !document.querySelector({SHOWN + ", #start"!r})) return;
     observer.disconnect();
     requestAnimationFrame(() => setTimeout(() => {{ window.openedMs = performance.now() }}));
 }}).observe(document, {{subtree: true, childList: true}})"""
+NOTE_ZOOM = """() => {
+    window.zoomMs = null;
+    const start = () => document.querySelector("#chart-loss .plot").figure.x[0];
+    const before = start();
+    addEventListener("pointerup", ({ timeStamp }) => document.addEventListener("tw-charted", function drawn() {
+        if (start() === before) return;
+        document.removeEventListener("tw-charted", drawn);
+        requestAnimationFrame(() => setTimeout(() => { window.zoomMs = performance.now() - timeStamp }));
+    }), {once: true});
+}"""
 
 
 def write_workspace(root):
@@ -97,6 +109,7 @@ def addresses(long):
     other = sorted(long.path.parent.glob("2*"))[0].name
     return {
         "run": f"run?id={long.id}",
+        "run_telemetry": f"run?id={long.id}&tab=telemetry",
         "run_log": f"run?id={long.id}&tab=log",
         "runs": "runs",
         "runs_search": "runs?q=sweep+9",
@@ -104,12 +117,14 @@ def addresses(long):
         "checkpoints": "checkpoints",
         "checkpoints_by_score": "checkpoints?sort=score&start=2500",
         "checkpoint": f"checkpoint?run={long.id}&step={STEPS}",
+        "jobs": "jobs",
+        "storage": "storage",
         "machine": "machine",
     }
 
 
 def opening(console, browser, long):
-    """From asking for an address until its content is drawn, on a console that has not yet served it."""
+    """From asking for an address until its content and charts are drawn, on a console that has yet to serve it."""
     page, figures = browser.new_page(), {}
     page.add_init_script(NOTE_FIRST_SIGHT)
 
@@ -117,15 +132,31 @@ def opening(console, browser, long):
         page.goto(f"{console.origin}/{path}", wait_until="commit")
         return page.wait_for_function("window.openedMs").json_value() / 1000
 
-    # It shows no run, and fills the browser's cache with Gradio's scripts.
+    # It shows no run, and fills the browser's cache with Gradio's and Plotly's scripts.
     figures["first_visit_with_an_empty_browser_cache"] = seconds_to_open(f"run?token={console.token}")
     for name, path in addresses(long).items():
         figures[name] = seconds_to_open(path)
         if name == "run":
-            spike = f"step {SPIKE_STEP:,}: 9.875|" in page.locator("polyline").first.get_attribute("data-readings")
+            spike = charts.line(page)[SPIKE_STEP] == 9.875
     figures["new_run_first_visit"], figures["new_run"] = seconds_to_open(""), seconds_to_open("")
     page.close()
     return {"seconds_to_open": figures, "spike_survives": spike}
+
+
+def zooming(console, browser, trainer):
+    """From the end of a drag until every chart shows the finer points, while the run gains steps."""
+    page, figures = browser.new_page(), {}
+    with trainer.running():
+        for tab in ("charts", "telemetry"):
+            page.goto(f"{console.origin}/run?id={trainer.run.id}&tab={tab}&token={console.token}")
+            for reach in (20_000, 1000, 50, 5):
+                charts.axis(page, "x")
+                page.evaluate(NOTE_ZOOM)
+                charts.drag(page, SPIKE_STEP - reach, SPIKE_STEP + reach)
+                figures[f"{tab}_to_{2 * reach}_steps"] = page.wait_for_function("window.zoomMs").json_value() / 1000
+    has_each_step = set(range(SPIKE_STEP - 4, SPIKE_STEP + 5)) <= charts.line(page).keys()
+    page.close()
+    return {"seconds_to_zoom": figures, "has_each_step": has_each_step}
 
 
 def rendering(console, long):
@@ -171,7 +202,7 @@ def an_hour(console, trainer):
         time.sleep(5.5)  # The console hands freed memory back every five seconds.
         return psutil.Process(console.process.pid).memory_info().rss / 1e6
 
-    tabs = itertools.cycle(("charts", "log", "timeline", "config"))
+    tabs = itertools.cycle(("charts", "telemetry", "log", "timeline", "config"))
     with client_of(console) as client:
         held = [megabytes()]
         for poll in range(1, POLLS_AN_HOUR + 1):
@@ -200,6 +231,7 @@ def measure(root):
     with holding(long), Console(root, {"HF_HUB_OFFLINE": "1", "HF_HOME": str(root / ".hub")}) as console:
         with chromium() as browser:
             yield opening(console, browser, long)
+            yield zooming(console, browser, trainer)
             yield many_browsers(console, browser, trainer)
         yield rendering(console, long)
         yield without_an_index(console)

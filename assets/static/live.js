@@ -143,5 +143,10 @@
     refresh();
   }
 
+  document.addEventListener("click", ({ target }) => {
+    const content = target.id === "skip" && document.querySelector(".live, #new-run");
+    if (content) Object.assign(content, { tabIndex: -1 }).focus({ preventScroll: true });
+  });
+
   Object.assign(trainwright, { live, region, refresh, setQuery, float, redraw, fetchPage });
 })();

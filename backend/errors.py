@@ -37,6 +37,14 @@ class TrainwrightError(Exception):
     """A fault whose message says all that a user needs."""
 
 
+class FixableError(TrainwrightError):
+    """A fault of a run, with the overrides, each `key=value`, that its message advises."""
+
+    def __init__(self, message: str, *fix: str) -> None:
+        super().__init__(message)
+        self.fix = fix
+
+
 class InputError(TrainwrightError):
     """The input was refused and nothing was changed."""
 

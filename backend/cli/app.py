@@ -177,7 +177,7 @@ def stop(
     run: Run,
     force: Annotated[bool, typer.Option("--force", help="Kill the run now, without saving.")] = False,
 ) -> RunInfo:
-    """Save a checkpoint after the current step, and stop. A queued run is cancelled."""
+    """Save a checkpoint after the current step, and stop. A queued or interrupted run will not start again."""
     return workspace.stop(run, force=force)
 
 
@@ -186,10 +186,11 @@ def resume(
     workspace: Workspace,
     run: Run,
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Only compute keys.")] = None,
+    fix: Annotated[bool, typer.Option("--fix", help="Make the change that the run's diagnosis advises.")] = False,
     detach: Detach = False,
 ) -> RunInfo:
     """Resume a run from its newest undamaged checkpoint, under the same id."""
-    info = workspace.resume(run, overrides or ())
+    info = workspace.resume(run, overrides or (), fix=fix)
     return info if detach else follow(workspace, info.id)
 
 

@@ -36,6 +36,11 @@ def inert(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
+def clock(moment: float, seconds: bool = False) -> str:
+    """In this machine's zone, which it names."""
+    return time.strftime(f"%Y-%m-%d %H:%M{':%S' * seconds} %Z", time.localtime(moment))
+
+
 def say(text: str, style: str = "", stderr: bool = False) -> None:
     console(stderr).print(Text(inert(text), style), soft_wrap=True)
 
@@ -181,13 +186,15 @@ def print_run(run: RunInfo) -> None:
         say(f"\nStack of rank {rank.rank}:\n{rank.stack or 'no answer'}", "dim")
     if run.diagnosis:
         say(f"\n{run.diagnosis}", "red")
+    run_id, fix = shlex.quote(run.id), shlex.join(run.fix)
+    if run.fix_needs_new_run:
+        say(f"  try: trainwright config {run_id} > again.yaml && trainwright train again.yaml {fix}", "dim")
+    elif run.fix:
+        say(f"  try: trainwright resume {run_id} --fix  (it sets {fix})", "dim")
 
 
 def print_timeline(notices: Sequence[Notice]) -> None:
-    rows = [
-        (time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.time)), f"{each.step:,}", each.message)
-        for each in notices
-    ]
+    rows = [(clock(each.time, seconds=True), f"{each.step:,}", each.message) for each in notices]
     print_table(("Time", "Step", "Event"), rows)
 
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainwright.backend.config.schema import Precision
-from trainwright.backend.errors import TrainwrightError, is_bad_access
+from trainwright.backend.errors import FixableError, TrainwrightError, is_bad_access
 from trainwright.backend.store.records import Compute
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -78,9 +78,10 @@ def join_group(compute: Compute, deterministic: bool) -> Group:
         device = torch.device("cpu")
     else:
         if not torch.cuda.is_available():
-            raise TrainwrightError(
+            raise FixableError(
                 f"torch {torch.__version__} cannot use the GPUs, most often because the NVIDIA driver is older than "
-                "its CUDA. Install a torch that suits the driver, or resume with compute.devices=cpu."
+                "its CUDA. Install a torch that suits the driver, or resume with compute.devices=cpu.",
+                "compute.devices=cpu",
             )
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)

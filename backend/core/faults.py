@@ -2,11 +2,12 @@
 
 import errno
 import os
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 from trainwright.backend.core.device import error_chain, is_out_of_memory
-from trainwright.backend.errors import TrainwrightError, disk_full, in_brief
+from trainwright.backend.errors import FixableError, TrainwrightError, disk_full, in_brief
 from trainwright.backend.store.records import FailureKind
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.host import free_disk_bytes
@@ -52,34 +53,43 @@ class KernelError(Exception):
         self.kernel = kernel
 
 
-def explain(error: BaseException, run: RunFolder) -> tuple[str, FailureKind]:
+class Explanation(NamedTuple):
+    words: str
+    fault: FailureKind = "lasting"
+    fix: tuple[str, ...] = ()
+    """The overrides that the words advise."""
+
+
+def explain(error: BaseException, run: RunFolder) -> Explanation:
     text, chain = str(error), error_chain(error)
     if isinstance(error, TrainwrightError):
-        return text, "lasting"
+        return Explanation(text, fix=error.fix if isinstance(error, FixableError) else ())
     if is_out_of_memory(error):
-        return "The device ran out of memory.", "memory"
+        return Explanation("The device ran out of memory.", "memory")
     free, needed = free_disk_bytes(run.path), run.spec().estimate.checkpoint_bytes
     # torch's own writer reports a full disk as a wrong position in its file.
     if any(sign in str(each) for each in chain for sign in _DISK_FULL) or ("unexpected pos" in text and free < needed):
-        return disk_full(needed, free), "lasting"
+        return Explanation(disk_full(needed, free))
     if isinstance(error, KernelError):
-        return f"A kernel faulted ({in_brief(chain[1])}).", "kernel"
+        return Explanation(f"A kernel faulted ({in_brief(chain[1])}).", "kernel")
     for signs, advice in _NO_RESTART_MENDS.items():
         if any(sign in str(each) for each in chain for sign in signs):
-            return f"{advice}; then resume. The error was {in_brief(error)}.", "lasting"
+            return Explanation(f"{advice}; then resume. The error was {in_brief(error)}.")
     if any(type(each).__name__ in _NO_MODEL for each in chain):
-        return (
+        return Explanation(
             f"The weights of {run.spec().model.name} could not be fetched. Check the network and, for a gated model, "
             "accept its terms and run `hf auth login`; then resume."
-        ), "lasting"
+        )
     if "No available kernel" in text or "No viable backend" in text:
-        return (
+        return Explanation(
             "compute.attention: that kernel cannot run this model on this device, with its dropout, mask and "
-            "precision. Resume with compute.attention=auto."
-        ), "lasting"
+            "precision. Resume with compute.attention=auto.",
+            fix=("compute.attention=auto",),
+        )
     if "deterministic" in text and run.spec().config.compute.deterministic:
-        return "compute.deterministic: this model needs a kernel that cannot repeat. Resume without it.", "lasting"
+        words = "compute.deterministic: this model needs a kernel that cannot repeat. Resume without it."
+        return Explanation(words, fix=("compute.deterministic=false",))
     passing = isinstance(error, dist.DistError) or any(sign in text for sign in _PASSING)
     first_line = next((line for line in text.splitlines() if line.strip()), "")
     words = f"Training failed with {type(error).__name__}: {first_line:.400} The log has the full traceback."
-    return words, "passing" if passing and "device-side assert" not in text else "lasting"
+    return Explanation(words, "passing" if passing and "device-side assert" not in text else "lasting")

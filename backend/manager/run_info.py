@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 from trainwright.backend.checkpoints.base.lineage import lineage_before
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.checkpoints.salvage import StandInSpec, spec_or_stand_in
+from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager.damage import damage_of, explained, lost_metrics
 from trainwright.backend.store.claims import is_stranded
@@ -18,7 +20,7 @@ from trainwright.backend.store.events import Alert, Began, Saved
 from trainwright.backend.store.history import History, HistoryReader, as_steps
 from trainwright.backend.store.records import Notice, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder, run_stamps
-from trainwright.backend.store.summaries import CheckpointInfo, RunInfo
+from trainwright.backend.store.summaries import BestScore, CheckpointInfo, RunInfo
 from trainwright.backend.telemetry.host import HOST, rank_process
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 _RECENT_STEPS = 20
 _ALERTS_SHOWN = 20
 _SHORT_HISTORY_BYTES = 1 << 15
-_SUMMARY_VERSION = "3"
+_SUMMARY_VERSION = "4"
 """Raised when the same folder would be summarised otherwise, so that the index does not keep the earlier summary."""
 _WRITABLE = "a workspace that can be written"
 STRANDED = "It cannot start, since its folder is read-only. Make that writable, or resume a copy of it elsewhere."
@@ -89,6 +91,7 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
     alerts = [event for event in history.timeline if isinstance(event, Alert)][-_ALERTS_SHOWN:]
     alarming = [notice for notice in _timeline(state, alerts) if notice.kind in ("alert", "stall", "restart")]
     pace, lineage = history.pace, lineage_before(run, spec)
+    fix = state.fix if state.status == "failed" and not damage else []
     info = RunInfo(
         id=run.id,
         name=spec.name,
@@ -132,8 +135,23 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
         stages=lineage.stages,
         original_model=lineage.original,
         damaged_files=list(damage),
+        best_scores=_best_scores(history),
+        fix=fix,
+        fix_needs_new_run=not all(override.startswith("compute.") for override in fix),
     )
     return RunDetails(info, spec, history, checkpoints, running and run.stop_file.exists(), stranded)
+
+
+def _best_scores(history: History) -> dict[str, BestScore]:
+    """Of equal ones the later, as with the best checkpoint."""
+    best: dict[str, tuple[float, int]] = {}
+    for evaluation in history.evaluations:
+        for name, value in evaluation.scores.items():
+            if not evaluation.step or name not in METRICS or value is None or not math.isfinite(value):
+                continue
+            if name not in best or METRICS[name].cost(value) <= METRICS[name].cost(best[name][0]):
+                best[name] = value, evaluation.step
+    return {name: BestScore(value=value, step=step) for name, (value, step) in best.items()}
 
 
 def read_timeline(run: RunFolder) -> list[Notice]:

@@ -284,6 +284,8 @@ class RunState(Versioned, extra="allow"):
     """The checkpoint that this attempt starts from; 0 for none."""
     gpus: list[str] = []
     diagnosis: str | None = None
+    fix: list[str] = []
+    """The overrides that the diagnosis of a failed run advises."""
     notices: list[Notice] = []
     """What happened around the ranks, whose own events are in `events.jsonl`."""
     restarts: int = 0
@@ -319,3 +321,5 @@ class Heartbeat(Versioned):
     fault: FailureKind | None = None
     kernel: str | None = None
     """The one to blame, as in `Compute.kernels_off`."""
+    fix: list[str] = []
+    """The overrides that `failure` advises."""

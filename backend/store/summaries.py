@@ -26,6 +26,11 @@ class Stage(BaseModel):
     created_at: float | None = None
 
 
+class BestScore(BaseModel):
+    value: float
+    step: int
+
+
 class RunInfo(BaseModel):
     id: str
     name: str
@@ -76,6 +81,12 @@ class RunInfo(BaseModel):
     """Every run before it, oldest first. The last is its parent."""
     original_model: str | None = None
     """What the first of those began from, or else its own model."""
+    best_scores: dict[str, BestScore] = {}
+    """The best of each validation score, leaving out those from before training."""
+    fix: list[str] = []
+    """The overrides, each `key=value`, that the diagnosis of a failed run advises."""
+    fix_needs_new_run: bool = False
+    """Whether they change the recipe, which a resume may not."""
 
 
 class Level(BaseModel):

@@ -184,7 +184,7 @@ def test_a_run_stored_before_there_were_kernels_can_be_resumed(make_run):
     ],
 )
 def test_a_cuda_error_that_a_restart_cannot_mend_is_lasting_and_has_a_next_step(make_run, error, step):
-    words, fault = explain(error, make_run())
+    words, fault, _ = explain(error, make_run())
     assert fault == ("lasting" if step else "passing")
     assert (step or "The log has") in words
 

@@ -27,6 +27,11 @@ _CHUNK_BYTES = 1 << 20
 _CHUNK_STEPS = 2000
 
 
+class Resumption(Overrides):
+    fix: bool = False
+    """Make the change that the run's diagnosis advises, which is its `fix`."""
+
+
 class CsvResponse(Response):
     media_type = "text/csv"
 
@@ -86,13 +91,13 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
 
     @router.post("/runs/{run}/stop")
     def stop(run: str, force: bool = False) -> RunInfo:
-        """Save and stop, or with `force` kill at once; a queued run is cancelled. It does not wait for the end."""
+        """Save and stop, or with `force` kill at once; a queued or interrupted run will not start. It does not wait."""
         return workspace.stop(run, force=force, wait=False)
 
     @router.post("/runs/{run}/resume")
-    def resume(run: str, asked: Overrides | None = None) -> RunInfo:
+    def resume(run: str, asked: Resumption | None = None) -> RunInfo:
         """Resume from the newest undamaged checkpoint. Only `compute` keys may change."""
-        return workspace.resume(run, asked.overrides if asked else ())
+        return workspace.resume(run, asked.overrides, fix=asked.fix) if asked else workspace.resume(run)
 
 
 def _chunks(file: BinaryIO, part: range) -> Iterator[bytes]:

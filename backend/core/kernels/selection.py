@@ -19,7 +19,7 @@ from trainwright.backend.core.kernels.findings import Notebook, Seconds
 from trainwright.backend.core.kernels.proof import Bench, Trial
 from trainwright.backend.core.kernels.registry import OPERATIONS
 from trainwright.backend.core.kernels.site import Provider
-from trainwright.backend.errors import TrainwrightError, in_brief, is_bad_access
+from trainwright.backend.errors import FixableError, TrainwrightError, in_brief, is_bad_access
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
@@ -195,9 +195,10 @@ class Kernels:
     def require_as_asked(self, observed: Observation) -> None:
         """Only before the first step. A run that has begun goes on with what works."""
         if self._asked == "liger" and observed.ran != "liger" and not self._spec.compute.kernels_off:
-            raise TrainwrightError(
+            raise FixableError(
                 f"compute.kernels: liger was asked for, but none of its kernels ran ({observed.note}). Resume with "
-                "compute.kernels=auto."
+                "compute.kernels=auto.",
+                "compute.kernels=auto",
             )
 
 

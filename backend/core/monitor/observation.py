@@ -18,7 +18,7 @@ from trainwright.backend.core.modeling.classes import parameters_in
 from trainwright.backend.core.modeling.quantization import observe_quantization
 from trainwright.backend.core.strategies.base import Strategy, held_size, local_part, whole_size
 from trainwright.backend.core.strategies.zero import zero_stage
-from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.errors import FixableError, TrainwrightError
 from trainwright.backend.store.events import Observation, Value
 from trainwright.backend.units import word
 
@@ -173,8 +173,9 @@ def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> Non
             "each image before the reply that describes it; if they are, choose another model."
         )
     if (towers := entries.get("train_vision")) and not towers.ran:
-        raise TrainwrightError(
-            f"model.train_vision was asked for, but {towers.note}. Start the run without model.train_vision."
+        raise FixableError(
+            f"model.train_vision was asked for, but {towers.note}. Start the run without model.train_vision.",
+            "model.train_vision=false",
         )
     for key in (key for key in entries if key in ComputeConfig.model_fields and key != "kernels"):
         wanted = getattr(strategy.spec.compute, key, entries[key].asked)

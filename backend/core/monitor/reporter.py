@@ -62,8 +62,9 @@ class Reporter:
         self.heartbeat.phase, self.heartbeat.step = phase, step
         self.beat()
 
-    def fail(self, diagnosis: str, fault: FailureKind, kernel: str | None) -> None:
+    def fail(self, diagnosis: str, fault: FailureKind, fix: tuple[str, ...], kernel: str | None) -> None:
         self.heartbeat.failure, self.heartbeat.fault, self.heartbeat.kernel = diagnosis, fault, kernel
+        self.heartbeat.fix = list(fix)
         self.beat()
 
     def beat(self) -> None:
@@ -81,7 +82,7 @@ class Reporter:
             event.attempt, event.time = self.heartbeat.attempt, time.time()
             self._events.append(event)
             if line := _log_line(event):
-                print(f"{time.strftime('%H:%M:%S')}  step {event.step}  {line}", flush=True)
+                print(f"{time.strftime('%H:%M:%S %Z')}  step {event.step}  {line}", flush=True)
             if self._trackers:
                 self._trackers.record(event)
             if warning := self._trends.warning(event):

@@ -12,7 +12,7 @@ from trainwright.backend.core.monitor.reporter import Reporter
 from trainwright.backend.core.monitor.throughput import Stopwatch
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import Step
-from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.errors import FixableError
 from trainwright.backend.store.events import Alert, Observation, Observed, StepMetrics
 from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.run_folder import RunFolder
@@ -85,7 +85,9 @@ class StepMonitor:
         self._reporter.record(Alert(step=self._number, message=message))
         self._bad_steps += 1
         if self._bad_steps == min(_MOST_BAD_STEPS, self._spec.recipe.steps):
-            raise TrainwrightError(
+            lower_rate = f"train.learning_rate={self._spec.recipe.learning_rate / 10:.3g}"
+            raise FixableError(
                 f"The {what} was not finite in {self._bad_steps} steps in a row. Lower train.learning_rate, use bf16 "
-                "or fp32 instead of fp16, or look at the rows that the alerts name."
+                "or fp32 instead of fp16, or look at the rows that the alerts name.",
+                "compute.precision=fp32" if self._spec.compute.precision == "fp16" else lower_rate,
             )

@@ -27,7 +27,7 @@ from trainwright.backend.core.tasks.fast_paths import body_of
 from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
-from trainwright.backend.errors import TrainwrightError, in_brief
+from trainwright.backend.errors import FixableError, in_brief
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER, read_description
 from trainwright.backend.store.run_folder import RunFolder
@@ -128,9 +128,10 @@ class ImageBatches:
             self._strategy.recover()
             obstacle, more_calls = f"the model does not take them in one micro-batch ({in_brief(error)})", calls
         if self._is_sharded and not calls == more_calls == self._with_tower_calls(partial(measure, [text]))[1]:
-            raise TrainwrightError(
+            raise FixableError(
                 "This model runs its vision tower once for each image, so ranks with different images would wait for "
-                "each other for ever. Resume with compute.strategy=ddp or zero2."
+                "each other for ever. Resume with compute.strategy=ddp or zero2.",
+                "compute.strategy=ddp",
             )
         self._together = not self._any_rank(obstacle is not None)
         note = "rows of text and rows with images gave the same outputs together as alone"

@@ -36,8 +36,21 @@ from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.store.work_dir import is_full
+from trainwright.backend.units import listed
 
 _POLL_SECONDS = 0.2
+_LEFT_STOPPED = "Stopped after it was interrupted, so it will not be queued again by itself."
+
+
+def _fix_of(run: RunInfo) -> list[str]:
+    if run.status in (*ACTIVE, "finished"):
+        raise refusal(run.id, f"is {run.status}, so there is nothing to resume.")
+    if not run.fix:
+        raise refusal(run.id, "has no diagnosis that advises a change. Resume it as it is, or name the changes.")
+    if run.fix_needs_new_run:
+        message = f"needs {listed(run.fix)}, but a resume may change only compute keys. Start a new run with that."
+        raise refusal(run.id, message, *run.fix)
+    return run.fix
 
 
 class TrainingActions(CheckingActions, RunActions):
@@ -84,16 +97,20 @@ class TrainingActions(CheckingActions, RunActions):
         return info
 
     def stop(self, run: str, *, force: bool = False, wait: bool = True) -> RunInfo:
-        """Save after the current step and stop; with `force`, kill the run at once. A queued run is cancelled."""
+        """Save after the current step and stop; with `force`, kill the run at once.
+
+        A queued run is cancelled. An interrupted one becomes `stopped`, so that no console queues it again.
+        """
         folder = self._folder(run)
         self._require_writable()
         if folder.state_or_guess().status == "running":
             self.show(folder.id)  # Its supervisor may be gone.
         with queue_lock(self.runs_dir):
             state = folder.state_or_guess()
-            if state.status == "interrupted":  # So that the console does not resume it.
+            if state.status == "interrupted":
                 with contextlib.suppress(DamagedRecordError):  # Then nothing resumes it by itself.
-                    folder.update_state(status="stopped")
+                    step = max(folder.checkpoint_steps(), default=0)
+                    folder.note("ended", step, _LEFT_STOPPED, status="stopped", diagnosis=None)
             elif state.status == "queued":
                 folder.update_state(status="stopped" if state.attempt else "cancelled", ended_at=time.time())
                 if state.slurm_job:
@@ -103,14 +120,17 @@ class TrainingActions(CheckingActions, RunActions):
         dispatch(self.runs_dir)
         return self.wait(folder.id) if wait else self.show(folder.id)
 
-    def resume(self, run: str, overrides: Sequence[str] = ()) -> RunInfo:
+    def resume(self, run: str, overrides: Sequence[str] = (), *, fix: bool = False) -> RunInfo:
         """Queue the run again under its id, from its newest undamaged checkpoint. Only `compute` keys may change.
 
+        With `fix`, the change that its diagnosis advises is made too, before any `overrides`.
         A damaged run's state is first rebuilt from its folder. If the run had finished, that is all.
         """
         folder = self._folder(run)
         self._require_writable()
-        if (details := self.details(folder.id)).info.status == "damaged" and not self._rebuild(folder, details):
+        details = self.details(folder.id)
+        overrides = [*(_fix_of(details.info) if fix else ()), *overrides]
+        if details.info.status == "damaged" and not self._rebuild(folder, details):
             return self.show(folder.id)
         spec = respecified(folder, overrides)
         with queue_lock(self.runs_dir):

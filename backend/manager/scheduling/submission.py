@@ -133,7 +133,7 @@ def requeue(run: RunFolder, spec: RunSpec, **changes: object) -> None:
     for request in (run.stop_file, run.pause_file, run.kill_file):
         request.unlink(missing_ok=True)
     unplaced = {"home": home_of(run), "waiting_for": None, "fewer_gpus": None}
-    run.update_state(status="queued", ended_at=None, diagnosis=None, slurm_job=None, **unplaced, **changes)
+    run.update_state(status="queued", ended_at=None, diagnosis=None, fix=[], slurm_job=None, **unplaced, **changes)
 
 
 def revive(run: RunFolder) -> bool:

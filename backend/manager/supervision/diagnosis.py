@@ -30,6 +30,8 @@ class Failure:
     """The one to blame, as in `Compute.kernels_off`."""
     evidence: str = "it faulted"
     """Against that kernel, as a clause that reads after "since"."""
+    fix: tuple[str, ...] = ()
+    """The overrides that `cause` advises."""
 
 
 def own_failure(beats: Sequence[Heartbeat]) -> Failure | None:
@@ -38,7 +40,7 @@ def own_failure(beats: Sequence[Heartbeat]) -> Failure | None:
         if beat.failure and beat.fault == "kernel":
             return Failure(beat.failure, "kernel", beat.kernel, f"it faulted while {beat.phase} at step {beat.step}")
         if beat.failure and not any(echo in beat.failure for echo in _ECHOES):
-            return Failure(beat.failure, beat.fault or "lasting")
+            return Failure(beat.failure, beat.fault or "lasting", fix=tuple(beat.fix))
     return None
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trainwright.backend.config.schema import LoraConfig
 from trainwright.backend.manager.scheduling.recount import AFTER_OUT_OF_MEMORY
 from trainwright.backend.manager.scheduling.submission import restarts_left
 from trainwright.backend.manager.supervision.diagnosis import Failure
@@ -15,12 +16,14 @@ class Decision:
     restart_with: Compute | None = None
     forgiven: bool = False
     """Whether the restart does not count against `recovery.max_restarts`."""
+    fix: tuple[str, ...] = ()
+    """Where no restart follows, the overrides that the words advise."""
 
 
 def decide(failure: Failure, spec: RunSpec, state: RunState) -> Decision:
     left, limit = restarts_left(spec, state), spec.config.recovery.max_restarts
     if failure.fault == "lasting":
-        return Decision(failure.cause)
+        return Decision(failure.cause, fix=failure.fix)
     if failure.fault == "kernel":
         return _without_kernel(failure, spec.compute)
     spent = f" It had used its {counted(limit, 'restart')}." if limit and left <= 0 else ""
@@ -33,7 +36,8 @@ def decide(failure: Failure, spec: RunSpec, state: RunState) -> Decision:
         settings = " and ".join(f"compute.{key}={str(value).lower()}" for key, value in changes.items())
         words = f"{failure.cause} Restart {limit - left + 1} of {limit}, with {settings}; the recipe is unchanged."
         return Decision(words, spec.compute.model_copy(update={**changes, "reasons": reasons}))
-    return Decision(f"{failure.cause}{spent} {_memory_advice(spec)}")
+    advice, fix = _memory_advice(spec)
+    return Decision(f"{failure.cause}{spent} {advice}", fix=fix)
 
 
 def _without_kernel(failure: Failure, compute: Compute) -> Decision:
@@ -41,7 +45,8 @@ def _without_kernel(failure: Failure, compute: Compute) -> Decision:
     name = failure.kernel
     if not name or name in compute.kernels_off:
         again = f" That was with {name} switched off already." if name else ""
-        return Decision(f"{failure.cause}{again} Resume with compute.kernels=none, which runs the model's own code.")
+        words = f"{failure.cause}{again} Resume with compute.kernels=none, which runs the model's own code."
+        return Decision(words, fix=("compute.kernels=none",))
     title = "all of Liger's kernels" if name == "liger" else name
     words = f"{failure.cause} Restart with {title} switched off; the recipe is unchanged."
     kernels_off = compute.kernels_off | {name: failure.evidence}
@@ -59,12 +64,21 @@ def _leaner(spec: RunSpec, last_chance: bool) -> dict[str, int | bool]:
     return changes
 
 
-def _memory_advice(spec: RunSpec) -> str:
-    settings = [f"compute.micro_batch_tokens={spec.data.longest_row}"] * (
-        spec.micro_batch_in_effect > spec.data.longest_row
-    )
-    settings += ["compute.activation_checkpointing=true"] * (not spec.compute.activation_checkpointing)
-    settings += ["compute.kernels=auto"] * (spec.config.compute.kernels == "none")
-    if settings:
-        return f"Resume with {' and '.join(settings)}; the recipe is unchanged."
-    return "Resume on more devices with compute.strategy=fsdp, or start a run with LoRA or a lower data.max_length."
+def _memory_advice(spec: RunSpec) -> tuple[str, tuple[str, ...]]:
+    """In words, and as overrides."""
+    asked, compute, floor = spec.config.compute, spec.compute, spec.data.longest_row
+    if spec.micro_batch_in_effect > floor or not compute.activation_checkpointing or asked.kernels == "none":
+        # A resume resolves each `auto` again, and would spend on one setting the memory that the other saves.
+        is_least = asked.micro_batch_tokens != "auto" and asked.micro_batch_tokens <= floor
+        settings = [f"compute.micro_batch_tokens={floor}"] * (not is_least)
+        settings += ["compute.activation_checkpointing=true"] * (asked.activation_checkpointing is not True)
+        settings += ["compute.kernels=auto"] * (asked.kernels == "none")
+        return f"Resume with {' and '.join(settings)}; the recipe is unchanged.", tuple(settings)
+    if compute.strategy == "ddp" and compute.ranks > 1:
+        leanest = (f"compute.micro_batch_tokens={floor}", "compute.activation_checkpointing=true")
+        words = "Resume with compute.strategy=fsdp, which shards the model; the recipe is unchanged."
+        return words, ("compute.strategy=fsdp", *leanest)
+    words = "Resume on more devices with compute.strategy=fsdp, or start a run with LoRA or a lower data.max_length."
+    if spec.recipe.adapter or spec.config.model.from_scratch:
+        return words, (f"data.max_length={max(2, floor // 2)}",)
+    return words, (f"lora.rank={LoraConfig().rank}", "train.learning_rate=auto")

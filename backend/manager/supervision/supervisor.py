@@ -87,7 +87,7 @@ def _conclude(run: RunFolder, outcome: Status | Failure) -> bool:
     beats = run.heartbeats(state.attempt)
     step = max((beat.step for beat in beats), default=state.resume_step)
     peak = max([state.peak_bytes or 0, *(beat.peak_bytes for beat in beats)]) or None
-    status, diagnosis = outcome, None
+    status, diagnosis, fix = outcome, None, list[str]()
     if isinstance(outcome, Failure):
         decision = decide(outcome, spec, state)
         if decision.restart_with and not run.asked_to_stop():
@@ -97,6 +97,7 @@ def _conclude(run: RunFolder, outcome: Status | Failure) -> bool:
             run.note("restart", step, decision.words, **counts, started_at=time.time(), diagnosis=None, peak_bytes=peak)
             return True
         status, diagnosis = ("stopped", outcome.cause) if decision.restart_with else ("failed", decision.words)
+        fix = list(decision.fix)
     elif outcome == "queued" and not state.slurm_job:
         status, diagnosis = "interrupted", "The supervisor was told to end, as in a shutdown. Resume the run to go on."
     elif outcome == "interrupted":
@@ -105,7 +106,7 @@ def _conclude(run: RunFolder, outcome: Status | Failure) -> bool:
     if status == "stopped" and (saved := _resume_step(run, spec)) < step:
         words = f"Stopped without saving. A resume goes on from {f'step {saved:,}' if saved else 'the start'}."
     ended = {"ended_at": None} if status == "queued" else {"ended_at": time.time(), "home": None}
-    run.note("ended", step, diagnosis or words, status=status, diagnosis=diagnosis, peak_bytes=peak, **ended)
+    run.note("ended", step, diagnosis or words, status=status, diagnosis=diagnosis, fix=fix, peak_bytes=peak, **ended)
     return False
 
 

@@ -14,11 +14,20 @@ from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.manager.results import JobInfo
 
 
-def _ago(moment: float) -> str:
+def _time(moment: float, words: str, kind: str) -> Markup:
+    """`times.js` puts it in the browser's zone. It has no double quotes, so it may stand in a `title` too."""
+    stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+    return Markup("<time class='{}' datetime='{}'>{}</time>").format(kind, stamp, words)
+
+
+def _clock(moment: float) -> Markup:
+    return _time(moment, time.strftime("%d %b %H:%M:%S UTC", time.gmtime(moment)), "clock")
+
+
+def _ago(moment: float) -> Markup:
     seconds = time.time() - moment
-    if seconds < 90:
-        return "just now"
-    return f"{seconds / 3600:.0f} h ago" if 3 * 3600 < seconds < 48 * 3600 else f"{units.duration(seconds)} ago"
+    span = f"{seconds / 3600:.0f} h" if 3 * 3600 < seconds < 48 * 3600 else units.duration(seconds)
+    return _time(moment, "just now" if seconds < 90 else f"{span} ago", "ago")
 
 
 def _prose(message: str) -> Markup:
@@ -59,7 +68,7 @@ _templates.filters |= {
     "word": units.word,
     "ago": _ago,
     "prose": _prose,
-    "clock": lambda moment: time.strftime("%d %b %H:%M:%S", time.localtime(moment)),
+    "clock": _clock,
     "model_name": _model_name,
     "failure_key": failure_key,
     "shell": shlex.quote,

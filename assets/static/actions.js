@@ -1,6 +1,7 @@
-// The buttons and forms of the live pages. Each sends one request to the HTTP API, and shows the answer as text.
+// The one-click buttons of the live pages. Each sends one request to the HTTP API, and shows the answer as text.
 (() => {
   const NO_ANSWER = "The console did not respond. Try again once it is back.";
+  const CARRIED = "trainwright toast";
 
   let toastTimer;
   function toast(text, seconds = 8) {
@@ -40,45 +41,67 @@
     return `${amount.toFixed(amount < 100 && unit !== "B" ? 1 : 0)} ${unit}`;
   }
 
+  // What to say of an answer.
+  function outcome(answer, done) {
+    if (answer.headline) return [answer.headline, ...answer.problems].join("\n");
+    if (!answer.removed && !answer.groups) return done;
+    const removed = answer.runs?.filter((run) => run.removed).length;
+    const freed = removed ? `Removed ${removed.toLocaleString("en")} run${removed > 1 ? "s" : ""}, which freed` : "Freed";
+    return [`${freed} ${size(answer.freed_bytes)}.`, ...(answer.problems ?? []).map(explained)].join("\n");
+  }
+
   const inFlight = new Set();
+  const taskOf = ({ dataset: { method = "POST", post, body } }) => [method, post, body].join();
 
   // Returns the answer, if the button was heeded.
   async function press(button) {
     const { post, method = "POST", body, confirm: question, busy = "Working…", done = "" } = button.dataset;
-    const asked = [method, post, body].join();
+    const asked = taskOf(button);
     if (inFlight.has(asked) || (question && !confirm(question))) return;
     inFlight.add(asked);
     toast(busy, 0);
     const answer = await send(post, method, body && JSON.parse(body));
     inFlight.delete(asked);
     if (answer.refusals) return void toast(answer.refusals.join("\n"));
-    if (answer.headline) toast([answer.headline, ...answer.problems].join("\n"));
-    else if (answer.removed || answer.groups) toast([`Freed ${size(answer.freed_bytes)}.`, ...(answer.problems ?? []).map(explained)].join("\n"));
-    else toast(done);
+    toast(outcome(answer, done));
     return answer;
   }
 
-  // The second click of a double click would land on whatever has taken the first one's place.
+  // The second click of a double click would land on whatever has taken the first one's place. See also steady.js.
   function holdBack(event) {
     const button = event.target.closest(".tw :is(button[data-post], form button, [data-writes])");
     if (!button) return;
     const readOnly = "writes" in button.dataset && document.getElementById("read-only")?.dataset.cause;
     if (readOnly) toast(readOnly);
-    if (!readOnly && event.detail < 2) return;
+    if (!readOnly && event.detail < 2 && !button.hasAttribute("aria-disabled")) return;
     event.preventDefault();
     event.stopPropagation();
   }
   document.addEventListener("click", holdBack, true);
 
+  // A button that has been answered stays on the page until the redraw.
+  let drawing = null;
   document.addEventListener("click", async ({ target }) => {
     const button = target.closest(".live button[data-post]");
-    if (!button) return;
-    const { then, follow } = button.dataset; // A redraw may give the button another task meanwhile.
+    if (!button || taskOf(button) === drawing) return;
+    const [asked, { then, follow }] = [taskOf(button), { ...button.dataset }]; // A redraw may give the button another task meanwhile.
     const answer = await press(button);
-    if (answer && then) return void (location.href = new URL(then, document.baseURI));
+    if (answer && then) {
+      sessionStorage.setItem(CARRIED, document.getElementById("tw-toast").textContent);
+      return void (location.href = new URL(then, document.baseURI));
+    }
     if (answer) document.dispatchEvent(new CustomEvent("tw-pressed", { detail: { follow, answer } }));
-    trainwright.refresh();
+    if (answer) drawing = asked;
+    await trainwright.refresh();
+    if (drawing === asked) drawing = null;
   });
+
+  // What a button said before it led to this page.
+  document.addEventListener("tw-drawn", () => {
+    const words = sessionStorage.getItem(CARRIED);
+    sessionStorage.removeItem(CARRIED);
+    if (words) toast(words);
+  }, { once: true });
 
   Object.assign(trainwright, { press, toast, send, request, node, explained, NO_ANSWER });
 })();

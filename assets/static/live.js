@@ -28,7 +28,7 @@
     while (current.childNodes.length > children.length) current.lastChild.remove();
   }
 
-  const parse = (innerHTML) => Object.assign(document.createElement("template"), { innerHTML }).content;
+  const parse = (innerHTML) => trainwright.inLocalTime(Object.assign(document.createElement("template"), { innerHTML }).content);
   const redraw = (element, html) => morph(element, parse(html));
 
   // `html` is null, with a notice at the top of the window, if the console does not answer. `matters` may waive the notice.

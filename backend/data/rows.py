@@ -55,6 +55,8 @@ class Row:
     """A later block of the same long text."""
     fault: str | None = None
     """Why the row could not be parsed. Reading goes on, so that all bad rows are reported together."""
+    in_long_text: bool = False
+    """Whether the lines of its text are those of the file."""
 
 
 def kind_of(file: Path) -> str:

@@ -28,6 +28,10 @@ from trainwright.backend.store.run_folder import RunFolder
 RowOrder = Literal["batch", "rare", "trained", "longest", "truncated", "file"]
 
 _UNCHECKED = "has no metrics in the run's history, so its rows could not be checked against its token count."
+_ROUGH_LINES = (
+    "was made by an earlier release, so a row of a plain text may begin well after the line given. Search the file "
+    "for its words."
+)
 
 
 class StepRow(BaseModel):
@@ -38,7 +42,7 @@ class StepRow(BaseModel):
     path: str | None
     """Of the file, or of the archive that it came in. None if it came in one of several."""
     line: int
-    """From 1. In a Parquet, Arrow or Excel file, the row."""
+    """From 1. In a Parquet, Arrow or Excel file, the row. In a plain text, the line at which the row begins."""
     tokens: int
     trained_tokens: int
     """0 where a label or a score is trained instead."""
@@ -108,6 +112,8 @@ def read_step_rows(
 
     page = ranked[start:][:limit]
     used = {origin.path: origin for file in rows.table["file"][page].tolist() if (origin := origins[file])}
+    notes = [Problem(f"step {step}", _UNCHECKED)] * (metrics is None)
+    notes += [Problem(f"run {run.id}", _ROUGH_LINES)] * (rows.summary.long_text and not rows.summary.exact_lines)
     return StepRows(
         run_id=run.id,
         task=task.name,
@@ -121,7 +127,7 @@ def read_step_rows(
         trained_tokens=int(trained.sum()),
         truncated_rows=int(rows.table["cut"].sum()),
         rows=[shown(at) for at in page],
-        notes=[Problem(f"step {step}", _UNCHECKED)] * (metrics is None) + _changes(run, spec, list(used.values())),
+        notes=notes + _changes(run, spec, list(used.values())),
     )
 
 

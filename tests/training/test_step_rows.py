@@ -42,7 +42,7 @@ def write_mixture(folder):
     with zipfile.ZipFile(folder / "more.zip", "w") as archive:
         for seed in (3, 4):
             archive.write(tiny.write_jsonl(folder / f"part-{seed}.jsonl", numbered(3, seed)), f"part-{seed}.jsonl")
-    return [str(folder / "a/train.jsonl"), str(folder / "more.zip"), {"path": f"{folder}/b/train.jsonl", "weight": 2.6}]
+    return [str(folder / "a/train.jsonl"), str(folder / "more.zip"), {"path": f"{folder}/b/train.jsonl", "weight": 2.7}]
 
 
 @pytest.fixture(scope="module")

@@ -187,6 +187,16 @@ def test_a_training_run_and_a_queued_one_finish_and_are_reloaded(old):
     assert [step.loss for step in old.workspace.metrics("queued")] == pytest.approx(trained_by_the_release, abs=1e-5)
 
 
+def test_the_rows_of_each_step_that_the_release_trained_are_found(old):
+    lines = (old.workspace.runs_dir.parent / "chats.jsonl").read_text().splitlines()
+    for step in old.metrics["finished"]:
+        found = old.workspace.rows("finished", step["step"])
+        assert (found.tokens, found.total_rows, found.notes) == (step["tokens"], 4, [])
+        for row in found.rows:
+            replies = [turn["content"] + "<|end|>" for turn in json.loads(lines[row.line - 1])["messages"][1::2]]
+            assert [piece.text for piece in row.sequences[0].pieces if piece.learned] == replies
+
+
 @pytest.mark.parametrize("index", ["kept", "rebuilt"])
 def test_runs_and_checkpoints_are_listed_as_they_were(old, index, caplog):
     file = old.workspace.runs_dir / "index.db"

@@ -17,5 +17,5 @@ def read_long_text(source: Source) -> Iterator[Row]:
         block, rest = (text[: gap.end()], text[gap.end() :]) if gap else (text, "")
         following = line + block.count("\n")
         source.lines_read = following - block.endswith("\n")
-        yield Row(line, {"text": block}, continues)
+        yield Row(line, {"text": block}, continues, in_long_text=True)
         line, continues = following, True

@@ -22,7 +22,7 @@ from trainwright.backend.store.files import Versioned, read_record, write_record
 from trainwright.backend.store.records import DataFile
 from trainwright.backend.store.seals import damaged_file, seal, sha256_of
 
-_MASKING_VERSION = 5
+_MASKING_VERSION = 6
 """Raised when the same inputs would be tokenised or masked differently, so that old cache entries are not reused."""
 _COUNTS_FILE = "sources.json"
 _SMALL_BYTES = 2 << 20

@@ -25,7 +25,7 @@ from trainwright.backend.data.schemas.label_forms import as_written
 from trainwright.backend.data.schemas.labelled import Labelled, Tagged
 from trainwright.backend.data.tokenize.chat import ChatFormat, without_template
 from trainwright.backend.data.tokenize.image_tokens import Expanded, ImageTokenizer
-from trainwright.backend.data.tokenize.vocabulary import Characters, Flags, Framed, Ids, Marked, first_tokens
+from trainwright.backend.data.tokenize.vocabulary import Characters, Flags, Framed, Ids, Located, Marked, first_tokens
 
 WANTED, UNWANTED = "wanted", "unwanted"
 
@@ -240,13 +240,14 @@ class Encoder:
 
     def encode(self, batch: Sequence[tuple[Row, Rendered]]) -> Iterator[EncodedRow]:
         """The last row of a text waits for the next batch, or for `finish`, since the text may go on."""
-        unframed = [item for _, item in batch if not isinstance(item.example, Labelled | Tagged)]
+        located = iter(self.vocabulary.locate([item.example for _, item in batch if isinstance(item.example, str)]))
+        unframed = [item for _, item in batch if not isinstance(item.example, str | Labelled | Tagged)]
         encoded = iter(self.vocabulary.encode([text for item in unframed for text in item.texts]))
         labelled = [item for _, item in batch if isinstance(item.example, Labelled | Tagged)]
         framed = iter(self.vocabulary.frame([[text for text, _ in item.texts] for item in labelled], self.max_length))
         for row, item in batch:
             if isinstance(example := item.example, str):
-                yield from self._text_rows(row, next(encoded)[0])
+                yield from self._text_rows(row, example, next(located))
             elif isinstance(example, list):
                 yield self._run_of_tokens(row.line, np.array(example, dtype=np.int32))
             elif isinstance(example, Labelled | Tagged):
@@ -263,18 +264,22 @@ class Encoder:
             closing = np.array([] if closed else self.vocabulary.eos, dtype=np.int32)
             yield self._run_of_tokens(line, self._framed(np.append(piece, closing)))
 
-    def _text_rows(self, row: Row, ids: Ids) -> Iterator[EncodedRow]:
+    def _text_rows(self, row: Row, text: str, located: Located) -> Iterator[EncodedRow]:
         """Two texts never share a row, so neither can attend to the other."""
+        ids, start_of = located
         if row.continues and self._carried:
-            before = self._carried[1]
+            line, before = self._carried
         else:
             yield from self.finish()
             bos = [] if self._framed_task or ids[:1].tolist() == self.vocabulary.bos else self.vocabulary.bos
-            before = np.array(bos, dtype=np.int32)
-        ids = np.concatenate([before, ids])
-        *whole, rest = np.split(ids, range(self._room, len(ids), self._room))
-        yield from (self._run_of_tokens(row.line, self._framed(piece)) for piece in whole)
-        self._carried = row.line, rest
+            line, before = row.line, np.array(bos, dtype=np.int32)
+        cuts = range(self._room, len(before) + len(ids), self._room)
+        *whole, rest = np.split(np.concatenate([before, ids]), cuts)
+        for piece, end in zip(whole, cuts, strict=True):
+            yield self._run_of_tokens(line, self._framed(piece))
+            if row.in_long_text:
+                line = row.line + text.count("\n", 0, start_of(end - len(before)))
+        self._carried = line, rest
 
     def _run_of_tokens(self, line: int, ids: Ids) -> EncodedRow:
         kept, digest = ids[: self.max_length], _digest(ids)

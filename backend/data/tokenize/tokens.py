@@ -59,6 +59,8 @@ class TokenSummary(Versioned):
     """Whether reading was stopped early."""
     long_text: bool = False
     """Whether `rows_read` counts the lines of a text."""
+    exact_lines: bool = False
+    """Earlier releases gave a row of a long text the first line of the block that it was read in."""
     rows_read: int = 0
     rows_cut: int = 0
     rows_dropped: int = 0

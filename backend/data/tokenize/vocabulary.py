@@ -3,8 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ Ids = NDArray[np.int32]
 Flags = NDArray[np.bool_]
 Marked = tuple[str, Sequence[Span] | None]
 """A text, and the characters of it that are learned; None for all of them."""
+Located = tuple[Ids, Callable[[int], int]]
+"""A text's ids, and where in the text the token at a given place begins."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,9 @@ class Characters:
                 learned[start:end] = True
             encoded.append((np.frombuffer(text.encode("utf-32-le"), dtype=np.int32), learned))
         return encoded
+
+    def locate(self, texts: Sequence[str]) -> list[Located]:
+        return [(ids, lambda at: at) for ids, _ in self.encode([(text, None) for text in texts])]
 
     def offsets(self, text: str) -> NDArray[np.int64]:
         """Where each token of `encode` begins and ends."""
@@ -114,6 +120,10 @@ class Tokens(Characters):
             for each, (_, spans) in zip(encodings, texts, strict=True)
         ]
 
+    def locate(self, texts: Sequence[str]) -> list[Located]:
+        encodings = self.tokenizer.encode_batch(texts, add_special_tokens=False)
+        return [(np.array(each.ids, dtype=np.int32), partial(_start_of, each)) for each in encodings]
+
     def offsets(self, text: str) -> NDArray[np.int64]:
         return np.array(self.tokenizer.encode(text, add_special_tokens=False).offsets, dtype=np.int64)
 
@@ -152,6 +162,10 @@ def first_tokens(word_ends: Sequence[int], starts: NDArray[np.int64]) -> tuple[N
     """The words that have a token, and the first token of each. The space before a word counts as part of it."""
     words, firsts = np.unique(np.searchsorted(word_ends, starts, "right"), return_index=True)
     return words[words < len(word_ends)], firsts[words < len(word_ends)]
+
+
+def _start_of(encoding: Encoding, token: int) -> int:
+    return (encoding.token_to_chars(token) or (0, 0))[0]
 
 
 def _within(offsets: Sequence[Span], spans: Sequence[Span]) -> Flags:

@@ -18,7 +18,7 @@ from trainwright.backend.data.tokenize.tokens import EXTRAS, IMAGE_BYTES, IMAGE_
 class TokenWriter(ExitStack):
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
         super().__init__()
-        self.summary = TokenSummary(files=[file.name for file in files])
+        self.summary = TokenSummary(files=[file.name for file in files], exact_lines=True)
         self.tokens = self._rows = 0
         self._image_offsets: dict[bytes, int] = {}
         self._labels: dict[str, int] = {}

@@ -9,6 +9,11 @@
   const loading = new MutationObserver(() => {
     const part = panel?.querySelector(".step-rows-part:has(ol)");
     if (!part) return;
+    // A long prompt would hide the reply.
+    for (const text of part.querySelectorAll("pre")) {
+      const start = text.querySelector("mark")?.offsetTop ?? 0;
+      if (start > text.clientHeight - 40) text.scrollTop = start - 60;
+    }
     document.documentElement.style.setProperty("--step-rows-height", `${part.offsetHeight}px`);
     if (document.activeElement === document.body) document.getElementById(pagedBy)?.focus({ preventScroll: true });
     pagedBy = null;

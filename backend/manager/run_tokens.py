@@ -1,7 +1,6 @@
 """A run's own tokens, opened to look rows up in. What is slow to find out is kept until a file changes."""
 
 import functools
-import os
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from trainwright.backend.data.steps import StepOrder
 from trainwright.backend.data.tokenize.spelling import Spelling
-from trainwright.backend.data.tokenize.tokens import TokenRows, mapped_rows
+from trainwright.backend.data.tokenize.tokens import read_spans, selected_lengths, some_rows
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER, read_description
 from trainwright.backend.store.run_folder import RunFolder
@@ -63,8 +62,7 @@ def _opened(run: RunFolder, _stamps: object) -> RunTokens:
     is_small = sum(file.stat().st_size for file in folder.iterdir()) <= _MOST_HASHED_BYTES
     for problem in damaged_tokens(run, hashes=is_small, splits=["train"]):
         raise cannot_tell(Path(problem.key), "is damaged" if Path(problem.key).exists() else "is missing")
-    table, selection = mapped_rows(folder)
-    lengths = table["length"] if selection is None else table["length"][selection]
+    lengths = selected_lengths(folder)
     if (len(lengths), int(lengths.sum())) != (spec.data.train_rows, spec.data.train_tokens):
         raise cannot_tell(folder, "does not hold the rows that the run began with")
     try:
@@ -76,13 +74,10 @@ def _opened(run: RunFolder, _stamps: object) -> RunTokens:
 
 
 def _common_ids(folder: Path, count: int) -> NDArray[np.int32]:
-    sample = TokenRows.open(folder, np.linspace(0, count - 1, min(count, _SAMPLED_ROWS), dtype=int).tolist())
-    # A row that a weight repeats counts once. The file is read, since each touch of a map brings in far more.
-    with (folder / "ids.bin").open("rb") as file:
-        rows = [
-            np.frombuffer(os.pread(file.fileno(), 4 * min(length, _SAMPLED_TOKENS), 4 * offset), "<i4")
-            for offset, length in set(sample.table[["offset", "length"]].tolist())
-        ]
+    sample, _ = some_rows(folder, np.linspace(0, count - 1, min(count, _SAMPLED_ROWS), dtype=int).tolist())
+    # A row that a weight repeats counts once.
+    spans = {(offset, min(length, _SAMPLED_TOKENS)) for offset, length in sample[["offset", "length"]].tolist()}
+    rows = read_spans(folder / "ids.bin", "<i4", spans)
     ids, counts = np.unique(np.concatenate([np.unique(row) for row in rows]), return_counts=True)
     return ids[counts > 1]
 

@@ -76,7 +76,7 @@ def read_step_rows(
 ) -> StepRows:
     spec, metrics, known = run.spec(), _metrics_of(run, step), run_tokens(run)
     task, (epoch, numbers) = spec.config.task_spec, known.order.rows(step)
-    rows = TokenRows.open(run.data("train"), numbers)
+    rows = TokenRows.excerpt(run.data("train"), numbers)
     tokens = int(rows.lengths.sum())
     if metrics and metrics.tokens != tokens:
         raise refusal(
@@ -148,8 +148,7 @@ def _rare_counts(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Of each row, with the number of tokens looked at: the trained ones, unless `whole`."""
     spans = [slice(start, start + length) for start, length in rows.table[["offset", "length"]].tolist()]
-    ids, learned = np.asarray(rows.ids), np.asarray(rows.learned)
-    judged = [ids[span] if whole else ids[span][learned[span]] for span in spans]
+    judged = [rows.ids[span] if whole else rows.ids[span][rows.learned[span]] for span in spans]
     is_rare = np.ones(common.max(initial=0) + 2, np.bool_)
     is_rare[common] = False
     rare = [np.count_nonzero(is_rare.take(each, mode="clip")) for each in judged]

@@ -1,12 +1,14 @@
 """Tokenised rows on disk, which every rank maps into its memory, and their split into training and validation."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.omissions import LeftOut
@@ -79,10 +81,26 @@ class TokenSummary(Versioned):
     longest_with_cut_image: int = 0
 
 
-def mapped_rows(folder: Path) -> tuple[NDArray[Any], NDArray[np.int64] | None]:
-    """The table of all rows in a folder of tokens, and those that are selected. Both stay on the disk until used."""
-    table, file = np.asarray(np.memmap(folder / "rows.bin", dtype=ROW, mode="r")), folder / _SELECTION
-    return table, np.asarray(np.load(file, mmap_mode="r")) if file.exists() else None
+def read_spans(file: Path, dtype: DTypeLike, spans: Iterable[tuple[int, int]]) -> list[NDArray[Any]]:
+    """Each is a first item and a count. Through a map, each would bring up to megabytes around it into memory."""
+    size = np.dtype(dtype).itemsize
+    with file.open("rb") as content:
+        return [np.frombuffer(os.pread(content.fileno(), size * count, size * first), dtype) for first, count in spans]
+
+
+def some_rows(folder: Path, rows: list[int]) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """The entries of these among the selected rows, and their places in the folder's table."""
+    places = np.array(np.load(folder / _SELECTION, mmap_mode="r")[rows])
+    entries = read_spans(folder / "rows.bin", np.dtype(f"V{ROW.itemsize}"), ((at, 1) for at in places.tolist()))
+    return np.concatenate(entries).view(ROW), places
+
+
+def selected_lengths(folder: Path) -> NDArray[np.int32]:
+    """Without the rest of the table in memory."""
+    with (folder / "rows.bin").open("rb") as table:
+        blocks = iter(partial(table.read, ROW.itemsize << 15), b"")
+        lengths = np.concatenate([np.frombuffer(block, ROW)["length"].copy() for block in blocks])
+    return np.asarray(lengths[np.load(folder / _SELECTION)])
 
 
 @dataclass(frozen=True)
@@ -101,17 +119,33 @@ class TokenRows:
     image_bytes: NDArray[np.uint8]
 
     @classmethod
-    def open(cls, folder: Path, only: list[int] | None = None) -> Self:
-        """With `only`, just those of the selected rows, and nothing is read of the others."""
-        table, selection = mapped_rows(folder)
-        if only is not None:
-            selection = np.array(only, dtype=np.int64) if selection is None else selection[only]
+    def open(cls, folder: Path) -> Self:
+        table = np.fromfile(folder / "rows.bin", dtype=ROW)
+        rows = cls._with(folder, table, np.arange(len(table)))
+        return rows.select(np.load(folder / _SELECTION)) if (folder / _SELECTION).exists() else rows
+
+    @classmethod
+    def excerpt(cls, folder: Path, rows: list[int]) -> Self:
+        """Some of a run's rows, in memory. Nothing is read of the others."""
+        mapped = cls._with(folder, *some_rows(folder, rows))
+        spans, table = mapped.table[["offset", "length"]].tolist(), mapped.table.copy()
+        table["offset"] = np.cumsum(table["length"], dtype=np.int64) - table["length"]
+
+        def read(name: str, values: NDArray[Any]) -> NDArray[Any]:
+            return np.concatenate(read_spans(folder / f"{name}.bin", values.dtype, spans))
+
+        extras = {name: values if name == "scores" else read(name, values) for name, values in mapped.extras.items()}
+        ids, learned = read("ids", mapped.ids), read("learned", mapped.learned)
+        return replace(mapped, table=table, ids=ids, learned=learned, extras=extras)
+
+    @classmethod
+    def _with(cls, folder: Path, table: NDArray[Any], selection: NDArray[np.int64]) -> Self:
         has_images = (folder / IMAGE_TABLE).exists()
         return cls(
             folder,
             read_record(folder / SUMMARY_FILE, TokenSummary),
-            np.array(table) if selection is None else table[selection],
-            np.arange(len(table)) if selection is None else np.array(selection),
+            table,
+            selection,
             np.memmap(folder / "ids.bin", dtype="<i4", mode="r"),
             np.memmap(folder / "learned.bin", dtype=np.bool_, mode="r"),
             {

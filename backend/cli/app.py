@@ -14,6 +14,7 @@ from trainwright.backend.cli import (
     checkpoint_commands,
     handover_commands,
     job_commands,
+    machine_commands,
     output,
     row_commands,
     tidying_commands,
@@ -33,7 +34,7 @@ from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import listed
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (checkpoint_commands, job_commands, tidying_commands, handover_commands, row_commands):
+for group in (checkpoint_commands, job_commands, tidying_commands, handover_commands, row_commands, machine_commands):
     app.add_typer(group.app)
 
 

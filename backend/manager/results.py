@@ -6,6 +6,8 @@ from trainwright.backend.checkpoints.playground_messages import Update as Update
 from trainwright.backend.checkpoints.verify.verdict import Verdict as Verdict
 from trainwright.backend.importers import Imported as Imported
 from trainwright.backend.manager.actions.lookup import Step as Step
+from trainwright.backend.manager.actions.machine import MachineStatus as MachineStatus
+from trainwright.backend.manager.actions.machine import RunTelemetry as RunTelemetry
 from trainwright.backend.manager.jobs.export import ExportReport as ExportReport
 from trainwright.backend.manager.jobs.folder import JobInfo as JobInfo
 from trainwright.backend.manager.jobs.playground import MOST_TOKENS as MOST_TOKENS
@@ -26,4 +28,6 @@ from trainwright.backend.preflight.check import CheckReport as CheckReport
 from trainwright.backend.preflight.check import Plan as Plan
 from trainwright.backend.preflight.survey import DataReport as DataReport
 from trainwright.backend.store.queries import CheckpointQuery as CheckpointQuery
+from trainwright.backend.telemetry.history import Quantity as Quantity
+from trainwright.backend.telemetry.history import TelemetryHistory as TelemetryHistory
 from trainwright.backend.telemetry.readings import TelemetrySample as TelemetrySample

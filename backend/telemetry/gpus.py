@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from trainwright.backend.telemetry.display import display_bytes
 from trainwright.backend.telemetry.readings import GpuReading
+from trainwright.backend.telemetry.use import display_bytes
 
 Reading = TypeVar("Reading")
 
@@ -138,6 +138,9 @@ def _read_gpu(index: int, card: Any, handle: Any) -> GpuReading:
         power_watts=_ask(lambda: pynvml.nvmlDeviceGetPowerUsage(card) / 1000),
         power_limit_watts=_ask(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000),
         throttled_by=None if reasons is None else [name for bits, name in _THROTTLES.items() if reasons & bits],
+        clock_mhz=_ask(lambda: pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM)),
+        max_clock_mhz=_ask(lambda: pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_SM)),
+        process_bytes=drawing | computing,
         pids=None if users is None else list(computing),
         display_bytes=display_bytes(memory.used, has_display, drawing, computing) if memory else 0,
         virtual=_ask(lambda: pynvml.nvmlDeviceGetVirtualizationMode(card)) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,

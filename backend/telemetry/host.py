@@ -14,9 +14,14 @@ from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.limits import cpus, memories, memory_after
 from trainwright.backend.telemetry.readings import HostReading, RankReading
+from trainwright.backend.telemetry.sensors import Sensors
 from trainwright.backend.workers import program_of
 
 HOST = socket.gethostname()
+LEAST_SECONDS = 0.25
+"""Between the two moments of a reading of load."""
+
+_STALE_SECONDS = 30
 
 
 def spare_memory_bytes() -> int:
@@ -98,10 +103,10 @@ def rank_process(beat: Heartbeat, run: RunFolder) -> psutil.Process | None:
 
 
 class HostMonitor:
-    """CPU load is a difference between two moments, so the first reading of it is None."""
+    """CPU load is a difference between two moments, so the first reading of it, or after a long pause, is None."""
 
     def __init__(self, disk: Path) -> None:
-        self._disk = disk
+        self._disk, self._sensors = disk, Sensors()
         self._clocks: dict[int | None, tuple[float, float, float | None]] = {}
 
     def host(self) -> HostReading:
@@ -117,6 +122,8 @@ class HostMonitor:
             memory_total_bytes=total,
             disk_free_bytes=disk.free,
             disk_total_bytes=disk.used + disk.free,
+            temperature_celsius=self._sensors.celsius(),
+            power_watts=self._sensors.watts(),
         )
 
     def ranks(self, beats: Sequence[Heartbeat], run: RunFolder) -> list[RankReading]:
@@ -124,8 +131,7 @@ class HostMonitor:
         for beat in beats:
             try:
                 if process := rank_process(beat, run):
-                    times = process.cpu_times()
-                    load = self._percent(beat.pid, times.user + times.system)
+                    load = self.load_of(process)
                     if memory := process.memory_info().rss:  # One that is ending has let go of it all.
                         readings.append(
                             RankReading(rank=beat.rank, pid=beat.pid, cpu_percent=load, memory_bytes=memory)
@@ -134,13 +140,16 @@ class HostMonitor:
                 continue  # It ended between two calls.
         return readings
 
+    def load_of(self, process: psutil.Process) -> float | None:
+        times = process.cpu_times()
+        return self._percent(process.pid, times.user + times.system)
+
     def _percent(self, pid: int | None, busy_seconds: float) -> float | None:
         # psutil's own cpu_percent keeps its last moment for each thread, and the console answers from many.
         now = time.monotonic()
-        if pid not in self._clocks:
-            self._clocks[pid] = (now, busy_seconds, None)
-        then, busy_then, percent = self._clocks[pid]
-        if now - then >= 0.25:
+        self._clocks = {key: clock for key, clock in self._clocks.copy().items() if now - clock[0] < _STALE_SECONDS}
+        then, busy_then, percent = self._clocks.setdefault(pid, (now, busy_seconds, None))
+        if now - then >= LEAST_SECONDS:
             percent = round(100 * (busy_seconds - busy_then) / (now - then), 1)
             self._clocks[pid] = (now, busy_seconds, percent)
         return percent

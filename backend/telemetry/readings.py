@@ -1,14 +1,10 @@
 """What is measured. A reading that the machine cannot give is None, never 0."""
 
-import contextlib
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field
 
-from trainwright.backend.store.files import read_tail
 from trainwright.backend.store.run_folder import RunFolder
-
-_THROTTLED_SAMPLES = 10
 
 
 class HostReading(BaseModel):
@@ -18,6 +14,9 @@ class HostReading(BaseModel):
     memory_total_bytes: int
     disk_free_bytes: int
     disk_total_bytes: int
+    temperature_celsius: float | None = None
+    power_watts: float | None = None
+    """Of the CPUs, as is the temperature."""
 
 
 class RankDeath(BaseModel):
@@ -52,6 +51,10 @@ class GpuReading(BaseModel):
     power_watts: float | None = None
     power_limit_watts: float | None = None
     throttled_by: list[str] | None = None
+    clock_mhz: int | None = None
+    max_clock_mhz: int | None = None
+    process_bytes: dict[int, int] = Field({}, exclude=True)
+    """What each process holds, a desktop's too, by pid; 0 where the driver does not say. It is not recorded."""
     pids: list[int] | None = None
     """Of the processes that compute on it. A desktop's programs, which also draw, are left out."""
     run_id: str | None = None
@@ -73,6 +76,11 @@ class GpuReading(BaseModel):
         return self.capability is None or self.capability >= (8, 0)
 
     @property
+    def slowed_by(self) -> list[str]:
+        """A busy GPU at its power cap is healthy."""
+        return [cause for cause in self.throttled_by or () if cause != "power cap"]
+
+    @property
     def label(self) -> str:
         if self.index is None:
             return self.uuid
@@ -91,42 +99,3 @@ class TelemetrySample(BaseModel):
     host: HostReading
     ranks: list[RankReading]
     gpus: list[GpuReading]
-
-
-def spread_samples(path: Path, most: int = 240) -> list[TelemetrySample]:
-    """Samples from the whole run, the newest among them, in a time that does not grow with the file."""
-    if not path.exists():
-        return []
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        width = len(file.readline())
-        # A stride that changes only when the file doubles keeps a chart from flickering as it grows.
-        stride = 1 << (size // most).bit_length()
-        tail = max(0, size - 4 * width)
-        lines = []
-        for offset in range(0, tail if stride > 2 * width else 0, stride):
-            file.seek(offset)
-            lines += [file.readline(), file.readline()]  # The first is most often the end of a line.
-        file.seek(tail if lines else 0)
-        lines += file.readlines()
-    samples = {}
-    for line in lines:
-        with contextlib.suppress(ValidationError):
-            sample = TelemetrySample.model_validate_json(line)
-            samples[sample.time] = sample
-    return [samples[time] for time in sorted(samples)]
-
-
-def throttled_gpus(path: Path, run_id: str) -> list[GpuReading]:
-    """The run's GPUs that were slowed in each of the last few samples. A busy GPU at its power cap is healthy."""
-    samples = []
-    for line in read_tail(path, 1 << 16).splitlines()[-_THROTTLED_SAMPLES:]:
-        with contextlib.suppress(ValidationError):
-            samples.append(TelemetrySample.model_validate_json(line))
-    slowed = [
-        {gpu.uuid: gpu for gpu in sample.gpus if gpu.run_id == run_id and set(gpu.throttled_by or ()) - {"power cap"}}
-        for sample in samples
-    ]
-    if len(slowed) < _THROTTLED_SAMPLES:
-        return []
-    return [gpu for uuid, gpu in slowed[-1].items() if all(uuid in each for each in slowed)]

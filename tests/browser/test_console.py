@@ -59,9 +59,10 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         expect(page.locator("#tw-offline")).to_be_hidden()
         page.get_by_role("link", name="Machine").click()
         expect(page.locator("#gpu-0")).to_contain_text(
-            re.compile(f"throttled by heat.*Used by run {re.escape(HOSTILE)}", re.S)
+            re.compile(f"Used by run {re.escape(HOSTILE)}.*throttled by heat", re.S)
         )
-        expect(page.locator("#gpu-1")).to_contain_text(re.compile(r"Utilization\s*unavailable.*62 °C", re.S))
+        expect(page.locator("#gpu-1 [data-label=Utilization]")).to_have_text("unavailable")
+        expect(page.locator("#gpu-1 [data-label=Temperature]")).to_have_text("62 °C")
         page.locator("#gpu-0 a").click()
         expect(page.locator(".status")).to_have_text("running")
         readings = page.locator("polyline").first.get_attribute("data-readings")

@@ -80,11 +80,14 @@ def test_an_ascii_locale_changes_no_json_and_escapes_what_words_cannot_show(work
     assert r"Zo\xeb \U0001f642" in command(workspace, "data", file)
 
 
-def test_telemetry_was_recorded_each_second_with_no_console(finished):
+def test_telemetry_was_recorded_each_second_with_no_console(workspace, finished):
     samples = [json.loads(line) for line in (Path(finished.dir) / "telemetry.jsonl").read_text().splitlines()]
     gaps = sorted(later["time"] - earlier["time"] for earlier, later in pairwise(samples))
     assert gaps[len(gaps) // 2] == pytest.approx(1, abs=0.25)
     assert all(sample["host"]["memory_used_bytes"] > 0 < sample["host"]["disk_free_bytes"] for sample in samples)
+    history = json.loads(command(workspace, "telemetry", finished.id, "--json"))["history"]
+    assert {sample["time"] for sample in samples} <= set(history["times"])
+    assert {curve["device"] for curve in history["curves"]} >= {"Host", "Rank 0"}
 
 
 @pytest.mark.parametrize("damage", ["lost", "garbage", "truncated", "table dropped", "row spoiled"])

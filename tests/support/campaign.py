@@ -25,7 +25,7 @@ from trainwright.backend.workers import program_of
 KILLS = {"kill rank": "rank", "kill launcher": "torchrun", "kill supervisor": "supervisor"}
 ACTIVE = ("queued", "running")
 PATIENCE = 600
-NO_DRAFTS = (".lock", ".cache", ".token", ".waiting", ".metadata")
+NO_DRAFTS = (".lock", ".cache", ".token", ".machine", ".waiting", ".metadata")
 """Any other hidden name is one."""
 
 

@@ -4,16 +4,18 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from trainwright.backend.store.files import LineWriter
 from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.store.run_folder import RunFolder
-from trainwright.backend.telemetry.display import is_in_use
+from trainwright.backend.telemetry import sensors
 from trainwright.backend.telemetry.host import HOST, HostMonitor
-from trainwright.backend.telemetry.readings import GpuReading, TelemetrySample, spread_samples
+from trainwright.backend.telemetry.processes import safe_command
+from trainwright.backend.telemetry.readings import GpuReading
+from trainwright.backend.telemetry.use import use_of
 
 
 @pytest.fixture
@@ -45,6 +47,8 @@ def test_each_reading_comes_through_the_real_binding_or_fails_alone(gpus, tmp_pa
         "power_watts": 412.5,
         "power_limit_watts": 700,
         "throttled_by": ["heat"],
+        "clock_mhz": 1110,
+        "max_clock_mhz": 1980,
         "pids": [4242],
         "run_id": None,
         "display_bytes": 0,
@@ -76,13 +80,17 @@ def test_a_process_confined_to_a_gpu_gets_that_gpus_readings(gpus, setting, temp
         pytest.param({"USED_MIB": 2500, "DISPLAY": 1, "LOAD": 97}, "", True, 2500, id="a small and busy one"),
         pytest.param({"USED_MIB": 2400, "DRAWING_MIB": 1229}, "4242", True, 1229, id="a program beside a desktop"),
         pytest.param({"USED_MIB": 14000, "DRAWING_MIB": 13900}, "", True, 3072, id="a game"),
+        pytest.param({"USED_MIB": 600, "LOAD": 94}, "", True, 0, id="a hidden program that is small and busy"),
+        pytest.param({"USED_MIB": 600, "LOAD": 94, "DISPLAY": 1}, "", True, 600, id="the same beside a display"),
+        pytest.param({"USED_MIB": 600}, "4242", False, 0, id="an idle notebook"),
+        pytest.param({"USED_MIB": 0, "LOAD": 100}, "", False, 0, id="load with no memory, as after a crash"),
     ],
 )
 def test_a_display_is_no_owner_and_its_memory_is_not_offered(gpus, tmp_path, readings, pid, in_use, display_mib):
     (tmp_path / "pid").write_text(pid)
     environment = {f"NVML_{name}": str(value) for name, value in ({"LOAD": 3} | readings).items()}
     gpu = GpuReading(**gpus(NVML_PID_FILE=str(tmp_path / "pid"), **environment)[0])
-    assert (is_in_use(gpu), gpu.usable_bytes) == (in_use, (80 << 30) - (display_mib << 20))
+    assert (use_of(tmp_path, gpu, {}).kind == "other", gpu.usable_bytes) == (in_use, (80 << 30) - (display_mib << 20))
 
 
 def test_a_card_in_mig_mode_is_read_as_its_slices(gpus):
@@ -132,12 +140,56 @@ def test_a_rank_is_known_by_its_pid_and_its_birth_together(tmp_path):
     assert reading.memory_bytes == pytest.approx(me.memory_info().rss, rel=0.05)
 
 
-@pytest.mark.parametrize("count", [1, 100, 20_000])
-def test_samples_are_spread_over_the_whole_run(tmp_path, count):
-    file, host = tmp_path / "telemetry.jsonl", HostMonitor(tmp_path).host()
-    writer = LineWriter(file)
-    for second in range(count):
-        writer.append(TelemetrySample(time=second, host=host, ranks=[], gpus=[]))
-    times = [sample.time for sample in spread_samples(file)]
-    assert (times[0], times[-1]) == (0, count - 1)
-    assert min(count, 100) <= len(times) <= 300
+def test_a_card_that_the_driver_says_little_of_is_judged_by_what_it_does_say(tmp_path):
+    def use(**readings):
+        return use_of(tmp_path, GpuReading(uuid="GPU-0", **readings), {})
+
+    assert use(load_percent=94).kind == use(pids=[7]).kind == "other"
+    assert (use().kind, use().evidence) == ("free", "the driver shows neither its memory nor its processes")
+
+
+def test_the_hosts_heat_and_power_come_from_its_cpus_sensors_or_are_unavailable(tmp_path, monkeypatch):
+    def write(zone, name, microjoules):
+        (tmp_path / zone).mkdir(exist_ok=True)
+        for file, text in {"name": name, "energy_uj": microjoules, "max_energy_range_uj": 10**9 - 1}.items():
+            (tmp_path / zone / file).write_text(f"{text}\n")
+
+    def read_after(seconds):
+        clock.now += seconds
+        host = monitor.host()
+        return host.temperature_celsius, host.power_watts
+
+    clock, chips = SimpleNamespace(now=0, monotonic=lambda: clock.now), {"nvme": [SimpleNamespace(current=90)]}
+    monkeypatch.setattr(sensors, "POWERCAP", tmp_path)
+    monkeypatch.setattr(sensors, "time", clock)
+    monkeypatch.setattr(psutil, "sensors_temperatures", lambda: chips)
+    monitor = HostMonitor(tmp_path)
+    assert read_after(0) == read_after(10) == (None, None)
+
+    chips["coretemp"] = [SimpleNamespace(current=55), SimpleNamespace(current=71)]
+    zones = {"intel-rapl:0": "package-0", "intel-rapl:1": "package-1", "intel-rapl:0:0": "core", "intel-rapl:2": "psys"}
+    for zone, name in zones.items():
+        write(zone, name, 900_000_000)
+    assert read_after(10) == (71, None)
+    for zone, name in zones.items():
+        write(zone, name, 100_000_000)  # 200 J more, past the counter's end.
+    assert read_after(2) == (71, 2 * 200 / 2)
+    assert read_after(2) == (71, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "shown"),
+    [
+        ("python3", "/usr/bin/python3 -u /home/ann/train.py --token SECRET", "python3 train.py …"),
+        ("python", "python -m vllm.entrypoints.api_server --api-key=SECRET", "python -m vllm.entrypoints.api_server …"),
+        ("python", "python -c login('SECRET')#.py", "python …"),
+        ("python", "python --key=/SECRET.py", "python …"),
+        ("jupyter-lab", "/venv/bin/python /venv/bin/jupyter-lab SECRET", "jupyter-lab …"),
+        ("ollama", "ollama https://ann:SECRET@host/run.py", "ollama …"),
+        ("worker SECRET", "worker SECRET", "worker …"),
+        ("python", "python -P -m trainwright.backend rank /runs/one", "trainwright rank"),
+        ("Xorg", "", "Xorg"),
+    ],
+)
+def test_a_command_is_shown_without_its_arguments(name, line, shown):
+    assert safe_command(name, line.split()) == shown

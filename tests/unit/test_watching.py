@@ -24,10 +24,9 @@ from trainwright.backend.manager.supervision.diagnosis import Failure, diagnose
 from trainwright.backend.manager.supervision.recovery import decide
 from trainwright.backend.manager.supervision.stalls import StallClock, _findings
 from trainwright.backend.store.events import Pace, StepMetrics
-from trainwright.backend.store.files import LineWriter, write_record
+from trainwright.backend.store.files import write_record
 from trainwright.backend.store.records import Heartbeat, RankReport, Stall
-from trainwright.backend.telemetry.host import HostMonitor
-from trainwright.backend.telemetry.readings import GpuReading, RankDeath, TelemetrySample, throttled_gpus
+from trainwright.backend.telemetry.readings import RankDeath
 
 
 def beat(time, step=0, phase="training"):
@@ -96,26 +95,6 @@ def test_a_diverging_loss_is_warned_of_once_and_a_noisy_one_never(curve, warning
     others = {"learning_rate": 0, "grad_norm": 1, "tokens": 1, "tokens_seen": 1, "step_seconds": 1}
     steps = [StepMetrics(step=step, loss=curve(step) * rng.uniform(0.7, 1.3), **others) for step in range(300)]
     assert len(list(filter(None, map(trends.warning, steps)))) == warnings
-
-
-def test_a_rank_is_a_straggler_only_if_it_stays_slow():
-    trends, rates = Trends(), {"flops_per_second": 1, "peak_flops_per_second": 1}
-    reports = [[1, 3, 1], [3, 1, 1], [1, 1, 0], *[[1, 1, 2]] * 4]
-    said = [trends.warning(Pace(step=1, parts={}, rank_seconds=each, **rates)) for each in reports]
-    assert [number for number, words in enumerate(said) if words] == [5]
-    assert said[5].startswith("Rank 2 takes 2.0 times as long")
-
-
-def test_a_gpu_is_throttled_only_if_it_is_ours_and_stays_hot(tmp_path):
-    file, host = tmp_path / "telemetry.jsonl", HostMonitor(tmp_path).host()
-    for second in range(12):
-        causes = {"hot": ["heat"], "busy": ["power cap"], "once": ["heat"] * (second == 11), "theirs": ["heat"]}
-        gpus = [
-            GpuReading(uuid=name, throttled_by=each, run_id=None if name == "theirs" else "run")
-            for name, each in causes.items()
-        ]
-        LineWriter(file).append(TelemetrySample(time=second, host=host, ranks=[], gpus=gpus))
-    assert [gpu.uuid for gpu in throttled_gpus(file, "run")] == ["hot"]
 
 
 def test_the_watchdog_takes_moving_bytes_for_progress_and_never_its_own(workspace, config, monkeypatch):

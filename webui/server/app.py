@@ -129,6 +129,7 @@ def serve(
     ):
         threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
     threading.Thread(target=_recover, args=[workspace], daemon=True).start()
+    threading.Thread(target=workspace.record_machine, daemon=True).start()
     threading.Thread(target=_hand_back_freed_memory, daemon=True).start()
     config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=1)
     uvicorn.Server(config).run(sockets=[listener])

@@ -2,14 +2,13 @@
 
 import math
 from collections import deque
-from statistics import fmean, median
+from statistics import median
 
-from trainwright.backend.store.events import Evaluation, Event, Pace, StepMetrics
+from trainwright.backend.store.events import Evaluation, Event, StepMetrics
 from trainwright.backend.units import number
 
 _WINDOW = 20
 _RISES = 2
-_SLOW_REPORTS = 3
 
 
 class Trends:
@@ -17,7 +16,6 @@ class Trends:
         self._losses: deque[float] = deque(maxlen=_WINDOW)
         self._lowest = self._first = math.inf
         self._held_out: list[tuple[float, int]] = []
-        self._slowest: deque[int | None] = deque(maxlen=_SLOW_REPORTS)
         self._warned: set[str] = set()
 
     def warning(self, event: Event) -> str | None:
@@ -26,8 +24,6 @@ class Trends:
                 words = self._diverging(loss)
             case Evaluation(scores={"loss": float() as loss}):
                 words = self._overfitting(loss, event.step)
-            case Pace():
-                words = self._straggling(event.rank_seconds)
             case _:
                 return None
         is_new = event.kind not in self._warned
@@ -58,15 +54,4 @@ class Trends:
         return (
             f"The validation loss has risen from {number(best)} at step {best_step:,} to {number(loss)}. "
             "More steps may do harm; eval.patience stops such a run by itself."
-        )
-
-    def _straggling(self, seconds: list[float]) -> str | None:
-        *others, slowest = sorted(each for each in seconds if each) or [0.0]
-        ratio = slowest / fmean(others) if others else 1
-        self._slowest.append(seconds.index(slowest) if ratio > 1.5 else None)
-        if None in self._slowest or self._slowest.count(self._slowest[0]) < _SLOW_REPORTS:
-            return None
-        return (
-            f"Rank {self._slowest[0]} takes {ratio:.1f} times as long for a token as the others, which wait for it. "
-            "Look for another program on its device, or for heat."
         )

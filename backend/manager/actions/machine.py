@@ -1,60 +1,119 @@
 """The machine that a workspace is on: what uses it, and whether it is fit to train."""
 
-import builtins
 import math
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from trainwright.backend.errors import refusal
+from trainwright.backend.manager import recorder
 from trainwright.backend.manager.actions.runs import RunActions
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport, examine
 from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES, write_report
-from trainwright.backend.manager.scheduling.devices import other_program
 from trainwright.backend.manager.scheduling.leases import Say, silent
-from trainwright.backend.manager.scheduling.owners import gpus_with_owners
-from trainwright.backend.manager.scheduling.queue import (
-    state_now,
-)
+from trainwright.backend.manager.scheduling.owners import GpuStatus, gpu_statuses
+from trainwright.backend.manager.scheduling.queue import state_now
 from trainwright.backend.paths import absolute
-from trainwright.backend.store.claims import turn_holder
-from trainwright.backend.store.records import ACTIVE
+from trainwright.backend.store.records import ACTIVE, RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import RunInfo
-from trainwright.backend.telemetry.gpus import nvml_fault
-from trainwright.backend.telemetry.host import HostMonitor
-from trainwright.backend.telemetry.readings import GpuReading, HostReading, RankReading, TelemetrySample, spread_samples
+from trainwright.backend.telemetry.findings import Finding, findings_of
+from trainwright.backend.telemetry.gpus import driver_versions, nvml_fault, read_gpus
+from trainwright.backend.telemetry.history import TelemetryHistory, last_samples, read_history
+from trainwright.backend.telemetry.host import HOST, LEAST_SECONDS, HostMonitor
+from trainwright.backend.telemetry.processes import ProcessInfo, list_processes
+from trainwright.backend.telemetry.readings import HostReading, TelemetrySample
+from trainwright.backend.units import counted
+
+_LEAVING_SECONDS = 30
+"""For which a node may still be sampled after its ranks have begun to end."""
 
 
 @dataclass(frozen=True)
 class MachineStatus:
+    name: str
     host: HostReading
-    gpus: list[GpuReading]
+    driver: str | None
     gpu_fault: str | None
-    users: dict[str, str | None]
-    """What other than a run is using each GPU, by UUID."""
-    runs: dict[str, tuple[RunInfo, list[RankReading]]]
+    gpus: list[GpuStatus]
+    processes: list[ProcessInfo]
+    runs: dict[str, RunInfo]
     """The active runs by id, in queue order."""
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class RunHealth:
+    latest: list[TelemetrySample | None]
+    """For each node."""
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class RunTelemetry:
+    run_id: str
+    node: int
+    nodes: int
+    latest: TelemetrySample | None
+    findings: list[Finding]
+    """Of all nodes, from the last minutes of training."""
+    history: TelemetryHistory
 
 
 class MachineActions(RunActions):
     def machine(self, seconds: float = math.inf) -> MachineStatus:
-        """CPU load is measured between two calls, so the first has none. `seconds` is as for `find_runs`."""
+        """Each GPU and who uses it, the host, the processes, and what slows the active runs.
+
+        CPU load is measured between two moments. With `seconds`, which is as for `find_runs`, that is not waited for.
+        """
         folders = [RunFolder(self.runs_dir / run) for run in self.find_runs("", 0, 0, seconds).active]
         states = [(folder, state_now(folder)) for folder in folders]
         active = sorted((entry for entry in states if entry[1].status in ACTIVE), key=lambda entry: entry[1].queued_at)
-        runs = {
-            folder.id: (self.show(folder.id), self._monitor.ranks(folder.heartbeats(state.attempt), folder))
-            for folder, state in active
-        }
-        gpus = gpus_with_owners(active)
-        users = {gpu.uuid: turn_holder(self.runs_dir, gpu.uuid) or other_program(gpu) for gpu in gpus}
-        return MachineStatus(self._monitor.host(), gpus, nvml_fault(), users, runs)
+        details = {folder.id: self.details(folder.id) for folder, _ in active}
+        running = [(folder, details[folder.id].spec, state) for folder, state in active if state.status == "running"]
+        gpus = gpu_statuses(self.runs_dir, read_gpus(), active)
 
-    def telemetry(self, run: str, node: int = 0) -> builtins.list[TelemetrySample]:
-        """A few hundred samples at most, spread over the whole run."""
-        return spread_samples(self._folder(run).telemetry_file(node))
+        def measure() -> tuple[HostReading, list[ProcessInfo]]:
+            return self._monitor.host(), list_processes(self.runs_dir, gpus, running, self._monitor)
+
+        if seconds == math.inf:
+            measure()
+            time.sleep(LEAST_SECONDS)
+        host, processes = measure()
+        runs = {run: each.info for run, each in details.items()}
+        findings = [finding for entry in running for finding in findings_of(*entry)]
+        return MachineStatus(HOST, host, driver_versions()[0], nvml_fault(), gpus, processes, runs, findings)
+
+    def machine_history(self, *, start: float | None = None, end: float | None = None) -> TelemetryHistory:
+        """What consoles have recorded of this machine, between two Unix times, in a few hundred points."""
+        _require_span(start, end)
+        return read_history(recorder.recorded_file(self.runs_dir), False, start, end)
+
+    def record_machine(self) -> None:
+        """Keep the machine's history for as long as this process lives. It never returns."""
+        recorder.record(self.runs_dir, self._monitor)
+
+    def telemetry(
+        self, run: str, node: int = 0, *, start: float | None = None, end: float | None = None
+    ) -> RunTelemetry:
+        """What slows a run, and its devices' readings between two Unix times, in a few hundred points."""
+        folder, spec = self._folder(run), self.spec(run)
+        if node not in range(nodes := spec.compute.nodes):
+            raise refusal("node", f"the run has {counted(nodes, 'node')}, numbered from 0. Choose one of them.")
+        _require_span(start, end)
+        health, history = self.health(folder.id, spec), read_history(folder.telemetry_file(node), True, start, end)
+        return RunTelemetry(folder.id, node, nodes, health.latest[node], health.findings, history)
+
+    def health(self, run: str, spec: RunSpec) -> RunHealth:
+        """`telemetry` without the history, for a page that has the spec at hand."""
+        folder = self._folder(run)
+        state = folder.state_or_guess()
+        ranks = 1 if state.status == "running" else spec.compute.processes
+        nodes = (last_samples(folder.telemetry_file(node), _LEAVING_SECONDS) for node in range(spec.compute.nodes))
+        return RunHealth([_last_seen(samples, ranks) for samples in nodes], findings_of(folder, spec, state))
 
     def doctor(self, *, selftest: bool = False) -> DoctorReport:
         """Examine the machine; with `selftest`, also prove on it that every strategy trains the same model."""
@@ -77,3 +136,16 @@ class MachineActions(RunActions):
     @cached_property
     def _monitor(self) -> HostMonitor:
         return HostMonitor(self.runs_dir)
+
+
+def _require_span(start: float | None, end: float | None) -> None:
+    for name, moment in (("start", start), ("end", end)):
+        if moment is not None and not math.isfinite(moment):
+            raise refusal(name, "must be a time in Unix seconds.")
+    if start is not None and end is not None and start > end:
+        raise refusal("start", "is after the end. Give an earlier time.")
+
+
+def _last_seen(samples: Sequence[TelemetrySample], ranks: int) -> TelemetrySample | None:
+    """The newest with that many ranks, or with the most: the very last may have caught them leaving."""
+    return max(reversed(samples), key=lambda sample: min(ranks, len(sample.ranks)), default=None)

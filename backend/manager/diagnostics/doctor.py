@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.manager.diagnostics.selftest import SelftestResult, run_selftest
+from trainwright.backend.manager.scheduling.owners import gpu_statuses
 from trainwright.backend.preflight.hardware.machine import Machine, this_machine
 from trainwright.backend.preflight.hardware.torch_build import Driver, TorchBuild, ask_torch, build_fault, kernel_faults
 from trainwright.backend.preflight.hardware.versions import LIBRARIES, installed, kernel_libraries, version_problems
@@ -51,7 +52,10 @@ def examine(runs_dir: Path, selftest: bool) -> DoctorReport:
         "Memory": size(machine.memory_bytes),
         "Disk": f"{size(free_disk_bytes(runs_dir))} free at {runs_dir}",
         "Driver": nvml_fault() or f"{driver or 'unknown'}, for CUDA {driver_cuda or 'unknown'}",
-        **{f"GPU {number}": f"{gpu.name}, {size(gpu.memory_total_bytes)}" for number, gpu in enumerate(machine.gpus)},
+        **{
+            f"GPU {number}": f"{gpu.name}, {size(gpu.memory_total_bytes)}; {gpu.state}"
+            for number, gpu in enumerate(gpu_statuses(runs_dir, machine.gpus))
+        },
         "C++ compiler": "found" if machine.has_compiler else "not found; compute.compile needs one",
         "Slurm": "found" if machine.has_slurm else "not found",
     }

@@ -9,7 +9,7 @@ from typing import Literal
 
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.locks import queue_lock
-from trainwright.backend.manager.scheduling.devices import devices_in_use, other_program
+from trainwright.backend.manager.scheduling.devices import devices_in_use
 from trainwright.backend.manager.scheduling.queue import dispatch
 from trainwright.backend.manager.scheduling.waiting import listed_as_waiting
 from trainwright.backend.preflight.hardware.machine import cache_of, this_machine, usable_gpus
@@ -17,6 +17,7 @@ from trainwright.backend.store.claims import CPU, devices_claimed, gpus_running,
 from trainwright.backend.store.records import Compute
 from trainwright.backend.telemetry.gpus import read_gpus
 from trainwright.backend.telemetry.readings import GpuReading
+from trainwright.backend.telemetry.use import use_of
 from trainwright.backend.units import listed
 
 Say = Callable[[str], None]
@@ -106,11 +107,11 @@ def _options(root: Path, gpus: Sequence[GpuReading], may_leave: bool, is_allotte
     """Under the queue lock."""
     claimed, running = devices_claimed(root), gpus_running(root) if gpus else set()
     readings = {gpu.uuid: gpu for gpu in read_gpus()} if gpus else {}
-    options = []
+    runs, options = {gpu: run for gpu, run in claimed.items() if gpu in running}, []
     for gpu in gpus:
-        ours = claimed.get(gpu.uuid) if gpu.uuid in running else turn_holder(root, gpu.uuid)
-        theirs = None if ours or is_allotted else other_program(readings.get(gpu.uuid, gpu))
-        options.append(_Option(gpu.uuid, gpu.label, ours or theirs or claimed.get(gpu.uuid), bool(theirs)))
+        use = use_of(root, readings.get(gpu.uuid, gpu), runs)
+        user = None if use.kind == "other" and is_allotted else use.user
+        options.append(_Option(gpu.uuid, gpu.label, user or claimed.get(gpu.uuid), bool(user) and use.kind == "other"))
     if not gpus or (may_leave and all(option.is_theirs for option in options)):
         options.append(_Option(CPU, "the CPU", claimed.get(CPU) or turn_holder(root, CPU)))
     return options

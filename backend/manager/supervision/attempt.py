@@ -22,11 +22,12 @@ from trainwright.backend.manager.supervision.stalls import StallClock, investiga
 from trainwright.backend.store.records import Heartbeat, RunSpec, Stall, Status
 from trainwright.backend.store.run_folder import HeldRun, RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
+from trainwright.backend.telemetry.findings import findings_of
 from trainwright.backend.telemetry.host import kernel_memory_kills
-from trainwright.backend.telemetry.readings import throttled_gpus
 
 _POLL_SECONDS = 0.2
 _LOOK_SECONDS = 1.0
+_JUDGE_SECONDS = 5.0
 _RESERVE_BYTES = 1 << 19
 
 
@@ -46,7 +47,8 @@ class Attempt:
         self._killed = False
         self._stall: Stall | None = None
         self._log_start = log_bytes(run)
-        self._throttled: set[str] = set()
+        self._noted: set[tuple[str, str]] = set()
+        self._judge_at = 0.0
 
     def make(self) -> Status | Failure:
         # Verifying takes as long as reading the files, so it has its own thread and a stop is not kept waiting.
@@ -128,13 +130,12 @@ class Attempt:
             with self.run.log_file.open("a", encoding="utf-8", errors="backslashreplace") as log:
                 log.writelines(f"Stack of rank {rank.rank}:\n{rank.stack or 'no answer'}\n" for rank in stall.ranks)
             self.run.update_state(stall=stall, diagnosis=stall.summary)
-        for node in range(self.spec.compute.nodes if self.spec.compute.device == "cuda" else 0):
-            for gpu in throttled_gpus(self.run.telemetry_file(node), self.run.id):
-                if gpu.uuid not in self._throttled:
-                    self._throttled.add(gpu.uuid)
-                    name = gpu.label + (f" of node {node}" if self.spec.compute.nodes > 1 else "")
-                    causes = " and ".join(gpu.throttled_by or ())
-                    self.run.note("alert", step, f"{name} is held back by {causes}. Check its cooling and power.")
+        if time.monotonic() >= self._judge_at:
+            self._judge_at = time.monotonic() + _JUDGE_SECONDS
+            for finding in findings_of(self.run, self.spec, self.state):
+                if subjects := {(finding.kind, device) for device in finding.devices} - self._noted:
+                    self._noted |= subjects
+                    self.run.note("alert", step, finding.message)
 
     def _must_kill(self) -> bool:
         """A stop that comes before any step has nothing to save, so it need not wait for the model to load."""

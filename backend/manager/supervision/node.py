@@ -14,10 +14,11 @@ import psutil
 from trainwright.backend import workers
 from trainwright.backend.manager.scheduling.launcher import kill_ranks, kill_tree, launch
 from trainwright.backend.manager.scheduling.owners import gpus_with_owners
-from trainwright.backend.store.files import LineWriter, Versioned, read_record, write_record
+from trainwright.backend.store.files import Versioned, read_record, write_record
 from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.store.run_folder import HeldRun, RunFolder
 from trainwright.backend.telemetry.gpus import visible_gpus
+from trainwright.backend.telemetry.history import HistoryWriter
 from trainwright.backend.telemetry.host import HOST, HostMonitor
 from trainwright.backend.telemetry.readings import TelemetrySample
 
@@ -41,7 +42,7 @@ class Node:
         if master and self._compute.device == "cuda":
             self._state.gpus = [gpu.uuid for gpu in visible_gpus()[: self._compute.processes]]
         self._monitor = HostMonitor(run.path)
-        self._telemetry = LineWriter(run.telemetry_file(number))
+        self._telemetry = HistoryWriter(run.telemetry_file(number), of_run=True)
         self._next_sample = time.monotonic()
         self._launcher = launch([run], self._compute, self._state.gpus, number, master)
 

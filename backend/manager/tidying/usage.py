@@ -10,6 +10,7 @@ from trainwright.backend.checkpoints.leftovers import workspace_draft_places
 from trainwright.backend.data.holds import STARTING_POINTS
 from trainwright.backend.data.sources import UPLOADS
 from trainwright.backend.manager.jobs.folder import JOBS_FOLDER
+from trainwright.backend.manager.recorder import HISTORY_FOLDER
 from trainwright.backend.manager.tidying.candidates import cache_entries
 from trainwright.backend.manager.tidying.dependents import EXPORTS
 from trainwright.backend.manager.tidying.labels import name_of
@@ -50,7 +51,7 @@ def usage_of(root: Path, cache: Path) -> Usage:
         "Exports": _with_target(root / EXPORTS),
         "Starting points": _with_target(root / STARTING_POINTS),
         "Uploads": _with_target(root / UPLOADS),
-        "Caches": [*_with_target(own_cache), *entries],
+        "Caches": [*_with_target(own_cache), *entries, root / HISTORY_FOLDER],
         "Jobs, drafts and the index": [root / JOBS_FOLDER, root / "index.db", *root.glob(".scratch-*"), *drafts],
     }
     parts = {"Runs": sum(sizes.values())} | {title: tally.add(*paths).size_bytes for title, paths in places.items()}

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainwright.backend.store.claims import devices_claimed, gpus_running, turn_holder
-from trainwright.backend.telemetry.display import is_in_use
+from trainwright.backend.store.claims import devices_claimed, gpus_running
 from trainwright.backend.telemetry.readings import GpuReading
+from trainwright.backend.telemetry.use import use_of
 from trainwright.backend.units import listed
 
 _LIKE_MEMORY = 0.9
@@ -25,10 +25,10 @@ class Occupancy:
 
 def occupancy(root: Path, gpus: Sequence[GpuReading], claimed: Collection[str] | None = None) -> Occupancy:
     """A GPU on which other work of ours has its turn counts as free, since that makes way for a run."""
-    if len(gpus) < 2:  # There is nothing to choose.
-        return Occupancy()
-    busy = {gpu.uuid for gpu in gpus if is_in_use(gpu) and not turn_holder(root, gpu.uuid)}
-    return Occupancy(devices_claimed(root) if claimed is None else claimed, busy and busy - gpus_running(root))
+    busy = {gpu.uuid for gpu in gpus if use_of(root, gpu, {}).kind == "other"}
+    if claimed is None:
+        claimed = devices_claimed(root) if len(gpus) > 1 else ()  # With one, there is nothing to choose.
+    return Occupancy(claimed, busy and busy - gpus_running(root))
 
 
 def best_kind(gpus: Sequence[GpuReading]) -> list[GpuReading]:
@@ -61,6 +61,8 @@ def count_for_auto(pool: Sequence[GpuReading], taken: Occupancy) -> tuple[int, s
     free = [gpu for gpu in possible if gpu.uuid not in taken.ours]
     if len(free) == len(pool):
         return len(pool), "one for each GPU"
+    if not possible and len(pool) == 1:
+        return 1, f"{pool[0].label} is in use by another program, so the run waits for it"
     if not possible:
         return len(pool), "other programs hold every GPU of the best kind, so it takes those that come free"
     chosen = free if 2 * len(free) >= len(possible) else possible

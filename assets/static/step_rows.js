@@ -5,6 +5,9 @@
   let isFirstDraw = true;
   let pagedBy = null;
 
+  // Its control has gone, and the focus rests on what held it.
+  const isAdrift = () => document.activeElement.tabIndex < 0;
+
   // The pager is loaded with the rows, so each page has a new one.
   const loading = new MutationObserver(() => {
     const part = panel?.querySelector(".step-rows-part:has(ol)");
@@ -15,7 +18,7 @@
       if (start > text.clientHeight - 40) text.scrollTop = start - 60;
     }
     document.documentElement.style.setProperty("--step-rows-height", `${part.offsetHeight}px`);
-    if (document.activeElement === document.body) document.getElementById(pagedBy)?.focus({ preventScroll: true });
+    if (isAdrift()) document.getElementById(pagedBy)?.focus({ preventScroll: true });
     pagedBy = null;
   });
 
@@ -30,7 +33,7 @@
     }
     if (before && !now) {
       loading.disconnect();
-      if (document.activeElement === document.body) opener?.focus({ preventScroll: true });
+      if (isAdrift()) opener?.focus({ preventScroll: true });
     }
     isFirstDraw = false;
   });

@@ -24,9 +24,9 @@ def _print_rows(found: StepRows) -> None:
     ]
     output.say(", ".join(facts))
     for row in found.rows:
-        for sequence in row.sequences:
-            is_last = sequence is row.sequences[-1]
-            print_preview(sequence, "token", counted(row.rare_tokens, "rare token") * (is_last and row.rare_tokens > 0))
+        rare = counted(row.rare_tokens, "rare token") + " in the row" * (len(row.sequences) > 1)
+        for side, sequence in enumerate(row.sequences):
+            print_preview(sequence, "token", rare if row.rare_tokens and not side else "")
     if hidden := found.total_rows - len(found.rows):
         output.say(f"\n{counted(hidden, 'other row is', 'other rows are')} not shown.", "dim")
 

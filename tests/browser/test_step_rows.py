@@ -47,13 +47,23 @@ def test_the_panel_is_stepped_paged_and_closed_by_keyboard(site, page):
     panel = page.locator("#step-rows")
     shown = panel.locator("li b")
     expect(panel).to_have_count(0)
-    page.evaluate("() => { trainwright.setQuery({ rows: 2 }); trainwright.refresh() }")
+    chart = page.get_by_role("application").first
+    expect(chart.locator(".main-svg").first).to_be_visible()
+    for key in ("End", "ArrowLeft"):
+        chart.press(key)
+    expect(page.locator(".rows-brief b").first).to_have_text(places(ODD_LINE)[0])
+    chart.press("Enter")
     expect(panel).to_be_focused()
     expect(shown.first).to_have_text(places(ODD_LINE)[0])
     expect(panel.locator("li pre mark").first).to_have_text(f"{HOSTILE}<|end|>")
     expect(panel.locator(".step-facts")).to_contain_text(re.compile(r"Epoch 1\s+Loss 2.5\s+.*\s+20 rows"))
     expect(panel.locator("li").last).to_be_attached()
     expect(shown.first).to_be_in_viewport()
+
+    page.keyboard.press("Escape")
+    expect(chart).to_be_focused()
+    for key in ("End", "ArrowLeft", "Enter"):
+        chart.press(key)
 
     panel.get_by_label("Order of the rows").select_option("file")
     expect(shown).to_have_text(places(*range(21, 37)))

@@ -26,10 +26,11 @@ from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport
 from trainwright.backend.manager.gpu_report.report import TITLES, GpuReport
 from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES
-from trainwright.backend.manager.results import CheckReport, DataReport, Imported
+from trainwright.backend.manager.results import CheckReport, Comparison, DataReport, Imported, RunSort
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.records import Notice
+from trainwright.backend.store.run_folder.log import plain
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import listed
 
@@ -143,9 +144,27 @@ def train(
 
 
 @command(app, output.print_runs, name="list")
-def list_runs(workspace: Workspace) -> list[RunInfo]:
+def list_runs(
+    workspace: Workspace,
+    sort: Annotated[RunSort, typer.Option(help="score is the best validation --metric, best first.")] = "created",
+    metric: Annotated[str, typer.Option(help="The validation score for --sort score.")] = "loss",
+) -> list[RunInfo]:
     """List all runs, newest first."""
-    return workspace.list()
+    runs = workspace.list(sort, metric)
+    scored = [run for run in runs if (metric in run.best_scores if sort == "score" else run.loss is not None)]
+    if sort in ("score", "loss") and len(tasks := sorted({run.task for run in scored})) > 1:
+        output.say(f"warning: the tasks differ ({listed(tasks)}), so their scores are not comparable.", "yellow", True)
+    return runs
+
+
+@command(app, output.print_comparison)
+def compare(
+    workspace: Workspace,
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Ids or names.")],
+    metric: Annotated[str | None, typer.Option(help="Default: the score that picks their best checkpoints.")] = None,
+) -> Comparison:
+    """Show what differs between runs, their best scores, and the winner if one can be named fairly."""
+    return workspace.compare(runs, metric)
 
 
 @command(app, output.print_run)
@@ -161,9 +180,16 @@ def metrics(workspace: Workspace, run: Run) -> list[StepMetrics]:
 
 
 @command(app, lambda lines: sys.stdout.writelines(f"{output.inert(line)}\n" for line in lines))
-def logs(workspace: Workspace, run: Run) -> list[str]:
-    """Print a run's log."""
-    return workspace.logs(run).splitlines()
+def logs(
+    workspace: Workspace,
+    run: Run,
+    search: Annotated[str | None, typer.Option(metavar="TEXT", help="Only the lines that hold it, numbered.")] = None,
+) -> list[str]:
+    """Print a run's log, without colour codes and what progress bars overwrote."""
+    if search is not None:
+        return [f"{each.line}: {each.text}" for each in workspace.search_log(run, search, most=sys.maxsize).matches]
+    log = workspace.logs(run)
+    return [*map(plain, log.removesuffix("\n").split("\n"))] if log else []
 
 
 @command(app, output.print_run, _run_status)

@@ -14,13 +14,14 @@ from rich.text import Text
 from trainwright.backend.checkpoints.base.lineage import in_words
 from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.errors import Problem
+from trainwright.backend.manager.comparison import Comparison
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport
 from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.preflight.check import CheckReport
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.records import DataSummary, Notice, Recipe
 from trainwright.backend.store.summaries import RunInfo
-from trainwright.backend.units import counted, duration, number, percent, size, word
+from trainwright.backend.units import MISSING, counted, duration, number, percent, size, word
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STATUS_STYLES = {"running": "blue", "finished": "green", "failed": "red", "interrupted": "yellow", "damaged": "red"}
@@ -142,10 +143,32 @@ def print_runs(runs: Sequence[RunInfo]) -> None:
             number(run.loss),
             number(run.eval_loss),
             duration(run.seconds_left),
+            ", ".join(f"{name} {stored_metric(name).format(best.value)}" for name, best in run.best_scores.items()),
         )
         for run in runs
     ]
-    print_table(("Id", "Name", "Status", "Step", "Loss", "Validation loss", "Time left"), rows)
+    print_table(
+        ("Id", "Name", "Status", "Step", "Loss", "Validation loss", "Time left", "Best validation scores"), rows
+    )
+
+
+def print_comparison(found: Comparison) -> None:
+    def best(run: RunInfo, name: str) -> str:
+        score = run.best_scores.get(name)
+        return f"{stored_metric(name).format(score.value)} at step {score.step:,}" if score else MISSING
+
+    metrics = dict.fromkeys(name for run in found.runs for name in run.best_scores)
+    rows: list[Sequence[str | Text]] = [
+        ("Run", *found.labels),
+        ("Status", *map(_status, found.runs)),
+        *((f"Best {stored_metric(name).title}", *(best(run, name) for run in found.runs)) for name in metrics),
+        *((each.key, *each.values) for each in found.differences),
+    ]
+    print_table([""] * (1 + len(found.runs)), rows)
+    for each in found.differences:
+        if each.note:
+            say(f"{each.key}: {each.note}", "dim")
+    say(f"\n{found.verdict}", "green" if found.winner else "yellow")
 
 
 def print_run(run: RunInfo) -> None:

@@ -8,12 +8,14 @@ import typer
 from trainwright.backend.cli.arguments import Run, command
 from trainwright.backend.cli.output import inert, print_problems, print_table, say
 from trainwright.backend.errors import InputError, refusal
-from trainwright.backend.manager.results import GROUPS, CleanItem, CleanReport, Removal, Usage
+from trainwright.backend.manager.results import GROUPS, CleanItem, CleanReport, Removal, Removals, Usage
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import counted, listed, size
 
 app = typer.Typer()
+
+Also = Annotated[list[str] | None, typer.Option(metavar="RUN", help="This run too. May be repeated.")]
 
 
 def _what_stays(removal: Removal) -> list[str]:
@@ -25,20 +27,49 @@ def _what_stays(removal: Removal) -> list[str]:
     return lines + removal.warnings
 
 
-def _print_removal(removal: Removal) -> None:
+def _print_removal(removal: Removal | Removals) -> None:
+    if isinstance(removal, Removals):
+        for each in removal.runs:
+            if each.removed:
+                _print_removal(each)
+        print_problems("error", removal.problems)
+        return
     say(f"Removed run {removal.run_id} ({removal.name}), which freed {size(removal.freed_bytes)}.")
     for line in _what_stays(removal):
         say(line, "dim")
 
 
-@command(app, _print_removal)
+def _remove_several(workspace: Workspace, runs: list[str], yes: bool, force: bool) -> Removals:
+    if yes:
+        return workspace.remove_runs(runs, force=force)
+    found = workspace.removals(runs, force=force)
+    if not (going := [each for each in found.runs if each.ok]):
+        raise InputError(*found.problems)
+    saved = counted(sum(each.checkpoints for each in going), "checkpoint")
+    what = f"{counted(len(going), 'run')} with {saved}, which frees {size(found.freed_bytes)}"
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise refusal("runs", f"none was removed, since there is no terminal to ask on. Add --yes to remove {what}.")
+    for each in found.runs:
+        lines = [*(_what_stays(each) if each.ok else ()), *(f"It {obstacle.message}" for obstacle in each.obstacles)]
+        say(" ".join([f"{each.run_id} ({each.name}) {'goes' if each.ok else 'stays'}.", *lines]), stderr=True)
+    typer.confirm(f"Permanently remove {what}?", abort=True, err=True)
+    done = workspace.remove_runs([each.run_id for each in going], force=force)
+    done.runs += [each for each in found.runs if not each.ok]
+    done.problems += found.problems
+    return done
+
+
+@command(app, _print_removal, lambda done: int(isinstance(done, Removals) and bool(done.problems)))
 def remove(
     workspace: Workspace,
     run: Run,
+    more: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="More runs to remove.")] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask. It is needed without a terminal.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Also if another run or an export needs its files.")] = False,
-) -> Removal:
+) -> Removal | Removals:
     """Delete a run with its checkpoints, unless it is active, has a pinned checkpoint or is needed by other work."""
+    if more:
+        return _remove_several(workspace, [run, *more], yes, force)
     if yes:
         return workspace.remove(run, force=force)
     removal = workspace.removal(run)
@@ -55,26 +86,48 @@ def remove(
     return workspace.remove(removal.run_id, force=force)
 
 
-@command(app, lambda run: say(f"Run {run.id} is now named {run.name}."))
+def _print_names(runs: RunInfo | list[RunInfo]) -> None:
+    for run in runs if isinstance(runs, list) else [runs]:
+        say(f"Run {run.id} is now named {run.name}.")
+
+
+@command(app, _print_names)
 def rename(
-    workspace: Workspace, run: Run, name: Annotated[str, typer.Argument(help="Up to 200 characters.")]
-) -> RunInfo:
+    workspace: Workspace,
+    run: Run,
+    name: Annotated[
+        str, typer.Argument(help="Up to 200 characters. With --also, it may hold {name}, {id}, {n} and {config.key}.")
+    ],
+    also: Also = None,
+) -> RunInfo | list[RunInfo]:
     """Give a run another name, also while it trains. Its id and folder stay."""
-    return workspace.rename(run, name)
+    return workspace.relabel_runs([run, *also], name=name) if also else workspace.rename(run, name)
 
 
-@command(app, lambda run: say(run.note) if run.note else say(f"Run {run.id} has no note.", "dim", stderr=True))
+def _print_notes(runs: RunInfo | list[RunInfo]) -> None:
+    for run in runs if isinstance(runs, list) else [runs]:
+        if not run.note:
+            say(f"Run {run.id} has no note.", "dim", stderr=True)
+        else:
+            say(f"{run.id}: {run.note}" if isinstance(runs, list) else run.note)
+
+
+@command(app, _print_notes)
 def note(
     workspace: Workspace,
     run: Run,
     text: Annotated[
         str | None, typer.Argument(help="The new note. Empty text clears it, and - reads it from standard input.")
     ] = None,
-) -> RunInfo:
+    also: Also = None,
+    append: Annotated[bool, typer.Option("--append", help="Add the text to the note.")] = False,
+) -> RunInfo | list[RunInfo]:
     """Print a run's note, or replace it."""
     if text == "-":
         text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-    return workspace.show(run) if text is None else workspace.annotate(run, text)
+    named = [run, *(also or ())]
+    runs = [*map(workspace.show, named)] if text is None else workspace.relabel_runs(named, note=text, append=append)
+    return runs if also else runs[0]
 
 
 def _title(item: CleanItem) -> str:

@@ -8,6 +8,7 @@ from trainwright.backend.importers import Imported as Imported
 from trainwright.backend.manager.actions.lookup import Step as Step
 from trainwright.backend.manager.actions.machine import MachineStatus as MachineStatus
 from trainwright.backend.manager.actions.machine import RunTelemetry as RunTelemetry
+from trainwright.backend.manager.comparison import Comparison as Comparison
 from trainwright.backend.manager.jobs.export import ExportReport as ExportReport
 from trainwright.backend.manager.jobs.folder import JobInfo as JobInfo
 from trainwright.backend.manager.jobs.playground import MOST_TOKENS as MOST_TOKENS
@@ -23,11 +24,14 @@ from trainwright.backend.manager.tidying.cleaning import CleanItem as CleanItem
 from trainwright.backend.manager.tidying.cleaning import CleanReport as CleanReport
 from trainwright.backend.manager.tidying.cleaning import GroupName as GroupName
 from trainwright.backend.manager.tidying.removal import Removal as Removal
+from trainwright.backend.manager.tidying.removal import Removals as Removals
 from trainwright.backend.manager.tidying.usage import Usage as Usage
 from trainwright.backend.preflight.check import CheckReport as CheckReport
 from trainwright.backend.preflight.check import Plan as Plan
 from trainwright.backend.preflight.survey import DataReport as DataReport
 from trainwright.backend.store.queries import CheckpointQuery as CheckpointQuery
+from trainwright.backend.store.queries import RunSort as RunSort
+from trainwright.backend.store.queries import largest_first as largest_first
 from trainwright.backend.telemetry.history import Quantity as Quantity
 from trainwright.backend.telemetry.history import TelemetryHistory as TelemetryHistory
 from trainwright.backend.telemetry.readings import TelemetrySample as TelemetrySample

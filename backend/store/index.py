@@ -1,13 +1,14 @@
 """The SQLite index of runs and finished checkpoints. It holds nothing that the run folders do not."""
 
 import functools
+import json
 import logging
 import math
 import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,15 @@ _SORTS = {
     "size": "size_bytes",
     "verdict": "coalesce(ok, 0.5)",
 }
+_RUN_SORTS = {
+    "created": "created_at",
+    "name": "words",
+    "status": "status",
+    "progress": "1.0 * json_extract({info}, '$.step') / json_extract({info}, '$.total_steps')",
+    "loss": "json_extract({info}, '$.loss')",
+    "score": "json_extract({info}, :score_path)",
+}
+_RUN_NOW = "iif(status = 'running', coalesce((select value from json_each(:now) where key = runs.id), info), info)"
 _KINDS = {
     "all": "true",
     "verified": "ok",
@@ -87,6 +97,12 @@ class Page(Generic[Record]):
 class RunPage(Page[RunInfo]):
     active: list[str]
     """The ids of all queued and running runs, whether or not they match."""
+    selected: dict[str, str]
+    """The names of the selected runs that exist, by id, whether or not they match."""
+    tasks: list[str]
+    """In an order by loss or score, those of the matches that have one."""
+    metrics: list[str]
+    """The validation scores that any run has."""
 
 
 @dataclass(frozen=True)
@@ -120,13 +136,39 @@ class Index:
     def refresh(self) -> None:
         self._use(lambda _db, _unread: None)
 
-    def find_runs(self, words: str, start: int, most: int, seconds: float = math.inf) -> RunPage:
-        """Newest first. After `seconds`, the runs that are not yet in the index are left for the next use."""
+    def find_runs(
+        self,
+        words: str,
+        start: int,
+        most: int,
+        seconds: float = math.inf,
+        *,
+        sort: str = "created",
+        descending: bool = True,
+        metric: str = "loss",
+        task: str | None = None,
+        selected: Sequence[str] = (),
+    ) -> RunPage:
+        """After `seconds`, the runs that are not yet in the index are left for the next use."""
+        where, values = _having(words)
+        where += " and json_extract(info, '$.task') = :task" * bool(task)
+        values |= {"score_path": f"$.best_scores.{metric}.value", "task": task}
+        key = _RUN_SORTS[sort].format(info=_RUN_NOW)
+        order = f"{key} {'desc' if descending else 'asc'} nulls last, {_NEWEST_FIRST}"
 
         def read(db: Database, unread: int) -> RunPage:
-            page = _page(db.table("runs"), RunInfo, *_having(words), _NEWEST_FIRST, start, most)
-            active = [row["id"] for row in db.table("runs").rows_where("status in (?, ?)", ACTIVE, select="id")]
-            return RunPage(*page, unread, active)
+            active = dict(db.execute("select id, status from runs where status in (?, ?)", ACTIVE).fetchall())
+            # A run's row is not written again at each step.
+            moving = [run_id for run_id, status in active.items() if status == "running" and _RUN_NOW in key]
+            now = {summary[0].id: summary[0].model_dump_json() for summary in map(self._summarise, moving) if summary}
+            values["now"] = json.dumps(now)
+            page = _page(db.table("runs"), RunInfo, where, values, order, start, most)
+            among = "select runs.id, name from json_each(?) join runs on runs.id = value order by key"
+            names = dict(db.execute(among, [json.dumps(selected)]).fetchall())
+            of_scored = f"select distinct json_extract(info, '$.task') from runs where {where} and {key} is not null"
+            tasks = sorted(row[0] for row in db.execute(of_scored, values)) if sort in ("loss", "score") else []
+            metrics = [row[0] for row in db.execute("select distinct key from runs, json_each(info, '$.best_scores')")]
+            return RunPage(*page, unread, list(active), names, tasks, metrics)
 
         return self._use(read, seconds)
 

@@ -1,6 +1,16 @@
 """What may be asked of the index. It is apart from the index, whose library imports pandas where that is installed."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+from trainwright.backend.config.tasks import MetricSpec
+
+RunSort = Literal["created", "name", "status", "progress", "loss", "score"]
+
+
+def largest_first(sort: RunSort, metric: MetricSpec) -> bool:
+    """Each order begins with what a person most likely looks for."""
+    return sort in ("created", "progress") or (sort == "score" and not metric.lower_is_better)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def site(tmp_path_factory):
 
 PAGES = [
     "?",
-    "runs?compare={done}&compare={busy}",
+    "runs?id={done}&id={busy}&edit=note",
     "run?id={done}&edit=name",
     "run?id={done}&tab=log",
     "run?id={busy}&tab=telemetry",

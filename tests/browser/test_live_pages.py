@@ -91,8 +91,8 @@ def test_the_queue_holds_what_was_interrupted_and_can_be_reordered_and_cancelled
 
 def test_compared_runs_share_their_axes_and_show_only_the_keys_that_differ(page, visit):
     visit("runs")
-    page.get_by_label(f"Compare {HOSTILE}").check()
-    page.get_by_label("Compare running").check()
+    page.get_by_label(f"Select {HOSTILE}").check()
+    page.get_by_label("Select running").check()
     expect(page.locator("#ticked")).to_contain_text("2 runs")
     page.get_by_role("link", name="Compare").click()
     expect(page.locator("#differences code")).to_have_text(["train.batch_size", "report.webhook"])
@@ -143,7 +143,7 @@ def test_a_run_shows_its_pace_samples_config_and_log(page, visit, site):
     expect(page.locator(".log")).to_contain_text("line 1999 ")
     first = int(page.locator(".log").inner_text().split()[1])
     page.get_by_role("button", name="Earlier").click()
-    expect(page.locator(".log pre")).to_have_text(re.compile(rf"\nline {first - 1} [^\n]*\n$"))
+    expect(page.locator("#log > div").last).to_have_text(f"line {first - 1} {HOSTILE}")
     page.get_by_role("button", name="Start").click()
     expect(page.locator(".log")).to_contain_text("line 0 ")
 

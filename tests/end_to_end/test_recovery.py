@@ -99,6 +99,18 @@ def test_out_of_memory_shrinks_what_was_auto_and_the_webhook_hears_only_of_the_e
     assert [(call["run"]["id"], call["run"]["status"]) for call in webhook[1]] == [(run.id, "finished")] * 2
 
 
+def test_a_resume_with_the_diagnosis_fix_finishes_the_run_that_ran_out_of_memory(
+    workspace, finished, config, monkeypatch, tmp_path
+):
+    plant(monkeypatch, tmp_path, "short_of_memory")
+    run = workspace.wait(workspace.train(config | TWELVE_STEPS | {"recovery.max_restarts": 0}).id)
+    fix = [f"compute.micro_batch_tokens={workspace.spec(run.id).data.longest_row}"]
+    assert (run.status, run.fix) == ("failed", [*fix, "compute.activation_checkpointing=true"])
+    resumed = command(workspace, "resume", run.id, "--fix", "--json")
+    assert (resumed["status"], resumed["restarts"], resumed["fix"]) == ("finished", 0, [])
+    assert dict(losses(workspace, run)) == pytest.approx(dict(losses(workspace, finished)), abs=1e-4)
+
+
 def test_a_kernel_that_faults_is_switched_off_and_the_run_goes_on_with_no_restart_to_spend(
     workspace, finished, config, monkeypatch, tmp_path
 ):

@@ -7,15 +7,18 @@ import random
 import time
 from contextlib import contextmanager
 
+import numpy as np
+
 from trainwright.backend.checkpoints import side_files
 from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, LiveModel, Manifest, TrainerState, file_entry
 from trainwright.backend.checkpoints.verify.verdict import Verdict
 from trainwright.backend.config.loading import load_config
+from trainwright.backend.data.tokenize.tokens import ROW
 from trainwright.backend.store.claims import active_runs
 from trainwright.backend.store.events import Began, Evaluation, Observation, Observed, Pace, Saved, StepMetrics
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.model_description import ModelSource
-from trainwright.backend.store.records import Compute, DataSummary, Estimate, Recipe, RunSpec, RunState
+from trainwright.backend.store.records import Compute, DataFile, DataSummary, Estimate, Recipe, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import Level
 from trainwright.backend.telemetry.readings import HostReading, RankReading, TelemetrySample
@@ -70,6 +73,20 @@ def write_run(root, name, steps=60, *, total=None, config=None, labels=(), saves
         for second in range(int(steps * STEP_SECONDS)):
             rank = RankReading(rank=0, pid=0, cpu_percent=720, memory_bytes=min(3 * GIB, (second + 1) * GIB // 4))
             file.write(TelemetrySample(time=began + second, host=host, ranks=[rank], gpus=[]).model_dump_json() + "\n")
+    return run
+
+
+def trained_on(run, *, sha256="a" * 64, held_out=range(50), tokens=9, revision="1" * 40, **recipe):
+    """Gives a written run its data file, its validation rows, its model's commit, and other resolved values."""
+    spec = run.spec()
+    spec.data.train_files, spec.model.revision = [DataFile(path="/chats.jsonl", sha256=sha256)], revision
+    spec.recipe = spec.recipe.model_copy(update=recipe)
+    write_record(run.spec_file, spec, durable=False)
+    rows = np.zeros(len(held_out), ROW)
+    rows["digest"], rows["length"] = held_out, tokens
+    run.data("eval").mkdir(parents=True)
+    rows.tofile(run.data("eval") / "rows.bin")
+    np.save(run.data("eval") / "selection.npy", np.arange(len(rows)))
     return run
 
 

@@ -151,6 +151,33 @@ def test_a_run_whose_folder_another_needs_goes_only_by_force(workspace, tmp_path
     assert workspace.remove(first.id, force=True).removed
 
 
+def test_runs_that_go_together_free_what_they_share_and_are_not_in_each_others_way(workspace):
+    parent, pinned = written(workspace, "parent"), written(workspace, "pinned")
+    child = written(workspace, "child", config={"data.train": str(parent.path / "rows.jsonl")})
+    (parent.path / "rows.jsonl").write_bytes(os.urandom(1 << 20))
+    (child.path / "rows.jsonl").hardlink_to(parent.path / "rows.jsonl")
+    workspace.pin(pinned.id, 5)
+    assert [each.ok for each in workspace.removals(["parent", "pinned"]).runs] == [False, False]
+    names, both = ["parent", "pinned", "child"], du(parent.path, child.path)
+    assert f"2 runs with 4 checkpoints, which frees {size(both)}" in command(workspace, "remove", *names, status=2)
+    done = command(workspace, "remove", *names, "--yes", "--json", status=1)
+    assert [each["removed"] for each in done["runs"]] == [True, False, True]
+    assert (done["freed_bytes"], [each["key"] for each in done["problems"]]) == (both, [pinned.id])
+    assert [run.name for run in workspace.list()] == ["pinned"]
+
+
+def test_several_runs_are_relabelled_all_or_none(workspace):
+    short, long = written(workspace, "a"), written(workspace, "b" * 199)
+    for change in ({"name": "{name} {n}"}, {"name": "{report.webhook}"}, {"note": " ", "append": True}):
+        with pytest.raises(InputError):
+            workspace.relabel_runs([short.id, long.id], **change)
+    assert (short.new_name(), short.user_note()) == ("", "")
+    command(workspace, "rename", "a", "{n}: lr {train.learning_rate}", "--also", long.id)
+    workspace.annotate(long.id, "Old")
+    runs = command(workspace, "note", short.id, "New", "--append", "--also", long.id, "--json")
+    assert [(run["name"], run["note"]) for run in runs] == [("1: lr 2e-4", "New"), ("2: lr 2e-4", "Old\nNew")]
+
+
 def test_links_are_never_followed_and_a_damaged_run_goes(workspace, tmp_path):
     linked, damaged = written(workspace, "linked"), written(workspace, "damaged")
     outside = linked.path.rename(tmp_path / "outside")

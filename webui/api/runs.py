@@ -13,7 +13,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 
 from trainwright.backend.errors import InputError
-from trainwright.backend.manager.results import JobInfo
+from trainwright.backend.manager.results import Comparison, JobInfo
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.history import COLUMNS, History, as_steps
@@ -41,6 +41,12 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     router.get("/runs/{run}")(workspace.show)
     router.get("/runs/{run}/timeline")(workspace.timeline)
     router.post("/runs/{run}/move")(workspace.move)
+    router.get("/runs/{run}/logs/search")(workspace.search_log)
+
+    @router.get("/compare")
+    def compare(run: Annotated[list[str], Query()], metric: str | None = None) -> Comparison:
+        """What differs between the runs, and which has the best validation score, if that can be said fairly."""
+        return workspace.compare(run, metric)
 
     @router.post("/runs", status_code=201)
     async def train(asked: Submission) -> RunInfo:

@@ -3,8 +3,9 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query
+from pydantic import Field
 
-from trainwright.backend.manager.results import CleanReport, GroupName
+from trainwright.backend.manager.results import CleanReport, GroupName, Removals
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.webui.api.bodies import Body
@@ -14,6 +15,20 @@ class Labels(Body):
     name: str | None = None
     note: str | None = None
     """Empty text clears it."""
+
+
+class Relabelling(Labels):
+    runs: list[str] = Field(min_length=1)
+    append: bool = False
+    """Add the note to each run's own."""
+
+
+class Removing(Body):
+    runs: list[str] = Field(min_length=1)
+    yes: bool = False
+    """Delete them. Otherwise it is only shown what that would do."""
+    force: bool = False
+    """Also those whose files another run or an export needs."""
 
 
 class Cleaning(Body):
@@ -34,6 +49,16 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     def relabel(run: str, asked: Labels) -> RunInfo:
         """Rename a run, or replace its note, also while it trains. A field that is left out stays as it is."""
         return workspace.relabel(run, name=asked.name, note=asked.note)
+
+    @router.patch("/runs")
+    def relabel_runs(asked: Relabelling) -> list[RunInfo]:
+        """Rename or annotate several runs. `name` may hold `{name}`, `{id}`, `{n}` and config keys in braces."""
+        return workspace.relabel_runs(**dict(asked))
+
+    @router.post("/removals")
+    def remove_runs(asked: Removing) -> Removals:
+        """With `yes`, delete each of the runs that nothing stands in the way of."""
+        return (workspace.remove_runs if asked.yes else workspace.removals)(asked.runs, force=asked.force)
 
     @router.get("/clean")
     def cleanable(only: Annotated[list[GroupName] | None, Query()] = None, in_forms: bool = False) -> CleanReport:

@@ -1,38 +1,38 @@
-"""The Compare page: several runs' curves on the same axes, and the config keys that differ."""
-
-import json
+"""The Compare page: which run won, their curves on the same axes, and how they really differ."""
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.config.keys import KEYS
-from trainwright.backend.errors import refusal
+from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.errors import RunNotFoundError, refusal
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.units import MISSING
+from trainwright.webui import queries
 from trainwright.webui.charts import curves
 from trainwright.webui.rendering import render
-from trainwright.webui.webhooks import shown_config
 
 MOST_COMPARED = 6
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
-    chosen = {each.info.id: each for each in map(workspace.details, query.getlist("id")[:MOST_COMPARED])}.values()
+    asked, chosen, missing = list(dict.fromkeys(query.getlist("id"))), {}, []
+    for run in asked[:MOST_COMPARED]:
+        try:
+            details = workspace.details(run)
+            chosen[details.info.id] = details
+        except RunNotFoundError:
+            missing.append(run)
     if not chosen:
-        raise refusal("Compare", "no run is selected. Select some on the Runs page.")
-    runs = [each.info for each in chosen]
-    labels = [f"{run.name[:28]}{'…' * (len(run.name) > 28)} ({run.id[-6:]})" for run in runs]
-    configs = [shown_config(each.spec.config) for each in chosen]
-    values = {key: [_shown(config.get(key)) for config in configs] for key in KEYS if key != "name"}
+        cause = "none of these runs is in the workspace" if missing else "no run is selected"
+        raise refusal("Compare", f"{cause}. Select some on the Runs page.")
+    found = workspace.compare(list(chosen), queries.choice(query, "metric", ["", *METRICS]) or None)
+    histories = {label: each.history for label, each in zip(found.labels, chosen.values(), strict=True)}
     return render(
         "compare.html",
-        runs=runs,
-        labels=labels,
-        **curves.compared({label: each.history for label, each in zip(labels, chosen, strict=True)}, query),
-        differences={key: row for key, row in values.items() if len(set(row)) > 1},
+        found=found,
+        runs=found.runs,
+        labels=found.labels,
+        metrics=[name for name in METRICS if any(name in run.best_scores for run in found.runs)],
+        saved={run: [info.step for info in each.checkpoints if info.ok is not False] for run, each in chosen.items()},
+        missing=missing,
+        surplus=len(asked[MOST_COMPARED:]),
+        **curves.compared(histories, query),
     )
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(_shown, value)) or MISSING
-    return MISSING if value is None else value if isinstance(value, str) else json.dumps(value)

@@ -1,24 +1,46 @@
-"""The Runs page: the queue, and every run's state."""
+"""The Runs page: the queue, every run's state, and what can be done to several at once."""
+
+from typing import Any, get_args
 
 from starlette.datastructures import QueryParams
 
+from trainwright.backend.config.tasks import METRICS, TASKS
+from trainwright.backend.manager.results import RunSort, largest_first
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
+from trainwright.webui.pages import relabelling
 from trainwright.webui.pages.compare import MOST_COMPARED
 from trainwright.webui.pages.jobs import worth_showing
 from trainwright.webui.pages.layout import View, region
 from trainwright.webui.rendering import render
 
+_ORDERS = [sign + name for sign in ("", "-") for name in get_args(RunSort)]
+"""A leading `-` turns one round."""
 
-def lay_out(_workspace: Workspace) -> None:
+
+def lay_out(workspace: Workspace) -> None:
     region()
+    relabelling.lay_out(workspace, several=True)
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
-    text = query.get("q", "")
-    page = workspace.find_runs(text, queries.whole(query, "start"), queries.PAGE_ROWS, queries.INDEXING_SECONDS)
+    text, order = query.get("q", ""), queries.choice(query, "sort", _ORDERS)
+    metric, task = METRICS[queries.choice(query, "metric", METRICS)], queries.choice(query, "task", ["", *TASKS])
+    sort: Any = order.lstrip("-")
+    page = workspace.find_runs(
+        text,
+        queries.whole(query, "start"),
+        queries.PAGE_ROWS,
+        queries.INDEXING_SECONDS,
+        sort=sort,
+        reverse=order != sort,
+        metric=metric.name,
+        task=task,
+        selected=query.getlist("id"),
+    )
     # The index knows that a run is active, but not how far it has come.
     active = {run_id: workspace.show(run_id) for run_id in page.active}
+    editing = queries.choice(query, "edit", ["", "name", "note", "removal"]) if page.selected else ""
     return render(
         "runs.html",
         page=page,
@@ -29,9 +51,23 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         names={f"run {run.id}": run.name for run in active.values()},
         starts=worth_showing(workspace.jobs(), "train", others=0),
         text=text,
-        ticked=query.getlist("compare"),
+        task=task,
+        order=order,
+        descending=largest_first(sort, metric) != (order != sort),
+        scored_by=metric,
+        metrics=[each for each in METRICS.values() if each.name in (*page.metrics, "loss", metric.name)],
+        editing=editing,
+        removal_key=hash(tuple(page.selected)),
         most_compared=MOST_COMPARED,
+        **(relabelling.preview(workspace, page.selected, query.get("name", "{name}")) if editing == "name" else {}),
     )
 
 
-PARTS: dict[str, View] = {}
+def removals_view(workspace: Workspace, query: QueryParams) -> str:
+    runs = list(workspace.find_runs("", 0, 0, 0, selected=query.getlist("id")).selected)
+    found = workspace.removals(runs)
+    may_force = any(each.can_force for each in found.runs)
+    return render("removals.html", found=found, forced=workspace.removals(runs, force=True) if may_force else None)
+
+
+PARTS: dict[str, View] = {"removals": removals_view}

@@ -1,6 +1,7 @@
 """Where a workspace is, and finding a run or a checkpoint in it."""
 
 import os
+from collections.abc import Sequence
 from typing import Literal
 
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
@@ -56,6 +57,10 @@ class RunLookup:
         if not matches:
             raise RunNotFoundError(Problem(shown_path(run), f"{absent} in {self.runs_dir}. See `trainwright list`."))
         return matches[0]
+
+    def _folders(self, runs: Sequence[str]) -> list[RunFolder]:
+        """Each once."""
+        return list(dict.fromkeys(map(self._folder, [runs] if isinstance(runs, str) else runs)))
 
     def _undamaged(self, run: str, step: Step) -> CheckpointInfo:
         folder = self._folder(run)

@@ -3,14 +3,18 @@
 import builtins
 import io
 import math
+import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, get_args
 
 from trainwright.backend.checkpoints.disk_use import checkpoint_bytes
 from trainwright.backend.checkpoints.salvage import spec_or_stand_in
+from trainwright.backend.config.tasks import METRICS, MetricSpec
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.actions.lookup import RunLookup
+from trainwright.backend.manager.comparison import Comparison, compare
 from trainwright.backend.manager.run_info import (
     STRANDED,
     RunDetails,
@@ -24,8 +28,11 @@ from trainwright.backend.manager.scheduling.queue import (
 )
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.history import History
+from trainwright.backend.store.queries import RunSort, largest_first
 from trainwright.backend.store.records import ACTIVE, Notice, RunSpec
+from trainwright.backend.store.run_folder.log import LogSearch, LogWindow, read_window, search
 from trainwright.backend.store.summaries import RunInfo
+from trainwright.backend.units import listed
 
 if TYPE_CHECKING:
     from trainwright.backend.store.index import CheckpointPage, RunPage
@@ -34,15 +41,50 @@ if TYPE_CHECKING:
 _STRANDED_SECONDS = 1
 
 
+def _metric(name: str) -> MetricSpec:
+    if name not in METRICS:
+        raise refusal("metric", f"{name} is no validation score. Use {listed(METRICS, 'or')}.")
+    return METRICS[name]
+
+
 class RunActions(RunLookup):
-    def list(self) -> builtins.list[RunInfo]:
-        """All runs, newest first."""
-        runs = open_index(self.runs_dir).runs()
+    def list(self, sort: RunSort = "created", metric: str = "loss") -> builtins.list[RunInfo]:
+        """All runs: newest first, or by `name`, `status`, `progress`, training `loss` or `score`.
+
+        That is each run's best validation `metric`, best first. Runs without it come last.
+        """
+        runs = self.find_runs("", 0, sys.maxsize, sort=sort, metric=metric).items
         return [self.show(info.id) if info.status in ACTIVE else info for info in runs]
 
-    def find_runs(self, words: str, start: int, most: int, seconds: float = math.inf) -> "RunPage":
-        """One page of a search, newest first. It spends at most `seconds` on runs that are new to the index."""
-        return open_index(self.runs_dir).find_runs(words, start, most, seconds)
+    def find_runs(
+        self,
+        words: str,
+        start: int,
+        most: int,
+        seconds: float = math.inf,
+        *,
+        sort: RunSort = "created",
+        reverse: bool = False,
+        metric: str = "loss",
+        task: str | None = None,
+        selected: Sequence[str] = (),
+    ) -> "RunPage":
+        """One page of a search, ordered as by `list`. It spends at most `seconds` on runs that are new to the index."""
+        if sort not in get_args(RunSort):
+            raise refusal("sort", f"{sort} is no order. Use {listed(get_args(RunSort), 'or')}.")
+        descending = largest_first(sort, _metric(metric)) != reverse
+        return open_index(self.runs_dir).find_runs(
+            words, start, most, seconds, sort=sort, descending=descending, metric=metric, task=task, selected=selected
+        )
+
+    def compare(self, runs: Sequence[str], metric: str | None = None) -> Comparison:
+        """What differs between the runs, and which has the best validation `metric`, if that can be said fairly.
+
+        By default it is the score by which they all pick their best checkpoints.
+        """
+        if not (folders := self._folders(runs)):
+            raise refusal("runs", "none was given. Name the runs to compare.")
+        return compare([self.details(folder.id) for folder in folders], metric and _metric(metric).name)
 
     def find_checkpoints(self, query: "CheckpointQuery", start: int, most: int, seconds: float) -> "CheckpointPage":
         page = open_index(self.runs_dir).find_checkpoints(query, start, most, seconds)
@@ -85,6 +127,20 @@ class RunActions(RunLookup):
     def logs(self, run: str) -> str:
         with self.open_log(run) as log:
             return log.read().decode(errors="replace")
+
+    def search_log(self, run: str, text: str, offset: int = 0, most: int = 200) -> LogSearch:
+        """The first lines from byte `offset` that hold the text, whatever its case and colours."""
+        if not text.strip():
+            raise refusal("text", "is empty. Give the text to search for.")
+        if most < 1:
+            raise refusal("most", f"{most} is not a number of matches. Use 1 or more.")
+        with self.open_log(run) as log:
+            return search(log, text, offset, most)
+
+    def log_window(self, run: str, start: int | None, length: int) -> LogWindow:
+        """The lines that begin in `length` bytes from `start`, or else in the last so many."""
+        with self.open_log(run) as log:
+            return read_window(log, start, length)
 
     def open_log(self, run: str) -> BinaryIO:
         """For reading part of a large log. It is empty until the run has started."""

@@ -1,25 +1,53 @@
 """A run's new name and its note. Each is a file of its own, since a supervisor may be writing the run's records."""
 
+import re
 import unicodedata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from trainwright.backend.config.keys import KEYS
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
+from trainwright.backend.manager.comparison import settings_in_effect, shown_setting
 from trainwright.backend.store.drafts import replace_file
 from trainwright.backend.store.run_folder import MOST_NAME_LENGTH, MOST_NOTE_LENGTH, RunFolder
 
+_FIELD = re.compile(r"\{([\w.]+)\}")
 _NOT_TEXT = ("Cc", "Cs")
 """Control characters, and the halves of a character that stand for bytes which are not UTF-8."""
 
 
-def relabel(run: RunFolder, name: str | None, note: str | None) -> None:
-    """None leaves one as it is. Neither changes unless both are accepted."""
-    texts = {} if name is None else {run.name_file: _checked_name(name)}
-    texts |= {} if note is None else {run.note_file: _checked_note(note)}
-    try:
-        for file, text in texts.items():
+def relabel(labels: Mapping[RunFolder, tuple[str | None, str | None]]) -> None:
+    """Each run's name and note, where None leaves one as it is. Nothing changes unless all are accepted."""
+    texts = {run.name_file: _checked_name(name) for run, (name, _) in labels.items() if name is not None}
+    texts |= {run.note_file: _checked_note(note) for run, (_, note) in labels.items() if note is not None}
+    for file, text in texts.items():
+        try:
             _keep(file, text)
-    except FileNotFoundError:
-        raise RunNotFoundError(Problem(run.id, "has been removed.")) from None
+        except FileNotFoundError:
+            raise RunNotFoundError(Problem(file.parent.name, "has been removed.")) from None
+
+
+def names_after(runs: Sequence[RunFolder], pattern: str) -> list[str]:
+    def filled(number: int, run: RunFolder) -> str:
+        own = {"name": name_of(run), "id": run.id, "n": str(number)}
+        return _FIELD.sub(lambda field: own.get(field[1]) or _setting(run, field[1]), pattern)
+
+    return [_checked_name(filled(number, run)) for number, run in enumerate(runs, 1)]
+
+
+def notes_after(runs: Sequence[RunFolder], addition: str) -> list[str]:
+    if not addition.strip():
+        raise refusal("note", "is empty, so there is nothing to add. Write one.")
+    return [f"{run.user_note()}\n{addition}" for run in runs]
+
+
+def _setting(run: RunFolder, key: str) -> str:
+    """A secret is no part of a name."""
+    if key not in KEYS or key == "report.webhook":
+        fields = "{name}, {id}, {n}, or a config key such as {train.learning_rate}"
+        raise refusal("name", f"has {{{key}}}, which cannot be filled in. Use {fields}.")
+    value = settings_in_effect(run.spec()).get(key)
+    return shown_setting(value) if value is not None else "none"
 
 
 def name_of(run: RunFolder) -> str:

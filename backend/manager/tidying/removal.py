@@ -5,6 +5,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -15,13 +16,13 @@ from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.checkpoints.side_files import pin_file, pin_lock
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.data.holds import FORM_MARK, inputs_named
-from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal, spelt_out
+from trainwright.backend.errors import InputError, Problem, RunNotFoundError, spelt_out
 from trainwright.backend.manager.jobs import control
 from trainwright.backend.manager.jobs.folder import JobFolder
 from trainwright.backend.manager.locks import is_supervised, queue_lock
 from trainwright.backend.manager.scheduling.queue import state_now
 from trainwright.backend.manager.tidying.deleting import delete, hide
-from trainwright.backend.manager.tidying.dependents import EXPORTS, Dependents, entries_of, titles
+from trainwright.backend.manager.tidying.dependents import EXPORTS, Dependent, Dependents, entries_of, titles
 from trainwright.backend.manager.tidying.labels import name_of
 from trainwright.backend.store.files import NewerRecordError
 from trainwright.backend.store.records import ACTIVE
@@ -59,47 +60,127 @@ class Removal(BaseModel):
     """The ids of the runs, and the names of the kept exports, that need a file in its folder."""
 
 
+class Removals(BaseModel):
+    removed: bool = False
+    """Whether any run was."""
+    runs: list[Removal]
+    """Those that are `ok` go, and the others stay."""
+    freed_bytes: int
+    """By all that go. It is more than the sum of their own, if they share files."""
+    problems: list[Problem]
+    """What keeps each of the others."""
+
+
 def removal_of(root: Path, run: RunFolder) -> Removal:
-    _notice_death(run)
-    removal, use = _judged(root, run)[0], disk_use(run.path)
+    removal, use = _judged(root, run, _dependents(root, [run]).on_run(run)), disk_use(run.path)
     removal.size_bytes, removal.freed_bytes = use.size_bytes, use.freed_bytes
     return removal
 
 
+def removals_of(root: Path, runs: Sequence[RunFolder], force: bool) -> Removals:
+    found = _in_turn(root, runs, force, _dependents(root, runs))
+    for run, removal in found.items():
+        use = disk_use(run.path)
+        removal.size_bytes, removal.freed_bytes = use.size_bytes, use.freed_bytes
+    return _summed(found, disk_use(*(run.path for run, removal in found.items() if removal.ok)).freed_bytes)
+
+
 def remove_run(root: Path, run: RunFolder, force: bool) -> Removal:
-    is_link = run.path.is_symlink()
-    if is_read_only(run.path) and not is_link:
-        raise refusal(run.id, "has a folder that is read-only, so it cannot be removed. Make that writable.")
-    _notice_death(run)
-    for job in _require_removable(root, run, force)[1]:
+    (removal,) = remove_runs(root, [run], force).runs
+    if not removal.removed:
+        raise InputError(*removal.obstacles)
+    return removal
+
+
+def remove_runs(root: Path, runs: Sequence[RunFolder], force: bool) -> Removals:
+    found = _in_turn(root, runs, force, dependents := _dependents(root, runs))
+    going = [run for run, removal in found.items() if removal.ok]
+    for job in (JobFolder(each.folder) for run in going for each in _checks(run, dependents.all)):
         control.cancel(job)
         control.wait_for(job, _CANCEL_SECONDS)
-    # Under the first lock no run is resumed or created and no job begins; under the second nothing is pinned.
-    with queue_lock(root), contextlib.nullcontext() if is_read_only(run.path) else pin_lock(run):
-        removal, _ = _require_removable(root, run, force)
-        _spend_form_marks(root, run)
-        place = os.path.realpath(run.path)
-        other_names = [each for each in entries_of(root) if each.is_symlink() and os.path.realpath(each) == place]
-        use, hidden = disk_use(run.path), run.path if is_link else hide(run.path)
-        for link in other_names:
-            link.unlink()
+    hidden: dict[RunFolder, Path | None] = {}
     try:
-        if not is_link:
-            delete(hidden)
-    except OSError as error:  # The run is gone all the same, and a refusal would say that nothing had changed.
-        use.freed_bytes -= disk_use(hidden).freed_bytes
-        removal.warnings.append(f"Some of its files could not be deleted ({error.strerror}), and are left in {hidden}.")
-    sizes = {"size_bytes": use.size_bytes, "freed_bytes": use.freed_bytes}
-    return removal.model_copy(update={"ok": True, "removed": True, "obstacles": [], "can_force": False, **sizes})
+        # Under this lock no run is resumed or created, and no job begins.
+        with queue_lock(root) if going else contextlib.nullcontext():
+            found |= _in_turn(root, going, force, Dependents(root), hidden) if going else {}
+    finally:  # Those that are hidden are gone, whatever became of the others.
+        for run, folder in hidden.items():
+            _delete(folder, found[run])
+    return _summed(found, sum(found[run].freed_bytes for run in hidden))
 
 
-def _require_removable(root: Path, run: RunFolder, force: bool) -> tuple[Removal, list[JobFolder]]:
+def _dependents(root: Path, runs: Sequence[RunFolder]) -> Dependents:
+    for run in runs:
+        _notice_death(run)
+    return Dependents(root)
+
+
+def _in_turn(
+    root: Path,
+    runs: Sequence[RunFolder],
+    force: bool,
+    dependents: Dependents,
+    hidden: dict[RunFolder, Path | None] | None = None,
+) -> dict[RunFolder, Removal]:
+    """Judge each run once those that need it have gone. With `hidden`, they really go, into that."""
+    found, gone = dict[RunFolder, Removal](), set[Path]()
+    needing, waiting = {run: dependents.on_run(run) for run in runs}, list(runs)
+    while waiting:
+        for run in waiting:
+            if len(runs) == 1 and not run.path.exists():
+                raise RunNotFoundError(Problem(run.id, "has been removed."))
+            firm = _firmly_kept(run)
+            with contextlib.nullcontext() if hidden is None or firm or is_read_only(run.path) else pin_lock(run):
+                removal = found[run] = _judged(root, run, [each for each in needing[run] if each.folder not in gone])
+                if firm:
+                    removal.ok, removal.can_force, removal.obstacles = False, False, [Problem(run.id, firm)]
+                elif removal.ok or (force and removal.can_force):
+                    removal.ok = True
+                    gone.add(run.path)
+                    if hidden is not None:
+                        hidden[run] = _hide(root, run, removal)
+        if not (gone & {run.path for run in waiting}):
+            break
+        waiting = [run for run in waiting if run.path not in gone]
+    return found
+
+
+def _firmly_kept(run: RunFolder) -> str | None:
     if not run.path.exists():
-        raise RunNotFoundError(Problem(run.id, "has been removed."))
-    removal, checks = _judged(root, run)
-    if not (removal.ok or (force and removal.can_force)):
-        raise InputError(*removal.obstacles)
-    return removal, checks
+        return "has been removed."
+    if is_read_only(run.path) and not run.path.is_symlink():
+        return "has a folder that is read-only, so it cannot be removed. Make that writable."
+    return None
+
+
+def _hide(root: Path, run: RunFolder, removal: Removal) -> Path | None:
+    """Returns the folder that is left to delete, which a link has not."""
+    _spend_form_marks(root, run)
+    is_link, place = run.path.is_symlink(), os.path.realpath(run.path)
+    other_names = [each for each in entries_of(root) if each.is_symlink() and os.path.realpath(each) == place]
+    use, hidden = disk_use(run.path), None if is_link else hide(run.path)
+    for link in other_names:
+        link.unlink()
+    removal.size_bytes, removal.freed_bytes = use.size_bytes, use.freed_bytes
+    removal.removed, removal.obstacles, removal.can_force = True, [], False
+    return hidden
+
+
+def _delete(hidden: Path | None, removal: Removal) -> None:
+    if hidden is None:
+        return
+    removal.freed_bytes = disk_use(hidden).freed_bytes  # It may have shared files with one that went before it.
+    try:
+        delete(hidden)
+    except OSError as error:  # The run is gone all the same, and a refusal would say that nothing had changed.
+        removal.freed_bytes -= disk_use(hidden).freed_bytes
+        removal.warnings.append(f"Some of its files could not be deleted ({error.strerror}), and are left in {hidden}.")
+
+
+def _summed(found: dict[RunFolder, Removal], freed_bytes: int) -> Removals:
+    runs = list(found.values())
+    problems = [obstacle for removal in runs if not removal.ok for obstacle in removal.obstacles]
+    return Removals(removed=any(each.removed for each in runs), runs=runs, freed_bytes=freed_bytes, problems=problems)
 
 
 def _notice_death(run: RunFolder) -> None:
@@ -126,10 +207,17 @@ def _is_active(run: RunFolder) -> bool:
         return is_supervised(run)
 
 
-def _judged(root: Path, run: RunFolder) -> tuple[Removal, list[JobFolder]]:
-    """With the jobs that verify it, as one does after each run. They are no obstacle, since their verdicts go too."""
-    steps, dependents = run.checkpoint_steps(), Dependents(root).on_run(run)
-    checks = [each for each in dependents if each.job and (each.job.kind, each.job.run_id) == ("verify", run.id)]
+def _checks(run: RunFolder, dependents: Sequence[Dependent]) -> list[Dependent]:
+    """The jobs that verify it, as one does after each run. They are no obstacle, since their verdicts go too."""
+    return [
+        each
+        for each in dependents
+        if each.job and not each.has_ended and (each.job.kind, each.job.run_id) == ("verify", run.id)
+    ]
+
+
+def _judged(root: Path, run: RunFolder, dependents: Sequence[Dependent]) -> Removal:
+    steps, checks = run.checkpoint_steps(), _checks(run, dependents)
     jobs = [each for each in dependents if each.kind == "job" and each not in checks]
     others = [each for each in dependents if each.kind != "job"]
     of_run = re.compile(rf"{re.escape(run.id)}-step-\d+(-\w+)*")
@@ -167,7 +255,7 @@ def _judged(root: Path, run: RunFolder) -> tuple[Removal, list[JobFolder]]:
             "Its folder holds the base model of its adapter. A copy of the adapter outside the workspace needs that, "
             "unless it was merged."
         )
-    return removal, [JobFolder(each.folder) for each in checks]
+    return removal
 
 
 def _from_a_newer_release(run: RunFolder) -> list[str]:

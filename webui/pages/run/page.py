@@ -11,6 +11,7 @@ from trainwright.backend.config.documents import nested, to_yaml
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.history import History
 from trainwright.webui import queries
+from trainwright.webui.pages import relabelling
 from trainwright.webui.pages.jobs import names_of
 from trainwright.webui.pages.layout import View, region
 from trainwright.webui.pages.run import charts, log, step_rows, telemetry
@@ -21,7 +22,9 @@ from trainwright.webui.webhooks import shown_config
 _MOST_TALLIES = 200
 
 
-def lay_out(_workspace: Workspace) -> None:
+def lay_out(workspace: Workspace) -> None:
+    region("heading")
+    relabelling.lay_out(workspace, several=False)
     region()
 
 
@@ -136,4 +139,4 @@ _TABS: dict[str, tuple[str, Callable[[Reading], dict[str, Any]]]] = {
     "config": ("Config", _config),
     "log": ("Log", log.tab),
 }
-PARTS: dict[str, View] = {"config": config_view, "removal": removal_view}
+PARTS: dict[str, View] = {"config": config_view, "removal": removal_view} | log.PARTS

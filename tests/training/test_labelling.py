@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from scipy import stats
 from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
+from starlette.datastructures import QueryParams
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from support import labelling, tiny
@@ -26,7 +27,7 @@ from trainwright.backend.core.tasks.evaluation import evaluate
 from trainwright.backend.core.workers.playground import Answerer
 from trainwright.backend.data.schemas.tags import in_iobes
 from trainwright.backend.manager.jobs import playground
-from trainwright.webui.pages import run as run_page
+from trainwright.webui.pages.run import page as run_page
 
 ROWS, HELD_OUT = labelling.rows(16), labelling.rows(21, seed=1)
 THINGS = ["bird", "river", "sings"]
@@ -254,7 +255,7 @@ def test_the_run_page_has_a_line_for_each_label_or_type_of_entity(runs):
         tally = run.history.evaluations[-1].tallies[name]
         true = sum(row["things"].count(name) + row["marks"].count(f"B-{name}") for row in HELD_OUT)
         assert tally.true == true
-        page = run_page.view(runs.workspace, {"id": run.folder.id, "tab": "labels"})
+        page = run_page.view(runs.workspace, QueryParams({"id": run.folder.id, "tab": "labels"}))
         assert f'{name}</td><td data-label="F1">{tally.f1:.1%}' in page
 
 

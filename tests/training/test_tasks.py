@@ -8,6 +8,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from starlette.datastructures import QueryParams
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from support import reference, tiny
@@ -17,7 +18,7 @@ from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.tasks.masked import MaskedTask
 from trainwright.backend.data.tokenize.tokens import TokenRows
-from trainwright.webui.pages import run as run_page
+from trainwright.webui.pages.run import page as run_page
 
 ROWS, HELD_OUT = tiny.labelled(41), tiny.labelled(19, seed=1)
 LABELS = ["<hard>", "warm", "wet, cold"]
@@ -111,7 +112,7 @@ def test_the_most_accurate_checkpoint_is_best_and_the_page_shows_the_matrix(runs
     found = list_checkpoints(folder, folder.spec())
     (best,) = [info for info in found if info.best]
     assert best.scores["accuracy"] == max(info.scores["accuracy"] for info in found)
-    page = run_page.view(runs.workspace, {"id": folder.id, "tab": "labels"})
+    page = run_page.view(runs.workspace, QueryParams({"id": folder.id, "tab": "labels"}))
     assert "Confusion matrix at step 8" in page
     assert "&lt;hard&gt; predicted as" in page
     assert "<hard>" not in page

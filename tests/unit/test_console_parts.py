@@ -13,7 +13,8 @@ from trainwright.backend import InputError, Workspace
 from trainwright.backend.manager.run_info import open_index, read_history
 from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.queries import CheckpointQuery
-from trainwright.webui.pages import _LIVE_PAGES, build_pages, run
+from trainwright.webui.pages import _LIVE_PAGES, build_pages
+from trainwright.webui.pages.run import page as run
 from trainwright.webui.rendering import render
 from trainwright.webui.server import uploads
 from trainwright.webui.server.proxy import as_root_path

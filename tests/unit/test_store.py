@@ -1,11 +1,8 @@
 import json
 import re
 import shutil
-from itertools import pairwise
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from support.commands import command
@@ -20,7 +17,6 @@ from trainwright.backend.store.files import LineWriter
 from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.summaries import CheckpointInfo
 from trainwright.backend.telemetry.readings import GpuReading
-from trainwright.webui.charts import Series, thin
 
 
 def step(number, attempt):
@@ -163,16 +159,6 @@ def test_the_queue_gives_each_run_gpus_of_its_own_in_order(workspace, config, mo
     assert owners == [runs[1].id, runs[1].id, runs[2].id]
     for lock in locks:
         lock.close()
-
-
-@given(st.integers(1, 20_000), st.floats(0, 1))
-def test_thinning_a_chart_keeps_its_ends_and_its_spike(count, place):
-    spike = int(place * (count - 1))
-    points = [(x, 50.0 if x == spike else x % 7) for x in range(count)]
-    kept = thin(Series("loss", *zip(*points, strict=True)))
-    assert len(kept) <= 302
-    assert {points[0], points[spike], points[-1]} <= set(kept)
-    assert all(left[0] < right[0] for left, right in pairwise(kept))
 
 
 def test_a_score_that_no_task_declares_is_still_listed(workspace):

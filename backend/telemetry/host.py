@@ -147,7 +147,8 @@ class HostMonitor:
     def _percent(self, pid: int | None, busy_seconds: float) -> float | None:
         # psutil's own cpu_percent keeps its last moment for each thread, and the console answers from many.
         now = time.monotonic()
-        self._clocks = {key: clock for key, clock in self._clocks.copy().items() if now - clock[0] < _STALE_SECONDS}
+        if pid is None:
+            self._clocks = {key: each for key, each in self._clocks.copy().items() if now - each[0] < _STALE_SECONDS}
         then, busy_then, percent = self._clocks.setdefault(pid, (now, busy_seconds, None))
         if now - then >= LEAST_SECONDS:
             percent = round(100 * (busy_seconds - busy_then) / (now - then), 1)

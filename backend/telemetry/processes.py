@@ -1,4 +1,4 @@
-"""The processes on each GPU, and the ranks of the workspace's runs."""
+"""The processes on each GPU, the ranks of the workspace's runs, and whatever keeps the CPU busy."""
 
 import contextlib
 import os
@@ -18,6 +18,7 @@ from trainwright.backend.workers import program_of
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _DRIVER_BYTES = 1 << 30
+_CROWDED_PERCENT, _BUSY_PERCENT, _MOST_BUSY = 75, 25, 5
 _SCRIPT = re.compile(r"[\w.-]+\.py")
 _MODULE = re.compile(r"[A-Za-z_][\w.]*")
 _PLAIN_FLAG = re.compile(r"-[uPOBsSEI]+")
@@ -26,7 +27,7 @@ _PLAIN_FLAG = re.compile(r"-[uPOBsSEI]+")
 @dataclass
 class ProcessInfo:
     gpu: str | None
-    """Such as "GPU 0". None for a rank on the CPU."""
+    """Such as "GPU 0". None for a process on the CPU alone."""
     pid: int | None
     """None where memory is held, but the driver lists no process."""
     gpu_memory_bytes: int | None
@@ -66,11 +67,22 @@ def list_processes(
         if rest := _unexplained_bytes(gpu, held):
             found.append(ProcessInfo(gpu.label, None, rest))
     found += [ProcessInfo(None, pid, None, True) for pid in ours if all(each.pid != pid for each in found)]
+    found += [ProcessInfo(None, pid, None, True) for pid in _busiest(monitor, {each.pid for each in found})]
     for each in found:
         if each.visible and each.pid:
             each.run_id, each.rank = ours.get(each.pid, (None, None))
             _describe(each, root, monitor)
     return found
+
+
+def _busiest(monitor: HostMonitor, listed: set[int | None]) -> list[int]:
+    """Only while the CPU is crowded, since that takes a look at every process."""
+    loads, host = {}, monitor.host().cpu_percent
+    for process in psutil.process_iter() if host is None or host >= _CROWDED_PERCENT else ():
+        with contextlib.suppress(psutil.Error):
+            if process.pid not in (*listed, os.getpid()) and (load := monitor.load_of(process) or 0) >= _BUSY_PERCENT:
+                loads[process.pid] = load
+    return sorted(loads, key=loads.__getitem__, reverse=True)[:_MOST_BUSY]
 
 
 def _unexplained_bytes(gpu: GpuReading, held: Mapping[int, int]) -> int:
@@ -100,7 +112,7 @@ def _describe(info: ProcessInfo, root: Path, monitor: HostMonitor) -> None:
         info.user, info.memory_bytes = found["username"], found["memory_info"] and found["memory_info"].rss
         info.command = safe_command(found["name"] or "", found["cmdline"] or [])
         info.cpu_percent = monitor.load_of(process)
-        if program_of(found["cmdline"] or []) and info.run_id is None:
+        if info.run_id is None and program_of(found["cmdline"] or []):
             for words in (each.cmdline() for each in (process, *process.parents()[:2])):
                 if program_of(words) == "job" and words[-2] == str(root):
                     info.job_id = Path(words[-1]).name

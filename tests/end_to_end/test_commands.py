@@ -85,7 +85,7 @@ def test_telemetry_was_recorded_each_second_with_no_console(workspace, finished)
     gaps = sorted(later["time"] - earlier["time"] for earlier, later in pairwise(samples))
     assert gaps[len(gaps) // 2] == pytest.approx(1, abs=0.25)
     assert all(sample["host"]["memory_used_bytes"] > 0 < sample["host"]["disk_free_bytes"] for sample in samples)
-    history = json.loads(command(workspace, "telemetry", finished.id, "--json"))["history"]
+    history = command(workspace, "telemetry", finished.id, "--json")["history"]
     assert {sample["time"] for sample in samples} <= set(history["times"])
     assert {curve["device"] for curve in history["curves"]} >= {"Host", "Rank 0"}
 

@@ -74,6 +74,17 @@ def test_a_gpu_that_another_program_uses_is_left_alone(workspace, config, gpus):
     assert places(workspace, pinned) == [["GPU-0"]]
 
 
+@pytest.mark.parametrize("gpus", [1], indirect=True)
+def test_a_busy_gpu_whose_small_owner_is_hidden_is_in_use_to_the_check_the_queue_and_other_work(
+    workspace, config, gpus
+):
+    gpus[0][0].memory_used_bytes, gpus[0][0].load_percent, said = 600 << 20, 94, []
+    assert "GPU 0 is in use by another program" in workspace.plan(config)[1].compute.reasons["processes"]
+    with leases.lease_device(workspace.runs_dir, Need("the export"), lambda: bool(said), said.append) as turn:
+        assert (turn, said) == (None, ["Waiting for another program, on GPU 0."])
+    assert places(workspace, workspace.train(config)) == ["another program, on GPU 0"]
+
+
 def test_other_work_takes_a_free_gpu_and_is_told_when_a_run_wants_it(workspace, config, gpus):
     first = workspace.train(config | {"compute.processes": 2})
     with leases.lease_device(workspace.runs_dir, Need("the playground")) as turn:

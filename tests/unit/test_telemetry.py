@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from support.telemetry import sleeper
 from trainwright.backend.store.records import Heartbeat
 from trainwright.backend.store.run_folder import RunFolder
-from trainwright.backend.telemetry import sensors
+from trainwright.backend.telemetry import processes, sensors
 from trainwright.backend.telemetry.host import HOST, HostMonitor
 from trainwright.backend.telemetry.processes import safe_command
 from trainwright.backend.telemetry.readings import GpuReading
@@ -193,3 +194,27 @@ def test_the_hosts_heat_and_power_come_from_its_cpus_sensors_or_are_unavailable(
 )
 def test_a_command_is_shown_without_its_arguments(name, line, shown):
     assert safe_command(name, line.split()) == shown
+
+
+def test_a_process_is_put_down_to_its_job_and_not_taken_for_the_hosts_of_the_same_pid(
+    tmp_path, stand_in_nvml, monkeypatch
+):
+    monkeypatch.setattr(processes, "_FIRST_PID_NAMESPACE", 0)  # As in a container.
+    words = ("-m", "trainwright.backend", "job", tmp_path, tmp_path / "jobs/260101-0000-abcdef")
+    with sleeper(stand_in_nvml, tmp_path, *words) as job, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as namesake:
+        gpu = GpuReading(uuid="GPU-0", index=0, process_bytes={job.pid: 5, namesake.pid: 7})
+        found = processes.list_processes(tmp_path, [gpu], [], HostMonitor(tmp_path))
+    assert [(each.pid, each.visible, each.command, each.job_id, each.gpu_memory_bytes) for each in found] == [
+        (job.pid, True, "trainwright job", "260101-0000-abcdef", 5),
+        (namesake.pid, False, None, None, 7),
+    ]
+
+
+@pytest.mark.parametrize(("host", "is_listed"), [(99, True), (40, False)])
+def test_what_crowds_the_cpu_is_listed_too(tmp_path, host, is_listed):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as busy:
+        monitor = SimpleNamespace(
+            host=lambda: SimpleNamespace(cpu_percent=host), load_of=lambda each: 300 if each.pid == busy.pid else 1
+        )
+        found = processes.list_processes(tmp_path, [], [], monitor)
+    assert [(each.gpu, each.command, each.cpu_percent) for each in found] == [(None, "cat", 300)] * is_listed

@@ -10,8 +10,9 @@ from trainwright.webui.pages.run.reading import Reading
 
 def overview(run: Reading) -> dict[str, Any]:
     health = run.workspace.health(run.info.id, run.spec)
-    alert = "".join(run.info.alerts[-1:])
-    return vars(health) | {"alert_is_a_finding": any(finding.headline in alert for finding in health.findings)}
+    # The supervisor has recorded each finding as an alert too.
+    others = [alert for alert in run.info.alerts if not any(each.headline in alert for each in health.findings)]
+    return vars(health) | {"last_alert": others[-1] if others else None}
 
 
 def tab(run: Reading) -> dict[str, Any]:

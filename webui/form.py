@@ -20,9 +20,14 @@ from trainwright.backend.data.schemas.shapes import OPTIONAL_ROLES, roles_of
 METHOD = "method"
 """The one control that is no key: it says whether the config has a `lora` section."""
 
+PRESET = "preset"
+COLUMNS = "data.columns."
+
 FIRST_SWITCHES = {"task": "sft", METHOD: "lora", "compute.launcher": "local"}
-SWITCHES = tuple(FIRST_SWITCHES)
 """The controls that decide which others apply."""
+
+Values = dict[str, Any]
+"""What each control holds, by name."""
 
 _WELL_KNOWN = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -48,7 +53,7 @@ _NEEDED_BY: dict[str, Callable[[TaskSpec], bool]] = {
     "preference.beta": lambda task: task.has_beta,
 }
 _TRACKERS = "report.trackers"
-COLUMNS = "data.columns."
+_METHODS = {"lora": "LoRA", "full": "Full fine-tuning"}
 
 
 def suggested_models() -> list[str]:
@@ -59,25 +64,43 @@ def suggested_models() -> list[str]:
     return list(dict.fromkeys([*downloaded, *_WELL_KNOWN]))
 
 
-def control(name: str, **options: Any) -> Component:
+def label(name: str) -> str:
+    return "Method" if name == METHOD else KEYS[name].title
+
+
+def choices(name: str) -> dict[str, str]:
+    """Each with its title, for a control that takes nothing else."""
     if name == METHOD:
-        return gr.Radio([("LoRA", "lora"), ("Full fine-tuning", "full")], value="lora", label="Method", **options)
-    key = KEYS[name]
-    options = {"label": key.title, "info": key.help, "elem_id": f"field-{name}", "min_width": 130, **options}
+        return _METHODS
     if name == "task":
-        return gr.Dropdown([(task.title, task.name) for task in TASKS.values()], filterable=False, **options)
+        return {task.name: task.title for task in TASKS.values()}
+    if name == _TRACKERS:
+        return {each: each for each in get_args(Tracker)}
+    if (key := KEYS[name]).choices and key.types in ((), ("boolean",)):
+        return {each: each for each in (*key.choices, *(("true", "false") if key.types else ()))}
+    return {}
+
+
+def is_checkbox(name: str) -> bool:
+    return name in KEYS and KEYS[name].types == ("boolean",) and not KEYS[name].choices
+
+
+def control(name: str, **options: Any) -> Component:
+    options = {"label": label(name), "elem_id": f"field-{name}", "min_width": 130, **options}
+    offered = [(title, value) for value, title in choices(name).items()]
+    if name == METHOD:
+        return gr.Radio(offered, value=BLANK[name], **options)
     if name.startswith(COLUMNS):
         options["info"] = None
         return gr.Dropdown(field_choices(name, ()), value="", allow_custom_value=True, **options)
     if name == _TRACKERS:
-        return gr.CheckboxGroup(list(get_args(Tracker)), **options)
-    if key.types == ("boolean",) and not key.choices:
-        return gr.Checkbox(key.default, **options)
-    if key.types in ((), ("boolean",)):
-        choices = [*key.choices, *(("true", "false") if key.types else ())]
-        return gr.Dropdown(choices, value=key.default, filterable=False, **options)
+        return gr.CheckboxGroup(offered, **options)
+    if is_checkbox(name):
+        return gr.Checkbox(BLANK[name], **options)
+    if offered:
+        return gr.Dropdown(offered, value=BLANK[name], filterable=False, **options)
     lines = 6 if name == "model.chat_template" else 1
-    return gr.Textbox(placeholder=as_text(key.default), max_lines=lines, **options)
+    return gr.Textbox(placeholder=as_text(KEYS[name].default), max_lines=lines, **options)
 
 
 def field_choices(name: str, fields: Collection[str]) -> list[tuple[str, str]]:
@@ -93,6 +116,15 @@ def applies(name: str, values: Mapping[str, Any]) -> bool:
     if name.startswith("compute.slurm."):
         return bool(values["compute.launcher"] == "slurm")
     return name not in _NEEDED_BY or _NEEDED_BY[name](TASKS[values["task"]])
+
+
+def conditions(name: str) -> dict[str, list[str]]:
+    """`applies` as a table: the values of a switch with which the control applies, if not with all."""
+    allowed = {
+        switch: [value for value in choices(switch) if applies(name, FIRST_SWITCHES | {switch: value})]
+        for switch in FIRST_SWITCHES
+    }
+    return {switch: values for switch, values in allowed.items() if 0 < len(values) < len(choices(switch))}
 
 
 def to_config(values: Mapping[str, Any]) -> Document:
@@ -118,7 +150,7 @@ def to_values(config: Mapping[str, Any]) -> dict[str, Any]:
         value = config.get(name, key.default)
         if name == _TRACKERS:
             values[name] = [value] if isinstance(value, str) else value
-        elif key.types == ("boolean",) and not key.choices:
+        elif is_checkbox(name):
             values[name] = value
         else:
             typed = key.types not in ((), ("boolean",))
@@ -126,21 +158,18 @@ def to_values(config: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def taken_back(kept: Mapping[str, Any], controls: Mapping[str, Component]) -> dict[str, Any]:
+def fits(name: str, value: Any) -> bool:
+    """Whether its control can show it."""
+    if is_checkbox(name):
+        return isinstance(value, bool)
+    if name == _TRACKERS:
+        return isinstance(value, list) and all(isinstance(each, str) and each in choices(name) for each in value)
+    return isinstance(value, str) and (not choices(name) or value in choices(name))
+
+
+def taken_back(kept: Mapping[str, Any]) -> Values:
     """What a browser kept, perhaps from another release. A value that its control would refuse becomes the default."""
-
-    def fits(value: Any, control: Component) -> bool:
-        if isinstance(control, gr.Checkbox):
-            return isinstance(value, bool)
-        if isinstance(control, gr.Textbox) or getattr(control, "allow_custom_value", False):
-            return isinstance(value, str)
-        choices = [choice for _, choice in control.choices]  # type: ignore[attr-defined]
-        if isinstance(control, gr.CheckboxGroup):
-            return isinstance(value, list) and all(each in choices for each in value)
-        return value in choices
-
-    defaults = to_values({}) | FIRST_SWITCHES
-    return {name: kept[name] if fits(kept.get(name), control) else defaults[name] for name, control in controls.items()}
+    return {name: kept[name] if fits(name, kept.get(name)) else blank for name, blank in BLANK.items()}
 
 
 def as_text(value: Any) -> str:
@@ -158,3 +187,6 @@ def as_text(value: Any) -> str:
 
 def _given(item: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in item.items() if value is not None}
+
+
+BLANK: Values = to_values({}) | FIRST_SWITCHES

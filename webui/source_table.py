@@ -34,12 +34,13 @@ def from_table(table: Table) -> str:
     return as_text(items) if items else ""
 
 
-def with_upload(text: str, path: str) -> str:
-    """An upload takes the place of a lone path, and joins a mixture."""
+def with_upload(text: str, *paths: str) -> str:
+    """Uploads take the place of a lone path, and join a mixture."""
     items = _items(text)
     if len(items) < 2 and not any(isinstance(item, Mapping) for item in items):
-        return path
-    return text if any(_settings(item).get("path") == path for item in items) else as_text([*items, path])
+        return as_text([*paths])
+    new = [path for path in paths if all(_settings(item).get("path") != path for item in items)]
+    return as_text([*items, *new]) if new else text
 
 
 def _items(text: str) -> list[Any]:

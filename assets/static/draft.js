@@ -1,79 +1,83 @@
-// Keeps the New run form's contents in the browser. Each tab has its own, and any tab can take the last one edited.
+// The New run form's contents: read from Gradio's controls, put into them, and kept in the browser.
+// Each tab has its own copy, and a new tab takes the one that was last edited.
 (() => {
-  let key; // Of the workspace, since consoles of several may take turns on one port.
-  let form = null; // The console's answer to `draft`: the controls' names, their blank values, and those to show.
-  let last = null;
-  let offered = null;
-  let isTouched = false; // Since it opened. Until then, a change is only Gradio filling the form in.
-  for (const kind of ["input", "click", "keydown", "drop"]) addEventListener(kind, () => (isTouched = true), true);
-
-  const read = (storage) => JSON.parse(storage.getItem(key));
   const same = (one, other) => JSON.stringify(one ?? "") === JSON.stringify(other ?? "");
+  let trigger;
+  let connected;
+  const connection = new Promise((resolve) => (connected = resolve));
+  let fields; // By name, in the order of Gradio's controls.
+  let names;
+  let key; // Of the workspace, since consoles of several may take turns on one port.
 
-  function draft(workspace) {
-    key = `trainwright form ${workspace}`;
-    // A link that fills the form wins once. Coming back to its address finds what was typed since.
-    return JSON.stringify({ kept: read(sessionStorage)?.values, followLink: !history.state?.linkFollowed });
+  // Gradio's events are the only way to its controls, of which a folded group has drawn none. One goes at a time.
+  let line = connection;
+  let finish;
+  let updates;
+  const inTurn = (event, before) => (line = line.then(() => new Promise((resolve) => (before?.(), (finish = resolve), trigger(event)))));
+  const read = () => inTurn("select");
+
+  // Each is `{value}`, `{visible}` or `{choices}`, by name. The table of sources is `table`.
+  function write(changes) {
+    if (!Object.keys(changes).length) return;
+    return inTurn("apply", () => (updates = [...names, "table"].map((name) => ({ __type__: "update", ...changes[name] }))));
   }
 
-  function opened(answer, ...current) {
-    const isFirst = !form;
-    form = JSON.parse(answer);
-    history.replaceState({ linkFollowed: true }, "");
-    form.withheld = form.source === "kept" && read(sessionStorage)?.withheld;
-    const latest = read(localStorage);
-    const differs = latest && form.names.some((name, index) => !same(latest.values[name], form.values[index]));
-    offered = form.source !== "kept" && differs ? latest : null;
-    // Whatever was typed while the console was answering stays.
-    const values = form.values.map((value, index) => (isFirst && !same(current[index], form.blank[index]) ? current[index] : value));
-    last = form.values;
-    if (form.source === "link") sessionStorage.setItem(key, JSON.stringify(kept(values)));
-    keep(values);
-    isTouched = false;
-    describe();
-    trainwright.formOpened(key, form.names, form.source === "link" || !isFirst);
-    return values.map((value, index) => (same(value, current[index]) ? { __type__: "update" } : value));
+  const differing = (one, other) => names.filter((name) => !same(one[name], other[name]));
+  const applies = (name, values) => Object.entries(fields[name].conditions).every(([other, allowed]) => allowed.includes(values[other]));
+
+  // A secret is kept only while it is the console's own stand-in for a cloned run's.
+  const standIns = new Set();
+  function withoutSecrets(values) {
+    return Object.fromEntries(names.map((name) => [name, fields[name].secret && !standIns.has(values[name]) ? "" : values[name]]));
   }
 
-  // The webhook is a secret, unless it is still the console's own stand-in for a cloned run's.
-  function kept(values) {
-    const at = form.names.indexOf(form.secret);
-    const isTyped = Boolean(values[at]) && values[at] !== form.values[at];
-    const named = Object.fromEntries(form.names.map((name, index) => [name, index === at && isTyped ? "" : values[index]]));
-    return { values: named, withheld: isTyped || (form.withheld && !values[at]) };
+  function load(storage) {
+    try {
+      return JSON.parse(storage.getItem(key));
+    } catch {
+      return null;
+    }
   }
 
-  // Returns whether the form has been edited.
-  function keep(values) {
-    if (!form || !isTouched || values.every((value, index) => same(value, last[index]))) return false;
-    last = values;
-    for (const storage of [sessionStorage, localStorage]) storage.setItem(key, JSON.stringify(kept(values)));
-    describe();
-    return true;
+  // `lacking` names the secrets that an earlier visit did not keep, and that have not been typed again.
+  function save(storages, form, notices, lacking) {
+    const values = withoutSecrets(form.values);
+    const withheld = [...differing(values, form.values), ...lacking];
+    const undoable = notices.map(({ undo, ...notice }) => ({ ...notice, undo: undo && { ...undo, values: withoutTypedSecrets(undo.values) } }));
+    for (const storage of storages) {
+      try {
+        storage.setItem(key, JSON.stringify({ ...form, values, withheld, notices: storage === sessionStorage ? undoable : [] }));
+      } catch {
+        trainwright.toast("This browser has no room to keep the form, so a reload would lose it.");
+      }
+    }
   }
 
-  function describe() {
-    const shown = {
-      kept: form.source === "kept",
-      reset: read(sessionStorage),
-      restore: offered,
-      withheld: form.withheld && !last[form.names.indexOf(form.secret)],
-      fault: form.fault,
-    };
-    for (const part of document.querySelectorAll("#draft [data-when]")) part.hidden = !shown[part.dataset.when];
-    document.querySelector("#draft [data-when=fault]")?.replaceChildren(form.fault ?? "");
+  const withoutTypedSecrets = (values) => Object.fromEntries(Object.entries(values).filter(([name, value]) => !fields[name]?.secret || !value || standIns.has(value)));
+
+  // An earlier release kept some of the secrets.
+  function scrub(storage) {
+    const kept = load(storage);
+    const typed = names.filter((name) => fields[name].secret && kept?.values?.[name] && !/… \(as in /.test(kept.values[name]));
+    if (!typed.length) return;
+    for (const name of typed) kept.values[name] = "";
+    storage.setItem(key, JSON.stringify({ ...kept, withheld: typed }));
   }
 
-  function draftButtons(element, reopen) {
-    element.addEventListener("click", ({ target }) => {
-      if (target.dataset.when === "reset") sessionStorage.removeItem(key);
-      else if (target.dataset.when === "restore") sessionStorage.setItem(key, JSON.stringify(offered));
-      else return;
-      history.replaceState(history.state, "", location.pathname);
-      reopen();
-    });
-    if (form) describe();
-  }
-
-  Object.assign(trainwright, { draft, opened, keep, draftButtons });
+  trainwright.draft = {
+    same, read, write, differing, applies, load, save,
+    connect: (given) => ((trigger = given), connected()),
+    give: (values) => finish(Object.fromEntries(names.map((name, index) => [name, values[index]]))),
+    take: () => updates,
+    taken: () => finish(),
+    send: (event, data) => trigger(event, data),
+    trust: (values) => names.forEach((name) => fields[name].secret && standIns.add(values[name])),
+    describe(description) {
+      ({ fields } = description);
+      names = Object.keys(fields);
+      key = `trainwright form ${description.workspace}`;
+      [sessionStorage, localStorage].forEach(scrub);
+      return key;
+    },
+  };
 })();

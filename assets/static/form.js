@@ -1,59 +1,345 @@
-// The New run form: when to ask for a check, showing its errors under their fields, and following a Start.
+// The New run form at work: its edits, uploads and checks, and Start.
+// An answer is shown only while the form holds what it is about, and nothing starts while the form is about to change.
 (() => {
-  const POLL_MS = 400;
-  let check;
-  let checkTimer = null;
-  let names = null;
+  const { draft, fields } = trainwright;
+  const [PAUSE_MS, POLL_MS, RETRY_MS, MOST_UNDOS] = [350, 400, 1000, 10];
+  const byId = (id) => document.getElementById(id);
+  const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+  const JSON_POST = { method: "POST", headers: { "Content-Type": "application/json" } };
+
+  let description;
   let jobKey;
-  let isStarting = false;
+  let form = null; // As `Form` in edits.py, with the values that the controls were last seen to hold.
+  let opening; // Where the form came from, and the secrets that it came without.
+  let notices = []; // Of the edits that can be undone, the latest last.
+  let offered = null; // The form that was last edited, if this is another.
+  let row = 1;
+  let checked = null; // The values and the row of the verdict.
+  let started = null; // The values of the last Start.
+  let rehearsal = null; // The values and the ticket of the last dry run.
+  let [isStarting, isRehearsing, isAway, isTyping, editsPending] = [false, false, false, false, 0];
+  const uploads = new Map(); // What each zone is taking.
+  const panels = {};
 
-  const answer = () => document.getElementById("answer");
+  const holds = (values) => Boolean(form && values) && !draft.differing(values, form.values).length;
+  const isBusy = () => !form || editsPending > 0 || uploads.size > 0;
 
-  // The answer is dimmed from a change until the check that follows it.
-  function changed(inConfig) {
-    answer()?.classList.add("stale");
-    if (inConfig) answer()?.classList.remove("rehearsed");
+  // Waits for a console that is away. `body` is asked for anew at each try.
+  async function ask(route, body) {
+    for (; ; await pause(RETRY_MS)) {
+      const sent = await body();
+      const answer = await trainwright.fetchPage(`live/form/${route}`, { ...JSON_POST, body: JSON.stringify(sent) });
+      isAway = answer === null;
+      show();
+      if (answer !== null) return [JSON.parse(answer), sent];
+    }
+  }
+
+  // Drawing
+
+  const drawn = new WeakMap();
+  function show() {
+    const answer = byId("answer");
+    if (!answer) return;
+    panels.notice = notices.at(-1)?.html ?? "";
+    for (const [id, html] of Object.entries(panels)) {
+      const place = byId(id);
+      if (place && drawn.get(place) !== html) (drawn.set(place, html), trainwright.redraw(place, html));
+    }
+    const isStale = isBusy() || isTyping || !holds(checked?.values);
+    const states = {
+      stale: isStale,
+      "stale-row": checked?.row !== row,
+      rehearsed: !isBusy() && holds(rehearsal?.values) && byId("rehearsal")?.dataset.ticket === rehearsal.ticket,
+      edited: Boolean(started) && !holds(started),
+    };
+    for (const [name, isOn] of Object.entries(states)) answer.classList.toggle(name, isOn);
+    const [upload] = uploads.values();
+    const doing = upload ? `Uploading ${upload.name}…` : isAway ? "Waiting for the console…" : "Checking…";
+    const heading = document.querySelector("#checking h2");
+    if (heading && heading.textContent !== doing) heading.textContent = doing;
+    for (const [id, isOff] of Object.entries({ start: isStarting, rehearse: isRehearsing })) if (byId(id)) byId(id).disabled = isOff || isBusy();
+    if (!form) return;
+    byId("draft")?.setAttribute("data-source", opening.source);
+    const shown = { kept: opening.source === "kept", reset: opening.source !== "sample" || !holds(opening.values), restore: offered };
+    for (const name of lacking()) shown[`withheld ${name}`] = true;
+    for (const part of document.querySelectorAll("#draft [data-when]")) part.hidden = !shown[part.dataset.when];
+    fields.decorate(form.values);
+  }
+
+  const lacking = () => opening.withheld.filter((name) => !form.values[name]);
+
+  // Edits, which happen one at a time
+
+  let line = Promise.resolve();
+  const inTurn = (work) => (line = line.then(work).catch(reportError));
+
+  function edit(work) {
+    editsPending++;
+    show();
+    return inTurn(async () => {
+      try {
+        await look();
+        await work();
+        await look();
+      } finally {
+        editsPending--;
+        show();
+      }
+    });
+  }
+
+  let applying = {};
+  // Reads the controls, and does what follows from their values.
+  async function look() {
+    if (!form) return;
+    const values = await draft.read();
+    isTyping = false;
+    if (!holds(values)) {
+      form = { ...form, values };
+      kept();
+    }
+    if (draft.differing({ ...values, ...form.settled }, values).length) {
+      editsPending++;
+      show();
+      await change({}).finally(() => editsPending--);
+      return look();
+    }
+    const was = applying;
+    applying = Object.fromEntries(Object.keys(values).map((name) => [name, draft.applies(name, values)]));
+    await draft.write(Object.fromEntries(Object.entries(applying).filter(([name, visible]) => visible !== was[name]).map(([name, visible]) => [name, { visible }])));
+    show();
+    describe();
+  }
+
+  function kept(storages = [sessionStorage, localStorage]) {
+    draft.save(storages, form, notices, lacking());
+    // What refused a Start is shown in place of the check until the form is edited.
+    if (!isStarting && storages.length > 1) forgetStart();
+    checkSoon();
+  }
+
+  // Whatever has been typed since `from` stays.
+  async function put(next, from) {
+    const values = await draft.read();
+    const names = draft.differing(next.values, from).filter((name) => draft.same(values[name], from[name]));
+    await draft.write(Object.fromEntries(names.map((name) => [name, { value: next.values[name] }])));
+    form = { ...next, values: { ...values, ...Object.fromEntries(names.map((name) => [name, next.values[name]])) } };
+  }
+
+  async function change(asked) {
+    const [answer, { form: before }] = await ask("edit", async () => {
+      // While the console is away, what is typed is still kept.
+      if (isAway) draft.save([sessionStorage, localStorage], (form = { ...form, values: await draft.read() }), notices, lacking());
+      return { form, ...asked };
+    });
+    await put(answer.form, before.values);
+    if (answer.notice) {
+      const values = Object.fromEntries(draft.differing(before.values, answer.form.values).map((name) => [name, before.values[name]]));
+      const undo = answer.notice.can_undo && { ...before, values: { ...values, ...before.settled } };
+      notify(answer.notice.html, undo);
+    }
+    if (!draft.same(before.files, form.files)) fields.unfold("group-import");
+    kept();
+  }
+
+  function notify(html, undo) {
+    notices = [...notices.filter((each) => each.undo), { html, undo }].slice(-MOST_UNDOS);
+  }
+
+  async function undo() {
+    const before = notices.pop()?.undo;
+    if (!before) return;
+    await put({ ...before, values: { ...form.values, ...before.values } }, form.values);
+    kept();
+  }
+
+  let isLookDue = false;
+  function changed() {
+    if (isAway && editsPending) return; // The edit that waits reads the controls itself.
+    if (isLookDue) return;
+    isLookDue = true;
+    inTurn(() => ((isLookDue = false), look()));
+  }
+
+  // Opening
+
+  async function reopen(stored, link = {}) {
+    const [answer] = await ask("open", () => ({ kept: stored, link }));
+    const isFirst = !form;
+    const blank = Object.fromEntries(Object.entries(description.fields).map(([name, field]) => [name, field.blank]));
+    const isKept = answer.source === "kept";
+    // A link that fills the form wins once. Coming back to its address finds what was typed since.
+    history.replaceState({ linkFollowed: true }, "", isFirst ? location.href : location.pathname);
+    draft.trust(answer.form.values);
+    opening = { source: answer.source, values: answer.form.values, withheld: isKept && Array.isArray(stored.withheld) ? stored.withheld : [] };
+    notices = (isKept && isFirst && stored.notices) || [];
+    if (answer.notice) notify(answer.notice.html);
+    const latest = draft.load(localStorage);
+    offered = !isKept && latest?.values && draft.differing(latest.values, answer.form.values).length ? latest : null;
+    await put(answer.form, form?.values ?? blank);
+    if (!isFirst || answer.source !== "sample" || !holds(answer.form.values)) kept([sessionStorage]);
+    checkSoon();
+    if (isStarting) return;
+    const job = sessionStorage.getItem(jobKey);
+    const isAnother = answer.source === "link" || !isFirst;
+    job && !isAnother ? follow(job, false) : forgetStart();
+    // The next Start takes a failed one off the list only if it is that one's form.
+    if (isAnother) sessionStorage.setItem(`${jobKey} failed`, link.job ?? "");
+  }
+
+  function open(described) {
+    description = described;
+    jobKey = `${draft.describe(described)} job`;
+    fields.watch(described.fields);
+    listen();
+    const link = history.state?.linkFollowed ? {} : Object.fromEntries(new URLSearchParams(location.search));
+    edit(() => reopen(draft.load(sessionStorage) ?? draft.load(localStorage), link));
+  }
+
+  // Checks
+
+  // Runs `work` one at a time, and once more if it was asked for meanwhile.
+  function latestOnly(work) {
+    let [isRunning, isDue] = [false, false];
+    return async () => {
+      isDue = true;
+      if (isRunning) return;
+      isRunning = true;
+      try {
+        while (isDue) await ((isDue = false), work());
+      } finally {
+        isRunning = false;
+      }
+    };
+  }
+
+  let choices = {};
+  let round = 0; // Of "Check again", whose answer must be from after the click.
+  const check = latestOnly(async () => {
+    const [answer, sent] = await ask("check", () => ({ values: form.values, row, round }));
+    if (!holds(sent.values) || sent.round !== round) return checkSoon();
+    Object.assign(panels, answer.panels);
+    const changes = Object.entries(answer.choices).filter(([name, offers]) => !draft.same(offers, choices[name]));
+    ({ choices } = answer);
+    await draft.write(Object.fromEntries(changes.map(([name, offers]) => [name, { choices: offers }])));
+    if (sent.round === round) checked = sent;
+    show();
+  });
+
+  let checkTimer;
+  function checkSoon() {
     clearTimeout(checkTimer);
-    checkTimer = setTimeout(() => {
-      checkTimer = null;
-      check && names ? check() : changed();
-    }, 350);
+    checkTimer = setTimeout(check, checked ? PAUSE_MS : 0);
   }
 
-  // What refused a Start is shown in place of the check until the config is edited.
-  function edited(values) {
-    if (trainwright.keep(values) && !isStarting) forgetStart();
-    changed(true);
+  function again() {
+    if (!form) return;
+    [checked, rehearsal] = [null, null];
+    round++;
+    if (!isStarting) forgetStart();
+    show();
+    check();
   }
 
-  function checked() {
-    if (checkTimer === null) answer().classList.remove("stale");
+  let described = null;
+  let table = null; // As it was last shown or typed in.
+  let tabulated = null; // What typing in it made of `data.train`.
+  const describe = latestOnly(async () => {
+    const subject = () => [form.values["data.train"], form.files];
+    if (draft.same(described, subject())) return;
+    const [answer, sent] = await ask("describe", () => ((described = subject()), form));
+    panels.imported = answer.imported;
+    show();
+    // A table that already says the same is left alone, since somebody may be typing in it.
+    const isCurrent = sent.values["data.train"] === tabulated && !table.at(-1)?.some(Boolean) && table.length;
+    if (isCurrent || !draft.same(described, subject())) return;
+    [table, tabulated] = [answer.table, null];
+    await draft.write({ table: { value: { data: table, headers: description.headers, metadata: null } } });
+  });
+
+  function tableEdited({ data }) {
+    if (draft.same(data, table)) return;
+    table = data;
+    edit(async () => {
+      await change({ table: data });
+      tabulated = form.values["data.train"];
+    });
   }
 
-  // A dry run's figures are shown until the config in the form changes.
-  function rehearsing() {
-    answer().classList.add("rehearsed");
+  // Uploads
+
+  function uploadBegins({ target, dataTransfer }) {
+    const [zone, files] = [target.closest?.(".upload-container")?.closest("#upload, #foreign"), (dataTransfer ?? target).files];
+    if (!zone || !files?.length) return;
+    uploads.set(zone.id, { name: files.length > 1 ? `${files.length} files` : files[0].name, hadFocus: zone.contains(document.activeElement) });
+    show();
+  }
+
+  // Gradio has no event for an upload that fails: the zone's button, which gave way to its progress, just comes back.
+  let zoneOwedFocus = null;
+  function watchUploads() {
+    for (const [id, upload] of uploads) {
+      if (!byId(id).querySelector(".upload-container")) upload.isUnderWay = true;
+      else if (upload.isUnderWay) received(id, "");
+    }
+    const button = byId(zoneOwedFocus)?.querySelector(".upload-container");
+    if (!button) return;
+    zoneOwedFocus = null;
+    if (document.activeElement === document.body) button.focus();
+  }
+
+  function received(id, answer) {
+    const upload = uploads.get(id);
+    uploads.delete(id);
+    const dropped = answer ? JSON.parse(answer) : { fault: `The upload of ${upload?.name ?? "the file"} broke off. Drop it again.` };
+    edit(async () => {
+      await change({ dropped });
+      checked = null; // The file may have come under the name that it had.
+    });
+    if (upload?.hadFocus) zoneOwedFocus = id;
+    return [null, ""];
+  }
+
+  // Start and Dry run
+
+  // Null if the form is about to become another than the one that was on the screen at the click.
+  async function shownValues() {
+    if (isBusy()) return null;
+    const values = await draft.read();
+    await inTurn(look);
+    return !isBusy() && holds({ ...values, preset: form.values.preset }) ? form.values : null;
+  }
+
+  async function rehearse() {
+    const values = await shownValues();
+    if (!values || isRehearsing) return;
+    [rehearsal, isRehearsing] = [{ values, ticket: String(Date.now()) }, true];
+    draft.send("submit", rehearsal);
+    show();
   }
 
   function showStart(html) {
-    const place = document.getElementById("starting");
-    if (place) trainwright.redraw(place, html);
-    return place?.firstElementChild?.dataset ?? {};
+    panels.starting = html;
+    show();
+    return byId("starting")?.firstElementChild?.dataset ?? {};
   }
 
   function forgetStart() {
+    started = null;
     showStart("");
     sessionStorage.removeItem(jobKey);
   }
 
   function setStarting(now) {
     isStarting = now;
-    document.getElementById("start").disabled = now;
+    show();
   }
 
   // The job goes on without this page, so a console that does not answer is only waited for.
   async function follow(job, hasSeenItWork) {
-    for (; ; await new Promise((resolve) => setTimeout(resolve, POLL_MS))) {
+    started ??= form.values;
+    for (; ; await pause(POLL_MS)) {
       const html = await trainwright.fetchPage(`live/form/start?${new URLSearchParams({ job })}`);
       if (html === null) continue;
       const { active, run, failed } = showStart(html);
@@ -61,58 +347,68 @@
         setStarting((hasSeenItWork = true));
         continue;
       }
-      failed ? sessionStorage.setItem(`${jobKey} failed`, job) : sessionStorage.removeItem(jobKey);
-      if (run && hasSeenItWork) location.href = new URL(`run?${new URLSearchParams({ id: run })}`, document.baseURI);
+      failed && holds(started) ? sessionStorage.setItem(`${jobKey} failed`, job) : sessionStorage.removeItem(jobKey);
+      // Somebody who has gone on to the next run's form is left in it.
+      if (run && hasSeenItWork && holds(started) && !isBusy()) location.href = new URL(`run?${new URLSearchParams({ id: run })}`, document.baseURI);
       else setStarting(false);
       return;
     }
   }
 
-  async function start(values) {
-    if (isStarting || !names) return;
+  async function start() {
+    if (isStarting) return;
     setStarting(true);
-    trainwright.keep(values);
-    const named = Object.fromEntries(names.map((name, index) => [name, values[index]]));
-    const body = JSON.stringify({ values: named, replaces: sessionStorage.getItem(`${jobKey} failed`) });
-    const html = await trainwright.fetchPage("live/form/start", { method: "POST", body, headers: { "Content-Type": "application/json" } });
+    const values = await shownValues();
+    if (!values) return setStarting(false);
+    started = values;
+    const body = JSON.stringify({ values, replaces: sessionStorage.getItem(`${jobKey} failed`) });
+    const html = await trainwright.fetchPage("live/form/start", { ...JSON_POST, body });
     const { job } = showStart(html ?? `<p class="notice error">The console did not answer. Press Start again once it is back.</p>`);
     if (!job) return setStarting(false);
     sessionStorage.setItem(jobKey, job);
     follow(job, true);
   }
 
-  function formOpened(key, controls, isAnother) {
-    [names, jobKey] = [controls, `${key} job`];
-    changed(true);
-    if (isStarting) return;
-    const job = sessionStorage.getItem(jobKey);
-    job && !isAnother ? follow(job, false) : forgetStart();
-    // The next Start takes a failed one off the list only if it is that one's form.
-    if (isAnother) sessionStorage.setItem(`${jobKey} failed`, new URLSearchParams(location.search).get("job") ?? "");
+  // A button that goes with its click hands the focus on.
+  function thenFocus(done, selector) {
+    done.then(() => document.activeElement?.checkVisibility({ visibilityProperty: true }) && document.activeElement !== document.body || document.querySelector(selector)?.focus({ preventScroll: true }));
   }
 
-  function form(element, trigger) {
-    check = () => trigger("submit");
-    // Back may bring the page as it was on leaving for the run.
-    addEventListener("pageshow", ({ persisted }) => persisted && !sessionStorage.getItem(jobKey) && setStarting(false));
-    document.addEventListener("click", ({ target }) => {
-      if (target.dataset.fix) trigger("apply", { overrides: JSON.parse(target.dataset.fix) });
-      if (target.matches("#starting [data-post]")) trainwright.press(target);
+  function clicked({ target, detail }) {
+    const { fix, remove, when } = target.dataset;
+    if (detail > 1) return; // The second click of a double click would land on whatever has taken the first one's place.
+    if (fix) thenFocus(edit(() => change({ fix: JSON.parse(fix) })), "#again");
+    else if (remove) thenFocus(edit(() => change({ remove })), "#foreign .upload-container");
+    else if ("undo" in target.dataset) thenFocus(edit(undo), "#notice button, #new-run .label-wrap");
+    else if ("dismiss" in target.dataset) thenFocus(inTurn(() => ((notices = []), kept([sessionStorage]), show())), "#new-run .label-wrap");
+    else if (when === "reset" || when === "restore") thenFocus(edit(() => reopen(when === "restore" ? offered : null)), "#draft button:not([hidden])");
+    else if (target.matches("#starting [data-post]")) trainwright.press(target);
+  }
+
+  function listen() {
+    const root = byId("new-run") ?? document.body;
+    root.addEventListener("click", clicked);
+    for (const kind of ["change", "drop"]) root.addEventListener(kind, uploadBegins, true);
+    // Gradio tells of a change a moment later, and the verdict must not outlast the key press.
+    root.addEventListener("input", ({ target }) => {
+      if (!target.closest("[id^=field-]") || target.role === "combobox") return;
+      isTyping = true;
+      show();
+      setTimeout(changed); // There may be none to tell of, as when a letter replaces itself.
     });
-    function mirror() {
-      // The browser's own suggestions, which unlike Gradio's never replace what was typed.
-      document.querySelector('[id="field-model.name"] input')?.setAttribute("list", "models");
-      // Each error shows under its field too. As an attribute, it cannot become markup.
-      const errors = [...document.querySelectorAll("#answer [data-kind=error]")];
-      for (const field of document.querySelectorAll("[id^=field-]")) {
-        const error = errors.find(({ dataset }) => `field-${dataset.key}` === field.id);
-        if (error) field.dataset.error = error.querySelector("span").textContent;
-        else delete field.dataset.error;
-      }
-    }
-    // The whole page is watched, since a folded group draws its fields only when it is opened.
-    new MutationObserver(mirror).observe(document.body, { childList: true, subtree: true, characterData: true });
+    // A folded group draws its fields only when it is opened.
+    new MutationObserver(() => (watchUploads(), show())).observe(root, { childList: true, subtree: true });
+    // A file may have been edited in another window.
+    addEventListener("focus", () => form && check());
+    addEventListener("beforeunload", (event) => uploads.size && event.preventDefault());
+    // Back may bring the page as it was on leaving for the run.
+    addEventListener("pageshow", ({ persisted }) => persisted && (sessionStorage.getItem(jobKey) || setStarting(false), form && check()));
   }
 
-  Object.assign(trainwright, { form, formOpened, changed, edited, checked, rehearsing, start });
+  trainwright.form = {
+    open, changed, received, again, rehearse, start,
+    tabulated: tableEdited,
+    rehearsed: () => void ((isRehearsing = false), show()),
+    showRow: (number) => void ((row = number), show(), form && checkSoon()),
+  };
 })();

@@ -10,6 +10,13 @@ from trainwright.backend.units import listed
 
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
 
+SECRET_KEYS = {
+    "report.webhook": "its address is a secret",
+    "compute.slurm.setup": "shell lines may hold tokens",
+    "compute.slurm.extra_args": "sbatch's arguments may hold tokens",
+}
+"""Those that no page shows, no browser keeps and no printed config holds, each with the reason."""
+
 # Names from other tools that look nothing like ours.
 _SYNONYMS = {
     "lr": "train.learning_rate",

@@ -189,7 +189,8 @@ def _conflicts(config: RunConfig) -> Iterator[Problem]:
         message = "cannot be set together with train.epochs. Clear one of the two."
         yield Problem("train.steps", message, ("train.epochs=null",))
     if config.data.eval and config.data.eval_fraction not in ("auto", 0):
-        yield Problem("data.eval_fraction", "is set together with data.eval. Keep one of the two.")
+        message = "is set together with data.eval. Keep one of the two."
+        yield Problem("data.eval_fraction", message, ("data.eval_fraction=auto",))
     if config.data.encoding and not is_encoding(config.data.encoding):
         message = f"{config.data.encoding!r:.40} names no encoding. Use one such as cp1250, or remove it."
         yield Problem("data.encoding", message, ("data.encoding=null",))
@@ -208,7 +209,7 @@ def _conflicts(config: RunConfig) -> Iterator[Problem]:
     metrics = config.task_spec.score_names
     if config.eval.metric not in ("auto", *metrics):
         message = f"{config.eval.metric} is no score of {config.task}. Use {listed(metrics, 'or')}."
-        yield Problem("eval.metric", message)
+        yield Problem("eval.metric", message, ("eval.metric=auto",))
     if config.compute.launcher != "slurm" and config.compute.slurm != SlurmConfig():
         yield Problem("compute.slurm", "would be ignored. Set compute.launcher to slurm, or remove it.")
     if config.model.chat_template and not config.task_spec.uses_chat_template:
@@ -225,5 +226,5 @@ def _conflicts(config: RunConfig) -> Iterator[Problem]:
     if config.report.webhook and not re.fullmatch(r"https?://[^\s/]+\S*", config.report.webhook):
         yield Problem("report.webhook", "is not an address. Begin it with https:// or http://.")
     if config.model.from_scratch and config.lora:
-        message = "would leave LoRA adapting random, frozen weights. Remove the lora section."
-        yield Problem("model.from_scratch", message)
+        message = "would leave LoRA adapting random, frozen weights. Turn it off, or train without LoRA."
+        yield Problem("model.from_scratch", message, ("model.from_scratch=false",))

@@ -191,7 +191,7 @@ class TrainConfig(Section):
     epochs: Positive | None = Field(None, title="Epochs")
     """Passes over the data. One, unless this or `train.steps` is set."""
     steps: Count | None = Field(None, title="Steps")
-    """Optimizer steps, instead of `train.epochs`. On the command line, either replaces the config's other."""
+    """Optimizer steps, instead of `train.epochs`. As an override, either replaces the config's other."""
     batch_size: Count = Field(16, title="Global batch size")
     """Rows (with `data.packing`, packs) in each optimizer step, over all processes. Accumulation is automatic."""
     learning_rate: Auto | NonNegative = Field("auto", title="Learning rate")

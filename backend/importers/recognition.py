@@ -11,7 +11,9 @@ from trainwright.backend.importers.leftovers import harmless_reason
 
 Kind = Literal["LLaMA-Factory", "Axolotl", "TRL", "DeepSpeed", "accelerate", "data set list"]
 
-_TRAINERS: tuple[Kind, ...] = ("LLaMA-Factory", "Axolotl", "TRL")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".toml")
+"""No data has these. JSON may be either."""
+TRAINERS: tuple[Kind, ...] = ("LLaMA-Factory", "Axolotl", "TRL")
 _LLAMAFACTORY = {"stage", "finetuning_type", "template", "cutoff_len", "dataset", "lora_target", "lora_rank"}
 _LLAMAFACTORY_V1 = {"model_class", "peft_config", "dist_config", "kernel_config", "sample_backend", "cutoff_len"}
 _TRL = {"model_name_or_path", "dataset_name", "dataset_mixer", "dataset_mixture"}
@@ -80,6 +82,25 @@ def _is_ours(root: Entry) -> bool:
     return (root["model"]["name"].given or root["model.name"].given) and 2 * ours > len(root.value)
 
 
+def config_kind(path: Path) -> Kind | Literal["Trainwright"] | None:
+    """None for a file that is no config that is known, such as JSON data that shares a key with one."""
+    try:
+        root = read_entries(path)
+    except InputError:
+        return None
+    kind: Kind | Literal["Trainwright"] | None = recognise(root) or ("Trainwright" if _is_ours(root) else None)
+    if path.suffix.lower() in CONFIG_SUFFIXES:
+        return kind
+    if kind == "data set list":  # Rows that name their images have a `file_name` too.
+        known = {*_ADDRESSES, "formatting", "ranking", "subset", "split", "folder", "num_samples", "columns", "tags"}
+        entries = [set(each) for each in root.value.values() if isinstance(each, dict)]
+        return kind if path.name == "dataset_info.json" or all(each <= known for each in entries) else None
+    lists = [each for each in root.children() if isinstance(each.value, list) and each.children()]
+    has_rows = any("dataset" not in each.name and each.name != "data.train" for each in lists)
+    names_a_model = isinstance(root.first("model_name_or_path", "base_model").value, str)
+    return None if has_rows or (kind in TRAINERS and not names_a_model) else kind
+
+
 def read_files(paths: Sequence[Path]) -> dict[Kind, list[Entry]]:
     if not paths:
         raise refusal("import", "was given no file. Name a config of LLaMA-Factory, Axolotl or TRL.")
@@ -101,7 +122,7 @@ def read_files(paths: Sequence[Path]) -> dict[Kind, list[Entry]]:
             str(files["data set list"][0].file),
             "is LLaMA-Factory's list of data sets, not a config. Import a training config that names some of them.",
         )
-    recipes = [root for kind in _TRAINERS for root in files[kind]]
+    recipes = [root for kind in TRAINERS for root in files[kind]]
     if len(recipes) > 1:
         raise refusal(
             str(recipes[1].file),

@@ -5,6 +5,7 @@ from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT as DEFAULT_
 from trainwright.backend.checkpoints.playground_messages import Update as Update
 from trainwright.backend.checkpoints.verify.verdict import Verdict as Verdict
 from trainwright.backend.importers import Imported as Imported
+from trainwright.backend.manager.actions.checking import ConfigPreview as ConfigPreview
 from trainwright.backend.manager.actions.lookup import Step as Step
 from trainwright.backend.manager.actions.machine import MachineStatus as MachineStatus
 from trainwright.backend.manager.actions.machine import RunTelemetry as RunTelemetry

@@ -14,7 +14,7 @@ from trainwright.backend.checkpoints.base.identity import change_in
 from trainwright.backend.checkpoints.base.lineage import in_words, lineage_before
 from trainwright.backend.checkpoints.base.location import NoBaseError, find_base, moved_into
 from trainwright.backend.config.documents import Document, flattened, nested, to_yaml
-from trainwright.backend.config.keys import KEYS
+from trainwright.backend.config.keys import KEYS, SECRET_KEYS
 from trainwright.backend.config.loading import is_hub_data
 from trainwright.backend.config.schema import DataSource, Split
 from trainwright.backend.data.archives import in_archive
@@ -34,11 +34,6 @@ from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.units import counted, first_listed
 
 _FILES_SHOWN = 3
-_MAY_BE_SECRET = {
-    "report.webhook": "its address is a secret",
-    "compute.slurm.setup": "shell lines may hold tokens",
-    "compute.slurm.extra_args": "sbatch's arguments may hold tokens",
-}
 
 
 class RepeatConfig(BaseModel):
@@ -62,7 +57,7 @@ def repeat_config(run: RunFolder, cache: Path) -> RepeatConfig:
         values.setdefault("compute.processes", spec.compute.processes)
         message = f"is left out, since {numbers} numbers the GPUs of one machine. Any free ones will be taken."
         notes.append(Problem("compute.devices", message))
-    for key, reason in _MAY_BE_SECRET.items():
+    for key, reason in SECRET_KEYS.items():
         if values.pop(key, None):
             notes.append(Problem(key, f"is left out, since {reason}. Set it again if you need it."))
     with contextlib.suppress(InputError):

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -21,13 +22,20 @@ from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, disk_problem, not_utf8, refusal, spelt_out
 from trainwright.backend.preflight.adapter import adapter_warnings, resolve_adapter
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
-from trainwright.backend.preflight.data import PreparedData, layout_of, make_encoder, prepare_data, read_template
+from trainwright.backend.preflight.data import (
+    PreparedData,
+    layout_of,
+    make_encoder,
+    prepare_data,
+    read_template,
+    row_problems,
+)
 from trainwright.backend.preflight.data_warnings import data_warnings
 from trainwright.backend.preflight.embeddings import untrained_tokens
 from trainwright.backend.preflight.fitting import memory_warnings
 from trainwright.backend.preflight.hardware.cards import occupancy
 from trainwright.backend.preflight.hardware.kernels import kernels_in_words
-from trainwright.backend.preflight.hardware.machine import machine_for, with_torch
+from trainwright.backend.preflight.hardware.machine import Machine, machine_for, with_torch
 from trainwright.backend.preflight.hardware.versions import version_problems
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.models import (
@@ -38,10 +46,10 @@ from trainwright.backend.preflight.models import (
     scratch_problems,
 )
 from trainwright.backend.preflight.published import as_published, published_problems, published_warnings
-from trainwright.backend.preflight.recipe import resolve_recipe
+from trainwright.backend.preflight.recipe import rate_warnings, resolve_recipe
 from trainwright.backend.preflight.sources import epoch_warnings, find_data, shared_files
 from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
-from trainwright.backend.store.records import Compute, DataSummary, Estimate, Recipe, Rehearsal
+from trainwright.backend.store.records import Adapter, Compute, DataSummary, Estimate, Recipe, Rehearsal
 from trainwright.backend.telemetry.host import free_disk_bytes
 from trainwright.backend.units import size
 
@@ -114,9 +122,7 @@ def preflight(
             report.warnings.append(Problem("checkpoint", message))
         if plan and free < plan.estimate.checkpoint_bytes:
             needed = size(plan.estimate.checkpoint_bytes)
-            message = (
-                f"one takes {needed}, but the disk of {runs_dir} has {size(free)} free. Make room, or use --runs-dir."
-            )
+            message = f"one takes {needed}, but the disk of {runs_dir} has {size(free)} free. Make room there."
             report.errors.append(Problem("checkpoint", message))
         report.ok = not report.errors
         if plan and report.ok:
@@ -152,32 +158,13 @@ def _plan(
     report.warnings += placement.warnings + _missing_trackers(config)
 
     files = _find_data(loaded, runs_dir, cache, glance, report)
+    known = None
     with _collected(report):
-        read_template(config)
-    if not loaded.usable("model.name"):
+        known = _know_model(loaded, machine, cache, report)
+    if not known or "train" not in files:
+        report.errors += row_problems(config, files, cache) if loaded.usable("task", "data.encoding") else []
         return None
-    model_source = locate_model(config.model)
-    errors, warnings = scratch_problems(config.model)
-    report.errors += errors
-    report.warnings += warnings
-
-    # Describing a model takes seconds, for which mistakes that are already known should not wait.
-    folder = description_folder(model_source, config, cache)
-    if report.errors and not folder.exists():
-        return None
-    describe_into(folder, model_source, config)
-    model = read_description(folder)
-    config = as_published(config, model)
-    found = published_problems(config, model) or quantization_problems(config, machine)
-    report.errors += [problem for problem in found if problem not in report.errors]
-    adapter = None
-    with _collected(report):
-        adapter = resolve_adapter(config, model)
-    if not loaded.usable("task") or any(error.key == "model.chat_template" for error in report.errors):
-        return None
-    encoder = make_encoder(config, folder, model)
-    if "train" not in files:
-        return None
+    config, model_source, folder, model, adapter, encoder = known
     data = prepare_data(config, files, encoder, cache, glance or bool(report.errors), progress)
     if not report.errors:
         report.errors += _vision_problems(config, model, data)
@@ -195,13 +182,50 @@ def _plan(
     report.warnings += epoch_warnings(config, data.summary, encoder.max_length)
     report.warnings += memory_warnings(work, encoder, machine, estimate)
     report.warnings += _frozen_blank_tokens(config, model_source, model, encoder, data)
-    if not recipe.learning_rate or (recipe.learning_rate > 0.05 and config.train.optimizer != "sgd"):
-        outcome = "most likely diverge" if recipe.learning_rate else "learn nothing"
-        report.warnings.append(Problem("train.learning_rate", f"{recipe.learning_rate:g} will {outcome}. Try auto."))
+    report.warnings += rate_warnings(config)
     if recipe.warmup_steps >= recipe.steps and not data.partial:
         message = f"the run ends after {recipe.steps:,} steps, before the rate reaches its peak. Shorten the warm-up."
         report.warnings.append(Problem("train.warmup_steps", message))
     return Plan(config, model_source, folder, files, encoder, data, recipe, compute, estimate, report.warnings)
+
+
+class _KnownModel(NamedTuple):
+    config: RunConfig
+    """With what the way in which the model was published implies."""
+    source: ModelSource
+    folder: Path
+    description: ModelDescription
+    adapter: Adapter | None
+    encoder: Encoder
+
+
+def _know_model(loaded: LoadedConfig, machine: Machine, cache: Path, report: CheckReport) -> _KnownModel | None:
+    """None if an error in the report leaves no way to tokenize."""
+    config = loaded.config
+    with _collected(report):
+        read_template(config)
+    if not loaded.usable("model.name"):
+        return None
+    source = locate_model(config.model)
+    errors, warnings = scratch_problems(config.model)
+    report.errors += errors
+    report.warnings += warnings
+
+    # Describing a model takes seconds, for which a mistyped setting should not wait. Mending data takes longer.
+    folder = description_folder(source, config, cache)
+    if (loaded.problems or any(not error.key.startswith("data.") for error in report.errors)) and not folder.exists():
+        return None
+    describe_into(folder, source, config)
+    model = read_description(folder)
+    config = as_published(config, model)
+    found = published_problems(config, model) or quantization_problems(config, machine)
+    report.errors += [problem for problem in found if problem not in report.errors]
+    adapter = None
+    with _collected(report):
+        adapter = resolve_adapter(config, model)
+    if not loaded.usable("task") or any(error.key == "model.chat_template" for error in report.errors):
+        return None
+    return _KnownModel(config, source, folder, model, adapter, make_encoder(config, folder, model))
 
 
 def _vision_problems(config: RunConfig, model: ModelDescription, data: PreparedData) -> list[Problem]:
@@ -213,12 +237,15 @@ def _vision_problems(config: RunConfig, model: ModelDescription, data: PreparedD
 
 
 def _missing_trackers(config: RunConfig) -> list[Problem]:
+    installed = [name for name in config.report.trackers if find_spec(name)]
     return [
         Problem(
-            "report.trackers", f"{name} is not installed, so the run would go on without it. Run `pip install {name}`."
+            "report.trackers",
+            f"{name} is not installed, so the run would go on without it. Run `pip install {name}`.",
+            (f"report.trackers=[{', '.join(installed)}]",),
         )
         for name in config.report.trackers
-        if not find_spec(name)
+        if name not in installed
     ]
 
 

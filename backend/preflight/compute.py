@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 
+from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.schema import ComputeConfig, Precision, RunConfig, StrategyName
 from trainwright.backend.errors import Problem, how_to_install
 from trainwright.backend.preflight.hardware.choice import choose_devices
@@ -65,14 +66,18 @@ def _unworkable(asked: ComputeConfig, machine: Machine) -> Iterator[Problem]:
     """Each refusal names the nearest setting that works."""
     if asked.strategy in ("zero2", "zero3") and not machine.has_deepspeed:
         message = f"{asked.strategy} needs DeepSpeed. Run {how_to_install('deepspeed')}, or use fsdp."
-        yield Problem("compute.strategy", message)
+        yield Problem("compute.strategy", message, ("compute.strategy=fsdp",))
     if asked.offload and asked.strategy == "ddp":
-        yield Problem("compute.offload", "needs a strategy that shards. Set compute.strategy to fsdp.")
+        yield Problem(
+            "compute.offload", "needs a strategy that shards. Set compute.strategy to fsdp.", ("compute.strategy=fsdp",)
+        )
     if asked.compile is True and not machine.has_compiler:
         message = "needs a C++ compiler, and none is on the path. Install g++, or set it to false."
-        yield Problem("compute.compile", message)
+        yield Problem("compute.compile", message, ("compute.compile=false",))
     if asked.launcher == "slurm" and not machine.has_slurm:
-        yield Problem("compute.launcher", "slurm needs sbatch, which is not on the path. Use local.")
+        yield Problem(
+            "compute.launcher", "slurm needs sbatch, which is not on the path. Use local.", ("compute.launcher=local",)
+        )
     if asked.launcher == "local" and asked.nodes > machine.allocated_nodes:
         advice = "Set compute.launcher to slurm, or start inside an allocation of that size."
         yield Problem("compute.nodes", f"{asked.nodes} machines need Slurm. {advice}")
@@ -83,7 +88,7 @@ def quantization_problems(config: RunConfig, machine: Machine) -> list[Problem]:
     quantize, asked = config.model.quantize, config.compute
     packing = {"model.quantize": quantize != "none", "train.optimizer": config.train.optimizer == "adamw_8bit"}
     problems = [
-        Problem(key, f"needs bitsandbytes. Run {how_to_install('quantize')}.")
+        Problem(key, f"needs bitsandbytes. Run {how_to_install('quantize')}.", (f"{key}={KEYS[key].default}",))
         for key, applies in packing.items()
         if applies and not machine.has_bitsandbytes
     ]

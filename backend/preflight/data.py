@@ -21,8 +21,8 @@ from trainwright.backend.data.tokenize.image_tokens import ImageTokenizer
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.data.tokenize.templates import chat_format
 from trainwright.backend.data.tokenize.tokens import TokenRows, hold_out
-from trainwright.backend.data.tokenize.vocabulary import Tokens
-from trainwright.backend.errors import InputError, refusal
+from trainwright.backend.data.tokenize.vocabulary import Characters, Tokens
+from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.preflight.labels import resolve_outputs
 from trainwright.backend.preflight.processor import ImageTokens
 from trainwright.backend.preflight.recipe import held_out_count, resolve_max_length
@@ -32,6 +32,7 @@ from trainwright.backend.store.records import DataFile, DataSummary
 from trainwright.backend.text import decode
 
 _NO_LIMIT = 1 << 30
+_TEXT_CHARACTERS = 4096
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,26 @@ def make_encoder(config: RunConfig, folder: Path, model: ModelDescription) -> En
     with_images = (model.max_positions or _NO_LIMIT) if config.data.max_length == "auto" else None
     with blamed_on("data.max_length"):
         return Encoder(tokens, config.task, resolve_max_length(config, model), images, chat, with_images)
+
+
+def character_encoder(config: RunConfig, is_text: bool) -> Encoder:
+    """For reading rows with no model: characters stand in for tokens."""
+    characters, limit = Characters(), _TEXT_CHARACTERS if is_text else _NO_LIMIT
+    return Encoder(characters, config.task, limit, ImageTokenizer(characters, config.data.max_image_pixels))
+
+
+def row_problems(config: RunConfig, files: Files, cache: Path) -> list[Problem]:
+    """The bad rows that a glance finds with no model."""
+    encoder = character_encoder(config, config.task_spec.rows == "text")
+    tokeniser = Tokeniser(encoder, config.data.skip_bad_rows, cache, None, config.data.encoding)
+    problems = []
+    for split, sources in files.items():
+        try:
+            with blamed_on(f"data.{split}"):
+                tokeniser.glance(sources)
+        except InputError as error:
+            problems += error.problems
+    return problems
 
 
 def layout_of(source: Found, task: TaskName | None, config: RunConfig) -> ColumnMapping:

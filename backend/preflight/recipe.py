@@ -5,13 +5,16 @@ from fractions import Fraction
 
 from trainwright.backend.config.schema import Auto, RunConfig
 from trainwright.backend.data.tokenize.encoding import Encoder
-from trainwright.backend.errors import refusal
+from trainwright.backend.errors import Problem, refusal
 from trainwright.backend.preflight.adapter import adapter_size
 from trainwright.backend.preflight.published import published_base
 from trainwright.backend.store.model_description import ModelDescription
 from trainwright.backend.store.records import Adapter, DataSummary, Recipe
+from trainwright.backend.units import number
 
 _EVALUATIONS = 5
+_FAR_FROM_AUTO = 10
+"""As a factor. The usual rates of LoRA and of full fine-tuning are this far apart."""
 
 
 def resolve_max_length(config: RunConfig, model: ModelDescription) -> int:
@@ -36,14 +39,38 @@ def _warmup_steps(asked: Auto | float, steps: int) -> int:
     return int(asked) if asked >= 1 else math.ceil(Fraction(str(asked)) * steps)
 
 
+def _auto_rate(config: RunConfig) -> tuple[float, str]:
+    """And the method that it is for."""
+    lora_rate, full_rate = config.task_spec.learning_rates
+    if config.lora:
+        return lora_rate, "LoRA"
+    return (5e-4, "training from scratch") if config.model.from_scratch else (full_rate, "full fine-tuning")
+
+
+def rate_warnings(config: RunConfig) -> list[Problem]:
+    """`auto` is a rate for AdamW, and says nothing of what suits SGD."""
+    rate, (auto, method) = config.train.learning_rate, _auto_rate(config)
+    if rate == "auto" or (rate and config.train.optimizer == "sgd"):
+        return []
+    usual = f"auto, which is {number(auto)} for {method} on this task"
+    if not rate:
+        message = "0 will learn nothing. Try auto."
+    elif round(rate / auto, 6) >= _FAR_FROM_AUTO:
+        outcome = "will most likely diverge" if rate > 0.05 else "may diverge, or undo what the model knows"
+        message = f"{number(rate)} is {rate / auto:,.0f} times {usual}. The run {outcome}. Try auto."
+    elif round(auto / rate, 6) >= _FAR_FROM_AUTO:
+        message = f"{number(rate)} is 1/{auto / rate:,.0f} of {usual}. The run may learn very little. Try auto."
+    else:
+        return []
+    return [Problem("train.learning_rate", message, ("train.learning_rate=auto",))]
+
+
 def resolve_recipe(
     config: RunConfig, model: ModelDescription, adapter: Adapter | None, encoder: Encoder, data: DataSummary
 ) -> Recipe:
     train, saving = config.train, config.checkpoint
     per_epoch = math.ceil((data.packs or data.train_rows) / train.batch_size)
     steps = train.steps or math.ceil(Fraction(str(train.epochs or 1)) * per_epoch)
-    lora_rate, full_rate = config.task_spec.learning_rates
-    default_rate = lora_rate if adapter else 5e-4 if config.model.from_scratch else full_rate
     intervals = [every for every in (saving.every_steps, (saving.every_epochs or 0) * per_epoch) if every]
     eval_every = config.eval.every_steps
     if eval_every == "auto":
@@ -58,7 +85,7 @@ def resolve_recipe(
     return Recipe(
         steps=steps,
         steps_per_epoch=per_epoch,
-        learning_rate=default_rate if train.learning_rate == "auto" else train.learning_rate,
+        learning_rate=_auto_rate(config)[0] if train.learning_rate == "auto" else train.learning_rate,
         warmup_steps=_warmup_steps(train.warmup_steps, steps),
         max_length=encoder.limit(data.most_image_tokens),
         eval_every_steps=eval_every,

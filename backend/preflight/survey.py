@@ -22,12 +22,10 @@ from trainwright.backend.data.rows import DataError, blamed_on, place
 from trainwright.backend.data.sources import Files, Found, files_of
 from trainwright.backend.data.tokenize.cache import is_small, source_counts
 from trainwright.backend.data.tokenize.encoding import EncodedRow, Encoder
-from trainwright.backend.data.tokenize.image_tokens import ImageTokenizer
 from trainwright.backend.data.tokenize.ingestion import OnProgress, SourceCount, SourceReading
 from trainwright.backend.data.tokenize.previews import Preview, Previewer
-from trainwright.backend.data.tokenize.vocabulary import Characters
 from trainwright.backend.errors import InputError, Problem, refusal
-from trainwright.backend.preflight.data import PreparedData, layout_of, make_encoder, prepare_data
+from trainwright.backend.preflight.data import PreparedData, character_encoder, layout_of, make_encoder, prepare_data
 from trainwright.backend.preflight.data_warnings import data_warnings
 from trainwright.backend.preflight.labels import label_counts, rows_with_several
 from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
@@ -40,8 +38,6 @@ _COUNTING_SECONDS = 0.2
 _SECONDS_FOR_AN_EXACT_COUNT = 1.5
 _PIECE_CHARACTERS = 4000
 _ROWS_SHOWN = 3
-_NO_LIMIT = 1 << 30
-_TEXT_CHARACTERS = 4096
 
 
 class Bin(BaseModel):
@@ -253,8 +249,7 @@ def examine_data(
         describe_into(folder := description_folder(source, config, cache), source, config)
         encoder = make_encoder(config, folder, read_description(folder))
     else:
-        characters, limit = Characters(), _TEXT_CHARACTERS if layout.name == "text" else _NO_LIMIT
-        encoder = Encoder(characters, config.task, limit, ImageTokenizer(characters, config.data.max_image_pixels))
+        encoder = character_encoder(config, layout.name == "text")
     prepared = prepare_data(config, files, encoder, cache, not whole, progress, began)
     report = survey(config, files, encoder, prepared, row)
     report.other_tasks = list(layout.other_tasks)

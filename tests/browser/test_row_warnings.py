@@ -26,6 +26,7 @@ def test_warnings_reach_the_form_and_stay_on_the_run(page, tmp_path, model, conf
         expect(verdict).not_to_contain_text("reasoning")
 
         asked = config | {"model.name": str(folder), "data.train": str(file), "train.steps": 1}
+        asked["train.learning_rate"] = "auto"
         headers = {"Authorization": f"Bearer {console.token}"}
         run = httpx.post(f"{console.origin}/api/runs", json={"config": asked}, headers=headers, timeout=120).json()
         workspace = Workspace(console.runs_dir)

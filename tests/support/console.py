@@ -56,10 +56,18 @@ def field(page, key):
     return page.locator(f'[id="field-{key}"]').locator("input, textarea")
 
 
+def open_sample(page, address):
+    """The New run form, without what another test left in this browser."""
+    page.goto(address)
+    if page.locator("#draft[data-source]").get_attribute("data-source") == "kept":
+        page.get_by_role("button", name="Reset form").click()
+        expect(page.locator("#draft")).to_have_attribute("data-source", "sample")
+    expect(field(page, "data.train")).to_have_value(re.compile("lighthouse.jsonl$"))
+
+
 def fill_in(page, address, model_dir, file):
     """The New run form, with a model and an uploaded file."""
-    page.goto(address)
-    expect(field(page, "data.train")).to_have_value(re.compile("lighthouse.jsonl$"))
+    open_sample(page, address)
     field(page, "model.name").fill(str(model_dir))
     page.locator("#upload input[type=file]").set_input_files(file)
     expect(field(page, "data.train")).to_have_value(re.compile(f"{file.name}$"))
@@ -73,7 +81,7 @@ def choose(page, control, option):
 def unfold(page, *groups):
     for group in groups:
         title = page.get_by_role("button", name=re.compile(f"^{group}"))
-        title.click()
+        title.evaluate("title => title.classList.contains('open') || title.click()")  # An error opens its own.
         title.locator("..").get_by_test_id("accordion-content").locator(".block:visible").first.wait_for()
         # A frame after a group is first drawn, Gradio sets its fields again, over whatever was typed that fast.
         page.evaluate("async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame) }")

@@ -184,7 +184,7 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence():
 
 
 def test_auto_turns_to_leaner_settings_only_when_memory_is_short(workspace, config, model, monkeypatch):
-    config = config | {"model.name": model(num_hidden_layers=24), "train.batch_size": 32}
+    config = config | {"model.name": model(num_hidden_layers=24), "train.batch_size": 32, "train.learning_rate": "auto"}
 
     def resolved(memory):
         monkeypatch.setattr(check, "machine_for", lambda _: with_gpus(memory=memory))

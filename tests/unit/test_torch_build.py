@@ -75,7 +75,7 @@ def test_a_gpu_that_would_not_open_is_asked_after_again(workspace, config, machi
 
 def test_a_card_without_kernels_is_left_out_unless_it_is_named(workspace, config, machine_with, cache):
     machine, _ = machine_with([V100, ((7, 5), 8)])
-    report = workspace.check(config)
+    report = workspace.check(config, ["train.learning_rate=auto"])
     assert (report.compute.gpus, [each.key for each in report.warnings]) == (["GPU-1"], ["torch"])
     assert [each.key for each in workspace.check(config, ["compute.devices=[0]"]).errors] == ["torch"]
     assert [gpu.uuid for gpu in usable_gpus(machine, cache)] == ["GPU-1"]

@@ -187,7 +187,7 @@ def test_a_start_outlives_its_page_and_one_that_failed_is_mended_in_the_form(pag
     field(page, "train.epochs").fill("3")
     press(page, "Start")
     expect(page.locator("#starting")).to_contain_text("Not started")
-    page.locator("#starting").get_by_role("button", name="Set task=").click()
+    page.locator("#starting").get_by_role("button", name="Set Task to").click()
     expect(page.locator("#starting")).to_be_empty()
 
     page.reload()  # The link has had its turn.

@@ -22,7 +22,7 @@ from trainwright.backend.manager import run_config
 from trainwright.backend.manager.scheduling.submission import create_run
 from trainwright.backend.store.files import write_record
 from trainwright.webui.api import api_routes
-from trainwright.webui.pages.starting import linked_config
+from trainwright.webui.pages.new_run.links import linked_config
 from trainwright.webui.server.uploads import keep_upload
 
 AWKWARD = [

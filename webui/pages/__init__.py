@@ -29,12 +29,12 @@ from trainwright.webui.pages import (
     compare,
     jobs,
     machine,
-    new_run,
     runs,
-    starting,
     storage,
 )
 from trainwright.webui.pages.layout import View, region
+from trainwright.webui.pages.new_run import routes as form_routes
+from trainwright.webui.pages.new_run.page import NewRunPage
 from trainwright.webui.pages.run import page as run
 from trainwright.webui.pages.run import step_rows
 from trainwright.webui.rendering import render
@@ -79,7 +79,7 @@ def build_pages(workspace: Workspace) -> gr.Blocks:
     blocks = gr.Blocks(title="Trainwright", analytics_enabled=False, fill_width=True)
     with blocks:
         _header("./")
-        new_run.NewRunPage(workspace).wire(blocks)
+        NewRunPage(workspace).wire(blocks)
     for path, page in _LIVE_PAGES.items():
         with blocks.route(page.title, path):
             _header(page.section, f"trainwright.live('live/{path}', {page.every_ms});")
@@ -127,7 +127,7 @@ def _in_words(error: InputError | OSError) -> str:
 def live_routes(workspace: Workspace) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
-    starting.add_routes(router, workspace)
+    form_routes.add_routes(router, workspace)
 
     @router.get("/live/header/jobs")
     def job_counts() -> jobs.Counts:

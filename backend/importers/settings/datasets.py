@@ -147,7 +147,7 @@ def carry_proportions(
             draft.lose(
                 entry,
                 "needs each data set's size, which is not known here, so each row is seen once an epoch. Give each "
-                "source a weight in proportion to its share divided by its rows; `trainwright data` shows the result.",
+                "source a weight in proportion to its share divided by its rows; the check shows the result.",
             )
         return
     if not all(rows for rows, _ in counts):

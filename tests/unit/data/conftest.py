@@ -10,7 +10,8 @@ def prepare(workspace, config, tmp_path):
     def prepare(rows, on_progress=None, **changes):
         file = rows if hasattr(rows, "suffix") else tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
         changes = {key.replace("__", "."): value for key, value in changes.items()}
-        return workspace.plan(config | {"data.train": file, "data.eval_fraction": 0} | changes, on_progress=on_progress)
+        usual = {"data.train": file, "data.eval_fraction": 0, "train.learning_rate": "auto"}
+        return workspace.plan(config | usual | changes, on_progress=on_progress)
 
     return prepare
 

@@ -39,7 +39,8 @@ def files(tmp_path):
 def planned(workspace, config):
     def planned(sources, **changes):
         changes = {key.replace("__", "."): value for key, value in changes.items()}
-        report, plan = workspace.plan(config | {"data.train": sources, "data.eval_fraction": 0} | changes)
+        usual = {"data.train": sources, "data.eval_fraction": 0, "train.learning_rate": "auto"}
+        report, plan = workspace.plan(config | usual | changes)
         assert plan, report.errors
         return report, plan
 

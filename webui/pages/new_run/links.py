@@ -1,0 +1,41 @@
+"""The links that fill in the form."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from trainwright.backend.config.documents import Document
+from trainwright.backend.errors import refusal
+from trainwright.backend.manager.workspace import Workspace
+from trainwright.webui import webhooks
+
+
+def linked_config(query: Mapping[str, str], workspace: Workspace) -> Document | None:
+    """By dotted key: a start that failed; or the run to clone, perhaps with one of its checkpoints as the model."""
+    if "job" in query:
+        return webhooks.job_config(query["job"], workspace)
+    if "clone" not in query:
+        return None
+    details, model = workspace.details(query["clone"]), Path(os.path.normpath(query.get("model", "")))
+    run = details.info
+    # Only a folder of our own, since a link must not choose whose code a cloned `trust_remote_code` runs.
+    onward = model.is_relative_to(workspace.runs_dir)
+    if details.spec_is_lost and not onward:
+        raise refusal(run.id, "has lost its config, so it cannot be cloned. Start a new run from a checkpoint of it.")
+    config: Document = {"task": run.task}
+    if not details.spec_is_lost:
+        config = webhooks.cloned_config(details.spec.config, run.id)
+    if onward:
+        config |= {"model.name": str(model), "model.revision": None, "model.from_scratch": False}
+    elif run.parent and not Path(run.model).exists():  # It has moved with the workspace.
+        config["model.name"] = workspace.base_folder(run.id) or config["model.name"]
+    for key in filter(config.get, ("data.train", "data.eval")):
+        config[key] = [_with_own_upload(source, workspace) for source in config[key]]
+    is_named = config.get("name")  # Or the new run is named after its model and data.
+    return config | {"name": f"{run.name:.180} ({'continued' if onward else 'clone'})" if is_named else None}
+
+
+def _with_own_upload(source: str | Document, workspace: Workspace) -> str | Document:
+    if isinstance(source, str):
+        return workspace.own_upload(source)
+    return source | {"path": workspace.own_upload(source["path"])}

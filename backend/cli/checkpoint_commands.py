@@ -1,5 +1,6 @@
 """The commands that work on checkpoints."""
 
+import json
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -21,8 +22,19 @@ from trainwright.backend.cli.job_commands import print_jobs
 from trainwright.backend.cli.output import say
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
-from trainwright.backend.manager.results import DEFAULT_FORMAT, ExportReport, JobInfo, KeptExport, Update, Verdict
+from trainwright.backend.manager.results import (
+    DEFAULT_FORMAT,
+    ExportReport,
+    JobInfo,
+    KeptExport,
+    Turn,
+    Update,
+    Verdict,
+    turns_of,
+)
 from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.paths import absolute
+from trainwright.backend.store.drafts import replace_file
 from trainwright.backend.store.summaries import CheckpointInfo
 
 app = typer.Typer()
@@ -69,6 +81,17 @@ def _print_answers(last: Update) -> None:
         say(title, "bold")
         for line in text.splitlines():
             say(f"  {line}")
+    for words in last.notes:
+        say(words, "yellow", stderr=True)
+
+
+def _read_history(file: Path) -> list[Turn]:
+    if not file.parent.is_dir():
+        raise refusal(str(file), "is in a folder that does not exist. Make it, or name another file.")
+    try:
+        return turns_of(json.loads(file.read_bytes().strip() or b"[]")) if file.exists() else []
+    except ValueError as error:
+        raise refusal(str(file), f"is not JSON ({error}). Mend it, or name a new file.") from None
 
 
 @command(app, _print_answers, lambda last: int(last.failed))
@@ -85,13 +108,23 @@ def ask(
     max_tokens: Annotated[int, typer.Option(help="The most new tokens in each answer.")] = 128,
     temperature: Annotated[float, typer.Option(help="0 is greedy decoding.")] = 0,
     cpu: Cpu = False,
+    system: Annotated[str | None, typer.Option(help="A system prompt, for a chat model.")] = None,
+    history: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Continue the conversation in this JSON file, and add the new turn to it."),
+    ] = None,
 ) -> Update:
     """Ask a checkpoint and its base model, as the playground does."""
-    last = Update(status="")
-    for update in workspace.ask(run, parse_step(step), prompt, max_tokens, temperature, cpu, images=image or ()):
+    last, turns, images = Update(status=""), _read_history(history) if history else [], image or []
+    asked = run, parse_step(step), prompt, max_tokens, temperature, cpu
+    for update in workspace.ask(*asked, images=images, system=system, history=turns):
         if update.status != last.status and not update.done:
             print_status(update.status)
         last = update
+    if history and not last.failed:
+        turns.append(last.as_turn(prompt, [str(absolute(each)) for each in images]))
+        written = json.dumps([turn.model_dump() for turn in turns], indent=2, ensure_ascii=False)
+        replace_file(history, f"{written}\n".encode(errors="replace"), durable=True)
     return last
 
 

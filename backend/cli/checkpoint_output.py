@@ -3,6 +3,7 @@
 import shlex
 import time
 from collections.abc import Sequence
+from itertools import groupby
 
 from rich.text import Text
 
@@ -57,13 +58,16 @@ def _reloaded(info: CheckpointInfo) -> Text:
     return Text(outcome, _STYLES[outcome])
 
 
+def _model_of(work: WaitingWork) -> str:
+    return f"step {work.step:,} of {work.run_name}" if work.run_name else work.model_dir or ""
+
+
 def print_waiting(waiting: Sequence[WaitingWork]) -> None:
     if not waiting:
         say("No reload check, export or question is waiting for a device. For queued runs, see `trainwright list`.")
         return
     rows = [
-        (each.id, each.work, each.waiting_for, duration(time.time() - each.since), each.model_dir or "")
-        for each in waiting
+        (each.id, each.work, each.waiting_for, duration(time.time() - each.since), _model_of(each)) for each in waiting
     ]
     print_table(("Id", "Work", "Waiting for", "So far", "Model"), rows)
     if any(each.wants_gpu for each in waiting):
@@ -75,10 +79,15 @@ def print_exports(exports: Sequence[KeptExport]) -> None:
         say("No exports are kept in this workspace. `trainwright export RUN` makes one.")
         return
     rows = [
-        (each.name, size(each.size_bytes), *((Text("ok", "green"), each.model_dir) if each.ok else (_DAMAGED, "")))
+        (
+            each.name,
+            each.run_name or "",
+            size(each.size_bytes),
+            *((Text("ok", "green"), each.model_dir) if each.ok else (_DAMAGED, "")),
+        )
         for each in exports
     ]
-    print_table(("Name", "Size", "Files", "Model"), rows)
+    print_table(("Name", "Run", "Size", "Files", "Model"), rows)
     for each in exports:
         for words in each.warnings:
             say(f"warning: {each.name}: {words}", "yellow")
@@ -102,6 +111,10 @@ def _print_levels(levels: Sequence[Level], problems: Sequence[str]) -> None:
 def print_verdict(verdict: Verdict) -> None:
     for words in verdict.mended:
         say(f"mended: {words}")
+    for file, changes in groupby(verdict.changes, lambda change: change.file):
+        say(file, "bold")
+        for change in changes:
+            say(f"  {change.words}")
     _print_levels(verdict.levels, verdict.problems)
     for words in verdict.warnings:
         say(f"warning: {words}", "yellow")

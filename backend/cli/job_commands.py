@@ -29,7 +29,8 @@ def _outcome(job: JobInfo) -> str:
 
 def print_jobs(jobs: Sequence[JobInfo] | JobInfo) -> None:
     if isinstance(jobs, JobInfo):
-        say(f"Job {jobs.id}: {jobs.title}", "bold")
+        of_run = f" ({jobs.run_name})" if jobs.run_name and jobs.kind != "train" else ""
+        say(f"Job {jobs.id}: {jobs.title}{of_run}", "bold")
         say(f"{jobs.status}: {_outcome(jobs)}", _STYLES[jobs.status])
     elif jobs:
         rows = [
@@ -37,7 +38,7 @@ def print_jobs(jobs: Sequence[JobInfo] | JobInfo) -> None:
                 job.id,
                 Text(job.status, _STYLES[job.status]),
                 job.title,
-                job.run_id or "",
+                job.run_name or job.run_id or "",
                 time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created_at)),
                 _outcome(job),
             )

@@ -91,6 +91,11 @@ class TaskSpec:
         return self.head in ("causal_lm", "seq2seq_lm")
 
     @property
+    def chats(self) -> bool:
+        """Whether its model can hold a conversation."""
+        return self.head == "causal_lm" and self.uses_chat_template
+
+    @property
     def has_new_head(self) -> bool:
         """Whether its head is made for the data, and so is new unless the base model has that very one."""
         return self.head in ("classifier", "scorer", "tagger")

@@ -22,6 +22,7 @@ from trainwright.backend.checkpoints.export_damage import damage_in, record_whol
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MANIFEST_FILE, MODEL_FOLDER, read_manifest
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
+from trainwright.backend.manager.jobs.names import RunNames
 from trainwright.backend.paths import is_plain_name
 from trainwright.backend.store.files import is_held, write_record
 from trainwright.backend.store.run_folder import RunFolder
@@ -57,6 +58,17 @@ class KeptExport(BaseModel):
     step: int | None = None
     merge: bool = False
     dtype: Precision | None = None
+    run_name: str | None = None
+    """None if its run has been removed."""
+    title: str = ""
+    """For people, such as "Step 120 of my run, merged, bf16". `name` is what commands and routes take."""
+
+
+def title_of(name: str, names: RunNames) -> str:
+    """Of an export or a starting point. That is its name, if its run has been removed."""
+    if not ((named := _NAME.fullmatch(name)) and (run := names.of(named["run_id"]))):
+        return name
+    return ", ".join([f"Step {int(named['step']):,} of {run}", *name[named.end("step") :].split("-")[1:]])
 
 
 def export_name(checkpoint: CheckpointInfo, *traits: str | None) -> str:
@@ -104,6 +116,8 @@ def _describe(folder: Path, wait: bool, thorough: bool = False) -> KeptExport:
         | {"name": folder.name, "model_dir": str(folder / MODEL_FOLDER), "merge": bool(asked.get("merge"))}
         | {"size_bytes": 0, "created_at": dated.stat().st_mtime}
     )
+    names = RunNames(folder.parent.parent)
+    info.run_name, info.title = names.of(info.run_id), title_of(folder.name, names)
     if info.run_id and not RunFolder(folder.parent.parent / info.run_id).checkpoint(info.step or 0).is_dir():
         info.run_id = None
     used = disk_use(folder)

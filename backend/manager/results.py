@@ -2,7 +2,9 @@
 
 from trainwright.backend.checkpoints.archive import Archive as Archive
 from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT as DEFAULT_FORMAT
+from trainwright.backend.checkpoints.playground_messages import Turn as Turn
 from trainwright.backend.checkpoints.playground_messages import Update as Update
+from trainwright.backend.checkpoints.verify.verdict import MENDABLE as MENDABLE
 from trainwright.backend.checkpoints.verify.verdict import Verdict as Verdict
 from trainwright.backend.importers import Imported as Imported
 from trainwright.backend.manager.actions.checking import ConfigPreview as ConfigPreview
@@ -13,6 +15,7 @@ from trainwright.backend.manager.comparison import Comparison as Comparison
 from trainwright.backend.manager.jobs.export import ExportReport as ExportReport
 from trainwright.backend.manager.jobs.folder import JobInfo as JobInfo
 from trainwright.backend.manager.jobs.playground import MOST_TOKENS as MOST_TOKENS
+from trainwright.backend.manager.jobs.playground import turns_of as turns_of
 from trainwright.backend.manager.jobs.starting_point import StartingPoint as StartingPoint
 from trainwright.backend.manager.kept_exports import KeptExport as KeptExport
 from trainwright.backend.manager.run_config import RepeatConfig as RepeatConfig

@@ -139,3 +139,7 @@ class WaitingWork(BaseModel):
     wants_gpu: bool
     """If so, it can be sent to the CPU."""
     since: float
+    run_id: str | None = None
+    """With `run_name` and `step`, whose checkpoint the model is, if it is one of this workspace."""
+    run_name: str | None = None
+    step: int | None = None

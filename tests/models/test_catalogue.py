@@ -2,13 +2,11 @@ import os
 import shutil
 
 import pytest
-from typer.testing import CliRunner
 
 from support.damage import set_values
 from trainwright.backend import InputError, Workspace
 from trainwright.backend.checkpoints.catalogue import surplus
 from trainwright.backend.checkpoints.verify import architecture
-from trainwright.backend.cli.app import app
 from trainwright.backend.core.workers.dry_load import dry_load
 
 
@@ -17,16 +15,6 @@ def run(workspace, run_of):
     run = run_of("whole")
     assert workspace.verify(run.folder.id).ok
     return run
-
-
-@pytest.fixture
-def cli(workspace):
-    def invoke(*arguments, status=0):
-        result = CliRunner().invoke(app, [*map(str, arguments), "--runs-dir", str(workspace.runs_dir)])
-        assert result.exit_code == status, result.output
-        return result.output
-
-    return invoke
 
 
 @pytest.mark.parametrize("of_all_runs", [False, True])
@@ -96,7 +84,9 @@ def test_the_command_repairs_and_compares_with_a_base(run, cli, model, tmp_path,
     set_values(folder / "generation_config.json", eos_token_id=1)
     assert "Level 2, tensors: failed" in cli("verify", folder, status=1)
     assert "Give both" in cli("verify", folder, "--repair", status=2)
-    assert "mended: generation_config.json now stops" in cli("verify", folder, "--repair", "--to", tmp_path / "new")
+    told = cli("verify", folder, "--repair", "--to", tmp_path / "new")
+    assert "mended: generation_config.json now stops" in told
+    assert "generation_config.json\n  eos_token_id was 1, and is now [" in told
     assert "differ from it" in cli("verify", tmp_path / "new", "--base", model())
     assert "untrained" in cli("verify", tmp_path / "new", "--base", folder, status=1)
     assert "a step's number" in cli("verify", run.folder.id, "--step", "last", status=2)

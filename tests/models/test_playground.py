@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import threading
@@ -5,7 +6,7 @@ import threading
 import psutil
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationMixin
 
 from support import machines
 from support.commands import until
@@ -15,6 +16,7 @@ from trainwright.backend import InputError
 from trainwright.backend.core.workers.playground import Answerer
 from trainwright.backend.manager.jobs import playground
 from trainwright.backend.manager.jobs.playground import Playground
+from trainwright.backend.manager.results import Turn
 from trainwright.backend.manager.scheduling import leases
 from trainwright.backend.store.claims import CPU, turn_file
 from trainwright.backend.store.files import is_held
@@ -22,16 +24,16 @@ from trainwright.backend.store.files import is_held
 PROMPT = "the red bird"
 
 
-def answered(run, prompt=PROMPT, temperature=0.0):
+def answered(run, prompt=PROMPT, temperature=0.0, max_tokens=6, **conversation):
     """By the core's own code, in this process."""
     updates = []
-    question = playground._question(run.model_dir.parent, prompt, 6, temperature)
+    question = playground._question(run.model_dir.parent, prompt, max_tokens, temperature, **conversation)
     Answerer(updates.append).answer(question, threading.Event())
     return updates[-1]
 
 
-def greedy(model, tokenizer, chat=True):
-    turn = [{"role": "user", "content": PROMPT}]
+def greedy(model, tokenizer, chat=True, earlier=()):
+    turn = [{"role": role, "content": content} for role, content in (*earlier, ("user", PROMPT))]
     ids = (tokenizer.apply_chat_template(turn, add_generation_prompt=True) if chat else tokenizer(PROMPT))["input_ids"]
     written = model.generate(input_ids=torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0]
     return tokenizer.decode(written if model.config.is_encoder_decoder else written[len(ids) :], True)
@@ -43,6 +45,76 @@ def test_both_answers_are_those_of_stock_generation(kinds, model, kind):
     last = answered(kinds[kind])
     assert last.answer == greedy(trained, tokenizer) != last.base_answer
     assert last.base_answer == greedy(AutoModelForCausalLM.from_pretrained(model()), tokenizer)
+
+
+@pytest.mark.parametrize("kind", ["whole", "lora"])
+def test_each_model_continues_its_own_side_of_a_conversation(kinds, model, kind, monkeypatch):
+    trained, tokenizer = by_its_card(kinds[kind].model_dir)
+    history = [
+        {"prompt": "a lamp", "answer": "sings", "base_answer": " falls\n"},
+        {"prompt": "a stone", "answer": "waits", "base_answer": None},
+        {"prompt": "a river", "answer": ""},
+    ]
+    start, end = [("system", "quietly"), ("user", "a lamp")], [("user", "a river"), ("assistant", "")]
+    own = [*start, ("assistant", "sings"), ("user", "a stone"), ("assistant", "waits"), *end]
+    base = [*start, ("assistant", " falls\n"), *end]
+    given, generate = [], GenerationMixin.generate
+
+    def watched(self, **inputs):
+        given.append(inputs["input_ids"].tolist())
+        return generate(self, **inputs)
+
+    monkeypatch.setattr(GenerationMixin, "generate", watched)
+    last = answered(kinds[kind], system="quietly", history=history)
+    assert last.answer == greedy(trained, tokenizer, earlier=own)
+    assert last.base_answer == greedy(AutoModelForCausalLM.from_pretrained(model()), tokenizer, earlier=base)
+    assert given[:2] == given[2:]
+    assert last.as_turn(PROMPT) == Turn(prompt=PROMPT, answer=last.answer, base_answer=last.base_answer)
+
+
+def test_nothing_is_cut_or_dropped_without_a_word(kinds, run_of):
+    long = answered(kinds["lora"], history=[{"prompt": "a", "answer": "b", "base_answer": "bird " * 300}])
+    assert (long.failed, long.has_answer, long.has_base_answer) == (True, True, False)
+    assert long.status.startswith("The base model's side of the conversation has")
+    assert "The base model's answer was cut short at 6 new tokens." in answered(kinds["lora"]).notes
+    full = answered(kinds["lora"], " bird" * 235, max_tokens=100)
+    assert "The base model's answer was cut short at the model's limit of 256 tokens in all." in full.notes
+
+    run = run_of("lora")
+    for on_system, words in (("", "has no effect"), ("{{ raise_exception('no') }}", "refuses a system prompt")):
+        turn = f"{{% if m.role == 'system' %}}{on_system}{{% else %}}{{{{ m.content }}}}{{% endif %}}"
+        (run.model_dir / "chat_template.jinja").write_text(f"{{% for m in messages %}}{turn}{{% endfor %}}")
+        last = answered(run, system="quietly")
+        assert words in " ".join([last.status, *last.notes])
+
+
+@pytest.mark.parametrize(
+    ("kind", "asked", "words"),
+    [
+        ("classify", {"system": "a"}, "system: is only for a chat model, and classify makes none"),
+        ("pretrain", {"history": [{"prompt": "a", "answer": "b"}]}, "history: is only for a chat model"),
+        ("lora", {"history": [{"role": "user", "content": "a"}]}, "history: turn 1 cannot be read"),
+        ("lora", {"history": "a"}, "history: must be a list of turns"),
+    ],
+)
+def test_a_conversation_that_cannot_be_held_is_refused(kinds, kind, asked, words):
+    with pytest.raises(InputError, match=words):
+        answered(kinds[kind], **asked)
+
+
+def test_the_command_keeps_a_conversation_in_a_file(workspace, run_of, cli, tmp_path, monkeypatch):
+    def here(_self, checkpoint, prompt, *, cpu, **options):
+        updates = []
+        Answerer(updates.append).answer(playground._question(checkpoint, prompt, **options), threading.Event())
+        return updates
+
+    monkeypatch.setattr(Playground, "ask", here)
+    run, file = run_of("lora"), tmp_path / "chat.json"
+    for prompt in ("a lamp", PROMPT):
+        cli("ask", run.folder.id, prompt, "--system", "quietly", "--history", file, "--max-tokens", "6")
+    first, second = json.loads(file.read_text())
+    earlier = [("system", "quietly"), ("user", "a lamp"), ("assistant", first["answer"])]
+    assert second["answer"] == greedy(*by_its_card(run.model_dir), earlier=earlier)
 
 
 @pytest.mark.parametrize("kind", ["pretrain", "seq2seq"])

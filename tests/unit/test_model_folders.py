@@ -245,6 +245,30 @@ MENDABLE = {
 }
 
 
+def contents(folder):
+    """Each file's tensors' names, or its settings. An index is only noted, since it follows from the rest."""
+
+    def read(file):
+        if file.suffix == ".safetensors":
+            return dict.fromkeys(load_file(file))
+        return json.loads(file.read_text()) if file.suffix == ".json" and "index" not in file.name else {}
+
+    return {file.name: read(file) for file in folder.iterdir()}
+
+
+def replayed(files, changes):
+    for change in changes:
+        held = files.setdefault(change.file, {})
+        if change.kind == "file left out":
+            del files[change.file]
+        elif change.kind == "setting changed":
+            assert held.get(change.name) == json.loads(change.before or "null")
+            held[change.name] = json.loads(change.after)
+        elif change.name:
+            held[change.name] = held.pop(change.before) if change.kind == "tensor renamed" else held[change.before]
+    return files
+
+
 @pytest.mark.parametrize("case", MENDABLE)
 def test_a_mended_copy_gives_the_originals_outputs_in_stock_libraries(original, copy_of, tmp_path, cache, case):
     kind, damage, named = MENDABLE[case]
@@ -255,6 +279,7 @@ def test_a_mended_copy_gives_the_originals_outputs_in_stock_libraries(original, 
     assert verdict.ok
     assert verdict.checked[0].startswith("mended: ")
     assert digests(folder) == before
+    assert replayed(contents(folder), verdict.changes) == contents(tmp_path / "mended")
     mended = stock(tmp_path / "mended")
     assert torch.equal(mended(IDS).logits, stock(original(kind))(IDS).logits)
     assert 3 in torch.tensor(mended.generation_config.eos_token_id)

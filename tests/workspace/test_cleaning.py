@@ -117,7 +117,7 @@ def test_after_a_clean_each_run_starts_resumes_exports_and_trains_again(
     adapter = workspace.export(child.folder.id)
     assert workspace.removal(child.folder.id).needed_by == [adapter.name]
     workspace.remove(child.folder.id, force=True)
-    assert list(kept_for(workspace.clean(yes=True)).values()) == [f"It is needed by the export {adapter.name}."]
+    assert list(kept_for(workspace.clean(yes=True)).values()) == [f"It is needed by the export “{adapter.name}”."]
     assert workspace.verify(adapter.dir, behaviour=True).levels[2].outcome == "passed"
     workspace.delete_export(adapter.name)
     assert (kept_for(workspace.clean(yes=True)), Path(asked["model.name"]).exists()) == ({}, False)

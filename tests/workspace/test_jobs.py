@@ -70,7 +70,8 @@ def test_dozens_of_waiting_requests_hold_no_thread_and_outlive_the_console(works
         until(lambda: len(api.get("waiting").json()) == MORE_THAN_THE_SERVER_HAS_THREADS + 1, pause=0.5)
         jobs = {job["id"]: job for job in api.get("jobs", params={"run": done.id}).json()}
         assert {job["status"] for job in jobs.values()} == {"waiting"}
-        assert jobs.pop(first["id"])["message"] == f"Waiting for run {running}, on the CPU."
+        name = workspace.show(running).name
+        assert jobs.pop(first["id"])["message"] == f"Waiting for the run “{name}”, on the CPU."
         assert {job["message"] for job in jobs.values()} > {
             "Waiting for 1 earlier job.",
             "Waiting for 44 earlier jobs.",

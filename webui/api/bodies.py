@@ -75,6 +75,15 @@ class ExportRequest(LoadsModel):
     """The folder of an adapter's base model, if that has moved."""
 
 
+class EarlierTurn(Body):
+    prompt: str
+    answer: str | None
+    """The checkpoint's. A model does not see a turn in which its answer is null."""
+    base_answer: str | None = None
+    """If it is left out, the base model is taken to have said `answer`."""
+    images: list[str] = []
+
+
 class Prompt(LoadsModel):
     prompt: str
     max_tokens: int = 128
@@ -82,11 +91,22 @@ class Prompt(LoadsModel):
     """0 is greedy decoding."""
     images: list[str] = []
     """Shown before the prompt. Each is a file's contents in base64, or a `data:` URL."""
+    system: str | None = None
+    """A system prompt, for a chat model."""
+    history: list[EarlierTurn] = []
+    """The conversation so far, oldest first. Each model continues its own side."""
 
     def image_files(self) -> list[bytes]:
-        encoded = [each.partition(",")[2] if each.startswith("data:") else each for each in self.images]
-        try:
-            return [base64.b64decode("".join(each.split()), validate=True) for each in encoded]
-        except ValueError:
-            message = "each must be a file's contents in base64, or a data: URL. Paths and addresses are not read."
-            raise refusal("images", message) from None
+        return _decoded(self.images)
+
+    def turns(self) -> list[dict[str, Any]]:
+        return [each.model_dump(exclude_unset=True) | {"images": _decoded(each.images)} for each in self.history]
+
+
+def _decoded(images: list[str]) -> list[bytes]:
+    encoded = [each.partition(",")[2] if each.startswith("data:") else each for each in images]
+    try:
+        return [base64.b64decode("".join(each.split()), validate=True) for each in encoded]
+    except ValueError:
+        message = "each must be a file's contents in base64, or a data: URL. Paths and addresses are not read."
+        raise refusal("images", message) from None

@@ -1,7 +1,10 @@
 """The routes that list, verify, keep, download and try checkpoints."""
 
-from collections.abc import AsyncIterator, Iterator
-from typing import Literal
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing
+from typing import Any, Literal
 
 from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Request, Response
@@ -102,15 +105,32 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     @router.post(f"{_ONE}/ask", response_class=LinesResponse)
     def ask(run: str, step: _Step, asked: Prompt) -> Response:
         """The checkpoint's answer beside its base model's, as lines of JSON that each hold all written so far."""
-        images = asked.image_files()
-        updates = workspace.ask(run, step, asked.prompt, asked.max_tokens, asked.temperature, asked.cpu, images=images)
+        given: dict[str, Any] = {"images": asked.image_files(), "system": asked.system, "history": asked.turns()}
+        updates = workspace.ask(run, step, asked.prompt, asked.max_tokens, asked.temperature, asked.cpu, **given)
         # Or nginx would hold the lines back until it had a buffer full.
         return StreamingResponse(_lines(updates), 200, {"X-Accel-Buffering": "no"}, LinesResponse.media_type)
 
 
 async def _lines(updates: Iterator[Update]) -> AsyncIterator[str]:
-    try:
-        while update := await to_thread.run_sync(lambda: next(updates, None), limiter=_ASKING):
+    async with aclosing(streamed(updates)) as stream:
+        async for update in stream:
             yield update.model_dump_json() + "\n"
+
+
+async def streamed(updates: Iterator[Update]) -> AsyncGenerator[Update, None]:
+    """A caller that leaves ends the answer."""
+    in_use = threading.Lock()  # It may leave while a thread is still waiting for the next update.
+
+    def following() -> Update | None:
+        with in_use:
+            return next(updates, None)
+
+    def close() -> None:
+        with in_use:
+            updates.close()  # type: ignore[attr-defined]
+
+    try:
+        while update := await to_thread.run_sync(following, limiter=_ASKING):
+            yield update
     finally:
-        updates.close()  # type: ignore[attr-defined]  # A caller that has left ends the answer.
+        asyncio.get_running_loop().run_in_executor(None, close)

@@ -57,6 +57,7 @@ def joined(files: Verdict, behaviour: Verdict | None) -> Verdict:
         verified_at=max(files.verified_at, third.verified_at) if has_run(third) else files.verified_at,
         levels=files.levels + third.levels,
         mended=files.mended,
+        changes=files.changes,
         warnings=files.warnings,
     )
 

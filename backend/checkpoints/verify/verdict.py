@@ -3,9 +3,9 @@
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import computed_field, field_validator, model_validator
+from pydantic import BaseModel, computed_field, field_validator, model_validator
 
 from trainwright.backend.checkpoints.manifest import STATE_FOLDER
 from trainwright.backend.errors import spelt_out
@@ -14,7 +14,23 @@ from trainwright.backend.store.summaries import Level, Outcome
 from trainwright.backend.units import counted, listed
 
 RELOAD_CHECK = "how it behaves when loaded"
+MENDABLE = "`verify --repair` can mend this."
+"""It ends each problem that a repair would mend."""
 _UNSEEN = "not checked: "
+
+
+class Change(BaseModel):
+    """One way in which a repaired copy differs from its original."""
+
+    file: str
+    kind: Literal["tensor renamed", "tensor added", "setting changed", "file written", "file left out"]
+    name: str | None = None
+    """Of the tensor, as it is in the copy, or of the setting."""
+    before: str | None = None
+    """The tensor's former name, the tensor that it is a copy of, or the setting's former value as JSON."""
+    after: str | None = None
+    """The setting's value as JSON."""
+    words: str
 
 
 class Verdict(Versioned):
@@ -26,7 +42,9 @@ class Verdict(Versioned):
     verified_at: float
     levels: list[Level] = []
     mended: list[str] = []
-    """What a repair changed."""
+    """The faults that a repair mended."""
+    changes: list[Change] = []
+    """All that it changed, file by file and tensor by tensor."""
     warnings: list[str] = []
     """What is no damage, but must be known to whoever uses the model."""
     state_problems: list[str] = []
@@ -118,7 +136,7 @@ class Findings:
     """Why the level could not be run at all."""
 
     def fault(self, words: str, mend: Mend | None = None) -> None:
-        self.faults.append(Defect(words + (" `verify --repair` can mend this." if mend else ""), mend))
+        self.faults.append(Defect(words + (f" {MENDABLE}" if mend else ""), mend))
 
     def blame(self, tensors: Collection[str], fault: str, advice: str, mend: Mend | None = None) -> None:
         """One fault for all of these tensors, if there are any."""

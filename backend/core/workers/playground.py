@@ -1,4 +1,4 @@
-"""The playground's process: what a checkpoint and its base model make of a prompt, for each task."""
+"""The playground's process: what a checkpoint and its base model make of a prompt or a conversation, for each task."""
 
 import gc
 import inspect
@@ -28,11 +28,13 @@ from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import DTYPES, is_out_of_memory
 from trainwright.backend.core.modeling.processor import first_line, load_processor, process
 from trainwright.backend.core.modeling.stock import add_adapter, as_trained, best_device, load_base, load_whole
+from trainwright.backend.data.rows import DataError
 from trainwright.backend.data.schemas.image_slots import IMAGE
+from trainwright.backend.data.schemas.messages import Message
 from trainwright.backend.data.tokenize.dialect import Dialect
 from trainwright.backend.data.tokenize.vocabulary import first_tokens
 from trainwright.backend.errors import TrainwrightError, in_brief
-from trainwright.backend.units import number, percent
+from trainwright.backend.units import counted, number, percent
 from trainwright.backend.workers import send
 
 _LIKELIEST = 5
@@ -41,6 +43,9 @@ _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|\w+(?:[-.'\u2019]\w+)*|\S")
 
 Show = Callable[[str], None]
 Inputs = dict[str, Tensor]
+
+_SIDES = {"answer": "checkpoint", "base_answer": "base model"}
+"""By the field that holds its words, in an update and in a turn."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +76,11 @@ class _Pair:
         self.trained = _Speaker(network, tokenizer)
         self._processor: Any = None
 
-    def with_images(self, question: Question, text: str, is_framed: bool) -> Inputs:
+    def with_images(self, question: Question, text: str, files: list[bytes], is_framed: bool) -> Inputs:
         """By the checkpoint's processor, so that its base model sees the same."""
         config = self.trained.network.config
         self._processor = self._processor or load_processor(question.model, question.trust_code, config=config)
-        images = [Image.open(io.BytesIO(each)) for each in question.images]
+        images = [Image.open(io.BytesIO(each)) for each in files]
         try:
             return process(self._processor, [text], [images], add_special_tokens=is_framed)
         except ValueError as error:
@@ -120,7 +125,8 @@ class Answerer:
                 self._pair = _Pair(question)
             self._compare(self._pair, question, halted)
         except Exception as error:  # A model can fail in any way, and the next question may still be answered.
-            cause = "There was not enough memory. Shorten the prompt." if is_out_of_memory(error) else None
+            asked = "conversation" if question.history else "prompt"
+            cause = f"There was not enough memory. Shorten the {asked}." if is_out_of_memory(error) else None
             cause = str(error) if isinstance(error, TrainwrightError) else cause
             self._tell(status=cause or f"The model failed ({in_brief(error)}). Verify it.", done=True, failed=True)
         else:
@@ -130,53 +136,90 @@ class Answerer:
         self._update = self._update.model_copy(update=changes)
         self._send(self._update)
 
+    def _note(self, words: str) -> None:
+        if words not in self._update.notes:
+            self._tell(notes=[*self._update.notes, words])
+
     def _compare(self, pair: _Pair, question: Question, halted: threading.Event) -> None:
-        task = TASKS[pair.recorded.task]
-        chats = task.uses_chat_template and pair.trained.tokenizer.chat_template is not None
-        text = _as_chat(pair.trained.tokenizer, question, task.has_new_head) if chats else question.prompt
-        texts = _as_pair(text) if pair.recorded.loading.takes_pairs else [text]
+        self._tell(status="The checkpoint is answering.")
+        self._speak(pair, pair.trained, "answer", question, halted)
+        if not halted.is_set():
+            self._tell(status="The base model is answering.")
+            if isinstance(base := pair.base(question), str):
+                self._tell(base_answer=base)
+            else:
+                self._speak(pair, base, "base_answer", question, halted)
+
+    def _speak(self, pair: _Pair, speaker: _Speaker, side: str, question: Question, halted: threading.Event) -> None:
+        """Both models get the checkpoint's chat template, so that only their weights and their own answers differ."""
+        task, tokenizer = TASKS[pair.recorded.task], pair.trained.tokenizer
+        text, files, is_framed = question.prompt, question.images, True
+        if task.uses_chat_template and tokenizer.chat_template is not None:
+            messages, files = (_rated_chat(text), []) if task.has_new_head else _conversation(question, side)
+            text = _rendered(tokenizer, question, messages)
+            is_framed = _processor_frames(question, text, tokenizer.bos_token)
+            if question.system and text == _rendered(tokenizer, question, messages[1:]):
+                self._note("The system prompt has no effect on what the chat template writes.")
+        elif question.system or question.history:
+            raise TrainwrightError("This checkpoint has no chat template, so it takes one prompt at a time.")
+        if files:
+            encoded = pair.with_images(question, text, files, is_framed)
+        else:
+            texts = _as_pair(text) if pair.recorded.loading.takes_pairs else [text]
+            encoded = _encoded(speaker, texts, is_framed, replaces_masks=task.head != "tagger")
+        _require_room(speaker, encoded["input_ids"].shape[1], _SIDES[side] if question.history else None)
+
+        def cut_short(why: str) -> None:
+            self._note(f"The {_SIDES[side]}'s answer was cut short {why}.")
+
         responders: dict[str, Callable[[_Speaker, Inputs, Show], None]] = {
             "classifier": _labels,
             "scorer": partial(_labels, score="Reward" if task.uses_chat_template else "Score"),
             "tagger": partial(_tags, text=text),
             "masked_lm": _fill_ins,
         }
-        respond = responders.get(task.head, partial(_write, question=question, halted=halted))
-        is_framed = not chats or _processor_frames(question, text, pair.trained.tokenizer.bos_token)
-        seen = pair.with_images(question, text, is_framed) if question.images else None
-
-        def speak(speaker: _Speaker, field: str) -> None:
-            encoded = seen or _encoded(speaker, texts, is_framed, replaces_masks=task.head != "tagger")
-            _require_room(speaker, encoded["input_ids"].shape[1])
-            inputs = {
-                name: each.to(pair.device) if isinstance(each, Tensor) else each for name, each in encoded.items()
-            }
-            with torch.no_grad(), speaker.switch(), as_trained(pair.recorded, pair.device, pair.dtype):
-                respond(speaker, inputs, lambda written: self._tell(**{field: written}))
-
-        self._tell(status="The checkpoint is answering.")
-        speak(pair.trained, "answer")
-        if not halted.is_set():
-            self._tell(status="The base model is answering.")
-            if isinstance(base := pair.base(question), str):
-                self._tell(base_answer=base)
-            else:
-                speak(base, "base_answer")
+        write = partial(_write, question=question, halted=halted, has_images=bool(files), cut_short=cut_short)
+        inputs = {name: each.to(pair.device) if isinstance(each, Tensor) else each for name, each in encoded.items()}
+        with torch.no_grad(), speaker.switch(), as_trained(pair.recorded, pair.device, pair.dtype):
+            respond = responders.get(task.head, write)
+            respond(speaker, inputs, lambda written: self._tell(**{side: written, f"has_{side}": True}))
 
 
-def _as_chat(tokenizer: Any, question: Question, with_reply: bool) -> str:
-    prompt = question.prompt
-    turns = [{"role": "user", "content": IMAGE * len(question.images) + prompt.replace(IMAGE, "")}]
-    if with_reply:
-        request, _, reply = prompt.strip().partition("\n\n")
-        if not reply:
-            raise TrainwrightError("A reward model scores a reply. Write the request, a blank line, and the reply.")
-        turns = [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
-    if isinstance(template := tokenizer.chat_template, str):
-        dialect = Dialect(template, tokenizer.special_tokens_map, question.image_input)
-        return dialect.render(turns, prompt=not with_reply)
-    text: str = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=not with_reply)
-    return text
+def _conversation(question: Question, side: str) -> tuple[list[Message], list[bytes]]:
+    """One model's side of it, with the images in their order."""
+
+    def asking(prompt: str, images: list[bytes]) -> Message:
+        return {"role": "user", "content": IMAGE * len(images) + prompt.replace(IMAGE, "")}
+
+    messages: list[Message] = [{"role": "system", "content": question.system}] if question.system else []
+    files = []
+    for turn in question.history:
+        if (answer := getattr(turn, side)) is not None:
+            messages += [asking(turn.prompt, turn.images), {"role": "assistant", "content": answer}]
+            files += turn.images
+    return [*messages, asking(question.prompt, question.images)], files + question.images
+
+
+def _rated_chat(prompt: str) -> list[Message]:
+    request, _, reply = prompt.strip().partition("\n\n")
+    if not reply:
+        raise TrainwrightError("A reward model scores a reply. Write the request, a blank line, and the reply.")
+    return [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
+
+
+def _rendered(tokenizer: Any, question: Question, messages: list[Message]) -> str:
+    """As training writes a chat."""
+    is_open = messages[-1]["role"] == "user"
+    if not isinstance(template := tokenizer.chat_template, str):
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_open))
+    dialect = Dialect(template, tokenizer.special_tokens_map, question.image_input)
+    adapted = [*map(dialect.adapted, messages)]
+    try:
+        return dialect.render(adapted, prompt=is_open)
+    except DataError as error:
+        if question.system and dialect.tried(adapted[1:], prompt=is_open):
+            raise TrainwrightError("This model's chat template refuses a system prompt. Leave it empty.") from None
+        raise TrainwrightError(f"The conversation could not be written: {error}") from None
 
 
 def _processor_frames(question: Question, chat: str, bos: str | None) -> bool:
@@ -195,9 +238,14 @@ def _positions(speaker: _Speaker) -> int | None:
     return getattr(speaker.network.config.get_text_config(), "max_position_embeddings", None)
 
 
-def _require_room(speaker: _Speaker, count: int) -> None:
+def _require_room(speaker: _Speaker, count: int, side: str | None) -> None:
+    """`side` names the model, if there are earlier turns."""
     if (most := _positions(speaker)) and count >= most - 1:
-        raise TrainwrightError(f"The prompt has {count:,} tokens, but the model takes under {most - 1:,}. Shorten it.")
+        lengths = f"has {count:,} tokens, but the model takes under {most - 1:,}"
+        if side:
+            advice = "Nothing was cut: take back its last turns, or begin a new one."
+            raise TrainwrightError(f"The {side}'s side of the conversation {lengths}. {advice}")
+        raise TrainwrightError(f"The prompt {lengths}. Shorten it.")
 
 
 def _encoded(speaker: _Speaker, texts: list[str], is_framed: bool, replaces_masks: bool) -> Inputs:
@@ -246,7 +294,15 @@ def _fill_ins(speaker: _Speaker, inputs: Inputs, show: Show) -> None:
     show("\n".join(lines))
 
 
-def _write(speaker: _Speaker, inputs: Inputs, show: Show, question: Question, halted: threading.Event) -> None:
+def _write(
+    speaker: _Speaker,
+    inputs: Inputs,
+    show: Show,
+    question: Question,
+    halted: threading.Event,
+    has_images: bool,
+    cut_short: Show,
+) -> None:
     network, ids = speaker.network, inputs["input_ids"]
     start = 0 if network.config.is_encoder_decoder else ids.shape[1]
 
@@ -257,15 +313,24 @@ def _write(speaker: _Speaker, inputs: Inputs, show: Show, question: Question, ha
 
     sampling = {"do_sample": True, "temperature": max(question.temperature, 0.01)} if question.temperature else {}
     room = (_positions(speaker) or 1 << 30) - start - 1
-    network.generate(
-        **inputs if question.images else {"input_ids": ids, "attention_mask": torch.ones_like(ids)},
+    written = network.generate(
+        **inputs if has_images else {"input_ids": ids, "attention_mask": torch.ones_like(ids)},
         **{"do_sample": False} | sampling,
         num_beams=1,
         max_length=None,
         max_new_tokens=min(question.max_tokens, room),
         use_cache=True,
         stopping_criteria=[after_each_token],
+        return_dict_in_generate=False,
     )
+    stops = network.generation_config.eos_token_id
+    if not halted.is_set() and int(written[0, -1]) not in (stops if isinstance(stops, list) else [stops]):
+        is_full = room < question.max_tokens
+        cut_short(
+            f"at the model's limit of {_positions(speaker):,} tokens in all"
+            if is_full
+            else f"at {counted(question.max_tokens, 'new token')}"
+        )
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from trainwright.backend.manager.actions.lookup import Place, RunLookup, absolut
 from trainwright.backend.manager.jobs import control
 from trainwright.backend.manager.jobs.folder import JobFolder, JobInfo, JobSpec, job_folder, job_folders
 from trainwright.backend.manager.jobs.listing import all_waiting, read_job, result_of
+from trainwright.backend.manager.jobs.names import RunNames
 from trainwright.backend.manager.scheduling.waiting import send_to_cpu
 from trainwright.backend.store.summaries import WaitingWork
 
@@ -30,9 +31,10 @@ class JobActions(RunLookup):
     def jobs(self, run: str | None = None) -> builtins.list[JobInfo]:
         """All jobs, or those of one run, newest first."""
         run_id, waiting, found = None if run is None else self._folder(run).id, self.waiting(), []
+        names = RunNames(self.runs_dir)
         for folder in job_folders(self.runs_dir):
             with contextlib.suppress(InputError):  # It is being deleted, or a newer release made it.
-                found.append(read_job(folder, waiting))
+                found.append(read_job(folder, waiting, names))
         return sorted((job for job in found if run_id in (None, job.run_id)), key=lambda job: -job.created_at)
 
     def job(self, job: str) -> JobInfo:
@@ -110,7 +112,7 @@ class JobActions(RunLookup):
             send_to_cpu(self.runs_dir, work)
 
     def _describe(self, job: JobFolder) -> JobInfo:
-        return read_job(job, self.waiting())
+        return read_job(job, self.waiting(), RunNames(self.runs_dir))
 
     def _job(self, job: str) -> JobFolder:
         if whole := job_folder(self.runs_dir, job):

@@ -22,6 +22,7 @@ from trainwright.backend.manager.jobs.folder import (
     job_folders,
 )
 from trainwright.backend.manager.jobs.listing import result_of, settled_state
+from trainwright.backend.manager.jobs.names import RunNames
 from trainwright.backend.manager.locks import queue_lock, take_lock
 from trainwright.backend.manager.scheduling.leases import Say
 from trainwright.backend.preflight.hardware.machine import this_machine
@@ -161,6 +162,7 @@ def wait_for(job: JobFolder, seconds: float) -> bool:
 def follow(job: JobFolder, say: Say) -> dict[str, Any]:
     """Its result, or its error raised here. Ctrl-C cancels it, as if the work were this process's own."""
     told, has_ended = 1, False  # The first is only that it has started.
+    names = RunNames(Path(job.spec().root))
     with Hold(job.path):
         try:
             if (own := line.place_of(job.path)) and (ahead := own.held_up_by(line.places_in(job.path.parent))):
@@ -169,7 +171,7 @@ def follow(job: JobFolder, say: Say) -> dict[str, Any]:
                 has_ended = wait_for(job, 2 * _POLL_SECONDS)
                 for status in settled_state(job).said[told:]:
                     told += 1
-                    say(status)
+                    say(names.in_words(status))
         except BaseException:
             cancel(job)
             wait_for(job, 30)

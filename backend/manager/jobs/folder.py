@@ -72,6 +72,10 @@ class JobInfo(BaseModel):
     errors: list[Problem]
     result: dict[str, Any] | None
     """What the method that waits would have returned."""
+    run_name: str | None = None
+    """None if it has no run, or that has been removed."""
+    folder: str | None = None
+    """The model folder that it verifies, if that is no run's."""
 
 
 @dataclass(frozen=True)

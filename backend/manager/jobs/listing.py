@@ -8,6 +8,7 @@ from typing import Any
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.jobs.folder import JOBS_FOLDER, JobFolder, JobInfo, JobState
 from trainwright.backend.manager.jobs.line import places_in
+from trainwright.backend.manager.jobs.names import RunNames
 from trainwright.backend.manager.scheduling.waiting import waiting_work
 from trainwright.backend.store.summaries import WaitingWork
 from trainwright.backend.store.work_dir import work_dirs
@@ -35,7 +36,8 @@ def all_waiting(root: Path) -> list[WaitingWork]:
                     )
                     found.append(behind)
     # A job that was sent to the CPU keeps its ticket, and so can put one that has begun behind it again.
-    return sorted({each.id: each for each in reversed(found)}.values(), key=lambda each: each.since)
+    distinct = {each.id: each for each in reversed(found)}.values()
+    return sorted(map(RunNames(root).named, distinct), key=lambda each: each.since)
 
 
 def settled_state(job: JobFolder) -> JobState:
@@ -56,11 +58,12 @@ def settled_state(job: JobFolder) -> JobState:
     return state
 
 
-def read_job(job: JobFolder, waiting: Sequence[WaitingWork]) -> JobInfo:
+def read_job(job: JobFolder, waiting: Sequence[WaitingWork], names: RunNames) -> JobInfo:
     spec, state = job.spec(), settled_state(job)
     is_active = state.status in ("waiting", "running")
     held_up = next((each for each in waiting if each.id == job.id), None) if is_active else None
-    message = f"Waiting for {held_up.waiting_for}." if held_up else _message(state)
+    message = f"Waiting for {held_up.waiting_for}." if held_up else names.in_words(_message(state))
+    run_id = spec.run_id or (state.result or {}).get("run_id")
     return JobInfo(
         id=job.id,
         kind=spec.kind,
@@ -68,7 +71,9 @@ def read_job(job: JobFolder, waiting: Sequence[WaitingWork]) -> JobInfo:
         status="waiting" if held_up else state.status,
         message="Cancelling." if is_active and job.cancel_file.exists() else message,
         progress=state.progress,
-        run_id=spec.run_id or (state.result or {}).get("run_id"),
+        run_id=run_id,
+        run_name=names.of(run_id),
+        folder=spec.uses[0] if spec.kind == "verify" and spec.uses and not run_id else None,
         step=spec.step,
         wants_gpu=bool(held_up and held_up.wants_gpu),
         created_at=spec.created_at,

@@ -8,20 +8,25 @@ import queue
 import select
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
 
 from trainwright.backend.checkpoints.base.location import NoBaseError, find_base
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.checkpoints.outputs import read_recorded
-from trainwright.backend.checkpoints.playground_messages import Question, Update
+from trainwright.backend.checkpoints.playground_messages import CheckedTurn, Question, Turn, Update
 from trainwright.backend.checkpoints.salvage import spec_or_stand_in
 from trainwright.backend.checkpoints.side_files import identity_of
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
+from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.data.images import MOST_IMAGE_BYTES, decode_image
 from trainwright.backend.data.rows import DataError
 from trainwright.backend.errors import InputError, refusal
+from trainwright.backend.manager.jobs.names import RunNames
 from trainwright.backend.manager.jobs.side_process import POLL_SECONDS, side_process
 from trainwright.backend.manager.scheduling.leases import Lease, Need, lease_device
 from trainwright.backend.manager.scheduling.needs import need_to_load
@@ -38,6 +43,7 @@ _MOST_CHARACTERS = 100_000
 
 ImageFile = bytes | str | os.PathLike[str]
 """A file's contents, or its path."""
+History = Sequence[Turn | Mapping[str, Any]]
 
 
 @dataclass
@@ -77,12 +83,14 @@ class Playground:
         temperature: float = 0.0,
         cpu: bool = False,
         images: Sequence[ImageFile] = (),
+        system: str | None = None,
+        history: History = (),
     ) -> Iterator[Update]:
         """Yields at least once a second, until an update is `done`. Closing the iterator ends the answer.
 
         `checkpoint` is a checkpoint's folder. Refused input raises `InputError` at once. `cpu` waits for no GPU.
         """
-        question = _question(checkpoint, prompt, max_tokens, temperature, images)
+        question = _question(checkpoint, prompt, max_tokens, temperature, images, system or "", history)
         need = need_to_load("the playground", question.model, question.base, read_recorded(question.model), cpu)
         return self._follow(_Asked(question, need))
 
@@ -133,7 +141,7 @@ class Playground:
         """Returns the question that ended the turn by needing another kind of device, if one did."""
 
         def say(status: str) -> None:
-            first.tell(Update(status=status))
+            first.tell(Update(status=RunNames(self._root).in_words(status)))
 
         say("Looking for a device.")
         with lease_device(self._root, replace(first.need), lambda: self._closed or first.abandoned, say) as lease:
@@ -189,20 +197,23 @@ def image_input_of(run: RunFolder) -> ImageInput | str:
         spec, model = spec_or_stand_in(run), read_description(run.base_model)
     except InputError:
         return "its run's folder is gone."
-    if spec.config.task_spec.head != "causal_lm" or not spec.config.task_spec.uses_chat_template:
+    if not spec.config.task_spec.chats:
         return f"{spec.config.task} makes no chat model."
     return model.images or model.image_support.obstacle or "its run was made before images could be trained on."
 
 
-def _taken_images(run: RunFolder, images: Sequence[ImageFile], prompt: str) -> tuple[list[bytes], ImageInput | None]:
+def _taken_images(
+    run: RunFolder, images: Sequence[ImageFile], texts: dict[str, str]
+) -> tuple[list[bytes], ImageInput | None]:
     if isinstance(taken := image_input_of(run), str):
         if not images:
             return [], None
         raise refusal("images", f"this checkpoint cannot be given an image: {taken}")
     if len(images) > (most := MOST_IMAGES if taken.several else 1):
         raise refusal("images", f"there are {len(images):,}, and this model is given at most {most}. Leave some out.")
-    if taken.placeholder in prompt:
-        raise refusal("prompt", f"holds {taken.placeholder}, which the model keeps for images. Leave it out.")
+    for key, text in texts.items():
+        if taken.placeholder in text:
+            raise refusal(key, f"holds {taken.placeholder}, which the model keeps for images. Leave it out.")
     pixels = spec_or_stand_in(run).config.data.max_image_pixels
     return [_as_in_training(each, number, pixels) for number, each in enumerate(images, 1)], taken
 
@@ -223,9 +234,35 @@ def _as_in_training(given: ImageFile, number: int, max_pixels: int) -> bytes:
     return png.getvalue()
 
 
+def turns_of(history: History) -> list[Turn]:
+    shape = "Each turn has a prompt and an answer, and may have a base_answer and images."
+    if not isinstance(history, list | tuple):
+        raise refusal("history", f"must be a list of turns. {shape}")
+    turns = []
+    for number, each in enumerate(history, 1):
+        try:
+            turns.append(Turn.model_validate(each))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            cause = ": ".join([*map(str, fault["loc"][:1]), fault["msg"]])
+            raise refusal("history", f"turn {number} cannot be read ({cause}). {shape}") from None
+    return turns
+
+
+def _as_utf8(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
 def _question(
-    checkpoint: Path, prompt: str, max_tokens: int, temperature: float, images: Sequence[ImageFile] = ()
+    checkpoint: Path,
+    prompt: str,
+    max_tokens: int,
+    temperature: float,
+    images: Sequence[ImageFile] = (),
+    system: str = "",
+    history: History = (),
 ) -> Question:
+    turns, system = turns_of(history), system if system.strip() else ""
     if not (prompt.strip() or images) or len(prompt) > _MOST_CHARACTERS:
         raise refusal("prompt", f"must have between 1 and {_MOST_CHARACTERS:,} characters. Type a text to try.")
     if not 1 <= max_tokens <= MOST_TOKENS:
@@ -235,7 +272,21 @@ def _question(
     if (identity := identity_of(checkpoint)) is None:
         raise refusal(str(checkpoint), "is not a checkpoint, or was deleted. Choose another.")
     model, run = checkpoint / MODEL_FOLDER, RunFolder(checkpoint.parent.parent)
-    files, image_input = _taken_images(run, images, prompt)
+    if (system or turns) and not (task := TASKS[read_recorded(model).task]).chats:
+        message = f"is only for a chat model, and {task.name} makes none. Leave it out."
+        raise refusal("system" if system else "history", message)
+    texts = {"prompt": prompt, "system": system, "history": "\n".join(turn.prompt for turn in turns)}
+    files, image_input = _taken_images(run, [*(each for turn in turns for each in turn.images), *images], texts)
+    unplaced = iter(files)
+    earlier = [
+        CheckedTurn(
+            prompt=_as_utf8(turn.prompt),
+            answer=turn.answer and _as_utf8(turn.answer),
+            base_answer=turn.base_answer and _as_utf8(turn.base_answer),
+            images=[next(unplaced) for _ in turn.images],
+        )
+        for turn in turns
+    ]
     base, no_base = None, ""
     try:
         base = find_base(read_recorded(model).base, model)
@@ -249,9 +300,11 @@ def _question(
         base=base,
         no_base=no_base,
         trust_code=is_run(run.path) and spec_or_stand_in(run).config.model.trust_remote_code,
-        prompt=prompt.encode(errors="replace").decode(),
+        prompt=_as_utf8(prompt),
         max_tokens=max_tokens,
         temperature=temperature,
-        images=files,
+        images=list(unplaced),
         image_input=image_input,
+        system=_as_utf8(system),
+        history=earlier,
     )

@@ -23,6 +23,7 @@ from trainwright.backend.checkpoints.verify.verification import folder_caveats, 
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.jobs import side_process
 from trainwright.backend.manager.jobs.line import place_of
+from trainwright.backend.manager.jobs.names import RunNames
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.needs import need_to_load
 
@@ -83,7 +84,7 @@ def check_when_free(
         return (answered and not base) or identity_of(checkpoint) != identity
 
     def tell(status: str) -> None:
-        note_asked(checkpoint, asked_at, status)
+        note_asked(checkpoint, asked_at, RunNames(root).in_words(status))
         say(status)
 
     try:

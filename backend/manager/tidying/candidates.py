@@ -16,6 +16,8 @@ from trainwright.backend.data.sources import UPLOADS
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager.jobs.folder import job_draft_places, job_folders
 from trainwright.backend.manager.jobs.listing import settled_state
+from trainwright.backend.manager.jobs.names import RunNames
+from trainwright.backend.manager.kept_exports import title_of
 from trainwright.backend.manager.locks import is_supervised
 from trainwright.backend.manager.scratch import abandoned_scratch
 from trainwright.backend.manager.tidying.dependents import EXPORTS, entries_of
@@ -95,6 +97,8 @@ def inputs_in(folder: Path) -> Iterator[Candidate]:
     for path in entries_of(folder):
         is_ours = _INPUT.fullmatch(path.name) and not path.is_symlink()
         if is_ours and (names := [each.name for each in entries_of(path) if each.name[0] != "."]):
+            if folder.name == STARTING_POINTS:
+                names = [title_of(name, RunNames(folder.parent)) for name in names]
             yield Candidate(first_listed(names, 2), [path], [path / _LOCK], folder)
 
 

@@ -29,6 +29,8 @@ from trainwright.backend.data.tokenize.tokens import IMAGE_ENTRY, IMAGE_TABLE
 from trainwright.backend.errors import InputError, spelt_out
 from trainwright.backend.manager.jobs.folder import JobFolder, JobSpec, job_folders
 from trainwright.backend.manager.jobs.listing import settled_state
+from trainwright.backend.manager.jobs.names import RunNames
+from trainwright.backend.manager.kept_exports import title_of
 from trainwright.backend.manager.tidying.labels import name_of
 from trainwright.backend.store.model_description import ModelSource
 from trainwright.backend.store.records import RunSpec
@@ -120,7 +122,8 @@ class Dependents:
             is_closed = "-step-" in folder.name and not os.access(folder, os.R_OK | os.X_OK)
             if folder.name[0] == "." or not (is_adapter or is_closed):
                 continue
-            export = Dependent("export", folder, f"the export {spelt_out(folder.name)}")
+            title = title_of(folder.name, RunNames(self._root))
+            export = Dependent("export", folder, f"the export “{spelt_out(title)}”")
             try:
                 base = read_recorded(model).base
             except InputError:
@@ -157,7 +160,8 @@ def _of_job(job: JobFolder, has_ended: bool) -> Dependent:
         dependent.is_known = has_ended
     else:
         dependent.paths |= {os.path.join(spec.cwd, path) for path in filter(None, [*spec.uses, spec.target])}  # noqa: PTH118
-        dependent.title, dependent.job = f"the job “{spec.title}”", spec
+        run = RunNames(Path(spec.root)).of(spec.run_id)
+        dependent.title, dependent.job = f"the job “{spec.title}”" + (f" of “{run}”" if run else ""), spec
     return dependent
 
 

@@ -11,7 +11,8 @@ from markupsafe import Markup, escape
 from trainwright.assets import ASSETS
 from trainwright.backend import units
 from trainwright.backend.config.tasks import stored_metric
-from trainwright.backend.manager.results import JobInfo
+from trainwright.backend.manager.results import MENDABLE, JobInfo
+from trainwright.webui.wording import for_console
 
 
 def _time(moment: float, words: str, kind: str) -> Markup:
@@ -32,7 +33,7 @@ def _ago(moment: float) -> Markup:
 
 def _prose(message: str) -> Markup:
     """A message of the backend, which marks commands with backticks."""
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(message))))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(for_console(message)))))
 
 
 def _brief_time(seconds: float) -> str:
@@ -72,6 +73,7 @@ _templates.filters |= {
     "model_name": _model_name,
     "failure_key": failure_key,
     "shell": shlex.quote,
+    "mendable": lambda problems: any(each.endswith(MENDABLE) for each in problems),
 }
 
 

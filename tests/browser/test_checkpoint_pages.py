@@ -82,20 +82,33 @@ def test_checkpoints_are_sorted_filtered_pinned_deleted_and_seen_to_change(page,
     expect(steps).to_have_text(["16"])
 
 
-def test_anyones_folder_is_verified_and_repaired(page, visit, model, tmp_path):
-    file = shutil.copytree(model(), tmp_path / "compiled") / "model.safetensors"
+def test_anyones_folder_is_verified_and_repair_says_what_it_changed(page, visit, site, model, tmp_path):
+    file = shutil.copytree(model(), tmp_path / "<b>compiled") / "model.safetensors"
+    names = sorted(load_file(file))
     save_file({f"_orig_mod.{name}": each.clone() for name, each in load_file(file).items()}, file, {"format": "pt"})
     visit("checkpoints")
-    page.get_by_text("Verify any folder").click()
-    page.get_by_label("Model folder on").fill(str(file.parent))
+    form, folder = page.locator("#any-folder"), page.get_by_label("Model folder on")
+    expect(form).to_be_hidden()
+    page.get_by_role("button", name="Verify any folder").press("Enter")
     page.get_by_role("button", name="Verify", exact=True).click()
-    expect(page.locator("#any-folder output")).to_contain_text(re.compile(r"Verification failed.*_orig_mod\.", re.S))
+    expect(form).to_contain_text("Model folder on this machine: is empty.")
+    folder.fill(str(file.parent))
+    folder.press("Enter")
+    expect(form).to_contain_text(re.compile(r"Verification failed.*_orig_mod\..*Repair can mend this\.", re.S))
+    expect(form).not_to_contain_text("verify --")
+
+    folder.fill("")
+    visit("jobs")
+    page.get_by_role("link", name="Repair…").click()
+    expect(folder).to_have_value(str(file.parent))
     page.get_by_label("New folder").fill(str(tmp_path / "mended"))
-    page.get_by_role("button", name="Repair").click()
-    expect(page.locator("#any-folder output")).to_contain_text(
-        f"The repaired copy is in {tmp_path / 'mended'}. Verified"
-    )
-    assert b"_orig_mod" not in (tmp_path / "mended/model.safetensors").read_bytes()
+    page.get_by_role("button", name="Repair", exact=True).click()
+    expect(form).to_contain_text(f"The repaired copy is in {tmp_path / 'mended'}. Verified")
+    assert sorted(load_file(tmp_path / "mended/model.safetensors")) == names
+    page.reload()
+    page.get_by_text(f"model.safetensors {len(names)} tensors renamed").click()
+    renamed = "\n".join(f"_orig_mod.{name} is now {name}" for name in names)
+    expect(form.locator(".changes pre")).to_have_text(["eos_token_id was 1, and is now [3, 1]", renamed])
 
 
 def test_work_that_waits_says_for_what_and_a_button_sends_it_to_the_cpu(page, tmp_path, monkeypatch):
@@ -113,7 +126,9 @@ def test_work_that_waits_says_for_what_and_a_button_sends_it_to_the_cpu(page, tm
             for path in ("machine?", "checkpoints?", f"checkpoint?run={run.id}&step=50&"):
                 page.goto(f"{console.origin}/{path}token={console.token}")
                 expect(page.locator("#waiting")).to_contain_text(
-                    re.compile(r"The export .*is waiting for another program \(pid 4242\), on GPU 0\.")
+                    re.compile(
+                        r"The export (of step 50 of chat )?is waiting for another program \(pid 4242\), on GPU 0\."
+                    )
                 )
             page.get_by_role("button", name="Use the CPU").click()
             expect(page.locator("#waiting")).to_be_hidden()

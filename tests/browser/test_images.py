@@ -2,14 +2,13 @@
 
 import base64
 import io
-import json
 import shutil
 
 from playwright.sync_api import expect
 
 from support import images
 from support.console import Console
-from support.written import write_run
+from support.written import holding, write_run
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.preflight.models import description_folder, locate_model
 from trainwright.backend.store.events import Answer
@@ -31,30 +30,44 @@ def test_samples_show_their_images_and_the_playground_sends_those_chosen(page, c
     run = write_run(tmp_path / "runs", "shapes", 50, saves=(50,), evaluation=samples)
     shutil.copytree(description_folder(locate_model(config.model), config, cache), run.base_model)
     images.drawn(0).save(file := tmp_path / "<b>shape.png")
-    with Console(tmp_path / "runs") as console:
+    with Console(
+        tmp_path / "runs", {"GRADIO_TEMP_DIR": str(tmp_path / "gradio"), "CUDA_VISIBLE_DEVICES": ""}
+    ) as console:
         page.goto(f"{console.origin}/run?id={run.id}&tab=samples&token={console.token}")
         second = page.locator("section:has(.shown-images)").last
         expect(second.locator("img")).to_have_attribute("src", data_url(1))
         expect(second.locator(".columns pre")).to_have_text(["1 at 0", "1 at 50", "a shape"])
 
         page.goto(f"{console.origin}/checkpoint?run={run.id}&step=50")
-        page.get_by_label("Images").set_input_files([file, file])
-        expect(page.locator("#playground img")).to_have_count(2)
-        page.get_by_role("button", name="Remove").click()
-        expect(page.locator("#playground img")).to_have_count(0)
-
+        box, chosen = page.get_by_label("Prompt", exact=True), page.locator("#prompt input[type=file]")
+        expect(page.get_by_role("button", name="Upload a file")).to_be_visible()
         (tmp_path / "notes.png").write_text("no image")
-        page.get_by_label("Images").set_input_files([file, tmp_path / "notes.png"])
-        with page.expect_request("**/ask") as sent:
-            page.get_by_role("button", name="Ask").click()
-        first = json.loads(sent.value.post_data)["images"][0]
-        assert base64.b64decode(first.partition(",")[2]) == file.read_bytes()
-        expect(page.locator("#playground output")).to_contain_text("images: image 2 is not an image")
+        chosen.set_input_files([file, tmp_path / "notes.png"])
+        expect(page.locator("#prompt img")).to_have_count(2)
+        box.press("Enter")
+        expect(page.locator("#playground-status")).to_contain_text("Images: notes.png is not an image")
+        page.get_by_role("button", name="Remove file").last.click()
+        expect(page.locator("#prompt img")).to_have_count(1)
+
+        with holding(write_run(tmp_path / "runs", "busy", 3, total=100, status="running")):  # So no model is loaded.
+            box.fill("What is this?")
+            box.press("Enter")
+            expect(page.locator("#playground-status")).to_contain_text("Waiting for the run “busy”")
+            page.reload()
+            shown = page.locator("#chats img")
+            expect(shown).to_have_count(2)
+            assert page.request.get(shown.last.evaluate("image => image.src")).body() == file.read_bytes()
+            page.get_by_role("button", name="Retry").click()
+            page.get_by_role("button", name="Stop").click()
+            page.get_by_role("button", name="Take back").click()
+            expect(box).to_have_value("What is this?")
+            expect(page.locator("#prompt img")).to_have_count(1)
 
         for given in (str(file), "https://example.invalid/a.png"):
-            refused = page.request.post(
-                sent.value.url,
-                data={"prompt": "What?", "images": [given]},
-                headers={"Authorization": f"Bearer {console.token}"},
-            )
-            assert "Paths and addresses are not read" in refused.json()["errors"][0]["message"]
+            for asked in ({"images": [given]}, {"history": [{"prompt": "a", "answer": "b", "images": [given]}]}):
+                refused = page.request.post(
+                    f"{console.origin}/api/runs/{run.id}/checkpoints/50/ask",
+                    data={"prompt": "What?"} | asked,
+                    headers={"Authorization": f"Bearer {console.token}"},
+                )
+                assert "Paths and addresses are not read" in refused.json()["errors"][0]["message"]

@@ -36,12 +36,6 @@ def worth_showing(jobs: Iterable[JobInfo], kind: str, others: int = 1) -> list[J
     return [job for job in of_kind if job.id not in older]
 
 
-def folder_jobs(workspace: Workspace) -> list[JobInfo]:
-    """Those that verify a folder which is no run's. Of the ended, only the newest: the Jobs page has the others."""
-    found = [job for job in workspace.jobs() if job.kind == "verify" and job.run_id is None]
-    return [job for job in found if job is found[0] or job.status in ACTIVE]
-
-
 def names_of(run_ids: Iterable[str | None], workspace: Workspace) -> dict[str, str]:
     """By id, of those runs that are still here."""
     names = {}
@@ -65,7 +59,6 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     return render(
         "jobs.html",
         jobs=shown,
-        names=names_of((job.run_id for job in shown), workspace),
         counts={name: len(members) for name, members in groups.items()},
         group=group,
         start=start,

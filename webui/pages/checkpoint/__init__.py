@@ -1,11 +1,13 @@
 """One checkpoint's page: its verdict in words, getting it out, and trying it beside its base model."""
 
+import gradio as gr
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.tasks import PAIR_HINT
-from trainwright.backend.manager.results import MOST_TOKENS
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
+from trainwright.webui.pages.checkpoint import export_form
+from trainwright.webui.pages.checkpoint.playground import Playground
 from trainwright.webui.pages.jobs import worth_showing
 from trainwright.webui.pages.layout import region
 from trainwright.webui.rendering import render
@@ -13,8 +15,17 @@ from trainwright.webui.rendering import render
 _ENDED_JOBS_SHOWN = {"export": 3, "verify": 1, "starting_point": 1}
 
 
-def lay_out(_workspace: Workspace) -> None:
+def lay_out(workspace: Workspace) -> None:
+    """`checkpoints.css` shows the parts that suit the checkpoint, by the attributes of `#subject`."""
     region()
+    Playground(workspace)
+    with gr.Row(elem_id="getting-out"):
+        with gr.Column(min_width=320, elem_id="export", elem_classes=["tw-card", "tw-form"]):
+            export_form.lay_out(workspace)
+            region("export-jobs")
+        with gr.Column(min_width=320):
+            region("curl")
+    region("exports")
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
@@ -36,5 +47,5 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         hint=PAIR_HINT if "text_pair" in spec.data.columns else spec.config.task_spec.prompt_hint,
         writes=spec.config.task_spec.generates,
         takes_images=workspace.takes_images(item.run_id),
-        most_tokens=MOST_TOKENS,
+        chats=spec.config.task_spec.chats,
     )

@@ -5,10 +5,11 @@ import shutil
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.tasks import METRICS
-from trainwright.backend.manager.results import CheckpointQuery
+from trainwright.backend.manager.results import CheckpointQuery, JobInfo
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
-from trainwright.webui.pages.jobs import folder_jobs
+from trainwright.webui.pages.checkpoints import any_folder
+from trainwright.webui.pages.jobs import ACTIVE, names_of
 from trainwright.webui.pages.layout import region
 from trainwright.webui.rendering import render
 
@@ -22,11 +23,14 @@ _KINDS = {
 }
 _ORDERS = [sign + name for sign in ("", "-") for name in ("saved", "run", "step", "score", "size", "verdict")]
 _MIB = 1 << 20
+_JOBS_SHOWN = 5
 _SEARCH_SECONDS, _GLANCE_SECONDS = 0.5, 0.1
 
 
-def lay_out(_workspace: Workspace) -> None:
+def lay_out(workspace: Workspace) -> None:
     region()
+    any_folder.lay_out(workspace)
+    region("list")
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:
@@ -36,13 +40,16 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         thorough=for_damage, seconds=_SEARCH_SECONDS if for_damage else _GLANCE_SECONDS
     )
     page = workspace.find_checkpoints(asked, queries.whole(query, "start"), queries.PAGE_ROWS, queries.INDEXING_SECONDS)
+    jobs = workspace.jobs()
     return render(
         "checkpoints.html",
         page=page,
         search=search,
         damaged=workspace.find_checkpoints(CheckpointQuery(kind="damaged"), 0, 0, 0).found,
         waiting=workspace.waiting(),
-        folder_jobs=folder_jobs(workspace),
+        folder_jobs=_recent([job for job in jobs if job.kind == "verify" and job.step is None]),
+        export_jobs=[job for job in jobs if job.kind == "export" and job.status in (*ACTIVE, "failed")][:_JOBS_SHOWN],
+        names=names_of((each.run_id for each in search.suspects[:5]), workspace),
         rows=queries.PAGE_ROWS,
         touched=workspace.recheck_touched(page.items),
         exports=workspace.exports(wait=False),
@@ -54,6 +61,11 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         order=queries.choice(query, "sort", _ORDERS),
         metrics=[name for name in METRICS if name in (*page.metrics, asked.metric)],
     )
+
+
+def _recent(jobs: list[JobInfo]) -> list[JobInfo]:
+    """Of those that have ended, only the newest: the Jobs page has the others."""
+    return [job for job in jobs if job is jobs[0] or job.status in ACTIVE]
 
 
 def _asked(query: QueryParams) -> CheckpointQuery:

@@ -1,0 +1,31 @@
+// What the playground's components cannot say for themselves: whether an answer is being written, and what to type.
+(() => {
+  // Passes an event's values on.
+  function asking(isAsking, values) {
+    const place = document.getElementById("playground");
+    const focused = document.activeElement;
+    place.toggleAttribute("data-asking", isAsking);
+    // A button that has just been hidden would leave the keyboard nowhere.
+    if (focused.matches("#asking button") && !focused.checkVisibility()) place.querySelector("#prompt textarea").focus();
+    return values;
+  }
+
+  function describe() {
+    const [box, subject] = [document.querySelector("#prompt textarea"), document.getElementById("subject")];
+    if (!box || !subject) return;
+    const placeholder = `${subject.dataset.hint}. Shift+Enter adds a line`;
+    if (box.placeholder !== placeholder) Object.assign(box, { placeholder, ariaLabel: "Prompt" });
+    for (const chat of document.querySelectorAll("#chats [role=log]:not([tabindex])")) {
+      Object.assign(chat, { tabIndex: 0, ariaLabel: chat.parentNode.querySelector("label").textContent.trim() });
+    }
+  }
+
+  // Gradio may draw the box and the chats after the page.
+  function playground(element) {
+    new MutationObserver(describe).observe(element.closest("#playground"), { childList: true, subtree: true });
+    document.addEventListener("tw-drawn", describe);
+    describe();
+  }
+
+  Object.assign(trainwright, { asking, playground });
+})();

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from trainwright.backend.config.documents import Document, flattened
-from trainwright.backend.config.keys import KEYS
+from trainwright.backend.config.keys import KEYS, SECRET_KEYS
 from trainwright.backend.config.tasks import LOSS, METRICS, MetricSpec
 from trainwright.backend.data.tokenize.tokens import some_rows
 from trainwright.backend.manager.run_info import RunDetails
@@ -156,6 +156,8 @@ def _settings(run: RunDetails) -> dict[str, _Value]:
     def setting(key: str, value: object) -> _Value:
         if key == "report.webhook" and value:  # Its path is its password.
             return _Value(value, _host_only(str(value)))
+        if key in SECRET_KEYS and value:
+            return _Value(value, "set, and not shown")
         is_auto = asked.get(key) == "auto"
         return _Value(value, shown_setting(value) + " (auto)" * (is_auto and value != "auto"), is_auto)
 

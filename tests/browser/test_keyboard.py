@@ -23,6 +23,7 @@ CONTROLS = """() => {
         return [outlineStyle, outlineStyle === "none" || outlineWidth, borderColor, boxShadow];
     }).join();
     document.head.appendChild(document.createElement("style")).append("* {transition: none !important}");
+    document.activeElement.blur();
     const before = new Map(controls.map((each) => [each, look(each)]));
     addEventListener("keyup", ({target}) => {
         reached.add(target);

@@ -95,7 +95,7 @@ def test_compared_runs_share_their_axes_and_show_only_the_keys_that_differ(page,
     page.get_by_label("Select running").check()
     expect(page.locator("#ticked")).to_contain_text("2 runs")
     page.get_by_role("link", name="Compare").click()
-    expect(page.locator("#differences code")).to_have_text(["train.batch_size", "report.webhook"])
+    expect(page.locator("#differences code")).to_have_text(["train.batch_size", "eval.every_steps", "report.webhook"])
     assert "password" not in page.content()
     # Fifty steps, each of 2,000 tokens and half a second.
     for axis, last in {"Tokens": "100 k tokens", "Training time": "25 s", "Step": "step 50"}.items():

@@ -95,6 +95,15 @@ def test_a_tie_has_no_winner_and_a_larger_accuracy_wins(workspace, client):
     assert client.get("/api/compare", params={"run": runs, "metric": "accuracy"}).json()["winner"] == runs[1]
 
 
+def test_secrets_are_said_to_differ_and_never_shown(workspace):
+    for name in "ab":
+        secrets = {"report.webhook": f"https://hunter2@host/hunter2{name}", "compute.slurm.setup": f"KEY=hunter2{name}"}
+        scored(workspace, name, {"loss": 1}, secrets)
+    found = workspace.compare(["a", "b"])
+    assert [each.key for each in found.differences] == ["compute.slurm.setup", "report.webhook"]
+    assert "hunter2" not in found.model_dump_json()
+
+
 def test_real_runs_differ_by_their_files_bytes_their_split_and_their_auto_rate(workspace, config, tmp_path):
     def differences(rows, changes):
         tiny.write_jsonl(tmp_path / "chats.jsonl", rows)

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trainwright.backend.config.keys import KEYS
+from trainwright.backend.config.keys import KEYS, SECRET_KEYS
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.comparison import settings_in_effect, shown_setting
 from trainwright.backend.store.drafts import replace_file
@@ -43,7 +43,7 @@ def notes_after(runs: Sequence[RunFolder], addition: str) -> list[str]:
 
 def _setting(run: RunFolder, key: str) -> str:
     """A secret is no part of a name."""
-    if key not in KEYS or key == "report.webhook":
+    if key not in KEYS or key in SECRET_KEYS:
         fields = "{name}, {id}, {n}, or a config key such as {train.learning_rate}"
         raise refusal("name", f"has {{{key}}}, which cannot be filled in. Use {fields}.")
     value = settings_in_effect(run.spec()).get(key)

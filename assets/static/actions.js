@@ -10,29 +10,19 @@
     if (seconds) toastTimer = setTimeout(() => trainwright.float("tw-toast", ""), 1000 * seconds);
   }
 
-  function request(address, method, body, signal) {
-    const json = body && { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
-    return fetch(address, { method, signal, ...json });
-  }
-
-  const explained = ({ key, message }) => (key ? `${key}: ${message}` : message);
+  // Advice for the command line is of no use on a page.
+  const explained = ({ key, message }) => (key ? `${key}: ` : "") + message.replace(/ See `trainwright \w+`\./, "");
 
   // The answer; or `refusals`, which are sentences.
   async function send(address, method, body) {
     try {
-      const response = await request(address, method, body);
+      const json = body && { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
+      const response = await fetch(address, { method, ...json });
       const answer = response.status === 204 ? {} : await response.json();
       return response.ok ? answer : { refusals: answer.errors.map(explained) };
     } catch {
       return { refusals: [NO_ANSWER] };
     }
-  }
-
-  // The backend marks commands with backticks.
-  function node(tag, className, text) {
-    const made = Object.assign(document.createElement(tag), { className });
-    made.append(...text.split("`").map((piece, index) => (index % 2 ? node("code", "", piece) : piece)));
-    return made;
   }
 
   // As `units.size` words it.
@@ -69,7 +59,7 @@
 
   // The second click of a double click would land on whatever has taken the first one's place. See also steady.js.
   function holdBack(event) {
-    const button = event.target.closest(".tw :is(button[data-post], form button, [data-writes])");
+    const button = event.target.closest(".tw :is(button[data-post], [data-writes])");
     if (!button) return;
     const readOnly = "writes" in button.dataset && document.getElementById("read-only")?.dataset.cause;
     if (readOnly) toast(readOnly);
@@ -84,13 +74,13 @@
   document.addEventListener("click", async ({ target }) => {
     const button = target.closest(".live button[data-post]");
     if (!button || taskOf(button) === drawing) return;
-    const [asked, { then, follow }] = [taskOf(button), { ...button.dataset }]; // A redraw may give the button another task meanwhile.
+    const [asked, then] = [taskOf(button), button.dataset.then]; // A redraw may give the button another task meanwhile.
     const answer = await press(button);
     if (answer && then) {
       sessionStorage.setItem(CARRIED, document.getElementById("tw-toast").textContent);
       return void (location.href = new URL(then, document.baseURI));
     }
-    if (answer) document.dispatchEvent(new CustomEvent("tw-pressed", { detail: { follow, answer } }));
+    if (answer) document.dispatchEvent(new CustomEvent("tw-pressed", { detail: answer }));
     if (answer) drawing = asked;
     await trainwright.refresh();
     if (drawing === asked) drawing = null;
@@ -103,5 +93,5 @@
     if (words) toast(words);
   }, { once: true });
 
-  Object.assign(trainwright, { press, toast, send, request, node, explained, NO_ANSWER });
+  Object.assign(trainwright, { press, toast, send });
 })();

@@ -63,8 +63,8 @@
     if (all) all.indeterminate = !all.checked && boxes.some(({ checked }) => checked);
   });
 
-  document.addEventListener("tw-pressed", ({ detail: { follow, answer } }) => {
-    if (follow !== "removed") return;
+  document.addEventListener("tw-pressed", ({ detail: answer }) => {
+    if (editing !== "removal" || !answer.runs) return;
     const gone = new Set(answer.runs.filter(({ removed }) => removed).map(({ run_id }) => run_id));
     trainwright.setQuery({ id: selected().filter((id) => !gone.has(id)) });
     closeEditor();

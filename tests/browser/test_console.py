@@ -95,16 +95,15 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         page.get_by_role("button", name="Verify files and tensors").click()
         expect(page.locator("#tw-toast")).to_contain_text("Verified.")
 
-        page.get_by_label("Prompt").fill("the red bird")
+        page.get_by_label("Prompt", exact=True).fill("the red bird")
         page.get_by_label("Max new tokens").fill("6")
-        page.get_by_role("button", name="Ask").click()
-        expect(page.locator("[data-part=base_answer]")).not_to_be_empty()
-        expect(page.get_by_role("button", name="Ask")).to_be_enabled()
-        trained, base = page.locator("[data-part]").all_inner_texts()
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator("#playground-status")).to_contain_text("Done.")
+        trained, base = page.locator("#chats .bot-row").all_inner_texts()
         assert trained != base
 
         page.get_by_role("button", name="Export").click()
-        expect(page.locator("#export output")).to_contain_text("✓ Verified in fp32")
+        expect(page.locator("#export .job")).to_contain_text("✓ Verified in fp32")
         with page.expect_download() as download:
             page.locator("#exports").get_by_role("link", name="Download").click()
         with tarfile.open(download.value.path()) as archive:

@@ -12,12 +12,16 @@
   // A name that ends in a dot stands for the first field of that section.
   const named = (target) => Object.keys(fields).find((name) => (target.endsWith(".") ? name.startsWith(target) : name === target) && trainwright.draft.applies(name, values));
 
-  async function goTo(target) {
+  function goTo(target) {
+    if (target === "import") return unfold("group-import"), focusOn(() => byId("foreign")?.querySelector(".upload-container"));
     // A field that does not apply is reached through the switch that hides it.
     const name = named(target) ?? Object.keys(fields[target]?.conditions ?? {})[0];
     if (!name) return;
     unfold(fields[name].group);
-    const input = () => byId(`field-${name}`)?.querySelector("input[type=radio]:checked") ?? byId(`field-${name}`)?.querySelector("input, textarea");
+    focusOn(() => byId(`field-${name}`)?.querySelector("input[type=radio]:checked, input:not([type=radio]), textarea"));
+  }
+
+  async function focusOn(input) {
     for (let frames = 0; !input()?.offsetParent && frames < 600; frames++) await frame();
     await frame().then(frame); // Gradio sets a group's fields again just after it has drawn them.
     input()?.focus({ preventScroll: true });
@@ -45,8 +49,8 @@
 
   // Each error shows under its field too, as an attribute, which cannot become markup. A new one opens its group.
   function markErrors() {
-    const isStale = byId("answer").classList.contains("stale");
-    const errors = [...document.querySelectorAll("#answer [data-kind=error]")].filter((error) => !isStale && error.offsetParent);
+    if (byId("answer").classList.contains("stale")) return; // The style sheet hides them, and keeps their room.
+    const errors = [...document.querySelectorAll("#answer [data-kind=error]")].filter((error) => error.offsetParent);
     for (const field of document.querySelectorAll("[id^=field-]")) {
       const message = errors.find(({ dataset }) => `field-${dataset.key}` === field.id)?.querySelector("span").textContent;
       set(field, "data-error", message);
@@ -55,7 +59,6 @@
         set(input, "aria-description", message);
       }
     }
-    if (isStale) return;
     const faulty = errors.map((error) => named(error.querySelector(":scope > [data-field]")?.dataset.field ?? "")).filter(Boolean);
     for (const name of faulty) if (!errorsSeen.has(name)) unfold(fields[name].group);
     errorsSeen = new Set(faulty);
@@ -65,6 +68,7 @@
     if (!(values = now)) return;
     // The browser's own suggestions, which unlike Gradio's never replace what was typed.
     byId("field-model.name")?.querySelector("input")?.setAttribute("list", "models");
+    byId("preset")?.querySelector("input")?.setAttribute("placeholder", "Choose a preset");
     for (const zone of document.querySelectorAll("#upload, #foreign")) {
       const button = zone.querySelector(".upload-container");
       if (button) set(button, "aria-label", zone.querySelector("label").textContent.trim());

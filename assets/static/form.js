@@ -96,6 +96,8 @@
     const values = await draft.read();
     isTyping = false;
     if (!holds(values)) {
+      // Undo leaves alone what has been typed since.
+      for (const name of draft.differing(values, form.values)) for (const { undo } of notices) if (undo && !(name in undo.settled)) delete undo.values[name];
       form = { ...form, values };
       kept();
     }

@@ -260,7 +260,7 @@ def test_a_preset_or_a_switch_loses_nothing_and_leaves_nothing_behind_unsaid(pag
     page.keyboard.press("Tab")
 
     page.get_by_role("radio", name="Full fine-tuning").check()
-    expect(notice).to_contain_text("Learning rate was 0.0005, and is now auto.")
+    expect(notice).to_contain_text("Learning rate went from 0.0005 to auto.")
     expect(verdict(page)).to_contain_text(re.compile("8 rows for training.*at learning rate 2e-5", re.S))
     notice.get_by_role("button", name="Undo").click()
     expect(page.get_by_role("radio", name="LoRA")).to_be_checked()
@@ -276,19 +276,22 @@ def test_a_preset_or_a_switch_loses_nothing_and_leaves_nothing_behind_unsaid(pag
     page.get_by_role("button", name="Column mapping").click()
     field(page, "train.epochs").fill("7")
     choose(page, "preset", "Chat fine-tuning with LoRA")
-    expect(notice).to_contain_text("Epochs was 7, and is now 2.")
+    expect(notice).to_contain_text("Epochs went from 7 to 2.")
     expect(verdict(page)).to_contain_text("LoRA: ")
     expect(page.locator("#preview mark")).to_have_text("stone<|end|>")
     expect(page.get_by_text("Reply: mended")).to_be_visible()
+    field(page, "train.batch_size").fill("3")  # The preset changed this too, and Undo must not.
+    verdict(page)
     page.reload()
     notice.get_by_role("button", name="Undo").click()
     expect(field(page, "train.epochs")).to_have_value("7")
+    expect(field(page, "train.batch_size")).to_have_value("3")
 
     choose(page, "preset", "Pre-training from scratch")
     expect(page.get_by_text("From scratch: on")).to_be_visible()
     expect(page.get_by_text("is not used: Reply: mended")).to_be_visible()
     choose(page, "field-task", TASKS["sft"].title)
-    expect(notice).to_contain_text("From scratch was on, and is now off.")
+    expect(notice).to_contain_text("From scratch went from on to off.")
     unfold(page, "YAML")
     assert spelled(page).keys() == {"task", "model.name", "data.train", "data.columns.completion"}
 
@@ -385,6 +388,11 @@ def test_the_keyboard_alone_fills_in_the_form_and_follows_an_error_to_its_field(
     tab_to(page.get_by_role("button", name="Data mixture"))
     page.keyboard.press("Enter")
     expect(page.locator("#sources")).to_contain_text("chats.jsonl")
+    for key in ("Tab", "ArrowRight", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator('#sources [data-row="0"][data-col="1"] textarea')).to_be_focused()
+    page.keyboard.type("2\n")
+    expect(field(page, "data.train")).to_have_value(re.compile("weight: 2"))
     tab_to(group := page.get_by_role("button", name="Training", exact=True))  # Through the table, and out of it.
     page.keyboard.press("Enter")
     expect(group).to_have_attribute("aria-expanded", "true")

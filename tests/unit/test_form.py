@@ -83,7 +83,9 @@ def test_nothing_of_a_preset_is_left_after_another_task_and_all_that_was_typed_i
     typed |= {"train.epochs": "7", "train.warmup_steps": "9", "compute.precision": "fp32", "name": "mine"}
     chosen = edits.with_preset(changed(edits.sample(), typed).form, title)
     for name, value in typed.items():
-        assert chosen.form.values[name] == value or f"{wording.label(name)}</a> was {value}," in chosen.notice.html
+        assert (
+            chosen.form.values[name] == value or f"{wording.label(name)}</a> went from {value} to" in chosen.notice.html
+        )
     if chosen.form.values["data.train"] == "/my.csv":
         assert (chosen.form.values["data.columns.text"], chosen.form.values["data.encoding"]) == ("body", "cp1250")
 
@@ -165,6 +167,7 @@ def test_messages_name_labels_and_no_command_but_leave_names_of_files_alone():
     assert wording.plain(f"needs it. Run {how_to_install('quantize')}.") == (
         "needs it. Have Trainwright's quantize extra installed."
     )
+    assert wording.linked("Give `<a>`.") == "Give <code>&lt;a&gt;</code>."
     backend = Path(trainwright.backend.__file__).parent
     files = [
         file for folder in ("config", "data", "importers", "preflight") for file in (backend / folder).rglob("*.py")

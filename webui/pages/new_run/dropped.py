@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradio.utils import get_upload_folder
+from markupsafe import Markup
 from pydantic import BaseModel
 
 from trainwright.backend.config.documents import Document, flattened, nested, read_document
@@ -17,7 +18,7 @@ from trainwright.backend.errors import InputError, Problem, disk_problem, refusa
 from trainwright.backend.importers.recognition import CONFIG_SUFFIXES, TRAINERS, config_kind
 from trainwright.backend.manager.results import Imported
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.units import listed
+from trainwright.backend.units import counted, listed
 from trainwright.webui import form, source_table
 from trainwright.webui.form import METHOD, PRESET, Values
 from trainwright.webui.pages.new_run import edits, wording
@@ -106,13 +107,20 @@ def _values(imported: Imported) -> Values:
     return {name: value for name, value in values.items() if name in config or (name == METHOD and "task" in config)}
 
 
+def _notes(imported: Imported) -> list[Problem]:
+    """Without those on what the files lack, which the form may have."""
+    lacking = {"config", *([] if _DATA in flattened(imported.config) else [_DATA])}
+    return [note for note in imported.notes if note.key not in lacking]
+
+
 def account(current: Form, workspace: Workspace) -> str:
     """The imported files, with what was not carried over."""
     files = _files(current.files)
     try:
-        return wording.render("imported", files=files, imported=_import(files, workspace))
+        imported = _import(files, workspace)
     except InputError:  # A file that one of them names has changed since.
         return wording.render("imported", files=[])
+    return wording.render("imported", files=files, imported=imported, notes=_notes(imported))
 
 
 def with_dropped(current: Form, dropped: Dropped, workspace: Workspace) -> Edited:
@@ -150,7 +158,8 @@ def _refusal(title: str, error: InputError) -> Notice:
 def _with_files(current: Form, files: list[_File], is_new_run: bool, title: str, workspace: Workspace) -> Edited:
     """A training config fills in the whole form. Any other file changes only what it makes different."""
     paths = [str(file.path) for file in files]
-    now, own = _values(_import(_files(paths), workspace)), edits.typed(current)
+    imported = _import(_files(paths), workspace)
+    now, own = _values(imported), edits.typed(current)
     if is_new_run:
         stays = _OF_THIS_MACHINE + ("data.",) * (_DATA not in now and _DATA in own)
         changes = {name: form.BLANK[name] for name in KEYS if not name.startswith(stays)} | now | {PRESET: None}
@@ -161,4 +170,7 @@ def _with_files(current: Form, files: list[_File], is_new_run: bool, title: str,
     after = current.holding(changes, placed=placed, files=paths)
     lost = [f"{Path(path).name} is gone. Drop it again." for path in current.files if not _files([path])]
     lines = [*lost, *edits.replaced(current, after, own), *edits.misfits(now)]
+    counts = {"note": len(_notes(imported)), "dropped key": len(imported.dropped)}
+    if to_read := [counted(count, noun) for noun, count in counts.items() if count]:
+        lines.append(Markup('Read its <a href="#imported" data-field="import">{}</a>.').format(listed(to_read)))
     return Edited(form=after, notice=edits.notice(title, lines))

@@ -76,7 +76,7 @@ def refused(title: str, lines: Sequence[str]) -> Notice:
 def replaced(before: Form, after: Form, names: Iterable[str]) -> list[Markup]:
     """A line for each of these that has another value now."""
     return [
-        Markup("{} was {}, and is now {}.").format(
+        Markup("{} went from {} to {}.").format(
             wording.subject(name), wording.value(name, before.values[name]), wording.value(name, after.values[name])
         )
         for name in names

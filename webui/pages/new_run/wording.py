@@ -75,14 +75,14 @@ def subject(key: str) -> Markup:
     """What a problem is about. A file or a package has no field to lead to."""
     if key in KEYS or key in _SECTIONS:
         return _link(key)
-    return Markup("<code>{}</code>").format("Dry run" if key == "rehearsal" else key)
+    return Markup("<code>{}</code>:").format("Dry run" if key == "rehearsal" else key)
 
 
 def linked(message: str) -> Markup:
     """Each key that it names leads to its field."""
     pieces = _MENTION.split(_without_commands(message))
     text = Markup().join(_link(piece) if index % 2 else escape(piece) for index, piece in enumerate(pieces))
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", text))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(text)))
 
 
 def fix(overrides: Sequence[str]) -> str:

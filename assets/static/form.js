@@ -271,24 +271,23 @@
 
   // Uploads
 
+  let zoneOwedFocus = null; // Gradio draws its button anew, perhaps more than once.
+
   function uploadBegins({ target, dataTransfer }) {
     const [zone, files] = [target.closest?.(".upload-container")?.closest("#upload, #foreign"), (dataTransfer ?? target).files];
     if (!zone || !files?.length) return;
-    uploads.set(zone.id, { name: files.length > 1 ? `${files.length} files` : files[0].name, hadFocus: zone.contains(document.activeElement) });
+    uploads.set(zone.id, { name: files.length > 1 ? `${files.length} files` : files[0].name });
+    zoneOwedFocus = zone.contains(document.activeElement) ? zone.id : null;
     show();
   }
 
   // Gradio has no event for an upload that fails: the zone's button, which gave way to its progress, just comes back.
-  let zoneOwedFocus = null;
   function watchUploads() {
     for (const [id, upload] of uploads) {
       if (!byId(id).querySelector(".upload-container")) upload.isUnderWay = true;
       else if (upload.isUnderWay) received(id, "");
     }
-    const button = byId(zoneOwedFocus)?.querySelector(".upload-container");
-    if (!button) return;
-    zoneOwedFocus = null;
-    if (document.activeElement === document.body) button.focus();
+    if (document.activeElement === document.body) byId(zoneOwedFocus)?.querySelector(".upload-container")?.focus();
   }
 
   function received(id, answer) {
@@ -299,7 +298,6 @@
       await change({ dropped });
       checked = null; // The file may have come under the name that it had.
     });
-    if (upload?.hadFocus) zoneOwedFocus = id;
     return [null, ""];
   }
 
@@ -391,6 +389,7 @@
     const root = byId("new-run") ?? document.body;
     root.addEventListener("click", clicked);
     for (const kind of ["change", "drop"]) root.addEventListener(kind, uploadBegins, true);
+    for (const kind of ["keydown", "pointerdown"]) addEventListener(kind, () => (zoneOwedFocus = null), true);
     // Gradio tells of a change a moment later, and the verdict must not outlast the key press.
     root.addEventListener("input", ({ target }) => {
       if (!target.closest("[id^=field-]") || target.role === "combobox") return;

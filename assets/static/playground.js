@@ -27,5 +27,8 @@
     describe();
   }
 
+  // Send and Stop take each other's place, so the second click of a double click would undo the first.
+  document.addEventListener("click", (event) => event.detail > 1 && event.target.closest("#asking button") && event.stopPropagation(), true);
+
   Object.assign(trainwright, { asking, playground });
 })();

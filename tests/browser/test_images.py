@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 from support import images
 from support.console import Console
 from support.written import holding, write_run
+from trainwright.backend.checkpoints.outputs import Loading, Recorded, write_recorded
+from trainwright.backend.checkpoints.side_files import verdict_file
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.preflight.models import description_folder, locate_model
 from trainwright.backend.store.events import Answer
@@ -29,6 +31,11 @@ def test_samples_show_their_images_and_the_playground_sends_those_chosen(page, c
     config = load_config(images.described({"model.name": str(model), "data.train": "unused"}, cache)).config
     run = write_run(tmp_path / "runs", "shapes", 50, saves=(50,), evaluation=samples)
     shutil.copytree(description_folder(locate_model(config.model), config, cache), run.base_model)
+    lacks = dict.fromkeys(("grown_rows", "pad_token_id"))
+    loading = Loading(auto_class="AutoModelForCausalLM", generates=True, labels=[], new_modules=[], **lacks)
+    ran = {"precision": "fp32", "quantize": "none", "device": "cpu", "attention": "sdpa", "own_code": False}
+    write_recorded(run.checkpoint(50) / "model", Recorded(task="sft", base=None, loading=loading, probe=None, **ran))
+    verdict_file(run.checkpoint(50)).unlink()  # Or the new file would be found to be in no manifest.
     images.drawn(0).save(file := tmp_path / "<b>shape.png")
     with Console(
         tmp_path / "runs", {"GRADIO_TEMP_DIR": str(tmp_path / "gradio"), "CUDA_VISIBLE_DEVICES": ""}

@@ -71,7 +71,7 @@ def test_a_conversation_is_stopped_retried_and_continued_after_a_restart(page, s
 
     page.get_by_label("Max new tokens").fill("5")
     with cores_taken(site):
-        press(page, "Send")
+        page.get_by_role("button", name="Send").dblclick(delay=100)
         expect(status).to_contain_text("Waiting for the run “busy”")
         page.get_by_role("button", name="Stop").press("Enter")
         expect(status).to_have_text("Stopped.")

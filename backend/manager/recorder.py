@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ HISTORY_FOLDER = ".machine"
 
 _SAMPLE_SECONDS = 2
 _MOST_FILE_BYTES = 6 << 20
+_GONE_SECONDS = 30 * 86_400
 
 
 def _samples_file(folder: Path) -> Path:
@@ -39,11 +41,20 @@ def record(root: Path, monitor: HostMonitor) -> None:
         time.sleep(_SAMPLE_SECONDS)
 
 
+def _forget_other_hosts(file: Path) -> None:
+    """Those that have long recorded nothing. Each start of a container is a host with a new name."""
+    for other in file.parent.parent.glob(f"*/{file.name}"):
+        with contextlib.suppress(OSError):
+            if other != file and time.time() - other.stat().st_mtime > _GONE_SECONDS:
+                shutil.rmtree(other.parent)
+
+
 def _record_in(file: Path, monitor: HostMonitor) -> None:
     for folder in (file.parent.parent, file.parent):  # A workspace that was moved or deleted is not made again.
         folder.mkdir(exist_ok=True)
     lock = take_lock(file.with_name("recorder.lock"))
     try:
+        _forget_other_hosts(file)
         sweep_drafts(file.parent, "*.jsonl")
         for each in file.parent.glob("*.jsonl"):
             if each.stat().st_nlink > 1:  # After `cp -al`, it is the other workspace's too.

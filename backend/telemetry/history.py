@@ -9,6 +9,7 @@ import functools
 import math
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -131,8 +132,12 @@ class HistoryWriter:
         self._samples, self._of_run, self._most_bytes = samples, of_run, most_bytes
         self._writers = {seconds: LineWriter(summary_file(samples, seconds)) for seconds in _SECONDS}
         self._open: dict[int, _OpenSummary] = {}
+        self._last = _last_time(samples)
 
     def append(self, sample: TelemetrySample) -> None:
+        if sample.time < self._last < math.inf:
+            self._rewind(sample.time)
+        self._last = sample.time
         self._write(1, sample)
         values = _values(sample, self._of_run)
         for seconds in _SECONDS[1:]:
@@ -140,6 +145,18 @@ class HistoryWriter:
             if each and (each.time // seconds != sample.time // seconds or sample.time - each.end > _GAP_SECONDS):
                 self._write(seconds, self._open.pop(seconds).closed())
             self._open.setdefault(seconds, _OpenSummary(sample.time)).add(sample.time, values)
+
+    def _rewind(self, time: float) -> None:
+        """The clock was set back, and readers need each file in order. A run's displaced samples are kept aside."""
+        self._open.clear()
+        for seconds in _SECONDS:
+            with contextlib.suppress(FileNotFoundError), summary_file(self._samples, seconds).open("r+b") as file:
+                offset = _Lines(file).start_of(time if seconds == 1 else time // seconds * seconds)
+                if seconds == 1 and self._of_run:
+                    file.seek(offset)
+                    with self._samples.with_suffix(".set-back.jsonl").open("ab") as aside:
+                        shutil.copyfileobj(file, aside)
+                file.truncate(offset)
 
     def _write(self, seconds: int, record: BaseModel) -> None:
         self._writers[seconds].append(record)
@@ -169,6 +186,12 @@ class _Lines:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if self.time_at(middle) < time else (low, middle)
         return low
+
+    def start_of(self, time: float) -> int:
+        """Where that line begins."""
+        if not (offset := self.offset_of(time)):
+            return 0
+        return self._file.seek(offset - 1) + len(self._file.readline())
 
     def time_at(self, offset: int) -> float:
         return next(self.onward(offset), (math.inf,))[0]
@@ -203,9 +226,14 @@ def samples_between(path: Path, start: float, end: float) -> list[TelemetrySampl
     return samples
 
 
-def last_samples(path: Path, seconds: float) -> list[TelemetrySample]:
+def _last_time(path: Path) -> float:
+    """Infinite if there is none."""
     with _opened(path) as lines:
-        last = lines.last_time() if lines else math.inf
+        return lines.last_time() if lines else math.inf
+
+
+def last_samples(path: Path, seconds: float) -> list[TelemetrySample]:
+    last = _last_time(path)
     return samples_between(path, last - seconds, last)
 
 

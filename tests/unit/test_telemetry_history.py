@@ -1,15 +1,18 @@
 """Readings over time, against the same samples held in a plain list."""
 
 import math
+import os
 import random
+import time
 from statistics import fmean
 
 import pytest
 from starlette.datastructures import QueryParams
 
 from support.telemetry import gpu, sample
+from trainwright.backend.manager import recorder
 from trainwright.backend.telemetry import history as module
-from trainwright.backend.telemetry.history import HistoryWriter, read_history, summary_file
+from trainwright.backend.telemetry.history import HistoryWriter, last_samples, read_history, summary_file
 from trainwright.webui.charts import ChartView
 from trainwright.webui.charts.readings import groups_of
 
@@ -39,8 +42,8 @@ def test_a_whole_run_is_a_few_hundred_points_that_keep_every_extreme_and_the_gap
     file, loads = recorded
     history = read_history(file, of_run=True)
     found, spans = curve(history), {}
-    for time, load in loads.items():
-        spans.setdefault(time // history.seconds_per_point, []).append(load)
+    for moment, load in loads.items():
+        spans.setdefault(moment // history.seconds_per_point, []).append(load)
     assert (history.first, history.last, history.complete) == (BEGAN, BEGAN + ENDED - 1, True)
     assert 100 <= len(history.times) <= 600
     assert history.times == sorted(history.times)
@@ -63,7 +66,7 @@ def test_a_zoom_reaches_single_samples(recorded):
     file, loads = recorded
     history = read_history(file, True, BEGAN + DIP - 20, BEGAN + DIP + 20)
     assert history.times == list(range(BEGAN + DIP - 21, BEGAN + DIP + 22))
-    assert curve(history).mean == [loads[time] for time in history.times]
+    assert curve(history).mean == [loads[moment] for moment in history.times]
     assert read_history(file, True, BEGAN + KILLED + 100, BEGAN + KILLED + 200).curves == []
     assert read_history(file, True, BEGAN + ENDED + 100).curves == []
 
@@ -100,3 +103,37 @@ def test_damaged_files_lose_only_what_is_damaged(tmp_path, junk):
     for second in range(3):
         writer.append(sample(BEGAN + second, [gpu(0, second)]))
     assert curve(read_history(file, True, BEGAN, math.inf)).mean == [0, 1, 2]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("back", [5, 1000, 5000])
+def test_a_clock_that_is_set_back_leaves_the_newest_samples_in_view_and_loses_none_of_a_runs(tmp_path, back, restarts):
+    writer, now = HistoryWriter(file := tmp_path / "telemetry.jsonl", of_run=True), BEGAN + 2000 - back
+    for second in range(2000):
+        writer.append(sample(BEGAN + second, [gpu(0, 90)]))
+    writer = HistoryWriter(file, of_run=True) if restarts else writer
+    for second in range(60):
+        writer.append(sample(now + second, [gpu(0, 5)]))
+    assert [each.time for each in last_samples(file, 20)] == list(range(now + 39, now + 60))
+    near, whole = read_history(file, True, now - 100), read_history(file, True)
+    wanted = dict.fromkeys(range(max(BEGAN, now - 101), now), 90) | dict.fromkeys(range(now, now + 60), 5)
+    assert list(zip(near.times, curve(near).mean, strict=True)) == list(wanted.items())
+    assert (whole.last, curve(whole).high[-1], None in curve(whole).mean) == (now + 59, 5, False)
+    assert len((file.read_text() + (tmp_path / "telemetry.set-back.jsonl").read_text()).splitlines()) == 2060
+
+
+def test_the_histories_of_hosts_that_are_long_gone_are_deleted(tmp_path, monkeypatch):
+    """Each start of a container is a new host."""
+    ages = {"gone": 40, "resting": 20, recorder.HOST: 400}
+    for host, days in ages.items():
+        (file := tmp_path / recorder.HISTORY_FOLDER / host / "telemetry.jsonl").parent.mkdir(parents=True)
+        file.touch()
+        os.utime(file, (time.time() - days * 86_400,) * 2)
+
+    def end():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(recorder, "read_gpus", end)
+    with pytest.raises(KeyboardInterrupt):
+        recorder.record(tmp_path, recorder.HostMonitor(tmp_path))
+    assert {each.name for each in (tmp_path / recorder.HISTORY_FOLDER).iterdir()} == {"resting", recorder.HOST}

@@ -96,11 +96,10 @@ class Gate:
         if _same(_pasted_token(given), self._token) and request.scope.get("method") == "GET":
             return self._sign_in(request)
         scheme, _, credential = request.headers.get("authorization", "").partition(" ")
-        if (scheme.lower() == "bearer" and _same(credential, self._token)) or _same(
-            request.cookies.get(self._cookie), self._session
-        ):
+        bearer = credential if scheme.lower() == "bearer" else None  # A proxy may pass on its own password.
+        if _same(bearer, self._token) or _same(request.cookies.get(self._cookie), self._session):
             return None
-        if given is not None or credential:
+        if given is not None or bearer:
             message = "That token is wrong, or is another console's. Use the one that `trainwright ui` printed."
             return _refuse(request, 401, message, is_mistake=True)
         return _refuse(request, 401, "This console needs its token. Open the address that `trainwright ui` printed.")

@@ -28,13 +28,19 @@
       showlegend: !line.smoothed,
     }));
     const smoothed = lines.filter((line) => line.smoothed).map((line) => ({ ...style(line, 2), y: line.smoothed, mode: "lines" }));
+    // A point between two gaps makes no line.
+    const alone = lines.filter((line) => !line.dots).flatMap((line) => {
+      const lone = [...line.y.keys()].filter((at) => line.y[at] !== null && (line.y[at - 1] ?? line.y[at + 1] ?? null) === null);
+      const marker = { size: 4, color: colour(`c${line.colour}`) };
+      return lone.length ? [{ x: lone.map((at) => line.x[at]), y: lone.map((at) => line.y[at]), mode: "markers", marker, showlegend: false }] : [];
+    });
     const marked = Object.entries(marks).map(([name, x]) => {
       const [symbol, tone, end] = MARKS[name];
       const height = y[end] + 0.02 * (y[1 - end] - y[end]);
       return { name, x, y: x.map(() => (log ? 10 ** height : height)), mode: "markers", marker: { symbol, size: 8, color: colour(tone) }, cliponaxis: false };
     });
     const isFaint = ({ opacity }) => opacity < 1;
-    return [...raw.filter(isFaint), ...smoothed, ...raw.filter((trace) => !isFaint(trace)), ...marked];
+    return [...raw.filter(isFaint), ...smoothed, ...raw.filter((trace) => !isFaint(trace)), ...alone, ...marked];
   }
 
   function layout(figure, width, height) {

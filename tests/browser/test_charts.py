@@ -12,9 +12,15 @@ from playwright.sync_api import expect
 
 from support import charts
 from support.console import HOSTILE, Console
-from support.written import TOKENS, holding, step_line, write_run
+from support.telemetry import gpu, write_gpu_run
+from support.written import STEP_SECONDS, TOKENS, holding, step_line, write_run
 
-STEPS, SPIKE, NOT_FINITE = 20_000, 12_345, 15_000
+STEPS, SPIKE, NOT_FINITE = 20_000, 12_345, [15_000, 15_002]
+PAUSE, DIP = (605, 2400), 2403
+
+
+def load_at(second):
+    return 0 if PAUSE[0] < second <= PAUSE[1] else 4 if second == DIP else 96
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +30,15 @@ def site(tmp_path_factory):
     lines, losses = run.events_file.read_text().splitlines(keepends=True), {}
     for at, event in enumerate(map(json.loads, lines)):
         if event["kind"] == "step":
-            losses[event["step"]] = {SPIKE: 98.5, NOT_FINITE: None}.get(event["step"], round(event["loss"], 3))
+            losses[event["step"]] = {SPIKE: 98.5, **dict.fromkeys(NOT_FINITE)}.get(
+                event["step"], round(event["loss"], 3)
+            )
             lines[at] = step_line(event["step"], losses[event["step"]], event["time"])
     run.events_file.write_text("".join(lines))
     other = write_run(root, f"<a href='http://elsewhere.example'>x</a>{HOSTILE}", 1500)
+    paused = write_gpu_run(root, "paused", 3000, lambda second: [gpu(0, load_at(second))], pause=PAUSE)
     with holding(run), Console(root) as console:
-        yield SimpleNamespace(console=console, run=run, other=other, losses=losses, step=STEPS)
+        yield SimpleNamespace(console=console, run=run, other=other, paused=paused, losses=losses, step=STEPS)
 
 
 def visit(page, site, path):
@@ -52,7 +61,7 @@ def test_a_drag_zooms_to_single_steps_and_holds_through_new_steps_and_a_reload(p
     visit(page, site, f"run?id={site.run.id}")
     assert charts.axis(page, "x")["range"] == [0, site.step]
     assert charts.line(page)[SPIKE] == 98.5
-    assert [each["x"] for each in charts.traces(page) if each["name"] == "not finite"] == [[NOT_FINITE]]
+    assert [each["x"] for each in charts.traces(page) if each["name"] == "not finite"] == [NOT_FINITE]
 
     charts.drag(page, SPIKE - 500, SPIKE + 500, meanwhile=lambda: train_a_step(page, site))
     charts.until_axis(page, "x", lambda axis: width(axis) < 1100, "gradient-norm")
@@ -73,6 +82,10 @@ def test_a_drag_zooms_to_single_steps_and_holds_through_new_steps_and_a_reload(p
     charts.until_axis(page, "x", lambda axis: axis["range"] == [0, TOKENS * site.step])
     assert "rows=" not in page.url
 
+    visit(page, site, f"run?id={site.run.id}&smooth=0&zoom=step_14900_15100")
+    dots = page.locator("#chart-loss .point").evaluate_all("dots => dots.map((dot) => dot.__data__.x)")
+    assert dots.count(15_001) == 1  # It lies between two gaps.
+
 
 def test_one_cursor_reads_a_spike_in_every_chart_and_the_scale_can_be_changed(page, site):
     visit(page, site, f"run?id={site.run.id}")
@@ -91,6 +104,37 @@ def test_one_cursor_reads_a_spike_in_every_chart_and_the_scale_can_be_changed(pa
     charts.until_axis(page, "y", lambda axis: axis["type"] == "log" and 2.5 < 10 ** axis["range"][1] < 4)
     page.get_by_label("Smoothing").select_option("0")
     page.wait_for_function("document.querySelector('#chart-loss .canvas').data.every(({opacity}) => !(opacity < 1))")
+
+
+def test_the_cursor_and_a_zoom_cross_between_steps_and_telemetry_over_a_pause(page, site):
+    page.set_viewport_size({"width": 1366, "height": 1400})
+    visit(page, site, f"run?id={site.paused.id}&tab=telemetry")
+    began, before = site.paused.state().started_at, int(PAUSE[0] / STEP_SECONDS)
+
+    def moment(step):
+        return began + STEP_SECONDS * step + (PAUSE[1] - PAUSE[0]) * (step > before)
+
+    def place_of_the_rule(chart):
+        found = f"document.querySelector('#chart-{chart} .rule')?.getBoundingClientRect().x"
+        return page.wait_for_function(found).json_value()
+
+    for near in (before - 3, before + 3):
+        page.mouse.move(*charts.pixel(page, near))
+        step = int(re.sub(r"\D", "", page.locator(".tip h4").inner_text()))
+        wanted = charts.pixel(page, moment(step), chart="gpu-utilization")[0]
+        assert place_of_the_rule("gpu-utilization") == pytest.approx(wanted, abs=2)
+
+    charts.drag(page, before + 100, before + 300)
+    charts.until_axis(page, "x", lambda axis: width(axis) < 150, "gpu-utilization")
+    wanted = [moment(step) for step in charts.axis(page, "x")["range"]]
+    assert charts.axis(page, "x", "gpu-utilization")["range"] == pytest.approx(wanted, abs=0.1)
+
+    visit(page, site, f"run?id={site.paused.id}&tab=telemetry&zoom=clock_{began + DIP - 2}_{began + DIP + 8}")
+    assert charts.axis(page, "x")["range"] == [before + 2, before + 22]
+    page.locator("#chart-gpu-utilization .plot").focus()
+    page.keyboard.press("ArrowDown")
+    expect(page.locator(".tip b")).to_have_text("4%")
+    assert place_of_the_rule("loss") == pytest.approx(charts.pixel(page, before + 6)[0], abs=2)
 
 
 def test_the_keyboard_finds_the_spike_zooms_into_it_and_asks_for_its_rows(page, site):
@@ -151,6 +195,7 @@ def test_compared_runs_can_be_hidden_and_saved_as_an_image_with_their_names_as_t
 @pytest.mark.parametrize("pasted", ["{token} ", "\t{origin}/?token={token}"])
 def test_the_gate_keeps_a_links_query_names_a_wrong_token_and_takes_a_pasted_one(page, site, pasted):
     page.context.clear_cookies()
+    page.set_extra_http_headers({"Authorization": "Basic b2YgYSBwcm94eQ=="})
     query = {"id": [site.run.id, site.other.id], "hide": [f'"{HOSTILE}']}
     page.goto(f'{site.console.origin}/compare?id={site.run.id}&id={site.other.id}&hide="{HOSTILE}')
     expect(page.get_by_role("alert")).to_have_count(0)

@@ -2,7 +2,8 @@
 
 from support.commands import until
 
-_TRACES = "canvas => canvas.data.map(({name, x, y, opacity}) => ({name, x, y, isFaint: opacity < 1}))"
+_TRACES = """canvas => canvas.data.filter(({name}) => name)
+    .map(({name, x, y, opacity}) => ({name, x, y, isFaint: opacity < 1}))"""
 
 
 def traces(page, chart="loss"):

@@ -1,6 +1,7 @@
 """The points and ranges that a chart is given, against plain loops."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -99,3 +100,19 @@ def test_any_address_gives_charts_with_finite_ranges(history, query):
     for each in [curves.loss_chart([1000]), *curves.other_charts()]:
         for start, end in (each.figure["x"], each.figure["y"]):
             assert -math.inf < start < end < math.inf
+
+
+def test_the_cursor_crosses_to_the_right_time_on_both_sides_of_each_pause(history):
+    paused = replace(history, table=history.table.copy())
+    for step, seconds in ((1000, 40), (2510, 36_000), (2515, 90)):
+        paused.column("time")[step:] += seconds
+    for axis, each in (("step", 1), ("tokens", TOKENS), ("time", STEP_SECONDS)):
+        link = Curves(paused, ChartView.of(QueryParams(f"by={axis}"), paused)).loss_chart([]).figure["clock"]
+        np.testing.assert_allclose(np.interp(each * paused.column("step"), *link), paused.column("time"), 0, 0.1)
+
+
+def test_a_loss_that_was_never_finite_is_not_called_unrecorded(history):
+    broken = replace(history, table=history.table[:5].copy(), evaluations=[])
+    broken.column("loss")[:] = np.nan
+    figure = Curves(broken, ChartView.of(QueryParams(), broken)).loss_chart([]).figure
+    assert figure["marks"] == {"not finite": [1, 2, 3, 4, 5]}

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic_core import to_json
 
-from trainwright.backend.store.history import Numbers
+from trainwright.backend.store.history import History, Numbers
 from trainwright.webui.charts import points
 from trainwright.webui.charts.points import Indices, Span
-from trainwright.webui.charts.view import CLOCK, ChartView, converted
+from trainwright.webui.charts.view import CLOCK, ChartView, converted, positions
 
 _COLOURS = 8
 _MOST_DOTS = 60
@@ -84,7 +84,12 @@ def chart(
     """
     is_metric, axis = axis is None, axis or view.axis
     arrays = [(np.asarray(each.x, np.float64), np.ascontiguousarray(each.y, np.float64)) for each in series]
-    present = [(at, each, *arrays[at]) for at, each in enumerate(series) if np.isfinite(arrays[at][1]).any()]
+    is_marked = any(map(len, (marks or {}).values()))  # A line that is all gaps is then worth a chart.
+    present = [
+        (at, each, x, y)
+        for at, (each, (x, y)) in enumerate(zip(series, arrays, strict=True))
+        if np.isfinite(y).any() or (is_marked and len(y))
+    ]
     keys = [
         Key(each.name, (at if each.colour is None else each.colour) % _COLOURS, each.name in view.hidden)
         for at, each, _, _ in present
@@ -119,9 +124,17 @@ def chart(
         "marks": {name: at[:: math.ceil(len(at) / _MOST_MARKS) or 1].tolist() for name, at in shown.items()},
     }
     if links_clock and view.history and axis != CLOCK:
-        knots = np.linspace(start, end, _KNOTS)
-        figure["clock"] = [knots.round(2).tolist(), converted(view.history, knots, axis, CLOCK).round(2).tolist()]
+        figure["clock"] = _link_to_clock(view.history, axis, (start, end))
     return Chart(title, unit, keys, list(shown), figure)
+
+
+def _link_to_clock(history: History, axis: str, span: Span) -> list[list[float]]:
+    """Places on the axis, and their times. Both ends of the longest pauses are among them, such as before a resume."""
+    x = positions(history, axis)
+    part = points.within(x, span)
+    pauses = part.start + np.argsort(-np.diff(positions(history, CLOCK)[part]))[: _KNOTS // 2]
+    knots = np.unique(np.concatenate([np.linspace(*span, _KNOTS), x[pauses], x[pauses + 1]]).round(3))
+    return [knots.tolist(), converted(history, knots, axis, CLOCK).round(2).tolist()]
 
 
 def _line(series: Series, x: Numbers, y: Numbers, part: slice, view: ChartView, axis: str) -> dict[str, Any]:

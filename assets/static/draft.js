@@ -13,13 +13,20 @@
   let line = connection;
   let finish;
   let updates;
-  const inTurn = (event, before) => (line = line.then(() => new Promise((resolve) => (before?.(), (finish = resolve), trigger(event)))));
+  function inTurn(event, sent) {
+    const fire = (resolve) => {
+      [finish, updates] = [resolve, sent];
+      trigger(event);
+    };
+    return (line = line.then(() => new Promise(fire)));
+  }
+
   const read = () => inTurn("select");
 
   // Each is `{value}`, `{visible}` or `{choices}`, by name. The table of sources is `table`.
   function write(changes) {
     if (!Object.keys(changes).length) return;
-    return inTurn("apply", () => (updates = [...names, "table"].map((name) => ({ __type__: "update", ...changes[name] }))));
+    return inTurn("apply", [...names, "table"].map((name) => ({ __type__: "update", ...changes[name] })));
   }
 
   const differing = (one, other) => names.filter((name) => !same(one[name], other[name]));
@@ -27,9 +34,8 @@
 
   // A secret is kept only while it is the console's own stand-in for a cloned run's.
   const standIns = new Set();
-  function withoutSecrets(values) {
-    return Object.fromEntries(names.map((name) => [name, fields[name].secret && !standIns.has(values[name]) ? "" : values[name]]));
-  }
+  const isTypedSecret = (name, value) => Boolean(fields[name]?.secret && value) && !standIns.has(value);
+  const withoutSecrets = (values) => Object.fromEntries(Object.entries(values).filter(([name, value]) => !isTypedSecret(name, value)));
 
   function load(storage) {
     try {
@@ -43,7 +49,7 @@
   function save(storages, form, notices, lacking) {
     const values = withoutSecrets(form.values);
     const withheld = [...differing(values, form.values), ...lacking];
-    const undoable = notices.map(({ undo, ...notice }) => ({ ...notice, undo: undo && { ...undo, values: withoutTypedSecrets(undo.values) } }));
+    const undoable = notices.map(({ undo, ...notice }) => ({ ...notice, undo: undo && { ...undo, values: withoutSecrets(undo.values) } }));
     for (const storage of storages) {
       try {
         storage.setItem(key, JSON.stringify({ ...form, values, withheld, notices: storage === sessionStorage ? undoable : [] }));
@@ -52,8 +58,6 @@
       }
     }
   }
-
-  const withoutTypedSecrets = (values) => Object.fromEntries(Object.entries(values).filter(([name, value]) => !fields[name]?.secret || !value || standIns.has(value)));
 
   // An earlier release kept some of the secrets.
   function scrub(storage) {
@@ -66,7 +70,10 @@
 
   trainwright.draft = {
     same, read, write, differing, applies, load, save,
-    connect: (given) => ((trigger = given), connected()),
+    connect(given) {
+      trigger = given;
+      connected();
+    },
     give: (values) => finish(Object.fromEntries(names.map((name, index) => [name, values[index]]))),
     take: () => updates,
     taken: () => finish(),

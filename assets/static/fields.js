@@ -13,7 +13,10 @@
   const named = (target) => Object.keys(fields).find((name) => (target.endsWith(".") ? name.startsWith(target) : name === target) && trainwright.draft.applies(name, values));
 
   function goTo(target) {
-    if (target === "import") return unfold("group-import"), focusOn(() => byId("foreign")?.querySelector(".upload-container"));
+    if (target === "import") {
+      unfold("group-import");
+      return focusOn(() => byId("foreign")?.querySelector(".upload-container"));
+    }
     // A field that does not apply is reached through the switch that hides it.
     const name = named(target) ?? Object.keys(fields[target]?.conditions ?? {})[0];
     if (!name) return;
@@ -98,7 +101,10 @@
     document.addEventListener("keydown", keepFocus, true);
     document.addEventListener("click", (event) => {
       const { field } = event.target.dataset;
-      if (field) (event.preventDefault(), goTo(field));
+      if (field) {
+        event.preventDefault();
+        goTo(field);
+      }
       if (event.target.closest(".label-wrap")) frame().then(() => decorate());
     });
   }

@@ -17,7 +17,12 @@
   let checked = null; // The values and the row of the verdict.
   let started = null; // The values of the last Start.
   let rehearsal = null; // The values and the ticket of the last dry run.
-  let [isStarting, isRehearsing, isAway, isTyping, editsPending] = [false, false, false, false, 0];
+  let isStarting = false;
+  let isRehearsing = false;
+  let isAway = false; // The console.
+  let isTyping = false; // From a key press until the controls are next read.
+  let isNamingColumn = false; // A list takes what is typed into it only when it is left.
+  let editsPending = 0;
   const uploads = new Map(); // What each zone is taking.
   const panels = {};
 
@@ -44,9 +49,11 @@
     panels.notice = notices.at(-1)?.html ?? "";
     for (const [id, html] of Object.entries(panels)) {
       const place = byId(id);
-      if (place && drawn.get(place) !== html) (drawn.set(place, html), trainwright.redraw(place, html));
+      if (!place || drawn.get(place) === html) continue;
+      drawn.set(place, html);
+      trainwright.redraw(place, html);
     }
-    const isStale = isBusy() || isTyping || !holds(checked?.values);
+    const isStale = isBusy() || isTyping || isNamingColumn || !holds(checked?.values);
     const states = {
       stale: isStale,
       "stale-row": checked?.row !== row,
@@ -132,7 +139,10 @@
   async function change(asked) {
     const [answer, { form: before }] = await ask("edit", async () => {
       // While the console is away, what is typed is still kept.
-      if (isAway) draft.save([sessionStorage, localStorage], (form = { ...form, values: await draft.read() }), notices, lacking());
+      if (isAway) {
+        form = { ...form, values: await draft.read() };
+        draft.save([sessionStorage, localStorage], form, notices, lacking());
+      }
       return { form, ...asked };
     });
     await put(answer.form, before.values);
@@ -161,7 +171,16 @@
     if (isAway && editsPending) return; // The edit that waits reads the controls itself.
     if (isLookDue) return;
     isLookDue = true;
-    inTurn(() => ((isLookDue = false), look()));
+    inTurn(() => {
+      isLookDue = false;
+      return look();
+    });
+  }
+
+  function typed() {
+    isTyping = true;
+    show();
+    setTimeout(changed); // Gradio may have no change to tell of, as when a letter replaces itself.
   }
 
   // Opening
@@ -209,7 +228,10 @@
       if (isRunning) return;
       isRunning = true;
       try {
-        while (isDue) await ((isDue = false), work());
+        while (isDue) {
+          isDue = false;
+          await work();
+        }
       } finally {
         isRunning = false;
       }
@@ -371,7 +393,17 @@
 
   // A button that goes with its click hands the focus on.
   function thenFocus(done, selector) {
-    done.then(() => document.activeElement?.checkVisibility({ visibilityProperty: true }) && document.activeElement !== document.body || document.querySelector(selector)?.focus({ preventScroll: true }));
+    done.then(() => {
+      const focused = document.activeElement;
+      const isLost = focused === document.body || getComputedStyle(focused).visibility === "hidden" || !focused.offsetParent;
+      if (isLost) document.querySelector(selector)?.focus({ preventScroll: true });
+    });
+  }
+
+  function dismiss() {
+    notices = [];
+    kept([sessionStorage]);
+    show();
   }
 
   function clicked({ target, detail }) {
@@ -380,7 +412,7 @@
     if (fix) thenFocus(edit(() => change({ fix: JSON.parse(fix) })), "#again");
     else if (remove) thenFocus(edit(() => change({ remove })), "#foreign .upload-container");
     else if ("undo" in target.dataset) thenFocus(edit(undo), "#notice button, #new-run .label-wrap");
-    else if ("dismiss" in target.dataset) thenFocus(inTurn(() => ((notices = []), kept([sessionStorage]), show())), "#new-run .label-wrap");
+    else if ("dismiss" in target.dataset) thenFocus(inTurn(dismiss), "#new-run .label-wrap");
     else if (when === "reset" || when === "restore") thenFocus(edit(() => reopen(when === "restore" ? offered : null)), "#draft button:not([hidden])");
     else if (target.matches("#starting [data-post]")) trainwright.press(target);
   }
@@ -392,10 +424,14 @@
     for (const kind of ["keydown", "pointerdown"]) addEventListener(kind, () => (zoneOwedFocus = null), true);
     // Gradio tells of a change a moment later, and the verdict must not outlast the key press.
     root.addEventListener("input", ({ target }) => {
-      if (!target.closest("[id^=field-]") || target.role === "combobox") return;
-      isTyping = true;
-      show();
-      setTimeout(changed); // There may be none to tell of, as when a letter replaces itself.
+      if (!target.closest("[id^=field-]")) return;
+      isNamingColumn = target.role === "combobox";
+      typed();
+    });
+    root.addEventListener("focusout", () => {
+      if (!isNamingColumn) return;
+      isNamingColumn = false;
+      typed();
     });
     // A folded group draws its fields only when it is opened.
     new MutationObserver(() => (watchUploads(), show())).observe(root, { childList: true, subtree: true });
@@ -403,13 +439,24 @@
     addEventListener("focus", () => form && check());
     addEventListener("beforeunload", (event) => uploads.size && event.preventDefault());
     // Back may bring the page as it was on leaving for the run.
-    addEventListener("pageshow", ({ persisted }) => persisted && (sessionStorage.getItem(jobKey) || setStarting(false), form && check()));
+    addEventListener("pageshow", ({ persisted }) => {
+      if (!persisted || !form) return;
+      if (!sessionStorage.getItem(jobKey)) setStarting(false);
+      check();
+    });
   }
 
   trainwright.form = {
     open, changed, received, again, rehearse, start,
-    tabulated: tableEdited,
-    rehearsed: () => void ((isRehearsing = false), show()),
-    showRow: (number) => void ((row = number), show(), form && checkSoon()),
+    tableEdited,
+    rehearsed() {
+      isRehearsing = false;
+      show();
+    },
+    showRow(number) {
+      row = number;
+      show();
+      if (form) checkSoon();
+    },
   };
 })();

@@ -67,16 +67,16 @@ def test_the_token_opens_pages_that_say_they_are_empty(page, console):
     page.get_by_role("button", name="Open").click()
     expect(page.get_by_role("button", name="Start")).to_be_in_viewport()
     page.goto(f"{console.origin}/jobs")
-    expect(page.locator(".live")).to_contain_text("No jobs yet")
+    expect(page.locator(".live", has_text="No jobs yet")).to_be_visible()
     page.goto(f"{console.origin}/run?id=<b>")
-    expect(page.locator(".live")).to_contain_text("<b>: no such run")
+    expect(page.locator(".live", has_text="<b>: no such run")).to_be_visible()
     for link, text in {"Runs": "No runs yet", "Checkpoints": "No checkpoints yet", "Machine": "Nothing is"}.items():
         page.locator(".top").get_by_role("link", name=link).click()
-        expect(page.locator(".live")).to_contain_text(text)
+        expect(page.locator(".live", has_text=text)).to_be_visible()
         expect(page.locator(".top [aria-current]")).to_have_text(link)
-    expect(page.locator(".live")).to_contain_text("GPU 0" if read_gpus() else "No GPU")
+    expect(page.locator(".live", has_text="GPU 0" if read_gpus() else "No GPU")).to_be_visible()
     page.go_back()
-    expect(page.locator(".live")).to_contain_text("No checkpoints yet")
+    expect(page.locator(".live", has_text="No checkpoints yet")).to_be_visible()
 
 
 def test_mistakes_show_under_their_fields_and_start_nothing(page, console, model, chat_file):
@@ -121,7 +121,9 @@ def test_a_fix_takes_one_click_and_any_row_and_column_can_be_chosen(page, consol
     expect(page.locator("#preview")).to_contain_text(re.compile(f"line 57.*{rows[56]['text']}", re.S))
     unfold(page, "Column mapping")
     expect(field(page, "data.columns.chosen")).to_be_hidden()
-    choose(page, "field-data.columns.text", "note")
+    field(page, "data.columns.text").fill("not")  # Which the form has yet to take.
+    assert page.locator("#verdict h2").is_hidden()
+    page.get_by_role("option", name="note", exact=True).click()
     expect(page.locator("#preview pre")).to_contain_text("note 57")
     page.get_by_label("Row", exact=True).fill("61")
     expect(page.locator("#preview")).to_contain_text("The data has 60 rows")

@@ -128,6 +128,9 @@ def test_files_dropped_in_any_order_give_what_they_give_together(drop, workspace
             current = drop(current, {name: FILES[name]}).form
         assert current.values == together.values, order
 
+    after_a_preset = edits.with_preset(together, "Full fine-tuning on chats").form
+    assert drop(after_a_preset, {"accelerate.yaml": FILES["accelerate.yaml"]}).form.values["train.batch_size"] == "32"
+
     fewer = drop(together, {"two.yaml": FILES["accelerate.yaml"] | {"num_processes": 2}})
     assert spelt(fewer.form).get("train.batch_size", 16) == 16 and "in place of accelerate.yaml" in fewer.notice.html
     refused = drop(together, {"other.yaml": {"colour": "red"}})

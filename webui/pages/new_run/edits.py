@@ -118,7 +118,7 @@ def with_preset(current: Form, title: str) -> Edited:
     ]
     reset = [name for name in KEYS if name.startswith((*_RECIPE, *gone)) or current.is_placed(name)]
     changes = {name: wanted[name] for name in (*reset, "task", METHOD)} | placed | {PRESET: title}
-    after = current.holding(changes, placed=placed)
+    after = current.holding(changes, placed=placed, files=[])
     lost = replaced(current, after, typed(current))
     return Edited(form=after, notice=notice(f"Applied the preset “{title}”.", lost))
 

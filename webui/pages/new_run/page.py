@@ -160,7 +160,7 @@ class NewRunPage:
         ).then(js="() => trainwright.draft.taken()", **_IN_THE_BROWSER)
         changes = [control.change for control in controls]  # type: ignore[attr-defined]
         gr.on(changes, js="() => trainwright.form.changed()", **_IN_THE_BROWSER)
-        self.sources.input(inputs=self.sources, js="(table) => trainwright.form.tabulated(table)", **_IN_THE_BROWSER)
+        self.sources.input(inputs=self.sources, js="(table) => trainwright.form.tableEdited(table)", **_IN_THE_BROWSER)
         self.row.change(inputs=self.row, js="(row) => trainwright.form.showRow(row)", **_IN_THE_BROWSER)
         for zone in (self.upload, self.foreign):
             received = gr.Textbox(visible=False)

@@ -39,7 +39,7 @@
       const response = await fetch(address, options);
       if (response.ok) [html, headers] = [await response.text(), response.headers];
       else if (response.status === 401) fault = "The console has a new token. Open the address that it printed.";
-      else if (response.status === 500) fault = "The console could not draw this page. Its terminal has the error.";
+      else if (response.status === 500) fault = "The console could not draw this page. It has printed the error, and will try again.";
     } catch {}
     if (matters()) float("tw-offline", html === null ? fault : "");
     return { html, headers };

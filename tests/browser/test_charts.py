@@ -71,6 +71,7 @@ def test_a_drag_zooms_to_single_steps_and_holds_through_new_steps_and_a_reload(p
     assert [charts.line(page)[step] for step in near] == [site.losses[step] for step in near]
     train_a_step(page, site)
     assert charts.axis(page, "x")["range"] == zoomed
+    expect(page.get_by_role("button", name="Reset zoom")).to_have_css("opacity", "1")
     page.reload()
     assert charts.axis(page, "x")["range"] == charts.axis(page, "x", "throughput")["range"] == zoomed
 

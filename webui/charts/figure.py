@@ -112,7 +112,7 @@ def chart(
     in_view = [np.log10(each[each > 0]) for each in in_view] if is_log else in_view
     in_view = [points.without_outliers(each) for each in in_view] if is_metric and view.ignores_outliers else in_view
     shown = {name: at[(at >= start) & (at <= end)] for name, at in (marks or {}).items() if len(at)}
-    figure = {
+    figure: dict[str, Any] = {
         "title": f"{title} ({unit})" if unit else title,
         "unit": unit,
         "axis": axis,

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -67,10 +67,23 @@ def _opened(run: RunFolder, _stamps: object) -> RunTokens:
         raise cannot_tell(folder, "does not hold the rows that the run began with")
     try:
         mask_token = read_description(run.base_model).special_tokens.get("mask_token", "")
-        spelling = Spelling.of(_tokenizer_file(run), mask_token)
+        spelling = _spelling(_Tokenizer(_tokenizer_file(run), sha256_of(_tokenizer_file(run)), mask_token))
     except WorkerError as error:
         raise cannot_tell(_tokenizer_file(run), f"could not be read, since {error}") from None
     return RunTokens(StepOrder.of(spec, lengths), spelling, _common_ids(folder, len(lengths)))
+
+
+@dataclass(frozen=True)
+class _Tokenizer:
+    file: Path = field(compare=False)
+    sha256: str
+    mask_token: str
+
+
+@functools.lru_cache(maxsize=2)
+def _spelling(tokenizer: _Tokenizer) -> Spelling:
+    """It takes seconds, and runs that are compared mostly share a tokenizer."""
+    return Spelling.of(tokenizer.file, tokenizer.mask_token)
 
 
 def _common_ids(folder: Path, count: int) -> NDArray[np.int32]:

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from support import images, labelling, tiny
 from support.batched import Launch
 from support.commands import command
-from trainwright.backend import InputError, RunNotFoundError, Workspace
+from trainwright.backend import InputError, RunNotFoundError, Workspace, workers
 from trainwright.backend.store.run_folder import RunFolder
 
 GARBAGE = "Zq#9@ XJ%7 ~~K}| 0x^F &&Q? $$W; ZZ@8"
@@ -206,6 +206,14 @@ def test_it_needs_neither_torch_nor_the_cache(site, tmp_path):
     subprocess.run(
         [*empty, sys.executable, "-c", code, site.workspace.runs_dir, site.runs["mlm"].folder.id], check=True
     )
+
+
+def test_going_between_compared_runs_reads_their_tokenizer_once(site, monkeypatch):
+    asked, ask = [], workers.ask
+    monkeypatch.setattr(workers, "ask", lambda *words: asked.append(words) or ask(*words))
+    for name in ("packed", "in order", "dpo") * 2:
+        assert site.workspace.rows(site.runs[name].folder.id, 1).rows
+    assert len(asked) <= 1
 
 
 def test_what_was_not_trained_or_not_planned_is_refused(site):

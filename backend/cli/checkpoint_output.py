@@ -7,7 +7,7 @@ from itertools import groupby
 
 from rich.text import Text
 
-from trainwright.backend.cli.output import print_table, say
+from trainwright.backend.cli.output import clock, print_table, say
 from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.manager.results import ExportReport, KeptExport, Verdict
 from trainwright.backend.store.summaries import CheckpointInfo, Level, WaitingWork
@@ -31,7 +31,7 @@ def print_checkpoints(checkpoints: Sequence[CheckpointInfo]) -> None:
             size(info.disk_bytes),
             _verified(info),
             _reloaded(info),
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created_at)),
+            clock(info.created_at),
             info.model_dir,
         )
         for info in checkpoints

@@ -1,6 +1,5 @@
 """The commands that list and steer jobs."""
 
-import time
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 from rich.text import Text
 
 from trainwright.backend.cli.arguments import command
-from trainwright.backend.cli.output import print_table, say
+from trainwright.backend.cli.output import clock, print_table, say
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.results import JobInfo
 from trainwright.backend.manager.workspace import Workspace
@@ -39,7 +38,7 @@ def print_jobs(jobs: Sequence[JobInfo] | JobInfo) -> None:
                 Text(job.status, _STYLES[job.status]),
                 job.title,
                 job.run_name or job.run_id or "",
-                time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created_at)),
+                clock(job.created_at),
                 _outcome(job),
             )
             for job in jobs

@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from playwright.sync_api import expect
 
-from support.console import HOSTILE, Console
+from support.console import HOSTILE, Console, field
 from support.written import holding, trained_on, write_run
 from trainwright.backend import Workspace
 from trainwright.backend.store.run_folder import RunFolder
@@ -196,10 +196,12 @@ def test_a_run_is_renamed_annotated_and_removed_with_its_forms_outliving_redraws
 
 def test_a_diagnosis_fix_is_one_click_or_else_a_clone(page, visit, site, config):
     run = RunFolder(site.root / site.workspace.train(config).id)  # It waits behind the running one.
-    run.update_state(status="failed", diagnosis="It ran out.", fix=["train.learning_rate=0.0005"])
+    run.update_state(status="failed", diagnosis="It ran out.", fix=["lora.rank=4", "train.learning_rate=0.00123"])
     visit("run", id=run.id)
-    clone = page.get_by_role("link", name="Clone with the fix")
-    expect(clone).to_have_attribute("href", f"./?clone={run.id}&fix=true")
+    page.get_by_role("link", name="Clone with the fix").click()
+    expect(field(page, "train.learning_rate")).to_have_value("0.00123")
+    expect(page.get_by_role("radio", name="LoRA", exact=True)).to_be_checked()
+    page.go_back()
     run.update_state(fix=["compute.micro_batch_tokens=77"])
     expect(page.locator("#diagnosis")).to_contain_text("Sets compute.micro_batch_tokens=77.")
     button(page, "Resume with the fix").click()

@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 import time
 
 import pytest
@@ -153,6 +154,14 @@ def test_windows_and_searches_of_a_log_miss_no_line_and_repeat_none():
     assert [match.line for match in found] == [n for n, line in enumerate(lines, 1) if "Émile" in line]
     assert all(log[match.offset :].startswith(f"{match.line - 1} ".encode()) for match in found)
     assert search(io.BytesIO(log), "31m", 0, 9).matches == []
+
+
+def test_commands_name_the_zone_of_their_times(workspace, monkeypatch):
+    monkeypatch.setenv("TZ", "NPT-5:45")
+    run = write_run(workspace.runs_dir, "run", 10, saves=(10,))
+    there = time.strftime("%H:%M", time.gmtime(workspace.checkpoint(run.id, 10).created_at + 345 * 60))
+    for name in ("timeline", "checkpoints"):
+        assert re.search(rf"{there}(:\d\d)? NPT", command(workspace, name, run.id))
 
 
 def test_the_log_is_searched_on_every_face(workspace, client):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from trainwright.backend.config.documents import Document
+from trainwright.backend.config.documents import Document, parse_value
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import webhooks
@@ -25,6 +25,8 @@ def linked_config(query: Mapping[str, str], workspace: Workspace) -> Document | 
     config: Document = {"task": run.task}
     if not details.spec_is_lost:
         config = webhooks.cloned_config(details.spec.config, run.id)
+    if "fix" in query:  # The run's own, so that a link cannot choose what is trained.
+        config |= {key: parse_value(key, text) for key, _, text in (each.partition("=") for each in run.fix)}
     if onward:
         config |= {"model.name": str(model), "model.revision": None, "model.from_scratch": False}
     elif run.parent and not Path(run.model).exists():  # It has moved with the workspace.

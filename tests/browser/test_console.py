@@ -8,7 +8,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from support import reference, tiny
+from support import charts, reference, tiny
 from support.commands import until
 from support.console import HOSTILE, Console, field, fill_in
 
@@ -65,9 +65,7 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         expect(page.locator("#gpu-1 [data-label=Temperature]")).to_have_text("62 °C")
         page.locator("#gpu-0 a").click()
         expect(page.locator(".status")).to_have_text("running")
-        readings = page.locator("polyline").first.get_attribute("data-readings")
-        assert readings.startswith("step 1: ")
-        assert f"step {before}: " in readings
+        assert {1, before} <= charts.line(page).keys()
 
         page.get_by_role("button", name="Save and stop").click()
         expect(page.locator(".progress")).to_contain_text("saving, then stopping")

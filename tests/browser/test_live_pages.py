@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
+from support import charts
+from support.commands import until
 from support.console import HOSTILE, Console, field, fill_in
 from support.proxy import PREFIX, reverse_proxy
 from support.written import holding, step_line, write_run
@@ -98,10 +100,10 @@ def test_compared_runs_share_their_axes_and_show_only_the_keys_that_differ(page,
     expect(page.locator("#differences code")).to_have_text(["train.batch_size", "eval.every_steps", "report.webhook"])
     assert "password" not in page.content()
     # Fifty steps, each of 2,000 tokens and half a second.
-    for axis, last in {"Tokens": "100 k tokens", "Training time": "25 s", "Step": "step 50"}.items():
-        page.get_by_role("button", name=axis).click()
-        for chart in page.locator(".chart").all():
-            expect(chart.locator("polyline").first).to_have_attribute("data-readings", re.compile(rf"\|{last}: [^|]*$"))
+    for axis, last in {"Tokens": 100_000, "Training time": 25, "Step": 50}.items():
+        page.get_by_label("X-axis").select_option(label=axis)
+        for chart in ("training-loss", "validation-loss"):
+            until(lambda chart=chart, last=last: max(charts.line(page, chart)) == last)
 
 
 def test_a_stall_is_shown_rank_by_rank_and_stays_open_while_the_page_polls(page, visit, site):
@@ -159,8 +161,8 @@ def test_a_run_shows_its_pace_samples_config_and_log(page, visit, site):
 
 def test_a_classifier_has_its_scores_charted_and_its_mistakes_listed(page, visit, site):
     visit(f"run?id={site.labels.id}")
-    accuracy = page.locator(".chart", has_text="Validation accuracy (%)").locator("polyline")
-    expect(accuracy).to_have_attribute("data-readings", re.compile("step 80: 80$"))
+    expect(page.locator("#chart-validation-accuracy h3")).to_have_text("Validation accuracy %")
+    assert charts.line(page, "validation-accuracy") == {step: step for step in range(0, 81, 16)}
     page.get_by_role("tab", name="Labels").click()
     expect(page.locator("#tab-labels td")).to_have_text(["<b>", "a", "2 of 5"])
 

@@ -123,13 +123,12 @@ def test_work_that_waits_says_for_what_and_a_button_sends_it_to_the_cpu(page, tm
     threading.Thread(target=work, daemon=True).start()
     try:
         with Console(tmp_path) as console:
-            for path in ("machine?", "checkpoints?", f"checkpoint?run={run.id}&step=50&"):
+            named = "The export of step 50 of chat"
+            pages = {"machine?": named, "checkpoints?": named, f"checkpoint?run={run.id}&step=50&": "The export"}
+            for path, work in pages.items():
                 page.goto(f"{console.origin}/{path}token={console.token}")
-                expect(page.locator("#waiting")).to_contain_text(
-                    re.compile(
-                        r"The export (of step 50 of chat )?is waiting for another program \(pid 4242\), on GPU 0\."
-                    )
-                )
+                words = f"{work} is waiting for another program (pid 4242), on GPU 0."
+                expect(page.locator("#waiting")).to_contain_text(words)
             page.get_by_role("button", name="Use the CPU").click()
             expect(page.locator("#waiting")).to_be_hidden()
             assert until(lambda: got) == ["cpu"]

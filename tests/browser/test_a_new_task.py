@@ -56,10 +56,10 @@ def test_one_entry_and_one_file_give_a_task_with_a_metric_of_its_own(page, model
         saved = get(f"runs/{run['id']}/checkpoints").json()
         page.goto(f"{console.origin}/checkpoint?run={run['id']}&step=4")
         expect(page.locator("#levels [data-outcome]")).to_have_text(["passed"] * 3)
-        page.get_by_label("Prompt").fill("the red bird")
-        page.get_by_role("button", name="Ask").click()
-        expect(page.locator("[data-part=answer]")).not_to_be_empty()
-        expect(page.locator("[data-part=base_answer]")).not_to_be_empty()
+        page.get_by_label("Prompt", exact=True).fill("the red bird")
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator("#playground-status")).to_contain_text("Done.")
+        expect(page.locator("#chats .bot-row")).to_have_count(2)
 
     perplexities = [each["scores"]["perplexity"] for each in saved]
     assert len(set(perplexities)) > 1

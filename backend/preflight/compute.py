@@ -93,7 +93,7 @@ def quantization_problems(config: RunConfig, machine: Machine) -> list[Problem]:
         if applies and not machine.has_bitsandbytes
     ]
     shards = asked.strategy not in ("auto", "ddp") or asked.offload
-    for setting, way_out in _unshardable(config).items() if shards else ():
+    for setting, way_out in unshardable(config).items() if shards else ():
         message = f"{setting} holds quantized tensors, which cannot be sharded or offloaded. Use ddp, or {way_out}."
         problems.append(Problem("compute.strategy", message, ("compute.strategy=ddp", "compute.offload=false")))
     if quantize == "4bit" and (asked.strategy in ("zero2", "zero3") or asked.offload):
@@ -102,7 +102,7 @@ def quantization_problems(config: RunConfig, machine: Machine) -> list[Problem]:
     return problems
 
 
-def _unshardable(config: RunConfig) -> dict[str, str]:
+def unshardable(config: RunConfig) -> dict[str, str]:
     """Each setting, with the nearest one that can be sharded."""
     found = {"model.quantize: 8bit": "4bit with fsdp"} if config.model.quantize == "8bit" else {}
     return found | ({"train.optimizer: adamw_8bit": "adamw"} if config.train.optimizer == "adamw_8bit" else {})
@@ -142,7 +142,7 @@ def _resolve(work: Workload, placement: Placement, machine: Machine) -> tuple[Co
     sizes = [gpu.usable_bytes for gpu in gpus if gpu.usable_bytes]
     available = min(sizes, default=None) if gpus else machine.memory_bytes // processes
     device = "cuda" if gpus else "cpu"
-    may_shard = processes * asked.nodes > 1 and not _unshardable(work.config)
+    may_shard = processes * asked.nodes > 1 and not unshardable(work.config)
     simple_first: list[StrategyName] = ["fsdp"] if asked.offload else ["ddp", "fsdp"] if may_shard else ["ddp"]
     tried = []
     for strategy, recompute, tokens in product(

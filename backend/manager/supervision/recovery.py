@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from trainwright.backend.config.schema import LoraConfig
+from trainwright.backend.config.schema import ComputeConfig, LoraConfig
 from trainwright.backend.manager.scheduling.recount import AFTER_OUT_OF_MEMORY
 from trainwright.backend.manager.scheduling.submission import restarts_left
 from trainwright.backend.manager.supervision.diagnosis import Failure
+from trainwright.backend.preflight.compute import unshardable
 from trainwright.backend.store.records import Compute, RunSpec, RunState
 from trainwright.backend.units import counted
 
@@ -23,7 +24,7 @@ class Decision:
 def decide(failure: Failure, spec: RunSpec, state: RunState) -> Decision:
     left, limit = restarts_left(spec, state), spec.config.recovery.max_restarts
     if failure.fault == "lasting":
-        return Decision(failure.cause, fix=failure.fix)
+        return Decision(failure.cause, fix=_made_possible(failure.fix, spec.config.compute))
     if failure.fault == "kernel":
         return _without_kernel(failure, spec.compute)
     spent = f" It had used its {counted(limit, 'restart')}." if limit and left <= 0 else ""
@@ -38,6 +39,19 @@ def decide(failure: Failure, spec: RunSpec, state: RunState) -> Decision:
         return Decision(words, spec.compute.model_copy(update={**changes, "reasons": reasons}))
     advice, fix = _memory_advice(spec)
     return Decision(f"{failure.cause}{spent} {advice}", fix=fix)
+
+
+def _made_possible(fix: tuple[str, ...], asked: ComputeConfig) -> tuple[str, ...]:
+    """With the default in place of each setting that a resume would refuse beside it."""
+    in_the_way = {
+        "compute.devices=cpu": {
+            "compute.attention=auto": asked.attention in ("efficient", "cudnn"),
+            "compute.kernels=auto": asked.kernels == "liger",
+        },
+        "compute.precision=fp32": {"compute.attention=auto": asked.attention in ("flash", "cudnn")},
+        "compute.strategy=ddp": {"compute.offload=false": asked.offload},
+    }
+    return (*fix, *(other for each in fix for other, applies in in_the_way.get(each, {}).items() if applies))
 
 
 def _without_kernel(failure: Failure, compute: Compute) -> Decision:
@@ -74,11 +88,13 @@ def _memory_advice(spec: RunSpec) -> tuple[str, tuple[str, ...]]:
         settings += ["compute.activation_checkpointing=true"] * (asked.activation_checkpointing is not True)
         settings += ["compute.kernels=auto"] * (asked.kernels == "none")
         return f"Resume with {' and '.join(settings)}; the recipe is unchanged.", tuple(settings)
-    if compute.strategy == "ddp" and compute.ranks > 1:
+    may_shard = not unshardable(spec.config)
+    if may_shard and compute.strategy == "ddp" and compute.ranks > 1:
         leanest = (f"compute.micro_batch_tokens={floor}", "compute.activation_checkpointing=true")
         words = "Resume with compute.strategy=fsdp, which shards the model; the recipe is unchanged."
         return words, ("compute.strategy=fsdp", *leanest)
-    words = "Resume on more devices with compute.strategy=fsdp, or start a run with LoRA or a lower data.max_length."
+    start = "Resume on more devices with compute.strategy=fsdp, or start" if may_shard else "Start"
+    words = f"{start} a run with LoRA or a lower data.max_length."
     if spec.recipe.adapter or spec.config.model.from_scratch:
         return words, (f"data.max_length={max(2, floor // 2)}",)
     return words, (f"lora.rank={LoraConfig().rank}", "train.learning_rate=auto")

@@ -179,17 +179,29 @@ def metrics(workspace: Workspace, run: Run) -> list[StepMetrics]:
     return workspace.metrics(run)
 
 
-@command(app, lambda lines: sys.stdout.writelines(f"{output.inert(line)}\n" for line in lines))
+class _LogLines(list[str]):
+    """For `--json`, the lines as they were written. Only the text tells a carriage return from a new line."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text.splitlines())
+        self.text = text
+
+    def print(self) -> None:
+        lines = self.text.removesuffix("\n").split("\n") if self.text else []
+        sys.stdout.writelines(f"{output.inert(plain(line))}\n" for line in lines)
+
+
+@command(app, _LogLines.print)
 def logs(
     workspace: Workspace,
     run: Run,
     search: Annotated[str | None, typer.Option(metavar="TEXT", help="Only the lines that hold it, numbered.")] = None,
-) -> list[str]:
-    """Print a run's log, without colour codes and what progress bars overwrote."""
-    if search is not None:
-        return [f"{each.line}: {each.text}" for each in workspace.search_log(run, search, most=sys.maxsize).matches]
-    log = workspace.logs(run)
-    return [*map(plain, log.removesuffix("\n").split("\n"))] if log else []
+) -> _LogLines:
+    """Print a run's log, without colour codes and what progress bars overwrote. With --json, it is as written."""
+    if search is None:
+        return _LogLines(workspace.logs(run))
+    matches = workspace.search_log(run, search, most=sys.maxsize).matches
+    return _LogLines("".join(f"{each.line}: {each.text}\n" for each in matches))
 
 
 @command(app, output.print_run, _run_status)

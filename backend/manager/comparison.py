@@ -26,6 +26,8 @@ from trainwright.backend.units import MISSING, counted, first_listed, listed
 _HASH_SHOWN, _FILES_SHOWN = 8, 3
 _PER_TOKEN = ("causal_lm", "masked_lm", "seq2seq_lm", "tagger")
 """The heads whose loss is a mean over tokens."""
+_SCORED_AS_CUT = ("seq2seq_lm", "tagger")
+"""The heads whose scores know only the part of the right answer that was not truncated."""
 
 
 class Difference(BaseModel):
@@ -59,6 +61,8 @@ class _Value(NamedTuple):
 class _Validation(NamedTuple):
     rows: str
     tokens: str
+    targets: str
+    is_cut: bool
 
 
 def compare(runs: Sequence[RunDetails], metric: str | None) -> Comparison:
@@ -217,8 +221,8 @@ def _read_validation(folder: Path, count: int, _stamp: int) -> _Validation:
     """From the run's own tokens, in any order: the same file gives other rows under another seed or split."""
     rows, _ = some_rows(folder, list(range(count)))
     order = np.argsort(rows["digest"])
-    digests, *counts = (rows[name][order].tobytes() for name in ("digest", "length", "targets"))
-    return _Validation(_hash(digests), _hash(b"".join(counts)))
+    digests, lengths, targets = (rows[name][order].tobytes() for name in ("digest", "length", "targets"))
+    return _Validation(_hash(digests), _hash(lengths + targets), _hash(targets), bool(rows["cut"].any()))
 
 
 def _judge(runs: Sequence[RunDetails], labels: Sequence[str], metric: MetricSpec | None) -> tuple[str | None, str]:
@@ -266,6 +270,9 @@ def _unfairness(runs: Sequence[RunDetails], metric: MetricSpec) -> str | None:
     task = specs[0].config.task_spec
     if task.head in _PER_TOKEN and metric == LOSS and len({each.tokens for each in validations}) > 1:
         return "their validation rows became different tokens (another tokenizer, chat template or max length)"
+    is_cut = task.head in _SCORED_AS_CUT and any(each.is_cut for each in validations)
+    if is_cut and len({each.targets for each in validations}) > 1:
+        return "data.max_length cut their validation rows differently, and what was cut is not scored"
     if task.head == "masked_lm" and len({spec.config.seed for spec in specs}) > 1:
         return "their seeds differ, and so do the tokens that were masked for validation"
     if task.has_beta and len({spec.model.revision or spec.model.fingerprint for spec in specs}) > 1:

@@ -76,14 +76,14 @@ def write_run(root, name, steps=60, *, total=None, config=None, labels=(), saves
     return run
 
 
-def trained_on(run, *, sha256="a" * 64, held_out=range(50), tokens=9, revision="1" * 40, **recipe):
+def trained_on(run, *, sha256="a" * 64, held_out=range(50), tokens=9, cut=False, revision="1" * 40, **recipe):
     """Gives a written run its data file, its validation rows, its model's commit, and other resolved values."""
     spec = run.spec()
     spec.data.train_files, spec.model.revision = [DataFile(path="/chats.jsonl", sha256=sha256)], revision
     spec.recipe = spec.recipe.model_copy(update=recipe)
     write_record(run.spec_file, spec, durable=False)
     rows = np.zeros(len(held_out), ROW)
-    rows["digest"], rows["length"] = held_out, tokens
+    rows["digest"], rows["length"], rows["targets"], rows["cut"] = held_out, tokens, tokens, cut
     run.data("eval").mkdir(parents=True)
     rows.tofile(run.data("eval") / "rows.bin")
     np.save(run.data("eval") / "selection.npy", np.arange(len(rows)))

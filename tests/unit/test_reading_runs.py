@@ -89,6 +89,15 @@ def test_a_winner_is_named_only_where_the_scores_measure_the_same(workspace, bot
     assert found.winner == (better.id if "wins" in verdict else None)
 
 
+@pytest.mark.parametrize(("task", "metric"), [("tag", "entity_f1"), ("seq2seq", "rouge_l")])
+def test_a_run_does_not_win_by_truncating_the_answers_that_it_is_scored_on(workspace, task, metric):
+    scored(workspace, "whole", {metric: 0.5}, {"task": task})
+    scored(workspace, "cut", {metric: 0.9}, {"task": task}, tokens=4, cut=True)
+    other = scored(workspace, "other tokenizer", {metric: 0.6}, {"task": task}, tokens=12)
+    assert "cut their validation rows differently" in workspace.compare(["whole", "cut"], metric).verdict
+    assert workspace.compare(["whole", "other tokenizer"], metric).winner == other.id
+
+
 def test_a_tie_has_no_winner_and_a_larger_accuracy_wins(workspace, client):
     runs = [scored(workspace, "same", {"loss": 1, "accuracy": each}, {"task": "classify"}).id for each in (0.5, 0.6)]
     tie = command(workspace, "compare", *runs)
@@ -168,6 +177,8 @@ def test_the_log_is_searched_on_every_face(workspace, client):
     run = write_run(workspace.runs_dir, "run", 0, total=9)
     run.log_file.write_text("first\n\x1b[31mCUDA\x1b[0m error\n")
     assert command(workspace, "logs", run.id, "--search", "cuda e") == "2: CUDA error\n"
+    assert command(workspace, "logs", run.id) == "first\nCUDA error\n"
+    assert command(workspace, "logs", run.id, "--json") == run.log_file.read_text().splitlines()
     found = client.get(f"/api/runs/{run.id}/logs/search?text=cuda e").json()
     assert found == {"matches": [{"line": 2, "offset": 6, "text": "CUDA error"}], "next_offset": None}
 

@@ -31,6 +31,9 @@
     document.addEventListener(kind, ({ clientX: x, clientY: y, target }) => (pointer = { x, y, target: targetOf(target.closest?.(ACTION)) }), true);
   }
 
+  // One that is scrolled under the pointer is meant.
+  document.addEventListener("wheel", () => (pointer = null), { capture: true, passive: true });
+
   // The focus stays with its control. If that is gone or has another target, it rests on what held it, where Enter does nothing.
   let focus = null;
 

@@ -11,7 +11,7 @@
   }
 
   function inLocalTime(fragment) {
-    for (const element of fragment.querySelectorAll("[title*='<time ']")) element.title = element.title.replace(IN_A_TITLE, (_, stamp) => clock(stamp));
+    for (const element of fragment.querySelectorAll("[title*='<time ']")) element.title = element.title.replace(IN_A_TITLE, (whole, stamp) => (Date.parse(stamp) ? clock(stamp) : whole));
     for (const time of fragment.querySelectorAll("time.clock")) time.textContent = clock(time.dateTime);
     for (const time of fragment.querySelectorAll("time.ago")) if (!time.parentElement?.title) time.title = clock(time.dateTime);
     for (const { content } of fragment.querySelectorAll("template")) inLocalTime(content);

@@ -17,6 +17,7 @@ from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.units import size
 
 LONG = "a sweep over the learning rate of the small model on chats, number "
+NO_TIME = "It read <time class='' datetime='never'></time>."
 ODD = "模型 v1.0#50%?'x"
 
 
@@ -86,6 +87,7 @@ def test_several_runs_are_sorted_selected_renamed_annotated_and_removed(page, vi
     assert [site.workspace.show(run.id).name for run in spare] == [f"spare {n}, seed {7 + n}" for n in range(8)]
 
     site.workspace.annotate(spare[0].id, "Its own")
+    page.evaluate("(id) => trainwright.setQuery({id})", [*(run.id for run in spare), "removed in another tab"])
     button(page, "Annotate").click()
     page.get_by_label("Note").first.fill(HOSTILE)
     button(page, "Save").dblclick()
@@ -108,7 +110,7 @@ def test_several_runs_are_sorted_selected_renamed_annotated_and_removed(page, vi
 
 def test_no_second_press_cancels_the_run_that_takes_the_first_ones_place(page, visit, site):
     queued = [write_run(site.root, f"queued {n}", 0, total=9, status="queued", attempt=0) for n in range(6)]
-    dead = write_run(site.root, "dead", 10, total=100, status="interrupted")
+    dead = write_run(site.root, "dead", 10, total=100, status="interrupted", diagnosis=NO_TIME)
     visit("runs")
     page.evaluate("const now = Date.now(); Date.now = () => now")  # Every press is quick, however slow the machine.
     sent, names = [], page.locator("#queue .lead a")
@@ -140,6 +142,13 @@ def test_no_second_press_cancels_the_run_that_takes_the_first_ones_place(page, v
     assert site.workspace.recover() == []
 
     page.evaluate("const later = Date.now() + 1000; Date.now = () => later")
+    page.set_viewport_size({"width": 1366, "height": 500})
+    first, second = (button(page, "Cancel").nth(n).bounding_box() for n in (0, 1))
+    page.mouse.move(first["x"] + 9, first["y"] + first["height"] / 2)
+    page.mouse.wheel(0, second["y"] - first["y"])
+    page.wait_for_function("(id) => document.getElementById(id).matches(':hover')", arg=f"cancel-{queued[4].id}")
+    page.evaluate("document.dispatchEvent(new Event('tw-drawn'))")
+    assert page.locator("[aria-disabled]").count() == 0
     button(page, "Cancel").first.click()
     expect(names).to_have_count(3)
 

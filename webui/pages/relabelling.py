@@ -23,6 +23,8 @@ def lay_out(workspace: Workspace, several: bool) -> None:
         query = QueryParams(address.removeprefix("?"))
         runs, edit = query.getlist("id"), query.get("edit")
         try:
+            if several:  # The address may hold some that have been removed since, which the page does not count.
+                runs = list(workspace.find_runs("", 0, 0, selected=runs).selected) or runs
             if edit == "note":
                 workspace.relabel_runs(runs, note=note or "", append=mode == _ADD)
             elif edit == "name" and several:

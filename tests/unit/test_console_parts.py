@@ -13,7 +13,7 @@ from trainwright.backend import InputError, Workspace
 from trainwright.backend.manager.run_info import open_index, read_history
 from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.queries import CheckpointQuery
-from trainwright.webui.pages import _LIVE_PAGES, build_pages
+from trainwright.webui.pages import LIVE_PAGES, build_pages, polling
 from trainwright.webui.pages.run import page as run
 from trainwright.webui.rendering import render
 from trainwright.webui.server import uploads
@@ -67,14 +67,14 @@ def test_a_lost_index_gives_the_newest_runs_first_and_says_how_many_are_left(man
     assert second.items == open_index(many).runs()[:2]
 
 
-@pytest.mark.parametrize("page", _LIVE_PAGES)
+@pytest.mark.parametrize("page", LIVE_PAGES)
 @pytest.mark.parametrize("junk", ["", "-1", "nan", "1e99", "'\"<x>"])
 def test_nonsense_in_an_address_gives_a_page(many, page, junk):
     names = ("start", "q", "at", "until", "by", "sort", "kind", "metric", "score", "size", "show", "edit")
     folder = next(many.glob("2*")).name
     query = dict.fromkeys(names, junk) | {"id": folder, "run": folder, "step": 2 if page == "checkpoint" else junk}
     for tab in ("timeline", "log", junk) if page == "run" else (junk,):
-        html = _LIVE_PAGES[page].view(Workspace(many), QueryParams(query | {"tab": tab}))
+        html = LIVE_PAGES[page].view(Workspace(many), QueryParams(query | {"tab": tab}))
         assert "<h1>" in html
         assert "<x>" not in html
 
@@ -100,7 +100,7 @@ def test_a_root_path_is_tidied_or_refused():
     assert [as_root_path(text) for text in ("", "/", "a/b/", "/a")] == ["", "", "/a/b", "/a"]
     released = {"/jobs", "/storage"}  # These were accepted before they were pages.
     assert {as_root_path(text) for text in released} == released
-    for text in ("https://example.com/a", "/a/../b", "/a b", *({f"/{page}" for page in _LIVE_PAGES} - released)):
+    for text in ("https://example.com/a", "/a/../b", "/a b", *({f"/{page}" for page in LIVE_PAGES} - released)):
         with pytest.raises(InputError, match="--root-path"):
             as_root_path(text)
 
@@ -108,3 +108,16 @@ def test_a_root_path_is_tidied_or_refused():
 def test_the_pages_give_gradio_only_plain_values(tmp_path):
     """It copies them for each visit. One that holds a function drags the whole app along, and a traceback with it."""
     json.dumps(build_pages(Workspace(tmp_path)).get_config_file()["components"])
+
+
+def test_what_was_rendered_ahead_serves_one_opening_and_never_a_click(many, monkeypatch):
+    monkeypatch.setattr(polling, "_AHEAD_SECONDS", 3600)
+    workspace = Workspace(many)
+    renderings, names = polling.Renderings(workspace), iter(f"new name {number}" for number in range(9))
+
+    def shows_a_change(purpose):
+        name = workspace.rename(workspace.list()[0].id, next(names)).name
+        return name.encode() in renderings.get("runs", "", purpose)
+
+    purposes = ("ahead", "first", "first", "ahead", "click")
+    assert [shows_a_change(purpose) for purpose in purposes] == [True, False, True, True, True]

@@ -229,11 +229,11 @@ def test_work_that_waits_says_for_what_and_can_be_sent_to_the_cpu(workspace, con
     occupy(gpus[0], 2)
     gpus[0][2].pids = [4242]
     run = workspace.train(config)
-    words = f"run {run.id}, on GPU 0 and GPU 1; or another program (pid 4242), on GPU 2"
+    words = "{}, on GPU 0 and GPU 1; or another program (pid 4242), on GPU 2"
     with asking(workspace, Need("the export", "either")) as (said, got):
-        assert until(lambda: said) == [f"Waiting for {words}."]
+        assert until(lambda: said) == [f"Waiting for {words.format(f'run {run.id}')}."]
         (entry,) = workspace.waiting()
-        assert (entry.work, entry.waiting_for, got) == ("the export", words, [])
+        assert (entry.work, entry.waiting_for, got) == ("the export", words.format(f"the run “{run.name}”"), [])
         workspace.use_cpu(entry.id)
         assert until(lambda: got) == ["cpu"]
     assert workspace.waiting() == []

@@ -23,7 +23,8 @@ from trainwright.assets import ASSETS
 from trainwright.backend.errors import TrainwrightError, refusal
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui.api import REFUSALS, api_routes, refused
-from trainwright.webui.pages import ReadAhead, build_pages, live_routes
+from trainwright.webui.pages import build_pages
+from trainwright.webui.pages.polling import ReadAhead, Renderings, live_routes
 from trainwright.webui.server import plotly
 from trainwright.webui.server.body_limit import BodyLimit
 from trainwright.webui.server.gate import Gate, console_token, host_names
@@ -43,7 +44,8 @@ def create_app(workspace: Workspace, token: str, hosts: Collection[str], root_pa
         app.add_exception_handler(kind, refused)
     app.include_router(api_routes(workspace))
     app.include_router(plotly.routes())
-    app.include_router(live_routes(workspace))
+    renderings = Renderings(workspace)
+    app.include_router(live_routes(workspace, renderings))
     warnings.filterwarnings("ignore", "SSR mode is not supported")  # Gradio says so even when it is turned off.
     static = ASSETS / "static"
     sheets = sorted(static.glob("*.css"), key=lambda file: (file.name != "console.css", file))
@@ -69,7 +71,7 @@ def create_app(workspace: Workspace, token: str, hosts: Collection[str], root_pa
         root_path=root_path or None,
         app_kwargs={"docs_url": None, "redoc_url": None},
     )
-    return WithoutPrefix(Gate(BodyLimit(ReadAhead(app, workspace)), token, hosts, root_path), root_path)
+    return WithoutPrefix(Gate(BodyLimit(ReadAhead(app, renderings)), token, hosts, root_path), root_path)
 
 
 def _listen(host: str, port: int | None) -> socket.socket:

@@ -13,8 +13,10 @@ from trainwright.backend.store.records import Adapter, DataSummary, Recipe
 from trainwright.backend.units import number
 
 _EVALUATIONS = 5
-_FAR_FROM_AUTO = 10
+_FAR_ABOVE_AUTO = 10
 """As a factor. The usual rates of LoRA and of full fine-tuning are this far apart."""
+_FAR_BELOW_AUTO = 25
+"""Other trainers' own recipes for LoRA go down to a twentieth."""
 
 
 def resolve_max_length(config: RunConfig, model: ModelDescription) -> int:
@@ -55,10 +57,10 @@ def rate_warnings(config: RunConfig) -> list[Problem]:
     usual = f"auto, which is {number(auto)} for {method} on this task"
     if not rate:
         message = "0 will learn nothing. Try auto."
-    elif round(rate / auto, 6) >= _FAR_FROM_AUTO:
+    elif round(rate / auto, 6) >= _FAR_ABOVE_AUTO:
         outcome = "will most likely diverge" if rate > 0.05 else "may diverge, or undo what the model knows"
         message = f"{number(rate)} is {rate / auto:,.0f} times {usual}. The run {outcome}. Try auto."
-    elif round(auto / rate, 6) >= _FAR_FROM_AUTO:
+    elif round(auto / rate, 6) >= _FAR_BELOW_AUTO:
         message = f"{number(rate)} is 1/{auto / rate:,.0f} of {usual}. The run may learn very little. Try auto."
     else:
         return []

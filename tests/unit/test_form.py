@@ -187,7 +187,7 @@ def test_messages_name_labels_and_no_command_but_leave_names_of_files_alone():
     ("changes", "said"),
     [
         ({"train.learning_rate": 5e-4}, "5e-4 is 25 times auto, which is 2e-5 for full fine-tuning"),
-        ({"train.learning_rate": 2e-5, "lora.rank": 4}, "2e-5 is 1/10 of auto, which is 2e-4 for LoRA"),
+        ({"train.learning_rate": 2e-6, "lora.rank": 4}, "2e-6 is 1/100 of auto, which is 2e-4 for LoRA"),
         ({"train.learning_rate": 0}, "learn nothing"),
         ({"train.learning_rate": 5e-4, "lora.rank": 4}, None),
         ({"train.learning_rate": 0.1, "train.optimizer": "sgd"}, None),
@@ -202,6 +202,11 @@ def test_the_check_warns_of_a_rate_far_from_auto(workspace, config, changes, sai
 def test_no_preset_is_far_from_auto():
     for preset in load_presets():
         assert rate_warnings(load_config(preset.values).config) == [], preset.title
+
+
+@pytest.mark.parametrize(("task", "rate"), [("dpo", 5e-6), ("sft", 2e-5), ("sft", 1e-5), ("sft", 1e-3)])
+def test_the_usual_rates_of_lora_raise_no_alarm(config, task, rate):
+    assert rate_warnings(load_config(config | {"task": task, "lora": {}, "train.learning_rate": rate}).config) == []
 
 
 def test_the_check_names_faults_of_the_data_and_of_the_model_at_once(workspace, config, tmp_path, monkeypatch):

@@ -158,6 +158,8 @@ def test_a_config_of_our_own_fills_in_the_form_and_what_does_not_fit_is_named(dr
     assert form.to_config(after.form.values) == ours | {"model": {"name": "a/b"}}
     assert "fp4" in after.notice.html
     assert all(text in dropped.account(after.form, workspace) for text in ("train.epoch<", "trust_remote_code"))
+    later = drop(after.form, {"accelerate.yaml": FILES["accelerate.yaml"]}).form
+    assert spelt(later).items() >= (spelt(after.form) | {"compute.processes": 8}).items()
 
 
 def test_messages_name_labels_and_no_command_but_leave_names_of_files_alone():

@@ -52,7 +52,7 @@ class _File:
         return self.kind in (*TRAINERS, _OURS)
 
     def replaces(self, other: "_File") -> bool:
-        return self.kind == other.kind or (self.trains and other.trains) or _OURS in (self.kind, other.kind)
+        return self.kind == other.kind or (self.trains and other.trains) or self.kind == _OURS
 
 
 def sort_out(uploads: Sequence[str], workspace: Workspace, takes_data: bool) -> Dropped:
@@ -78,6 +78,11 @@ def _files(paths: Sequence[str]) -> list[_File]:
         _File(path, kind, kind == _LIST and "LLaMA-Factory" not in kinds)
         for path, kind in zip(found, kinds, strict=True)
     ]
+
+
+def _combinable(current: Form) -> list[_File]:
+    """A config of our own is not imported again with the next file. What it put in the form stays there."""
+    return [file for file in _files(current.files) if file.kind != _OURS]
 
 
 def _import(files: Sequence[_File], workspace: Workspace) -> Imported:
@@ -128,7 +133,7 @@ def with_dropped(current: Form, dropped: Dropped, workspace: Workspace) -> Edite
         return Edited(form=current, notice=edits.refused("Nothing was uploaded.", [dropped.fault]))
     edited = Edited(form=current)
     if new := _files(dropped.configs):
-        earlier = _files(current.files)
+        earlier = _combinable(current)
         kept = [file for file in earlier if not any(each.replaces(file) for each in new)]
         gone = [file.name for file in earlier if file not in kept and file not in new]
         title = f"Imported {listed([file.name for file in new])}{f' in place of {listed(gone)}' if gone else ''}."
@@ -164,7 +169,7 @@ def _with_files(current: Form, files: list[_File], is_new_run: bool, title: str,
         stays = _OF_THIS_MACHINE + ("data.",) * (_DATA not in now and _DATA in own)
         changes = {name: form.BLANK[name] for name in KEYS if not name.startswith(stays)} | now | {PRESET: None}
     else:
-        was = _values(_import(_files(current.files), workspace))
+        was = _values(_import(_combinable(current), workspace))
         changes = {name: now.get(name, form.BLANK[name]) for name in was | now if now.get(name) != was.get(name)}
     placed = {name: value for name, value in current.placed.items() if name not in changes}
     after = current.holding(changes, placed=placed, files=paths)

@@ -304,8 +304,10 @@
   }
 
   // Gradio has no event for an upload that fails: the zone's button, which gave way to its progress, just comes back.
+  // One that arrives gives way to a list of files, which has such a button too.
   function watchUploads() {
     for (const [id, upload] of uploads) {
+      if (byId(id).querySelector(".file-preview")) continue;
       if (!byId(id).querySelector(".upload-container")) upload.isUnderWay = true;
       else if (upload.isUnderWay) received(id, "");
     }

@@ -310,9 +310,11 @@ def test_nothing_starts_and_no_verdict_shows_for_inputs_that_are_being_replaced(
         drop(page, "upload", broken)
         asked().pop().abort()
     expect(page.locator("#notice")).to_contain_text("The upload of broken.jsonl broke off")
+    page.get_by_role("button", name="Dismiss").click()
     expect(ready).to_be_visible()
     with held_back(page, "**/live/form/check") as checking:
-        for address in ("**/gradio_api/upload?*", "**/live/form/edit"):
+        # While it is sent, while the console moves it into the workspace, and while the form takes its path.
+        for address in ("**/gradio_api/upload?*", "**/gradio_api/queue/join*", "**/live/form/edit"):
             with held_back(page, address) as asked:
                 drop(page, "upload", broken)
                 asked()
@@ -321,6 +323,7 @@ def test_nothing_starts_and_no_verdict_shows_for_inputs_that_are_being_replaced(
                     assert page.locator(f"#{button}").is_disabled()
                     page.evaluate(f"trainwright.form.{button}()")
             expect(page.locator("#start")).to_be_enabled()
+            assert page.locator("#notice").inner_text() == ""
         checking()
         assert not ready.is_visible() and page.get_by_text("Checking…").is_visible()
     expect(verdict(page)).to_contain_text("broken.jsonl, line 9")

@@ -6,6 +6,7 @@
   const byId = (id) => document.getElementById(id);
   const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
   const JSON_POST = { method: "POST", headers: { "Content-Type": "application/json" } };
+  const UNANSWERED = `<p class="notice error">The console did not answer, but may have started the run. Once it is back, look under <a href="runs">Runs</a> before you press Start again.</p>`;
 
   let description;
   let jobKey;
@@ -21,7 +22,7 @@
   let isRehearsing = false;
   let isAway = false; // The console.
   let isTyping = false; // From a key press until the controls are next read.
-  let isNamingColumn = false; // A list takes what is typed into it only when it is left.
+  let unfinished = null; // A list or a table's cell, which takes what is typed into it only when it is left.
   let editsPending = 0;
   const uploads = new Map(); // What each zone is taking.
   const panels = {};
@@ -53,7 +54,7 @@
       drawn.set(place, html);
       trainwright.redraw(place, html);
     }
-    const isStale = isBusy() || isTyping || isNamingColumn || !holds(checked?.values);
+    const isStale = isBusy() || isTyping || unfinished === document.activeElement || !holds(checked?.values);
     const states = {
       stale: isStale,
       "stale-row": checked?.row !== row,
@@ -103,8 +104,7 @@
     const values = await draft.read();
     isTyping = false;
     if (!holds(values)) {
-      // Undo leaves alone what has been typed since.
-      for (const name of draft.differing(values, form.values)) for (const { undo } of notices) if (undo && !(name in undo.settled)) delete undo.values[name];
+      spare(draft.differing(values, form.values));
       form = { ...form, values };
       kept();
     }
@@ -125,6 +125,7 @@
     draft.save(storages, form, notices, lacking());
     // What refused a Start is shown in place of the check until the form is edited.
     if (!isStarting && storages.length > 1) forgetStart();
+    if (isStarting) noteEdited();
     checkSoon();
   }
 
@@ -146,13 +147,20 @@
       return { form, ...asked };
     });
     await put(answer.form, before.values);
+    const names = draft.differing(before.values, answer.form.values);
+    if (!answer.notice?.can_undo) spare(names);
     if (answer.notice) {
-      const values = Object.fromEntries(draft.differing(before.values, answer.form.values).map((name) => [name, before.values[name]]));
+      const values = Object.fromEntries(names.map((name) => [name, before.values[name]]));
       const undo = answer.notice.can_undo && { ...before, values: { ...values, ...before.settled } };
       notify(answer.notice.html, undo);
     }
     if (!draft.same(before.files, form.files)) fields.unfold("group-import");
     kept();
+  }
+
+  // Undo leaves alone what has been typed, uploaded or fixed since.
+  function spare(names) {
+    for (const name of names) for (const { undo } of notices) if (undo && !(name in undo.settled)) delete undo.values[name];
   }
 
   function notify(html, undo) {
@@ -349,6 +357,9 @@
     return byId("starting")?.firstElementChild?.dataset ?? {};
   }
 
+  // A reload forgets what was started, and must not take the form as it is now for that.
+  const noteEdited = () => sessionStorage.setItem(`${jobKey} edited`, holds(started) ? "" : "true");
+
   function forgetStart() {
     started = null;
     showStart("");
@@ -362,7 +373,7 @@
 
   // The job goes on without this page, so a console that does not answer is only waited for.
   async function follow(job, hasSeenItWork) {
-    started ??= form.values;
+    started ??= sessionStorage.getItem(`${jobKey} edited`) ? {} : form.values;
     for (; ; await pause(POLL_MS)) {
       const html = await trainwright.fetchPage(`live/form/start?${new URLSearchParams({ job })}`);
       if (html === null) continue;
@@ -385,9 +396,10 @@
     const values = await shownValues();
     if (!values) return setStarting(false);
     started = values;
+    noteEdited();
     const body = JSON.stringify({ values, replaces: sessionStorage.getItem(`${jobKey} failed`) });
     const html = await trainwright.fetchPage("live/form/start", { ...JSON_POST, body });
-    const { job } = showStart(html ?? `<p class="notice error">The console did not answer. Press Start again once it is back.</p>`);
+    const { job } = showStart(html ?? UNANSWERED);
     if (!job) return setStarting(false);
     sessionStorage.setItem(jobKey, job);
     follow(job, true);
@@ -426,13 +438,13 @@
     for (const kind of ["keydown", "pointerdown"]) addEventListener(kind, () => (zoneOwedFocus = null), true);
     // Gradio tells of a change a moment later, and the verdict must not outlast the key press.
     root.addEventListener("input", ({ target }) => {
-      if (!target.closest("[id^=field-]")) return;
-      isNamingColumn = target.role === "combobox";
+      if (!target.closest("[id^=field-], #sources")) return;
+      unfinished = target.matches("[role=combobox], #sources *") ? target : null;
       typed();
     });
     root.addEventListener("focusout", () => {
-      if (!isNamingColumn) return;
-      isNamingColumn = false;
+      if (!unfinished) return;
+      unfinished = null;
       typed();
     });
     // A folded group draws its fields only when it is opened.
@@ -449,8 +461,7 @@
   }
 
   trainwright.form = {
-    open, changed, received, again, rehearse, start,
-    tableEdited,
+    open, changed, received, again, rehearse, start, tableEdited,
     rehearsed() {
       isRehearsing = false;
       show();

@@ -5,6 +5,7 @@ import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -19,6 +20,7 @@ from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.presets import load_presets
 from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.telemetry.gpus import read_gpus
+from trainwright.webui.pages.new_run.wording import render
 
 START_AND_WAIT = """() => new Promise((answered) => {
     const start = document.getElementById("start");
@@ -164,7 +166,10 @@ def test_a_mixture_is_typed_into_a_table_and_its_shares_are_shown(page, console,
         cell = page.locator(f'#sources [data-row="{row}"][data-col="{column}"]').last
         cell.dblclick()
         expect(cell.locator("textarea")).to_be_focused()
-        page.keyboard.type(f"{text}\n")
+        verdict(page)
+        page.keyboard.type(text)  # Which the form has yet to take.
+        assert page.locator("#verdict h2").is_hidden()
+        page.keyboard.press("Enter")
         expect(field(page, "data.train")).to_have_value(re.compile(re.escape(text)))
 
     other = tmp_path / f"{HOSTILE}.csv"
@@ -237,6 +242,22 @@ def test_the_form_outlives_a_reload_and_other_pages_but_for_its_secrets(page, co
     page.get_by_role("button", name="Restore my last form").click()
     expect(page.locator("#source")).to_contain_text("mlflow")
     assert spelled(page) == before
+
+
+def test_a_form_that_was_edited_during_its_start_is_not_called_started_after_a_reload(page, console):
+    job = SimpleNamespace(id="job", status="running", progress=None, message="", run_id="run")
+    page.route("**/live/form/start*", lambda route: route.fulfill(body=render("starting", job=job, errors=[])))
+    open_sample(page, console.address)
+    field(page, "model.name").fill("/absent")
+    verdict(page)
+    page.get_by_role("button", name="Start").click()
+    expect(page.get_by_text("Preparing the run…")).to_be_visible()
+    field(page, "name").fill("the next one")
+    page.wait_for_function("JSON.stringify(sessionStorage).includes('the next one')")
+    page.reload()
+    expect(page.get_by_text("What you have changed since is not in this run")).to_be_visible()
+    job.status = "done"
+    expect(page.get_by_text("without your latest changes")).to_be_visible()
 
 
 def test_what_is_typed_before_the_console_has_filled_the_form_in_stays(page, console):
@@ -347,6 +368,14 @@ def test_a_config_and_then_its_accelerate_file_can_be_dropped_on_either_zone(pag
     open_sample(page, console.address)
     drop(page, "upload", config)
     expect(page.locator("#imported")).to_contain_text("import the accelerate file too")
+    drop(page, "upload", tiny.write_jsonl(tmp_path / "later.jsonl", tiny.chats(3)))
+    expect(field(page, "data.train")).to_have_value(re.compile("later.jsonl$"))
+    page.get_by_role("button", name="Undo").click()
+    expect(field(page, "train.learning_rate")).to_have_value("0.0005")  # The sample's.
+    expect(field(page, "data.train")).to_have_value(re.compile("later.jsonl$"))
+    expect(page.locator("#start")).to_be_enabled()
+    drop(page, "upload", config)
+    expect(field(page, "model.name")).to_have_value("/absent")
     field(page, "train.epochs").fill("5")
     verdict(page)
     page.reload()

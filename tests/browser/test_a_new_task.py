@@ -59,7 +59,7 @@ def test_one_entry_and_one_file_give_a_task_with_a_metric_of_its_own(page, model
         page.get_by_label("Prompt", exact=True).fill("the red bird")
         page.get_by_role("button", name="Send").click()
         expect(page.locator("#playground-status")).to_contain_text("Done.")
-        expect(page.locator("#chats .bot-row")).to_have_count(2)
+        expect(page.locator("#chats .bot-row")).to_have_text([re.compile(r"\S")] * 2)
 
     perplexities = [each["scores"]["perplexity"] for each in saved]
     assert len(set(perplexities)) > 1

@@ -162,7 +162,7 @@ def test_a_page_does_not_wait_for_the_search_and_names_what_is_still_in_doubt(wo
     monkeypatch.setattr(patrol, "verify_and_record", verified.append)  # As on a disk that takes no verdict.
     flip(Path(run.dir) / "checkpoints/step-000002" / WEIGHTS)
     for _ in range(3):
-        until(lambda: f"step 2 of {run.id}" in page.view(workspace, QueryParams("kind=damaged")))
+        until(lambda: f"step 2 of {run.name}" in page.view(workspace, QueryParams("kind=damaged")))
         time.sleep(0.05)
     assert [path.name for path in verified] == ["step-000002"]
 

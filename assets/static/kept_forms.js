@@ -38,10 +38,11 @@
   });
 
   // A link may name the folder for "Verify any folder". It does so once, so that a reload keeps what was typed since.
-  function linkedFolder() {
+  // The other fields are emptied, since they were about another folder.
+  function linkedFolder(now, ...others) {
     const folder = new URLSearchParams(location.search).get("folder");
     if (folder) trainwright.setQuery({ folder: "" });
-    return folder || { __type__: "update" };
+    return folder && folder !== now ? [folder, ...others.map(() => "")] : [now, ...others].map(() => ({ __type__: "update" }));
   }
 
   Object.assign(trainwright, { keptValues, keepValues, linkedFolder });

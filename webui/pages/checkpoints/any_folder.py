@@ -70,6 +70,7 @@ def lay_out(workspace: Workspace) -> None:
     )
     gr.on(asked, None, None, repaired, js="() => ''")
     gr.on([repairing.click, to.submit], repair, [folder, to], [answer, repaired], concurrency_limit=None, **QUIET)
-    keep_in_tab("any-folder", folder, base, behaviour, to, repaired).then(
-        None, None, folder, js="() => trainwright.linkedFolder()"
+    of_folder = [folder, base, to, repaired]
+    keep_in_tab("any-folder", behaviour, *of_folder).then(
+        None, of_folder, of_folder, js="(...now) => trainwright.linkedFolder(...now)"
     )

@@ -1,7 +1,13 @@
 // What the playground's components cannot say for themselves: whether an answer is being written, and what to type.
 (() => {
+  // Gradio reports both as a failure.
+  let wasStopped = false;
+  const stoppedOrFailed = (stopped, failed) => (wasStopped ? stopped : failed);
+  document.addEventListener("click", ({ target }) => (wasStopped ||= Boolean(target.closest("#asking #stop"))));
+
   // Passes an event's values on.
   function asking(isAsking, values) {
+    if (isAsking) wasStopped = false;
     const place = document.getElementById("playground");
     const focused = document.activeElement;
     place.toggleAttribute("data-asking", isAsking);
@@ -30,5 +36,5 @@
   // Send and Stop take each other's place, so the second click of a double click would undo the first.
   document.addEventListener("click", (event) => event.detail > 1 && event.target.closest("#asking button") && event.stopPropagation(), true);
 
-  Object.assign(trainwright, { asking, playground });
+  Object.assign(trainwright, { asking, playground, stoppedOrFailed });
 })();

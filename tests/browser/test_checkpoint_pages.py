@@ -97,10 +97,14 @@ def test_anyones_folder_is_verified_and_repair_says_what_it_changed(page, visit,
     expect(form).to_contain_text(re.compile(r"Verification failed.*_orig_mod\..*Repair can mend this\.", re.S))
     expect(form).not_to_contain_text("verify --")
 
-    folder.fill("")
+    folder.fill("/another")
+    page.get_by_label("Base model folder").fill("/its-base")
+    page.get_by_label("New folder").fill("/its-copy")
     visit("jobs")
     page.get_by_role("link", name="Repair…").click()
     expect(folder).to_have_value(str(file.parent))
+    for label in ("Base model folder", "New folder"):
+        expect(page.get_by_label(label)).to_have_value("")
     page.get_by_label("New folder").fill(str(tmp_path / "mended"))
     page.get_by_role("button", name="Repair", exact=True).click()
     expect(form).to_contain_text(f"The repaired copy is in {tmp_path / 'mended'}. Verified")
@@ -109,6 +113,32 @@ def test_anyones_folder_is_verified_and_repair_says_what_it_changed(page, visit,
     page.get_by_text(f"model.safetensors {len(names)} tensors renamed").click()
     renamed = "\n".join(f"_orig_mod.{name} is now {name}" for name in names)
     expect(form.locator(".changes pre")).to_have_text(["eos_token_id was 1, and is now [3, 1]", renamed])
+
+
+def test_the_playground_outlives_a_failed_request_and_a_form_is_kept_for_its_own_checkpoint(page, visit, site):
+    visit(f"checkpoint?run={site.chat.id}&step=50")
+    box, status = page.get_by_label("Prompt", exact=True), page.locator("#playground-status")
+    page.route("**/queue/join?*", lambda asked: asked.fulfill(status=502, json={"detail": "Bad gateway"}), times=1)
+    box.fill("hello")
+    box.press("Enter")
+    expect(status).to_contain_text("The request failed")
+    expect(page.locator("#playground").get_by_role("button")).to_have_text(["Send"])
+    expect(box).to_have_value("hello")
+
+    push, public = page.get_by_label("Push to the Hub as"), page.get_by_label("Public")
+    public.check()
+    push.fill("someone/model")
+    page.get_by_label("Max new tokens").fill("0")
+    page.get_by_role("button", name="Send").click()
+    expect(status).to_contain_text("Max new tokens: must be between 1 and")
+
+    visit(f"checkpoint?run={site.chat.id}&step=20")
+    page.get_by_role("button", name="Send").click()
+    expect(status).to_contain_text("Prompt: must have")  # By now the page has restored what it had.
+    assert (push.input_value(), public.is_checked()) == ("", False)
+    page.go_back()
+    expect(push).to_have_value("someone/model")
+    expect(public).to_be_checked()
 
 
 def test_work_that_waits_says_for_what_and_a_button_sends_it_to_the_cpu(page, tmp_path, monkeypatch):

@@ -60,7 +60,7 @@ def continued(network, tokenizer, prompts):
 
 def test_a_conversation_is_stopped_retried_and_continued_after_a_restart(page, site, trained, model):  # noqa: F811
     page.goto(site.address(trained["lora"], 6))
-    box, status = page.get_by_label("Prompt", exact=True), page.locator("#playground-status")
+    box, status = page.get_by_label("Prompt", exact=True), page.locator("#playground-status [role=status]")
     page.get_by_label("System prompt").fill("quietly")
     page.get_by_label("Max new tokens").fill("0")
     box.fill(MARKUP)

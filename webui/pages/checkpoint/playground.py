@@ -41,6 +41,7 @@ _HEADING = "Playground <span class='faint'>compare it with its base model. Train
 _ASIDE = "<i>"
 """Begins what the console says in a model's place. No text can, since it is escaped."""
 _LEFT_OUT = "No answer, so this turn is left out of its side."
+_FAILED = "The request failed on its way or in the console. Nothing was lost; try again."
 _REDRAW_SECONDS = 0.05
 
 
@@ -172,9 +173,11 @@ class Playground:
             concurrency_limit=None,
             **QUIET,
         )
-        answering.then(None, js="() => trainwright.asking(false)")
+        for ending in (answering.then, answering.failure):  # In the browser, `then` does not follow a failure.
+            ending(None, js="() => trainwright.asking(false)")
         self.stop.click(None, cancels=answering, **QUIET)
-        answering.failure(None, None, self.status, js=f"() => {json.dumps(_status('Stopped.'))}")  # Also on a cancel.
+        endings = json.dumps([_status("Stopped."), _status(refused=[_FAILED])])
+        answering.failure(None, None, self.status, js=f"() => trainwright.stoppedOrFailed(...{endings})")
         self.undo.click(self.take_back, [*self.chats, self.draft], shown, **QUIET)
         self.clear.click(None, None, [*self.chats, self.status], js="() => [[], [], '']")
         for button in (self.undo, self.clear):

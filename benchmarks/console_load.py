@@ -132,8 +132,9 @@ def opening(console, browser, long):
         page.goto(f"{console.origin}/{path}", wait_until="commit")
         return page.wait_for_function("window.openedMs").json_value() / 1000
 
-    # It shows no run, and fills the browser's cache with Gradio's and Plotly's scripts.
-    figures["first_visit_with_an_empty_browser_cache"] = seconds_to_open(f"run?token={console.token}")
+    # It shows a short run, and fills the browser's cache with Gradio's and Plotly's scripts.
+    short = sorted(long.path.parent.glob("2*"))[1].name
+    figures["first_visit_with_an_empty_browser_cache"] = seconds_to_open(f"run?id={short}&token={console.token}")
     for name, path in addresses(long).items():
         figures[name] = seconds_to_open(path)
         if name == "run":

@@ -48,6 +48,9 @@
     const [low, high] = figure.log ? figure.y.map((end) => 10 ** end) : figure.y;
     const largest = Math.max(-low, high);
     const tickformat = largest < 0.01 || largest >= 1e9 || (figure.log && low < 0.001) ? ".2~e" : largest >= 1e4 ? "~s" : ",~g";
+    // Left alone, Plotly would label every digit of a decade.
+    const decades = figure.y[1] - figure.y[0];
+    const dtick = !figure.log || decades < 0.6 ? undefined : (0.3 * height) / decades > 20 ? "D2" : Math.ceil((30 * decades) / height);
     return {
       width,
       height,
@@ -59,7 +62,7 @@
       hovermode: false,
       dragmode: "zoom",
       xaxis: { ...axis, type: "linear", range: [...figure.x], showgrid: false, tickangle: 0, ...trainwright.axes.ticks(figure.axis, figure.x, width - MARGIN.l) },
-      yaxis: { ...axis, type: figure.log ? "log" : "linear", range: [...figure.y], fixedrange: true, tickformat, labelalias: { "0e+0": "0" }, nticks: Math.max(4, Math.round(height / 36)), ticklabelstandoff: 4 },
+      yaxis: { ...axis, type: figure.log ? "log" : "linear", range: [...figure.y], fixedrange: true, dtick, tickformat, labelalias: { "0e+0": "0" }, nticks: Math.max(4, Math.round(height / 36)), ticklabelstandoff: 4 },
     };
   }
 

@@ -59,6 +59,13 @@ def test_smoothing_is_tensorboards_even_inside_a_zoom(history, weight):
         assert found == pytest.approx({step: wanted[step] for step in found}, rel=1e-4)
 
 
+def test_a_short_run_is_smoothed_as_much_as_the_long_one_beside_it(history):
+    y = np.random.default_rng(0).uniform(1, 2, 1000)
+    series = [Series(str(count), np.arange(count), y[:count], noisy=True) for count in (50, 1000)]
+    short, long = chart("Loss", series, ChartView.of(QueryParams(), history)).figure["lines"]
+    assert short["smoothed"] == long["smoothed"][:50] != short["y"]
+
+
 def test_ignoring_outliers_narrows_the_scale_and_drops_no_point(history):
     y = np.append(np.linspace(2, 1, 200), 500)
     plain, ignoring = drawn(y, history), drawn(y, history, "outliers=ignore")

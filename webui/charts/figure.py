@@ -102,12 +102,18 @@ def chart(
     whole = (whole[0], whole[1] if whole[1] > whole[0] else whole[0] + 1)
     zoom = view.window(axis)
     start, end = zoom or whole
-    lines, in_view = [], []
-    for key, (_, each, x, y) in zip(keys, present, strict=True):
-        if not key.is_hidden:
-            part = points.within(x, zoom)
-            lines.append({"name": key.name, "colour": key.colour} | _line(each, x, y, part, view, axis))
-            in_view.append(_values_in_view(x[part], y[part], (start, end)))
+    drawn = [
+        (key, each, x, y, points.within(x, zoom))
+        for key, (_, each, x, y) in zip(keys, present, strict=True)
+        if not key.is_hidden
+    ]
+    # One weight for all, or a shorter run would look noisier.
+    weight = view.weight(max((part.stop - part.start for _, each, _, _, part in drawn if each.noisy), default=0))
+    lines = [
+        {"name": key.name, "colour": key.colour} | _line(each, x, y, part, weight, axis)
+        for key, each, x, y, part in drawn
+    ]
+    in_view = [_values_in_view(x[part], y[part], (start, end)) for _, _, x, y, part in drawn]
     is_log = is_metric and view.log and all((each >= 0).all() for each in in_view) and any(map(np.any, in_view))
     in_view = [np.log10(each[each > 0]) for each in in_view] if is_log else in_view
     in_view = [points.without_outliers(each) for each in in_view] if is_metric and view.ignores_outliers else in_view
@@ -137,19 +143,19 @@ def _link_to_clock(history: History, axis: str, span: Span) -> list[list[float]]
     return [knots.tolist(), converted(history, knots, axis, CLOCK).round(2).tolist()]
 
 
-def _line(series: Series, x: Numbers, y: Numbers, part: slice, view: ChartView, axis: str) -> dict[str, Any]:
+def _line(series: Series, x: Numbers, y: Numbers, part: slice, weight: float, axis: str) -> dict[str, Any]:
     kept = points.extremes(y, part)
     if series.keep is not None:
         kept = np.union1d(kept, series.keep)
     line: dict[str, Any] = {
         "x": (x[kept].astype(np.int64) if axis in ("step", "tokens") else x[kept].round(3)).tolist(),
         "y": points.rounded(y[kept]),
-        "dots": len(kept) <= _MOST_DOTS and (series.dots or series.noisy or len(kept) == 1),
+        "dots": len(kept) <= _MOST_DOTS and (series.dots or (series.noisy and not weight) or len(kept) == 1),
         "run": series.run_id,
     }
     if series.steps is not None and axis != "step":
         line["steps"] = np.asarray(series.steps)[kept].astype(np.int64).tolist()
-    if series.noisy and (weight := view.weight(part.stop - part.start)):
+    if series.noisy and weight:
         line["smoothed"] = points.rounded(points.smoothed(y[: part.stop], weight)[kept])
     return line
 

@@ -66,4 +66,6 @@ def build_pages(workspace: Workspace) -> gr.Blocks:
         with blocks.route(page.title, path):
             _header(page.section, f"trainwright.live('live/{path}', {page.every_ms});")
             page.lay_out(workspace)
+    # Gradio keeps half a megabyte for each page load, by default for 10,000 of them. No handler of ours needs it.
+    blocks.state_session_capacity = 16
     return blocks

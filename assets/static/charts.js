@@ -137,7 +137,7 @@
       ...plain,
       title,
       font: { ...plain.font, family: "sans-serif", size: 13 },
-      margin: { l: 70, r: 30, t: 50, b: 40 },
+      margin: { l: 70, r: 45, t: 50, b: 40 },
       paper_bgcolor: colour("card"),
       showlegend: true,
       legend: { orientation: "h" },

@@ -1,8 +1,11 @@
 // What the playground's components cannot say for themselves: whether an answer is being written, and what to type.
 (() => {
+  // The status is kept with the chats, and says whether more of the answer was to come.
+  const ifUnfinished = (status, interrupted, otherwise = { __type__: "update" }) => (/^<[^>]* data-unfinished/.test(status) ? interrupted : otherwise);
+
   // Gradio reports both as a failure.
   let wasStopped = false;
-  const stoppedOrFailed = (stopped, failed) => (wasStopped ? stopped : failed);
+  const stoppedOrFailed = (stopped, failed, status, interrupted) => (wasStopped ? stopped : ifUnfinished(status, interrupted, failed));
   document.addEventListener("click", ({ target }) => (wasStopped ||= Boolean(target.closest("#asking #stop"))));
 
   // Passes an event's values on.
@@ -36,5 +39,5 @@
   // Send and Stop take each other's place, so the second click of a double click would undo the first.
   document.addEventListener("click", (event) => event.detail > 1 && event.target.closest("#asking button") && event.stopPropagation(), true);
 
-  Object.assign(trainwright, { asking, playground, stoppedOrFailed });
+  Object.assign(trainwright, { asking, ifUnfinished, playground, stoppedOrFailed });
 })();

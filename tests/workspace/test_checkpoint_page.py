@@ -79,12 +79,21 @@ def test_a_conversation_is_stopped_retried_and_continued_after_a_restart(page, s
         until(lambda: not site.workspace.waiting())
         press(page, "Retry")
         expect(status).to_contain_text("Waiting for the run “busy”")
+        page.reload()
+        expect(status).to_have_text(interrupted := "The last answer was interrupted. Retry asks again.")
+        press(page, "Retry")
+        expect(status).to_contain_text("Waiting for the run “busy”")
         with page.expect_event("load"):  # Gradio reloads a page that lost the console in mid-answer.
             site.console.kill()
-            expect(page.get_by_text("Connection to the server was lost")).to_be_visible()
+            expect(gradios := page.get_by_text("Connection to the server was lost")).to_be_attached()
+            expect(ours := page.locator("#tw-offline")).to_be_visible()
+            expect(gradios).to_be_hidden()
+            links = page.get_by_role("navigation").first.bounding_box()
+            assert ours.bounding_box()["y"] > links["y"] + links["height"]
             box.fill("the red bird")
             site.console.start()
     expect(box).to_have_value("the red bird")
+    expect(status).to_have_text(interrupted)
     press(page, "Retry")
     expect(status).to_contain_text("Done.")
     press(page, "Send")
@@ -98,6 +107,7 @@ def test_a_conversation_is_stopped_retried_and_continued_after_a_restart(page, s
     for side, texts in wanted.items():
         expect(said(page, side)).to_have_text(texts)
         assert said(page, side).first.text_content() == MARKUP
+    expect(status).to_contain_text("Done.")
     expect(page.locator("#chats .message-content span *")).to_have_count(0)
 
     box.fill(long := "bird " * 300)

@@ -6,7 +6,7 @@ The two chats are all of its state, so it outlives the console. A model that doe
 import asyncio
 import html
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,6 +42,7 @@ _ASIDE = "<i>"
 """Begins what the console says in a model's place. No text can, since it is escaped."""
 _LEFT_OUT = "No answer, so this turn is left out of its side."
 _FAILED = "The request failed on its way or in the console. Nothing was lost; try again."
+_INTERRUPTED = "The last answer was interrupted. Retry asks again."
 _REDRAW_SECONDS = 0.05
 
 
@@ -102,8 +103,8 @@ def _drawn(exchanges: list[_Exchange]) -> list[Chat]:
     return chats
 
 
-def _status(status: str = "", notes: list[str] | None = None, refused: list[str] | None = None) -> str:
-    return render("playground_status.html", status=status, notes=notes or [], refusals=refused or [])
+def _status(status: str = "", notes: Sequence[str] = (), refused: Sequence[str] = (), unfinished: bool = False) -> str:
+    return render("playground_status.html", status=status, notes=notes, refusals=refused, unfinished=unfinished)
 
 
 def _chat(label: str, elem_id: str) -> gr.Chatbot:
@@ -177,12 +178,16 @@ class Playground:
             ending(None, js="() => trainwright.asking(false)")
         self.stop.click(None, cancels=answering, **QUIET)
         endings = json.dumps([_status("Stopped."), _status(refused=[_FAILED])])
-        answering.failure(None, None, self.status, js=f"() => trainwright.stoppedOrFailed(...{endings})")
+        interrupted = json.dumps(_status(notes=[_INTERRUPTED]))
+        why = f"(status) => trainwright.stoppedOrFailed(...{endings}, status, {interrupted})"
+        answering.failure(None, self.status, self.status, js=why)
         self.undo.click(self.take_back, [*self.chats, self.draft], shown, **QUIET)
         self.clear.click(None, None, [*self.chats, self.status], js="() => [[], [], '']")
         for button in (self.undo, self.clear):
             button.click(None, js="() => document.querySelector('#prompt textarea').focus()")
-        keep_in_tab("playground", *self.chats, self.draft, *settings)
+        keep_in_tab("playground", *self.chats, self.draft, *settings, self.status).then(
+            None, self.status, self.status, js=f"(status) => trainwright.ifUnfinished(status, {interrupted})"
+        )
 
     async def answer(
         self,
@@ -220,12 +225,13 @@ class Playground:
         last.replies = [None, None]
         # As an update: Gradio sends the next output as a patch, which it would apply to a bare value in place.
         emptied = gr.update(value={"text": "", "files": []}) if chats and not is_retry else gr.skip()
-        yield [*_drawn([*earlier, last]), _status("Asking…"), emptied]
+        yield [*_drawn([*earlier, last]), _status("Asking…", unfinished=True), emptied]
         async with aclosing(streamed(updates)) as stream:
             async for update in stream:
                 last.take(update)
                 words, failure = ("", [update.status]) if update.failed else (update.status, [])
-                yield [*_drawn([*earlier, last]), _status(words, update.notes, failure), gr.skip()]
+                status = _status(words, update.notes, failure, unfinished=not (update.done or update.failed))
+                yield [*_drawn([*earlier, last]), status, gr.skip()]
                 await asyncio.sleep(_REDRAW_SECONDS)
 
     def take_back(self, chat: Chat, base_chat: Chat, draft: Draft) -> list[Any]:

@@ -57,6 +57,21 @@ def refusal_of(workspace, run, **options):
     return str(refused.value)
 
 
+def test_the_id_of_a_removed_run_does_not_remove_its_copy(workspace):
+    run = written(workspace, "old")
+    run = run.path.rename(run.path.with_name("260102-0304-abcdef"))
+    copy = shutil.copytree(run, f"{run}-copy")
+    workspace.remove(run.name)
+    for ask in (workspace.removal, workspace.remove, workspace.removals, workspace.remove_runs):
+        with pytest.raises(RunNotFoundError, match=f"{run.name}-copy"):
+            ask(run.name)
+    with pytest.raises(RunNotFoundError, match=f"{run.name}-copy"):
+        workspace.delete_checkpoint(run.name, 5)
+    assert workspace.show(run.name).dir == copy
+    workspace.remove(run.name[:-1])
+    assert workspace.list() == []
+
+
 def test_the_command_removes_only_after_a_yes(workspace):
     run = written(workspace, "old")
 

@@ -99,7 +99,7 @@ class CheckpointActions(RunLookup):
 
     def delete_checkpoint(self, run: str, step: int) -> None:
         """Refused if it is pinned, or if an active run would resume from it."""
-        folder = self._folder(run)
+        folder = self._to_delete(run)
         self._require_writable()
         if folder.state_or_guess().status == "running":
             state_now(folder)  # It may have died, and then needs no checkpoint.

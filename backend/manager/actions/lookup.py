@@ -1,6 +1,7 @@
 """Where a workspace is, and finding a run or a checkpoint in it."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -21,6 +22,7 @@ Place = str | os.PathLike[str]
 
 NONE_SAVED = "has saved no checkpoint, or has none left."
 SEE_LIST = "See `trainwright checkpoints`."
+_WHOLE_ID = re.compile(r"\d{6}-\d{4}-[0-9a-f]{6}")
 
 
 class RunLookup:
@@ -58,9 +60,18 @@ class RunLookup:
             raise RunNotFoundError(Problem(shown_path(run), f"{absent} in {self.runs_dir}. See `trainwright list`."))
         return matches[0]
 
-    def _folders(self, runs: Sequence[str]) -> list[RunFolder]:
+    def _to_delete(self, run: str) -> RunFolder:
+        """A whole id is not taken as part of a longer one: once its run is gone, it would name a copy."""
+        folder = self._folder(run)
+        if _WHOLE_ID.search(run) and run in folder.id and run != folder.id:
+            advice = f"If you mean {folder.id}, give that id in full."
+            raise RunNotFoundError(Problem(run, f"no such run in {self.runs_dir}. {advice}"))
+        return folder
+
+    def _folders(self, runs: Sequence[str], to_delete: bool = False) -> list[RunFolder]:
         """Each once."""
-        return list(dict.fromkeys(map(self._folder, [runs] if isinstance(runs, str) else runs)))
+        find = self._to_delete if to_delete else self._folder
+        return list(dict.fromkeys(map(find, [runs] if isinstance(runs, str) else runs)))
 
     def _undamaged(self, run: str, step: Step) -> CheckpointInfo:
         folder = self._folder(run)

@@ -25,7 +25,7 @@ class TidyingActions(RunLookup):
 
     def removal(self, run: str) -> Removal:
         """What removing the run would free, and what stands in the way. Nothing is deleted."""
-        return removal_of(self.runs_dir, self._folder(run))
+        return removal_of(self.runs_dir, self._to_delete(run))
 
     def remove(self, run: str, *, force: bool = False) -> Removal:
         """Delete the run with its checkpoints. Its kept exports stay.
@@ -34,16 +34,16 @@ class TidyingActions(RunLookup):
         run or a kept export needs a file in its folder.
         """
         self._require_writable()
-        return remove_run(self.runs_dir, self._folder(run), force)
+        return remove_run(self.runs_dir, self._to_delete(run), force)
 
     def removals(self, runs: Sequence[str], *, force: bool = False) -> Removals:
         """What `remove_runs` would do. Nothing is deleted."""
-        return removals_of(self.runs_dir, self._folders(runs), force)
+        return removals_of(self.runs_dir, self._folders(runs, to_delete=True), force)
 
     def remove_runs(self, runs: Sequence[str], *, force: bool = False) -> Removals:
         """Delete each run that nothing stands in the way of, and report the others. One that goes is no obstacle."""
         self._require_writable()
-        return remove_runs(self.runs_dir, self._folders(runs), force)
+        return remove_runs(self.runs_dir, self._folders(runs, to_delete=True), force)
 
     def rename(self, run: str, name: str) -> RunInfo:
         """Also while it trains. Its id and folder stay."""

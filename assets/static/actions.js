@@ -5,13 +5,13 @@
 
   let toastTimer;
   function toast(text, seconds = 8) {
-    trainwright.float("tw-toast", text).setAttribute("role", "status");
+    // Advice for the command line is of no use on a page.
+    trainwright.float("tw-toast", text.replace(/ See `trainwright \w+`\./g, "")).setAttribute("role", "status");
     clearTimeout(toastTimer);
     if (seconds) toastTimer = setTimeout(() => trainwright.float("tw-toast", ""), 1000 * seconds);
   }
 
-  // Advice for the command line is of no use on a page.
-  const explained = ({ key, message }) => (key ? `${key}: ` : "") + message.replace(/ See `trainwright \w+`\./, "");
+  const explained = ({ key, message }) => (key ? `${key}: ` : "") + message;
 
   // The answer; or `refusals`, which are sentences.
   async function send(address, method, body) {

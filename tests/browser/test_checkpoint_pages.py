@@ -91,7 +91,7 @@ def test_anyones_folder_is_verified_and_repair_says_what_it_changed(page, visit,
     expect(form).to_be_hidden()
     page.get_by_role("button", name="Verify any folder").press("Enter")
     page.get_by_role("button", name="Verify", exact=True).click()
-    expect(form).to_contain_text("Model folder on this machine: is empty.")
+    expect(form).to_contain_text("Model folder on this machine: needs a path.")
     folder.fill(str(file.parent))
     folder.press("Enter")
     expect(form).to_contain_text(re.compile(r"Verification failed.*_orig_mod\..*Repair can mend this\.", re.S))

@@ -22,7 +22,7 @@ _HEADING = "Verify any folder <span class='faint'>from any tool, and repair it i
 
 def _given(key: str, path: str) -> str:
     if not path.strip():
-        raise refusal(key, "is empty. Give the folder's path.")
+        raise refusal(key, "needs a path.")
     return path.strip()
 
 

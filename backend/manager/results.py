@@ -14,6 +14,7 @@ from trainwright.backend.manager.actions.machine import RunTelemetry as RunTelem
 from trainwright.backend.manager.comparison import Comparison as Comparison
 from trainwright.backend.manager.jobs.export import ExportReport as ExportReport
 from trainwright.backend.manager.jobs.folder import JobInfo as JobInfo
+from trainwright.backend.manager.jobs.names import RunNames as RunNames
 from trainwright.backend.manager.jobs.playground import MOST_TOKENS as MOST_TOKENS
 from trainwright.backend.manager.jobs.playground import turns_of as turns_of
 from trainwright.backend.manager.jobs.starting_point import StartingPoint as StartingPoint

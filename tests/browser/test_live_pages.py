@@ -80,6 +80,10 @@ def test_the_queue_holds_what_was_interrupted_and_can_be_reordered_and_cancelled
     names = page.locator("#queue .lead a")
     expect(names).to_have_text(["first", "second", "third"])
     expect(page.locator("#queue [data-label='Waiting for']").first).to_have_text("running")
+    for path in ("machine", f"run?id={site.interrupted.id}"):
+        visit(path)
+        expect(page.get_by_text("waiting for the run “running”").first).to_be_visible()
+    visit("runs")
     page.get_by_role("button", name="Move up").last.click()
     expect(names).to_have_text(["first", "third", "second"])
     page.get_by_role("button", name="Move down").first.click()

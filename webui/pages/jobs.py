@@ -1,12 +1,10 @@
 """The Jobs page, and the choice of jobs that the other pages show."""
 
-import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.errors import InputError
 from trainwright.backend.manager.results import JobInfo
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
@@ -34,17 +32,6 @@ def worth_showing(jobs: Iterable[JobInfo], kind: str, others: int = 1) -> list[J
     of_kind = [job for job in jobs if job.kind == kind]
     older = [job.id for job in of_kind if job.status in ("done", "cancelled")][others:]
     return [job for job in of_kind if job.id not in older]
-
-
-def names_of(run_ids: Iterable[str | None], workspace: Workspace) -> dict[str, str]:
-    """By id, of those runs that are still here."""
-    names = {}
-    for run_id in set(filter(None, run_ids)):
-        # It is asked at each poll, and a lookup that misses would search every run by name.
-        with contextlib.suppress(InputError, OSError):
-            if (workspace.runs_dir / run_id).is_dir():
-                names[run_id] = workspace.spec(run_id).name
-    return names
 
 
 def view(workspace: Workspace, query: QueryParams) -> str:

@@ -4,6 +4,7 @@ import time
 
 from starlette.datastructures import QueryParams
 
+from trainwright.backend.manager.results import RunNames
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.charts import CLOCK, ChartView
@@ -29,6 +30,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         **vars(status),
         waiting=workspace.waiting(),
         runs_dir=workspace.runs_dir,
+        run_names=RunNames(workspace.runs_dir),
         jobs={job.id: job for job in workspace.jobs() if job.id in jobs} if jobs else {},
         ours={gpu.label: gpu for gpu in status.gpus if gpu.use in ("run", "work")},
         colours={label: colour_of(label, labels) for label in labels},

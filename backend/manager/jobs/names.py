@@ -8,8 +8,8 @@ from trainwright.backend.paths import is_plain_name
 from trainwright.backend.store.run_folder import RunFolder, is_run
 from trainwright.backend.store.summaries import WaitingWork
 
-_HOLDER = re.compile(r"\brun (.+?)(?=, on )")
-"""As a lease words whom it waits for."""
+_HOLDER = re.compile(r"\brun (.+?(?=, on )|(?<=^run ).+)")
+"""As a lease or the queue words whom it waits for."""
 
 
 class RunNames:

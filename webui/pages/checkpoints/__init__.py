@@ -5,11 +5,11 @@ import shutil
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.tasks import METRICS
-from trainwright.backend.manager.results import CheckpointQuery, JobInfo
+from trainwright.backend.manager.results import CheckpointQuery, JobInfo, RunNames
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.pages.checkpoints import any_folder
-from trainwright.webui.pages.jobs import ACTIVE, names_of
+from trainwright.webui.pages.jobs import ACTIVE
 from trainwright.webui.pages.layout import region
 from trainwright.webui.rendering import render
 
@@ -49,7 +49,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         waiting=workspace.waiting(),
         folder_jobs=_recent([job for job in jobs if job.kind == "verify" and job.step is None]),
         export_jobs=[job for job in jobs if job.kind == "export" and job.status in (*ACTIVE, "failed")][:_JOBS_SHOWN],
-        names=names_of((each.run_id for each in search.suspects[:5]), workspace),
+        names=RunNames(workspace.runs_dir),
         rows=queries.PAGE_ROWS,
         touched=workspace.recheck_touched(page.items),
         exports=workspace.exports(wait=False),

@@ -8,11 +8,11 @@ import numpy as np
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.documents import nested, to_yaml
+from trainwright.backend.manager.results import RunNames
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.history import History
 from trainwright.webui import queries
 from trainwright.webui.pages import relabelling
-from trainwright.webui.pages.jobs import names_of
 from trainwright.webui.pages.layout import View, region
 from trainwright.webui.pages.run import charts, log, step_rows, telemetry
 from trainwright.webui.pages.run.reading import Reading
@@ -55,7 +55,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         spec_is_lost=details.spec_is_lost,
         lacks_room=can_resume and shutil.disk_usage(run.dir).free < spec.estimate.checkpoint_bytes,
         editing=query.get("edit"),
-        stage_names=names_of((stage.run_id for stage in run.stages), workspace),
+        run_names=RunNames(workspace.runs_dir),
         best=next((info.step for info in saved if info.best), None) if run.ended_at else None,
         **charts.overview(reading),
         **telemetry.overview(reading),
@@ -73,7 +73,9 @@ def config_view(workspace: Workspace, query: QueryParams) -> str:
 def removal_view(workspace: Workspace, query: QueryParams) -> str:
     run = workspace.show(query.get("id", ""))
     removal = workspace.removal(run.id)
-    return render("run/removal.html", run=run, removal=removal, needing=names_of(removal.needed_by, workspace))
+    names = RunNames(workspace.runs_dir)
+    needing = {each: name for each in removal.needed_by if (name := names.of(each))}
+    return render("run/removal.html", run=run, removal=removal, needing=needing)
 
 
 def _trend(history: History) -> tuple[int, float, float] | None:

@@ -7,6 +7,7 @@ Run it with `PYTHONPATH=tests python benchmarks/console_load.py`.
 import itertools
 import json
 import os
+import re
 import statistics
 import tempfile
 import threading
@@ -237,6 +238,8 @@ def measure(root):
         yield rendering(console, long)
         yield without_an_index(console)
         yield an_hour(console, trainer)
+        status = Path(f"/proc/{console.process.pid}/status").read_text()
+        yield {"peak_mb": int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6}
 
 
 if __name__ == "__main__":

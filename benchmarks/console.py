@@ -88,7 +88,7 @@ def in_use(folder):
         figures |= {"step_shown_median_seconds": statistics.median(delays), "step_shown_worst_seconds": max(delays)}
         for path in ("runs", "checkpoints", "machine"):
             page.goto(f"{console.origin}/{path}")
-            page.wait_for_selector(".live .card")
+            page.wait_for_selector(".live .card:visible")
         return figures | {"idle_mb_after_use": megabytes()}
 
 

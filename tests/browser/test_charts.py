@@ -188,6 +188,9 @@ def test_compared_runs_can_be_hidden_and_saved_as_an_image_with_their_names_as_t
     assert {(0x24, 0x58, 0xD6), (0xDD, 0x7A, 0x0B)} <= {colour for _, colour in image.getcolors(1 << 20)}
     assert not any("<" in each["name"] for each in charts.traces(page, "training-loss"))
 
+    with page.expect_request(re.compile(f"rows-brief\\?id={site.run.id}&step={SPIKE}$")):
+        page.mouse.move(*charts.pixel(page, SPIKE, 0.9, "training-loss"))
+
     page.locator("[data-line]").first.click()
     charts.until_axis(page, "y", lambda axis: axis["range"][1] < 4, "training-loss")
     assert charts.axis(page, "x", "training-loss")["range"] == [0, 1500]

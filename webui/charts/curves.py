@@ -77,12 +77,11 @@ def _validation_chart(metric: str, series: Sequence[Series], view: ChartView, sp
     return chart(f"Validation {spec.title}", series, view, unit="%" * spec.is_share, x_range=span)
 
 
-def compared(histories: Mapping[str, History], query: QueryParams, run_ids: Sequence[str] = ()) -> dict[str, Any]:
+def compared(histories: Mapping[str, History], query: QueryParams, run_ids: Sequence[str]) -> dict[str, Any]:
     """The training loss, each validation score, the learning rate and the gradient norm, with a line for each run."""
     longest = max(histories.values(), key=lambda history: len(history.table))
     view = ChartView.of(query, longest, {axis: title for axis, title in AXES.items() if axis != CLOCK})
-    ids = dict(zip(histories, run_ids, strict=False))
-    runs = {label: Curves(history, view, ids.get(label)) for label, history in histories.items()}
+    runs = {label: Curves(histories[label], view, run_id) for label, run_id in zip(histories, run_ids, strict=True)}
     shown = [each for label, each in runs.items() if label not in view.hidden] or runs.values()
     span = (0, max(each.span[1] for each in shown))
 

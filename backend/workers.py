@@ -53,7 +53,7 @@ PROGRAMS = {
     "node": Program("manager.supervision.node", "manager.node"),
     "queue-watcher": Program("manager.scheduling.queue", "manager.queue"),
     "job": Program("manager.jobs.line"),
-    "reload-check": Program("manager.jobs.verify", "manager.behaviour"),
+    "reload-check": Program("manager.jobs.kinds.verify", "manager.behaviour"),
     "torchrun": Program("core.workers.torchrun", "core.launch", tied=True),
     # accelerate would take an installed torch_xla for the device.
     "rank": Program("core.train.rank", "core", tied=True, environment={"USE_TORCH_XLA": "0"}),

@@ -27,6 +27,7 @@ NOT_FOR_THE_REPORT = (
     "plotly",
     "pyarrow",
     "rouge-score",
+    "sacrebleu",
     "seqeval",
     "uvicorn",
 )

@@ -12,12 +12,12 @@ from trainwright.backend.manager.actions.lookup import Step as Step
 from trainwright.backend.manager.actions.machine import MachineStatus as MachineStatus
 from trainwright.backend.manager.actions.machine import RunTelemetry as RunTelemetry
 from trainwright.backend.manager.comparison import Comparison as Comparison
-from trainwright.backend.manager.jobs.export import ExportReport as ExportReport
 from trainwright.backend.manager.jobs.folder import JobInfo as JobInfo
+from trainwright.backend.manager.jobs.kinds.export import ExportReport as ExportReport
+from trainwright.backend.manager.jobs.kinds.starting_point import StartingPoint as StartingPoint
 from trainwright.backend.manager.jobs.names import RunNames as RunNames
 from trainwright.backend.manager.jobs.playground import MOST_TOKENS as MOST_TOKENS
 from trainwright.backend.manager.jobs.playground import turns_of as turns_of
-from trainwright.backend.manager.jobs.starting_point import StartingPoint as StartingPoint
 from trainwright.backend.manager.kept_exports import KeptExport as KeptExport
 from trainwright.backend.manager.run_config import RepeatConfig as RepeatConfig
 from trainwright.backend.manager.run_info import RunDetails as RunDetails

@@ -28,7 +28,8 @@ from trainwright.backend.checkpoints.outputs import Conversion, Finding, read_re
 from trainwright.backend.cli.app import app
 from trainwright.backend.core.merging import merge as merging
 from trainwright.backend.core.workers import converting
-from trainwright.backend.manager.jobs import export, side_process
+from trainwright.backend.manager.jobs import side_process
+from trainwright.backend.manager.jobs.kinds import export
 from trainwright.backend.manager.scratch import scratch_folder, tie_to
 from trainwright.webui.api import api_routes
 

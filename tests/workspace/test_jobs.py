@@ -21,7 +21,8 @@ from support.side_processes import side_processes
 from trainwright.backend import InputError, RunNotFoundError, Workspace
 from trainwright.backend.manager import kept_exports
 from trainwright.backend.manager.actions import exports
-from trainwright.backend.manager.jobs import control, export, line
+from trainwright.backend.manager.jobs import control, line
+from trainwright.backend.manager.jobs.kinds import export
 from trainwright.backend.manager.scheduling import leases
 from trainwright.backend.store.claims import CPU
 from trainwright.backend.store.drafts import is_draft

@@ -24,7 +24,7 @@ from trainwright.backend.checkpoints.exporters.hf import HuggingFaceFolder
 from trainwright.backend.checkpoints.manifest import CoarseMerge
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.actions import exports
-from trainwright.backend.manager.jobs import export
+from trainwright.backend.manager.jobs.kinds import export
 from trainwright.backend.manager.scheduling import leases
 
 ODD = "模型 v1.0#50%?'x"

@@ -18,10 +18,10 @@ from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.actions.jobs import JobActions, base_given
 from trainwright.backend.manager.actions.lookup import Place, Step, absolute
 from trainwright.backend.manager.jobs.control import follow, submit
-from trainwright.backend.manager.jobs.export import ExportReport, require_target
 from trainwright.backend.manager.jobs.folder import JobInfo, JobKind, JobSpec
-from trainwright.backend.manager.jobs.hub_push import require_pushable
-from trainwright.backend.manager.jobs.starting_point import StartingPoint, make_starting_point
+from trainwright.backend.manager.jobs.kinds.export import ExportReport, require_target
+from trainwright.backend.manager.jobs.kinds.hub_push import require_pushable
+from trainwright.backend.manager.jobs.kinds.starting_point import StartingPoint, make_starting_point
 from trainwright.backend.manager.kept_exports import KeptExport, export_folder, export_name, kept_exports, whole_export
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.needs import need_to_convert

@@ -12,7 +12,7 @@ from trainwright.backend.manager.actions.jobs import JobActions, base_given
 from trainwright.backend.manager.actions.lookup import Place, Step, absolute
 from trainwright.backend.manager.jobs.control import follow
 from trainwright.backend.manager.jobs.folder import JobInfo
-from trainwright.backend.manager.jobs.verify import check_later, start_verifying, verify_target
+from trainwright.backend.manager.jobs.kinds.verify import check_later, start_verifying, verify_target
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.store.run_folder import RunFolder, is_run, run_folders
 

@@ -52,7 +52,7 @@ def do(job: JobContext) -> None:
         try:
             state.status = "running"
             job.say("Starting.")
-            result = import_module(f"{__package__}.{job.spec.kind}").work(job, **job.folder.arguments())
+            result = import_module(f"{__package__}.kinds.{job.spec.kind}").work(job, **job.folder.arguments())
         finally:
             job.can_stop = False
         state.result = result.model_dump(mode="json")

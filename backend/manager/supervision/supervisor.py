@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.errors import InputError, disk_full
-from trainwright.backend.manager.jobs.verify import check_later
+from trainwright.backend.manager.jobs.kinds.verify import check_later
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.run_info import open_index, read_run
 from trainwright.backend.manager.scheduling.copies import moved_to

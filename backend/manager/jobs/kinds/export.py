@@ -30,7 +30,7 @@ from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.jobs import side_process
 from trainwright.backend.manager.jobs.context import JobContext
-from trainwright.backend.manager.jobs.hub_push import push_folder
+from trainwright.backend.manager.jobs.kinds.hub_push import push_folder
 from trainwright.backend.manager.jobs.line import leave_line
 from trainwright.backend.manager.kept_exports import keeping
 from trainwright.backend.manager.scheduling.needs import need_to_convert

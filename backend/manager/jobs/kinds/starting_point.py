@@ -11,7 +11,7 @@ from trainwright.backend.checkpoints.verify.verification import folder_caveats, 
 from trainwright.backend.data.holds import Hold, mark_for_form
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.manager.jobs.context import JobContext
-from trainwright.backend.manager.jobs.export import ExportReport, export, verify_held
+from trainwright.backend.manager.jobs.kinds.export import ExportReport, export, verify_held
 from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.files import building, link_tree, write_record
 

@@ -1,0 +1,1 @@
+"""Scores of what a model answered, and whether two models differ. Nothing here imports torch."""

@@ -89,6 +89,14 @@ def can_pack(task: TaskSpec) -> bool:
     return task.rows == "text" and task.generates
 
 
+def auto_rate(config: RunConfig) -> tuple[float, str]:
+    """And the method that it is for."""
+    lora_rate, full_rate = config.task_spec.learning_rates
+    if config.lora:
+        return lora_rate, "LoRA"
+    return (5e-4, "training from scratch") if config.model.from_scratch else (full_rate, "full fine-tuning")
+
+
 def is_hub_data(name: str) -> bool:
     """One whose name ends like a file's needs its `#split`."""
     return bool(_HUB_DATA.fullmatch(name)) and not _FILE_NAME.fullmatch(name)

@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 
+from trainwright.backend.config.loading import auto_rate
 from trainwright.backend.config.schema import Auto, RunConfig
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import Problem, refusal
@@ -41,17 +42,9 @@ def _warmup_steps(asked: Auto | float, steps: int) -> int:
     return int(asked) if asked >= 1 else math.ceil(Fraction(str(asked)) * steps)
 
 
-def _auto_rate(config: RunConfig) -> tuple[float, str]:
-    """And the method that it is for."""
-    lora_rate, full_rate = config.task_spec.learning_rates
-    if config.lora:
-        return lora_rate, "LoRA"
-    return (5e-4, "training from scratch") if config.model.from_scratch else (full_rate, "full fine-tuning")
-
-
 def rate_warnings(config: RunConfig) -> list[Problem]:
     """`auto` is a rate for AdamW, and says nothing of what suits SGD."""
-    rate, (auto, method) = config.train.learning_rate, _auto_rate(config)
+    rate, (auto, method) = config.train.learning_rate, auto_rate(config)
     if rate == "auto" or (rate and config.train.optimizer == "sgd"):
         return []
     usual = f"auto, which is {number(auto)} for {method} on this task"
@@ -87,7 +80,7 @@ def resolve_recipe(
     return Recipe(
         steps=steps,
         steps_per_epoch=per_epoch,
-        learning_rate=_auto_rate(config)[0] if train.learning_rate == "auto" else train.learning_rate,
+        learning_rate=auto_rate(config)[0] if train.learning_rate == "auto" else train.learning_rate,
         warmup_steps=_warmup_steps(train.warmup_steps, steps),
         max_length=encoder.limit(data.most_image_tokens),
         eval_every_steps=eval_every,

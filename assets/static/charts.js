@@ -15,17 +15,21 @@
   // Plotly reads some markup in names.
   const asText = (name) => name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
-  function traces({ lines, marks, y, log }) {
-    const style = (line, width) => ({ x: line.x, name: asText(line.name), line: { color: colour(`c${line.colour}`), width, simplify: false } });
+  const isGrey = (line) => line.colour < 0;
+
+  function traces({ lines: given, marks, y, log, ticks }) {
+    // In a crowd the first lines matter most, so they lie on top.
+    const lines = ticks || given.some(isGrey) ? given.toReversed().sort((one, other) => isGrey(other) - isGrey(one)) : given;
+    const style = (line, width) => ({ x: line.x, name: asText(line.name), line: { color: colour(`c${line.colour}`), width: isGrey(line) ? 1 : width, simplify: false } });
     const faint = lines.length > 2 ? 0.16 : 0.28;
     const raw = lines.map((line) => ({
       ...style(line, line.smoothed ? 1 : 1.75),
       y: line.y,
       mode: line.dots ? "lines+markers" : "lines",
-      marker: { size: 5 },
+      marker: { size: (ticks ? 9 : 5) - 2 * isGrey(line) },
       cliponaxis: false,
       opacity: line.smoothed ? faint : 1,
-      showlegend: !line.smoothed,
+      showlegend: !line.smoothed && !isGrey(line),
     }));
     const smoothed = lines.filter((line) => line.smoothed).map((line) => ({ ...style(line, 2), y: line.smoothed, mode: "lines" }));
     // A point between two gaps makes no line.
@@ -43,6 +47,15 @@
     return [...raw.filter(isFaint), ...smoothed, ...raw.filter((trace) => !isFaint(trace)), ...alone, ...marked];
   }
 
+  // As many as have room, each cut to its share of it. The cursor reads them whole.
+  function givenTicks({ ticks, x: [start, end] }, width) {
+    const shown = [];
+    for (const tick of ticks) if (!shown.length || (width * (tick[0] - shown.at(-1)[0])) / (end - start) >= 40) shown.push(tick);
+    const most = Math.max(6, Math.floor(width / shown.length / 6.5));
+    const cut = (text) => (text.length > most ? `…${text.slice(1 - most)}` : text);
+    return { tickvals: shown.map(([at]) => at), ticktext: shown.map(([, text]) => asText(cut(text))) };
+  }
+
   function layout(figure, width, height) {
     const axis = { zeroline: false, gridcolor: colour("line"), automargin: false };
     const [low, high] = figure.log ? figure.y.map((end) => 10 ** end) : figure.y;
@@ -51,6 +64,7 @@
     // Left alone, Plotly would label every digit of a decade.
     const decades = figure.y[1] - figure.y[0];
     const dtick = !figure.log || decades < 0.6 ? undefined : (0.3 * height) / decades > 20 ? "D2" : Math.ceil((30 * decades) / height);
+    const ticks = figure.ticks ? givenTicks(figure, width - MARGIN.l) : trainwright.axes.ticks(figure.axis, figure.x, width - MARGIN.l);
     return {
       width,
       height,
@@ -61,13 +75,14 @@
       showlegend: false,
       hovermode: false,
       dragmode: "zoom",
-      xaxis: { ...axis, type: "linear", range: [...figure.x], showgrid: false, tickangle: 0, ...trainwright.axes.ticks(figure.axis, figure.x, width - MARGIN.l) },
+      xaxis: { ...axis, type: "linear", range: [...figure.x], showgrid: false, tickangle: 0, fixedrange: Boolean(figure.ticks), ...ticks },
       yaxis: { ...axis, type: figure.log ? "log" : "linear", range: [...figure.y], fixedrange: true, dtick, tickformat, labelalias: { "0e+0": "0" }, nticks: Math.max(4, Math.round(height / 36)), ticklabelstandoff: 4 },
     };
   }
 
   // The whole of a run is no zoom, so that it goes on growing.
-  function zoom({ axis, whole, lines }, start, end) {
+  function zoom({ axis, whole, lines, ticks }, start, end) {
+    if (ticks) return;
     const gaps = lines.map(({ x }) => (x.at(-1) - x[0]) / (x.length - 1)).filter((gap) => gap > 0);
     const narrowest = axis === "step" || axis === "clock" ? 4 : Math.min(4 * Math.min(...gaps), (whole[1] - whole[0]) / 1000);
     const width = Math.max(end - start, narrowest);
@@ -169,7 +184,7 @@
   new MutationObserver(() => update(true)).observe(document.body, { attributeFilter: ["class"] });
 
   // It loads beside Gradio on a page with charts. Any other page fetches it for later, once it has nothing else to do.
-  if (/\/(run|compare|machine)$/.test(location.pathname)) plotly();
+  if (/\/(run|compare|sweep|machine)$/.test(location.pathname)) plotly();
   else setTimeout(() => document.head.append(Object.assign(document.createElement("link"), { rel: "prefetch", href: trainwright.plotly })), 3000);
 
   trainwright.charts = { MARGIN, plots, zoom, zoomBy };

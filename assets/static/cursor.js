@@ -3,6 +3,7 @@
   const { MARGIN, plots, zoom, zoomBy } = trainwright.charts;
   const { place, number } = trainwright.axes;
   const REACH_PX = 8; // Within which the cursor goes to the point nearest the pointer, so that a spike is easy to hit.
+  const MOST_READ = 8;
   const DWELL_MS = 200;
   const DOUBLE_CLICK_MS = 250;
 
@@ -36,9 +37,17 @@
     return isShown(figure, x) ? x : undefined;
   }
 
+  // Of a crowd, the one that is pointed at and the first that have a colour. Of a scatter plot, the points at `x`.
+  function linesRead({ lines, ticks }, x) {
+    const there = ticks ? lines.filter((line) => line.x.includes(x)) : lines;
+    if (there.length <= MOST_READ || !lines.some((line) => ticks || line.run || line.dots)) return there;
+    const first = there.filter((line) => line.colour >= 0).slice(0, MOST_READ);
+    return there.filter((line) => first.includes(line) || line.name === cursor.name);
+  }
+
   // Each line's point nearest to `x`. A line that has ended before it has none.
   function readings(plot, x) {
-    return plot.figure.lines.flatMap((line) => {
+    return linesRead(plot.figure, x).flatMap((line) => {
       const index = least([...line.x.keys()], (at) => Math.abs(line.x[at] - x));
       const isPast = x > line.x.at(-1) && !line.dots && across(plot, x) - across(plot, line.x.at(-1)) > REACH_PX;
       return isPast || index === undefined ? [] : [{ line, x: line.x[index], y: line.y[index], smoothed: line.smoothed?.[index], step: stepOf(plot.figure, line, index) }];
@@ -72,7 +81,8 @@
       const name = made("span", `key c${reading.line.colour}`, reading.line.name);
       return made("p", "", name, made("b", "", value(figure, reading)), made("span", "faint", notes.filter(Boolean).join(" · ")));
     };
-    const tip = made("div", "tip", made("h4", "", place(figure.axis, main.x, main.step)), made("div", "values", ...found.map(entry)));
+    const title = figure.ticks ? `${figure.axis} ${figure.ticks.find(([at]) => at === x)?.[1]}` : place(figure.axis, main.x, main.step);
+    const tip = made("div", "tip", made("h4", "", title), made("div", "values", ...found.map(entry)));
     if (main.line.run && main.step) tip.append(rowsOf(main.line.run, main.step));
     plot.querySelector(".cursor").append(tip);
     const [box, at] = [plot.getBoundingClientRect(), across(plot, x)];
@@ -146,7 +156,7 @@
   function byKey(plot, { key, shiftKey }) {
     const { figure } = plot;
     const at = cursor?.plot === plot ? cursor : { x: cursorOn(plot) ?? figure.x[1], name: figure.lines[0]?.name };
-    const places = pointsOf(plot).filter(({ name }) => name === at.name);
+    const places = pointsOf(plot).filter(({ name }) => name === (figure.ticks ? figure.lines[0].name : at.name));
     const index = places.indexOf(least(places, ({ x }) => Math.abs(x - at.x)));
     const stride = shiftKey ? Math.ceil(places.length / 20) : 1;
     const go = (to) => moveTo(to && { plot, ...to });

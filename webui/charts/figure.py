@@ -15,7 +15,10 @@ from trainwright.webui.charts import points
 from trainwright.webui.charts.points import Indices, Span
 from trainwright.webui.charts.view import CLOCK, ChartView, converted, positions
 
-_COLOURS = 8
+COLOURS = 8
+GREY = -1
+"""The colour of a line that stays in the background."""
+_CROWDED_POINTS = 150
 _MOST_DOTS = 60
 _MOST_MARKS = 200
 _KNOTS = 200
@@ -91,7 +94,7 @@ def chart(
         if np.isfinite(y).any() or (is_marked and len(y))
     ]
     keys = [
-        Key(each.name, (at if each.colour is None else each.colour) % _COLOURS, each.name in view.hidden)
+        Key(each.name, at % COLOURS if each.colour is None else each.colour, each.name in view.hidden)
         for at, each, _, _ in present
     ]
     if not present:
@@ -109,8 +112,11 @@ def chart(
     ]
     # One weight for all, or a shorter run would look noisier.
     weight = view.weight(max((part.stop - part.start for _, each, _, _, part in drawn if each.noisy), default=0))
+    is_crowded = is_metric and len(drawn) > COLOURS
+    if is_crowded and weight:  # So many raw lines would be one smear, so each is drawn only smoothed.
+        drawn = [(key, each, x, _smoothed(each, y, weight), part) for key, each, x, y, part in drawn]
     lines = [
-        {"name": key.name, "colour": key.colour} | _line(each, x, y, part, weight, axis)
+        {"name": key.name, "colour": key.colour} | _line(each, x, y, part, weight, axis, is_crowded)
         for key, each, x, y, part in drawn
     ]
     in_view = [_values_in_view(x[part], y[part], (start, end)) for _, _, x, y, part in drawn]
@@ -134,6 +140,38 @@ def chart(
     return Chart(title, unit, keys, list(shown), figure)
 
 
+def scatter(title: str, name: str, series: Sequence[Series], ticks: Mapping[float, str], unit: str = "") -> Chart:
+    """Points over an x-axis of its own, called `name`, which has just these `ticks` and no zoom."""
+    lines = [
+        {
+            "name": each.name,
+            "colour": each.colour,
+            "x": np.asarray(each.x).tolist(),
+            "y": points.rounded(np.asarray(each.y, np.float64)),
+            "dots": each.dots,
+        }
+        for each in series
+        if len(np.asarray(each.x))
+    ]
+    if not lines:
+        return Chart(title, unit, [])
+    margin = (max(ticks) - min(ticks)) / max(1, 2 * len(ticks) - 2) or 1
+    span = (min(ticks) - margin, max(ticks) + margin)
+    figure = {
+        "title": f"{title} ({unit})" if unit else title,
+        "unit": unit,
+        "axis": name,
+        "ticks": sorted(ticks.items()),
+        "whole": span,
+        "x": span,
+        "y": _y_range([np.asarray(each.y, np.float64) for each in series], None),
+        "log": False,
+        "lines": lines,
+        "marks": {},
+    }
+    return Chart(title, unit, [], figure=figure)
+
+
 def _link_to_clock(history: History, axis: str, span: Span) -> list[list[float]]:
     """Places on the axis, and their times. Both ends of the longest pauses are among them, such as before a resume."""
     x = positions(history, axis)
@@ -143,19 +181,26 @@ def _link_to_clock(history: History, axis: str, span: Span) -> list[list[float]]
     return [knots.tolist(), converted(history, knots, axis, CLOCK).round(2).tolist()]
 
 
-def _line(series: Series, x: Numbers, y: Numbers, part: slice, weight: float, axis: str) -> dict[str, Any]:
-    kept = points.extremes(y, part)
-    if series.keep is not None:
+def _smoothed(series: Series, y: Numbers, weight: float) -> Numbers:
+    return np.where(np.isfinite(y), points.smoothed(y, weight), np.nan) if series.noisy else y
+
+
+def _line(
+    series: Series, x: Numbers, y: Numbers, part: slice, weight: float, axis: str, is_crowded: bool
+) -> dict[str, Any]:
+    kept = points.extremes(y, part, _CROWDED_POINTS if is_crowded else points.MOST_WHOLE)
+    if series.keep is not None and not is_crowded:
         kept = np.union1d(kept, series.keep)
     line: dict[str, Any] = {
         "x": (x[kept].astype(np.int64) if axis in ("step", "tokens") else x[kept].round(3)).tolist(),
         "y": points.rounded(y[kept]),
-        "dots": len(kept) <= _MOST_DOTS and (series.dots or (series.noisy and not weight) or len(kept) == 1),
+        "dots": len(kept) <= _MOST_DOTS
+        and (series.dots or (series.noisy and not (weight or is_crowded)) or len(kept) == 1),
         "run": series.run_id,
     }
     if series.steps is not None and axis != "step":
         line["steps"] = np.asarray(series.steps)[kept].astype(np.int64).tolist()
-    if series.noisy and weight:
+    if series.noisy and weight and not is_crowded:
         line["smoothed"] = points.rounded(points.smoothed(y[: part.stop], weight)[kept])
     return line
 

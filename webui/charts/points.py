@@ -23,13 +23,13 @@ def within(x: Numbers, span: Span | None) -> slice:
     return slice(max(0, int(start) - 1), min(len(x), int(stop) + 1))
 
 
-def extremes(y: Numbers, part: slice) -> Indices:
+def extremes(y: Numbers, part: slice, most_whole: int = MOST_WHOLE) -> Indices:
     """The ends, and each bucket's lowest and highest point and first gap, so that no spike or gap is lost."""
     shown = y[part]
-    if len(shown) <= MOST_WHOLE:
+    if len(shown) <= most_whole:
         return np.arange(part.start, part.stop)
     # A width that changes only when the line doubles keeps it from flickering as it grows.
-    width = 1 << (len(shown) // _BUCKETS).bit_length()
+    width = 1 << (len(shown) // min(_BUCKETS, most_whole)).bit_length()
     buckets = np.pad(shown, (0, -len(shown) % width), "edge").reshape(-1, width)
     gaps = ~np.isfinite(buckets)
     starts = part.start + width * np.arange(len(buckets))

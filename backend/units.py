@@ -66,5 +66,24 @@ def percent(share: float | None) -> str:
     return MISSING if share is None else f"{share:.1%}"
 
 
+def scored(value: float | None, is_share: bool) -> str:
+    return percent(value) if is_share else number(value)
+
+
+def change(difference: float | None, is_share: bool, unit: str = " points") -> str:
+    """With its sign. Two shares differ by percentage points."""
+    if difference is None:
+        return MISSING
+    sign, points = "+" if difference > 0 else "-" if difference < 0 else "", 100 * abs(difference)
+    if not is_share:
+        return sign + number(abs(difference))
+    return f"{sign}{f'{points:.1f}' if points >= 0.1 or not points else f'{points:.1g}'}{unit}"
+
+
+def span(interval: tuple[float, float] | None, is_share: bool) -> str:
+    """Of a difference."""
+    return MISSING if interval is None else f"{change(interval[0], is_share, '')} to {change(interval[1], is_share)}"
+
+
 def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None

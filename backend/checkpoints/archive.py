@@ -3,11 +3,13 @@
 import hashlib
 import io
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainwright.backend.checkpoints.card import CARD_FILE
+from trainwright.backend.checkpoints.card_scores import with_scores
 from trainwright.backend.checkpoints.manifest import (
     CHECKSUMS_FILE,
     DOWNLOAD_MANIFEST,
@@ -18,6 +20,7 @@ from trainwright.backend.checkpoints.manifest import (
     read_manifest,
 )
 from trainwright.backend.errors import refusal
+from trainwright.backend.store.evaluations import EvaluationReport
 
 _CHUNK_BYTES = 1 << 20
 
@@ -66,23 +69,31 @@ def travelling(manifest: Manifest) -> Manifest:
     return manifest.model_copy(update={"files": manifest.model_files})
 
 
-def archive_of(checkpoint: Path, name: str) -> Archive:
-    """Only what the manifest lists, with checksums for `sha256sum -c` and a manifest for `verify`."""
+def archive_of(checkpoint: Path, name: str, evaluations: Sequence[EvaluationReport] = ()) -> Archive:
+    """Only what the manifest lists, with checksums for `sha256sum -c` and a manifest for `verify`.
+
+    A card with the scores of `evaluations` follows the saved files, and so replaces the saved card on extraction. In
+    that one's place it would move the weights, and corrupt a download that `curl -C` resumes after a new evaluation.
+    """
     manifest = read_manifest(checkpoint)
-    files = manifest.model_files
-    members: dict[str, bytes | Path] = {}
-    for file, entry in files.items():
+    members: list[tuple[str, bytes | Path]] = []
+    for file, entry in manifest.model_files.items():
         path = checkpoint / MODEL_FOLDER / file
         whole = ".." not in Path(file).parts and is_inside(path, checkpoint) and path.is_file()
         if not whole or path.stat().st_size != entry.size:
             raise refusal(file, "is not the file that was saved. Verify the checkpoint to see what changed.")
-        members[file] = path
-    members[CHECKSUMS_FILE] = checksums(files).encode()
+        members.append((file, path))
+    if evaluations and CARD_FILE in manifest.model_files:
+        card = with_scores((checkpoint / MODEL_FOLDER / CARD_FILE).read_text(encoding="utf-8"), evaluations).encode()
+        members.append((CARD_FILE, card))
+        entry = FileEntry(size=len(card), sha256=hashlib.sha256(card).hexdigest())
+        manifest.files[f"{MODEL_FOLDER}/{CARD_FILE}"] = entry
+    members.append((CHECKSUMS_FILE, checksums(manifest.model_files).encode()))
     # With only the fields that were stored, so that an upgrade changes no byte of a download that is being resumed.
-    members[DOWNLOAD_MANIFEST] = travelling(manifest).model_dump_json(indent=2, exclude_unset=True).encode()
+    members.append((DOWNLOAD_MANIFEST, travelling(manifest).model_dump_json(indent=2, exclude_unset=True).encode()))
 
     parts: list[bytes | Path] = []
-    for file, content in members.items():
+    for file, content in members:
         header = tarfile.TarInfo(f"{name}/{file}")
         header.size, header.mtime = _size(content), int(manifest.created_at)
         parts += [header.tobuf(), content, bytes(-header.size % tarfile.BLOCKSIZE)]

@@ -45,11 +45,11 @@ def _card(
         front["base_model"] = lineage.original
         if parent:  # Or the Hub would offer an adapter as one for the original model.
             front["base_model_relation"] = "finetune"
-    origin = f"from the result of {in_words(parent, _code)}" if parent else _origin(lineage)
+    origin = f"from the result of {in_words(parent, as_code)}" if parent else _origin(lineage)
     total = "" if isinstance(spec, StandInSpec) else f" of {spec.recipe.steps:,}"
     sections = [
         f"---\n{yaml.safe_dump(front)}---",
-        f"# {_code(spec.name)}",
+        f"# {as_code(spec.name)}",
         f"{spec.config.task_spec.title}: {kind}, trained {origin}. Saved at step {progress.step:,}{total}, "
         f"after {counted(progress.tokens_seen, 'token')}.",
         *(_stages(lineage) if parent else []),
@@ -68,7 +68,7 @@ def _card(
 def _training(spec: RunSpec, scores: dict[str, float | None]) -> list[str]:
     data = spec.data
     files = [*_files("Training", data.train_files), *_files("Evaluation", data.eval_files)]
-    files += [f"- Each epoch: {source.describe(name=_code(Path(source.path).name))}" for source in data.mixture]
+    files += [f"- Each epoch: {source.describe(name=as_code(Path(source.path).name))}" for source in data.mixture]
     return [
         "## Scores",
         _scores(scores, f"On {counted(data.eval_rows, 'validation row')}:"),
@@ -105,17 +105,17 @@ def _is_hub_id(name: str | None) -> bool:
 def _origin(lineage: Lineage) -> str:
     if lineage.original is None:
         return "from scratch" if lineage.from_scratch else "from a model that was not recorded"
-    commit = f" at commit {_code(lineage.revision)}" if lineage.revision else ""
-    return f"from {'scratch, with the architecture of ' * lineage.from_scratch}{_code(lineage.original)}{commit}"
+    commit = f" at commit {as_code(lineage.revision)}" if lineage.revision else ""
+    return f"from {'scratch, with the architecture of ' * lineage.from_scratch}{as_code(lineage.original)}{commit}"
 
 
 def _stages(lineage: Lineage) -> list[str]:
     lines = []
     for count, stage in enumerate(lineage.stages, 1):
-        words = in_words(stage, _code) + (f" of {stage.total_steps:,}" if stage.total_steps else "")
+        words = in_words(stage, as_code) + (f" of {stage.total_steps:,}" if stage.total_steps else "")
         method = stage.method and {"lora": "LoRA", "full": "full fine-tuning"}[stage.method]
-        data = stage.data and f"on {first_listed([*map(_code, stage.data)], _MOST_SOURCES)}"
-        facts = ", ".join(fact for fact in (stage.task and _code(stage.task), method, data) if fact)
+        data = stage.data and f"on {first_listed([*map(as_code, stage.data)], _MOST_SOURCES)}"
+        facts = ", ".join(fact for fact in (stage.task and as_code(stage.task), method, data) if fact)
         lines.append(f"{count}. {words[0].upper()}{words[1:]}{': ' * bool(facts)}{facts}.")
     began = f"Training began {_origin(lineage)}. Each stage went on from the one before, with any adapter merged."
     return ["## Lineage", began, "\n".join(lines)]
@@ -123,7 +123,7 @@ def _stages(lineage: Lineage) -> list[str]:
 
 def _only_on(parent: Stage) -> str:
     return (
-        f"This adapter fits only the result of {in_words(parent, _code)}. peft would load it onto the original model "
+        f"This adapter fits only the result of {in_words(parent, as_code)}. peft would load it onto the original model "
         "without an error, and give other outputs than were trained. On another machine, set `base_folder` to an "
         "export of that result, merged if it is an adapter. A merged export of this adapter needs no base."
     )
@@ -244,7 +244,7 @@ def _loading_code(spec: RunSpec, loading: Loading, adapter: bool, hides_base: bo
 
 
 def _files(role: str, files: list[DataFile]) -> list[str]:
-    return [f"- {role} file {_code(Path(file.path).name)}, SHA-256 `{file.sha256}`" for file in files]
+    return [f"- {role} file {as_code(Path(file.path).name)}, SHA-256 `{file.sha256}`" for file in files]
 
 
 def _version(library: str) -> str | None:
@@ -258,7 +258,7 @@ def _fence(text: str, least: int) -> str:
     return "`" * max([least, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
 
 
-def _code(text: str) -> str:
+def as_code(text: str) -> str:
     visible = "".join(letter if letter.isprintable() else json.dumps(letter)[1:-1] for letter in text)
     fence, gap = _fence(visible, 1), " " * ("`" in visible)
     return f"{fence}{gap}{visible}{gap}{fence}"

@@ -7,8 +7,10 @@ from trainwright.backend.checkpoints.base.location import PARENT_MODEL
 from trainwright.backend.checkpoints.side_files import behaviour_file, pin_file, verdict_file
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.drafts import remove_folder, sweep_drafts
+from trainwright.backend.store.evaluations import EVALUATIONS_FOLDER
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder, run_folders
+from trainwright.backend.store.work_dir import work_dirs
 
 REMOVED = "removed"
 """What is being deleted is a draft of this name, whatever its own was."""
@@ -26,13 +28,14 @@ def draft_places(run: RunFolder) -> list[DraftPlace]:
 
 def _draft_places(run: RunFolder) -> list[DraftPlace]:
     own = ("*.json", run.name_file.name, run.note_file.name, run.reference.name, PARENT_MODEL)
-    inner = (run.ranks, run.checkpoints, run.base_model, run.kernels)
+    inner = (run.ranks, run.checkpoints, run.base_model, run.kernels, run.path / EVALUATIONS_FOLDER)
     return [*((run.path, name) for name in own), *((folder, "*") for folder in inner)]
 
 
 def workspace_draft_places(root: Path) -> list[DraftPlace]:
     """The workspace may be a folder that holds other things too, such as `.env.20260101`."""
-    return [(root, ANY_ID), (root, REMOVED), (root / "exports", "*")]
+    evaluations = [(each / EVALUATIONS_FOLDER, names) for each in work_dirs(root) for names in (ANY_ID, REMOVED)]
+    return [(root, ANY_ID), (root, REMOVED), (root / "exports", "*"), *evaluations]
 
 
 def sweep_run(run: RunFolder, ranks_ended: bool = False) -> None:
@@ -62,7 +65,7 @@ def _may_be_at_work_elsewhere(run: RunFolder) -> bool:
 
 
 def sweep_workspace(root: Path) -> None:
-    """Also the runs that were never finished being created or removed, and the exports that were half deleted."""
+    """Also the runs that were never finished being created or removed, and unfinished exports and evaluations."""
     for folder, names in workspace_draft_places(root):
         sweep_drafts(folder, names)
     for run in run_folders(root):

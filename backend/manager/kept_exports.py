@@ -71,6 +71,11 @@ def title_of(name: str, names: RunNames) -> str:
     return ", ".join([f"Step {int(named['step']):,} of {run}", *name[named.end("step") :].split("-")[1:]])
 
 
+def origin_of(name: str) -> tuple[str, int] | None:
+    """The run and the step that an export is named for."""
+    return (named["run_id"], int(named["step"])) if (named := _NAME.fullmatch(name)) else None
+
+
 def export_name(checkpoint: CheckpointInfo, *traits: str | None) -> str:
     run = checkpoint.run_id
     if len(whole := os.fsencode(run)) > _MOST_ID_BYTES:  # The name, and its draft's, must still be a file's.

@@ -12,6 +12,10 @@ from trainwright.backend.manager.actions.lookup import Step as Step
 from trainwright.backend.manager.actions.machine import MachineStatus as MachineStatus
 from trainwright.backend.manager.actions.machine import RunTelemetry as RunTelemetry
 from trainwright.backend.manager.comparison import Comparison as Comparison
+from trainwright.backend.manager.evaluation.rows import EvaluationFilter as EvaluationFilter
+from trainwright.backend.manager.evaluation.rows import EvaluationOrder as EvaluationOrder
+from trainwright.backend.manager.evaluation.rows import EvaluationRows as EvaluationRows
+from trainwright.backend.manager.evaluation.rows import RowComparison as RowComparison
 from trainwright.backend.manager.jobs.folder import JobInfo as JobInfo
 from trainwright.backend.manager.jobs.kinds.export import ExportReport as ExportReport
 from trainwright.backend.manager.jobs.kinds.starting_point import StartingPoint as StartingPoint
@@ -34,6 +38,9 @@ from trainwright.backend.manager.tidying.usage import Usage as Usage
 from trainwright.backend.preflight.check import CheckReport as CheckReport
 from trainwright.backend.preflight.check import Plan as Plan
 from trainwright.backend.preflight.survey import DataReport as DataReport
+from trainwright.backend.store.evaluations import EvaluationReport as EvaluationReport
+from trainwright.backend.store.evaluations import FileScores as FileScores
+from trainwright.backend.store.evaluations import Score as Score
 from trainwright.backend.store.queries import CheckpointQuery as CheckpointQuery
 from trainwright.backend.store.queries import RunSort as RunSort
 from trainwright.backend.store.queries import largest_first as largest_first

@@ -2,6 +2,7 @@
 
 from trainwright.backend.checkpoints.leftovers import sweep_workspace
 from trainwright.backend.manager.actions.checkpoints import CheckpointActions
+from trainwright.backend.manager.actions.evaluations import EvaluationActions
 from trainwright.backend.manager.actions.exports import ExportActions
 from trainwright.backend.manager.actions.handover import HandoverActions
 from trainwright.backend.manager.actions.jobs import JobActions
@@ -26,6 +27,7 @@ class Workspace(
     TidyingActions,
     HandoverActions,
     RowActions,
+    EvaluationActions,
 ):
     """A folder of runs. It keeps no run in memory, so any number of processes may use one folder at once.
 

@@ -12,6 +12,7 @@ from trainwright.backend.checkpoints.outputs import Finding, Job, Recorded
 from trainwright.backend.checkpoints.verify.verdict import Verdict
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
+from trainwright.backend.store.evaluations import EvaluationReport
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.summaries import Level
 from trainwright.backend.units import listed
@@ -44,6 +45,8 @@ class Exporter(ABC):
     dtype: Precision
     run_job: Callable[[Job], Finding]
     """Waits for a device, and runs the job there in a fresh process."""
+    evaluations: Sequence[EvaluationReport] = ()
+    """The checkpoint's, newest first, for the model card."""
     measured: Finding = field(default_factory=Finding)
     """How far the export's outputs are from the trained model's. The exporter sets it, and the report shows it."""
 

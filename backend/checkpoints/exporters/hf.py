@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from trainwright.backend.checkpoints.card import CARD_FILE, export_card
+from trainwright.backend.checkpoints.card_scores import with_scores
 from trainwright.backend.checkpoints.exporters import Exporter, RejectedError
 from trainwright.backend.checkpoints.manifest import CoarseMerge, Manifest
 from trainwright.backend.checkpoints.outputs import BOUNDS, Conversion, Finding, Job, write_recorded
@@ -87,7 +88,7 @@ class HuggingFaceFolder(Exporter):
         if coarse:
             note += f"\n\n**Warning.** {coarse.words}"
         card = export_card(self.source, self.spec, self.manifest, self.merge, note)
-        (self.draft / CARD_FILE).write_text(card, encoding="utf-8")
+        (self.draft / CARD_FILE).write_text(with_scores(card, self.evaluations), encoding="utf-8")
 
 
 EXPORTER = HuggingFaceFolder

@@ -22,6 +22,7 @@ from trainwright.backend.checkpoints.side_files import (
 )
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.actions.lookup import RunLookup, Step
+from trainwright.backend.manager.evaluation.kept import reports_of_checkpoint
 from trainwright.backend.manager.kept_exports import export_name
 from trainwright.backend.manager.locks import queue_lock
 from trainwright.backend.manager.run_info import open_index
@@ -121,7 +122,8 @@ class CheckpointActions(RunLookup):
 
     def checkpoint_archive(self, run: str, step: Step) -> Archive:
         info = self._undamaged(run, step)
-        return archive_of(Path(info.dir), export_name(info))
+        evaluations = reports_of_checkpoint(self.runs_dir, self._folder(info.run_id), info.step, info.created_at)
+        return archive_of(Path(info.dir), export_name(info), evaluations)
 
 
 def _needed_steps(run: RunFolder) -> set[int]:

@@ -17,6 +17,7 @@ from trainwright.backend.data.holds import STARTING_POINTS
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.actions.jobs import JobActions, base_given
 from trainwright.backend.manager.actions.lookup import Place, Step, absolute
+from trainwright.backend.manager.evaluation.kept import reports_of_export
 from trainwright.backend.manager.jobs.control import follow, submit
 from trainwright.backend.manager.jobs.folder import JobInfo, JobKind, JobSpec
 from trainwright.backend.manager.jobs.kinds.export import ExportReport, require_target
@@ -125,7 +126,8 @@ class ExportActions(JobActions):
         remove_folder(export_folder(self.runs_dir, name))
 
     def export_archive(self, name: str) -> Archive:
-        return archive_of(whole_export(self.runs_dir, name), name)
+        folder = whole_export(self.runs_dir, name)
+        return archive_of(folder, name, reports_of_export(self.runs_dir, folder))
 
     def starting_point(self, run: str, step: Step = None, *, cpu: bool = False, say: Say = silent) -> str:
         """A model folder for a new run's `model.name`, which outlives the checkpoint. An adapter is merged first."""

@@ -111,7 +111,7 @@ def ended_jobs(root: Path) -> Iterator[Candidate]:
 
 def leftovers(root: Path, cache: Path) -> Iterator[Candidate]:
     """The drafts that may be of killed work. Those whose locks are held are of work in progress."""
-    yield from _drafts("Runs and exports that were being created or deleted", workspace_draft_places(root))
+    yield from _drafts("Runs, exports and evaluations that were being created or deleted", workspace_draft_places(root))
     for run in run_folders(root):
         if not run.path.is_symlink():
             yield from _in_run(run)

@@ -17,6 +17,7 @@ from trainwright.backend.checkpoints.side_files import pin_file, pin_lock
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.data.holds import FORM_MARK, inputs_named
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, spelt_out
+from trainwright.backend.manager.evaluation.kept import kept_in
 from trainwright.backend.manager.jobs import control
 from trainwright.backend.manager.jobs.folder import JobFolder
 from trainwright.backend.manager.locks import is_supervised, queue_lock
@@ -28,7 +29,7 @@ from trainwright.backend.store.files import NewerRecordError
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.work_dir import is_read_only
-from trainwright.backend.units import first_listed, listed
+from trainwright.backend.units import counted, first_listed, listed
 
 _NAMED = 3
 _CANCEL_SECONDS = 30
@@ -249,6 +250,8 @@ def _judged(root: Path, run: RunFolder, dependents: Sequence[Dependent]) -> Remo
         )
     removal.obstacles = [Problem(run.id, message) for message in firm + forcible]
     removal.ok, removal.can_force = not removal.obstacles, bool(forcible) and not firm
+    if (evaluations := kept_in(run.path)) and not removal.link_to:
+        removal.warnings.append(f"It takes {counted(len(evaluations), 'kept evaluation')} with it.")
     adapter = run.checkpoint(max(steps, default=0)) / MODEL_FOLDER / ADAPTER_FILE
     if os.path.isdir(run.path / PARENT_MODEL) and os.path.exists(adapter):
         removal.warnings.append(

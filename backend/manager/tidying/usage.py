@@ -9,12 +9,14 @@ from trainwright.backend.checkpoints.disk_use import Tally, disk_use
 from trainwright.backend.checkpoints.leftovers import workspace_draft_places
 from trainwright.backend.data.holds import STARTING_POINTS
 from trainwright.backend.data.sources import UPLOADS
+from trainwright.backend.manager.evaluation.kept import kept_in
 from trainwright.backend.manager.jobs.folder import JOBS_FOLDER
 from trainwright.backend.manager.recorder import HISTORY_FOLDER
 from trainwright.backend.manager.tidying.candidates import cache_entries
 from trainwright.backend.manager.tidying.dependents import EXPORTS
 from trainwright.backend.manager.tidying.labels import name_of
 from trainwright.backend.store.drafts import drafts_in
+from trainwright.backend.store.evaluations import EVALUATIONS_FOLDER
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 
 _LARGEST = 10
@@ -43,12 +45,16 @@ def usage_of(root: Path, cache: Path) -> Usage:
     tally, runs = Tally(), sorted(run_folders(root), key=lambda run: run.id)
     sizes = {run: tally.add(run.path).size_bytes for run in runs}
     drafts = [
-        each for folder, names in workspace_draft_places(root) if folder == root for each in drafts_in(root, names)
+        each
+        for folder, names in workspace_draft_places(root)
+        if folder in (root, root / EVALUATIONS_FOLDER)
+        for each in drafts_in(folder, names)
     ]
     own_cache = root / ".cache"
     entries = [path for each in cache_entries(root, cache) if each.within != own_cache for path in each.paths]
     places = {
         "Exports": _with_target(root / EXPORTS),
+        "Evaluations outside runs": [each.folder.path for each in kept_in(root)],
         "Starting points": _with_target(root / STARTING_POINTS),
         "Uploads": _with_target(root / UPLOADS),
         "Caches": [*_with_target(own_cache), *entries, root / HISTORY_FOLDER],

@@ -28,6 +28,7 @@ from trainwright.backend.checkpoints.verify.verdict import Verdict
 from trainwright.backend.checkpoints.verify.verification import verify_checkpoint, verify_folder
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import Problem, RunNotFoundError, refusal
+from trainwright.backend.manager.evaluation.kept import reports_of_checkpoint
 from trainwright.backend.manager.jobs import side_process
 from trainwright.backend.manager.jobs.context import JobContext
 from trainwright.backend.manager.jobs.kinds.hub_push import push_folder
@@ -147,6 +148,7 @@ def export(
                 return found or Finding(obstacle="its draft was removed")
 
             exporter = exporter_type(spec, manifest, recorded, source, base_folder, draft, merge, report.dtype, run_job)
+            exporter.evaluations = reports_of_checkpoint(root, run, step, manifest.created_at)
             if (needed := exporter.size()) > (free := shutil.disk_usage(draft).free):
                 message = f"has {size(free)} free, but the export needs {size(needed)}. Free some disk space."
                 raise refusal(str(draft.parent), message)

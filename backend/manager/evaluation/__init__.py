@@ -1,0 +1,1 @@
+"""Scoring a model beside another, and reading what that keeps."""

@@ -1,5 +1,6 @@
 """Every task and metric, declared once. No other code branches on a task's name: it asks the task's `TaskSpec`."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -36,6 +37,21 @@ _MACRO_F1 = MetricSpec("macro_f1", "macro F1", is_share=True)
 _ENTITY_F1 = MetricSpec("entity_f1", "entity F1", is_share=True)
 _REWARD_ACCURACY = MetricSpec("reward_accuracy", "reward accuracy", is_share=True)
 _REWARD_MARGIN = MetricSpec("reward_margin", "reward margin")
+_ROUGE_L = MetricSpec("rouge_l", "ROUGE-L", is_share=True)
+
+TEXT_METRICS = {
+    metric.name: metric
+    for metric in (
+        MetricSpec("exact_match", "exact match", is_share=True),
+        MetricSpec("final_number", "final-number match", is_share=True),
+        _ROUGE_L,
+        MetricSpec("chrf", "chrF", is_share=True),
+        MetricSpec("valid_json", "valid JSON", is_share=True),
+    )
+}
+"""Those of a generated answer against its reference. `scoring/text.py` computes them."""
+CUSTOM_METRIC = "FILE.py:FUNCTION"
+_CUSTOM = re.compile(r"(?:.*/)?(?P<file>[^/]+\.py):(?P<function>[^\W\d]\w*)(?P<lower>:lower)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -89,6 +105,11 @@ class TaskSpec:
     @property
     def generates(self) -> bool:
         return self.head in ("causal_lm", "seq2seq_lm")
+
+    @property
+    def takes_text_metrics(self) -> bool:
+        """Whether each row has a reply to score an answer against. A rated chat's may be one to avoid."""
+        return self.generates and self.rows in ("chat", "source and target", "preference pair")
 
     @property
     def chats(self) -> bool:
@@ -165,7 +186,7 @@ _SPECS = (
         "seq2seq.Seq2SeqTask",
         "source and target",
         "seq2seq_lm",
-        metrics=(MetricSpec("rouge_l", "ROUGE-L", is_share=True),),
+        metrics=(_ROUGE_L,),
         learning_rates=(2e-4, 2e-4),
         prompt_hint="A text to translate or summarise",
     ),
@@ -190,12 +211,28 @@ _SPECS = (
     ),
 )
 TASKS = {task.name: task for task in _SPECS}
-METRICS = {metric.name: metric for task in _SPECS for metric in task.all_metrics}
+METRICS = {metric.name: metric for task in _SPECS for metric in task.all_metrics} | TEXT_METRICS
+
+
+def is_custom_metric(name: str) -> bool:
+    """Whether it is `FILE.py:FUNCTION`, as a user gives it."""
+    return bool((found := _CUSTOM.fullmatch(name)) and not found["lower"])
+
+
+def custom_metric(file: str, function: str, lower_is_better: bool) -> MetricSpec:
+    """Its name leaves out the folder and tells the direction, so that runs can be ranked by the name alone."""
+    return MetricSpec(f"{file}:{function}{':lower' * lower_is_better}", f"{function} ({file})", lower_is_better)
+
+
+def metric_spec(name: str) -> MetricSpec | None:
+    """Of a built-in metric, or of a user's function by the name that its scores have. None for any other name."""
+    found = _CUSTOM.fullmatch(name)
+    return custom_metric(found["file"], found["function"], bool(found["lower"])) if found else METRICS.get(name)
 
 
 def stored_metric(name: str) -> MetricSpec:
     """A stored run can have a score that no task declares any more."""
-    return METRICS.get(name) or MetricSpec(name, name)
+    return metric_spec(name) or MetricSpec(name, name)
 
 
 if TYPE_CHECKING:  # mypy cannot follow a Literal that is built at run time.

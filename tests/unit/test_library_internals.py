@@ -124,6 +124,7 @@ def test_deepspeed_has_the_names_that_the_strategy_reads_and_replaces(monkeypatc
         (
             "modeling/transformers_internals.py",
             r"_(attn|experts)_implementation|_supports_sdpa|_can_set_\w+|_weight_conversions|_load_pretrained_model|_model_mapping"
+            r"|_prefill|_update_model_kwargs_for_generation"
             r"|transformers\.(conversion_mapping|core_model_loading|initialization)",
         ),
         ("modeling/peft_internals.py", r"_disable_adapters|_target_class|peft\.utils\..+"),

@@ -28,6 +28,11 @@ def keep_rope_apart(network: nn.Module, group: Group, longest: int) -> int | Non
     return min(limits, default=None)
 
 
+def rope_limit(network: nn.Module) -> int | None:
+    """The length past which the model takes LongRoPE's long factors, if it has any."""
+    return min((limit for module in network.modules() for limit in _limits(module)), default=None)
+
+
 def _limits(rotary: Any) -> Iterator[int]:
     """A model may have one setting for each kind of layer."""
     if hasattr(rotary, "rope_type"):

@@ -86,3 +86,16 @@ def load_on_meta(model: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str,
     report, _ = model._load_pretrained_model(model, tensors, None, loading)
     model._adjust_missing_and_unexpected_keys(report)
     return report, places
+
+
+def prefill(network: Any, ids: Tensor, settings: Any, state: dict[str, Any]) -> Any:
+    """The first pass of `generate`, which fills the cache. `state` is its `model_kwargs`."""
+    return network._prefill(ids, settings, state)
+
+
+def after_pass(network: Any, outputs: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """With the cache of `outputs`, and with the masks and positions one token longer."""
+    longer: dict[str, Any] = network._update_model_kwargs_for_generation(
+        outputs, state, is_encoder_decoder=network.config.is_encoder_decoder
+    )
+    return longer

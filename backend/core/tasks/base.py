@@ -172,7 +172,7 @@ class Task(ABC):
     def validate(self, data: TokenRows, epoch: int) -> Validation:
         """Override it where the scores do not follow from sums."""
         scores = self.scores(self.summed_totals(data, epoch), self.count(data, list(range(len(data))), epoch))
-        return Validation(scores={**scores, **self.generated_scores(data)})
+        return Validation(scores={**scores})
 
     def summed_totals(self, data: TokenRows, epoch: int) -> list[float]:
         """Over all rows and ranks."""
@@ -192,10 +192,6 @@ class Task(ABC):
 
     def scores(self, totals: Sequence[float], count: int) -> dict[str, float]:
         return {"loss": totals[0] / count}
-
-    def generated_scores(self, data: TokenRows) -> dict[str, float]:
-        """Those that need text to be generated."""
-        return {}
 
 
 class Ranking(Task):

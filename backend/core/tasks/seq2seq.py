@@ -1,6 +1,5 @@
 """An encoder reads the source, and a decoder learns to write the target."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,21 +12,10 @@ from trainwright.backend.core.batching.collators import Batch, padded_inputs
 from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import Task
-from trainwright.backend.core.tasks.generation import generating, greedy
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
-
-_MOST_GENERATED_ROWS = 128
-
-
-class _Words:
-    """For ROUGE. Its own tokenizer drops every letter outside a to z."""
-
-    @staticmethod
-    def tokenize(text: str) -> list[str]:
-        return re.findall(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W_]+", text.lower())
 
 
 class Seq2SeqTask(Task):
@@ -68,25 +56,3 @@ class Seq2SeqTask(Task):
     def loss(self, batch: Batch, weight: float) -> Tensor:
         logits = self.network(**batch.inputs, use_cache=False).logits.flatten(0, 1)[batch.positions].float()
         return weight * nn.functional.cross_entropy(logits, batch.targets, reduction="sum")
-
-    def generated_scores(self, data: TokenRows) -> dict[str, float]:
-        from rouge_score.rouge_scorer import RougeScorer
-
-        scorer = RougeScorer(["rougeL"], tokenizer=_Words)
-        rows = sorted({*np.linspace(0, len(data) - 1, _MOST_GENERATED_ROWS).round().astype(int).tolist()})
-        longest = int(data.targets[rows].max())
-
-        def rouge(share: Rows) -> Tensor:
-            sources, targets = zip(*([each.ids for each in data[row].sequences()] for row in share), strict=True)
-            written = greedy(
-                self.network, self.strategy, padded_inputs(sources, self.group, self._pad)[0], longest, self.beat
-            )
-            wanted, found = (
-                self.tokenizer.batch_decode([ids.tolist() for ids in side], skip_special_tokens=True)
-                for side in (targets, written)
-            )
-            scores = [[scorer.score(*texts)["rougeL"].fmeasure] for texts in zip(wanted, found, strict=True)]
-            return torch.tensor(scores, device=self.group.device)
-
-        with generating(self.network):
-            return {"rouge_l": float(self.measure_rows(data, rows, rouge).mean())}

@@ -1,0 +1,104 @@
+"""Greedy decoding of a batch with a key-value cache, from which rows leave as they finish.
+
+transformers' `generate` prepares the inputs, the positions and the cache, which differ between architectures, and then
+hands over to the loop here. Its own loop would carry every row until the last one ends.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from transformers import Cache, GenerationConfig
+from transformers.utils.generic import ModelOutput
+
+from trainwright.backend.core.modeling.transformers_internals import after_pass, prefill
+
+_FINISHED_SHARE = 1 / 8
+"""Rows leave once so many have finished, since leaving copies the cache."""
+
+
+@dataclass
+class Decoder:
+    """For one batch."""
+
+    rooms: Sequence[int]
+    """The most new tokens of each row."""
+    stops: Collection[int]
+    sheds_rows: bool
+    goes_on: Callable[[bool], bool] = bool
+    """Told after each token whether a row here is unfinished. Ranks that share a model must all answer alike."""
+    choose: Callable[[Tensor, list[int]], Tensor] = lambda logits, _rows: logits.argmax(-1)
+    """The next tokens, from the logits of these rows."""
+    written: list[list[int]] = field(init=False)
+    """Each row's new tokens, with the one that stopped it."""
+
+    def run(self, network: Any, inputs: dict[str, Any]) -> Tensor:
+        """A decoder's prompts are padded on the left. Returns the last tokens, as a strategy's `forward` must."""
+        self.written = [[] for _ in self.rooms]
+        with _without_defaults(network):
+            tokens: Tensor = network.generate(**inputs, max_new_tokens=max(self.rooms), custom_generate=self._loop)
+        return tokens
+
+    def _is_finished(self, row: int) -> bool:
+        written = self.written[row]
+        return len(written) >= self.rooms[row] or (bool(written) and written[-1] in self.stops)
+
+    def _loop(
+        self,
+        network: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Tensor:
+        rows, ids, state = list(range(len(input_ids))), input_ids, model_kwargs
+        outputs = prefill(network, ids, generation_config, state)
+        while True:
+            state = after_pass(network, outputs, state)
+            tokens = self.choose(logits_processor(ids, outputs.logits[:, -1].float()), rows)
+            del outputs
+            for row, token in zip(rows, tokens.tolist(), strict=True):
+                if not self._is_finished(row):
+                    self.written[row].append(token)
+            going = [at for at, row in enumerate(rows) if not self._is_finished(row)]
+            if not self.goes_on(bool(going)):
+                return tokens
+            ids, going = torch.cat([ids, tokens[:, None]], 1), going or [0]
+            if self.sheds_rows and len(going) <= (1 - _FINISHED_SHARE) * len(rows):
+                kept = torch.tensor(going, device=ids.device)
+                state = {name: _of_rows(name, value, kept, len(rows)) for name, value in state.items()}
+                ids, rows = ids[kept], [rows[at] for at in going]
+            new = 1 if state["use_cache"] else None
+            step = network.prepare_inputs_for_generation(ids, next_sequence_length=new, **state)
+            outputs = network(**step, return_dict=True)
+
+
+def _of_rows(name: str, value: Any, kept: Tensor, rows: int) -> Any:
+    """Only these of the batch's rows. What is used only for the prompt, such as its images, may stay as it is."""
+    if isinstance(value, Cache):
+        value.reorder_cache(cast(torch.LongTensor, kept))
+    elif name == "encoder_outputs" and isinstance(value, ModelOutput):
+        return type(value)(**{part: _of_rows(part, each, kept, rows) for part, each in value.items()})
+    elif isinstance(value, Tensor) and value.ndim > 1:
+        axis = -2 if name.endswith("position_ids") else 0  # M-RoPE puts its three axes first.
+        return value.index_select(axis, kept) if value.shape[axis] == rows else value
+    return value
+
+
+@contextmanager
+def _without_defaults(network: Any) -> Iterator[None]:
+    """A model's sampling, beams, penalties and least length would make an answer other than its likeliest."""
+    own = network.generation_config
+    names = ["bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"]
+    names += ["forced_bos_token_id"] * network.config.is_encoder_decoder  # It names the target's language.
+    tokens = {name: getattr(own, name, None) for name in names}
+    tokens["pad_token_id"] = max(0, tokens["pad_token_id"] or 0)
+    network.generation_config = GenerationConfig(**tokens)
+    try:
+        yield
+    finally:
+        network.generation_config = own

@@ -37,7 +37,8 @@ def _card(
     merged: bool,
 ) -> str:
     """Whatever a user typed appears only inside code, where no reader renders it as a link, an image or HTML."""
-    parent = lineage.stages[-2] if len(lineage.stages) > 1 else None
+    before = lineage.model_copy(update={"stages": lineage.stages[:-1]})
+    parent = before.of_base.parent
     adapter = spec.recipe.adapter and not merged
     kind = "a LoRA adapter" if adapter else "a LoRA adapter merged into its base" if merged else "a whole model"
     front: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "tags": ["trainwright"]}
@@ -52,7 +53,7 @@ def _card(
         f"# {as_code(spec.name)}",
         f"{spec.config.task_spec.title}: {kind}, trained {origin}. Saved at step {progress.step:,}{total}, "
         f"after {counted(progress.tokens_seen, 'token')}.",
-        *(_stages(lineage) if parent else []),
+        *(_stages(lineage) if before.parent else []),
         "## How to load it",
         *([_only_on(parent)] if parent and adapter else []),
         _block("python", _loading_code(spec, loading, bool(adapter), bool(parent) or is_hidden(spec.model.name))),
@@ -74,6 +75,7 @@ def _training(spec: RunSpec, scores: dict[str, float | None]) -> list[str]:
         _scores(scores, f"On {counted(data.eval_rows, 'validation row')}:"),
         "## Recipe",
         _block("yaml", yaml.safe_dump(_recipe(spec), sort_keys=False)),
+        *([f"It was extended after step {each.step:,}. {each.schedule}"] if (each := spec.extension) else []),
         "## Data",
         f"{counted(data.train_rows, 'training row')} of {counted(data.train_tokens, 'token')} in all, "
         f"{data.target_tokens:,} of them trained on.",
@@ -116,8 +118,14 @@ def _stages(lineage: Lineage) -> list[str]:
         method = stage.method and {"lora": "LoRA", "full": "full fine-tuning"}[stage.method]
         data = stage.data and f"on {first_listed([*map(as_code, stage.data)], _MOST_SOURCES)}"
         facts = ", ".join(fact for fact in (stage.task and as_code(stage.task), method, data) if fact)
-        lines.append(f"{count}. {words[0].upper()}{words[1:]}{': ' * bool(facts)}{facts}.")
-    began = f"Training began {_origin(lineage)}. Each stage went on from the one before, with any adapter merged."
+        if stage.inherited_steps:
+            how = f" It extends stage {count - 1}, with the same weights, optimizer state and data order."
+        else:
+            is_same = count > 1 and lineage.stages[count - 2].continued
+            how = f" It trains the adapter of stage {count - 1} further, with a fresh optimizer." * is_same
+        lines.append(f"{count}. {words[0].upper()}{words[1:]}{': ' * bool(facts)}{facts}.{how}")
+    merging = ", with any adapter merged" * (not any(stage.continued for stage in lineage.stages))
+    began = f"Training began {_origin(lineage)}. Each stage went on from the one before{merging}."
     return ["## Lineage", began, "\n".join(lines)]
 
 

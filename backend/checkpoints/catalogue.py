@@ -24,21 +24,25 @@ from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
 
-__all__ = ["discard", "list_checkpoints", "prune", "publish", "surplus", "verify_and_record"]
+__all__ = ["best_of", "discard", "list_checkpoints", "prune", "publish", "surplus", "verify_and_record"]
 
 
 def list_checkpoints(run: RunFolder, spec: RunSpec, settle: bool = False) -> list[CheckpointInfo]:
     """Oldest first. With `settle`, any whose files were touched since its verdict is verified again."""
     found = [info for step in run.checkpoint_steps() if (info := _describe(run, spec, step, settle))]
+    if best := best_of(found, spec):
+        best.best = True
+    return found
+
+
+def best_of(found: Sequence[CheckpointInfo], spec: RunSpec) -> CheckpointInfo | None:
     metric = METRICS[spec.recipe.metric]
     scored = [
         (metric.cost(score), -info.step, info)
         for info in found
         if info.ok is not False and (score := info.scores.get(metric.name)) is not None
     ]
-    if scored:
-        min(scored, key=lambda entry: entry[:2])[2].best = True
-    return found
+    return min(scored, key=lambda entry: entry[:2])[2] if scored else None
 
 
 def _describe(run: RunFolder, spec: RunSpec, step: int, settle: bool) -> CheckpointInfo | None:

@@ -7,8 +7,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from trainwright.backend.config.schema import Precision
+from trainwright.backend.config.tasks import MetricSpec
 from trainwright.backend.store.files import Versioned, read_record
 from trainwright.backend.store.model_description import ModelSource
+from trainwright.backend.store.records import Extension
 from trainwright.backend.units import number
 
 MANIFEST_FILE = "manifest.json"
@@ -34,6 +36,18 @@ class TrainerState(BaseModel):
     best_score: float | None = None
     evaluations_since_best: int = 0
     ended_early: bool = False
+
+    def count(self, score: float | None, metric: MetricSpec) -> None:
+        """An evaluation, towards `eval.patience`."""
+        if score is not None and (self.best_score is None or metric.cost(score) < metric.cost(self.best_score)):
+            self.best_score, self.evaluations_since_best = score, 0
+        else:
+            self.evaluations_since_best += 1
+
+    def take_over(self, extension: Extension) -> None:
+        """For the state of the parent's checkpoint."""
+        self.best_score, self.evaluations_since_best = extension.best_score, extension.evaluations_since_best
+        self.ended_early = False
 
 
 class LiveModel(BaseModel):

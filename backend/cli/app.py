@@ -19,14 +19,24 @@ from trainwright.backend.cli import (
     row_commands,
     tidying_commands,
 )
-from trainwright.backend.cli.arguments import Config, Detach, Overrides, Run, RunsDir, Start, command, starting_from
+from trainwright.backend.cli.arguments import (
+    Config,
+    Detach,
+    Overrides,
+    Run,
+    RunsDir,
+    Start,
+    command,
+    parse_step,
+    starting_from,
+)
 from trainwright.backend.cli.data_output import print_data
 from trainwright.backend.cli.follow import follow, showing_progress
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport
 from trainwright.backend.manager.gpu_report.report import TITLES, GpuReport
 from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES
-from trainwright.backend.manager.results import CheckReport, Comparison, DataReport, Imported, RunSort
+from trainwright.backend.manager.results import CheckReport, Comparison, DataReport, ExtensionPreview, Imported, RunSort
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.records import Notice
@@ -230,6 +240,47 @@ def resume(
 ) -> RunInfo:
     """Resume a run from its newest undamaged checkpoint, under the same id."""
     info = workspace.resume(run, overrides or (), fix=fix)
+    return info if detach else follow(workspace, info.id)
+
+
+def _print_extension(result: RunInfo | ExtensionPreview) -> None:
+    if isinstance(result, RunInfo):
+        output.print_run(result)
+    else:
+        output.print_problems("warning", result.warnings)
+        output.say(_takeover(result.step, result.total_steps, result.schedule))
+
+
+def _takeover(step: int, total: int, schedule: str) -> str:
+    return f"Goes on from step {step:,} to step {total:,}. {schedule}"
+
+
+@command(app, _print_extension, lambda result: _run_status(result) if isinstance(result, RunInfo) else 0)
+def extend(
+    workspace: Workspace,
+    run: Run,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="The new total, as train.epochs or train.steps. Also the name, the learning rate, its schedule and "
+            "warm-up, and any compute, eval, checkpoint, recovery or report key.",
+        ),
+    ] = None,
+    step: Annotated[
+        str | None, typer.Option(help="A checkpoint's step, or `best`. Default: the newest with optimizer state.")
+    ] = None,
+    preview: Annotated[bool, typer.Option("--preview", help="Only say what schedule it would take.")] = False,
+    detach: Detach = False,
+) -> RunInfo | ExtensionPreview:
+    """Train a finished or stopped run on, as a new run with the same adapter, optimizer state and data order."""
+    if preview:
+        return workspace.preview_extension(run, overrides or (), step=parse_step(step))
+    info = workspace.extend(run, overrides or (), step=parse_step(step))
+    assert info.extension
+    output.print_problems("warning", workspace.spec(info.id).warnings)
+    output.say(f"Run {info.id}", stderr=True)
+    output.say(_takeover(info.extension.step, info.total_steps, info.extension.schedule), stderr=True)
     return info if detach else follow(workspace, info.id)
 
 

@@ -172,6 +172,7 @@ def print_comparison(found: Comparison) -> None:
 
 
 def print_run(run: RunInfo) -> None:
+    speed = f", at {number(run.tokens_per_second)} tokens/s" if run.tokens_per_second else ""
     rows: list[tuple[str, str | Text]] = [
         ("Run", f"{run.id}  {run.name}"),
         *([("Note", run.note)] if run.note else []),
@@ -189,11 +190,15 @@ def print_run(run: RunInfo) -> None:
             for name, value in run.scores.items()
             if name != "loss"
         ),
-        ("Tokens", f"{run.tokens_seen:,}, at {number(run.tokens_per_second)} tokens/s" if run.step else "0"),
+        (
+            "Tokens",
+            f"{run.tokens_seen:,}{speed}",
+        ),
         *([("MFU", percent(run.share_of_peak))] if run.share_of_peak else []),
         ("Peak memory", f"{size(run.peak_bytes)} (estimated {size(run.estimated_peak_bytes)})"),
         *(("After" if count else "Parent", in_words(stage)) for count, stage in enumerate(reversed(run.stages))),
         *([("Original model", run.original_model or "not recorded")] if run.parent else []),
+        *([("Extension", f"after step {each.step:,}. {each.schedule}")] if (each := run.extension) else []),
         ("Model", run.model_dir or "no checkpoint yet"),
     ]
     print_table(("", ""), rows)

@@ -123,6 +123,8 @@ def _note(key: str, runs: Sequence[dict[str, _Value]]) -> str:
 def _contents(run: RunDetails) -> dict[str, _Value]:
     """What the config only names."""
     spec, validation = run.spec, _validation_of(run)
+    extension = spec.extension
+    took_over = f"{extension.parent_id} from step {extension.step:,}" if extension else None
     source, data, template = spec.model, spec.data, spec.recipe.chat_template
     if source.revision:
         model = _Value(source.revision, f"commit {source.revision:.12}")
@@ -142,6 +144,8 @@ def _contents(run: RunDetails) -> dict[str, _Value]:
         "Column mapping": _Value(data.columns, ", ".join(f"{role} ← {name}" for role, name in data.columns.items())),
         "Chat template": _Value(template, f"sha256 {_hash(template.encode()):.{_HASH_SHOWN}}" if template else MISSING),
         "Total steps": _Value(spec.recipe.steps, f"{spec.recipe.steps:,}"),
+        "Extends": _Value(took_over, took_over or MISSING),
+        "Schedule of the added steps": _Value(spec.recipe.ramp, extension.schedule if extension else MISSING),
     }
 
 

@@ -16,6 +16,7 @@ from trainwright.backend.manager.evaluation.rows import EvaluationFilter as Eval
 from trainwright.backend.manager.evaluation.rows import EvaluationOrder as EvaluationOrder
 from trainwright.backend.manager.evaluation.rows import EvaluationRows as EvaluationRows
 from trainwright.backend.manager.evaluation.rows import RowComparison as RowComparison
+from trainwright.backend.manager.extension.planning import ExtensionPreview as ExtensionPreview
 from trainwright.backend.manager.jobs.folder import JobInfo as JobInfo
 from trainwright.backend.manager.jobs.kinds.export import ExportReport as ExportReport
 from trainwright.backend.manager.jobs.kinds.starting_point import StartingPoint as StartingPoint

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shlex
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -60,6 +61,7 @@ def repeat_config(run: RunFolder, cache: Path) -> RepeatConfig:
     for key, reason in SECRET_KEYS.items():
         if values.pop(key, None):
             notes.append(Problem(key, f"is left out, since {reason}. Set it again if you need it."))
+    notes += _of_extension(spec)
     with contextlib.suppress(InputError):
         changes = (each for each in run.state().notices if each.kind == "changed" and each.step)
         notes += (
@@ -68,6 +70,19 @@ def repeat_config(run: RunFolder, cache: Path) -> RepeatConfig:
         )
     config = nested({key: values[key] for key in KEYS if values.get(key) is not None})
     return RepeatConfig(run_id=run.id, config=config, yaml=_heading(run, spec, notes) + to_yaml(config), notes=notes)
+
+
+def _of_extension(spec: RunSpec) -> Iterator[Problem]:
+    """The config trains all the steps in one run, which is not always what the run and its parent did."""
+    if not (extension := spec.extension):
+        return
+    extend = shlex.join(["trainwright", "extend", "RUN", *extension.overrides, "--step", str(extension.step)])
+    advice = f"To repeat the run, train the config of {extension.parent_id} again as RUN, then `{extend}`."
+    if spec.recipe.ramp:
+        cause = f"spans all the steps here, but the run began a new one after step {spec.recipe.ramp.after:,}"
+        yield Problem("train.schedule", f"{cause}, so this config trains another model. {advice}")
+    if spec.config.eval.patience:
+        yield Problem("eval.patience", f"may end this config sooner than the run, which was extended. {advice}")
 
 
 def _resolved(spec: RunSpec) -> Document:
@@ -196,8 +211,10 @@ def _changes(then: list[DataFile], now: list[DataFile]) -> Iterator[tuple[str, s
 
 
 def _heading(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> str:
-    compute, parent = spec.compute, lineage_before(run, spec).parent
+    compute, parent = spec.compute, lineage_before(run, spec).of_base.parent
     lines = [f"Trains run {run.id} again."]
+    if extension := spec.extension:
+        lines.append(f"That extends run {extension.parent_id} from step {extension.step:,}. This begins at step 0.")
     if parent:
         lines.append(f"Its model is the result of {in_words(parent)}.")
     lines += textwrap.wrap(

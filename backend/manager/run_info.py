@@ -85,7 +85,8 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
     beats = run.heartbeats(state.attempt) if running else []
     last = next(iter(as_steps(history.table[-1:])), None)
     step = saved if history.furthest < saved else last.step if last else 0
-    tokens, seconds = (float(history.column(name)[-_RECENT_STEPS:].sum()) for name in ("tokens", "step_seconds"))
+    own = History(history.table[history.column("step").searchsorted(spec.inherited_steps, "right") :])
+    tokens, seconds = (float(own.column(name)[-_RECENT_STEPS:].sum()) for name in ("tokens", "step_seconds"))
     usable = [info for info in checkpoints if info.ok is not False]
     losses = [evaluation.scores.get("loss") for evaluation in history.evaluations]
     alerts = [event for event in history.timeline if isinstance(event, Alert)][-_ALERTS_SHOWN:]
@@ -108,7 +109,7 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
         eval_loss=losses[-1] if losses else None,
         first_eval_loss=losses[0] if losses else None,
         tokens_per_second=tokens / seconds if seconds else None,
-        seconds_left=_pace(history) * (spec.recipe.steps - step) if running and last else None,
+        seconds_left=_pace(own) * (spec.recipe.steps - step) if running and len(own.table) else None,
         share_of_peak=pace.share_of_peak if pace else None,
         step_parts=pace.parts if pace else {},
         queued_at=state.queued_at,
@@ -137,6 +138,7 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
         damaged_files=list(damage),
         best_scores=_best_scores(history),
         fix=fix,
+        extension=spec.extension,
         fix_needs_new_run=not all(override.startswith("compute.") for override in fix),
     )
     return RunDetails(info, spec, history, checkpoints, running and run.stop_file.exists(), stranded)

@@ -114,21 +114,27 @@ def preflight(
         plan = _plan(source, overrides, runs_dir, cache, glance, progress, report)
         report.kernels = kernels_in_words(plan.config.compute, plan.compute) if plan else None
         free = report.free_disk_bytes = free_disk_bytes(runs_dir)
-        if plan and plan.estimate.checkpoint_bytes <= free < plan.estimate.disk_bytes:
-            message = (
-                f"those that are kept take {size(plan.estimate.disk_bytes)} with the next one, but the disk has "
-                f"{size(free)} free, so the run would stop on the way. Make room, or keep fewer."
-            )
-            report.warnings.append(Problem("checkpoint", message))
-        if plan and free < plan.estimate.checkpoint_bytes:
-            needed = size(plan.estimate.checkpoint_bytes)
-            message = f"one takes {needed}, but the disk of {runs_dir} has {size(free)} free. Make room there."
-            report.errors.append(Problem("checkpoint", message))
+        errors, warnings = disk_problems(plan.estimate, free, runs_dir) if plan else ([], [])
+        report.errors += errors
+        report.warnings += warnings
         report.ok = not report.errors
         if plan and report.ok:
             unless_planned.pop_all()
             return report, replace(plan, warnings=list(report.warnings), hold=hold)
     return report, None
+
+
+def disk_problems(estimate: Estimate, free: int, runs_dir: Path) -> tuple[list[Problem], list[Problem]]:
+    """Errors and warnings."""
+    if free < estimate.checkpoint_bytes:
+        needed = size(estimate.checkpoint_bytes)
+        message = f"one takes {needed}, but the disk of {runs_dir} has {size(free)} free. Make room there."
+        return [Problem("checkpoint", message)], []
+    message = (
+        f"those that are kept take {size(estimate.disk_bytes)} with the next one, but the disk has "
+        f"{size(free)} free, so the run would stop on the way. Make room, or keep fewer."
+    )
+    return [], [Problem("checkpoint", message)] * (free < estimate.disk_bytes)
 
 
 def _plan(
@@ -155,7 +161,7 @@ def _plan(
     report.errors += loaded.problems + placement.errors
     report.errors += version_problems(config.compute.strategy in ("zero2", "zero3"))
     report.errors += quantization_problems(config, machine)
-    report.warnings += placement.warnings + _missing_trackers(config)
+    report.warnings += placement.warnings + missing_trackers(config)
 
     files = _find_data(loaded, runs_dir, cache, glance, report)
     known = None
@@ -236,7 +242,7 @@ def _vision_problems(config: RunConfig, model: ModelDescription, data: PreparedD
     return [Problem("model.train_vision", message, ("model.train_vision=false",))]
 
 
-def _missing_trackers(config: RunConfig) -> list[Problem]:
+def missing_trackers(config: RunConfig) -> list[Problem]:
     installed = [name for name in config.report.trackers if find_spec(name)]
     return [
         Problem(

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 from trainwright.backend.config.loading import auto_rate
 from trainwright.backend.config.schema import Auto, RunConfig
+from trainwright.backend.config.tasks import MetricName
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import Problem, refusal
 from trainwright.backend.preflight.adapter import adapter_size
@@ -36,7 +37,7 @@ def held_out_count(config: RunConfig, rows: int) -> int:
     return max(1, round(rows * share)) if share else 0
 
 
-def _warmup_steps(asked: Auto | float, steps: int) -> int:
+def warmup_steps(asked: Auto | float, steps: int) -> int:
     if asked == "auto":
         return steps * 3 // 100
     return int(asked) if asked >= 1 else math.ceil(Fraction(str(asked)) * steps)
@@ -60,16 +61,35 @@ def rate_warnings(config: RunConfig) -> list[Problem]:
     return [Problem("train.learning_rate", message, ("train.learning_rate=auto",))]
 
 
+def peak_rate(config: RunConfig) -> float:
+    return auto_rate(config)[0] if config.train.learning_rate == "auto" else config.train.learning_rate
+
+
+def total_steps(config: RunConfig, per_epoch: int) -> int:
+    return config.train.steps or math.ceil(Fraction(str(config.train.epochs or 1)) * per_epoch)
+
+
+def intervals(config: RunConfig, steps: int, per_epoch: int) -> tuple[int, list[int]]:
+    """In steps: that of the evaluations, and those of the checkpoints."""
+    saving, eval_every = config.checkpoint, config.eval.every_steps
+    asked = [every for every in (saving.every_steps, (saving.every_epochs or 0) * per_epoch) if every]
+    if eval_every == "auto":
+        eval_every = min(asked, default=math.ceil(steps / _EVALUATIONS))
+    return eval_every, asked or [eval_every]
+
+
+def best_by(config: RunConfig, data: DataSummary) -> MetricName:
+    asked = config.eval.metric
+    return config.task_spec.given(data.multi_label).best_by.name if asked == "auto" else asked
+
+
 def resolve_recipe(
     config: RunConfig, model: ModelDescription, adapter: Adapter | None, encoder: Encoder, data: DataSummary
 ) -> Recipe:
-    train, saving = config.train, config.checkpoint
+    train = config.train
     per_epoch = math.ceil((data.packs or data.train_rows) / train.batch_size)
-    steps = train.steps or math.ceil(Fraction(str(train.epochs or 1)) * per_epoch)
-    intervals = [every for every in (saving.every_steps, (saving.every_epochs or 0) * per_epoch) if every]
-    eval_every = config.eval.every_steps
-    if eval_every == "auto":
-        eval_every = min(intervals, default=math.ceil(steps / _EVALUATIONS))
+    steps = total_steps(config, per_epoch)
+    eval_every, save_every = intervals(config, steps, per_epoch)
     for_labels = (len(data.labels) or 1) * model.parameters_per_label
     frozen = [name for name in model.towers if not (config.model.train_vision and name in model.vision_towers)]
     trainable = model.parameters + for_labels - sum(model.towers[name] for name in frozen)
@@ -80,14 +100,12 @@ def resolve_recipe(
     return Recipe(
         steps=steps,
         steps_per_epoch=per_epoch,
-        learning_rate=auto_rate(config)[0] if train.learning_rate == "auto" else train.learning_rate,
-        warmup_steps=_warmup_steps(train.warmup_steps, steps),
+        learning_rate=peak_rate(config),
+        warmup_steps=warmup_steps(train.warmup_steps, steps),
         max_length=encoder.limit(data.most_image_tokens),
         eval_every_steps=eval_every,
-        metric=config.task_spec.given(data.multi_label).best_by.name
-        if config.eval.metric == "auto"
-        else config.eval.metric,
-        save_every_steps=intervals or [eval_every],
+        metric=best_by(config, data),
+        save_every_steps=save_every,
         adapter=adapter,
         trainable_parameters=trainable,
         chat_template=encoder.chat.template if encoder.chat else None,

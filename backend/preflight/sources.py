@@ -1,7 +1,7 @@
 """Finding a run's data, each source's share of it, and whether it is still as it was when a run began."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -109,9 +109,19 @@ def epoch_warnings(config: RunConfig, data: DataSummary, max_length: int) -> lis
 def changed_data(run: RunFolder, spec: RunSpec, cache: Path) -> list[Problem]:
     """A file that is gone is no obstacle, as the run has its own tokens. One edited or added would be ignored.
 
+    An extension was asked for with its parent's rows, whatever became of the files.
+    """
+    advice = "Start a new run to use it, or move it away to go on with the old rows."
+    changes = () if spec.extension else changed_files(run, spec, cache)
+    problems = [Problem(key, f"{file} {change} since the run began. {advice}") for key, file, change in changes]
+    return problems + damaged_tokens(run)
+
+
+def changed_files(run: RunFolder, spec: RunSpec, cache: Path) -> Iterator[tuple[str, Path, str]]:
+    """The key, the file, and what became of it.
+
     Images are not looked at: the run has its own, and hashing them all again would hold up each resume.
     """
-    problems = []
     for split, items in spec.config.data.by_split.items():
         known = {file.path: file for file in (spec.data.train_files if split == "train" else spec.data.eval_files)}
         under_any_name = set(map(os.path.realpath, known))
@@ -127,12 +137,7 @@ def changed_data(run: RunFolder, spec: RunSpec, cache: Path) -> list[Problem]:
                     else:
                         change = None if os.path.realpath(file) in under_any_name else "was added"
                     if change:
-                        message = (
-                            f"{file} {change} since the run began. Start a new run to use it, or move it away to go on "
-                            "with the old rows."
-                        )
-                        problems.append(Problem(f"data.{split}", message))
-    return problems + damaged_tokens(run)
+                        yield f"data.{split}", file, change
 
 
 def _is_in_linked_folder(file: Path, root: Path) -> bool:

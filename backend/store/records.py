@@ -1,10 +1,11 @@
 """The records of a run folder that are replaced whole."""
 
+import math
 from typing import Literal
 
 from pydantic import BaseModel
 
-from trainwright.backend.config.schema import Precision, RunConfig, StrategyName
+from trainwright.backend.config.schema import Precision, RunConfig, Schedule, StrategyName
 from trainwright.backend.config.tasks import MetricName
 from trainwright.backend.errors import Problem
 from trainwright.backend.store.files import Versioned
@@ -128,6 +129,17 @@ class Adapter(BaseModel):
     """The heads and towers of a model that has towers, for `model.quantize` to leave out."""
 
 
+class Ramp(BaseModel):
+    """A second warm-up, from which an extension's schedule begins anew."""
+
+    after: int
+    """The last step of the earlier schedule."""
+    first: float
+    """The rate that the earlier schedule had reached."""
+    peak: float
+    warmup_steps: int
+
+
 class Recipe(BaseModel):
     """The values behind each `auto` that decides what is learned. They never change."""
 
@@ -150,6 +162,35 @@ class Recipe(BaseModel):
     """The towers that are not trained."""
     published: Published | None = None
     """The base model's form, if it was published quantised."""
+    ramp: Ramp | None = None
+
+    def rate(self, step: int, schedule: Schedule) -> float:
+        """The curves of transformers' schedulers, but a function of the step alone: nothing to advance or restore."""
+        done, peak, warmup = step - 1, self.learning_rate, self.warmup_steps
+        if ramp := self.ramp:
+            peak, warmup = ramp.peak, ramp.after + ramp.warmup_steps
+            if done < warmup:  # The optimizer has its moments already, so no step is spent at a rate of 0.
+                return ramp.first + (peak - ramp.first) * (step - ramp.after) / (ramp.warmup_steps + 1)
+        elif done < warmup:
+            return peak * done / warmup
+        share = (done - warmup) / max(1, self.steps - warmup)
+        factors = {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
+        return peak * factors[schedule]
+
+
+class Extension(BaseModel):
+    """How a run took over from its parent, whose weights, optimizer state and data order it goes on with."""
+
+    parent_id: str
+    step: int
+    """That of the parent's checkpoint. The run's own steps come after it."""
+    schedule: str
+    """Their learning rate, in words."""
+    overrides: list[str]
+    """Those that bear on what is learned."""
+    best_score: float | None
+    evaluations_since_best: int
+    """With `best_score`, where early stopping's count goes on."""
 
 
 class Compute(BaseModel):
@@ -220,6 +261,12 @@ class RunSpec(Versioned):
     estimate: Estimate
     warnings: list[Problem] = []
     """Those of the check before the run was created."""
+    extension: Extension | None = None
+
+    @property
+    def inherited_steps(self) -> int:
+        """Those that its parent trained, if it is an extension."""
+        return self.extension.step if self.extension else 0
 
     @property
     def micro_batch_in_effect(self) -> int:

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from trainwright.backend.store.events import Observation
-from trainwright.backend.store.records import Stall, Status
+from trainwright.backend.store.records import Extension, Stall, Status
 
 Outcome = Literal["passed", "passed in part", "not run", "failed"]
 """From best to worst."""
@@ -24,6 +24,10 @@ class Stage(BaseModel):
     data: list[str] = []
     """The names of its training data."""
     created_at: float | None = None
+    inherited_steps: int = 0
+    """Those of its steps that the stage before it trained, if it extends that."""
+    continued: bool = False
+    """Whether the next run went on with the same base and any adapter, instead of taking the result as its base."""
 
 
 class BestScore(BaseModel):
@@ -87,6 +91,8 @@ class RunInfo(BaseModel):
     """The overrides, each `key=value`, that the diagnosis of a failed run advises."""
     fix_needs_new_run: bool = False
     """Whether they change the recipe, which a resume may not."""
+    extension: Extension | None = None
+    """Set if it extends its parent. Its steps, tokens and scores then include the parent's."""
 
 
 class Level(BaseModel):

@@ -101,6 +101,11 @@ class Launch:
         copy.update_state(resume_step=step)
         return self._queue(copy, sabotage)
 
+    def add_extension(self, parent, *overrides, step=None):
+        with self._machine(), patch("trainwright.backend.manager.actions.training.dispatch"):
+            run = self.workspace.extend(parent.folder.id, overrides, step=step)
+        return self._queue(RunFolder(self.workspace.runs_dir / run.id), None)
+
     def _queue(self, folder, sabotage):
         folder.ranks.mkdir(exist_ok=True)
         folder.update_state(status="stopped", attempt=folder.state().attempt + 1)

@@ -13,7 +13,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 
 from trainwright.backend.errors import InputError
-from trainwright.backend.manager.results import Comparison, JobInfo
+from trainwright.backend.manager.results import Comparison, ExtensionPreview, JobInfo, Step
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.history import COLUMNS, History, as_steps
@@ -32,6 +32,11 @@ class Resumption(Overrides):
     """Make the change that the run's diagnosis advises, which is its `fix`."""
 
 
+class Extending(Overrides):
+    step: Step = None
+    """The parent's checkpoint. Default: the newest that has its optimizer state."""
+
+
 class CsvResponse(Response):
     media_type = "text/csv"
 
@@ -40,6 +45,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     router.get("/runs", name="list_runs")(workspace.list)
     router.get("/runs/{run}")(workspace.show)
     router.get("/runs/{run}/timeline")(workspace.timeline)
+    router.get("/runs/{run}/extensions")(workspace.extensions)
     router.post("/runs/{run}/move")(workspace.move)
     router.get("/runs/{run}/logs/search")(workspace.search_log)
 
@@ -104,6 +110,16 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     def resume(run: str, asked: Resumption | None = None) -> RunInfo:
         """Resume from the newest undamaged checkpoint. Only `compute` keys may change."""
         return workspace.resume(run, asked.overrides, fix=asked.fix) if asked else workspace.resume(run)
+
+    @router.post("/runs/{run}/extend", status_code=201)
+    def extend(run: str, asked: Extending) -> RunInfo:
+        """Queue a new run that goes on from this one, to a new total of `train.epochs` or `train.steps`."""
+        return workspace.extend(run, asked.overrides, step=asked.step)
+
+    @router.post("/runs/{run}/extend/preview")
+    def preview_extension(run: str, asked: Extending) -> ExtensionPreview:
+        """The checkpoint, total and learning rate schedule that it would take. Nothing is started."""
+        return workspace.preview_extension(run, asked.overrides, step=asked.step)
 
 
 def _chunks(file: BinaryIO, part: range) -> Iterator[bytes]:

@@ -52,6 +52,17 @@ class Lineage(Versioned):
     def parent(self) -> Stage | None:
         return self.stages[-1] if self.stages else None
 
+    @property
+    def of_base(self) -> "Lineage":
+        """That of the base model. The runs that came after it trained the same weights, or the same adapter on it."""
+        kept = max((count for count, stage in enumerate(self.stages, 1) if not stage.continued), default=0)
+        return self.model_copy(update={"stages": self.stages[:kept]})
+
+    def continued(self) -> "Lineage":
+        """For a run that goes on with the last stage's weights or adapter."""
+        last = [stage.model_copy(update={"continued": True}) for stage in self.stages[-1:]]
+        return self.model_copy(update={"stages": self.stages[:-1] + last})
+
     def then(self, stage: Stage) -> "Lineage":
         return self.model_copy(update={"stages": [*self.stages, stage]})
 
@@ -71,6 +82,8 @@ def lineage_before(run: RunFolder, spec: RunSpec, depth: int = 0) -> Lineage:
 
 def lineage_at(run: RunFolder, spec: RunSpec, step: int, depth: int = 0) -> Lineage:
     """That of the run's own model."""
+    if step <= spec.inherited_steps and (inherited := _up_to(lineage_before(run, spec, depth), step)):
+        return inherited
     files = [each.path for each in spec.config.data.by_split["train"]]
     stage = Stage(
         run_id=run.id,
@@ -82,10 +95,26 @@ def lineage_at(run: RunFolder, spec: RunSpec, step: int, depth: int = 0) -> Line
         # Cards get published, so a path gives only its last part.
         data=[Path(each).name if Path(each).is_absolute() else each for each in files],
         created_at=spec.created_at,
+        inherited_steps=spec.inherited_steps,
     )
     if isinstance(spec, StandInSpec):
         stage.total_steps, stage.data = None, []
     return lineage_before(run, spec, depth).then(stage)
+
+
+def _up_to(before: Lineage, step: int) -> Lineage | None:
+    """For a checkpoint that an extension has of the runs before it."""
+    stages = before.stages[:]
+    while len(stages) > 1 and stages[-1].inherited_steps >= step:
+        stages.pop()
+    if not (stages and stages[-1].continued):
+        return None
+    stages[-1] = stages[-1].model_copy(update={"step": step, "continued": False})
+    return before.model_copy(update={"stages": stages})
+
+
+def record_lineage(run: RunFolder, before: Lineage) -> None:
+    write_record(run.path / _RUNS_FILE, before)
 
 
 def adopt_parent(run: RunFolder, spec: RunSpec, base: Path | None, may_copy: bool) -> None:
@@ -97,8 +126,8 @@ def adopt_parent(run: RunFolder, spec: RunSpec, base: Path | None, may_copy: boo
     if not (run.path / _RUNS_FILE).exists():
         is_loaded = not (spec.config.model.from_scratch or spec.model.revision)
         found = _lineage_of(spec.model, base, run.path.parent, 0) if is_loaded else lineage_before(run, spec)
-        write_record(run.path / _RUNS_FILE, found)
-    if base and lineage_before(run, spec).parent and not (run.path / PARENT_MODEL).exists():
+        record_lineage(run, found)
+    if base and lineage_before(run, spec).of_base.parent and not (run.path / PARENT_MODEL).exists():
         # Full fine-tuning soon does without its base, and would take a copy only so as not to name a hidden path.
         is_worth_it = may_copy and (spec.recipe.adapter or STARTING_POINTS in base.parts)
         room = shutil.disk_usage(run.path).free - spec.estimate.disk_bytes if is_worth_it else 0
@@ -132,7 +161,7 @@ def _lineage_of(source: ModelSource, folder: Path | None, root: Path, depth: int
     named = Path(source.name)
     if folder and folder.name == PARENT_MODEL:
         with contextlib.suppress(InputError):
-            return read_record(folder.parent / _RUNS_FILE, Lineage)
+            return read_record(folder.parent / _RUNS_FILE, Lineage).of_base
     with contextlib.suppress(InputError):
         if folder and (travelled := read_record(folder / LINEAGE_FILE, Lineage)).parent:
             *earlier, last = travelled.stages

@@ -71,6 +71,11 @@ class Task(ABC):
         """Change the model's config before the model is built."""
         return
 
+    @classmethod
+    def needs_first_weights(cls, run: RunFolder, spec: RunSpec) -> bool:
+        """Whether `begin` has yet to keep something that only the weights of step 0 can give."""
+        return False
+
     def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
         self.spec = spec
         self.network = network

@@ -17,6 +17,7 @@ from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.files import building
+from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 
 
@@ -48,6 +49,15 @@ class Replies(CausalTask):
 class Referenced(Replies):
     """Also knows them under the model that the run began with, though no second model is in memory."""
 
+    @staticmethod
+    def _is_recoverable(spec: RunSpec) -> bool:
+        """Whether switching the adapter off gives that model."""
+        return spec.recipe.adapter is not None and not spec.recipe.adapter.embeddings
+
+    @classmethod
+    def needs_first_weights(cls, run: RunFolder, spec: RunSpec) -> bool:
+        return not (cls._is_recoverable(spec) or run.reference.exists())
+
     def reference(self, data: TokenRows, rows: Rows) -> Tensor:
         """Of both sequences of each row."""
         return self._table(data).index_select(0, self.group.upload_indices(rows))
@@ -58,9 +68,8 @@ class Referenced(Replies):
 
     def begin(self, run: RunFolder, step: int) -> None:
         super().begin(run, step)
-        adapter = self.spec.recipe.adapter
         splits = {"train": self.data} | ({"eval": self.validation} if self.validation else {})
-        self._recoverable = adapter is not None and not adapter.embeddings
+        self._recoverable = self._is_recoverable(self.spec)
         self._tables = {split: torch.zeros(len(data), 2, device=self.group.device) for split, data in splits.items()}
         note = "the same weights, asked at each step" if self._recoverable else "computed once, before the first step"
         ran = "adapter off" if self._recoverable else "cached"

@@ -11,9 +11,10 @@ import torch
 from accelerate import init_empty_weights
 from accelerate.utils import set_seed
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedModel
 
+from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.modeling.classes import parameters_in
 from trainwright.backend.core.modeling.quantization import (
@@ -23,6 +24,7 @@ from trainwright.backend.core.modeling.quantization import (
     without_idle_bitsandbytes,
 )
 from trainwright.backend.core.modeling.transformers_internals import autocast_experts, without_named_kernels
+from trainwright.backend.core.modeling.weights.deferred import Deferred, read_into_memory
 from trainwright.backend.core.modeling.weights.published import loader_for
 from trainwright.backend.core.modeling.weights.stored import plain_config
 from trainwright.backend.core.tasks.base import Task
@@ -69,8 +71,20 @@ def load_model(
     for weight in embedding_weights(network) if adapter.embeddings else ():
         weight.requires_grad_()
     if resumed:
-        peft.set_peft_model_state_dict(model, load_file(resumed / "adapter_model.safetensors"))
+        _load_adapter(model, load_file(resumed / ADAPTER_FILE))
     return model, network
+
+
+def _load_adapter(model: Any, tensors: dict[str, Tensor]) -> None:
+    import peft
+
+    # Embeddings and heads that are trained whole are still in the base's stored type, which would round their masters.
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype != torch.float32:
+            if isinstance(parameter, Deferred):
+                read_into_memory(parameter)
+            parameter.data = parameter.data.float()
+    peft.set_peft_model_state_dict(model, tensors)
 
 
 def _load_network(

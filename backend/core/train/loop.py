@@ -19,7 +19,7 @@ from trainwright.backend.core.save.checkpoint import write_checkpoint
 from trainwright.backend.core.save.finalize import Finalizer
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.evaluation import evaluate
-from trainwright.backend.core.train.schedule import adjust_loss_scale, clip_factor, judge_patience, learning_rate
+from trainwright.backend.core.train.schedule import adjust_loss_scale, clip_factor, judge_patience
 from trainwright.backend.errors import TrainwrightError, disk_full
 from trainwright.backend.store.events import Alert, Saved
 from trainwright.backend.store.run_folder import RunFolder
@@ -81,7 +81,7 @@ class Loop:
             losses.append(self.forward_backward(batch, 0.0 if is_filler else weight, is_last))
         loss, grad_norm, requests = self._all_reduce(losses, loss_scale)
 
-        rate = learning_rate(number, config.train.schedule, self.spec.recipe)
+        rate = self.spec.recipe.rate(number, config.train.schedule)
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if is_finite:
             with self._monitor.watching_update(rate, grad_norm):

@@ -3,9 +3,11 @@
 import contextlib
 import errno
 import faulthandler
+import gc
 import os
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch.distributed as dist
@@ -15,7 +17,7 @@ from trainwright.backend.checkpoints.base.location import located
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, STATE_FOLDER, TrainerState, read_manifest
 from trainwright.backend.core.batching.collators import Batch
 from trainwright.backend.core.batching.packed_attention import only_kernel
-from trainwright.backend.core.device import join_group
+from trainwright.backend.core.device import Group, join_group
 from trainwright.backend.core.faults import KernelError, explain
 from trainwright.backend.core.kernels.selection import Kernels
 from trainwright.backend.core.modeling.weights.published import observe_base
@@ -34,6 +36,7 @@ from trainwright.backend.core.train.serving import observe_cached_generation
 from trainwright.backend.errors import TrainwrightError, is_disk_full
 from trainwright.backend.store.events import Alert, Began, Observed
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
+from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import HeldRun, RunFolder
 
 
@@ -71,20 +74,37 @@ def attempt(run: RunFolder) -> bool:
 
 def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
     spec = located(run)
+    if resume_step < spec.inherited_steps:
+        raise TrainwrightError(f"The run extends another from step {spec.inherited_steps:,}, and cannot begin earlier.")
     reporter.record(Began(step=resume_step))
     reporter.enter("starting", resume_step)
     reporter.recall(run)
     group = join_group(spec.compute, spec.config.compute.deterministic)
     reporter.device = group.device
 
-    reporter.enter("loading the model", resume_step)
-    resumed = run.checkpoint(resume_step) if resume_step else None
+    if spec.extension and task_class(spec.config.task_spec).needs_first_weights(run, spec):
+        with _prepared(run, spec, group, reporter, None):
+            group.wait_for_all()
+        gc.collect()
+    with _prepared(run, spec, group, reporter, run.checkpoint(resume_step) if resume_step else None) as (loop, kernels):
+        observe(loop, kernels)
+        loop.train()
+    reporter.enter("done", loop.progress.step)
+
+
+@contextlib.contextmanager
+def _prepared(
+    run: RunFolder, spec: RunSpec, group: Group, reporter: Reporter, resumed: Path | None
+) -> Iterator[tuple[Loop, Kernels]]:
+    """Ready for the step after the checkpoint that is `resumed`, or else for the first."""
+    is_new = not reporter.step
+    reporter.enter("loading the model", reporter.step)
     kind = task_class(spec.config.task_spec)
     tokenizer = AutoTokenizer.from_pretrained(
         run.base_model / TOKENIZER_FOLDER, trust_remote_code=spec.config.model.trust_remote_code
     )
     model, network = load_model(spec, kind, tokenizer, resumed / MODEL_FOLDER if resumed else None, group.device)
-    if group.rank == 0 and not resumed:
+    if group.rank == 0 and is_new:
         inherit(run, network)
     blocks, kernels = repeated_blocks(network), Kernels(network, spec, group)
     strategy = STRATEGIES[spec.compute.strategy](spec, group, model, blocks)
@@ -92,6 +112,8 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
     progress = read_manifest(resumed).progress if resumed else TrainerState()
     if resumed:
         strategy.load_state(resumed / STATE_FOLDER)
+    if spec.extension and progress.step == spec.extension.step:
+        progress.take_over(spec.extension)
     if spec.compute.precision != "fp16":
         progress.loss_scale = 1.0
     elif progress.loss_scale == 1:
@@ -99,9 +121,9 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
 
     task = kind(spec, network, strategy, tokenizer)
     task.open(run, reporter.beat_if_due)
-    task.observations |= {} if resumed else observe_head(spec, network)
+    task.observations |= observe_head(spec, network) if is_new else {}
     task.observations |= observe_base(spec, model)
-    if not resumed and spec.config.task_spec.head == "causal_lm":
+    if is_new and spec.config.task_spec.head == "causal_lm":
         served = task.observations["cached_generation"] = observe_cached_generation(network, strategy, tokenizer)
         if served.ran == "differs":
             reporter.record(Alert(step=0, message=served.note))
@@ -114,9 +136,7 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
             if spec.compute.activation_checkpointing:
                 recompute_in_backward(block)
         task.begin(run, progress.step)
-        observe(loop, kernels)
-        loop.train()
-    reporter.enter("done", progress.step)
+        yield loop, kernels
 
 
 def _choose_kernels(loop: Loop, kernels: Kernels) -> None:
@@ -124,7 +144,7 @@ def _choose_kernels(loop: Loop, kernels: Kernels) -> None:
         with loop.strategy.evaluating():
             loop.strategy.forward(loop.task.trial_pass)
 
-    step, reporter = loop.progress.step, loop.reporter
+    step, reporter = loop.reporter.step, loop.reporter
     reporter.enter("choosing kernels", step)
     for message in kernels.choose(loop.run, step > 0, trial_pass, reporter.beat_if_due):
         reporter.record(Alert(step=step, message=message))

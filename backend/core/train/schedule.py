@@ -1,25 +1,12 @@
-"""The learning rate, gradient clipping, the fp16 loss scale, and early stopping."""
-
-import math
+"""Gradient clipping, the fp16 loss scale, and early stopping."""
 
 from trainwright.backend.checkpoints.manifest import TrainerState
-from trainwright.backend.config.schema import Schedule
 from trainwright.backend.config.tasks import METRICS
-from trainwright.backend.store.records import Recipe, RunSpec
+from trainwright.backend.store.records import RunSpec
 from trainwright.backend.units import counted
 
 FIRST_LOSS_SCALE = 2.0**14
 _STEPS_BEFORE_GROWTH = 2000
-
-
-def learning_rate(step: int, schedule: Schedule, recipe: Recipe) -> float:
-    """The same curves as transformers' schedulers, but a function of the step alone: nothing to advance or restore."""
-    done = step - 1
-    if done < recipe.warmup_steps:
-        return recipe.learning_rate * done / recipe.warmup_steps
-    share = (done - recipe.warmup_steps) / max(1, recipe.steps - recipe.warmup_steps)
-    factors = {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
-    return recipe.learning_rate * factors[schedule]
 
 
 def clip_factor(grad_norm: float, limit: float) -> float:
@@ -37,12 +24,8 @@ def adjust_loss_scale(progress: TrainerState, overflowed: bool) -> None:
 
 def judge_patience(progress: TrainerState, scores: dict[str, float | None], spec: RunSpec) -> str | None:
     """Count an evaluation. If it ends the run, say why."""
-    metric, patience, best = METRICS[spec.recipe.metric], spec.config.eval.patience, progress.best_score
-    score = scores.get(metric.name)
-    if score is not None and (best is None or metric.cost(score) < metric.cost(best)):
-        progress.best_score, progress.evaluations_since_best = score, 0
-    else:
-        progress.evaluations_since_best += 1
+    metric, patience = METRICS[spec.recipe.metric], spec.config.eval.patience
+    progress.count(scores.get(metric.name), metric)
     if not patience or progress.evaluations_since_best < patience:
         return None
     progress.ended_early = True

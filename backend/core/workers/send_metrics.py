@@ -54,7 +54,7 @@ def _follow(name: str, run: RunFolder, lines: Iterable[bytes]) -> None:
     (folder := run.path / "trackers").mkdir(exist_ok=True)
     os.chdir(folder)  # Where wandb and MLflow keep their local files.
     tracker = _start(name, run, spec, resume_step)
-    if not resume_step:
+    if resume_step == spec.inherited_steps:
         tracker.store_init_configuration(_settings(spec))
     for line in lines:
         step, values = json.loads(line)

@@ -7,15 +7,21 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from trainwright.backend.checkpoints.catalogue import list_checkpoints
+from trainwright.backend.checkpoints.salvage import spec_or_stand_in
 from trainwright.backend.checkpoints.side_files import verify_and_record
 from trainwright.backend.config.loading import ConfigSource
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.actions.checking import CheckingActions
+from trainwright.backend.manager.actions.lookup import Step
 from trainwright.backend.manager.actions.runs import RunActions
 from trainwright.backend.manager.damage import rebuild
+from trainwright.backend.manager.extension.creation import create_extension
+from trainwright.backend.manager.extension.planning import ExtensionPlan, ExtensionPreview, plan_extension
 from trainwright.backend.manager.locks import is_supervised, queue_lock
 from trainwright.backend.manager.run_info import (
     RunDetails,
+    open_index,
 )
 from trainwright.backend.manager.scheduling import slurm
 from trainwright.backend.manager.scheduling.launcher import training_environment
@@ -136,7 +142,8 @@ class TrainingActions(CheckingActions, RunActions):
         with queue_lock(self.runs_dir):
             state, final = folder.state_or_guess(), final_checkpoint(folder, spec)
             if state.status in ACTIVE or (state.status == "finished" and final and final.ok):
-                raise refusal(folder.id, f"is {state.status}, so there is nothing to resume.")
+                more = " To train it for longer, extend it." * (state.status == "finished")
+                raise refusal(folder.id, f"is {state.status}, so there is nothing to resume.{more}")
             anew = {"queued_at": time.time(), "restarts_forgiven": state.restarts}
             requeue(folder, spec, **anew, environment=training_environment())
         dispatch(self.runs_dir)
@@ -153,6 +160,34 @@ class TrainingActions(CheckingActions, RunActions):
                 rebuild(folder, details.history, details.info.step, final.created_at if final and is_whole else None)
             status = folder.state_or_guess().status
         return status not in ACTIVE and not (status == "finished" and is_whole)
+
+    def extend(self, run: str, overrides: Sequence[str] = (), *, step: Step = None) -> RunInfo:
+        """Queue a new run that goes on from one that has ended, to a new total of `train.epochs` or `train.steps`.
+
+        It has the same weights or adapter, optimizer state and data order. It starts from the checkpoint of `step`,
+        or else from the newest that has its optimizer state. The parent is not changed, and is not needed afterwards.
+        """
+        self._require_writable()
+        plan = self._plan_extension(run, overrides, step, settle=True)
+        folder = create_extension(plan, self._cache)
+        dispatch(self.runs_dir)
+        return self.show(folder.id)
+
+    def preview_extension(self, run: str, overrides: Sequence[str] = (), *, step: Step = None) -> ExtensionPreview:
+        """The checkpoint, total and learning rate schedule that `extend` would take. Nothing is started."""
+        return self._plan_extension(run, overrides, step, settle=False).preview
+
+    def _plan_extension(self, run: str, overrides: Sequence[str], step: Step, settle: bool) -> ExtensionPlan:
+        folder = self._folder(run)
+        if settle and folder.state_or_guess().status not in ACTIVE:  # No stale verdict may choose the checkpoint.
+            list_checkpoints(folder, spec_or_stand_in(folder), settle=True)
+        return plan_extension(self.details(folder.id), overrides, None if step is None else self._choose(folder, step))
+
+    def extensions(self, run: str) -> builtins.list[RunInfo]:
+        """The runs that extend this one, newest first."""
+        parent, runs = self._folder(run).id, open_index(self.runs_dir).runs()
+        found = (info for info in runs if info.extension and info.extension.parent_id == parent)
+        return sorted(found, key=lambda info: -info.created_at)
 
     def move(self, run: str, position: int) -> RunInfo:
         """Move a queued run to another position in the queue; 1 is the next to start."""

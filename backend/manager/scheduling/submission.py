@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainwright.backend.checkpoints.base.lineage import adopt_parent, lineage_before
 from trainwright.backend.checkpoints.base.location import PARENT_MODEL, NoBaseError, base_at_hand, find_base
+from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.loading import load_config
@@ -26,9 +27,17 @@ from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.units import listed, word
 
 
+def new_run(root: Path) -> RunFolder:
+    return RunFolder(root / f"{time.strftime('%y%m%d-%H%M')}-{secrets.token_hex(3)}")
+
+
+def queued_state(run: RunFolder, spec: RunSpec) -> RunState:
+    return RunState(status="queued", queued_at=spec.created_at, home=home_of(run), environment=training_environment())
+
+
 def create_run(root: Path, plan: Plan) -> RunFolder:
     """The folder holds its own tokens, tokenizer and parent's model, so it can be moved, and all else tidied away."""
-    run = RunFolder(root / f"{time.strftime('%y%m%d-%H%M')}-{secrets.token_hex(3)}")
+    run = new_run(root)
     config = plan.config
     model, data = Path(config.model.name).name, Path(plan.data.summary.train_files[0].path).stem
     spec = RunSpec(
@@ -53,19 +62,17 @@ def create_run(root: Path, plan: Plan) -> RunFolder:
         if not config.name and model in (MODEL_FOLDER, PARENT_MODEL) and (parent := lineage_before(draft, spec).parent):
             spec.name = f"{parent.run_id or model}-step-{parent.step} on {data}"
         write_record(draft.spec_file, spec)
-        write_record(
-            draft.state_file,
-            RunState(status="queued", queued_at=spec.created_at, home=home_of(run), environment=training_environment()),
-        )
+        write_record(draft.state_file, queued_state(run, spec))
     return run
 
 
-def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) -> RunSpec:
+def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False, spec: RunSpec | None = None) -> RunSpec:
     """The run's spec with `compute` overrides applied, once it is known that the run can go on.
 
-    Inside a Slurm job, `auto` is resolved again for the node that the job was given.
+    Inside a Slurm job, `auto` is resolved again for the node that the job was given. An extension gives its own
+    `spec`, with its parent's folder.
     """
-    spec = run.spec()
+    spec = spec or run.spec()
     allowed = [override for override in overrides if override.startswith("compute.")]
     message = "cannot change in a resume, which takes only compute keys. Start a new run to change it."
     problems = [Problem(override.partition("=")[0], message) for override in overrides if override not in allowed]
@@ -87,6 +94,7 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False) 
         loaded.problems
         + placement.errors
         + quantization_problems(config, machine)
+        + lost_takeover(spec, [info.step for info in list_checkpoints(run, spec) if info.resumable])
         + ([] if in_job else changed_data(run, spec, cache_of(run.path.parent)))
         + ([] if in_job else missing_base(run, spec, has_checkpoint=bool(run.checkpoint_steps())))
     )
@@ -123,12 +131,29 @@ def missing_base(run: RunFolder, spec: RunSpec, has_checkpoint: bool) -> list[Pr
     return []
 
 
+def lost_takeover(spec: RunSpec, resumable: Sequence[int]) -> list[Problem]:
+    """Where another run would start again from its base, an extension would be another run than was asked for."""
+    if not (extension := spec.extension) or max(resumable, default=0) >= extension.step:
+        return []
+    message = (
+        f"the run extends {extension.parent_id} from step {extension.step:,}, and has no whole checkpoint with "
+        "optimizer state from there on. Restore one from a copy, or extend that run again."
+    )
+    return [Problem("checkpoint", message)]
+
+
+def compute_changes(before: RunSpec, after: RunSpec) -> str:
+    """In words, if there are any."""
+    old, new = (flattened(each.config.compute.model_dump(mode="json")) for each in (before, after))
+    changed = [f"compute.{key} from {word(old[key])} to {word(new[key])}" for key in new if new[key] != old[key]]
+    return listed(changed) if changed else ""
+
+
 def requeue(run: RunFolder, spec: RunSpec, **changes: object) -> None:
     """Under the queue lock."""
     # Asked / ran speaks only of the latest attempt.
-    old, new = (flattened(each.config.compute.model_dump(mode="json")) for each in (run.spec(), spec))
-    if changed := [f"compute.{key} from {word(old[key])} to {word(new[key])}" for key in new if new[key] != old[key]]:
-        run.note("changed", max(run.checkpoint_steps(), default=0), f"The resume changed {listed(changed)}.")
+    if changed := compute_changes(run.spec(), spec):
+        run.note("changed", max(run.checkpoint_steps(), default=0), f"The resume changed {changed}.")
     write_record(run.spec_file, spec)
     for request in (run.stop_file, run.pause_file, run.kill_file):
         request.unlink(missing_ok=True)

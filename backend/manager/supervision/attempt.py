@@ -15,7 +15,7 @@ from trainwright.backend.checkpoints.manifest import STATE_FOLDER, read_manifest
 from trainwright.backend.checkpoints.side_files import pin_file
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager.run_info import open_index
-from trainwright.backend.manager.scheduling.submission import ready_base
+from trainwright.backend.manager.scheduling.submission import lost_takeover, ready_base
 from trainwright.backend.manager.supervision.diagnosis import Failure, diagnose, log_bytes, own_failure
 from trainwright.backend.manager.supervision.node import AllNodes, Node
 from trainwright.backend.manager.supervision.stalls import StallClock, investigate
@@ -34,7 +34,8 @@ _RESERVE_BYTES = 1 << 19
 def final_checkpoint(run: RunFolder, spec: RunSpec) -> CheckpointInfo | None:
     for info in reversed(list_checkpoints(run, spec)):
         with contextlib.suppress(InputError):
-            if info.step == spec.recipe.steps or read_manifest(Path(info.dir)).progress.ended_early:
+            is_own = info.step > spec.inherited_steps
+            if info.step == spec.recipe.steps or (is_own and read_manifest(Path(info.dir)).progress.ended_early):
                 return info
     return None
 
@@ -68,6 +69,8 @@ class Attempt:
         if (final := final_checkpoint(self.run, self.spec)) and final.ok and not final.resumable:
             self.run.update_state(resume_step=final.step)
             return "finished"  # No step is left that would need its state.
+        if problems := lost_takeover(self.spec, [step]):
+            raise InputError(*problems)
         for each, cause in passed_over.items():
             self.run.note("alert", each, f"This checkpoint was passed over, to go on from step {step:,}. {cause}")
         self.state = self.run.update_state(resume_step=step)

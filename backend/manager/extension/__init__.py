@@ -1,0 +1,1 @@
+"""Training on from a run that has ended, as a new run."""

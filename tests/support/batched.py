@@ -13,9 +13,11 @@ from safetensors.torch import load_file
 
 from support import machines, simulated_cuda
 from trainwright.backend.config.documents import flattened, nested
-from trainwright.backend.manager.run_info import read_history
+from trainwright.backend.manager.extension.creation import create_extension
+from trainwright.backend.manager.extension.planning import plan_extension
+from trainwright.backend.manager.run_info import read_details, read_history
 from trainwright.backend.manager.scheduling.submission import create_run, respecified
-from trainwright.backend.preflight.hardware.machine import this_machine
+from trainwright.backend.preflight.hardware.machine import cache_of, this_machine
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.run_folder import RunFolder
 
@@ -101,10 +103,10 @@ class Launch:
         copy.update_state(resume_step=step)
         return self._queue(copy, sabotage)
 
-    def add_extension(self, parent, *overrides, step=None):
-        with self._machine(), patch("trainwright.backend.manager.actions.training.dispatch"):
-            run = self.workspace.extend(parent.folder.id, overrides, step=step)
-        return self._queue(RunFolder(self.workspace.runs_dir / run.id), None)
+    def add_extension(self, parent, *overrides):
+        plan = plan_extension(read_details(parent.folder), overrides, None)
+        with self._machine():
+            return self._queue(create_extension(plan, cache_of(self.workspace.runs_dir)), None)
 
     def _queue(self, folder, sabotage):
         folder.ranks.mkdir(exist_ok=True)

@@ -205,7 +205,7 @@ def test_without_optimizer_state_it_takes_an_earlier_checkpoint_or_offers_what_w
     shutil.rmtree(parent.checkpoint(10) / "state")
     preview = workspace.preview_extension(parent.id, ["train.epochs=2"])
     assert (preview.step, [each.key for each in preview.warnings]) == (5, ["step"])
-    with pytest.raises(InputError, match="step 10, whose optimizer state was deleted. Extend it from step 5"):
+    with pytest.raises(InputError, match=r"step 10, whose optimizer state was deleted\. Extend it from step 5"):
         workspace.extend(parent.id, ["train.epochs=2"], step=10)
     shutil.rmtree(parent.checkpoint(5) / "state")
     with pytest.raises(InputError, match=f"with a fresh optimizer.*--from {parent.id}:10"):

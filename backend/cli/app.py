@@ -17,6 +17,7 @@ from trainwright.backend.cli import (
     machine_commands,
     output,
     row_commands,
+    sweep_commands,
     tidying_commands,
 )
 from trainwright.backend.cli.arguments import (
@@ -45,7 +46,15 @@ from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import listed
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (checkpoint_commands, job_commands, tidying_commands, handover_commands, row_commands, machine_commands):
+for group in (
+    sweep_commands,
+    checkpoint_commands,
+    job_commands,
+    tidying_commands,
+    handover_commands,
+    row_commands,
+    machine_commands,
+):
     app.add_typer(group.app)
 
 

@@ -12,7 +12,7 @@ from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import duration, number
 
-_PLAIN_LINE_SECONDS = 15
+PLAIN_LINE_SECONDS = 15
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def showing_progress() -> Iterator[Callable[[float], None]]:
         def show(share: float) -> None:
             nonlocal said_at
             progress.update(bar, completed=share, visible=True)
-            if not screen.is_terminal and time.monotonic() - said_at > _PLAIN_LINE_SECONDS:
+            if not screen.is_terminal and time.monotonic() - said_at > PLAIN_LINE_SECONDS:
                 said_at = time.monotonic()
                 say(f"Tokenizing: {share:.0%}", stderr=True)
 
@@ -44,17 +44,17 @@ def follow(workspace: Workspace, run_id: str) -> RunInfo:
         with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as progress:
             bar = progress.add_task("")
             while (run := workspace.progress(run_id)).status in ACTIVE:
-                progress.update(bar, description=_line(run), completed=run.step, total=run.total_steps)
-                if not screen.is_terminal and time.monotonic() - printed_at > _PLAIN_LINE_SECONDS:
+                progress.update(bar, description=progress_line(run), completed=run.step, total=run.total_steps)
+                if not screen.is_terminal and time.monotonic() - printed_at > PLAIN_LINE_SECONDS:
                     printed_at = time.monotonic()
-                    say(_line(run), stderr=True)
+                    say(progress_line(run), stderr=True)
                 time.sleep(0.25)
     except KeyboardInterrupt:
         say(f"Detached. The run continues: `trainwright wait {run_id}` follows it again.", stderr=True)
     return workspace.show(run_id)
 
 
-def _line(run: RunInfo) -> str:
+def progress_line(run: RunInfo) -> str:
     if not run.step or run.status == "queued":
         return run.phase or f"queued: waiting for {run.waiting_for or 'its devices'}"
     return (

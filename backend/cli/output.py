@@ -24,7 +24,7 @@ from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import MISSING, counted, duration, number, percent, size, word
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_STATUS_STYLES = {"running": "blue", "finished": "green", "failed": "red", "interrupted": "yellow", "damaged": "red"}
+STATUS_STYLES = {"running": "blue", "finished": "green", "failed": "red", "interrupted": "yellow", "damaged": "red"}
 
 
 def console(stderr: bool = False) -> Console:
@@ -127,7 +127,7 @@ def print_check(report: CheckReport) -> None:
 
 
 def _status(run: RunInfo) -> Text:
-    return Text(run.status, _STATUS_STYLES.get(run.status, ""))
+    return Text(run.status, STATUS_STYLES.get(run.status, ""))
 
 
 def print_runs(runs: Sequence[RunInfo]) -> None:

@@ -27,11 +27,11 @@ def _what_stays(removal: Removal) -> list[str]:
     return lines + removal.warnings
 
 
-def _print_removal(removal: Removal | Removals) -> None:
+def print_removal(removal: Removal | Removals) -> None:
     if isinstance(removal, Removals):
         for each in removal.runs:
             if each.removed:
-                _print_removal(each)
+                print_removal(each)
         print_problems("error", removal.problems)
         return
     say(f"Removed run {removal.run_id} ({removal.name}), which freed {size(removal.freed_bytes)}.")
@@ -39,7 +39,7 @@ def _print_removal(removal: Removal | Removals) -> None:
         say(line, "dim")
 
 
-def _remove_several(workspace: Workspace, runs: list[str], yes: bool, force: bool) -> Removals:
+def remove_several(workspace: Workspace, runs: list[str], yes: bool, force: bool) -> Removals:
     if yes:
         return workspace.remove_runs(runs, force=force)
     found = workspace.removals(runs, force=force)
@@ -59,7 +59,7 @@ def _remove_several(workspace: Workspace, runs: list[str], yes: bool, force: boo
     return done
 
 
-@command(app, _print_removal, lambda done: int(isinstance(done, Removals) and bool(done.problems)))
+@command(app, print_removal, lambda done: int(isinstance(done, Removals) and bool(done.problems)))
 def remove(
     workspace: Workspace,
     run: Run,
@@ -69,7 +69,7 @@ def remove(
 ) -> Removal | Removals:
     """Delete a run with its checkpoints, unless it is active, has a pinned checkpoint or is needed by other work."""
     if more:
-        return _remove_several(workspace, [run, *more], yes, force)
+        return remove_several(workspace, [run, *more], yes, force)
     if yes:
         return workspace.remove(run, force=force)
     removal = workspace.removal(run)

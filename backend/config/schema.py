@@ -32,6 +32,7 @@ Whole = Annotated[int, Field(ge=0), _NUMERIC]
 Positive = Annotated[float, Field(gt=0), _NUMERIC]
 NonNegative = Annotated[float, Field(ge=0), _NUMERIC]
 Fraction = Annotated[float, Field(ge=0, lt=1), _NUMERIC]
+Seed = Annotated[int, Field(ge=0, lt=2**32), _NUMERIC]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_not_a_decimal)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)]
 
@@ -134,6 +135,8 @@ class DataConfig(Section):
     """As `data.train`, without weights. Without it, part of the training data is held out for validation."""
     eval_fraction: Auto | Fraction = Field("auto", title="Validation split")
     """The share of training rows to hold out; 0 for none. `auto` is 5%, at most 500 rows, and none under 20 rows."""
+    split_seed: Seed | None = Field(None, title="Validation split seed")
+    """Decides which rows are held out and, for `mlm`, how they are masked. Without it, `seed` does."""
     max_length: Auto | Annotated[int, Field(ge=2), _NUMERIC] = Field("auto", title="Max length (tokens)")
     """Longer rows are truncated, but never an image. `auto` is 2,048 for chats and 1,024 for text, with the tokens of
     images on top, within the model's limit."""
@@ -301,8 +304,8 @@ class ReportConfig(Section):
 class RunConfig(Section):
     name: Annotated[str, Field(min_length=1, max_length=200)] | None = Field(None, title="Run name")
     """A name to find the run by. Without one, it is named after its model and data."""
-    seed: Annotated[int, Field(ge=0, lt=2**32), _NUMERIC] = Field(0, title="Seed")
-    """Decides initial weights, the validation split, the order of rows and dropout."""
+    seed: Seed = Field(0, title="Seed")
+    """Decides initial weights, the order of rows, dropout and, without `data.split_seed`, the validation split."""
     task: TaskName = Field(title="Task")
     """What is trained: `sft` replies, `pretrain` all text, `mlm` masked tokens, `classify` labels, `regress` scores,
     `tag` the tags of words, `seq2seq` targets; `dpo`, `orpo` and `reward` the better of two replies, and `kto` replies
@@ -321,3 +324,7 @@ class RunConfig(Section):
     @property
     def task_spec(self) -> TaskSpec:
         return TASKS[self.task]
+
+    @property
+    def split_seed(self) -> int:
+        return self.seed if self.data.split_seed is None else self.data.split_seed

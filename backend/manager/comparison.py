@@ -6,10 +6,11 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from trainwright.backend.config.documents import Document, flattened
@@ -65,6 +66,13 @@ class _Validation(NamedTuple):
     is_cut: bool
 
 
+class Scored(NamedTuple):
+    """A run, or one that is only planned, with what it is scored on."""
+
+    spec: RunSpec
+    validation: _Validation | None
+
+
 def compare(runs: Sequence[RunDetails], metric: str | None) -> Comparison:
     infos = [run.info for run in runs]
     labels = _labels(infos)
@@ -89,6 +97,8 @@ def _differences(runs: Sequence[RunDetails]) -> Iterator[Difference]:
     settings = [None if run.spec_is_lost else _contents(run) | _settings(run) for run in runs]
     known = [each for each in settings if each]
     for key in known[0] if known else ():
+        if key == "data.split_seed" and all(run.spec.config.data.split_seed is None for run in runs):
+            continue  # It would only repeat `seed`.
         # An `auto` that is not resolved yet may still turn out to be the same as another that is.
         found = [each[key] for each in known]
         are_all_auto = all(value.is_auto for value in found)
@@ -122,7 +132,7 @@ def _note(key: str, runs: Sequence[dict[str, _Value]]) -> str:
 
 def _contents(run: RunDetails) -> dict[str, _Value]:
     """What the config only names."""
-    spec, validation = run.spec, _validation_of(run)
+    spec, validation = run.spec, validation_of(run)
     extension = spec.extension
     took_over = f"{extension.parent_id} from step {extension.step:,}" if extension else None
     source, data, template = spec.model, spec.data, spec.recipe.chat_template
@@ -194,7 +204,7 @@ def settings_in_effect(spec: RunSpec, observed: Mapping[str, Observation] | None
         "eval.every_steps": recipe.eval_every_steps,
         "eval.metric": recipe.metric,
     }
-    asked = flattened(spec.config.model_dump(mode="json"))
+    asked = flattened(spec.config.model_dump(mode="json")) | {"data.split_seed": spec.config.split_seed}
     return {key: resolved.get(key, value) if value == "auto" else value for key, value in asked.items()}
 
 
@@ -212,7 +222,7 @@ def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _validation_of(run: RunDetails) -> _Validation | None:
+def validation_of(run: RunDetails) -> _Validation | None:
     folder = RunFolder(Path(run.info.dir)).data("eval")
     try:
         return _read_validation(folder, run.spec.data.eval_rows, folder.stat().st_mtime_ns)
@@ -220,10 +230,13 @@ def _validation_of(run: RunDetails) -> _Validation | None:
         return None
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=1024)
 def _read_validation(folder: Path, count: int, _stamp: int) -> _Validation:
     """From the run's own tokens, in any order: the same file gives other rows under another seed or split."""
-    rows, _ = some_rows(folder, list(range(count)))
+    return validation_in(some_rows(folder, list(range(count)))[0])
+
+
+def validation_in(rows: NDArray[Any]) -> _Validation:
     order = np.argsort(rows["digest"])
     digests, lengths, targets = (rows[name][order].tobytes() for name in ("digest", "length", "targets"))
     return _Validation(_hash(digests), _hash(lengths + targets), _hash(targets), bool(rows["cut"].any()))
@@ -242,7 +255,8 @@ def _judge(runs: Sequence[RunDetails], labels: Sequence[str], metric: MetricSpec
     lack = unscored and f"{listed(unscored)} {'has' if len(unscored) == 1 else 'have'} no validation {metric.title}"
     if len(scored) < 2:
         return None, f"No winner: {lack} from after the start of training."
-    if cause := _unfairness(list(scored.values()), metric):
+    judged = [Scored(run.spec, None if run.spec_is_lost else validation_of(run)) for run in scored.values()]
+    if cause := unfairness(judged, metric):
         return None, f"No winner: {cause}."
 
     def best(label: str) -> float:
@@ -262,10 +276,9 @@ def _judge(runs: Sequence[RunDetails], labels: Sequence[str], metric: MetricSpec
     return scored[first].info.id, f"“{first}” {verb}: {figures}, {rows}.{left_out}"
 
 
-def _unfairness(runs: Sequence[RunDetails], metric: MetricSpec) -> str | None:
+def unfairness(runs: Sequence[Scored], metric: MetricSpec) -> str | None:
     """Why their values of this score cannot be ranked, for runs of one task."""
-    found = [None if run.spec_is_lost else _validation_of(run) for run in runs]
-    validations = [each for each in found if each]
+    validations = [run.validation for run in runs if run.validation]
     if len(validations) < len(runs):
         return "the validation rows of one of them cannot be read, so they may not be the same"
     if len({each.rows for each in validations}) > 1:
@@ -277,7 +290,7 @@ def _unfairness(runs: Sequence[RunDetails], metric: MetricSpec) -> str | None:
     is_cut = task.head in _SCORED_AS_CUT and any(each.is_cut for each in validations)
     if is_cut and len({each.targets for each in validations}) > 1:
         return "data.max_length cut their validation rows differently, and what was cut is not scored"
-    if task.head == "masked_lm" and len({spec.config.seed for spec in specs}) > 1:
+    if task.head == "masked_lm" and len({spec.config.split_seed for spec in specs}) > 1:
         return "their seeds differ, and so do the tokens that were masked for validation"
     if task.has_beta and len({spec.model.revision or spec.model.fingerprint for spec in specs}) > 1:
         return f"their {metric.title} is measured on different base models"

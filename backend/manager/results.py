@@ -29,6 +29,17 @@ from trainwright.backend.manager.run_info import RunDetails as RunDetails
 from trainwright.backend.manager.step_rows import RowOrder as RowOrder
 from trainwright.backend.manager.step_rows import StepRow as StepRow
 from trainwright.backend.manager.step_rows import StepRows as StepRows
+from trainwright.backend.manager.sweeps.grid import split_values as split_values
+from trainwright.backend.manager.sweeps.summaries import Combination as Combination
+from trainwright.backend.manager.sweeps.summaries import SweepAxis as SweepAxis
+from trainwright.backend.manager.sweeps.summaries import SweepCheck as SweepCheck
+from trainwright.backend.manager.sweeps.summaries import SweepEdge as SweepEdge
+from trainwright.backend.manager.sweeps.summaries import SweepGroup as SweepGroup
+from trainwright.backend.manager.sweeps.summaries import SweepInfo as SweepInfo
+from trainwright.backend.manager.sweeps.summaries import SweepPoint as SweepPoint
+from trainwright.backend.manager.sweeps.summaries import SweepReport as SweepReport
+from trainwright.backend.manager.sweeps.summaries import SweepRequest as SweepRequest
+from trainwright.backend.manager.sweeps.summaries import SweepRun as SweepRun
 from trainwright.backend.manager.tidying.cleaning import GROUPS as GROUPS
 from trainwright.backend.manager.tidying.cleaning import CleanItem as CleanItem
 from trainwright.backend.manager.tidying.cleaning import CleanReport as CleanReport

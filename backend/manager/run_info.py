@@ -20,6 +20,7 @@ from trainwright.backend.store.events import Alert, Began, Saved
 from trainwright.backend.store.history import History, HistoryReader, as_steps
 from trainwright.backend.store.records import Notice, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder, run_stamps
+from trainwright.backend.store.run_folder.membership import membership_of
 from trainwright.backend.store.summaries import BestScore, CheckpointInfo, RunInfo
 from trainwright.backend.telemetry.host import HOST, rank_process
 
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 _RECENT_STEPS = 20
 _ALERTS_SHOWN = 20
 _SHORT_HISTORY_BYTES = 1 << 15
-_SUMMARY_VERSION = "4"
+_SUMMARY_VERSION = "5"
 """Raised when the same folder would be summarised otherwise, so that the index does not keep the earlier summary."""
 _WRITABLE = "a workspace that can be written"
 STRANDED = "It cannot start, since its folder is read-only. Make that writable, or resume a copy of it elsewhere."
@@ -93,10 +94,13 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
     alarming = [notice for notice in _timeline(state, alerts) if notice.kind in ("alert", "stall", "restart")]
     pace, lineage = history.pace, lineage_before(run, spec)
     fix = state.fix if state.status == "failed" and not damage else []
+    member = membership_of(run)
     info = RunInfo(
         id=run.id,
         name=spec.name,
         note=run.user_note(),
+        sweep_id=member.sweep.id if member else None,
+        sweep_name=member.sweep.name if member else None,
         status="damaged" if damage else state.status,
         phase=(beats[0].phase if beats else "starting") if running else None,
         task=spec.config.task,

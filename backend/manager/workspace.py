@@ -9,6 +9,7 @@ from trainwright.backend.manager.actions.jobs import JobActions
 from trainwright.backend.manager.actions.machine import MachineActions
 from trainwright.backend.manager.actions.playground import PlaygroundActions
 from trainwright.backend.manager.actions.rows import RowActions
+from trainwright.backend.manager.actions.sweeps import SweepActions
 from trainwright.backend.manager.actions.tidying import TidyingActions
 from trainwright.backend.manager.actions.training import TrainingActions
 from trainwright.backend.manager.actions.verification import VerificationActions
@@ -17,6 +18,7 @@ from trainwright.backend.manager.scratch import sweep_scratch
 
 
 class Workspace(
+    SweepActions,
     TrainingActions,
     MachineActions,
     CheckpointActions,
@@ -36,7 +38,7 @@ class Workspace(
     tokenized. Refused input raises `InputError`.
     """
 
-    def sweep(self) -> None:
+    def sweep_leftovers(self) -> None:
         """Delete the drafts that killed processes left behind."""
         sweep_workspace(self.runs_dir)
         if self.runs_dir.is_dir() and not self.read_only:

@@ -128,7 +128,7 @@ def prepare_data(
     labels, outputs = resolve_outputs(config, model, read, partial)
     train, held_out = read["train"], read.get("eval")
     if held_out is None and (count := held_out_count(config, len(train))):
-        train, held_out = hold_out(train, count, config.seed, stratified=not (outputs and outputs.multi_label))
+        train, held_out = hold_out(train, count, config.split_seed, stratified=not (outputs and outputs.multi_label))
     # After the split, so that no repeat of a training row is held out.
     train, packs = _epoch(config, files["train"], train, encoder.max_length)
     summary = DataSummary(

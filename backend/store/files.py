@@ -108,11 +108,11 @@ def is_held_here(path: Path) -> bool:
 
 
 @contextmanager
-def building(folder: Path) -> Iterator[Path]:
-    """Yield a hidden draft that becomes `folder` once it is complete."""
+def building(folder: Path, inside: Path | None = None) -> Iterator[Path]:
+    """Yield a hidden draft that becomes `folder` once it is complete, or goes under that name `inside` another."""
     with drafting(folder) as draft:
         yield draft
-        draft.rename(folder)
+        draft.rename(inside / folder.name if inside else folder)
 
 
 def link_tree(source: Path, target: Path, otherwise: Callable[[str, str], object] = shutil.copyfile) -> None:

@@ -147,12 +147,14 @@ class Index:
         descending: bool = True,
         metric: str = "loss",
         task: str | None = None,
+        sweep: str | None = None,
         selected: Sequence[str] = (),
     ) -> RunPage:
         """After `seconds`, the runs that are not yet in the index are left for the next use."""
         where, values = _having(words)
         where += " and json_extract(info, '$.task') = :task" * bool(task)
-        values |= {"score_path": f"$.best_scores.{metric}.value", "task": task}
+        where += " and json_extract(info, '$.sweep_id') = :sweep" * bool(sweep)
+        values |= {"score_path": f"$.best_scores.{metric}.value", "task": task, "sweep": sweep}
         key = _RUN_SORTS[sort].format(info=_RUN_NOW)
         order = f"{key} {'desc' if descending else 'asc'} nulls last, {_NEWEST_FIRST}"
 

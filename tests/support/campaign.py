@@ -105,7 +105,8 @@ class Campaign:
     def _check_workspace(self, run):
         until(lambda: [each.pid for each in processes_in(self.disk)] == [self.console.pid], 30, 0.1)
         if self.outcomes["exports failed"]:
-            self.workspace.sweep()  # What a killed export left waits for the next one, or for the console to start.
+            # What a killed export left waits for the next one, or for the console to start.
+            self.workspace.sweep_leftovers()
         indexed = self.workspace.checkpoints()
         assert run.id in {info.run_id for info in indexed}
         assert all(info.ok and verify_checkpoint(Path(info.dir)).model_ok for info in indexed)
@@ -250,7 +251,7 @@ class Campaign:
         if not self._filled_in & {attempt}:  # Or it may have been interrupted itself, and is then to be revived.
             assert copy.recover() == []
         copy.stop(run.id, force=True)
-        copy.sweep()
+        copy.sweep_leftovers()
         for job in copy.jobs():
             assert job.status not in ("waiting", "running")
         assert processes_in(place) == []

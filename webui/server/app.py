@@ -99,7 +99,7 @@ def _recover(workspace: Workspace) -> None:
     """The pages are of use even if the workspace cannot be written."""
     try:
         workspace.recover()
-        threading.Thread(target=workspace.sweep, daemon=True).start()
+        threading.Thread(target=workspace.sweep_leftovers, daemon=True).start()
     except (TrainwrightError, OSError) as error:
         log.warning("Interrupted runs were not resumed: %s", error)
 

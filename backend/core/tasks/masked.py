@@ -28,6 +28,7 @@ class MaskedTask(Task):
     def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
         super().__init__(spec, network, strategy, tokenizer)
         self._masking = Masking(spec.config.seed, tokenizer.mask_token_id, len(tokenizer))
+        self._validation_masking = Masking(spec.config.split_seed, tokenizer.mask_token_id, len(tokenizer))
         self._pad = tokenizer.pad_token_id or 0
 
     def count(self, data: TokenRows, rows: Rows, epoch: int) -> int:
@@ -35,8 +36,9 @@ class MaskedTask(Task):
 
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
         shown, chosen, targets = [], [], []
+        masking = self._validation_masking if data is self.validation else self._masking
         for row in rows:
-            ids, places = self._masking.draw(example := data[row], epoch, row)
+            ids, places = masking.draw(example := data[row], epoch, row)
             shown.append(ids)
             chosen.append(places)
             targets.append(example.ids[places])

@@ -85,8 +85,8 @@ class JobActions(RunLookup):
         return self._describe(control.submit(self.runs_dir, spec, {"config": config, "overrides": overrides}, share))
 
     def job_config(self, job: str) -> dict[str, Any]:
-        """What a `train_later` was asked, by dotted key, with the values that were refused."""
-        if (folder := self._job(job)).spec().kind != "train":
+        """What a `train_later` or `sweep_later` was asked, by dotted key, with the values that were refused."""
+        if (folder := self._job(job)).spec().kind not in ("train", "sweep") or "config" not in folder.arguments():
             raise refusal(folder.id, "does not start a run, so it has no config.")
         config, overrides = (folder.arguments()[name] for name in ("config", "overrides"))
         loaded = load_config(config, overrides).config

@@ -67,6 +67,7 @@ class RunActions(RunLookup):
         reverse: bool = False,
         metric: str = "loss",
         task: str | None = None,
+        sweep: str | None = None,
         selected: Sequence[str] = (),
     ) -> "RunPage":
         """One page of a search, ordered as by `list`. It spends at most `seconds` on runs that are new to the index."""
@@ -74,7 +75,16 @@ class RunActions(RunLookup):
             raise refusal("sort", f"{sort} is no order. Use {listed(get_args(RunSort), 'or')}.")
         descending = largest_first(sort, _metric(metric)) != reverse
         return open_index(self.runs_dir).find_runs(
-            words, start, most, seconds, sort=sort, descending=descending, metric=metric, task=task, selected=selected
+            words,
+            start,
+            most,
+            seconds,
+            sort=sort,
+            descending=descending,
+            metric=metric,
+            task=task,
+            sweep=sweep,
+            selected=selected,
         )
 
     def compare(self, runs: Sequence[str], metric: str | None = None) -> Comparison:

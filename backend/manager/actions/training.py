@@ -1,7 +1,6 @@
 """Starting, stopping and resuming runs, and their order in the queue."""
 
 import builtins
-import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -23,11 +22,11 @@ from trainwright.backend.manager.run_info import (
     RunDetails,
     open_index,
 )
-from trainwright.backend.manager.scheduling import slurm
 from trainwright.backend.manager.scheduling.launcher import training_environment
 from trainwright.backend.manager.scheduling.queue import (
     begin_attempt,
     dispatch,
+    halt,
     least_used_gpus,
     mark_the_dead,
     move_in_queue,
@@ -37,7 +36,6 @@ from trainwright.backend.manager.supervision.attempt import final_checkpoint
 from trainwright.backend.manager.supervision.supervisor import supervise
 from trainwright.backend.preflight.check import Plan
 from trainwright.backend.preflight.models import fetch_weights
-from trainwright.backend.store.files import DamagedRecordError
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 from trainwright.backend.store.summaries import RunInfo
@@ -45,7 +43,6 @@ from trainwright.backend.store.work_dir import is_full
 from trainwright.backend.units import listed
 
 _POLL_SECONDS = 0.2
-_LEFT_STOPPED = "Stopped after it was interrupted, so it will not be queued again by itself."
 
 
 def _fix_of(run: RunInfo) -> list[str]:
@@ -112,17 +109,7 @@ class TrainingActions(CheckingActions, RunActions):
         if folder.state_or_guess().status == "running":
             self.show(folder.id)  # Its supervisor may be gone.
         with queue_lock(self.runs_dir):
-            state = folder.state_or_guess()
-            if state.status == "interrupted":
-                with contextlib.suppress(DamagedRecordError):  # Then nothing resumes it by itself.
-                    step = max(folder.checkpoint_steps(), default=0)
-                    folder.note("ended", step, _LEFT_STOPPED, status="stopped", diagnosis=None)
-            elif state.status == "queued":
-                folder.update_state(status="stopped" if state.attempt else "cancelled", ended_at=time.time())
-                if state.slurm_job:
-                    slurm.cancel(state.slurm_job, folder)
-            elif state.status == "running":
-                folder.ask_to_stop(force)
+            halt(folder, force)
         dispatch(self.runs_dir)
         return self.wait(folder.id) if wait else self.show(folder.id)
 

@@ -17,6 +17,7 @@ from trainwright.backend.checkpoints.leftovers import sweep_run
 from trainwright.backend.errors import InputError, is_disk_full
 from trainwright.backend.manager.locks import is_supervised, queue_lock, take_lock
 from trainwright.backend.manager.scheduling import slurm
+from trainwright.backend.manager.scheduling.arrivals import admit
 from trainwright.backend.manager.scheduling.copies import as_a_copy, home_of, mark_as_copy, original_of, unshare
 from trainwright.backend.manager.scheduling.devices import devices_in_use
 from trainwright.backend.manager.scheduling.launcher import kill_ranks
@@ -40,6 +41,7 @@ _LOADED_CODE = _record_code()
 _WATCH_SECONDS = 2
 _HANDOVER_TRIES = 300
 _KILLED = "The run's supervisor was killed, or the machine restarted."
+_LEFT_STOPPED = "Stopped after it was interrupted, so it will not be queued again by itself."
 _ROOM = "room on the workspace's disk, which is full"
 
 
@@ -96,6 +98,8 @@ def _original(run: RunFolder, state: RunState) -> Path | None:
 def mark_the_dead(root: Path) -> list[tuple[RunFolder, RunState]]:
     """Under the queue lock. Returns the runs of this machine that are still running or queued."""
     alive = []
+    with _where_writable():
+        admit(root)
     for run, state in active_runs(root):
         with _where_writable():
             if original := _original(run, state):
@@ -169,6 +173,20 @@ def _follow_job(run: RunFolder, job: str) -> None:
         _mark_interrupted(run, _job_ended(job))
     elif job_state == "PENDING" and not is_supervised(run) and run.state().status == "running":
         run.update_state(status="queued")  # Requeued after its supervisor was killed.
+
+
+def halt(run: RunFolder, force: bool) -> None:
+    """Under the queue lock. A queued or interrupted run will not start, and a running one is asked to stop."""
+    state = run.state_or_guess()
+    if state.status == "interrupted":
+        with contextlib.suppress(DamagedRecordError):  # Then nothing resumes it by itself.
+            run.note("ended", max(run.checkpoint_steps(), default=0), _LEFT_STOPPED, status="stopped", diagnosis=None)
+    elif state.status == "queued":
+        run.update_state(status="stopped" if state.attempt else "cancelled", ended_at=time.time())
+        if state.slurm_job:
+            slurm.cancel(state.slurm_job, run)
+    elif state.status == "running":
+        run.ask_to_stop(force)
 
 
 def move_in_queue(root: Path, run: RunFolder, position: int) -> bool:

@@ -35,7 +35,7 @@ def queued_state(run: RunFolder, spec: RunSpec) -> RunState:
     return RunState(status="queued", queued_at=spec.created_at, home=home_of(run), environment=training_environment())
 
 
-def create_run(root: Path, plan: Plan) -> RunFolder:
+def create_run(root: Path, plan: Plan, inside: Path | None = None) -> RunFolder:
     """The folder holds its own tokens, tokenizer and parent's model, so it can be moved, and all else tidied away."""
     run = new_run(root)
     config = plan.config
@@ -51,7 +51,7 @@ def create_run(root: Path, plan: Plan) -> RunFolder:
         estimate=plan.estimate,
         warnings=plan.warnings,
     )
-    with building(run.path) as path:
+    with building(run.path, inside) as path:
         draft = RunFolder(path)
         link_tree(plan.model_folder, draft.base_model)
         plan.data.train.copy_to(draft.data("train"))

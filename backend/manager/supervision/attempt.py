@@ -19,6 +19,7 @@ from trainwright.backend.manager.scheduling.submission import lost_takeover, rea
 from trainwright.backend.manager.supervision.diagnosis import Failure, diagnose, log_bytes, own_failure
 from trainwright.backend.manager.supervision.node import AllNodes, Node
 from trainwright.backend.manager.supervision.stalls import StallClock, investigate
+from trainwright.backend.manager.sweeps.pruning import Pruner
 from trainwright.backend.store.records import Heartbeat, RunSpec, Stall, Status
 from trainwright.backend.store.run_folder import HeldRun, RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
@@ -50,6 +51,7 @@ class Attempt:
         self._log_start = log_bytes(run)
         self._noted: set[tuple[str, str]] = set()
         self._judge_at = 0.0
+        self._pruner = Pruner(run, self.spec, self.state)
 
     def make(self) -> Status | Failure:
         # Verifying takes as long as reading the files, so it has its own thread and a stop is not kept waiting.
@@ -133,6 +135,7 @@ class Attempt:
             with self.run.log_file.open("a", encoding="utf-8", errors="backslashreplace") as log:
                 log.writelines(f"Stack of rank {rank.rank}:\n{rank.stack or 'no answer'}\n" for rank in stall.ranks)
             self.run.update_state(stall=stall, diagnosis=stall.summary)
+        self._pruner.look()
         if time.monotonic() >= self._judge_at:
             self._judge_at = time.monotonic() + _JUDGE_SECONDS
             for finding in findings_of(self.run, self.spec, self.state):

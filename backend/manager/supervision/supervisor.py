@@ -21,6 +21,7 @@ from trainwright.backend.manager.supervision.attempt import Attempt, final_check
 from trainwright.backend.manager.supervision.diagnosis import Failure
 from trainwright.backend.manager.supervision.recovery import decide
 from trainwright.backend.manager.supervision.webhook import call_webhook
+from trainwright.backend.manager.sweeps.pruning import end_reason
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.records import ACTIVE, RunSpec, Status
 from trainwright.backend.store.run_folder import HeldRun, RunFolder
@@ -102,6 +103,8 @@ def _conclude(run: RunFolder, outcome: Status | Failure) -> bool:
         status, diagnosis = "interrupted", "The supervisor was told to end, as in a shutdown. Resume the run to go on."
     elif outcome == "interrupted":
         diagnosis = "The run's folder was moved while it trained. Resume it to go on from its last checkpoint."
+    elif outcome == "stopped":
+        diagnosis = end_reason(run, state)
     words = "Saved and queued again, since Slurm wants the nodes." if status == "queued" else f"{status}.".capitalize()
     if status == "stopped" and (saved := _resume_step(run, spec)) < step:
         words = f"Stopped without saving. A resume goes on from {f'step {saved:,}' if saved else 'the start'}."

@@ -48,6 +48,15 @@ class RunFolder:
         return self.path / "note.txt"
 
     @property
+    def sweep_file(self) -> Path:
+        return self.path / "sweep.json"
+
+    @property
+    def early_end_file(self) -> Path:
+        """Why its sweep, or a person, ended it as a poor run."""
+        return self.path / "ended-early.json"
+
+    @property
     def lock_file(self) -> Path:
         return self.path / "supervisor.lock"
 

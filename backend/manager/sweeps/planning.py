@@ -1,0 +1,305 @@
+"""Checking every combination of a sweep: at a glance, from the config alone, or as `train` would."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from trainwright.backend.config.documents import Document, flattened
+from trainwright.backend.config.loading import ConfigSource, auto_rate, load_config
+from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.config.tasks import stored_metric
+from trainwright.backend.data.tokenize.ingestion import OnProgress
+from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.manager.comparison import Scored, settings_in_effect, unfairness, validation_in
+from trainwright.backend.manager.sweeps.grid import (
+    MOST_RUNS,
+    Axis,
+    Values,
+    Vary,
+    draws,
+    grid_size,
+    in_words,
+    labels_of,
+    read_axes,
+    run_name,
+    whole_grid,
+)
+from trainwright.backend.manager.sweeps.summaries import Combination, SweepCheck
+from trainwright.backend.preflight.check import Plan, preflight
+from trainwright.backend.store.records import RunSpec
+from trainwright.backend.store.run_folder.membership import Sweep
+from trainwright.backend.telemetry.host import free_disk_bytes
+from trainwright.backend.units import counted, first_listed, listed, size
+
+_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Asked:
+    config: ConfigSource
+    vary: Vary
+    overrides: Sequence[str] = ()
+    random: int | None = None
+    random_seed: int | None = None
+    prune: bool = False
+
+
+@dataclass
+class Candidate:
+    """A run that the sweep is to have."""
+
+    values: Values
+    config: ConfigSource
+    overrides: list[str]
+    name: str = ""
+    fingerprint: str | None = None
+    """None if it has errors."""
+    errors: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+
+    @property
+    def words(self) -> str:
+        return in_words(labels_of(self.values))
+
+
+@dataclass
+class Outline:
+    sweep: Sweep
+    candidates: list[Candidate]
+    errors: list[Problem] = field(default_factory=list)
+    """With `warnings`, those of the sweep as a whole."""
+    warnings: list[Problem] = field(default_factory=list)
+
+    def checked(self) -> SweepCheck:
+        every = self.candidates
+        errors = _told_once(every, [each.errors for each in every]) + self.errors
+        return SweepCheck(
+            ok=not errors,
+            errors=errors,
+            warnings=self.warnings + _told_once(every, [each.warnings for each in every]),
+            varied=list(self.sweep.vary),
+            combinations=[
+                Combination(name=each.name, values=labels_of(each.values), overrides=_overrides(each.values))
+                for each in every
+            ],
+        )
+
+    def drop_repeats(self, same_as: Mapping[str, Candidate] | None = None) -> None:
+        """A value that only repeats another is a slip. Where two keys just meet, one run does for both."""
+        first, kept, repeats = dict(same_as or {}), [], []
+        for each in self.candidates:
+            if each.fingerprint and first.setdefault(each.fingerprint, each) is not each:
+                repeats.append((each, first[each.fingerprint]))
+            else:
+                kept.append(each)
+        self.candidates, used = kept, [each.values for each in [*kept, *(same_as or {}).values()]]
+        for each, other in repeats:
+            differing = [key for key, choice in each.values.items() if choice != other.values[key]]
+            idle = [key for key in differing if all(each.values[key] != values[key] for values in used)]
+            if idle and not self.sweep.random:
+                ours, theirs = each.values[idle[0]].label, other.values[idle[0]].label
+                problem = Problem(idle[0], f"{theirs} and {ours} would train the same run. Keep one of the two.")
+                self.errors += [problem] * (problem not in self.errors)
+            else:
+                self.warnings.append(Problem("vary", f"{each.words} is left out: it is the same as {other.words}."))
+
+
+def _overrides(values: Values) -> list[str]:
+    return [f"{key}={choice.text}" for key, choice in values.items()]
+
+
+def outline(asked: Asked, sweep_id: str) -> Outline:
+    """It reads nothing but the config. Raises what leaves no combinations to speak of."""
+    base = load_config(asked.config, asked.overrides)
+    try:
+        axes = read_axes(asked.vary)
+        _require_sense(asked, axes)
+        grid = whole_grid(axes) if asked.random is None else None
+    except InputError as error:  # A key that is missing may be the very one that was to vary.
+        raise InputError(
+            *error.problems, *(each for each in base.problems if each.key not in str(asked.vary))
+        ) from None
+    config, keys = base.config, [axis.key for axis in axes]
+    pin = [] if "data.split_seed" in keys else [f"data.split_seed={config.split_seed}"]
+
+    def candidate(values: Values) -> Candidate:
+        overrides = [*asked.overrides, *pin, *_overrides(values)]
+        loaded = load_config(asked.config, overrides)
+        fingerprint = None if loaded.problems else _hashed(_as_asked(loaded.config))
+        return Candidate(values, asked.config, overrides, fingerprint=fingerprint, errors=loaded.problems)
+
+    seed = None if asked.random is None else config.seed if asked.random_seed is None else asked.random_seed
+    candidates = [*map(candidate, grid)] if grid else _drawn(map(candidate, draws(axes, seed or 0)), asked.random or 0)
+    first = load_config(asked.config, candidates[0].overrides).config
+    model = "models" if "model.name" in keys else Path(first.model.name).name
+    data = "several data sets" if "data.train" in keys else Path(first.data.by_split["train"][0].path).stem
+    sweep = Sweep(
+        id=sweep_id,
+        name=config.name or f"{model} on {data}",
+        created_at=time.time(),
+        config_name=config.name,
+        vary={axis.key: axis.asked for axis in axes},
+        random=asked.random,
+        random_seed=seed,
+        prune=asked.prune,
+    )
+    found = Outline(sweep, candidates)
+    found.drop_repeats()
+    for number, each in enumerate(found.candidates, 1):
+        each.name = run_name(config.name, each.values, number)
+    return found
+
+
+def _require_sense(asked: Asked, axes: Sequence[Axis]) -> None:
+    fixed, count, problems = {each.partition("=")[0] for each in asked.overrides}, grid_size(axes), []
+    for axis in axes:
+        if axis.key in fixed:
+            problems.append(Problem(axis.key, "is both varied and set by an override. Keep one of the two."))
+        texts = [choice.text for choice in axis.values] if isinstance(axis.values, list) else []
+        if len(set(texts)) < len(texts):
+            twice = next(text for text in texts if texts.count(text) > 1)
+            problems.append(Problem(axis.key, f"has {twice:.80} twice. Keep one; to repeat a run, vary seed."))
+    if count == 1:
+        problems.append(Problem(axes[0].key, "has one value, which makes one run. Give several, between commas."))
+    elif asked.random is not None and not 1 <= asked.random <= min(MOST_RUNS, count):
+        cause = f"there are {count:,} combinations" if count < MOST_RUNS else f"a sweep may have {MOST_RUNS} runs"
+        problems.append(Problem("random", f"is {asked.random:,}, and {cause}. Use 1 to {min(MOST_RUNS, count)}."))
+    if asked.random is None and asked.random_seed is not None:
+        problems.append(Problem("random_seed", "would be ignored by a whole grid. Draw at random, or remove it."))
+    if problems:
+        raise InputError(*problems)
+
+
+def _drawn(candidates: Iterable[Candidate], count: int) -> list[Candidate]:
+    distinct: dict[str, Candidate] = {}
+    for each in candidates:
+        distinct.setdefault(each.fingerprint or each.words, each)
+        if len(distinct) == count:
+            return list(distinct.values())
+    message = f"is {count:,}, but only {counted(len(distinct), 'combination')} can be told apart. Draw fewer."
+    raise refusal("random", message)
+
+
+def _as_asked(config: RunConfig) -> Document:
+    """With the `auto`s that need neither the model nor the data."""
+    values = flattened(config.model_dump(mode="json"))
+    if config.train.learning_rate == "auto":
+        values["train.learning_rate"] = auto_rate(config)[0]
+    if config.lora and config.lora.alpha == "auto":
+        values["lora.alpha"] = 2.0 * config.lora.rank
+    return values
+
+
+def fingerprint_of(spec: RunSpec) -> str:
+    """By what its settings came to, and by the contents of its data."""
+    values, adapter = settings_in_effect(spec), spec.recipe.adapter
+    values |= {"name": None, "train.epochs": None, "train.steps": spec.recipe.steps}
+    values |= {"model.revision": spec.model.revision, "lora.targets": adapter and sorted(adapter.targets)}
+    values["data.eval_fraction"] = spec.data.eval_rows
+    for split, files in (("train", spec.data.train_files), ("eval", spec.data.eval_files)):
+        items = [item.model_dump(exclude={"path"}) for item in spec.config.data.by_split.get(split, ())]  # type: ignore[call-overload]
+        values[f"data.{split}"] = items, [file.sha256 for file in files]
+    return _hashed(values)
+
+
+def _hashed(values: Document) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _told_once(candidates: Sequence[Candidate], found: Sequence[Sequence[Problem]]) -> list[Problem]:
+    """Each with the combinations that have it, unless all do."""
+    having: dict[Problem, list[Candidate]] = {}
+    for candidate, problems in zip(candidates, found, strict=True):
+        for problem in dict.fromkeys(problems):
+            having.setdefault(problem, []).append(candidate)
+    told = []
+    for problem, some in having.items():
+        # An override of a key that varies would be refused.
+        is_mendable = not any(each.partition("=")[0] in some[0].values for each in problem.fix)
+        where = "" if len(some) == len(candidates) else f" (With {_what_they_share(some, candidates)}.)"
+        told.append(Problem(problem.key, problem.message + where, problem.fix if is_mendable else ()))
+    return told
+
+
+def _what_they_share(some: Sequence[Candidate], every: Sequence[Candidate]) -> str:
+    shared = {key: choice for key, choice in some[0].values.items() if all(each.values[key] == choice for each in some)}
+    if sum(all(each.values[key] == choice for key, choice in shared.items()) for each in every) == len(some):
+        return listed(f"{key}={choice.label}" for key, choice in shared.items())
+    return first_listed([f"“{each.words}”" for each in some], _NAMED)
+
+
+def incomparable(runs: Sequence[Scored]) -> Problem | None:
+    """Why these runs' best checkpoints cannot be ranked, with the key that could mend it."""
+    if unscored := sum(not run.spec.data.eval_rows for run in runs):
+        who = "the runs have" if unscored == len(runs) else "some of the runs have"
+        return Problem("data.eval", f"{who} no validation rows. Set data.eval, or raise data.eval_fraction")
+    if len(tasks := dict.fromkeys(run.spec.config.task for run in runs)) > 1:
+        return Problem("task", f"their tasks differ ({listed(tasks)}), so their scores measure different things")
+    if len(metrics := dict.fromkeys(stored_metric(run.spec.recipe.metric) for run in runs)) > 1:
+        titles = listed(metric.title for metric in metrics)
+        return Problem("eval.metric", f"they pick their best checkpoints by different scores ({titles})")
+    if not (cause := unfairness(runs, next(iter(metrics)))):
+        return None
+    if len({run.validation and run.validation.rows for run in runs}) > 1 and not runs[0].spec.config.data.eval:
+        return Problem("data.eval", f"{cause}. Set data.eval, to score all on one file")
+    return Problem("vary", cause)
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """The whole check of each combination. All after the first find their tokens and their model in the cache."""
+
+    root: Path
+    cache: Path
+    say: Callable[[str], None] | None = None
+    on_progress: OnProgress | None = None
+
+    def examine(self, found: Outline, take: Callable[[Candidate, Plan], None] | None = None) -> None:
+        """`take` gets each plan until there is an error. None is kept, since each holds a tokenizer and all rows."""
+        scored, commits = list[Scored](), dict[tuple[str, str | None], str | None]()
+        for number, each in enumerate(found.candidates, 1):
+            if self.say:
+                self.say(f"Checking {number} of {len(found.candidates)}: {each.words}.")
+            if plan := self._plan(each, commits):
+                spec = RunSpec(
+                    name=each.name,
+                    created_at=0,
+                    config=plan.config,
+                    model=plan.source,
+                    data=plan.data.summary,
+                    recipe=plan.recipe,
+                    compute=plan.compute,
+                    estimate=plan.estimate,
+                )
+                each.fingerprint = fingerprint_of(spec)
+                scored.append(Scored(spec, validation_in(plan.data.held_out.table) if plan.data.held_out else None))
+                if take and not (found.errors or any(other.errors for other in found.candidates)):
+                    take(each, plan)
+        found.drop_repeats()
+        if scored and (cause := incomparable(scored)):
+            found.warnings.append(replace(cause, message=f"the sweep can name no winner, since {cause.message}."))
+            if found.sweep.prune:
+                found.errors.append(Problem("prune", f"cannot tell the poor runs, since {cause.message}."))
+        needed = sum(run.spec.estimate.disk_bytes - run.spec.estimate.checkpoint_bytes for run in scored)
+        if needed > (free := free_disk_bytes(self.root)):
+            message = (
+                f"those that the {len(scored)} runs keep take {size(needed)}, but the disk has {size(free)} free, so "
+                "later runs would fail. Make room, or keep fewer."
+            )
+            found.warnings.append(Problem("checkpoint", message))
+
+    def _plan(self, candidate: Candidate, commits: dict[tuple[str, str | None], str | None]) -> Plan | None:
+        """The hub is asked for a model's commit once, so all runs have the same."""
+        model = load_config(candidate.config, candidate.overrides).config.model
+        commit = commits.get((model.name, model.revision))
+        overrides = [*candidate.overrides, *[f"model.revision={commit}"] * bool(commit)]
+        report, plan = preflight(candidate.config, overrides, self.root, self.cache, progress=self.on_progress)
+        candidate.errors, candidate.warnings, candidate.fingerprint = report.errors, report.warnings, None
+        if plan is None:
+            return None
+        commits[model.name, model.revision] = plan.source.revision
+        as_asked = plan.config.model.model_copy(update={"revision": model.revision})
+        return replace(plan, config=plan.config.model_copy(update={"name": candidate.name, "model": as_asked}))

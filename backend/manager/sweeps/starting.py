@@ -1,0 +1,135 @@
+"""Making a sweep's runs out of sight as each passes its check, and queueing them together."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from trainwright.backend.config.documents import flattened
+from trainwright.backend.data.holds import Hold
+from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.manager.locks import queue_lock
+from trainwright.backend.manager.scheduling.arrivals import admit, queue_together
+from trainwright.backend.manager.scheduling.queue import dispatch
+from trainwright.backend.manager.scheduling.submission import create_run
+from trainwright.backend.manager.sweeps.grid import MOST_RUNS, Values, join_values, read_axes, run_name
+from trainwright.backend.manager.sweeps.planning import Candidate, Examiner, Outline
+from trainwright.backend.manager.sweeps.ranking import report_of
+from trainwright.backend.preflight.check import Plan
+from trainwright.backend.preflight.models import fetch_weights
+from trainwright.backend.store.drafts import drafting, remove_folder
+from trainwright.backend.store.files import link_tree, write_record
+from trainwright.backend.store.records import ACTIVE
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder.membership import Member, Membership, members_by_sweep
+
+
+def start(examiner: Examiner, found: Outline, before_queueing: Callable[[], None] | None = None) -> str:
+    """Returns the sweep's id. If the same sweep is under way already, as after a double click, it is that one's."""
+    root, made = examiner.root, dict[str, RunFolder]()
+    with (
+        Hold.on_inputs(root, examiner.cache),
+        drafting(root / found.sweep.id) as draft,
+        drafting(root / found.sweep.id) as tokens,
+    ):
+
+        def shared(rows: TokenRows) -> TokenRows:
+            """If the cache is on another disk, the runs still link to one copy."""
+            if not (tokens / rows.folder.name).exists():
+                link_tree(rows.folder, tokens / rows.folder.name)
+            return replace(rows, folder=tokens / rows.folder.name)
+
+        def make(candidate: Candidate, plan: Plan) -> None:
+            if plan.config.compute.launcher == "slurm" and not plan.config.model.from_scratch:
+                fetch_weights(plan.source)
+            held_out = shared(plan.data.held_out) if plan.data.held_out else None
+            data = replace(plan.data, train=shared(plan.data.train), held_out=held_out)
+            made[candidate.name] = RunFolder(draft / create_run(root, replace(plan, data=data), inside=draft).id)
+
+        examiner.examine(found, make)
+        if errors := found.checked().errors:
+            raise InputError(*errors)
+        if before_queueing:
+            before_queueing()
+        with queue_lock(root):
+            admit(root)
+            sweeps = members_by_sweep(root)
+            if twin := next((each for each, members in sweeps.items() if _is_twin(found, members)), None):
+                return twin
+            _enrol(found, made, sweeps.get(found.sweep.id, []))
+            queue_together(root, draft)
+    dispatch(root)
+    return found.sweep.id
+
+
+def _is_twin(found: Outline, members: Sequence[Member]) -> bool:
+    """One that somebody has stopped is not."""
+    sweep, ours = members[0][1].sweep, [each.fingerprint for each in found.candidates]
+    if (sweep.name, sweep.prune, [own.fingerprint for _, own in members]) != (
+        found.sweep.name,
+        found.sweep.prune,
+        ours,
+    ):
+        return False
+    return any(run.state_or_guess().status in ACTIVE and not run.asked_to_stop() for run, _ in members)
+
+
+def _enrol(found: Outline, made: dict[str, RunFolder], earlier: Sequence[Member]) -> None:
+    """Under the queue lock. What the sweep has already is not added again."""
+    known = {own.fingerprint for _, own in earlier}
+    joining = [each for each in found.candidates if each.fingerprint not in known]
+    if not joining:
+        raise refusal("values", "would only repeat runs that the sweep has. Give others.")
+    for name in made.keys() - {each.name for each in joining}:
+        remove_folder(made[name].path)
+    before, now = max((own.size for _, own in earlier), default=0), time.time()
+    for number, each in enumerate(joining, before + 1):
+        run = made[each.name]
+        membership = Membership(
+            sweep=found.sweep,
+            run_id=run.id,
+            number=number,
+            size=before + len(joining),
+            values=each.values,
+            fingerprint=each.fingerprint or "",
+        )
+        write_record(run.sweep_file, membership)
+        run.update_state(queued_at=now + (number - before) * 1e-6)  # What was queued during the check stays ahead.
+
+
+def widened(members: Sequence[Member], key: str, values: Sequence[object] | str | None) -> Outline:
+    """Runs such as the winner, with each of its seeds, for more values of one key: by default, its edge's."""
+    sweep, report = members[-1][1].sweep, report_of(members)
+    if key not in sweep.vary:
+        raise refusal(key, f"does not vary in this sweep. Name one that does: {', '.join(sweep.vary)}.")
+    if not (values := values or next((edge.values for edge in report.edges if edge.key == key), None)):
+        raise refusal(key, "has no winner at its edge, and so no values to suggest. Name those to add.")
+    ids = report.groups[0].runs if report.groups else [entry.run.id for entry in report.ranking[:1]]
+    like = [(run, own) for run, own in members if run.id in ids]
+    (axis,) = read_axes({key: values})
+    if not isinstance(axis.values, list):
+        raise refusal(key, "takes no range here. List the values to add.")
+    old = {own.values[key].text: own.values[key] for _, own in members}
+    labels = {choice.label for choice in old.values()}
+    choices = [
+        old.get(each.text) or each.model_copy(update={"label": f"{each.label} ({len(members) + at})"})
+        if each.text in old or each.label in labels
+        else each
+        for at, each in enumerate(axis.values, 1)
+    ]
+    candidates: dict[str, Candidate] = {}
+    for run, own in like:
+        spec = run.spec()
+        config = flattened(spec.config.model_dump(mode="json")) | {"model.revision": spec.model.revision}
+        if key == "model.name":
+            config["model.revision"] = spec.config.model.revision
+        for choice in choices:
+            changed: Values = own.values | {key: choice}
+            name = run_name(sweep.config_name, changed, members[-1][1].size + len(candidates) + 1)
+            candidates.setdefault(name, Candidate(changed, config, [f"{key}={choice.text}"], name))
+    if len(members) + len(candidates) > MOST_RUNS:
+        raise InputError(Problem(key, f"would take the sweep past {MOST_RUNS} runs. Start a new one."))
+    if "uniform(" not in sweep.vary[key]:
+        texts = dict.fromkeys([*old, *(choice.text for choice in choices)])
+        sweep = sweep.model_copy(update={"vary": sweep.vary | {key: join_values(list(texts))}})
+    return Outline(sweep, list(candidates.values()))

@@ -59,16 +59,12 @@ def _public(name: str) -> str:
     return re.sub(r"(?<![\w.-])(~|\.{1,2})?/.*/|(?:[^\s/]+/){2,}", "", name)
 
 
-def _metric(name: str) -> str:
-    return name.rpartition("/")[2]  # One's own is named by its file.
-
-
 def _cell(text: str) -> str:
     return text if re.fullmatch(r"[A-Za-z0-9 -]+", text) else as_code(text).replace("|", r"\|")
 
 
 def _section(report: EvaluationReport, file: FileScores) -> list[str]:
-    other, title = report.base, _cell(_metric(file.scores[file.metric].title))
+    other, title = report.base, _cell(file.scores[file.metric].title)
     facts = [f"{counted(file.rows, 'row')}, SHA-256 `{file.sha256}`, scored in {as_code(report.precision)}"]
     facts += [f"with greedy answers of up to {counted(report.max_new_tokens or 0, 'token')}"] * bool(file.cut_off)
     said = [f"Of {as_code(_public(report.model.name))}, on {', '.join(facts)}."]
@@ -99,7 +95,7 @@ def _table(report: EvaluationReport, scores: dict[str, Score]) -> str:
     for score in scores.values():
         values = [scored(value, score.is_share) for value in (score.model, score.base)]
         values += [change(score.difference, score.is_share), span(score.interval, score.is_share)]
-        lines.append([_cell(_metric(score.title)), *values, score.verdict])
+        lines.append([_cell(score.title), *values, score.verdict])
     return "\n".join(f"| {' | '.join(line if report.base else line[:2])} |" for line in lines)
 
 
@@ -112,7 +108,7 @@ def _needs_no_caveat(report: EvaluationReport, file: FileScores) -> bool:
 
 def _result(report: EvaluationReport, file: FileScores) -> dict[str, Any]:
     metrics = [
-        {"type": _metric(name), "name": _metric(score.title), "value": round(score.model, 6)}
+        {"type": name, "name": score.title, "value": round(score.model, 6)}
         for name, score in file.scores.items()
         if score.model is not None
     ]

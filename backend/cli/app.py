@@ -12,6 +12,7 @@ import typer
 
 from trainwright.backend.cli import (
     checkpoint_commands,
+    evaluation_commands,
     handover_commands,
     job_commands,
     machine_commands,
@@ -49,6 +50,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for group in (
     sweep_commands,
     checkpoint_commands,
+    evaluation_commands,
     job_commands,
     tidying_commands,
     handover_commands,

@@ -20,6 +20,8 @@ _STYLES = {"waiting": "yellow", "running": "cyan", "done": "green", "failed": "r
 
 def _outcome(job: JobInfo) -> str:
     made = job.result or {}
+    if job.status == "done" and job.kind == "evaluate":
+        return str(made["summary"])
     if job.status == "done":
         places = [made.get(key) for key in ("dir", "model", "pushed_to", "headline")]
         return " ".join([*filter(None, places), *made.get("warnings", [])]) or f"Queued run {job.run_id}."

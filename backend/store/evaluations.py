@@ -79,6 +79,17 @@ class FileScores(BaseModel):
     warnings: list[str] = []
 
 
+class Asked(BaseModel):
+    """The arguments that nothing else in a report tells, so that the same can be asked again."""
+
+    data: list[str] = []
+    """Empty for the run's validation rows."""
+    metrics: list[str] = []
+    max_new_tokens: int | None = None
+    max_rows: int | None = None
+    overrides: list[str] = []
+
+
 class EvaluationReport(Versioned):
     id: str
     """That of the job that made it."""
@@ -102,6 +113,7 @@ class EvaluationReport(Versioned):
     seconds: float
     generated_tokens: int = 0
     generation_seconds: float = 0
+    asked: Asked = Asked()
 
 
 class RowOutcome(BaseModel):

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.console import Console
+from support.evaluated import made_up_rows, write_evaluation
 from support.written import holding, write_run
 
 # Whatever a mouse can press. Of a set of tabs or radio buttons, Tab reaches one and the arrow keys the others.
@@ -44,11 +45,12 @@ def site(tmp_path_factory):
     root = tmp_path_factory.mktemp("keyboard")
     done = write_run(root, "done", 50, saves=(20, 50))
     done.log_file.write_text("a line\n" * 200)
+    scored = write_evaluation(root, {"/a.jsonl": made_up_rows(30), "/b.jsonl": made_up_rows(9)}, done, 50)
     busy = write_run(root, "busy", 30, total=100, status="running")
     with holding(busy):
         write_run(root, "next", 0, total=100, status="queued", attempt=0)
         with Console(root) as console:
-            yield SimpleNamespace(console=console, done=done.id, busy=busy.id)
+            yield SimpleNamespace(console=console, done=done.id, busy=busy.id, scored=scored.id)
 
 
 PAGES = [
@@ -59,7 +61,9 @@ PAGES = [
     "run?id={busy}&tab=telemetry",
     "compare?id={done}&id={busy}",
     "checkpoints?",
-    "checkpoint?run={done}&step=50",
+    "checkpoint?run={done}&step=50&evaluate=open",
+    "evaluations?evaluate=open",
+    "evaluation?id={scored}",
     "jobs?",
     "storage?",
     "machine?",

@@ -12,7 +12,19 @@ from pydantic import BaseModel
 
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, disk_problem
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.webui.api import checkpoints, exports, handover, inputs, jobs, machine, rows, runs, sweeps, tidying
+from trainwright.webui.api import (
+    checkpoints,
+    evaluations,
+    exports,
+    handover,
+    inputs,
+    jobs,
+    machine,
+    rows,
+    runs,
+    sweeps,
+    tidying,
+)
 
 REFUSALS = (InputError, OSError, RequestValidationError)
 
@@ -53,7 +65,7 @@ def api_routes(workspace: Workspace) -> APIRouter:
         responses={status: {"model": Refusal, "description": words} for status, words in meanings.items()},
         generate_unique_id_function=lambda route: route.name,
     )
-    for module in (inputs, runs, sweeps, checkpoints, exports, jobs, tidying, handover, rows, machine):
+    for module in (inputs, runs, sweeps, checkpoints, exports, evaluations, jobs, tidying, handover, rows, machine):
         module.add_routes(router, workspace)
 
     @functools.cache

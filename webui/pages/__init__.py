@@ -20,6 +20,8 @@ from trainwright.webui.pages import (
     runs,
     storage,
 )
+from trainwright.webui.pages.evaluation import listing as evaluations
+from trainwright.webui.pages.evaluation import page as evaluation
 from trainwright.webui.pages.layout import View, region
 from trainwright.webui.pages.new_run.page import NewRunPage
 from trainwright.webui.pages.run import page as run
@@ -42,6 +44,8 @@ LIVE_PAGES = {
     "compare": LivePage("Compare", compare.view, 1000, "runs"),
     "checkpoints": LivePage("Checkpoints", checkpoints.view, 2000, "checkpoints", checkpoints.lay_out),
     "checkpoint": LivePage("Checkpoint", checkpoint.view, 1000, "checkpoints", checkpoint.lay_out),
+    "evaluations": LivePage("Evaluations", evaluations.view, 2000, "checkpoints", evaluations.lay_out),
+    "evaluation": LivePage("Evaluation", evaluation.view, 1000, "checkpoints"),
     "jobs": LivePage("Jobs", jobs.view, 1000, "jobs"),
     "storage": LivePage("Storage", storage.view, 5000, "storage"),
     "machine": LivePage("Machine", machine.view, 1000, "machine"),

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from trainwright.backend.errors import refusal
 
 # Under one of these, a path that still has its prefix could not be told from one that has lost it.
-# /jobs and /storage are left out, since consoles may already be served under them.
+# /jobs, /storage and later pages are left out, since consoles may already be served under them.
 _OWN_PATHS = {"api", "live", "run", "runs", "compare", "checkpoint", "checkpoints", "machine", "config"}
 _OWN_PATHS |= {"assets", "static", "gradio_api", "svelte"}
 

@@ -1,4 +1,4 @@
-"""One checkpoint's page: its verdict in words, getting it out, and trying it beside its base model."""
+"""One checkpoint's page: its verdict in words, getting it out, and scoring and trying it beside its base model."""
 
 import gradio as gr
 from starlette.datastructures import QueryParams
@@ -8,6 +8,8 @@ from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.pages.checkpoint import export_form
 from trainwright.webui.pages.checkpoint.playground import Playground
+from trainwright.webui.pages.evaluation import form as evaluate_form
+from trainwright.webui.pages.evaluation.listing import unfinished
 from trainwright.webui.pages.jobs import worth_showing
 from trainwright.webui.pages.layout import region
 from trainwright.webui.rendering import render
@@ -18,6 +20,8 @@ _ENDED_JOBS_SHOWN = {"export": 3, "verify": 1, "starting_point": 1}
 def lay_out(workspace: Workspace) -> None:
     """`checkpoints.css` shows the parts that suit the checkpoint, by the attributes of `#subject`."""
     region()
+    evaluate_form.lay_out(workspace, any_model=False)
+    region("verification")
     Playground(workspace)
     with gr.Row(elem_id="getting-out"):
         with gr.Column(min_width=320, elem_id="export", elem_classes=["tw-card", "tw-form"]):
@@ -33,6 +37,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     details = workspace.details(item.run_id)
     spec = details.spec
     jobs = [job for job in workspace.jobs(item.run_id) if job.step == item.step]
+    of_step = [each for each in workspace.evaluations(item.run_id) if each.model.step == item.step]
     ids = {job.id for job in jobs}
     return render(
         "checkpoint.html",
@@ -42,6 +47,10 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         name=f"{item.run_id}-step-{item.step}",
         waiting=[each for each in workspace.waiting() if each.model_dir == item.model_dir and each.id not in ids],
         jobs={kind: worth_showing(jobs, kind, others) for kind, others in _ENDED_JOBS_SHOWN.items()},
+        query=query,
+        evaluations=[each for each in of_step if each.created_at >= item.created_at],
+        evaluating=unfinished(jobs),
+        metrics=evaluate_form.offered_metrics(spec.config.task_spec.given(spec.data.multi_label)),
         touched=workspace.recheck_touched([item]),
         exports=workspace.exports(item, wait=False),
         hint=PAIR_HINT if "text_pair" in spec.data.columns else spec.config.task_spec.prompt_hint,

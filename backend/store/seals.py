@@ -1,7 +1,10 @@
 """The size and hash of each file of a folder, kept inside it, so that the folder is checked before it is trusted."""
 
 import hashlib
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import get_args
 
@@ -13,6 +16,7 @@ from trainwright.backend.store.files import Versioned, read_record, sync, write_
 from trainwright.backend.store.run_folder import RunFolder
 
 _SEAL = "seal.json"
+_HASHED: ContextVar[dict[tuple[Path, int, int, int], str]] = ContextVar("hashed")
 
 
 class _Sealed(BaseModel):
@@ -24,9 +28,22 @@ class _Seal(Versioned):
     files: dict[str, _Sealed]
 
 
+@contextmanager
+def hashing_once() -> Iterator[None]:
+    """For many checks in a row of the same data: a file is read again only if its size or time has changed."""
+    token = _HASHED.set({})
+    try:
+        yield
+    finally:
+        _HASHED.reset(token)
+
+
 def sha256_of(file: Path) -> str:
     with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
+        found, known = os.fstat(content.fileno()), _HASHED.get({})
+        if (stamp := (file, found.st_ino, found.st_size, found.st_mtime_ns)) not in known:
+            known[stamp] = hashlib.file_digest(content, "sha256").hexdigest()
+        return known[stamp]
 
 
 def seal(folder: Path) -> None:

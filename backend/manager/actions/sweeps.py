@@ -23,7 +23,7 @@ from trainwright.backend.manager.scheduling.arrivals import are_arriving
 from trainwright.backend.manager.scheduling.launcher import training_environment
 from trainwright.backend.manager.scheduling.queue import dispatch, halt
 from trainwright.backend.manager.scheduling.submission import new_run, requeue, respecified
-from trainwright.backend.manager.sweeps.grid import Vary
+from trainwright.backend.manager.sweeps.grid import Vary, read_axes
 from trainwright.backend.manager.sweeps.planning import Asked, Examiner, Outline, outline
 from trainwright.backend.manager.sweeps.pruning import BY_HAND, mark_early_end
 from trainwright.backend.manager.sweeps.ranking import info_of, present, report_of
@@ -84,9 +84,10 @@ class SweepActions(TrainingActions, JobActions, TidyingActions):
     ) -> JobInfo:
         """As `sweep`, but the check and the tokenizing are a job, whose result has the `sweep_id`."""
         self._require_writable()
+        vary = {axis.key: axis.plain for axis in read_axes(vary)}
         found = outline(Asked(config, vary, overrides, random, random_seed, prune), "")
         options = {"random": random, "random_seed": random_seed, "prune": prune}
-        asked = {"config": config, "vary": found.sweep.vary, "overrides": overrides, **options}
+        asked = {"config": config, "vary": vary, "overrides": overrides, **options}
         return self._start_later(found, f"Start a sweep of {found.sweep.name}", asked, share)
 
     def _start_later(self, found: Outline, title: str, asked: Mapping[str, Any], share: bool) -> JobInfo:
@@ -241,8 +242,9 @@ class SweepActions(TrainingActions, JobActions, TidyingActions):
         """What it was asked, also while its job checks it, or after that has failed."""
         asked = job.arguments() if (job := job_folder(self.runs_dir, sweep)) else {}
         if "vary" in asked and sweep not in self._all_members():
-            options = {name: asked[name] for name in ("vary", "random", "random_seed", "prune")}
-            return SweepRequest(config=self.job_config(sweep), **options)
+            options = {name: asked[name] for name in ("random", "random_seed", "prune")}
+            vary = {axis.key: axis.asked for axis in read_axes(asked["vary"])}
+            return SweepRequest(config=self.job_config(sweep), vary=vary, **options)
         run, own = self._members(asked.get("widen", sweep))[-1]
         config = run.spec().config
         values = flattened(config.model_dump(mode="json", exclude_defaults=True)) | {"name": own.sweep.config_name}

@@ -7,6 +7,7 @@ submitter dies before it has moved them all out, whoever next looks at the queue
 import contextlib
 from pathlib import Path
 
+from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.files import sync
 
 _ARRIVING = ".arriving"
@@ -20,7 +21,10 @@ def admit(root: Path) -> None:
     """Under the queue lock."""
     if are_arriving(root):
         for run in sorted((root / _ARRIVING).iterdir()):
-            run.rename(root / run.name)
+            if (root / run.name).is_dir():  # The workspace was copied while this one was on its way.
+                remove_folder(run)
+            else:
+                run.rename(root / run.name)
         (root / _ARRIVING).rmdir()
 
 

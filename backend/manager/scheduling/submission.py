@@ -35,15 +35,11 @@ def queued_state(run: RunFolder, spec: RunSpec) -> RunState:
     return RunState(status="queued", queued_at=spec.created_at, home=home_of(run), environment=training_environment())
 
 
-def create_run(root: Path, plan: Plan, inside: Path | None = None) -> RunFolder:
-    """The folder holds its own tokens, tokenizer and parent's model, so it can be moved, and all else tidied away."""
-    run = new_run(root)
-    config = plan.config
-    model, data = Path(config.model.name).name, Path(plan.data.summary.train_files[0].path).stem
-    spec = RunSpec(
-        name=config.name or f"{model} on {data}",
+def spec_of(plan: Plan, name: str) -> RunSpec:
+    return RunSpec(
+        name=name,
         created_at=time.time(),
-        config=config,
+        config=plan.config,
         model=plan.source,
         data=plan.data.summary,
         recipe=plan.recipe,
@@ -51,6 +47,14 @@ def create_run(root: Path, plan: Plan, inside: Path | None = None) -> RunFolder:
         estimate=plan.estimate,
         warnings=plan.warnings,
     )
+
+
+def create_run(root: Path, plan: Plan, inside: Path | None = None) -> RunFolder:
+    """The folder holds its own tokens, tokenizer and parent's model, so it can be moved, and all else tidied away."""
+    run = new_run(root)
+    config = plan.config
+    model, data = Path(config.model.name).name, Path(plan.data.summary.train_files[0].path).stem
+    spec = spec_of(plan, config.name or f"{model} on {data}")
     with building(run.path, inside) as path:
         draft = RunFolder(path)
         link_tree(plan.model_folder, draft.base_model)

@@ -17,7 +17,7 @@ from trainwright.backend.units import listed
 _SEEDS = ("seed", "data.split_seed")
 _NOT_LEARNED = ("compute.", "checkpoint.", "eval.", "recovery.")
 _ADDED = 2
-_LEAST_FACTOR, _MOST_FACTOR = 2, 10
+_LEAST_FACTOR, _MOST_FACTOR = 2, 3
 
 
 def axes_of(entries: Sequence[SweepRun], runs: Mapping[str, RunDetails], metric: MetricSpec) -> list[SweepAxis]:

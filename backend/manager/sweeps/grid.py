@@ -55,6 +55,11 @@ class Axis:
     """As `--vary` takes it."""
     values: list[Choice] | Range
 
+    @property
+    def plain(self) -> list[str] | str:
+        """As JSON can hold it, and `read_axes` takes it."""
+        return self.asked if isinstance(self.values, Range) else [choice.text for choice in self.values]
+
 
 def read_axes(vary: Vary) -> list[Axis]:
     """Raises every problem at once."""
@@ -167,7 +172,7 @@ def _labels(key: str, texts: Sequence[str]) -> list[str]:
     labels = [re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", spelt_out(text)) for text in texts]
     if key in _PATH_KEYS:
         for depth in range(1, 5):
-            ends = [each if re.search(r"[\[{]", each) else "/".join(Path(each).parts[-depth:]) for each in labels]
+            ends = [_ends(each, depth) for each in labels]
             if len(set(ends)) == len(set(labels)):
                 labels = [end or label for end, label in zip(ends, labels, strict=True)]
                 break
@@ -175,6 +180,12 @@ def _labels(key: str, texts: Sequence[str]) -> list[str]:
     if len(set(labels)) == len(set(texts)):
         return labels
     return [f"{label} ({number})" for number, label in enumerate(labels, 1)]
+
+
+def _ends(text: str, depth: int) -> str:
+    """Of a path, or of each path in a list."""
+    pattern = r"""[^\s\[\]{},'"]*/[^\s\[\]{},'"]+""" if text[0] in "[{" else ".+"
+    return re.sub(pattern, lambda path: "/".join(Path(path[0]).parts[-depth:]), text)
 
 
 def _cut(text: str, most: int) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.manager.comparison import Scored, settings_in_effect, unfairness, validation_in
+from trainwright.backend.manager.scheduling.submission import spec_of
 from trainwright.backend.manager.sweeps.grid import (
     MOST_RUNS,
     Axis,
@@ -31,6 +32,7 @@ from trainwright.backend.manager.sweeps.summaries import Combination, SweepCheck
 from trainwright.backend.preflight.check import Plan, preflight
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder.membership import Sweep
+from trainwright.backend.store.seals import hashing_once
 from trainwright.backend.telemetry.host import free_disk_bytes
 from trainwright.backend.units import counted, first_listed, listed, size
 
@@ -56,7 +58,7 @@ class Candidate:
     overrides: list[str]
     name: str = ""
     fingerprint: str | None = None
-    """None if it has errors."""
+    """None if an error leaves it unknown."""
     errors: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
 
@@ -72,6 +74,8 @@ class Outline:
     errors: list[Problem] = field(default_factory=list)
     """With `warnings`, those of the sweep as a whole."""
     warnings: list[Problem] = field(default_factory=list)
+    beside: list[Scored] = field(default_factory=list)
+    """Runs that the sweep has already, with which the new ones must be comparable."""
 
     def checked(self) -> SweepCheck:
         every = self.candidates
@@ -87,15 +91,15 @@ class Outline:
             ],
         )
 
-    def drop_repeats(self, same_as: Mapping[str, Candidate] | None = None) -> None:
+    def drop_repeats(self) -> None:
         """A value that only repeats another is a slip. Where two keys just meet, one run does for both."""
-        first, kept, repeats = dict(same_as or {}), [], []
+        first, kept, repeats = dict[str, Candidate](), [], []
         for each in self.candidates:
             if each.fingerprint and first.setdefault(each.fingerprint, each) is not each:
                 repeats.append((each, first[each.fingerprint]))
             else:
                 kept.append(each)
-        self.candidates, used = kept, [each.values for each in [*kept, *(same_as or {}).values()]]
+        self.candidates, used = kept, [each.values for each in kept]
         for each, other in repeats:
             differing = [key for key, choice in each.values.items() if choice != other.values[key]]
             idle = [key for key in differing if all(each.values[key] != values[key] for values in used)]
@@ -113,22 +117,16 @@ def _overrides(values: Values) -> list[str]:
 
 def outline(asked: Asked, sweep_id: str) -> Outline:
     """It reads nothing but the config. Raises what leaves no combinations to speak of."""
-    base = load_config(asked.config, asked.overrides)
-    try:
-        axes = read_axes(asked.vary)
-        _require_sense(asked, axes)
-        grid = whole_grid(axes) if asked.random is None else None
-    except InputError as error:  # A key that is missing may be the very one that was to vary.
-        raise InputError(
-            *error.problems, *(each for each in base.problems if each.key not in str(asked.vary))
-        ) from None
-    config, keys = base.config, [axis.key for axis in axes]
+    config, axes = load_config(asked.config, asked.overrides).config, read_axes(asked.vary)
+    _require_sense(asked, axes)
+    grid, keys = whole_grid(axes) if asked.random is None else None, [axis.key for axis in axes]
     pin = [] if "data.split_seed" in keys else [f"data.split_seed={config.split_seed}"]
 
     def candidate(values: Values) -> Candidate:
         overrides = [*asked.overrides, *pin, *_overrides(values)]
         loaded = load_config(asked.config, overrides)
-        fingerprint = None if loaded.problems else _hashed(_as_asked(loaded.config))
+        is_refused = any(_overlap(problem.key, key) for problem in loaded.problems for key in keys)
+        fingerprint = None if is_refused else _hashed(_as_asked(loaded.config))
         return Candidate(values, asked.config, overrides, fingerprint=fingerprint, errors=loaded.problems)
 
     seed = None if asked.random is None else config.seed if asked.random_seed is None else asked.random_seed
@@ -151,6 +149,11 @@ def outline(asked: Asked, sweep_id: str) -> Outline:
     for number, each in enumerate(found.candidates, 1):
         each.name = run_name(config.name, each.values, number)
     return found
+
+
+def _overlap(one: str, other: str) -> bool:
+    """Whether they are the same key, or one is the other's section."""
+    return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
 
 
 def _require_sense(asked: Asked, axes: Sequence[Axis]) -> None:
@@ -193,14 +196,20 @@ def _as_asked(config: RunConfig) -> Document:
     return values
 
 
-def fingerprint_of(spec: RunSpec) -> str:
+def _fingerprint(spec: RunSpec, varied: Collection[str]) -> str:
     """By what its settings came to, and by the contents of its data."""
-    values, adapter = settings_in_effect(spec), spec.recipe.adapter
+    values, adapter, config = settings_in_effect(spec), spec.recipe.adapter, spec.config
+    # What these come to depends on which devices are free at the moment.
+    asked = flattened(config.compute.model_dump(mode="json"), "compute.")
+    values |= {key: value for key, value in asked.items() if key not in varied}
+    if config.data.eval and config.task_spec.head != "masked_lm":
+        values["data.split_seed"] = None
     values |= {"name": None, "train.epochs": None, "train.steps": spec.recipe.steps}
     values |= {"model.revision": spec.model.revision, "lora.targets": adapter and sorted(adapter.targets)}
     values["data.eval_fraction"] = spec.data.eval_rows
-    for split, files in (("train", spec.data.train_files), ("eval", spec.data.eval_files)):
-        items = [item.model_dump(exclude={"path"}) for item in spec.config.data.by_split.get(split, ())]  # type: ignore[call-overload]
+    for split, sources in config.data.by_split.items():
+        files = spec.data.train_files if split == "train" else spec.data.eval_files
+        items = [item.model_dump(exclude={"path"}) for item in sources]
         values[f"data.{split}"] = items, [file.sha256 for file in files]
     return _hashed(values)
 
@@ -248,6 +257,40 @@ def incomparable(runs: Sequence[Scored]) -> Problem | None:
     return Problem("vary", cause)
 
 
+def _judge_together(found: Outline, scored: Sequence[Scored], free_bytes: int) -> None:
+    """What no one combination shows."""
+    every = [*found.beside, *scored]
+    found.errors += _changed_inputs([run.spec for run in every])
+    if cause := incomparable(every):
+        if found.beside and not incomparable(found.beside):
+            found.errors.append(replace(cause, message=f"the new runs could not be ranked, since {cause.message}."))
+        elif found.sweep.prune:
+            found.errors.append(Problem("prune", f"cannot tell the poor runs, since {cause.message}."))
+        else:
+            found.warnings.append(replace(cause, message=f"the sweep can name no winner, since {cause.message}."))
+    needed = sum(run.spec.estimate.disk_bytes - run.spec.estimate.checkpoint_bytes for run in scored)
+    if needed > free_bytes:
+        message = (
+            f"those that the {len(scored)} runs keep take {size(needed)}, but the disk has {size(free_bytes)} free, so "
+            "later runs would fail. Make room, or keep fewer."
+        )
+        found.warnings.append(Problem("checkpoint", message))
+
+
+def _changed_inputs(specs: Sequence[RunSpec]) -> list[Problem]:
+    """One name must stand for the same contents in all runs."""
+    contents: dict[tuple[str, str], set[str | None]] = {}
+    for spec in specs:
+        contents.setdefault(("model.name", spec.model.name), set()).add(spec.model.fingerprint)
+        for key, files in (("data.train", spec.data.train_files), ("data.eval", spec.data.eval_files)):
+            for file in files:
+                contents.setdefault((key, file.path), set()).add(file.sha256)
+    message = "has changed since the sweep's first run was checked, so the runs would differ in that too."
+    return [
+        Problem(key, f"{name} {message} Start a new sweep.") for (key, name), seen in contents.items() if len(seen) > 1
+    ]
+
+
 @dataclass(frozen=True)
 class Examiner:
     """The whole check of each combination. All after the first find their tokens and their model in the cache."""
@@ -260,36 +303,19 @@ class Examiner:
     def examine(self, found: Outline, take: Callable[[Candidate, Plan], None] | None = None) -> None:
         """`take` gets each plan until there is an error. None is kept, since each holds a tokenizer and all rows."""
         scored, commits = list[Scored](), dict[tuple[str, str | None], str | None]()
-        for number, each in enumerate(found.candidates, 1):
-            if self.say:
-                self.say(f"Checking {number} of {len(found.candidates)}: {each.words}.")
-            if plan := self._plan(each, commits):
-                spec = RunSpec(
-                    name=each.name,
-                    created_at=0,
-                    config=plan.config,
-                    model=plan.source,
-                    data=plan.data.summary,
-                    recipe=plan.recipe,
-                    compute=plan.compute,
-                    estimate=plan.estimate,
-                )
-                each.fingerprint = fingerprint_of(spec)
-                scored.append(Scored(spec, validation_in(plan.data.held_out.table) if plan.data.held_out else None))
-                if take and not (found.errors or any(other.errors for other in found.candidates)):
-                    take(each, plan)
+        with hashing_once():
+            for number, each in enumerate(found.candidates, 1):
+                if self.say:
+                    self.say(f"Checking {number} of {len(found.candidates)}: {each.words}.")
+                if plan := self._plan(each, commits):
+                    spec, held_out = spec_of(plan, each.name), plan.data.held_out
+                    each.fingerprint = _fingerprint(spec, found.sweep.vary)
+                    scored.append(Scored(spec, validation_in(held_out.table) if held_out else None))
+                    if take and not (found.errors or any(other.errors for other in found.candidates)):
+                        take(each, plan)
         found.drop_repeats()
-        if scored and (cause := incomparable(scored)):
-            found.warnings.append(replace(cause, message=f"the sweep can name no winner, since {cause.message}."))
-            if found.sweep.prune:
-                found.errors.append(Problem("prune", f"cannot tell the poor runs, since {cause.message}."))
-        needed = sum(run.spec.estimate.disk_bytes - run.spec.estimate.checkpoint_bytes for run in scored)
-        if needed > (free := free_disk_bytes(self.root)):
-            message = (
-                f"those that the {len(scored)} runs keep take {size(needed)}, but the disk has {size(free)} free, so "
-                "later runs would fail. Make room, or keep fewer."
-            )
-            found.warnings.append(Problem("checkpoint", message))
+        if scored:
+            _judge_together(found, scored, free_disk_bytes(self.root))
 
     def _plan(self, candidate: Candidate, commits: dict[tuple[str, str | None], str | None]) -> Plan | None:
         """The hub is asked for a model's commit once, so all runs have the same."""

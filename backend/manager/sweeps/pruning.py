@@ -26,11 +26,11 @@ Curve = list[tuple[float, float]]
 def end_reason(run: RunFolder, state: RunState) -> str | None:
     """Why it was ended early, unless it has been resumed since."""
     record = early_end_of(run)
-    return record.reason if record and record.attempt == state.attempt else None
+    return record.reason if record and record.queued_at == state.queued_at else None
 
 
 def mark_early_end(run: RunFolder, state: RunState, reason: str) -> None:
-    write_record(run.early_end_file, EarlyEnd(attempt=state.attempt, reason=reason))
+    write_record(run.early_end_file, EarlyEnd(queued_at=state.queued_at, reason=reason))
 
 
 def median_to_beat(own: Curve, others: Sequence[Curve]) -> tuple[float, int] | None:

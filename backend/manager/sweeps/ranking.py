@@ -117,7 +117,9 @@ def report_of(members: Sequence[Member]) -> SweepReport:
     best = next((entry for entry in ranking if leaders and entry.run.id == leaders[0].runs[0]), None)
     is_close = len(leaders) > 1 and _is_close(*leaders[:2])
     axes = axes_of(entries, runs, judged)
-    is_settled = best and info.status not in ACTIVE and not (len(leaders) > 1 and leaders[0].mean == leaders[1].mean)
+    is_tied = len(leaders) > 1 and leaders[0].mean == leaders[1].mean
+    all_tried = all(entry.rank or entry.ended_early or _is_out(entry) for entry in entries)
+    is_settled = all_tried and info.status not in ACTIVE and not is_tied
     edges = edges_of(axes, best, runs[best.run.id].spec) if best and is_settled else []
     if best:
         verdict = _verdict(info, leaders, best, judged, runs[best.run.id].spec.data.eval_rows)
@@ -201,7 +203,8 @@ def _verdict(info: SweepInfo, leaders: Sequence[SweepGroup], best: SweepRun, met
         )
         > 1
     ):
-        return f"{first_listed(tied, 3)} tie at {metric.title} {means[0]}, {on_rows}."
+        why = f"The first is taken as the best{', by validation loss' * (metric != LOSS)}."
+        return f"{first_listed(tied, 3)} tie at {metric.title} {means[0]}, {on_rows}. {why}"
     second, is_close = leaders[1], _is_close(*leaders[:2])
     verb = "leads so far" if info.status in (*ACTIVE, "stopped") else "leads" if is_close else "wins"
     said = f"“{first.label}” {verb}: {ours}, against {figures[1]} for “{second.label}”, {on_rows}."

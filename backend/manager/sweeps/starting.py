@@ -8,7 +8,9 @@ from trainwright.backend.config.documents import flattened
 from trainwright.backend.data.holds import Hold
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.manager.comparison import Scored, validation_of
 from trainwright.backend.manager.locks import queue_lock
+from trainwright.backend.manager.run_info import read_details
 from trainwright.backend.manager.scheduling.arrivals import admit, queue_together
 from trainwright.backend.manager.scheduling.queue import dispatch
 from trainwright.backend.manager.scheduling.submission import create_run
@@ -21,7 +23,7 @@ from trainwright.backend.store.drafts import drafting, remove_folder
 from trainwright.backend.store.files import link_tree, write_record
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder
-from trainwright.backend.store.run_folder.membership import Member, Membership, members_by_sweep
+from trainwright.backend.store.run_folder.membership import Choice, Member, Membership, members_by_sweep
 
 
 def start(examiner: Examiner, found: Outline, before_queueing: Callable[[], None] | None = None) -> str:
@@ -80,6 +82,8 @@ def _enrol(found: Outline, made: dict[str, RunFolder], earlier: Sequence[Member]
     joining = [each for each in found.candidates if each.fingerprint not in known]
     if not joining:
         raise refusal("values", "would only repeat runs that the sweep has. Give others.")
+    repeats = (each for each in found.candidates if each.fingerprint in known)
+    found.warnings += (Problem("values", f"{each.words} is left out: the sweep has that run.") for each in repeats)
     for name in made.keys() - {each.name for each in joining}:
         remove_folder(made[name].path)
     before, now = max((own.size for _, own in earlier), default=0), time.time()
@@ -110,12 +114,10 @@ def widened(members: Sequence[Member], key: str, values: Sequence[object] | str 
     if not isinstance(axis.values, list):
         raise refusal(key, "takes no range here. List the values to add.")
     old = {own.values[key].text: own.values[key] for _, own in members}
-    labels = {choice.label for choice in old.values()}
-    choices = [
-        old.get(each.text) or each.model_copy(update={"label": f"{each.label} ({len(members) + at})"})
-        if each.text in old or each.label in labels
-        else each
-        for at, each in enumerate(axis.values, 1)
+    taken = {choice.label for choice in old.values()}
+    choices = [  # Two paths can end alike.
+        old.get(each.text) or Choice(text=each.text, label=each.label + f" ({at})" * (each.label in taken))
+        for at, each in enumerate(axis.values, len(old) + 1)
     ]
     candidates: dict[str, Candidate] = {}
     for run, own in like:
@@ -128,8 +130,9 @@ def widened(members: Sequence[Member], key: str, values: Sequence[object] | str 
             name = run_name(sweep.config_name, changed, members[-1][1].size + len(candidates) + 1)
             candidates.setdefault(name, Candidate(changed, config, [f"{key}={choice.text}"], name))
     if len(members) + len(candidates) > MOST_RUNS:
-        raise InputError(Problem(key, f"would take the sweep past {MOST_RUNS} runs. Start a new one."))
+        raise refusal(key, f"would take the sweep past {MOST_RUNS} runs. Start a new one.")
     if "uniform(" not in sweep.vary[key]:
         texts = dict.fromkeys([*old, *(choice.text for choice in choices)])
         sweep = sweep.model_copy(update={"vary": sweep.vary | {key: join_values(list(texts))}})
-    return Outline(sweep, list(candidates.values()))
+    beside = [Scored(run.spec, validation_of(run)) for run in (read_details(folder) for folder, _ in like)]
+    return Outline(sweep, list(candidates.values()), beside=beside)

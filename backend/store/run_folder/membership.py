@@ -50,8 +50,8 @@ class Membership(Versioned):
 
 
 class EarlyEnd(Versioned):
-    attempt: int
-    """A later one has been resumed, and goes on to its end."""
+    queued_at: float
+    """The run's, which a resume renews."""
     reason: str
 
 

@@ -48,7 +48,9 @@ _NEEDED_BY: dict[str, Callable[[TaskSpec], bool]] = {
     "data.max_image_pixels": lambda task: task.takes_images,
     "data.multi_label": lambda task: task.head == "classifier",
     "data.packing": can_pack,
-    "eval.metric": lambda task: bool(task.metrics),
+    "eval.metric": lambda task: bool(task.metrics) or task.takes_text_metrics,
+    "eval.max_new_tokens": lambda task: task.takes_text_metrics,
+    "eval.max_generated_rows": lambda task: task.takes_text_metrics,
     "eval.samples": lambda task: task.generates,
     "preference.beta": lambda task: task.has_beta,
 }
@@ -93,6 +95,9 @@ def control(name: str, **options: Any) -> Component:
     if name.startswith(COLUMNS):
         options["info"] = None
         return gr.Dropdown(field_choices(name, ()), value="", allow_custom_value=True, **options)
+    if name == "eval.metric":  # It also takes a function's name.
+        suggested = [(each, "" if each == "auto" else each) for each in KEYS[name].choices]
+        return gr.Dropdown(suggested, value="", allow_custom_value=True, **options)
     if name == _TRACKERS:
         return gr.CheckboxGroup(offered, **options)
     if is_checkbox(name):

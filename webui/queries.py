@@ -5,6 +5,8 @@ from collections.abc import Collection
 
 from starlette.datastructures import QueryParams
 
+from trainwright.backend.config.tasks import MetricSpec, metric_spec
+
 PAGE_ROWS = 50
 INDEXING_SECONDS = 0.3
 """How long a list may spend on runs that are new to the index, before it shows those that it has."""
@@ -13,6 +15,10 @@ INDEXING_SECONDS = 0.3
 def choice(query: QueryParams, name: str, options: Collection[str]) -> str:
     """The first option is the default."""
     return query[name] if query.get(name) in options else next(iter(options))
+
+
+def metric(query: QueryParams) -> MetricSpec | None:
+    return metric_spec(query.get("metric", ""))
 
 
 def amount(query: QueryParams, name: str) -> float | None:

@@ -16,7 +16,7 @@ from trainwright.backend.checkpoints.side_files import (
     verify_and_record,
     was_touched,
 )
-from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.errors import InputError
 from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.files import sync
@@ -36,7 +36,7 @@ def list_checkpoints(run: RunFolder, spec: RunSpec, settle: bool = False) -> lis
 
 
 def best_of(found: Sequence[CheckpointInfo], spec: RunSpec) -> CheckpointInfo | None:
-    metric = METRICS[spec.recipe.metric]
+    metric = stored_metric(spec.recipe.metric)
     scored = [
         (metric.cost(score), -info.step, info)
         for info in found

@@ -68,6 +68,8 @@ def _phrase(option: dict[str, Any]) -> str:
     if kind == "array":
         count = f"{option['maxItems']} " if "maxItems" in option else ""
         return f"a list of {count}items, each {_phrase(option['items'])}"
+    if "format" in option:
+        return str(option["format"])
     if kind == "string":
         return f"text of at most {option['maxLength']} characters" if "maxLength" in option else "text"
     if kind == "object":

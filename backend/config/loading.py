@@ -19,7 +19,7 @@ from trainwright.backend.config.schema import (
     RunConfig,
     SlurmConfig,
 )
-from trainwright.backend.config.tasks import TaskSpec
+from trainwright.backend.config.tasks import CUSTOM_METRIC, TEXT_METRICS, TaskSpec, is_custom_metric, is_text_score
 from trainwright.backend.errors import Problem, not_utf8, spelt_out
 from trainwright.backend.paths import user_path, with_home
 from trainwright.backend.text import is_encoding
@@ -121,6 +121,8 @@ def _anchored(document: Document, folder: Path) -> Document:
             or (key == "model.chat_template" and "{" not in value and value not in TEMPLATE_NAMES)
         ):
             put(document, key, anchor(value))
+        elif key == "eval.metric" and isinstance(value, str) and is_custom_metric(value):
+            put(document, key, anchor(value))
     return document
 
 
@@ -192,6 +194,19 @@ def _explain_items(items: list[Any]) -> str | None:
     return None
 
 
+def _metric_conflicts(config: RunConfig) -> Iterator[Problem]:
+    task, asked = config.task_spec, config.eval.metric
+    if asked not in ("auto", *task.score_names) and not (task.takes_text_metrics and is_text_score(asked)):
+        metrics = dict.fromkeys([*task.score_names, *[*TEXT_METRICS, CUSTOM_METRIC] * task.takes_text_metrics])
+        message = f"{asked} is no score of {config.task}. Use {listed(metrics, 'or')}."
+        yield Problem("eval.metric", message, ("eval.metric=auto",))
+    elif not any(map(is_text_score, (asked, *task.score_names))):
+        advice = "Set eval.metric to one, such as chrf, or remove it." if task.takes_text_metrics else "Remove it."
+        for name in ("max_new_tokens", "max_generated_rows"):
+            if getattr(config.eval, name) != (default := KEYS[key := f"eval.{name}"].default):
+                yield Problem(key, f"would be ignored without a text metric. {advice}", (f"{key}={default}",))
+
+
 def _conflicts(config: RunConfig) -> Iterator[Problem]:
     if config.train.epochs is not None and config.train.steps is not None:
         message = "cannot be set together with train.epochs. Clear one of the two."
@@ -214,10 +229,7 @@ def _conflicts(config: RunConfig) -> Iterator[Problem]:
             f"is for pretrain, and would be ignored by {config.task}. For more rows a step, raise train.batch_size."
         )
         yield Problem("data.packing", message, ("data.packing=false",))
-    metrics = config.task_spec.score_names
-    if config.eval.metric not in ("auto", *metrics):
-        message = f"{config.eval.metric} is no score of {config.task}. Use {listed(metrics, 'or')}."
-        yield Problem("eval.metric", message, ("eval.metric=auto",))
+    yield from _metric_conflicts(config)
     if config.compute.launcher != "slurm" and config.compute.slurm != SlurmConfig():
         yield Problem("compute.slurm", "would be ignored. Set compute.launcher to slurm, or remove it.")
     if config.model.chat_template and not config.task_spec.uses_chat_template:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
-from trainwright.backend.config.tasks import TASKS, MetricName, TaskName, TaskSpec
+from trainwright.backend.config.tasks import CUSTOM_METRIC, CUSTOM_PATTERN, TASKS, MetricName, TaskName, TaskSpec
 
 
 def _not_a_switch(value: object) -> object:
@@ -35,6 +35,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1), _NUMERIC]
 Seed = Annotated[int, Field(ge=0, lt=2**32), _NUMERIC]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_not_a_decimal)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)]
+CustomMetric = Annotated[str, Field(pattern=f"^{CUSTOM_PATTERN}$", json_schema_extra={"format": CUSTOM_METRIC})]
 
 Precision = Literal["fp32", "bf16", "fp16"]
 StrategyName = Literal["ddp", "fsdp", "hsdp", "zero2", "zero3"]
@@ -218,8 +219,13 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     every_steps: Auto | Count = Field("auto", title="Evaluate every (steps)")
     """A run also evaluates at its start and end. `auto` is the checkpoint interval, or else five evaluations."""
-    metric: Auto | MetricName = Field("auto", title="Best checkpoint by")
-    """The validation score that picks the best checkpoint. `auto` is the task's default, such as loss or accuracy."""
+    metric: Auto | MetricName | CustomMetric = Field("auto", title="Best checkpoint by")
+    """The validation score that picks the best checkpoint. `auto` is the task's default, such as loss or accuracy.
+    A text metric, such as exact_match or your own `FILE.py:FUNCTION`, scores generated answers."""
+    max_new_tokens: Auto | Count = Field("auto", title="Longest answer (tokens)")
+    """For a text metric. `auto` leaves room for the longest validation reply, and half as much again."""
+    max_generated_rows: Count = Field(128, title="Rows to generate")
+    """How many validation rows a text metric scores at each evaluation, at most. The loss is of them all."""
     patience: Count | None = Field(None, title="Stop early after (evaluations)")
     """Early stopping: finish once this many evaluations in a row have not improved that score."""
     samples: Whole = Field(2, title="Sample answers")

@@ -1,6 +1,7 @@
 """Every task and metric, declared once. No other code branches on a task's name: it asks the task's `TaskSpec`."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -51,7 +52,8 @@ TEXT_METRICS = {
 }
 """Those of a generated answer against its reference. `scoring/text.py` computes them."""
 CUSTOM_METRIC = "FILE.py:FUNCTION"
-_CUSTOM = re.compile(r"(?:.*/)?(?P<file>[^/]+\.py):(?P<function>[^\W\d]\w*)(?P<lower>:lower)?", re.DOTALL)
+CUSTOM_PATTERN = r"(?:.*/)?([^/]+\.py):([^\W\d]\w*)"
+_CUSTOM = re.compile(f"{CUSTOM_PATTERN}(:lower)?")
 
 
 @dataclass(frozen=True)
@@ -216,18 +218,31 @@ METRICS = {metric.name: metric for task in _SPECS for metric in task.all_metrics
 
 def is_custom_metric(name: str) -> bool:
     """Whether it is `FILE.py:FUNCTION`, as a user gives it."""
-    return bool((found := _CUSTOM.fullmatch(name)) and not found["lower"])
+    return bool(re.fullmatch(CUSTOM_PATTERN, name))
 
 
 def custom_metric(file: str, function: str, lower_is_better: bool) -> MetricSpec:
     """Its name leaves out the folder and tells the direction, so that runs can be ranked by the name alone."""
+    file = re.sub(r"[^\w.-]", "_", file)  # It goes into the index's JSON paths and the card's Markdown.
     return MetricSpec(f"{file}:{function}{':lower' * lower_is_better}", f"{function} ({file})", lower_is_better)
 
 
 def metric_spec(name: str) -> MetricSpec | None:
     """Of a built-in metric, or of a user's function by the name that its scores have. None for any other name."""
     found = _CUSTOM.fullmatch(name)
-    return custom_metric(found["file"], found["function"], bool(found["lower"])) if found else METRICS.get(name)
+    return custom_metric(found[1], found[2], bool(found[3])) if found else METRICS.get(name)
+
+
+def known_metrics(names: Iterable[str]) -> list[MetricSpec]:
+    """Those among these names: the built-in ones in their usual order, then users' functions."""
+    given = set(names)
+    ordered = [*(name for name in METRICS if name in given), *sorted(given - METRICS.keys())]
+    return [metric for name in ordered if (metric := metric_spec(name))]
+
+
+def is_text_score(name: str) -> bool:
+    """Whether a score of this name is one of generated answers."""
+    return name in TEXT_METRICS or bool(_CUSTOM.fullmatch(name))
 
 
 def stored_metric(name: str) -> MetricSpec:

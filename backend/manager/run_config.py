@@ -29,6 +29,8 @@ from trainwright.backend.data.tokenize.templates import NAMED_TEMPLATES
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.importers.draft import printable
 from trainwright.backend.preflight.data import read_template
+from trainwright.backend.config.tasks import is_custom_metric
+from trainwright.backend.scoring.custom import CustomFunction, kept_metric
 from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.records import DataFile, RunSpec
 from trainwright.backend.store.run_folder import RunFolder
@@ -53,6 +55,8 @@ def repeat_config(run: RunFolder, cache: Path) -> RepeatConfig:
     values |= _model(run, spec, notes)
     for split in spec.config.data.by_split:
         values[f"data.{split}"] = _data(run, spec, split, cache, notes)
+    if is_custom_metric(spec.config.eval.metric):
+        values["eval.metric"] = _custom_metric(run, spec, notes)
     if isinstance(numbers := spec.config.compute.devices, list):
         del values["compute.devices"]
         values.setdefault("compute.processes", spec.compute.processes)
@@ -105,6 +109,16 @@ def _resolved(spec: RunSpec) -> Document:
     if config.eval.patience:  # They then decide the last step.
         values |= {"eval.every_steps": recipe.eval_every_steps, "eval.metric": recipe.metric}
     return values
+
+
+def _custom_metric(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> str:
+    """As it was asked for, unless that would now be other code than the run was scored with."""
+    with contextlib.suppress(InputError, OSError):
+        if CustomFunction(spec.config.eval.metric, "eval.metric").sha256 == spec.recipe.metric_sha256:
+            return spec.config.eval.metric
+    file = spec.config.eval.metric.rpartition(":")[0]
+    notes.append(Problem("eval.metric", f"names the run's own copy of {file}, which has since changed or gone."))
+    return kept_metric(run, spec)
 
 
 def base_now(run: RunFolder, spec: RunSpec) -> Path:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from trainwright.backend.checkpoints.base.lineage import lineage_before
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.checkpoints.salvage import StandInSpec, spec_or_stand_in
-from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.config.tasks import metric_spec
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager.damage import damage_of, explained, lost_metrics
 from trainwright.backend.store.claims import is_stranded
@@ -153,9 +153,9 @@ def _best_scores(history: History) -> dict[str, BestScore]:
     best: dict[str, tuple[float, int]] = {}
     for evaluation in history.evaluations:
         for name, value in evaluation.scores.items():
-            if not evaluation.step or name not in METRICS or value is None or not math.isfinite(value):
+            if not evaluation.step or not (metric := metric_spec(name)) or value is None or not math.isfinite(value):
                 continue
-            if name not in best or METRICS[name].cost(value) <= METRICS[name].cost(best[name][0]):
+            if name not in best or metric.cost(value) <= metric.cost(best[name][0]):
                 best[name] = value, evaluation.step
     return {name: BestScore(value=value, step=step) for name, (value, step) in best.items()}
 

@@ -30,7 +30,7 @@ from trainwright.backend.preflight.data import (
     read_template,
     row_problems,
 )
-from trainwright.backend.preflight.data_warnings import data_warnings
+from trainwright.backend.preflight.data_warnings import data_warnings, metric_warnings
 from trainwright.backend.preflight.embeddings import untrained_tokens
 from trainwright.backend.preflight.fitting import memory_warnings
 from trainwright.backend.preflight.hardware.cards import occupancy
@@ -46,7 +46,7 @@ from trainwright.backend.preflight.models import (
     scratch_problems,
 )
 from trainwright.backend.preflight.published import as_published, published_problems, published_warnings
-from trainwright.backend.preflight.recipe import rate_warnings, resolve_recipe
+from trainwright.backend.preflight.recipe import metric_function, rate_warnings, resolve_recipe
 from trainwright.backend.preflight.sources import epoch_warnings, find_data, shared_files
 from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
 from trainwright.backend.store.records import Adapter, Compute, DataSummary, Estimate, Recipe, Rehearsal
@@ -162,6 +162,8 @@ def _plan(
     report.errors += version_problems(config.compute.strategy in ("zero2", "zero3"))
     report.errors += quantization_problems(config, machine)
     report.warnings += placement.warnings + missing_trackers(config)
+    with _collected(report):
+        metric_function(config)
 
     files = _find_data(loaded, runs_dir, cache, glance, report)
     known = None
@@ -185,6 +187,7 @@ def _plan(
     report.warnings += model_warnings(model) + adapter_warnings(adapter, model)
     report.left_out, warnings = left_out(folder, config.model.from_scratch)
     report.warnings += warnings + data_warnings(config, data, encoder.max_length)
+    report.warnings += metric_warnings(config, data, encoder)
     report.warnings += epoch_warnings(config, data.summary, encoder.max_length)
     report.warnings += memory_warnings(work, encoder, machine, estimate)
     report.warnings += _frozen_blank_tokens(config, model_source, model, encoder, data)

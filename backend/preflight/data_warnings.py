@@ -8,15 +8,21 @@ import numpy as np
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.data.omissions import LeftOut
 from trainwright.backend.data.tokenize.ingestion import FEWER_IMAGE_TOKENS
-from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.data.tokenize.tokens import TokenRows, spread
 from trainwright.backend.errors import Problem
 from trainwright.backend.preflight.data import PreparedData
 from trainwright.backend.preflight.labels import label_warnings
+from trainwright.backend.config.tasks import is_text_score
+from trainwright.backend.data.tokenize.encoding import Encoder
+from trainwright.backend.scoring.reasoning import after_reasoning, is_marker
+from trainwright.backend.scoring.text import suited_metrics
 from trainwright.backend.units import counted
 
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.IGNORECASE)
 _NOTES_SHOWN = 8
 _ROWS_COMPARED = 2000
+_SUITS = {"final_number": "do not end in a number", "valid_json": "are not JSON"}
+_FEW_WORDS = 40
 _PAIRED = {"chosen", "rejected"}
 
 
@@ -27,6 +33,38 @@ def data_warnings(config: RunConfig, data: PreparedData, max_length: int) -> lis
         *label_warnings(config, data),
         *_of_the_split(config, data),
     ]
+
+
+def metric_warnings(config: RunConfig, data: PreparedData, encoder: Encoder) -> Iterator[Problem]:
+    """Of a text metric that would say little about these validation rows."""
+    name, limit = config.eval.metric, config.eval.max_new_tokens
+    if not any(map(is_text_score, (name, *config.task_spec.score_names))):
+        return
+    if (rows := data.held_out) is None:
+        if is_text_score(name) and not data.partial:
+            yield Problem("eval.metric", "has no validation rows to score. Set data.eval, or raise data.eval_fraction.")
+        return
+    has_target = config.task_spec.rows == "source and target"
+    chosen = [rows[row].sequences()[has_target] for row in spread(len(rows), config.eval.max_generated_rows)[:_ROWS_COMPARED]]
+    replies = [each.ids[slice(*each.replies()[-1])] for each in chosen]
+    if limit != "auto" and (long := sum(len(ids) > limit for ids in replies)):
+        message = (
+            f"{long:,} of {counted(len(replies), 'validation reply', 'validation replies')} would not fit in "
+            f"{counted(limit, 'token')}, so a right answer would be cut off. The longest has {max(map(len, replies)):,}."
+        )
+        yield Problem("eval.max_new_tokens", message, ("eval.max_new_tokens=auto",))
+    tokens = encoder.vocabulary
+    hidden = [each for each in tokens.special if not is_marker(tokens.decode(np.array([each], np.int32)))]
+    references = [tokens.decode(ids[~np.isin(ids, [*hidden, encoder.stop_token_id or -1])]) for ids in replies]
+    if name in _SUITS and name not in suited_metrics(references):
+        message = f"most validation replies {_SUITS[name]}, so {name} will say little. Use another, such as chrf."
+        yield Problem("eval.metric", message, ("eval.metric=chrf",))
+    elif name == "exact_match" and np.median([len(after_reasoning(each).split()) for each in references]) > _FEW_WORDS:
+        message = (
+            f"most validation replies have over {_FEW_WORDS} words, so exact_match may stay at 0 while the model "
+            "improves. chrf gives credit for a partly right answer."
+        )
+        yield Problem("eval.metric", message, ("eval.metric=chrf",))
 
 
 def _of_reading(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
@@ -116,5 +154,4 @@ def _replies(rows: TokenRows) -> Iterator[bytes]:
     """Those of rows from throughout the data."""
     for index in range(0, len(rows), 1 + len(rows) // _ROWS_COMPARED):
         row = rows[index]
-        edges = np.flatnonzero(np.diff(row.learned, prepend=False, append=False))
-        yield from (row.ids[start:end].tobytes() for start, end in edges.reshape(-1, 2))
+        yield from (row.ids[start:end].tobytes() for start, end in row.replies())

@@ -5,7 +5,8 @@ from fractions import Fraction
 
 from trainwright.backend.config.loading import auto_rate
 from trainwright.backend.config.schema import Auto, RunConfig
-from trainwright.backend.config.tasks import MetricName
+from trainwright.backend.config.tasks import is_custom_metric
+from trainwright.backend.scoring.custom import CustomFunction
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import Problem, refusal
 from trainwright.backend.preflight.adapter import adapter_size
@@ -78,7 +79,14 @@ def intervals(config: RunConfig, steps: int, per_epoch: int) -> tuple[int, list[
     return eval_every, asked or [eval_every]
 
 
-def best_by(config: RunConfig, data: DataSummary) -> MetricName:
+def metric_function(config: RunConfig) -> CustomFunction | None:
+    """The user's own, if `eval.metric` names one. It is refused if its file has no such function."""
+    return CustomFunction(config.eval.metric, "eval.metric") if is_custom_metric(config.eval.metric) else None
+
+
+def best_by(config: RunConfig, data: DataSummary) -> str:
+    if function := metric_function(config):
+        return function.spec.name
     asked = config.eval.metric
     return config.task_spec.given(data.multi_label).best_by.name if asked == "auto" else asked
 
@@ -97,6 +105,7 @@ def resolve_recipe(
         trainable = adapter_size(adapter, model)
         trainable += model.head_parameters + for_labels if adapter.new_modules else 0
         trainable += model.embedding_parameters if adapter.embeddings else 0
+    function = metric_function(config)
     return Recipe(
         steps=steps,
         steps_per_epoch=per_epoch,
@@ -105,6 +114,7 @@ def resolve_recipe(
         max_length=encoder.limit(data.most_image_tokens),
         eval_every_steps=eval_every,
         metric=best_by(config, data),
+        metric_sha256=function.sha256 if function else None,
         save_every_steps=save_every,
         adapter=adapter,
         trainable_parameters=trainable,

@@ -13,9 +13,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsFloat, cast
 
-from trainwright.backend.config.tasks import custom_metric
+from trainwright.backend.config.tasks import custom_metric, is_custom_metric
 from trainwright.backend.errors import TrainwrightError, in_brief, refusal
 from trainwright.backend.paths import shown_path, user_path
+from trainwright.backend.store.records import RunSpec
+from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.units import first_listed
 
 _DIRECTION = "lower_is_better"
@@ -61,20 +63,29 @@ class CustomFunction:
             place = f"{shown_path(self.file)} line {function.lineno}"
             raise refusal(self._key, f"{place} must be {form}, perhaps with a third parameter called prompt.")
 
-    def copy_to(self, folder: Path) -> None:
-        """With the modules and packages beside it that it imports, and those that they do."""
-        beside, waiting = self.file.parent, [self.file]
+    def _files(self) -> dict[Path, Path]:
+        """By relative path: its own, the modules and packages beside it that it imports, and those that they do."""
+        beside, waiting, found = self.file.parent, [self.file], set[Path]()
         while waiting:
-            file = waiting.pop()
-            if (copy := folder / file.relative_to(beside)).exists():
+            if (file := waiting.pop()) in found:
                 continue
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
+            found.add(file)
             for name in _imported(self._parsed(file)):
                 if (beside / name / "__init__.py").is_file():
                     waiting += (beside / name).rglob("*.py")
                 elif (beside / f"{name}.py").is_file():
                     waiting.append(beside / f"{name}.py")
+        return {file.relative_to(beside): file for file in sorted(found)}
+
+    @property
+    def sha256(self) -> str:
+        hashes = (hashlib.sha256(file.read_bytes()).digest() for file in self._files().values())
+        return hashlib.sha256(b"".join(hashes)).hexdigest()
+
+    def copy_to(self, folder: Path) -> None:
+        for name, file in self._files().items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / name)
 
     def __call__(self, answer: str, reference: str, prompt: str) -> float:
         function, takes_prompt = self._loaded
@@ -123,6 +134,12 @@ class CustomFunction:
             place = f"{self.file} line {lines[-1]}" if lines else self.file
             when = "as it was imported" if answer is None else f"for the answer {answer!r:.80}"
             raise TrainwrightError(f"{place} raised {in_brief(error)}, {when}. Mend {self.name}.") from error
+
+
+def kept_metric(run: RunFolder, spec: RunSpec) -> str:
+    """The run's metric as `text_metric` takes it. A user's function is in the run's own copy of its file."""
+    asked = spec.config.eval.metric
+    return str(run.metric_code / Path(asked).name) if is_custom_metric(asked) else spec.recipe.metric
 
 
 def _top_level(node: ast.AST) -> Iterator[ast.AST]:

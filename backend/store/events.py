@@ -94,9 +94,20 @@ class Validation(BaseModel):
     """With several labels a row, or with tags: for each that was true or predicted at least once."""
 
 
+class Generated(BaseModel):
+    """The answers behind the text metrics."""
+
+    rows: int
+    cut_off: int
+    max_new_tokens: int
+    failure: str | None = None
+    """Why a user's metric gave no score."""
+
+
 class Evaluation(Validation, BaseEvent):
     kind: Literal["evaluation"] = "evaluation"
     rows: int
+    generated: Generated | None = None
     samples: list[Answer] = []
 
 

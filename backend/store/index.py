@@ -19,7 +19,6 @@ from pydantic import BaseModel, ValidationError
 from sqlite_utils import Database, Migrations
 from sqlite_utils.db import Table
 
-from trainwright.backend.config.tasks import METRICS
 from trainwright.backend.store.files import Record
 from trainwright.backend.store.queries import CheckpointQuery
 from trainwright.backend.store.records import ACTIVE
@@ -154,7 +153,7 @@ class Index:
         where, values = _having(words)
         where += " and json_extract(info, '$.task') = :task" * bool(task)
         where += " and json_extract(info, '$.sweep_id') = :sweep" * bool(sweep)
-        values |= {"score_path": f"$.best_scores.{metric}.value", "task": task, "sweep": sweep}
+        values |= {"score_path": f'$.best_scores."{metric}".value', "task": task, "sweep": sweep}
         key = _RUN_SORTS[sort].format(info=_RUN_NOW)
         order = f"{key} {'desc' if descending else 'asc'} nulls last, {_NEWEST_FIRST}"
 
@@ -179,9 +178,9 @@ class Index:
     ) -> CheckpointPage:
         where, values = _having(query.words)
         where += f" and {_KINDS[query.kind]}"
-        values["score_path"] = f"$.{query.metric}"
+        values["score_path"] = f'$."{query.metric}"'
         for name, test in (
-            ("worst_score", f"{_SCORE} {'<=' if METRICS[query.metric].lower_is_better else '>='}"),
+            ("worst_score", f"{_SCORE} {'<=' if query.lower_is_better else '>='}"),
             ("least_step", "step >="),
             ("most_bytes", "size_bytes <="),
         ):

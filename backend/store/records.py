@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from trainwright.backend.config.schema import Precision, RunConfig, Schedule, StrategyName
-from trainwright.backend.config.tasks import MetricName
+from trainwright.backend.config.tasks import MetricSpec, stored_metric
 from trainwright.backend.errors import Problem
 from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.model_description import AutoClass, ModelSource, Outputs, Published
@@ -149,7 +149,8 @@ class Recipe(BaseModel):
     warmup_steps: int
     max_length: int
     eval_every_steps: int
-    metric: MetricName
+    metric: str
+    """The name of the score that picks the best checkpoint."""
     save_every_steps: list[int]
     """A checkpoint is saved at each multiple of any of these."""
     adapter: Adapter | None
@@ -162,6 +163,8 @@ class Recipe(BaseModel):
     """The towers that are not trained."""
     published: Published | None = None
     """The base model's form, if it was published quantised."""
+    metric_sha256: str | None = None
+    """Of the code of a user's metric."""
     ramp: Ramp | None = None
 
     def rate(self, step: int, schedule: Schedule) -> float:
@@ -267,6 +270,12 @@ class RunSpec(Versioned):
     def inherited_steps(self) -> int:
         """Those that its parent trained, if it is an extension."""
         return self.extension.step if self.extension else 0
+
+    @property
+    def metrics(self) -> list[MetricSpec]:
+        """The validation scores besides the loss, the main one first: a text metric that was asked for, if any."""
+        task = self.config.task_spec.given(self.data.multi_label)
+        return [stored_metric(self.recipe.metric)] * (self.recipe.metric not in task.score_names) + list(task.metrics)
 
     @property
     def micro_batch_in_effect(self) -> int:

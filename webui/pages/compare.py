@@ -2,7 +2,7 @@
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.config.tasks import known_metrics
 from trainwright.backend.errors import RunNotFoundError, refusal
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
@@ -23,14 +23,14 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     if not chosen:
         cause = "none of these runs is in the workspace" if missing else "no run is selected"
         raise refusal("Compare", f"{cause}. Select some on the Runs page.")
-    found = workspace.compare(list(chosen), queries.choice(query, "metric", ["", *METRICS]) or None)
+    found = workspace.compare(list(chosen), metric.name if (metric := queries.metric(query)) else None)
     histories = {label: each.history for label, each in zip(found.labels, chosen.values(), strict=True)}
     return render(
         "compare.html",
         found=found,
         runs=found.runs,
         labels=found.labels,
-        metrics=[name for name in METRICS if any(name in run.best_scores for run in found.runs)],
+        metrics=[each.name for each in known_metrics(name for run in found.runs for name in run.best_scores)],
         saved={run: [info.step for info in each.checkpoints if info.ok is not False] for run, each in chosen.items()},
         missing=missing,
         surplus=len(asked[MOST_COMPARED:]),

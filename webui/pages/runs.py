@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.config.tasks import METRICS, TASKS
+from trainwright.backend.config.tasks import LOSS, TASKS, known_metrics
 from trainwright.backend.manager.results import RunSort, largest_first
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
@@ -25,7 +25,7 @@ def lay_out(workspace: Workspace) -> None:
 
 def view(workspace: Workspace, query: QueryParams) -> str:
     text, order = query.get("q", ""), queries.choice(query, "sort", _ORDERS)
-    metric, task = METRICS[queries.choice(query, "metric", METRICS)], queries.choice(query, "task", ["", *TASKS])
+    metric, task = queries.metric(query) or LOSS, queries.choice(query, "task", ["", *TASKS])
     sort: Any = order.lstrip("-")
     page = workspace.find_runs(
         text,
@@ -55,7 +55,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         order=order,
         descending=largest_first(sort, metric) != (order != sort),
         scored_by=metric,
-        metrics=[each for each in METRICS.values() if each.name in (*page.metrics, "loss", metric.name)],
+        metrics=known_metrics([*page.metrics, "loss", metric.name]),
         editing=editing,
         removal_key=hash(tuple(page.selected)),
         most_compared=MOST_COMPARED,

@@ -4,11 +4,13 @@ import math
 from collections import deque
 from statistics import median
 
+from trainwright.backend.config.tasks import MetricSpec, is_text_score
 from trainwright.backend.store.events import Evaluation, Event, StepMetrics
-from trainwright.backend.units import number
+from trainwright.backend.units import counted, number
 
 _WINDOW = 20
 _RISES = 2
+_MANY_CUT_OFF = 0.25
 
 
 class Trends:
@@ -17,6 +19,7 @@ class Trends:
         self._lowest = self._first = math.inf
         self._held_out: list[tuple[float, int]] = []
         self._warned: set[str] = set()
+        self._are_cut_off = False
 
     def warning(self, event: Event) -> str | None:
         match event:
@@ -54,4 +57,20 @@ class Trends:
         return (
             f"The validation loss has risen from {number(best)} at step {best_step:,} to {number(loss)}. "
             "More steps may do harm; eval.patience stops such a run by itself."
+        )
+
+    def answer_warning(self, event: Event, metric: MetricSpec) -> str | None:
+        """Of the answers behind a text metric that picks the best checkpoint. An untrained model may well ramble."""
+        if not (isinstance(event, Evaluation) and event.step and is_text_score(metric.name) and event.generated):
+            return None
+        found, were_cut_off = event.generated, self._are_cut_off
+        if found.failure:
+            return f"This evaluation has no {metric.title}, and training goes on. {found.failure}"
+        self._are_cut_off = found.cut_off >= _MANY_CUT_OFF * found.rows
+        if were_cut_off or not self._are_cut_off:
+            return None
+        return (
+            f"{found.cut_off:,} of {counted(found.rows, 'validation answer')} had not ended after "
+            f"{counted(found.max_new_tokens, 'token')}, and cut-off answers score badly. The model has yet to learn "
+            "to stop, or needs a higher eval.max_new_tokens."
         )

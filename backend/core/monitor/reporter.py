@@ -8,6 +8,7 @@ import time
 import psutil
 import torch
 
+from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.core.device import peak_bytes
 from trainwright.backend.core.monitor.alerts import Trends
 from trainwright.backend.core.monitor.trackers import Trackers
@@ -23,8 +24,9 @@ class Reporter:
     def __init__(self, run: RunFolder, attempt: int, rank: int) -> None:
         self.device: torch.device | None = None
         self._file = run.ranks / f"{rank}.json"
-        self._trends = Trends()
-        self._trackers = Trackers(run, run.spec(), self._warn) if rank == 0 else None
+        spec = run.spec()
+        self._trends, self._metric = Trends(), stored_metric(spec.recipe.metric)
+        self._trackers = Trackers(run, spec, self._warn) if rank == 0 else None
         self._writing = threading.Lock()
         self._events = LineWriter(run.events_file) if rank == 0 else None
         self.heartbeat = Heartbeat(
@@ -49,7 +51,10 @@ class Reporter:
             history = HistoryReader(run.events_file).read()
             events: list[Event] = [*history.steps, *history.evaluations]
             for event in events:
-                self._trends.warning(event)
+                self._warnings(event)
+
+    def _warnings(self, event: Event) -> list[str]:
+        return [*filter(None, (self._trends.warning(event), self._trends.answer_warning(event, self._metric)))]
 
     def _warn(self, message: str) -> None:
         self.record(Alert(step=self.step, message=message))
@@ -85,7 +90,7 @@ class Reporter:
                 print(f"{time.strftime('%H:%M:%S %Z')}  step {event.step}  {line}", flush=True)
             if self._trackers:
                 self._trackers.record(event)
-            if warning := self._trends.warning(event):
+            for warning in self._warnings(event):
                 self._warn(warning)
 
 
@@ -97,7 +102,9 @@ def _log_line(event: Event) -> str | None:
                 f"gradient norm {number(event.grad_norm)}  {event.step_seconds:.2f} s"
             )
         case Evaluation():
-            return "validation " + "  ".join(f"{name} {number(score)}" for name, score in event.scores.items())
+            scores = [f"{name} {number(score)}" for name, score in event.scores.items()]
+            cut_off = [f"cut off {each.cut_off:,} of {each.rows:,}"] if (each := event.generated) else []
+            return "validation " + "  ".join(scores + cut_off)
         case Saved():
             return f"checkpoint saved in {event.seconds:.1f} s"
         case Alert():

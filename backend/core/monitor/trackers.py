@@ -108,5 +108,5 @@ def _values(event: Event) -> dict[str, float]:
         names = ("loss", "learning_rate", "grad_norm", "tokens_seen", "step_seconds", "loss_scale")
         values = {f"train/{name}": getattr(event, name) for name in names}
     elif isinstance(event, Evaluation):
-        values = {f"eval/{name}": score for name, score in event.scores.items()}
+        values = {f"eval/{name.replace(':', '/')}": score for name, score in event.scores.items()}  # MLflow's names.
     return {name: value for name, value in values.items() if value is not None}

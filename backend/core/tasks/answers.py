@@ -56,11 +56,10 @@ def write_answers(
         asked.append(numbers[key])
     copies, stops, hidden = Counter(asked), stop_tokens(task), _hidden_tokens(task.tokenizer)
     written = generate(task, prompts, lambda done: on_batch(sum(copies[number] for number in done)))
+    answers = [(_text(task, ids, hidden | stops), ids[-1] not in stops, len(ids)) for ids in written]
     return [
-        Written(
-            *_texts(task, data, row, reply, hidden), _text(task, ids, hidden | stops), ids[-1] not in stops, len(ids)
-        )
-        for row, ids in zip(rows, (written[number] for number in asked), strict=True)
+        Written(*_texts(task, data, row, reply, hidden), *answers[number])
+        for row, number in zip(rows, asked, strict=True)
     ]
 
 
@@ -82,7 +81,7 @@ def prompt_and_reference(task: Task, data: TokenRows, row: int, reply: int = -1)
     if task.spec.config.task_spec.rows == "source and target":
         prompt, reference = first.ids, others[0].ids
     else:
-        start, end = np.flatnonzero(np.diff(first.learned, prepend=False, append=False)).reshape(-1, 2)[reply]
+        start, end = first.replies()[reply]
         prompt, reference = first.ids[:start], first.ids[start:end]
     return prompt, reference[:-1] if int(reference[-1]) in stop_tokens(task) else reference
 

@@ -20,6 +20,9 @@ from trainwright.backend.core.tasks.images import ImageBatches
 from trainwright.backend.data.steps import StepOrder
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.config.tasks import TEXT_METRICS, is_text_score
+from trainwright.backend.scoring.custom import kept_metric
+from trainwright.backend.scoring.text import text_metric
 from trainwright.backend.store.events import Observation, Validation
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
@@ -101,6 +104,11 @@ class Task(ABC):
         """The row that shows what a step runs."""
         self.validation = TokenRows.open(run.data("eval")) if self.spec.data.eval_rows else None
         self._order = StepOrder.of(self.spec, self.data.lengths)
+        self.text_metrics = {
+            name: text_metric(name if name in TEXT_METRICS else kept_metric(run, self.spec), "eval.metric")
+            for name in (metric.name for metric in self.spec.metrics)
+            if is_text_score(name)
+        }
 
     def begin(self, run: RunFolder, step: int) -> None:
         """Once the kernels are chosen, on the weights of `step`."""

@@ -1,16 +1,17 @@
 """Validation: the task's scores, those of its generated answers, and a few answers for a person to read."""
 
+import math
 from statistics import fmean
 
 import numpy as np
 
 from trainwright.backend.config.tasks import TEXT_METRICS
-from trainwright.backend.core.tasks.answers import prompt_and_reference, prompt_images, write_answers
+from trainwright.backend.core.tasks.answers import Written, auto_new_tokens, prompt_and_reference, prompt_images, write_answers
 from trainwright.backend.core.tasks.base import Task
-from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.data.tokenize.tokens import TokenRows, spread
 from trainwright.backend.errors import TrainwrightError
-from trainwright.backend.scoring.text import text_metric
-from trainwright.backend.store.events import Answer, Evaluation
+from trainwright.backend.scoring.text import TextMetric
+from trainwright.backend.store.events import Answer, Evaluation, Generated
 from trainwright.backend.units import finite, listed
 
 _SAMPLE_TOKENS = 48
@@ -23,36 +24,50 @@ _EPOCH = 2**32 - 1
 def evaluate(task: Task, data: TokenRows, step: int) -> Evaluation:
     found, spec = task.validate(data, _EPOCH), task.spec
     declared = spec.config.task_spec.given(spec.data.multi_label).score_names
-    if (scores := found.scores | _text_scores(task, data, declared)).keys() != set(declared):
+    if found.scores.keys() != set(declared) - TEXT_METRICS.keys():
         raise TrainwrightError(
-            f"The task returned the scores {listed(list(scores))}, but its TaskSpec declares {listed(declared)}. "
+            f"The task returned the scores {listed(list(found.scores))}, but its TaskSpec declares {listed(declared)}. "
             "Use the same names in both."
         )
+    of_text, generated = _text_scores(task, data, step) if task.text_metrics else ({}, None)
     return Evaluation(
         step=step,
-        scores={name: score and finite(score) for name, score in scores.items()},
+        scores={name: score and finite(score) for name, score in (found.scores | of_text).items()},
         rows=len(data),
         confusion=found.confusion,
         tallies=found.tallies,
+        generated=generated,
         samples=_sample_answers(task, data),
     )
 
 
-def _text_scores(task: Task, data: TokenRows, declared: list[str]) -> dict[str, float]:
-    if not (metrics := [text_metric(name) for name in declared if name in TEXT_METRICS]):
-        return {}
-    rows = _spread(len(data), 128)
-    answers = write_answers(task, data, rows, int(data.targets[rows].max()))
-    return {
-        metric.spec.name: fmean(
-            metric.score(each.answer, each.reference, each.prompt, each.cut_off) for each in answers
-        )
-        for metric in metrics
-    }
+def _text_scores(task: Task, data: TokenRows, step: int) -> tuple[dict[str, float], Generated]:
+    """One rank scores for all, since they must agree even if a user's function does not repeat itself."""
+    asked, means, failure = task.spec.config.eval, dict.fromkeys(task.text_metrics, 0.0), None
+    rows = spread(len(data), asked.max_generated_rows)
+    limit = _new_tokens(task, data, rows) if asked.max_new_tokens == "auto" else asked.max_new_tokens
+    answers = write_answers(task, data, rows, limit)
+
+    def score(metric: TextMetric, each: Written) -> float:
+        task.beat()
+        return metric.score(each.answer, each.reference, each.prompt, each.cut_off)
+
+    for name, metric in task.text_metrics.items() if task.group.rank == 0 else ():
+        try:
+            means[name] = fmean(score(metric, each) for each in answers)
+        except TrainwrightError as error:
+            if not step:  # Later, stopping would lose the steps since the last checkpoint.
+                raise
+            means[name], failure = math.nan, str(error)
+    cut_off = sum(each.cut_off for each in answers)
+    generated = Generated(rows=len(rows), cut_off=cut_off, max_new_tokens=limit, failure=failure)
+    return dict(zip(means, task.group.sum(*means.values()), strict=True)), generated
 
 
-def _spread(count: int, most: int) -> list[int]:
-    return sorted({*np.linspace(0, count - 1, most).round().astype(int).tolist()})
+def _new_tokens(task: Task, data: TokenRows, rows: list[int]) -> int:
+    """A metric that the task reports unasked gets no more time than its references need."""
+    is_unasked = task.spec.recipe.metric in task.spec.config.task_spec.score_names
+    return int(data.targets[rows].max()) if is_unasked else auto_new_tokens(task, data, rows)
 
 
 def _sample_answers(task: Task, data: TokenRows) -> list[Answer]:
@@ -61,7 +76,7 @@ def _sample_answers(task: Task, data: TokenRows) -> list[Answer]:
         return []
     # The first replies of rows from the shorter half, which are quick to answer and to read.
     shorter = np.argsort(data.lengths, kind="stable")[: max(spec.config.eval.samples, len(data) // 2)]
-    rows = shorter[_spread(len(shorter), spec.config.eval.samples)].tolist()
+    rows = shorter[spread(len(shorter), spec.config.eval.samples)].tolist()
     return [
         Answer(
             prompt=each.prompt if len(each.prompt) <= _MOST_CHARACTERS else f"…{each.prompt[-_MOST_CHARACTERS:]}",

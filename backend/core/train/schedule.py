@@ -1,7 +1,7 @@
 """Gradient clipping, the fp16 loss scale, and early stopping."""
 
 from trainwright.backend.checkpoints.manifest import TrainerState
-from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.units import counted
 
@@ -24,7 +24,7 @@ def adjust_loss_scale(progress: TrainerState, overflowed: bool) -> None:
 
 def judge_patience(progress: TrainerState, scores: dict[str, float | None], spec: RunSpec) -> str | None:
     """Count an evaluation. If it ends the run, say why."""
-    metric, patience = METRICS[spec.recipe.metric], spec.config.eval.patience
+    metric, patience = stored_metric(spec.recipe.metric), spec.config.eval.patience
     progress.count(scores.get(metric.name), metric)
     if not patience or progress.evaluations_since_best < patience:
         return None

@@ -69,6 +69,10 @@ class EncodedRow:
     def targets(self) -> int:
         return int(np.count_nonzero(self.learned)) or int(self.label is not None or self.score is not None)
 
+    def replies(self) -> NDArray[np.int64]:
+        """Where each run of learned tokens starts and ends."""
+        return np.flatnonzero(np.diff(self.learned, prepend=False, append=False)).reshape(-1, 2)
+
     def run_ends(self) -> list[int]:
         """Of the runs of tokens that are learned or not. An image is a run of its own, as is a token with a tag."""
         edges = self.learned[1:] | self.learned[:-1] if self.tags else np.diff(self.learned)

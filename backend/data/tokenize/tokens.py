@@ -247,6 +247,11 @@ class TokenRows:
         return place(Path(self.summary.files[self.table[index]["file"]]), int(self.table[index]["line"]))
 
 
+def spread(count: int, most: int) -> list[int]:
+    """At most so many of `count` rows, evenly spaced."""
+    return sorted({*np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()})
+
+
 def hold_out(rows: TokenRows, count: int, seed: int, stratified: bool = True) -> tuple[TokenRows, TokenRows]:
     """The rest, and about `count` rows, each in their order.
 

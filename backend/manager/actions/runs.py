@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO, get_args
 
 from trainwright.backend.checkpoints.disk_use import checkpoint_bytes
 from trainwright.backend.checkpoints.salvage import spec_or_stand_in
-from trainwright.backend.config.tasks import METRICS, MetricSpec
+from trainwright.backend.config.tasks import CUSTOM_METRIC, METRICS, MetricSpec, metric_spec
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.actions.lookup import RunLookup
 from trainwright.backend.manager.comparison import Comparison, compare
@@ -42,9 +42,9 @@ _STRANDED_SECONDS = 1
 
 
 def _metric(name: str) -> MetricSpec:
-    if name not in METRICS:
-        raise refusal("metric", f"{name} is no validation score. Use {listed(METRICS, 'or')}.")
-    return METRICS[name]
+    if (metric := metric_spec(name)) is None:
+        raise refusal("metric", f"{name} is no validation score. Use {listed([*METRICS, CUSTOM_METRIC], 'or')}.")
+    return metric
 
 
 class RunActions(RunLookup):
@@ -73,7 +73,7 @@ class RunActions(RunLookup):
         """One page of a search, ordered as by `list`. It spends at most `seconds` on runs that are new to the index."""
         if sort not in get_args(RunSort):
             raise refusal("sort", f"{sort} is no order. Use {listed(get_args(RunSort), 'or')}.")
-        descending = largest_first(sort, _metric(metric)) != reverse
+        metric, descending = _metric(metric).name, largest_first(sort, _metric(metric)) != reverse
         return open_index(self.runs_dir).find_runs(
             words,
             start,

@@ -19,6 +19,7 @@ from trainwright.backend.preflight.check import Plan
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
 from trainwright.backend.preflight.hardware.machine import cache_of, machine_for, this_machine, with_torch
 from trainwright.backend.preflight.memory import Workload
+from trainwright.backend.preflight.recipe import metric_function
 from trainwright.backend.preflight.sources import changed_data
 from trainwright.backend.store.files import building, link_tree, write_record
 from trainwright.backend.store.model_description import read_description
@@ -61,6 +62,8 @@ def create_run(root: Path, plan: Plan, inside: Path | None = None) -> RunFolder:
         plan.data.train.copy_to(draft.data("train"))
         if plan.data.held_out:
             plan.data.held_out.copy_to(draft.data("eval"))
+        if function := metric_function(config):
+            function.copy_to(draft.metric_code)
         base = None if plan.source.revision else base_at_hand(plan.source, run.path)
         adopt_parent(draft, spec, base, may_copy=False)  # The queue is locked.
         if not config.name and model in (MODEL_FOLDER, PARENT_MODEL) and (parent := lineage_before(draft, spec).parent):

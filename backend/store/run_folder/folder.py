@@ -106,6 +106,11 @@ class RunFolder:
         return self.path / "reference"
 
     @property
+    def metric_code(self) -> Path:
+        """The run's copy of a user's metric."""
+        return self.path / "metric"
+
+    @property
     def kernels(self) -> Path:
         """The kernels' timings and failed proofs, so that a resume chooses the same ones."""
         return self.path / "kernels"

@@ -4,7 +4,7 @@ import shutil
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.config.tasks import LOSS, known_metrics, stored_metric
 from trainwright.backend.manager.results import CheckpointQuery, JobInfo, RunNames
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
@@ -56,10 +56,10 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         free_bytes=shutil.disk_usage(workspace.runs_dir).free if page.total else None,
         query=query,
         asked=asked,
-        scored_by=METRICS[asked.metric],
+        scored_by=stored_metric(asked.metric),
         kinds=_KINDS,
         order=queries.choice(query, "sort", _ORDERS),
-        metrics=[name for name in METRICS if name in (*page.metrics, asked.metric)],
+        metrics=[each.name for each in known_metrics([*page.metrics, asked.metric])],
     )
 
 
@@ -70,15 +70,15 @@ def _recent(jobs: list[JobInfo]) -> list[JobInfo]:
 
 def _asked(query: QueryParams) -> CheckpointQuery:
     """Each order begins with what a person most likely looks for; a leading `-` turns it round."""
-    metric = queries.choice(query, "metric", list(METRICS))
+    metric = queries.metric(query) or LOSS
     order = queries.choice(query, "sort", _ORDERS)
     sort, score, size = order.lstrip("-"), queries.amount(query, "score"), queries.amount(query, "size")
-    largest_first = sort in ("saved", "step", "size") or (sort == "score" and not METRICS[metric].lower_is_better)
+    largest_first = sort in ("saved", "step", "size") or (sort == "score" and not metric.lower_is_better)
     return CheckpointQuery(
         words=query.get("q", ""),
         kind=queries.choice(query, "kind", _KINDS),
-        metric=metric,
-        worst_score=score and score / (100 if METRICS[metric].is_share else 1),
+        metric=metric.name,
+        worst_score=score and score / (100 if metric.is_share else 1),
         least_step=queries.amount(query, "step"),
         most_bytes=size and size * _MIB,
         sort=sort,

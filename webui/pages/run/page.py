@@ -43,7 +43,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         run=run,
         spec=spec,
         history=history,
-        metrics=[metric.name for metric in spec.config.task_spec.given(spec.data.multi_label).metrics],
+        metrics=[metric.name for metric in spec.metrics],
         trend=_trend(history),
         stopping=details.stopping,
         caveats=saved[-1].warnings if saved else [],

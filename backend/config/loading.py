@@ -116,12 +116,13 @@ def _anchored(document: Document, folder: Path) -> Document:
     for key, value in flattened(document).items():
         if key in SOURCE_LISTS:
             put(document, key, [*map(anchor_data, value)] if isinstance(value, list) else anchor_data(value))
-        elif isinstance(value, str) and (
-            (key == "model.name" and (value.startswith((".", "~")) or os.path.isdir(anchor(value))))  # noqa: PTH112
-            or (key == "model.chat_template" and "{" not in value and value not in TEMPLATE_NAMES)
-        ):
-            put(document, key, anchor(value))
-        elif key == "eval.metric" and isinstance(value, str) and is_custom_metric(value):
+        elif (
+            isinstance(value, str)
+            and (
+                (key == "model.name" and (value.startswith((".", "~")) or os.path.isdir(anchor(value))))  # noqa: PTH112
+                or (key == "model.chat_template" and "{" not in value and value not in TEMPLATE_NAMES)
+            )
+        ) or (key == "eval.metric" and isinstance(value, str) and is_custom_metric(value)):
             put(document, key, anchor(value))
     return document
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from trainwright.backend.config.documents import Document, flattened
 from trainwright.backend.config.keys import KEYS, SECRET_KEYS
-from trainwright.backend.config.tasks import LOSS, METRICS, MetricSpec
+from trainwright.backend.config.tasks import LOSS, MetricSpec, is_text_score, stored_metric
 from trainwright.backend.data.tokenize.tokens import some_rows
 from trainwright.backend.manager.run_info import RunDetails
 from trainwright.backend.store.events import Observation
@@ -78,7 +78,7 @@ def compare(runs: Sequence[RunDetails], metric: str | None) -> Comparison:
     labels = _labels(infos)
     own = {run.spec.recipe.metric for run in runs if not run.spec_is_lost}
     metric = metric or (own.pop() if len(own) == 1 else None)
-    winner, verdict = _judge(runs, labels, METRICS[metric] if metric else None)
+    winner, verdict = _judge(runs, labels, stored_metric(metric) if metric else None)
     differences = list(_differences(runs))
     return Comparison(runs=infos, labels=labels, differences=differences, metric=metric, winner=winner, verdict=verdict)
 
@@ -248,7 +248,7 @@ def _judge(runs: Sequence[RunDetails], labels: Sequence[str], metric: MetricSpec
     if len(tasks := dict.fromkeys(run.info.task for run in runs)) > 1:
         return None, f"No winner: their tasks differ ({listed(tasks)}), so their scores measure different things."
     if metric is None:
-        titles = dict.fromkeys(METRICS[run.spec.recipe.metric].title for run in runs)
+        titles = dict.fromkeys(stored_metric(run.spec.recipe.metric).title for run in runs)
         return None, f"No winner: they pick their best checkpoints by different scores ({listed(titles)})."
     scored = {label: run for label, run in zip(labels, runs, strict=True) if metric.name in run.info.best_scores}
     unscored = [f"“{label}”" for label in labels if label not in scored]
@@ -287,13 +287,25 @@ def unfairness(runs: Sequence[Scored], metric: MetricSpec) -> str | None:
     task = specs[0].config.task_spec
     if task.head in _PER_TOKEN and metric == LOSS and len({each.tokens for each in validations}) > 1:
         return "their validation rows became different tokens (another tokenizer, chat template or max length)"
-    is_cut = task.head in _SCORED_AS_CUT and any(each.is_cut for each in validations)
+    is_cut = (task.head in _SCORED_AS_CUT or is_text_score(metric.name)) and any(each.is_cut for each in validations)
     if is_cut and len({each.targets for each in validations}) > 1:
         return "data.max_length cut their validation rows differently, and what was cut is not scored"
     if task.head == "masked_lm" and len({spec.config.split_seed for spec in specs}) > 1:
         return "their seeds differ, and so do the tokens that were masked for validation"
+    if is_text_score(metric.name):
+        return _generated_otherwise(specs)
     if task.has_beta and len({spec.model.revision or spec.model.fingerprint for spec in specs}) > 1:
         return f"their {metric.title} is measured on different base models"
     if task.has_beta and not metric.is_share and len({spec.config.preference.beta for spec in specs}) > 1:
         return f"their {metric.title} is scaled by preference.beta, which differs"
+    return None
+
+
+def _generated_otherwise(specs: Sequence[RunSpec]) -> str | None:
+    if len({min(spec.config.eval.max_generated_rows, spec.data.eval_rows) for spec in specs}) > 1:
+        return "eval.max_generated_rows differs, so they answered different validation rows"
+    if len({spec.config.eval.max_new_tokens for spec in specs}) > 1:
+        return "eval.max_new_tokens differs, and an answer that is cut off scores badly"
+    if len({spec.recipe.metric_sha256 for spec in specs} - {None}) > 1:
+        return "the code of their metric was changed between them"
     return None

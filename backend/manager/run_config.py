@@ -18,6 +18,7 @@ from trainwright.backend.config.documents import Document, flattened, nested, to
 from trainwright.backend.config.keys import KEYS, SECRET_KEYS
 from trainwright.backend.config.loading import is_hub_data
 from trainwright.backend.config.schema import DataSource, Split
+from trainwright.backend.config.tasks import is_custom_metric
 from trainwright.backend.data.archives import in_archive
 from trainwright.backend.data.folders import Listing
 from trainwright.backend.data.holds import STARTING_POINTS, inputs_named
@@ -29,7 +30,6 @@ from trainwright.backend.data.tokenize.templates import NAMED_TEMPLATES
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.importers.draft import printable
 from trainwright.backend.preflight.data import read_template
-from trainwright.backend.config.tasks import is_custom_metric
 from trainwright.backend.scoring.custom import CustomFunction, kept_metric
 from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.records import DataFile, RunSpec

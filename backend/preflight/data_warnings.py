@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.config.tasks import is_text_score
 from trainwright.backend.data.omissions import LeftOut
+from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.data.tokenize.ingestion import FEWER_IMAGE_TOKENS
 from trainwright.backend.data.tokenize.tokens import TokenRows, spread
 from trainwright.backend.errors import Problem
 from trainwright.backend.preflight.data import PreparedData
 from trainwright.backend.preflight.labels import label_warnings
-from trainwright.backend.config.tasks import is_text_score
-from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.scoring.reasoning import after_reasoning, is_marker
 from trainwright.backend.scoring.text import suited_metrics
 from trainwright.backend.units import counted
@@ -45,12 +45,13 @@ def metric_warnings(config: RunConfig, data: PreparedData, encoder: Encoder) -> 
             yield Problem("eval.metric", "has no validation rows to score. Set data.eval, or raise data.eval_fraction.")
         return
     has_target = config.task_spec.rows == "source and target"
-    chosen = [rows[row].sequences()[has_target] for row in spread(len(rows), config.eval.max_generated_rows)[:_ROWS_COMPARED]]
+    numbers = spread(len(rows), min(config.eval.max_generated_rows, _ROWS_COMPARED))
+    chosen = [rows[row].sequences()[has_target] for row in numbers]
     replies = [each.ids[slice(*each.replies()[-1])] for each in chosen]
     if limit != "auto" and (long := sum(len(ids) > limit for ids in replies)):
         message = (
             f"{long:,} of {counted(len(replies), 'validation reply', 'validation replies')} would not fit in "
-            f"{counted(limit, 'token')}, so a right answer would be cut off. The longest has {max(map(len, replies)):,}."
+            f"{counted(limit, 'token')}, so a right answer would be cut off. Use at least {max(map(len, replies)):,}."
         )
         yield Problem("eval.max_new_tokens", message, ("eval.max_new_tokens=auto",))
     tokens = encoder.vocabulary

@@ -6,11 +6,11 @@ from fractions import Fraction
 from trainwright.backend.config.loading import auto_rate
 from trainwright.backend.config.schema import Auto, RunConfig
 from trainwright.backend.config.tasks import is_custom_metric
-from trainwright.backend.scoring.custom import CustomFunction
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import Problem, refusal
 from trainwright.backend.preflight.adapter import adapter_size
 from trainwright.backend.preflight.published import published_base
+from trainwright.backend.scoring.custom import CustomFunction
 from trainwright.backend.store.model_description import ModelDescription
 from trainwright.backend.store.records import Adapter, DataSummary, Recipe
 from trainwright.backend.units import number

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trainwright.backend.config import tasks  # Supervisors of earlier releases import this late, beside their own.
+from trainwright.backend.config.tasks import MetricSpec
 
 RunSort = Literal["created", "name", "status", "progress", "loss", "score"]
 
 
-def largest_first(sort: RunSort, metric: tasks.MetricSpec) -> bool:
+def largest_first(sort: RunSort, metric: MetricSpec) -> bool:
     """Each order begins with what a person most likely looks for."""
     return sort in ("created", "progress") or (sort == "score" and not metric.lower_is_better)
 
@@ -23,7 +23,3 @@ class CheckpointQuery:
     most_bytes: float | None = None
     sort: str = "saved"
     descending: bool = True
-
-    @property
-    def lower_is_better(self) -> bool:
-        return tasks.stored_metric(self.metric).lower_is_better

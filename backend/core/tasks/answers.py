@@ -56,11 +56,11 @@ def write_answers(
         asked.append(numbers[key])
     copies, stops, hidden = Counter(asked), stop_tokens(task), _hidden_tokens(task.tokenizer)
     written = generate(task, prompts, lambda done: on_batch(sum(copies[number] for number in done)))
-    answers = [(_text(task, ids, hidden | stops), ids[-1] not in stops, len(ids)) for ids in written]
-    return [
-        Written(*_texts(task, data, row, reply, hidden), *answers[number])
-        for row, number in zip(rows, asked, strict=True)
-    ]
+    answers = []
+    for row, number in zip(rows, asked, strict=True):
+        (prompt, reference), new = _texts(task, data, row, reply, hidden), written[number]
+        answers.append(Written(prompt, reference, _text(task, new, hidden | stops), new[-1] not in stops, len(new)))
+    return answers
 
 
 def auto_new_tokens(task: Task, data: TokenRows, rows: Sequence[int]) -> int:

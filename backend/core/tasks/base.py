@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from trainwright.backend.config.tasks import TEXT_METRICS, is_text_score
 from trainwright.backend.core.batching.collators import Batch
 from trainwright.backend.core.batching.plan import Rows, micro_batches
 from trainwright.backend.core.modeling.rope import keep_rope_apart
@@ -20,7 +21,6 @@ from trainwright.backend.core.tasks.images import ImageBatches
 from trainwright.backend.data.steps import StepOrder
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import TrainwrightError
-from trainwright.backend.config.tasks import TEXT_METRICS, is_text_score
 from trainwright.backend.scoring.custom import kept_metric
 from trainwright.backend.scoring.text import text_metric
 from trainwright.backend.store.events import Observation, Validation

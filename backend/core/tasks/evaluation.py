@@ -6,7 +6,13 @@ from statistics import fmean
 import numpy as np
 
 from trainwright.backend.config.tasks import TEXT_METRICS
-from trainwright.backend.core.tasks.answers import Written, auto_new_tokens, prompt_and_reference, prompt_images, write_answers
+from trainwright.backend.core.tasks.answers import (
+    Written,
+    auto_new_tokens,
+    prompt_and_reference,
+    prompt_images,
+    write_answers,
+)
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.data.tokenize.tokens import TokenRows, spread
 from trainwright.backend.errors import TrainwrightError

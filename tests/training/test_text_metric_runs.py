@@ -12,6 +12,9 @@ from transformers import AutoTokenizer
 from support import reference, tiny
 from support.batched import Launch
 from trainwright.backend import Workspace
+from trainwright.backend.errors import InputError
+from trainwright.backend.manager.extension.creation import create_extension
+from trainwright.backend.manager.extension.planning import plan_extension
 from trainwright.backend.store.queries import CheckpointQuery
 from trainwright.webui.pages import compare
 from trainwright.webui.pages.run import page
@@ -81,7 +84,7 @@ def test_the_score_is_that_of_stock_generation_for_each_last_reply(runs, strateg
     found = run.history.evaluations[-1]
     assert found.scores["chrf"] == pytest.approx(fmean(scores)) != 0
     assert (found.generated.rows, found.generated.cut_off) == (7, cut_off)
-    assert sum(f"{cut_off} of 7 validation answers had not ended after 20" in each for each in alerts(run)) == 1
+    assert run.history.evaluations[0].generated.cut_off == 7 > 4 * cut_off > 0 and not alerts(run)
     shown = page.view(runs.workspace, QueryParams({"id": run.folder.id}))
     assert "Validation chrF" in shown and f"{cut_off} of 7 cut off" in shown
 
@@ -90,6 +93,7 @@ def test_a_users_function_picks_the_best_checkpoint_and_ends_the_run(runs):
     workspace, run = runs.workspace, runs.own
     assert [each.scores[NAME] for each in run.history.evaluations] == [1, 0.5, 0.125, 0.25, 0.2]
     assert len(run.steps) == 4 and any("validation errors (judge.py) did not improve" in each for each in alerts(run))
+    assert sum("had not ended after 2 tokens" in each for each in alerts(run)) == 1
     assert [each.step for each in workspace.checkpoints(run.folder.id) if each.best] == [2]
     assert f"{NAME}: 0.2" in (run.folder.checkpoint(4) / "model/README.md").read_text()
     assert [each.id for each in workspace.list("score", NAME)[:2]] == [run.folder.id, runs.failing.folder.id]
@@ -118,3 +122,13 @@ def test_the_printed_config_names_the_code_that_the_run_was_scored_with(runs):
     assert "eval.metric" in {note.key for note in edited.notes} - {note.key for note in whole.notes}
     again = runs.workspace.check(edited.config)
     assert again.recipe.metric_sha256 == runs.own.folder.spec().recipe.metric_sha256
+
+
+def test_an_extension_keeps_the_runs_own_copy_and_refuses_other_code_under_its_name(runs, cache):
+    parent, more = runs.workspace.details(runs.own.folder.id), ["train.steps=9"]
+    with pytest.raises(InputError, match="has other code than the run was scored with"):
+        plan_extension(parent, [*more, f"eval.metric={parent.spec.config.eval.metric}"], None)
+    assert plan_extension(parent, [*more, "eval.metric=exact_match"], None).spec.recipe.metric == "exact_match"
+    longer = create_extension(plan_extension(parent, more, None), cache)
+    longer.update_state(status="stopped")
+    assert (longer.metric_code / "scripted_own.py").read_text() == "SCORES = iter((1, 2, 8, 4, 5, 10, 10))"

@@ -26,6 +26,7 @@ from trainwright.backend.preflight.check import disk_problems, missing_trackers
 from trainwright.backend.preflight.memory import Workload, estimate_memory
 from trainwright.backend.preflight.models import fetch_weights
 from trainwright.backend.preflight.sources import changed_files
+from trainwright.backend.scoring.custom import CustomFunction, kept_metric
 from trainwright.backend.store.events import BaseEvent, Observed
 from trainwright.backend.store.files import building, link_tree, sync, write_record
 from trainwright.backend.store.history import History, as_steps
@@ -97,6 +98,10 @@ def _link_inputs(parent: RunFolder, old: RunSpec, draft: RunFolder, spec: RunSpe
     folders += [] if _needs_more_reference(old, spec) else [parent.reference]
     for folder in filter(Path.is_dir, folders):
         link_tree(folder, draft.path / folder.name)
+    if spec.recipe.metric_sha256:
+        is_same = spec.recipe.metric_sha256 == old.recipe.metric_sha256 and spec.recipe.metric == old.recipe.metric
+        named = kept_metric(parent, old) if is_same else spec.config.eval.metric
+        CustomFunction(named, "eval.metric").copy_to(draft.metric_code)
 
 
 def _link_checkpoint(source: Path, target: Path, with_state: bool) -> None:

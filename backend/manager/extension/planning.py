@@ -12,11 +12,11 @@ from trainwright.backend.checkpoints.manifest import TrainerState, read_manifest
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.schema import RunConfig
-from trainwright.backend.config.tasks import METRICS
+from trainwright.backend.config.tasks import is_text_score, stored_metric
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.manager.extension.rates import rates_in_words, with_rates
 from trainwright.backend.manager.run_info import RunDetails
-from trainwright.backend.preflight.recipe import best_by, intervals, rate_warnings, total_steps
+from trainwright.backend.preflight.recipe import best_by, intervals, metric_function, rate_warnings, total_steps
 from trainwright.backend.store.records import ACTIVE, Extension, Recipe, RunSpec
 from trainwright.backend.store.summaries import CheckpointInfo
 from trainwright.backend.units import counted, listed
@@ -177,8 +177,12 @@ def _recipe(old: RunSpec, step: int, config: RunConfig, given: set[str]) -> Reci
     if given & _INTERVALS or not config.eval.patience:
         changes["eval_every_steps"], changes["save_every_steps"] = intervals(config, steps, per_epoch)
     if "eval.metric" in given:
-        changes["metric"] = best_by(config, old.data)
-        if changes["metric"] not in config.task_spec.given(old.data.multi_label).score_names:
+        metric, function = best_by(config, old.data), metric_function(config)
+        changes |= {"metric": metric, "metric_sha256": function.sha256 if function else None}
+        if metric == old.recipe.metric and changes["metric_sha256"] != old.recipe.metric_sha256:
+            message = "has other code than the run was scored with, so the scores would not join. Rename the function."
+            raise refusal("eval.metric", message)
+        if not is_text_score(metric) and metric not in config.task_spec.given(old.data.multi_label).score_names:
             raise refusal("eval.metric", f"{config.eval.metric} is no score of this run. Use auto.", "eval.metric=auto")
     return with_rates(old, step, config, old.recipe.model_copy(update=changes), given)
 
@@ -196,7 +200,7 @@ def _patience(
     parent: RunDetails, start: CheckpointInfo, config: RunConfig, recipe: Recipe
 ) -> tuple[TrainerState, list[Problem]]:
     """Early stopping's count as one longer run would have it, unless that would end the run before its first step."""
-    progress, old, metric = read_manifest(Path(start.dir)).progress, parent.spec, METRICS[recipe.metric]
+    progress, old, metric = read_manifest(Path(start.dir)).progress, parent.spec, stored_metric(recipe.metric)
     if old.extension and old.extension.step == start.step:  # The checkpoint is still its own parent's.
         progress.take_over(old.extension)
     if recipe.metric != old.recipe.metric:

@@ -64,7 +64,9 @@ def task_of(name="llama"):
     network.generation_config.eos_token_id = STOPS
     spec = SimpleNamespace(
         config=SimpleNamespace(
-            task_spec=TASKS["seq2seq" if config.is_encoder_decoder else "sft"], model=SimpleNamespace(quantize="none")
+            task_spec=TASKS["seq2seq" if config.is_encoder_decoder else "sft"],
+            model=SimpleNamespace(quantize="none"),
+            compute=SimpleNamespace(attention="auto"),
         ),
         recipe=SimpleNamespace(stop_token_id=END),
         compute=SimpleNamespace(precision="fp32", micro_batch_tokens=512),
@@ -127,6 +129,16 @@ def test_rows_share_a_batch_leave_it_when_they_finish_and_are_not_repeated():
     assert answers(task, prompts(24) * 2, on_batch=done.append) == wanted * 2
     assert (seen[0], len(seen), done, logits) == ((24, 25), MOST, [48], {1})
     assert sum(rows for rows, _ in seen) < 1.15 * sum(count for _, _, count in wanted) < 24 * MOST
+
+
+def test_an_answer_may_outgrow_the_room_that_its_cache_began_with():
+    task = task_of()
+    task.network.generation_config.eos_token_id = task.spec.recipe.stop_token_id = 1
+    written = write_answers(task, [row_of(task, each) for each in prompts(3)], [0, 1, 2], 150)
+    assert max(each.new_tokens for each in written) > 130
+    for prompt, found in zip(prompts(3), written, strict=True):
+        ids = task.network.generate(torch.tensor([prompt]), max_new_tokens=150)[0, len(prompt) :]
+        assert found.answer == TOKENIZER.decode(ids[(ids > END)]).strip()
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved():

@@ -24,6 +24,11 @@ def auto_class_of(config: Any, of_task: Any = AutoModelForCausalLM) -> Any:
     return next(iter([*named, *(auto for auto in _GENERATING if auto.__name__ in own_code), *known]), of_task)
 
 
+def caps_attention(config: Any) -> bool:
+    """transformers 5.17 would give such a model SDPA, and the cap on its attention scores would be ignored."""
+    return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+
+
 def language_model(network: Any) -> Any:
     """The part of a wrapper that is built from its text config. Any other model is its own."""
     text = network.config.get_text_config()

@@ -11,13 +11,14 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig
+from transformers import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache, GenerationConfig
 from transformers.utils.generic import ModelOutput
 
 from trainwright.backend.core.modeling.transformers_internals import after_pass, prefill
 
 _FINISHED_SHARE = 1 / 8
 """Rows leave once so many have finished, since leaving copies the cache."""
+_SPARE_TOKENS = 64
 
 
 @dataclass
@@ -56,6 +57,8 @@ class Decoder:
         **model_kwargs: Any,
     ) -> Tensor:
         rows, ids, state = list(range(len(input_ids))), input_ids, model_kwargs
+        for value in state.values():
+            _leave_room(value.self_attention_cache if isinstance(value, EncoderDecoderCache) else value)
         outputs = prefill(network, ids, generation_config, state)
         while True:
             state = after_pass(network, outputs, state)
@@ -75,6 +78,39 @@ class Decoder:
             new = 1 if state["use_cache"] else None
             step = network.prepare_inputs_for_generation(ids, next_sequence_length=new, **state)
             outputs = network(**step, return_dict=True)
+
+
+class _RoomyLayer(DynamicLayer):
+    """It appends in place. The stock layer copies all that it holds for each token: half of a large batch's time."""
+
+    _whole: tuple[Tensor, ...] = ()
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        start, held, new = self.get_seq_length(), cast(Any, (self.keys, self.values)), (key_states, value_states)
+        end = start + key_states.shape[-2]
+        if self._whole and self._whole[0].shape[-2] >= end and self._whole[0].data_ptr() == held[0].data_ptr():
+            wholes = self._whole
+        else:
+            wholes = tuple(each.new_empty(*each.shape[:-2], end + _SPARE_TOKENS, each.shape[-1]) for each in new)
+            for whole, old in zip(wholes, held, strict=True) if start else ():
+                whole[..., :start, :] = old
+        for whole, each in zip(wholes, new, strict=True):
+            whole[..., start:end, :] = each
+        self._whole, self.keys, self.values = wholes, wholes[0][..., :end, :], wholes[1][..., :end, :]
+        return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        if self._whole:
+            end, self._whole = self.get_seq_length(), tuple(each[beam_idx] for each in self._whole)
+            self.keys, self.values = (each[..., :end, :] for each in self._whole)
+
+
+def _leave_room(cache: Any) -> None:
+    """In the plain layers of a cache that is still empty. Those with a window or a state keep their own ways."""
+    if isinstance(cache, DynamicCache):
+        cache.layers[:] = [_RoomyLayer() if type(each) is DynamicLayer else each for each in cache.layers]  # type: ignore[no-untyped-call]
 
 
 def _of_rows(name: str, value: Any, kept: Tensor, rows: int) -> Any:

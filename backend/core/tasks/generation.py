@@ -19,9 +19,10 @@ from transformers import PreTrainedModel
 from trainwright.backend.core.batching.collators import Ids
 from trainwright.backend.core.batching.packed_attention import ROW_ATTENTION
 from trainwright.backend.core.device import DTYPES, device_fault, is_out_of_memory
+from trainwright.backend.core.modeling.classes import caps_attention
 from trainwright.backend.core.modeling.decoding import Decoder
 from trainwright.backend.core.modeling.rope import rope_limit
-from trainwright.backend.core.modeling.transformers_internals import attention_of
+from trainwright.backend.core.modeling.transformers_internals import attention_of, supports_sdpa
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.tokenize.encoding import EncodedRow
@@ -59,13 +60,16 @@ _proved: WeakKeyDictionary[nn.Module, dict[bool, _Batching]] = WeakKeyDictionary
 
 
 @contextmanager
-def generating(network: PreTrainedModel) -> Iterator[None]:
-    """The fast paths and the chosen kernel are for training's shapes, so the model's own code runs meanwhile."""
+def generating(network: PreTrainedModel, attention: str = "eager") -> Iterator[None]:
+    """The fast paths and the chosen kernel are for training's shapes, so the model's own code runs meanwhile.
+
+    `attention` is what takes the place of padding-free attention.
+    """
     unpadded = attention_of(network) == ROW_ATTENTION
     compiled = any(hasattr(module, "is_compiled") for module in network.modules())
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     if unpadded:
-        network.set_attn_implementation("eager")
+        network.set_attn_implementation(attention)
     try:
         with sdpa_kernel(kernels), torch.compiler.set_stance("force_eager") if compiled else nullcontext():
             yield
@@ -98,7 +102,12 @@ def generate(task: Task, prompts: Sequence[Prompt], on_done: Callable[[list[int]
     `on_done` is given the numbers of the prompts that each batch has finished.
     """
     written: dict[int, list[int]] = {}
-    with generating(task.network), task.strategy.evaluating():
+    # Eager attention holds a score for each pair of a prompt's tokens, and copies the cache for each group of heads.
+    is_eager = task.spec.config.compute.attention == "eager" or caps_attention(task.network.config)
+    with (
+        generating(task.network, "sdpa" if supports_sdpa(task.network) and not is_eager else "eager"),
+        task.strategy.evaluating(),
+    ):
         for with_images in (False, True):
             if some := {number: each for number, each in enumerate(prompts) if bool(each.images) == with_images}:
                 for done in _Generation(task, some).batches():

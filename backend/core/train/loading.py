@@ -16,7 +16,7 @@ from transformers import AutoConfig, PreTrainedModel
 
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.core.device import DTYPES
-from trainwright.backend.core.modeling.classes import parameters_in
+from trainwright.backend.core.modeling.classes import caps_attention, parameters_in
 from trainwright.backend.core.modeling.quantization import (
     loading_options,
     patch_4bit_on_cpu,
@@ -94,10 +94,8 @@ def _load_network(
     name, revision = (str(folder), None) if folder else (spec.model.name, spec.model.revision)
     config = without_named_kernels(AutoConfig.from_pretrained(name, revision=revision, **trust))
     task.configure(config, spec, tokenizer)
-    # transformers 5.17 would give SDPA a model that caps its attention scores, and the cap would be ignored.
-    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     options = trust | (
-        {"attn_implementation": "eager"} if spec.config.compute.attention == "eager" or is_capped else {}
+        {"attn_implementation": "eager"} if spec.config.compute.attention == "eager" or caps_attention(config) else {}
     )
     if spec.config.model.from_scratch and not folder:
         return cast(PreTrainedModel, auto_class.from_config(plain_config(config), dtype=torch.float32, **options))

@@ -13,6 +13,7 @@ _CHANGES: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("train_on_prompt|train_on_inputs", (False,), "the loss mask covers only replies, never prompts"),
     ("mask_history", (False,), "every reply of a chat is trained on, not just the last"),
     ("max_samples|shards", (), "every row is used. Give a source max_rows or a weight to use fewer"),
+    ("data_seed", (), "the order of rows follows seed, and data.split_seed picks only the validation rows"),
     ("mix_strategy", ("concat",), "data sets are joined, and each row is seen once an epoch"),
     ("interleave_probs", (), "data sets are joined, and each row is seen once an epoch"),
     ("pissa_init|loraplus_lr_ratio|relora(_steps)?", (False,), "adapters are plain LoRA"),

@@ -102,6 +102,9 @@ def _axis(key: str, given: Any) -> Axis:
     if not texts or not all(texts):
         lack = "an empty value" if any(texts) else "no values"
         raise refusal(key, f"has {lack}. Put one comma between each two, and write null for none.")
+    if _takes_numbers(key) and (part := next((text for text in texts if re.match(r"0\d", text)), None)):
+        advice = "Commas part the values, so write decimals with a point, and thousands with no separator."
+        raise refusal(key, f"has {part:.80}, which looks like part of a number. {advice}")
     if len(texts) > _MOST_DRAWS:
         raise refusal(key, f"has over {_MOST_DRAWS:,} values. Give fewer, or a range such as uniform(0,1).")
     choices = [Choice(text=text, label=label) for text, label in zip(texts, _labels(key, texts), strict=True)]

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from support import tiny
 from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import Group
+from trainwright.backend.core.tasks import generation
 from trainwright.backend.core.tasks.answers import prompt_and_reference, write_answers
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 
@@ -34,6 +35,10 @@ MODELS = {
     **tiny.SEQ2SEQ,
     "few positions": ("gpt2", _SMALL | {"n_positions": 28}),
     "longrope": ("phi3", _LLAMA | {"original_max_position_embeddings": 20, "rope_parameters": _LONG_ROPE}),
+    "heads that differ by layer": (
+        "gemma4_text",
+        _LLAMA | {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": 400},
+    ),
     "state space": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
     "ignores its mask": ("rwkv", {"hidden_size": 32, "num_hidden_layers": 2}),
     "counts padding as positions": (
@@ -139,6 +144,15 @@ def test_an_answer_may_outgrow_the_room_that_its_cache_began_with():
     for prompt, found in zip(prompts(3), written, strict=True):
         ids = task.network.generate(torch.tensor([prompt]), max_new_tokens=150)[0, len(prompt) :]
         assert found.answer == TOKENIZER.decode(ids[(ids > END)]).strip()
+
+
+def test_a_batch_keeps_its_cache_within_the_budget(monkeypatch):
+    # Two layers' keys and values, for two heads of eight in fp32, of three rows with 25 tokens and their answers.
+    monkeypatch.setattr(generation, "_MOST_CPU_BYTES", 2 * 2 * 2 * 8 * 4 * 3 * (25 + MOST))
+    task = task_of()
+    seen = shapes_given_to(task.network)
+    answers(task, [[token] * 25 for token in range(5, 12)])
+    assert [rows for rows, width in seen if width == 25] == [3, 3, 1]
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved():

@@ -208,6 +208,7 @@ def test_lora(imported, document, lora):
         (AXOLOTL | {"bf16": "auto", "fp16": False}, "compute.precision", "auto"),
         (AXOLOTL | {"bf16": False, "fp16": True}, "compute.precision", "fp16"),
         (AXOLOTL | {"early_stopping_patience": 3}, "eval.patience", 3),
+        (FACTORY | {"metric_for_best_model": "eval_rouge-l"}, "eval.metric", "rouge_l"),
         (AXOLOTL | {"fsdp": ["hybrid_shard"]}, "compute.strategy", "hsdp"),
         (AXOLOTL | {"fsdp_config": {"offload_params": True}}, "compute.strategy", "fsdp"),
         (TRL | {"fsdp": "full_shard offload"}, "compute.offload", True),

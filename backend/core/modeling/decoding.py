@@ -7,7 +7,7 @@ hands over to the loop here. Its own loop would carry every row until the last o
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,29 @@ from trainwright.backend.core.modeling.transformers_internals import after_pass,
 _FINISHED_SHARE = 1 / 8
 """Rows leave once so many have finished, since leaving copies the cache."""
 _SPARE_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    """In bytes, as if no layer had a window."""
+
+    per_token: int = 0
+    per_row: int = 0
+    """The states of recurrent layers."""
+
+    @classmethod
+    def of(cls, state: dict[str, Any], rows: int) -> Self:
+        caches = [each for each in state.values() if isinstance(each, Cache)]
+        caches += [part for each in caches for part in vars(each).values() if isinstance(part, Cache)]  # An encoder's.
+        per_token = per_row = 0
+        for layer in (layer for cache in caches for layer in getattr(cache, "layers", ())):
+            for name, value in vars(layer).items():
+                if name in ("keys", "values") and isinstance(value, Tensor) and value.numel():
+                    per_token += value.nbytes // value.shape[-2]
+                elif name.endswith("_states"):
+                    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+                    per_row += sum(each.nbytes for each in parts if isinstance(each, Tensor))
+        return cls(per_token // rows, per_row // rows)
 
 
 @dataclass
@@ -35,6 +58,7 @@ class Decoder:
     """The next tokens, from the logits of these rows."""
     written: list[list[int]] = field(init=False)
     """Each row's new tokens, with the one that stopped it."""
+    cache_size: CacheSize = field(init=False)
 
     def run(self, network: Any, inputs: dict[str, Any]) -> Tensor:
         """A decoder's prompts are padded on the left. Returns the last tokens, as a strategy's `forward` must."""
@@ -60,6 +84,7 @@ class Decoder:
         for value in state.values():
             _leave_room(value.self_attention_cache if isinstance(value, EncoderDecoderCache) else value)
         outputs = prefill(network, ids, generation_config, state)
+        self.cache_size = CacheSize.of(state, len(rows))
         while True:
             state = after_pass(network, outputs, state)
             tokens = self.choose(logits_processor(ids, outputs.logits[:, -1].float()), rows)

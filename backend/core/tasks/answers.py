@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -54,12 +55,13 @@ def write_answers(
             room = min(most_tokens, positions - (1 if has_encoder else len(ids)))
             prompts.append(Prompt(ids, max(1, int(room)), images))
         asked.append(numbers[key])
-    copies, stops, hidden = Counter(asked), stop_tokens(task), _hidden_tokens(task.tokenizer)
+    copies, stops = Counter(asked), stop_tokens(task)
     written = generate(task, prompts, lambda done: on_batch(sum(copies[number] for number in done)))
     answers = []
     for row, number in zip(rows, asked, strict=True):
-        (prompt, reference), new = _texts(task, data, row, reply, hidden), written[number]
-        answers.append(Written(prompt, reference, _text(task, new, hidden | stops), new[-1] not in stops, len(new)))
+        (prompt, reference), new = prompt_and_reference_text(task, data, row, reply), written[number]
+        cut_off = new[-1] not in stops
+        answers.append(Written(prompt, reference, _text(task, new if cut_off else new[:-1]), cut_off, len(new)))
     return answers
 
 
@@ -86,22 +88,19 @@ def prompt_and_reference(task: Task, data: TokenRows, row: int, reply: int = -1)
     return prompt, reference[:-1] if int(reference[-1]) in stop_tokens(task) else reference
 
 
-def prompt_and_reference_text(task: Task, data: TokenRows, row: int) -> tuple[str, str]:
+def prompt_and_reference_text(task: Task, data: TokenRows, row: int, reply: int = -1) -> tuple[str, str]:
     """The prompt is as the model sees it, since a chat's roles make no sense without their marks."""
-    return _texts(task, data, row, -1, _hidden_tokens(task.tokenizer))
+    prompt, reference = prompt_and_reference(task, data, row, reply)
+    edges = [edge for image in prompt_images(data, row, prompt) for edge in (image.start, image.end)]
+    shown = "[image]".join(task.tokenizer.decode(piece.tolist()) for piece in np.split(prompt, edges)[::2])
+    return shown.strip(), _text(task, reference.tolist())
 
 
 def prompt_images(data: TokenRows, row: int, prompt: Ids) -> list[RowImage]:
     return [image for image in data[row].sequences()[0].images if image.end <= len(prompt)]
 
 
-def _texts(task: Task, data: TokenRows, row: int, reply: int, hidden: set[int]) -> tuple[str, str]:
-    prompt, reference = prompt_and_reference(task, data, row, reply)
-    edges = [edge for image in prompt_images(data, row, prompt) for edge in (image.start, image.end)]
-    shown = "[image]".join(task.tokenizer.decode(piece.tolist()) for piece in np.split(prompt, edges)[::2])
-    return shown.strip(), _text(task, reference.tolist(), hidden)
-
-
+@lru_cache(maxsize=1)
 def _hidden_tokens(tokenizer: Any) -> set[int]:
     """The special ones, but for those that mark reasoning."""
     added = tokenizer.added_tokens_decoder
@@ -109,5 +108,6 @@ def _hidden_tokens(tokenizer: Any) -> set[int]:
     return {number for number in special if number not in added or not is_marker(added[number].content)}
 
 
-def _text(task: Task, ids: list[int], hidden: set[int]) -> str:
+def _text(task: Task, ids: list[int]) -> str:
+    hidden = _hidden_tokens(task.tokenizer)
     return str(task.tokenizer.decode([each for each in ids if each not in hidden])).strip()

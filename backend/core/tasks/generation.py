@@ -4,13 +4,12 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -18,21 +17,24 @@ from transformers import PreTrainedModel
 
 from trainwright.backend.core.batching.collators import Ids
 from trainwright.backend.core.batching.packed_attention import ROW_ATTENTION
-from trainwright.backend.core.device import DTYPES, device_fault, is_out_of_memory
+from trainwright.backend.core.device import Group, device_fault, is_out_of_memory
 from trainwright.backend.core.modeling.classes import caps_attention
-from trainwright.backend.core.modeling.decoding import Decoder
+from trainwright.backend.core.modeling.decoding import CacheSize, Decoder
 from trainwright.backend.core.modeling.rope import rope_limit
 from trainwright.backend.core.modeling.transformers_internals import attention_of, supports_sdpa
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.tokenize.encoding import EncodedRow
+from trainwright.backend.telemetry.limits import memories
 
 _MOST_ROWS = {"cpu": 96, "cuda": 256}
 _MEMORY_SHARE = 1 / 8
 """Of the device's, for the cache. What is free would change from run to run, and with it a 16-bit answer."""
 _MOST_CPU_BYTES = 2 << 30
-_LEAST_PROMPT_TOKENS = 4096
-"""That a batch may hold. They need far less memory than a micro-batch's, since no activation is kept."""
+_PROMPT_TOKENS = {"cpu": 8192, "cuda": 32768}
+"""The most in a batch. They need far less memory than a micro-batch's, since no activation is kept."""
+_TOKENS_PER_PASS = {"cpu": 32, "cuda": 256}
+"""About so many take as long as one more pass through the weights. More padding than that earns another batch."""
 _PROOF_LENGTHS, _PROOF_ROOMS = (5, 23, 12), (1, 3, 3)
 
 
@@ -46,11 +48,12 @@ class Prompt:
 
 @dataclass(frozen=True)
 class _Batching:
-    """What a model was shown to bear, with each row's logits unchanged."""
+    """What a model was shown to bear, with each row's logits unchanged, and what its cache takes."""
 
     together: bool = True
     padded: bool = True
     sheds_rows: bool = True
+    cache: CacheSize = field(default_factory=CacheSize)
 
 
 _ALONE = _Batching(together=False, padded=False, sheds_rows=False)
@@ -101,6 +104,8 @@ def generate(task: Task, prompts: Sequence[Prompt], on_done: Callable[[list[int]
 
     `on_done` is given the numbers of the prompts that each batch has finished.
     """
+    if not prompts:
+        return []
     written: dict[int, list[int]] = {}
     # Eager attention holds a score for each pair of a prompt's tokens, and copies the cache for each group of heads.
     is_eager = task.spec.config.compute.attention == "eager" or caps_attention(task.network.config)
@@ -127,8 +132,9 @@ class _Generation:
         self._widest = min(positions_of(self._network), rope_limit(self._network) or math.inf)
         """Past this, a model may act on a padded batch's width, in place of each row's own length."""
         self._most_rows = _MOST_ROWS[task.group.device.type]
-        self._most_prompt_tokens = max(_LEAST_PROMPT_TOKENS, compute.micro_batch_tokens)
-        self._most_cached_tokens = _cache_bytes(task.group.device) // _bytes_per_token(task)
+        # A sharded model cannot halve a batch that ran out of memory. Its restart halves the micro-batch.
+        self._most_tokens = 8 * compute.micro_batch_tokens if self._in_step else math.inf
+        self._cache_bytes = _cache_bytes(task.group)
 
     def batches(self) -> Iterator[dict[int, list[int]]]:
         batching = self._batching() if len(self._prompts) > 1 else _ALONE
@@ -166,8 +172,11 @@ class _Generation:
         batch = [queue.popleft()]
         width, room = len(self._prompts[batch[0]].ids), self._prompts[batch[0]].room
         pads = batching.padded and (self._has_encoder or width < self._widest)
-        rows = ranks * max(1, min(rows, self._most_prompt_tokens // width, self._most_cached_tokens // (width + room)))
-        while queue and len(batch) < rows and (pads or len(self._prompts[queue[0]].ids) == width):
+        device, cache, length = self._group.device.type, batching.cache, width + room
+        in_memory = self._cache_bytes // max(1, cache.per_row + length * cache.per_token)
+        rows = ranks * int(max(1, min(rows, in_memory, _PROMPT_TOKENS[device] // width, self._most_tokens / length)))
+        padding = ranks * room * _TOKENS_PER_PASS[device] if pads else 0
+        while queue and len(batch) < rows and (padding := padding - width + len(self._prompts[queue[0]].ids)) >= 0:
             batch.append(queue.popleft())
         return batch
 
@@ -224,8 +233,9 @@ class _Generation:
         known, with_images = _proved.setdefault(self._network, {}), bool(shortest[0].images)
         if with_images not in known:
             trials = self._trial_prompts(shortest)
-            alone = [self._logits([each], _ALONE)[0] for each in trials]
-            known[with_images] = next((each for each in _BEST_FIRST if self._bears(each, trials, alone)), _ALONE)
+            alone, cache = self._alone(trials)
+            best = next((each for each in _BEST_FIRST if self._bears(each, trials, alone)), _ALONE)
+            known[with_images] = replace(best, cache=cache)
         return known[with_images]
 
     def _trial_prompts(self, shortest: list[Prompt]) -> list[Prompt]:
@@ -238,14 +248,14 @@ class _Generation:
             chosen = [Prompt(np.resize(np.roll(ids, -length), length), 0) for length in lengths]
         return [replace(each, room=room) for each, room in zip(chosen, _PROOF_ROOMS, strict=True)]
 
-    def _bears(self, batching: _Batching, trials: list[Prompt], alone: list[Tensor]) -> bool:
+    def _bears(self, batching: _Batching, trials: list[Prompt], alone: Tensor) -> bool:
         try:
             if not batching.padded:  # Text is cut to one length, and a row with images is put beside itself.
                 first = trials[0]
                 trials = [replace(first if first.images else each, room=each.room) for each in trials]
                 trials = [replace(each, ids=np.resize(each.ids, len(first.ids))) for each in trials]
-                alone = [self._logits([each], _ALONE)[0] for each in trials]
-            found, wanted = torch.cat(self._logits(trials, batching)), torch.cat(alone)
+                alone = self._alone(trials)[0]
+            found, wanted = self._logits(trials, batching)[0], alone
         except Exception as error:  # A model's own code can fail in any way.
             if (self._in_step and is_out_of_memory(error)) or device_fault(error, self._group.device):
                 raise
@@ -260,7 +270,11 @@ class _Generation:
             agrees = bool(errors.max() < 1e-4 if is_exact else errors.median() < 0.05)
         return self._group.sum(not agrees)[0] == 0 if self._group.size > 1 else agrees
 
-    def _logits(self, prompts: list[Prompt], batching: _Batching) -> list[Tensor]:
+    def _alone(self, prompts: list[Prompt]) -> tuple[Tensor, CacheSize]:
+        logits, sizes = zip(*(self._logits([each], _ALONE) for each in prompts), strict=True)
+        return torch.cat(logits), sizes[0]
+
+    def _logits(self, prompts: list[Prompt], batching: _Batching) -> tuple[Tensor, CacheSize]:
         """Of each prompt at each of its steps. It is fed fixed tokens, so that rounding cannot change its path."""
         seen: list[list[Tensor]] = [[] for _ in prompts]
         fed = [int(each.ids[-1]) for each in prompts]
@@ -273,23 +287,16 @@ class _Generation:
 
         decoder = Decoder([each.room for each in prompts], (), batching.sheds_rows, choose=note)
         self._run(decoder, prompts, max(len(each.ids) for each in prompts))
-        return [torch.stack(lines[: each.room]) for lines, each in zip(seen, prompts, strict=True)]
+        wanted = [line for lines, each in zip(seen, prompts, strict=True) for line in lines[: each.room]]
+        return torch.stack(wanted), decoder.cache_size
 
 
-def _cache_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory)
-    return min(_MOST_CPU_BYTES, int(_MEMORY_SHARE * psutil.virtual_memory().total))
-
-
-def _bytes_per_token(task: Task) -> int:
-    """Of keys and values, as if every layer kept them all."""
-    text = task.network.config.get_text_config(decoder=True)
-
-    def largest(name: str, otherwise: int) -> int:
-        """Some models have a value for each layer."""
-        return int(np.max(getattr(text, name, None) or otherwise))
-
-    heads = largest("num_attention_heads", 1)
-    width = largest("num_key_value_heads", heads) * largest("head_dim", largest("hidden_size", 4096) // heads)
-    return 2 * largest("num_hidden_layers", 32) * width * DTYPES[task.spec.compute.precision].itemsize
+def _cache_bytes(group: Group) -> int:
+    """That of the rank with the least memory, since all must plan the same batches."""
+    shares = [0.0] * group.size
+    if group.device.type == "cuda":
+        shares[group.rank] = _MEMORY_SHARE * torch.cuda.get_device_properties(group.device).total_memory
+    else:
+        total = min(each.total_bytes for each in memories())
+        shares[group.rank] = min(_MOST_CPU_BYTES, _MEMORY_SHARE * total) / group.size
+    return int(min(group.sum(*shares) if group.size > 1 else shares))

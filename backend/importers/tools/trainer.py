@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.importers.draft import Draft, Entry
 from trainwright.backend.importers.leftovers import note_changes
 from trainwright.backend.importers.settings.batch import ACCUMULATION, PER_DEVICE
 from trainwright.backend.importers.settings.fsdp import carry_trainer_fsdp
 from trainwright.backend.importers.tools import deepspeed
 
+_METRICS = {"loss": "loss", "exact_match": "exact_match", "rougel": "rouge_l", "rouge-l": "rouge_l", "chrf": "chrf"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
 _ADAMW = ("adamw", "adamw_hf", "adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit")
 _OUR_WARMUP_SHARE = 0.03
@@ -120,8 +122,9 @@ def _intervals(root: Entry, draft: Draft) -> None:
         draft.set("checkpoint.every_epochs", 1, root["save_strategy"])
     draft.set("checkpoint.keep", root["save_total_limit"].whole(-1) or None, root["save_total_limit"])
     root["do_eval"].drop("is not needed: a run is evaluated whenever it has validation rows.")
-    if root["metric_for_best_model"].word() in ("loss", "eval_loss"):
-        draft.set("eval.metric", "loss", root["metric_for_best_model"])
+    metric = _METRICS.get(root["metric_for_best_model"].word().removeprefix("eval_"))
+    if metric == "loss" or (metric and TASKS[draft.get("task") or "sft"].takes_text_metrics):
+        draft.set("eval.metric", metric, root["metric_for_best_model"])
     patience = root.first("early_stopping_patience", "early_stopping_steps")
     draft.set("eval.patience", patience.whole() or None, patience)
 

@@ -9,6 +9,7 @@ from trainwright.backend.manager.results import MENDABLE
 _ON_A_PAGE = {
     r" See `trainwright \w+`\.": "",
     r": `trainwright pin [^`]*`": "",
+    r": `trainwright config [^`]*`": "",
     re.escape(MENDABLE): "Repair can mend this.",
     r"`verify --behaviour` loads": "“Verify behaviour too” loads",
     r"give its folder as --base": "give its folder under “Base model folder”",

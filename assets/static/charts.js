@@ -1,7 +1,7 @@
 // Draws each `data-figure` with Plotly. A zoom goes into the address, and the console answers with that part's points.
 (() => {
   const MARGIN = { l: 46, r: 12, t: 6, b: 22 };
-  const MARKS = { checkpoint: ["triangle-up", "good", 0], "not finite": ["x", "bad", 1] };
+  const MARKS = { checkpoint: ["triangle-up", "good", 0], "not finite": ["x", "bad", 1], extended: ["diamond", "accent", 1] };
   const BUSY_SHARE = 0.1; // Of the time, that redrawing for new data may take.
 
   let loading;

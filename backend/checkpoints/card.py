@@ -47,6 +47,10 @@ def _card(
         if parent:  # Or the Hub would offer an adapter as one for the original model.
             front["base_model_relation"] = "finetune"
     origin = f"from the result of {in_words(parent, as_code)}" if parent else _origin(lineage)
+    if (start := spec.recipe.adapter and spec.recipe.adapter.start) and not (before.parent and before.parent.continued):
+        name = Path(start.name).name if Path(start.name).is_absolute() else start.name
+        commit = f" at commit {as_code(start.revision)}" if start.revision else ""
+        origin += f" and the adapter {as_code(name)}{commit}"
     total = "" if isinstance(spec, StandInSpec) else f" of {spec.recipe.steps:,}"
     sections = [
         f"---\n{yaml.safe_dump(front)}---",
@@ -191,7 +195,7 @@ def _recipe(spec: RunSpec) -> dict[str, Any]:
     config, recipe, compute = spec.config.model_dump(mode="json", exclude_none=True), spec.recipe, spec.compute
     train = {key: value for key, value in config["train"].items() if key != "epochs"}
     shown = {key: value for key, value in config.items() if key in _RECIPE} | {
-        "model": {key: value for key, value in config["model"].items() if key not in ("name", "chat_template")},
+        "model": {key: value for key, value in config["model"].items() if key not in ("name", "base", "chat_template")},
         "data": {"max_length": recipe.max_length, "shuffle": config["data"]["shuffle"]}
         | ({"packing": True} if spec.config.data.packing else {}),
         "train": train | recipe.model_dump(include={"steps", "learning_rate", "warmup_steps"}),

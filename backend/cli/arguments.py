@@ -43,8 +43,11 @@ def starting_from(workspace: Workspace, start: str | None) -> list[str]:
     name, _, step = start.rpartition(":")
     if not (name and (step == "best" or step.isdecimal())):  # A run's name may have a colon of its own.
         name, step = start, ""
+    if workspace.spec(name).recipe.adapter:
+        words = "--from merges the adapter and starts a new one. To keep it, use `extend`, or name it as model.name."
+        output.say(words, "dim", stderr=True)
     folder = workspace.starting_point(name, parse_step(step or None), say=partial(output.say, stderr=True))
-    return [f"model.name={folder}", "model.revision=null", "model.from_scratch=false"]
+    return [f"model.name={folder}", "model.revision=null", "model.base=null", "model.from_scratch=false"]
 
 
 @contextmanager

@@ -96,6 +96,8 @@ def print_check(report: CheckReport) -> None:
     if not (report.ok and data and recipe and compute and estimate):
         return
     method = f"LoRA of rank {recipe.adapter.rank}" if recipe.adapter else "full fine-tuning"
+    if recipe.adapter and recipe.adapter.start:
+        method += f", from the adapter {recipe.adapter.start.name}"
     rows = [
         ("Data", f"{counted(data.train_rows, 'row')} for training ({data.shape}), {data.eval_rows:,} for validation"),
         ("Tokens", f"{data.train_tokens:,} per epoch, with {_targets(data)}"),

@@ -34,6 +34,10 @@ _FILE_NAME = re.compile(
     re.IGNORECASE,
 )
 SOURCE_LISTS = ("data.train", "data.eval")
+NEEDS_LORA = Problem(
+    "model.quantize", "leaves weights that cannot be trained. Add a lora section, or set it to none.", ("lora.rank=16",)
+)
+"""It does not hold where `model.name` turns out to be an adapter."""
 _MOST_UNKNOWN = 20
 _LENGTH_KEYS = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
 
@@ -116,13 +120,11 @@ def _anchored(document: Document, folder: Path) -> Document:
     for key, value in flattened(document).items():
         if key in SOURCE_LISTS:
             put(document, key, [*map(anchor_data, value)] if isinstance(value, list) else anchor_data(value))
-        elif (
-            isinstance(value, str)
-            and (
-                (key == "model.name" and (value.startswith((".", "~")) or os.path.isdir(anchor(value))))  # noqa: PTH112
-                or (key == "model.chat_template" and "{" not in value and value not in TEMPLATE_NAMES)
-            )
-        ) or (key == "eval.metric" and isinstance(value, str) and is_custom_metric(value)):
+        elif isinstance(value, str) and (
+            (key in ("model.name", "model.base") and (value.startswith((".", "~")) or os.path.isdir(anchor(value))))  # noqa: PTH112
+            or (key == "model.chat_template" and "{" not in value and value not in TEMPLATE_NAMES)
+            or (key == "eval.metric" and is_custom_metric(value))
+        ):
             put(document, key, anchor(value))
     return document
 
@@ -240,8 +242,7 @@ def _conflicts(config: RunConfig) -> Iterator[Problem]:
     if config.preference != PreferenceConfig() and not config.task_spec.has_beta:
         yield Problem("preference.beta", f"would be ignored by {config.task}. Remove it.")
     if config.model.quantize != "none" and not config.lora:
-        message = "leaves weights that cannot be trained. Add a lora section, or set it to none."
-        yield Problem("model.quantize", message, ("lora.rank=16",))
+        yield NEEDS_LORA
     if config.eval.patience and not config.data.eval and config.data.eval_fraction == 0:
         yield Problem("eval.patience", "needs validation rows. Raise data.eval_fraction, or remove it.")
     if config.report.webhook and not re.fullmatch(r"https?://[^\s/]+\S*", config.report.webhook):

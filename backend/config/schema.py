@@ -56,9 +56,11 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     name: Text = Field(title="Model")
-    """A Hugging Face model id, or a model folder."""
+    """A Hugging Face model id, or a model folder. A peft LoRA adapter is trained further, on its own base."""
     revision: Text | None = Field(None, title="Revision")
     """A branch, tag or commit of a hub model. The run records the commit it resolves to."""
+    base: Text | None = Field(None, title="Adapter's base")
+    """For an adapter as the model: its base model's id or folder, if that is not where the adapter says."""
     from_scratch: bool = Field(False, title="From scratch")
     """Take only the architecture and tokenizer, and start from random weights."""
     quantize: Literal["none", "4bit", "8bit"] = Field("none", title="Quantise")

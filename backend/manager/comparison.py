@@ -133,7 +133,8 @@ def _note(key: str, runs: Sequence[dict[str, _Value]]) -> str:
 def _contents(run: RunDetails) -> dict[str, _Value]:
     """What the config only names."""
     spec, validation = run.spec, validation_of(run)
-    extension = spec.extension
+    extension, adapter = spec.extension, spec.recipe.adapter
+    start = adapter.start.fingerprint if adapter and adapter.start else None
     took_over = f"{extension.parent_id} from step {extension.step:,}" if extension else None
     source, data, template = spec.model, spec.data, spec.recipe.chat_template
     if source.revision:
@@ -146,6 +147,7 @@ def _contents(run: RunDetails) -> dict[str, _Value]:
     held_out = counted(data.eval_rows, "row") + (f", set {validation.rows:.{_HASH_SHOWN}}" if validation else "")
     return {
         "Base model": model,
+        "Starting adapter": _Value(start, f"weights {start:.{_HASH_SHOWN}}" if start else MISSING),
         "Base model's config.json": _Value(settings, f"{settings or MISSING:.{_HASH_SHOWN}}"),
         "Training data": _files(data.train_files),
         "Validation data": _files(data.eval_files),
@@ -296,6 +298,9 @@ def unfairness(runs: Sequence[Scored], metric: MetricSpec) -> str | None:
         return _generated_otherwise(specs)
     if task.has_beta and len({spec.model.revision or spec.model.fingerprint for spec in specs}) > 1:
         return f"their {metric.title} is measured on different base models"
+    starts = {each.start.fingerprint if (each := spec.recipe.adapter) and each.start else None for spec in specs}
+    if task.has_beta and len(starts) > 1:
+        return f"their {metric.title} is measured from different starting adapters"
     if task.has_beta and not metric.is_share and len({spec.config.preference.beta for spec in specs}) > 1:
         return f"their {metric.title} is scaled by preference.beta, which differs"
     return None

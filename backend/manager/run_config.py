@@ -10,8 +10,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from trainwright.backend.checkpoints.base.adapter import ADAPTER_FOLDER
 from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE
-from trainwright.backend.checkpoints.base.identity import change_in
+from trainwright.backend.checkpoints.base.identity import change_in, weights_fingerprint
 from trainwright.backend.checkpoints.base.lineage import in_words, lineage_before
 from trainwright.backend.checkpoints.base.location import NoBaseError, find_base, moved_into
 from trainwright.backend.config.documents import Document, flattened, nested, to_yaml
@@ -136,8 +137,16 @@ def _model(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> Document:
             name = str(folder := base_now(run, spec))
         except NoBaseError as error:
             notes.append(Problem("model.name", f"the run cannot be repeated, since {error}, or name its folder here."))
-    template = _chat_template(run, spec, folder)
-    return {"model.name": name, "model.revision": spec.model.revision, "model.chat_template": template}
+    template = _chat_template(run, spec, None if spec.recipe.adapter and spec.recipe.adapter.start else folder)
+    if not (start := spec.recipe.adapter and spec.recipe.adapter.start):
+        return {"model.name": name, "model.revision": spec.model.revision, "model.chat_template": template}
+    is_there = start.revision or weights_fingerprint(Path(start.name)) == start.fingerprint
+    return {
+        "model.name": start.name if is_there else str(run.base_model / ADAPTER_FOLDER),
+        "model.revision": start.revision,
+        "model.base": name,
+        "model.chat_template": template,
+    }
 
 
 def _chat_template(run: RunFolder, spec: RunSpec, base: Path | None) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.base.contents import left_out
-from trainwright.backend.config.loading import ConfigSource, LoadedConfig, load_config
+from trainwright.backend.config.loading import NEEDS_LORA, ConfigSource, LoadedConfig, load_config
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.data.holds import Hold
 from trainwright.backend.data.rows import blamed_on
@@ -20,7 +20,6 @@ from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, disk_problem, not_utf8, refusal, spelt_out
-from trainwright.backend.preflight.adapter import adapter_warnings, resolve_adapter
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
 from trainwright.backend.preflight.data import (
     PreparedData,
@@ -37,11 +36,13 @@ from trainwright.backend.preflight.hardware.cards import occupancy
 from trainwright.backend.preflight.hardware.kernels import kernels_in_words
 from trainwright.backend.preflight.hardware.machine import Machine, machine_for, with_torch
 from trainwright.backend.preflight.hardware.versions import version_problems
+from trainwright.backend.preflight.lora.continuing import continued_adapter, continuing_warnings, with_own_settings
+from trainwright.backend.preflight.lora.locating import locate
+from trainwright.backend.preflight.lora.targets import adapter_warnings, resolve_adapter
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.models import (
     describe_into,
     description_folder,
-    locate_model,
     model_warnings,
     scratch_problems,
 )
@@ -190,7 +191,8 @@ def _plan(
     report.warnings += metric_warnings(config, data, encoder)
     report.warnings += epoch_warnings(config, data.summary, encoder.max_length)
     report.warnings += memory_warnings(work, encoder, machine, estimate)
-    report.warnings += _frozen_blank_tokens(config, model_source, model, encoder, data)
+    if not (adapter and adapter.embedding_rows):  # Or the base's embeddings are not the ones in use.
+        report.warnings += _frozen_blank_tokens(config, model_source, model, encoder, data)
     report.warnings += rate_warnings(config)
     if recipe.warmup_steps >= recipe.steps and not data.partial:
         message = f"the run ends after {recipe.steps:,} steps, before the rate reaches its peak. Shorten the warm-up."
@@ -215,23 +217,31 @@ def _know_model(loaded: LoadedConfig, machine: Machine, cache: Path, report: Che
         read_template(config)
     if not loaded.usable("model.name"):
         return None
-    source = locate_model(config.model)
+    source, start = locate(config.model)
+    if start:
+        config = with_own_settings(config, start)
+        report.errors = [error for error in report.errors if error != NEEDS_LORA]
     errors, warnings = scratch_problems(config.model)
     report.errors += errors
     report.warnings += warnings
 
     # Describing a model takes seconds, for which a mistyped setting should not wait. Mending data takes longer.
-    folder = description_folder(source, config, cache)
-    if (loaded.problems or any(not error.key.startswith("data.") for error in report.errors)) and not folder.exists():
+    folder = description_folder(source, config, cache, start.folder if start else None)
+    is_mistyped = any(error in loaded.problems or not error.key.startswith("data.") for error in report.errors)
+    if is_mistyped and not folder.exists():
         return None
-    describe_into(folder, source, config)
+    describe_into(folder, source, config, start.folder if start else None)
     model = read_description(folder)
     config = as_published(config, model)
     found = published_problems(config, model) or quantization_problems(config, machine)
     report.errors += [problem for problem in found if problem not in report.errors]
     adapter = None
     with _collected(report):
-        adapter = resolve_adapter(config, model)
+        if start:
+            config, adapter = continued_adapter(config, start, model, folder)
+            report.warnings += continuing_warnings(config, folder)
+        else:
+            adapter = resolve_adapter(config, model)
     if not loaded.usable("task") or any(error.key == "model.chat_template" for error in report.errors):
         return None
     return _KnownModel(config, source, folder, model, adapter, make_encoder(config, folder, model))

@@ -6,9 +6,9 @@ from dataclasses import replace
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import InputError, Problem
-from trainwright.backend.preflight.adapter import resolve_adapter
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
 from trainwright.backend.preflight.hardware.machine import Machine
+from trainwright.backend.preflight.lora.targets import resolve_adapter
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.published import published_problems
 from trainwright.backend.preflight.recipe import resolve_recipe

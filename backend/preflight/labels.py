@@ -37,9 +37,10 @@ def resolve_outputs(
     if not task.has_new_head:
         return [], None
     own = model.head_labels if model and not config.model.from_scratch else []
+    owner = model.head_owner if model and own else "the base model"
     if task.head == "scorer":
         kept = len(own) == 1
-        return [], Outputs(kept=kept, note="the base model's own, with one output" if kept else _why_new(own, []))
+        return [], Outputs(kept=kept, note=f"{owner}'s own, with one output" if kept else _why_new(owner, own, []))
 
     written = {label for rows in read.values() for label in rows.summary.labels}
     form = form_of(written, config.data.multi_label) if task.multi_label_metrics else "whole"
@@ -60,7 +61,7 @@ def resolve_outputs(
         raise refusal("eval.metric", f"{config.eval.metric} needs several labels a row. Use accuracy, which equals it.")
     return own if names else labels, Outputs(
         kept=bool(names),
-        note=f"the base model's own, with its labels {_some(own)}" if names else _why_new(own, labels),
+        note=f"{owner}'s own, with its labels {_some(own)}" if names else _why_new(owner, own, labels),
         multi_label=multi_label,
         label_form=form,
         names={label: name for label, name in names.items() if label != name},
@@ -103,11 +104,11 @@ def _names_in(head: list[str], labels: list[str]) -> dict[str, str]:
     return by_number if by_number.keys() == set(labels) and by_number.keys().isdisjoint(head) else {}
 
 
-def _why_new(head: list[str], labels: list[str]) -> str:
+def _why_new(owner: str, head: list[str], labels: list[str]) -> str:
     if not head:
         return "new, since the base model has none for this task"
     lacked = [label for label in labels if label not in head]
-    return f"new, since the base model's own is for {_some(head)}" + f" and lacks {_some(lacked)}" * bool(lacked)
+    return f"new, since {owner}'s own is for {_some(head)}" + f" and lacks {_some(lacked)}" * bool(lacked)
 
 
 def _some(labels: list[str]) -> str:

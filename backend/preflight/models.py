@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel
 
+from trainwright.backend.checkpoints.base.adapter import ADAPTER_FOLDER, copy_adapter, taken_files
 from trainwright.backend.checkpoints.base.contents import can_be_completed
 from trainwright.backend.checkpoints.base.download import download_weights
 from trainwright.backend.checkpoints.base.identity import settings_of, weights_fingerprint
@@ -48,7 +49,7 @@ def locate_model(model: ModelConfig) -> ModelSource:
         if (folder / "model").is_dir():
             raise refusal("model.name", f"{folder} has no config.json. Did you mean {folder / 'model'}?")
         if (folder / "adapter_config.json").is_file():
-            raise refusal("model.name", f"{folder} holds only an adapter. Name its base model, or merge the two first.")
+            raise refusal("model.name", f"{folder} holds only an adapter, where a whole model is needed.")
         raise refusal("model.name", f"{folder} {cause}. Give a model folder, or a hub id such as owner/model.")
     if not model.from_scratch and (folder / "adapter_config.json").exists():
         raise refusal(
@@ -112,9 +113,10 @@ def _hub_commit(model: ModelConfig) -> str:
     raise refusal("model.name", f"{model.name}{at_revision} {cause}.")
 
 
-def description_folder(source: ModelSource, config: RunConfig, cache: Path) -> Path:
+def description_folder(source: ModelSource, config: RunConfig, cache: Path, adapter: Path | None = None) -> Path:
     """Where the description is cached, under a name that changes with anything that could change it."""
     local = sorted(Path(source.name).iterdir()) if source.revision is None else []
+    local += taken_files(adapter) if adapter else []
     files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in local if path.is_file()]
     trust = config.model.trust_remote_code
     key = [
@@ -128,12 +130,14 @@ def description_folder(source: ModelSource, config: RunConfig, cache: Path) -> P
         config.model.processor_kwargs,
         config.task_spec.head,
         config.task_spec.adds_special_tokens,
+        *([str(adapter)] if adapter else []),
     ]
     return cache / "models" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
 
-def describe_into(folder: Path, source: ModelSource, config: RunConfig) -> None:
-    pinned = config.model.model_copy(update={"revision": source.revision, "chat_template": None})
+def describe_into(folder: Path, source: ModelSource, config: RunConfig, adapter: Path | None = None) -> None:
+    """With an `adapter`, the description has a copy of it, and its tokenizer, embeddings' size and head."""
+    pinned = config.model.model_copy(update={"name": source.name, "revision": source.revision, "chat_template": None})
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         try:
@@ -144,6 +148,8 @@ def describe_into(folder: Path, source: ModelSource, config: RunConfig) -> None:
             pass
         shutil.rmtree(folder, ignore_errors=True)
         with building(folder) as draft:
+            if adapter:
+                copy_adapter(adapter, draft / ADAPTER_FOLDER)
             try:
                 answer = ask("describe", Described, draft, config.task, pinned.model_dump_json())
             except WorkerError as error:

@@ -8,7 +8,7 @@ from trainwright.backend.config.schema import Auto, RunConfig
 from trainwright.backend.config.tasks import is_custom_metric
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import Problem, refusal
-from trainwright.backend.preflight.adapter import adapter_size
+from trainwright.backend.preflight.lora.targets import adapter_size
 from trainwright.backend.preflight.published import published_base
 from trainwright.backend.scoring.custom import CustomFunction
 from trainwright.backend.store.model_description import ModelDescription
@@ -102,7 +102,7 @@ def resolve_recipe(
     frozen = [name for name in model.towers if not (config.model.train_vision and name in model.vision_towers)]
     trainable = model.parameters + for_labels - sum(model.towers[name] for name in frozen)
     if adapter:
-        trainable = adapter_size(adapter, model)
+        trainable = adapter_size(adapter, model) + adapter.saved_parameters
         trainable += model.head_parameters + for_labels if adapter.new_modules else 0
         trainable += model.embedding_parameters if adapter.embeddings else 0
     function = metric_function(config)

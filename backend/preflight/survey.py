@@ -28,7 +28,8 @@ from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.preflight.data import PreparedData, character_encoder, layout_of, make_encoder, prepare_data
 from trainwright.backend.preflight.data_warnings import data_warnings
 from trainwright.backend.preflight.labels import label_counts, rows_with_several
-from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
+from trainwright.backend.preflight.lora.locating import locate
+from trainwright.backend.preflight.models import describe_into, description_folder
 from trainwright.backend.preflight.sources import epoch_warnings, find_data, shares
 from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.records import SourceShare
@@ -245,8 +246,9 @@ def examine_data(
         layout = layout_of(files["train"][0], config.task if "task" in given else None, config)
     config = config if "task" in given else loaded(layout.shape.tasks[0])
     if "model.name" in given:
-        source = locate_model(config.model)
-        describe_into(folder := description_folder(source, config, cache), source, config)
+        source, found = locate(config.model)
+        adapter = found.folder if found else None
+        describe_into(folder := description_folder(source, config, cache, adapter), source, config, adapter)
         encoder = make_encoder(config, folder, read_description(folder))
     else:
         encoder = character_encoder(config, layout.name == "text")

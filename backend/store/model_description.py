@@ -133,6 +133,8 @@ class ModelDescription(Versioned):
     """By role, such as `bos_token`."""
     head_labels: list[str] = []
     """The outputs' names, if the model was saved with the kind of head that the task needs."""
+    head_owner: str = "the base model"
+    """Or the adapter that was described with it, if that holds a head."""
     token_types: bool = False
     """Whether the model is told which text of a pair each token belongs to."""
     truncates_left: bool = False

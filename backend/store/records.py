@@ -127,6 +127,13 @@ class Adapter(BaseModel):
     """Adapted weights that belong to no linear layer, such as stacked experts: peft's `target_parameters`."""
     unquantized: list[str] = []
     """The heads and towers of a model that has towers, for `model.quantize` to leave out."""
+    start: ModelSource | None = None
+    """The adapter that is trained further, if this is no new one. The rest applies only then."""
+    saved_modules: list[str] = []
+    """Its `modules_to_save` other than a new head: copies of the base's own, which are trained whole."""
+    saved_parameters: int = 0
+    embedding_rows: int | None = None
+    """Set if it holds embeddings, which each checkpoint then holds too."""
 
 
 class Ramp(BaseModel):

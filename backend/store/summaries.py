@@ -93,6 +93,17 @@ class RunInfo(BaseModel):
     """Whether they change the recipe, which a resume may not."""
     extension: Extension | None = None
     """Set if it extends its parent. Its steps, tokens and scores then include the parent's."""
+
+    @property
+    def joins(self) -> list[int]:
+        """The steps of its curve after which an extension took over."""
+        steps = [self.extension.step] if self.extension else []
+        for stage in reversed(self.stages if steps else []):
+            if not stage.inherited_steps:
+                break
+            steps.insert(0, stage.inherited_steps)
+        return steps
+
     sweep_id: str | None = None
     """With `sweep_name`, the sweep that it is part of."""
     sweep_name: str | None = None

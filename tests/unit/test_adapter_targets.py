@@ -10,7 +10,7 @@ from trainwright.backend.config.loading import load_config
 from trainwright.backend.core.modeling.classes import auto_class_of, towers
 from trainwright.backend.core.workers.describe import describe
 from trainwright.backend.errors import InputError
-from trainwright.backend.preflight.adapter import adapter_size, adapter_warnings, resolve_adapter
+from trainwright.backend.preflight.lora.targets import adapter_size, adapter_warnings, resolve_adapter
 from trainwright.backend.store.model_description import read_description
 
 ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}

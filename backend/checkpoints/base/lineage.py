@@ -113,6 +113,12 @@ def _up_to(before: Lineage, step: int) -> Lineage | None:
     return before.model_copy(update={"stages": stages})
 
 
+def adopt_adapter(run: RunFolder, adapter: Path) -> None:
+    """Before `adopt_parent`, for a run that trains this adapter further. Only one of ours tells its lineage."""
+    with contextlib.suppress(InputError):
+        record_lineage(run, read_record(adapter / LINEAGE_FILE, Lineage).continued())
+
+
 def record_lineage(run: RunFolder, before: Lineage) -> None:
     write_record(run.path / _RUNS_FILE, before)
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
+from trainwright.backend.checkpoints.base.adapter import LABELS_FILE, is_spare_copy
 from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE, agree_on_template, agree_with_tokenizer
 from trainwright.backend.checkpoints.card import CARD_FILE, write_card
 from trainwright.backend.checkpoints.manifest import (
@@ -131,7 +132,7 @@ def _write_configs(folder: Path, strategy: Strategy, network: PreTrainedModel) -
         adapter.target_modules = recipe.adapter.targets  # peft shortens a long list, and may then read more into it.
         adapter.save_pretrained(folder)
         if strategy.spec.data.labels:  # An adapter's folder cannot have a config.json, where they would otherwise be.
-            (folder / "labels.json").write_text(json.dumps(strategy.spec.data.labels, indent=2))
+            (folder / LABELS_FILE).write_text(json.dumps(strategy.spec.data.labels, indent=2))
         return
     config: Any = copy.deepcopy(network.config)
     config.architectures, config.dtype = [type(network).__name__], "float32"
@@ -226,7 +227,8 @@ def _embedding_names(strategy: Strategy, network: PreTrainedModel) -> list[str]:
     """Every name of the input embeddings and the output head, which an adapter holds if they grew or were trained."""
     layers = (network.get_input_embeddings(), network.get_output_embeddings())
     own = {id(getattr(layer, part, None)) for layer in layers for part in ("weight", "bias")}
-    return [name for name, value in strategy.model.named_parameters(remove_duplicate=False) if id(value) in own]
+    named = strategy.model.named_parameters(remove_duplicate=False)
+    return [name for name, value in named if id(value) in own and not is_spare_copy(name)]
 
 
 def _adapter_files(strategy: Strategy, network: PreTrainedModel) -> Iterator[tuple[str, Tensors]]:

@@ -1,6 +1,7 @@
 """The log-probabilities of whole replies, which the preference tasks learn from."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -52,7 +53,7 @@ class Referenced(Replies):
     @staticmethod
     def _is_recoverable(spec: RunSpec) -> bool:
         """Whether switching the adapter off gives that model."""
-        return spec.recipe.adapter is not None and not spec.recipe.adapter.embeddings
+        return (adapter := spec.recipe.adapter) is not None and not (adapter.embeddings or adapter.start)
 
     @classmethod
     def needs_first_weights(cls, run: RunFolder, spec: RunSpec) -> bool:
@@ -103,6 +104,6 @@ class Referenced(Replies):
                     np.save(draft / f"{split}.npy", table.cpu().numpy())
 
     def _fill(self, data: TokenRows, rows: Rows) -> None:
-        with adapter_off(self.network):
+        with adapter_off(self.network) if self._recoverable else nullcontext():
             sums = self.measure_rows(data, rows, partial(self.both_sums, data))
         self._table(data).index_copy_(0, self.group.upload_indices(rows), sums.float())

@@ -11,7 +11,7 @@ import torch
 from accelerate import init_empty_weights
 from accelerate.utils import set_seed
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
@@ -24,10 +24,10 @@ from trainwright.backend.core.modeling.quantization import (
     without_idle_bitsandbytes,
 )
 from trainwright.backend.core.modeling.transformers_internals import autocast_experts, without_named_kernels
-from trainwright.backend.core.modeling.weights.deferred import Deferred, read_into_memory
 from trainwright.backend.core.modeling.weights.published import loader_for
 from trainwright.backend.core.modeling.weights.stored import plain_config
 from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.core.train.adapter_values import load_adapter
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import Observation
 from trainwright.backend.store.records import RunSpec
@@ -42,7 +42,7 @@ def load_model(
     adapter = spec.recipe.adapter
     with nullcontext() if spec.config.model.quantize == "none" else quantizing(waits_on_cpu=spec.compute.shards > 1):
         network = _load_network(spec, task, tokenizer, None if adapter else resumed, device)
-        fit_embeddings(network, len(tokenizer))
+        fit_embeddings(network, len(tokenizer), adapter.embedding_rows if adapter else None)
     _repair_generation_config(network, spec.recipe.stop_token_id)
     if adapter is None:
         # Those that the architecture itself holds still, such as sinusoidal positions, were not asked to train.
@@ -61,7 +61,7 @@ def load_model(
         lora_dropout=adapter.dropout,
         target_modules=adapter.targets,
         target_parameters=adapter.parameters or None,
-        modules_to_save=adapter.new_modules or None,
+        modules_to_save=[*adapter.new_modules, *adapter.saved_modules] or None,
         use_dora=adapter.dora,
         use_rslora=adapter.rslora,
     )
@@ -71,20 +71,8 @@ def load_model(
     for weight in embedding_weights(network) if adapter.embeddings else ():
         weight.requires_grad_()
     if resumed:
-        _load_adapter(model, load_file(resumed / ADAPTER_FILE))
+        load_adapter(model, load_file(resumed / ADAPTER_FILE))
     return model, network
-
-
-def _load_adapter(model: Any, tensors: dict[str, Tensor]) -> None:
-    import peft
-
-    # Embeddings and heads that are trained whole are still in the base's stored type, which would round their masters.
-    for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dtype != torch.float32:
-            if isinstance(parameter, Deferred):
-                read_into_memory(parameter)
-            parameter.data = parameter.data.float()
-    peft.set_peft_model_state_dict(model, tensors)
 
 
 def _load_network(
@@ -160,12 +148,16 @@ def embedding_weights(network: Any) -> list[nn.Parameter]:
     return list({id(layer.weight): layer.weight for layer in layers}.values())
 
 
-def fit_embeddings(network: Any, tokens: int) -> None:
-    """Give each of the tokenizer's tokens a row. A new one starts as the mean of the others."""
+def fit_embeddings(network: Any, tokens: int, held: int | None = None) -> None:
+    """Give each of the tokenizer's tokens a row. A new one starts as the mean of the others.
+
+    `held` is the number of rows in the embeddings of an adapter, which replace the base's.
+    """
     rows = len(network.get_input_embeddings().weight)
-    if tokens > rows:
-        network.resize_token_embeddings(tokens, mean_resizing=False)
+    if held or tokens > rows:
         network.embeddings_were_added = True
+    if (wanted := held or max(tokens, rows)) != rows:
+        network.resize_token_embeddings(wanted, mean_resizing=False)
         for layer in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
             layer.weight.data[rows:] = layer.weight.data[:rows].mean(0)
 

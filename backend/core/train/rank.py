@@ -13,6 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
+from trainwright.backend.checkpoints.base.adapter import ADAPTER_FOLDER
 from trainwright.backend.checkpoints.base.location import located
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, STATE_FOLDER, TrainerState, read_manifest
 from trainwright.backend.core.batching.collators import Batch
@@ -28,6 +29,7 @@ from trainwright.backend.core.monitor.watchdog import watched
 from trainwright.backend.core.save.inheritance import inherit
 from trainwright.backend.core.strategies import STRATEGIES
 from trainwright.backend.core.tasks import task_class
+from trainwright.backend.core.train.adapter_values import start_from
 from trainwright.backend.core.train.blocks import compile_block, recompute_in_backward, repeated_blocks
 from trainwright.backend.core.train.loading import load_model, observe_head
 from trainwright.backend.core.train.loop import Loop
@@ -106,6 +108,8 @@ def _prepared(
     model, network = load_model(spec, kind, tokenizer, resumed / MODEL_FOLDER if resumed else None, group.device)
     if group.rank == 0 and is_new:
         inherit(run, network)
+    is_continued = not resumed and spec.recipe.adapter and spec.recipe.adapter.start
+    started = {"adapter": start_from(run.base_model / ADAPTER_FOLDER, spec, model, network)} if is_continued else {}
     blocks, kernels = repeated_blocks(network), Kernels(network, spec, group)
     strategy = STRATEGIES[spec.compute.strategy](spec, group, model, blocks)
     strategy.host.train()
@@ -122,7 +126,7 @@ def _prepared(
     task = kind(spec, network, strategy, tokenizer)
     task.open(run, reporter.beat_if_due)
     task.observations |= observe_head(spec, network) if is_new else {}
-    task.observations |= observe_base(spec, model)
+    task.observations |= observe_base(spec, model) | started
     if is_new and spec.config.task_spec.head == "causal_lm":
         served = task.observations["cached_generation"] = observe_cached_generation(network, strategy, tokenizer)
         if served.ran == "differs":

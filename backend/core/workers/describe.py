@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,14 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer
 
+from trainwright.backend.checkpoints.base.adapter import (
+    ADAPTER_FOLDER,
+    PROCESSOR_FILES,
+    AdapterTensors,
+    has_tokenizer,
+    head_labels,
+)
+from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE
 from trainwright.backend.checkpoints.base.files import carry_side_files
 from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.config.tasks import TASKS, TaskName
@@ -78,6 +87,29 @@ def _target_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
     return framed.input_ids[: content[0]], framed.input_ids[content[-1] + 1 :]
 
 
+def _tokenizer(source: ModelConfig, adapter: Path, config: Any) -> Any:
+    """An adapter's own, if it has one. It may also bring only a template."""
+    trust = source.trust_remote_code
+    if has_tokenizer(adapter):
+        named = {} if (adapter / "tokenizer_config.json").exists() else {"config": config}
+        tokenizer: Any = AutoTokenizer.from_pretrained(adapter, trust_remote_code=trust, **named)
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
+    if (adapter / TEMPLATE_FILE).exists():
+        tokenizer.chat_template = (adapter / TEMPLATE_FILE).read_text(encoding="utf-8")
+    return tokenizer
+
+
+def _embedding_rows(network: Any, held: dict[str, list[int]], tokens: int) -> int | None:
+    """Those of the embeddings that an adapter holds."""
+    weights = embedding_weights(network)
+    names = (name for name, value in network.named_parameters(remove_duplicate=False) if name in held)
+    rows = next((held[name][0] for name in names if any(network.get_parameter(name) is each for each in weights)), None)
+    if rows and rows < tokens:
+        raise TrainwrightError(f"the adapter's embeddings have {rows:,} rows, but the tokenizer has {tokens:,} tokens")
+    return rows
+
+
 def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     trust = source.trust_remote_code
     config = without_named_kernels(
@@ -91,7 +123,9 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     if not (class_loaded_by(auto_class, config) or getattr(config, "auto_map", None)):
         lack = f"transformers has no {auto_class.__name__} for it, which {task} needs"
         raise _UnsuitedError(f"it is a {config.model_type} model, and {lack}")
-    tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust)
+    adapter = folder / ADAPTER_FOLDER
+    held = AdapterTensors.of(adapter).whole if adapter.exists() else {}
+    tokenizer = _tokenizer(source, adapter, config)
     tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
     if not (folder / TOKENIZER_FOLDER / "tokenizer.json").exists() or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise TrainwrightError("it has no tokenizer that can be saved as tokenizer.json")
@@ -107,7 +141,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         with torch.device("meta"):
             config.num_labels = labels
             network = auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust)
-            fit_embeddings(network, len(tokenizer))
+            fit_embeddings(network, len(tokenizer), _embedding_rows(network, held, len(tokenizer)))
         return network
 
     model, text = skeleton(2), config.get_text_config()
@@ -122,6 +156,11 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
     if positions and spec.adds_special_tokens and not spec.generates:  # RoBERTa's first two positions cannot be used.
         positions = min(positions, tokenizer.model_max_length)
     linears = linear_layers(model, heads, outside)
+    last = [each.name for each in linears if each.is_head][-1:] if spec.has_new_head else []
+    own_head = next((held[name] for each in last if (name := f"{each}.weight") in held), None)
+    saved_labels = saved_labels if type(model).__name__ in (config.architectures or ()) else []
+    for file in adapter.glob(PROCESSOR_FILES):
+        shutil.copyfile(file, folder / TOKENIZER_FOLDER / file.name)
     side_files = carry_side_files(source.name, source.revision, folder / TOKENIZER_FOLDER)
     describe_contents(folder, model, source, spec, side_files)
     # After the base's side files have been copied into the folder: it writes model.processor_kwargs into them.
@@ -153,7 +192,8 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         fused_experts=any(each.ndim == 3 and "experts" in name for name, each in model.named_parameters()),
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
-        head_labels=saved_labels if spec.has_new_head and type(model).__name__ in (config.architectures or ()) else [],
+        head_labels=head_labels(adapter, own_head[0]) if own_head else saved_labels if spec.has_new_head else [],
+        head_owner="the adapter" if own_head else "the base model",
         token_types="token_type_ids" in tokenizer.model_input_names
         and "token_type_ids" in inspect.signature(model.forward).parameters,
         truncates_left=tokenizer.truncation_side == "left",

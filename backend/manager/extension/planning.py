@@ -14,7 +14,7 @@ from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.config.tasks import is_text_score, stored_metric
 from trainwright.backend.errors import InputError, Problem, refusal
-from trainwright.backend.manager.extension.rates import rates_in_words, with_rates
+from trainwright.backend.manager.extension.rates import rates_in_words, some_steps, with_rates
 from trainwright.backend.manager.run_info import RunDetails
 from trainwright.backend.preflight.recipe import best_by, intervals, metric_function, rate_warnings, total_steps
 from trainwright.backend.store.records import ACTIVE, Extension, Recipe, RunSpec
@@ -48,6 +48,8 @@ class ExtensionPreview(BaseModel):
     """The learning rate of the added steps, in words."""
     equals_longer_run: bool
     """Whether every step has the rate that it would have in one run of the new total, with the parent's warm-up."""
+    rates: list[tuple[int, float]]
+    """The added steps with their learning rates; of many, enough to draw them."""
     warnings: list[Problem]
 
 
@@ -101,6 +103,7 @@ def plan_extension(parent: RunDetails, overrides: Sequence[str], chosen: Checkpo
         total_steps=recipe.steps,
         name=name,
         schedule=extension.schedule,
+        rates=[(step, recipe.rate(step, train.schedule)) for step in some_steps(recipe, start.step)],
         equals_longer_run=recipe.ramp is None,
         warnings=warnings,
     )

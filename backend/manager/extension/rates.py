@@ -10,6 +10,7 @@ from trainwright.backend.store.records import Ramp, Recipe, RunSpec
 from trainwright.backend.units import counted, number
 
 _WARMUP_SHARE = 0.03
+_STEPS_DRAWN = 100
 
 
 def with_rates(parent: RunSpec, step: int, config: RunConfig, recipe: Recipe, given: Collection[str]) -> Recipe:
@@ -36,6 +37,13 @@ def with_rates(parent: RunSpec, step: int, config: RunConfig, recipe: Recipe, gi
     else:
         warmup = min(added - 1, math.ceil(_WARMUP_SHARE * added)) if now < peak else 0
     return recipe.model_copy(update={"ramp": Ramp(after=step, first=now, peak=peak, warmup_steps=warmup)})
+
+
+def some_steps(recipe: Recipe, step: int) -> list[int]:
+    """Of those after `step`: evenly spread, with the last and the peak."""
+    spread = range(step + 1, recipe.steps, max(1, (recipe.steps - step) // _STEPS_DRAWN))
+    peak = 1 + (recipe.ramp.after + recipe.ramp.warmup_steps if recipe.ramp else recipe.warmup_steps)
+    return sorted({*spread, recipe.steps, min(max(peak, step + 1), recipe.steps)})
 
 
 def rates_in_words(recipe: Recipe, schedule: Schedule, step: int) -> str:

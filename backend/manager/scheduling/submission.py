@@ -5,7 +5,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainwright.backend.checkpoints.base.lineage import adopt_parent, lineage_before
+from trainwright.backend.checkpoints.base.adapter import ADAPTER_FOLDER
+from trainwright.backend.checkpoints.base.lineage import adopt_adapter, adopt_parent, lineage_before
 from trainwright.backend.checkpoints.base.location import PARENT_MODEL, NoBaseError, base_at_hand, find_base
 from trainwright.backend.checkpoints.catalogue import list_checkpoints
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
@@ -65,6 +66,7 @@ def create_run(root: Path, plan: Plan, inside: Path | None = None) -> RunFolder:
         if function := metric_function(config):
             function.copy_to(draft.metric_code)
         base = None if plan.source.revision else base_at_hand(plan.source, run.path)
+        adopt_adapter(draft, draft.base_model / ADAPTER_FOLDER)
         adopt_parent(draft, spec, base, may_copy=False)  # The queue is locked.
         if not config.name and model in (MODEL_FOLDER, PARENT_MODEL) and (parent := lineage_before(draft, spec).parent):
             spec.name = f"{parent.run_id or model}-step-{parent.step} on {data}"

@@ -28,8 +28,15 @@ def linked_config(query: Mapping[str, str], workspace: Workspace) -> Document | 
     if "fix" in query:  # The run's own, so that a link cannot choose what is trained.
         config |= {key: parse_value(key, text) for key, _, text in (each.partition("=") for each in run.fix)}
     if onward:
-        config |= {"model.name": str(model), "model.revision": None, "model.from_scratch": False}
-    elif run.parent and not Path(run.model).exists():  # It has moved with the workspace.
+        config |= {"model.name": str(model), "model.revision": None, "model.base": None, "model.from_scratch": False}
+        if (model / "adapter_config.json").exists() and Path(run.model).is_absolute():
+            config["model.base"] = workspace.base_folder(run.id)
+    elif (
+        run.parent
+        and config.get("model.name") == run.model
+        and Path(run.model).is_absolute()
+        and not Path(run.model).exists()
+    ):  # It has moved with the workspace.
         config["model.name"] = workspace.base_folder(run.id) or config["model.name"]
     for key in filter(config.get, ("data.train", "data.eval")):
         config[key] = [_with_own_upload(source, workspace) for source in config[key]]

@@ -10,8 +10,9 @@ from trainwright.webui.pages.run.reading import Reading
 def overview(run: Reading) -> dict[str, Any]:
     view = ChartView.of(run.query, run.history)
     saved = [info.step for info in run.checkpoints]
-    return {"loss_view": view, "loss_chart": Curves(run.history, view, run.info.id).loss_chart(saved)}
+    return {"loss_view": view, "loss_chart": Curves(run.history, view, run.info.id, run.info.joins).loss_chart(saved)}
 
 
 def tab(run: Reading) -> dict[str, Any]:
-    return {"charts": Curves(run.history, ChartView.of(run.query, run.history), run.info.id).other_charts()}
+    view = ChartView.of(run.query, run.history)
+    return {"charts": Curves(run.history, view, run.info.id, run.info.joins).other_charts()}

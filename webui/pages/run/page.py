@@ -14,7 +14,7 @@ from trainwright.backend.store.history import History
 from trainwright.webui import queries
 from trainwright.webui.pages import relabelling
 from trainwright.webui.pages.layout import View, region
-from trainwright.webui.pages.run import charts, log, step_rows, telemetry
+from trainwright.webui.pages.run import charts, extending, log, step_rows, telemetry
 from trainwright.webui.pages.run.reading import Reading
 from trainwright.webui.rendering import render
 from trainwright.webui.webhooks import shown_config
@@ -25,6 +25,7 @@ _MOST_TALLIES = 200
 def lay_out(workspace: Workspace) -> None:
     region("heading")
     relabelling.lay_out(workspace, several=False)
+    extending.lay_out(workspace)
     region()
 
 
@@ -58,6 +59,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         run_names=RunNames(workspace.runs_dir),
         best=next((info.step for info in saved if info.best), None) if run.ended_at else None,
         **charts.overview(reading),
+        **extending.overview(reading),
         **telemetry.overview(reading),
         **step_rows.overview(reading),
         tabs=tabs,
@@ -141,4 +143,4 @@ _TABS: dict[str, tuple[str, Callable[[Reading], dict[str, Any]]]] = {
     "config": ("Config", _config),
     "log": ("Log", log.tab),
 }
-PARTS: dict[str, View] = {"config": config_view, "removal": removal_view} | log.PARTS
+PARTS: dict[str, View] = {"config": config_view, "removal": removal_view} | log.PARTS | extending.PARTS

@@ -31,6 +31,12 @@ def resolve_adapter(config: RunConfig, model: ModelDescription) -> Adapter | Non
             inside = [linear for linear in usual if lies_in(linear.name, [tower])]
             chosen += inside
             matrices += [each for each in model.matrices if lies_in(each.name, [tower]) and not inside]
+    return adapter_on(config, lora, model, chosen, matrices)
+
+
+def adapter_on(
+    config: RunConfig, lora: LoraConfig, model: ModelDescription, chosen: list[Linear], matrices: list[Matrix]
+) -> Adapter:
     _require_fit(config, lora, model, chosen, matrices)
     return Adapter(
         rank=lora.rank,

@@ -1,0 +1,1 @@
+"""The adapter that a run trains: a new one, or one that `model.name` names."""

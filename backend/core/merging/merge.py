@@ -40,6 +40,7 @@ def merge(job: Job, conversion: Conversion, recorded: Recorded, device: torch.de
         _round_as_trained(network, skeleton_of(config, recorded, job.trust_code), recorded)
     if recorded.loading.grown_rows:
         _grow(network, recorded.loading.grown_rows)
+    shared = _shared_names(network)
     model = add_adapter(network, job.model)
     if not recorded.loading.labels:
         with model.disable_adapter():
@@ -48,9 +49,10 @@ def merge(job: Job, conversion: Conversion, recorded: Recorded, device: torch.de
     adapted, unreached = _run(network, layers, rows, device)
     _unload(model, network)
 
-    unties = _adapts_a_tied_weight(network, layers)
+    # A module that was trained whole no longer shares its tensor.
+    unties = _adapts_a_tied_weight(network, layers) or shared != _shared_names(network)
     found.tied = None if (head := network.get_output_embeddings()) is None else not unties and _is_tied(network, head)
-    tensors = as_stored(network, base, loaded.origins, dict(_changed(loaded, layers, unties)))
+    tensors = as_stored(network, base, loaded.origins, dict(_changed(loaded, layers, shared if unties else set())))
     config = _merged_config(network, False if unties else found.tied)
     merged = stream(skeleton_of(config, recorded, job.trust_code), tensors, recorded, device).network
     paths = {module: path for path, module in network.named_modules()}
@@ -132,14 +134,18 @@ def _adapts_a_tied_weight(network: nn.Module, layers: _Layers) -> bool:
     return any(users[id(getattr(module, name))] > 1 for module, name in layers)
 
 
-def _changed(loaded: Streamed, layers: _Layers, unties: bool) -> Iterator[tuple[str, Tensor]]:
-    """The tensors that the base does not store as they are now."""
-    state = loaded.network.state_dict(keep_vars=True)
+def _shared_names(network: nn.Module) -> set[str]:
+    state = network.state_dict(keep_vars=True)
     users = Counter(map(id, state.values()))
-    for name, value in state.items():
+    return {name for name, value in state.items() if users[id(value)] > 1}
+
+
+def _changed(loaded: Streamed, layers: _Layers, untied: set[str]) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that the base does not store as they are now."""
+    for name, value in loaded.network.state_dict(keep_vars=True).items():
         path, _, own_name = name.rpartition(".")
         layer = layers.get((loaded.network.get_submodule(path), own_name))
-        is_new = name in loaded.lacking or (unties and users[id(value)] > 1)
+        is_new = name in loaded.lacking or name in untied
         if layer and (is_new or name in loaded.origins):
             yield name, computed(value, functools.partial(_merged_weight, layer, own_name))
         elif is_new or (name in loaded.origins and not (isinstance(value, Deferred) and value.sources)):

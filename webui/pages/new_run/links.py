@@ -31,12 +31,11 @@ def linked_config(query: Mapping[str, str], workspace: Workspace) -> Document | 
         config |= {"model.name": str(model), "model.revision": None, "model.base": None, "model.from_scratch": False}
         if (model / "adapter_config.json").exists() and Path(run.model).is_absolute():
             config["model.base"] = workspace.base_folder(run.id)
-    elif (
-        run.parent
-        and config.get("model.name") == run.model
-        and Path(run.model).is_absolute()
-        and not Path(run.model).exists()
-    ):  # It has moved with the workspace.
+    elif details.spec.recipe.adapter and details.spec.recipe.adapter.start:
+        if Path(name := config["model.name"]).is_absolute() and not Path(name).exists():  # The run has a copy.
+            found = workspace.config(run.id).config["model"]
+            config |= {"model.name": found["name"], "model.base": found["base"]}
+    elif run.parent and Path(run.model).is_absolute() and not Path(run.model).exists():  # The workspace has moved.
         config["model.name"] = workspace.base_folder(run.id) or config["model.name"]
     for key in filter(config.get, ("data.train", "data.eval")):
         config[key] = [_with_own_upload(source, workspace) for source in config[key]]

@@ -111,9 +111,9 @@ def changed_data(run: RunFolder, spec: RunSpec, cache: Path) -> list[Problem]:
 
     An extension was asked for with its parent's rows, whatever became of the files.
     """
-    advice = "Start a new run to use it, or move it away to go on with the old rows."
+    advice = "since the run began. Start a new run to use it, or move it away to go on with the old rows."
     changes = () if spec.extension else changed_files(run, spec, cache)
-    problems = [Problem(key, f"{file} {change} since the run began. {advice}") for key, file, change in changes]
+    problems = [Problem(key, f"{file} {change} {advice}") for key, file, change in changes]
     return problems + damaged_tokens(run)
 
 

@@ -50,7 +50,7 @@ def _distinct(evaluations: Sequence[EvaluationReport]) -> list[Scored]:
     for report in evaluations:
         models = [each and (each.run_id, each.step, each.folder) for each in (report.model, report.base)]
         for file in report.files:
-            found.setdefault((*models, file.sha256, file.rows, *sorted(file.scores)), (report, file))
+            found.setdefault((*models, file.sha256 or file.path, file.rows, *sorted(file.scores)), (report, file))
     return list(found.values())
 
 
@@ -65,7 +65,7 @@ def _cell(text: str) -> str:
 
 def _section(report: EvaluationReport, file: FileScores) -> list[str]:
     other, title = report.base, _cell(file.scores[file.metric].title)
-    facts = [f"{counted(file.rows, 'row')}, SHA-256 `{file.sha256}`, scored in {as_code(report.precision)}"]
+    facts = [counted(file.rows, "row"), *[f"SHA-256 `{file.sha256}`"] * bool(file.sha256), f"in {report.precision}"]
     facts += [f"with greedy answers of up to {counted(report.max_new_tokens or 0, 'token')}"] * bool(file.cut_off)
     said = [f"Of {as_code(_public(report.model.name))}, on {', '.join(facts)}."]
     if other:
@@ -112,5 +112,5 @@ def _result(report: EvaluationReport, file: FileScores) -> dict[str, Any]:
         for name, score in file.scores.items()
         if score.model is not None
     ]
-    dataset = {"type": "custom", "name": Path(file.path).name, "revision": file.sha256}
+    dataset = {"type": "custom", "name": Path(file.path).name} | ({"revision": file.sha256} if file.sha256 else {})
     return {"task": {"type": _HUB_TASKS[TASKS[report.task].head]}, "dataset": dataset, "metrics": metrics}

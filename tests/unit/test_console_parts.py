@@ -8,11 +8,13 @@ import re
 import pytest
 from starlette.datastructures import QueryParams
 
+from support.evaluated import made_up_rows, write_evaluation
 from support.written import step_line, write_run
 from trainwright.backend import InputError, Workspace
 from trainwright.backend.manager.run_info import open_index, read_history
 from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.queries import CheckpointQuery
+from trainwright.backend.store.run_folder import RunFolder
 from trainwright.webui.pages import LIVE_PAGES, build_pages, polling
 from trainwright.webui.pages.run import page as run
 from trainwright.webui.rendering import render
@@ -73,6 +75,9 @@ def test_nonsense_in_an_address_gives_a_page(many, page, junk):
     names = ("start", "q", "at", "until", "by", "sort", "kind", "metric", "score", "size", "show", "edit")
     folder = next(many.glob("2*")).name
     query = dict.fromkeys(names, junk) | {"id": folder, "run": folder, "step": 2 if page == "checkpoint" else junk}
+    if page == "evaluation":
+        kept = write_evaluation(many, {"/<x>.jsonl": made_up_rows(3)}, RunFolder(many / folder), 2)
+        query |= dict.fromkeys(("file", "order", "only"), junk) | {"id": kept.id}
     for tab in ("timeline", "log", junk) if page == "run" else (junk,):
         html = LIVE_PAGES[page].view(Workspace(many), QueryParams(query | {"tab": tab}))
         assert "<h1>" in html
@@ -98,7 +103,7 @@ def test_an_upload_past_the_limit_leaves_nothing_behind(tmp_path, monkeypatch, a
 
 def test_a_root_path_is_tidied_or_refused():
     assert [as_root_path(text) for text in ("", "/", "a/b/", "/a")] == ["", "", "/a/b", "/a"]
-    released = {"/jobs", "/storage"}  # These were accepted before they were pages.
+    released = {"/jobs", "/storage", "/evaluation", "/evaluations"}  # These were accepted before they were pages.
     assert {as_root_path(text) for text in released} == released
     for text in ("https://example.com/a", "/a/../b", "/a b", *({f"/{page}" for page in LIVE_PAGES} - released)):
         with pytest.raises(InputError, match="--root-path"):

@@ -44,8 +44,7 @@ def _line(key: str, placeholder: str, min_width: int, scale: int = 1) -> gr.Text
 
 
 def _refused(error: InputError | OSError, labels: dict[str, str]) -> str:
-    flags = {f"--{key.replace('_', '-')}": label for key, label in _LABELS.items()}
-    return render("form_answer.html", refusals=refusals(error, _LABELS | flags | {"metric": "Metrics"} | labels))
+    return render("form_answer.html", refusals=refusals(error, _LABELS | {"metric": _LABELS["metrics"]} | labels))
 
 
 def _lines(text: str) -> list[str]:
@@ -72,14 +71,13 @@ def _asked(given: dict[str, Any]) -> dict[str, Any]:
         overrides = shlex.split(given["overrides"])
     except ValueError:
         raise refusal("overrides", "has a quote that is not closed. Close it.") from None
-    against_step = _step("against_step", given["against_step"])
     return {
         "target": target,
         "data": _lines(given["data"]),
         "step": _step("step", given["step"]),
         "metrics": [each.strip() for each in given["metrics"] or () if each.strip()],
-        "against": given["against"].strip() or (None if against_step is None else target),
-        "against_step": against_step,
+        "against": given["against"].strip() or None,
+        "against_step": _step("against_step", given["against_step"]),
         "max_new_tokens": _count("max_new_tokens", given["max_new_tokens"]),
         "max_rows": _count("max_rows", given["max_rows"]),
         "overrides": overrides,
@@ -147,5 +145,5 @@ def lay_out(workspace: Workspace, any_model: bool) -> None:
         None, answer, js="(answer) => { trainwright.followEvaluation(answer); }"
     )
     keep_in_tab("evaluate", *every).then(
-        None, None, every, js=f"() => trainwright.linkedEvaluation({json.dumps(list(fields))})"
+        None, fields["overrides"], every, js=f"(now) => trainwright.linkedEvaluation({json.dumps(list(fields))}, now)"
     )

@@ -55,7 +55,8 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     except RunNotFoundError:
         if job is None:
             raise
-        return render("evaluation/job.html", job=job, form=_form_address(workspace, job.run_id, job.step))
+        fixes = [shlex.join(error.fix) for error in job.errors if error.fix]
+        return render("evaluation/job.html", job=job, fixes=fixes, form=_form_address(workspace, job.run_id, job.step))
     except InputError as error:
         return render("evaluation/damaged.html", id=asked, message=str(error))
     index = min(queries.whole(query, "file"), len(report.files) - 1)

@@ -95,3 +95,15 @@ def disk_fills_in_a_save():
         real(strategy, folder)
 
     Strategy.save_state = save
+
+
+def poor_run_waits_to_be_judged():
+    """A tiny run would end before its supervisor's next look."""
+
+    def step(loop):
+        is_poor = loop.spec.recipe.learning_rate < 1e-6 and loop.reporter.heartbeat.attempt == 1
+        deadline = time.monotonic() + 90
+        while is_poor and loop.progress.step == 4 and not loop.run.asked_to_stop() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    _before("step", step)

@@ -52,6 +52,7 @@ def runs(tmp_path_factory, model):
         plain={key: one.add(config) for key, config in configs.items()},
         sharded={key: two.add(config | sharded) for key, config in configs.items()},
     )
+    runs.reseeded = [one.add(configs["mlm"] | {"seed": 1, "data.split_seed": seed}) for seed in (0, None)]
     two.run()
     runs.resumed = one.add_resumed(runs.sharded["distilbert", True], 4, ["compute.strategy=ddp"])
     one.run()
@@ -116,6 +117,12 @@ def test_the_most_accurate_checkpoint_is_best_and_the_page_shows_the_matrix(runs
     assert "Confusion matrix at step 8" in page
     assert "&lt;hard&gt; predicted as" in page
     assert "<hard>" not in page
+
+
+def test_the_split_seed_keeps_the_validation_rows_and_their_masks_under_another_seed(runs):
+    first, pinned, free = (run.history.evaluations[0].scores for run in (runs.plain["mlm"], *runs.reseeded))
+    assert first == pinned != free
+    assert runs.reseeded[0].losses != runs.plain["mlm"].losses
 
 
 def test_masks_follow_berts_recipe_and_the_loss_is_the_stock_models(runs, model):

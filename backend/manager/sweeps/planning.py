@@ -58,7 +58,7 @@ class Candidate:
     overrides: list[str]
     name: str = ""
     fingerprint: str | None = None
-    """None if an error leaves it unknown."""
+    """The same for two that would be trained alike, as far as that is known yet."""
     errors: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
 
@@ -125,8 +125,8 @@ def outline(asked: Asked, sweep_id: str) -> Outline:
     def candidate(values: Values) -> Candidate:
         overrides = [*asked.overrides, *pin, *_overrides(values)]
         loaded = load_config(asked.config, overrides)
-        is_refused = any(_overlap(problem.key, key) for problem in loaded.problems for key in keys)
-        fingerprint = None if is_refused else _hashed(_as_asked(loaded.config))
+        refused = {key: values[key].text for key in keys for each in loaded.problems if _overlap(each.key, key)}
+        fingerprint = _hashed(_as_asked(loaded.config) | refused)
         return Candidate(values, asked.config, overrides, fingerprint=fingerprint, errors=loaded.problems)
 
     seed = None if asked.random is None else config.seed if asked.random_seed is None else asked.random_seed
@@ -177,9 +177,9 @@ def _require_sense(asked: Asked, axes: Sequence[Axis]) -> None:
 
 
 def _drawn(candidates: Iterable[Candidate], count: int) -> list[Candidate]:
-    distinct: dict[str, Candidate] = {}
+    distinct: dict[str | None, Candidate] = {}
     for each in candidates:
-        distinct.setdefault(each.fingerprint or each.words, each)
+        distinct.setdefault(each.fingerprint, each)
         if len(distinct) == count:
             return list(distinct.values())
     message = f"is {count:,}, but only {counted(len(distinct), 'combination')} can be told apart. Draw fewer."
@@ -234,7 +234,10 @@ def _told_once(candidates: Sequence[Candidate], found: Sequence[Sequence[Problem
 
 
 def _what_they_share(some: Sequence[Candidate], every: Sequence[Candidate]) -> str:
-    shared = {key: choice for key, choice in some[0].values.items() if all(each.values[key] == choice for each in some)}
+    def having(key: str, runs: Sequence[Candidate]) -> bool:
+        return all(each.values[key] == some[0].values[key] for each in runs)
+
+    shared = {key: choice for key, choice in some[0].values.items() if having(key, some) and not having(key, every)}
     if sum(all(each.values[key] == choice for key, choice in shared.items()) for each in every) == len(some):
         return listed(f"{key}={choice.label}" for key, choice in shared.items())
     return first_listed([f"“{each.words}”" for each in some], _NAMED)
@@ -323,7 +326,7 @@ class Examiner:
         commit = commits.get((model.name, model.revision))
         overrides = [*candidate.overrides, *[f"model.revision={commit}"] * bool(commit)]
         report, plan = preflight(candidate.config, overrides, self.root, self.cache, progress=self.on_progress)
-        candidate.errors, candidate.warnings, candidate.fingerprint = report.errors, report.warnings, None
+        candidate.errors, candidate.warnings = report.errors, report.warnings
         if plan is None:
             return None
         commits[model.name, model.revision] = plan.source.revision

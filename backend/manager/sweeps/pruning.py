@@ -84,6 +84,8 @@ class Pruner:
 
     def _curve_of(self, run: RunFolder) -> Curve:
         try:
+            if run.state().status == "failed":  # It is not ranked, so it sets no standard.
+                return []
             steps, evaluations = run.spec().recipe.steps, HistoryReader(run.events_file).read().evaluations
         except InputError:  # It is damaged, or has just been removed.
             return []

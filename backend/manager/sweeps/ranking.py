@@ -63,9 +63,9 @@ def info_of(members: Sequence[Member], states: Sequence[tuple[Member, RunState]]
 
 
 def has_diverged(run: RunDetails) -> bool:
-    """Its loss is no longer finite, or training has only ever blown it up. To overfit is not to diverge."""
+    """Its loss or gradient is no longer finite, or training has only ever blown it up. Overfitting is not that."""
     losses = [each.scores.get(LOSS.name) for each in run.history.evaluations if LOSS.name in each.scores]
-    if len(run.history.table) and run.info.loss is None and run.info.status == "failed":
+    if run.info.status == "failed" and run.history.column("updated")[-1:].tolist() == [False]:
         return True
     if len(losses) < 2 or not (first := losses[0]):
         return False

@@ -87,6 +87,11 @@ def _enrol(found: Outline, made: dict[str, RunFolder], earlier: Sequence[Member]
     for name in made.keys() - {each.name for each in joining}:
         remove_folder(made[name].path)
     before, now = max((own.size for _, own in earlier), default=0), time.time()
+    if earlier and not found.sweep.random:  # What it is asked next time, if that is taken from this one.
+        every = [*(own.values for _, own in earlier), *(each.values for each in joining)]
+        found.sweep.vary = {
+            key: join_values([*dict.fromkeys(row[key].text for row in every)]) for key in found.sweep.vary
+        }
     for number, each in enumerate(joining, before + 1):
         run = made[each.name]
         membership = Membership(
@@ -131,8 +136,5 @@ def widened(members: Sequence[Member], key: str, values: Sequence[object] | str 
             candidates.setdefault(name, Candidate(changed, config, [f"{key}={choice.text}"], name))
     if len(members) + len(candidates) > MOST_RUNS:
         raise refusal(key, f"would take the sweep past {MOST_RUNS} runs. Start a new one.")
-    if "uniform(" not in sweep.vary[key]:
-        texts = dict.fromkeys([*old, *(choice.text for choice in choices)])
-        sweep = sweep.model_copy(update={"vary": sweep.vary | {key: join_values(list(texts))}})
     beside = [Scored(run.spec, validation_of(run)) for run in (read_details(folder) for folder, _ in like)]
     return Outline(sweep, list(candidates.values()), beside=beside)

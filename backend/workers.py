@@ -60,6 +60,7 @@ PROGRAMS = {
     "tracker": Program("core.workers.send_metrics", "core.tracker", tied=True, answers=True),
     "reload": Program("core.workers.reload", "core.reload", tied=True, answers=True, environment=_QUIET),
     "playground": Program("core.workers.playground", "core.answering", tied=True, answers=True, environment=_QUIET),
+    "evaluate": Program("core.workers.evaluate", tied=True, answers=True, environment=_QUIET),
     "describe": Program("core.workers.describe", "core.describe", answers=True),
     "image-tokens": Program("core.workers.image_tokens", answers=True, environment=_QUIET),
     "dry-load": Program("core.workers.dry_load", "core.dry_load", answers=True, environment=_OFFLINE),

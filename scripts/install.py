@@ -28,6 +28,7 @@ NOT_FOR_THE_REPORT = (
     "pyarrow",
     "rouge-score",
     "sacrebleu",
+    "scipy",
     "seqeval",
     "uvicorn",
 )

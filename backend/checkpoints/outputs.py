@@ -78,7 +78,8 @@ class Recorded(Versioned):
     precision: Precision
     quantize: Literal["none", "4bit", "8bit"]
     device: str
-    attention: Literal["eager", "sdpa"]
+    attention: Literal["eager", "sdpa"] | None
+    """None leaves it to transformers."""
     own_code: bool
     probe: Probe | None
     obstacle: str | None = None

@@ -33,6 +33,8 @@ class MetricSpec:
 
 
 LOSS = MetricSpec("loss", "loss", lower_is_better=True)
+PERPLEXITY = MetricSpec("perplexity", "perplexity", lower_is_better=True)
+"""`evaluate` gives it for language models."""
 _ACCURACY = MetricSpec("accuracy", "accuracy", is_share=True)
 _MACRO_F1 = MetricSpec("macro_f1", "macro F1", is_share=True)
 _ENTITY_F1 = MetricSpec("entity_f1", "entity F1", is_share=True)
@@ -72,6 +74,8 @@ class TaskSpec:
     learning_rates: tuple[float, float] = (2e-4, 2e-5)
     """The defaults with LoRA, and for full fine-tuning."""
     has_beta: bool = False
+    has_reference: bool = False
+    """Whether its scores are relative to a reference model."""
     takes_images: bool = False
     prompt_hint: str = "A message to answer"
     """What the playground asks for."""
@@ -196,12 +200,18 @@ _SPECS = (
         _preference(
             "dpo", "Preference tuning: DPO", "preference.DpoTask", "preference pair", _REWARD_ACCURACY, _REWARD_MARGIN
         ),
+        has_reference=True,
         takes_images=True,
     ),
     _preference(
         "orpo", "Preference tuning: ORPO", "preference.OrpoTask", "preference pair", _REWARD_ACCURACY, _REWARD_MARGIN
     ),
-    _preference("kto", "Thumbs up and down: KTO", "preference.KtoTask", "rated chat", _REWARD_MARGIN, _REWARD_ACCURACY),
+    replace(
+        _preference(
+            "kto", "Thumbs up and down: KTO", "preference.KtoTask", "rated chat", _REWARD_MARGIN, _REWARD_ACCURACY
+        ),
+        has_reference=True,
+    ),
     TaskSpec(
         "reward",
         "Reward model",

@@ -2,6 +2,7 @@
 
 from trainwright.backend.checkpoints.leftovers import sweep_workspace
 from trainwright.backend.manager.actions.checkpoints import CheckpointActions
+from trainwright.backend.manager.actions.evaluating import EvaluatingActions
 from trainwright.backend.manager.actions.evaluations import EvaluationActions
 from trainwright.backend.manager.actions.exports import ExportActions
 from trainwright.backend.manager.actions.handover import HandoverActions
@@ -23,6 +24,7 @@ class Workspace(
     MachineActions,
     CheckpointActions,
     VerificationActions,
+    EvaluatingActions,
     ExportActions,
     PlaygroundActions,
     JobActions,

@@ -50,7 +50,7 @@ def resolve_outputs(
     # Sorted, so that they do not depend on the order of rows, and so that label 7 is output 7.
     labels = sorted(trained, key=lambda label: (float(label) if label.isdecimal() else math.inf, label))
     unknown = sorted(found.get("eval", Counter()).keys() - trained)
-    names = _names_in(own, labels + unknown)
+    names = names_in(own, labels + unknown)
     if not labels or (len(labels) < 2 and not partial and not multi_label):
         cause = f"every row has the label {labels[0]!r}" if labels else "no row has a label"
         raise refusal("data.train", f"{cause}. A classifier needs at least two.")
@@ -90,7 +90,7 @@ def _is_multi_label(config: RunConfig, written: Collection[str], form: LabelForm
     return other is not None or config.data.multi_label is True
 
 
-def _names_in(head: list[str], labels: list[str]) -> dict[str, str]:
+def names_in(head: list[str], labels: list[str]) -> dict[str, str]:
     """The output of this head that each label stands for; none unless each has one of its own."""
     if len(set(head)) < max(2, len(head)):
         return {}

@@ -5,9 +5,11 @@ import shutil
 import threading
 from contextlib import nullcontext
 
+from trainwright.backend.core.workers import evaluate as evaluating
 from trainwright.backend.core.workers.reload import do
 from trainwright.backend.manager.jobs import control, line, runner, side_process
 from trainwright.backend.manager.jobs.context import JobContext
+from trainwright.backend.manager.jobs.kinds import evaluate
 from trainwright.backend.manager.scheduling.leases import lease_device
 
 
@@ -34,5 +36,13 @@ def without_processes(monkeypatch, in_turn=False):
         with lease_device(root, need, give_up, say) if in_turn else nullcontext(True) as lease:
             return do(task) if lease else None
 
+    def measure_here(_root, request, *_):
+        evaluator = evaluating.Evaluator(request)
+        for side in request.sides:
+            evaluator.score(side)
+        return "the CPU"
+
     in_threads(monkeypatch)
+    monkeypatch.setattr(evaluate, "measure", measure_here)
+    monkeypatch.setattr(evaluating, "send", lambda _progress: None)
     monkeypatch.setattr(side_process, "do_when_free", do_here)

@@ -75,19 +75,31 @@ def base_config(folder: Path, recorded: Recorded, trust: bool, adapted: bool = T
 
 
 def load_base(
-    folder: Path, recorded: Recorded, device: torch.device, dtype: torch.dtype, trust: bool, adapted: bool = True
+    folder: Path,
+    recorded: Recorded,
+    device: torch.device,
+    dtype: torch.dtype,
+    trust: bool,
+    adapted: bool = True,
+    complete: bool = False,
 ) -> Any:
-    """In the form in which it was trained. If it is to be `adapted`, also with room for the adapter's head and rows."""
+    """In the form in which it was trained. If it is to be `adapted`, also with room for the adapter's head and rows.
+
+    If it must be `complete`, no weight may be made up.
+    """
     loading, config = recorded.loading, base_config(folder, recorded, trust, adapted)
     quantized = recorded.quantize != "none"
-    network = loader_for(model_class(recorded), config, dtype, loading.published, is_placed_later=False)(
+    network, report = loader_for(model_class(recorded), config, dtype, loading.published, is_placed_later=False)(
         folder,
         config=config,
         ignore_mismatched_sizes=True,
+        output_loading_info=True,
         trust_remote_code=trust,
         attn_implementation=recorded.attention,
         **loading_options(recorded.quantize, dtype, device, loading.left_whole) if quantized else {"dtype": dtype},
     )
+    if complete and (names := sorted({*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])})):
+        raise UnfitError(f"it lacks {len(names):,} of the weights of {type(network).__name__}, such as {names[0]}")
     patch_4bit_on_cpu(network)
     if adapted and loading.grown_rows:
         network.resize_token_embeddings(loading.grown_rows, mean_resizing=False)

@@ -108,13 +108,13 @@ class ClassifyTask(Labelling):
             flags[number, self._outputs_of(example)] = 1
         return self.batch_of(examples, flags)
 
-    def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self.spec.data.multi_label:
             return binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1)
         return cross_entropy(logits, targets, reduction="none")
 
     def loss(self, batch: Batch, weight: float) -> Tensor:
-        return weight * self._losses(row_logits(self.network, batch), batch.targets).sum()
+        return weight * self.losses(row_logits(self.network, batch), batch.targets).sum()
 
     def validate(self, data: TokenRows, epoch: int) -> Validation:
         return self._validate_several(data, epoch) if self.spec.data.multi_label else self._validate_one(data, epoch)
@@ -125,7 +125,7 @@ class ClassifyTask(Labelling):
         def measure(rows: Rows) -> Tensor:
             batch = self.batch(data, rows, epoch)
             logits = row_logits(self.network, batch)
-            return torch.stack([self._losses(logits, batch.targets), batch.targets, logits.argmax(1)], 1)
+            return torch.stack([self.losses(logits, batch.targets), batch.targets, logits.argmax(1)], 1)
 
         table = self.measure_rows(data, list(range(len(data))), measure).cpu().numpy()
         true, predicted = table[:, 1:].T.astype(np.int64)
@@ -145,7 +145,7 @@ class ClassifyTask(Labelling):
         """With several labels a row: the loss, the rows that are wholly right, and the counts for `tallies_of`."""
         logits = row_logits(self.network, batch)
         predicted, true = logits > 0, batch.targets > 0
-        of_rows = torch.stack([self._losses(logits, batch.targets), (predicted == true).all(1)]).sum(1)
+        of_rows = torch.stack([self.losses(logits, batch.targets), (predicted == true).all(1)]).sum(1)
         return torch.cat([of_rows, predicted.sum(0), true.sum(0), (predicted & true).sum(0)])
 
     def _validate_several(self, data: TokenRows, epoch: int) -> Validation:

@@ -23,12 +23,12 @@ from trainwright.backend.units import finite, listed
 _SAMPLE_TOKENS = 48
 _MOST_CHARACTERS = 2000
 _THUMBNAIL_SIDE = 160
-_EPOCH = 2**32 - 1
+VALIDATION_EPOCH = 2**32 - 1
 """No training epoch has this number, and every evaluation does: they all see the same masks."""
 
 
 def evaluate(task: Task, data: TokenRows, step: int) -> Evaluation:
-    found, spec = task.validate(data, _EPOCH), task.spec
+    found, spec = task.validate(data, VALIDATION_EPOCH), task.spec
     declared = spec.config.task_spec.given(spec.data.multi_label).score_names
     if found.scores.keys() != set(declared) - TEXT_METRICS.keys():
         raise TrainwrightError(

@@ -90,7 +90,7 @@ def positions_of(network: Any) -> float:
 
 def stop_tokens(task: Task) -> set[int]:
     """The model's own, and the one that the run teaches."""
-    own: Any = task.network.generation_config.eos_token_id
+    own: Any = task.network.generation_config.eos_token_id if task.network.can_generate() else None
     own = task.tokenizer.eos_token_id if own is None else own
     return {
         each

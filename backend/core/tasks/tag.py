@@ -51,24 +51,24 @@ class TagTask(Labelling):
         targets = [self.output_of[tag] for example in examples for tag in example.tags]
         return Batch(inputs, self.group.upload(positions), self.group.upload_indices(targets))
 
-    def _logits(self, batch: Batch) -> Tensor:
+    def logits(self, batch: Batch) -> Tensor:
         return row_logits(self.network, batch).flatten(0, 1)[batch.positions]
 
     def loss(self, batch: Batch, weight: float) -> Tensor:
-        return weight * cross_entropy(self._logits(batch), batch.targets, reduction="sum")
+        return weight * cross_entropy(self.logits(batch), batch.targets, reduction="sum")
 
     def totals(self, batch: Batch) -> Tensor:
         """The loss, the words that are right, and the counts of entities for `tallies_of`."""
-        logits = self._logits(batch)
+        logits = self.logits(batch)
         guesses, rows = logits.argmax(1), batch.positions // batch.inputs["input_ids"].shape[1]
         row_of, *sides = torch.stack([rows, guesses, batch.targets]).tolist()
-        predicted, true = (self._entities(row_of, outputs) for outputs in sides)
+        predicted, true = (self.entities(row_of, outputs) for outputs in sides)
         by_kind = [Counter(kind for kind, _, _ in found) for found in (predicted, true, predicted & true)]
         counts = np.array([found[kind] for found in by_kind for kind in self._kinds], dtype=np.float32)
         of_words = torch.stack([cross_entropy(logits, batch.targets, reduction="none"), guesses == batch.targets])
         return torch.cat([of_words.sum(1), self.group.upload(counts)])
 
-    def _entities(self, row_of: list[int], outputs: list[int]) -> set[tuple[str, int, int]]:
+    def entities(self, row_of: list[int], outputs: list[int]) -> set[tuple[str, int, int]]:
         from seqeval.metrics.sequence_labeling import get_entities
 
         rows = groupby(zip(row_of, outputs, strict=True), key=lambda word: word[0])

@@ -1,5 +1,6 @@
 """Which device a saved model is loaded on."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from trainwright.backend.checkpoints.outputs import Recorded
@@ -14,8 +15,18 @@ def need_to_load(work: str, model: Path, base: Path | None, recorded: Recorded, 
     """It leaves the GPUs by itself only where the CPU gives the same answer, and has the memory for it."""
     if cpu or recorded.quantize != "none":
         return need_to_convert(work, model, recorded, cpu)
-    stored = sum(file.stat().st_size for folder in filter(None, (model, base)) for file in _weights(folder))
-    return Need(work, "either" if _BYTES_FOR_A_STORED_BYTE * stored < spare_memory_bytes() else "gpu", model)
+    return Need(work, "either" if _fits_in_memory(filter(None, (model, base))) else "gpu", model)
+
+
+def need_to_evaluate(folders: Iterable[Path], cpu: bool) -> Need:
+    """The models in these folders are loaded one at a time."""
+    fits = all(_fits_in_memory([folder]) for folder in folders)
+    return Need("the evaluation", "cpu" if cpu else "either" if fits else "gpu")
+
+
+def _fits_in_memory(folders: Iterable[Path]) -> bool:
+    stored = sum(file.stat().st_size for folder in folders for file in _weights(folder))
+    return _BYTES_FOR_A_STORED_BYTE * stored < spare_memory_bytes()
 
 
 def need_to_convert(work: str, model: Path, recorded: Recorded, cpu: bool) -> Need:

@@ -1,0 +1,102 @@
+"""What an evaluation is asked to do, and the checks of that which take no time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trainwright.backend.config.loading import load_config
+from trainwright.backend.config.tasks import CUSTOM_METRIC, METRICS, PERPLEXITY, is_custom_metric
+from trainwright.backend.errors import InputError, Problem
+from trainwright.backend.scoring.text import text_metric
+from trainwright.backend.units import listed
+
+_KEYS = (
+    "task",
+    "data.columns",
+    "data.encoding",
+    "data.max_length",
+    "data.max_image_pixels",
+    "data.skip_bad_rows",
+    "model.chat_template",
+    "model.chat_template_kwargs",
+    "model.quantize",
+    "model.trust_remote_code",
+    "preference.beta",
+    "compute.precision",
+)
+
+
+class Target(BaseModel):
+    """A checkpoint of one of the workspace's runs, or any other model."""
+
+    name: str
+    """The folder of the run or the model, or a hub id."""
+    step: int | None = None
+    """Set for a run."""
+
+
+class Asked(BaseModel):
+    target: Target
+    against: Target | None
+    data: list[str]
+    """None of them means the run's validation rows."""
+    metrics: list[str]
+    max_new_tokens: int | None
+    max_rows: int | None
+    overrides: list[str]
+    cpu: bool
+
+    def overridden(self, key: str) -> list[str]:
+        """The overrides of this key, or of those below it."""
+        return [each for each in self.overrides if _lies_under(each, key)]
+
+    def require_sound(self) -> None:
+        if problems := [*self._key_problems(), *self._metric_problems(), *self._data_problems()]:
+            raise InputError(*problems)
+
+    def _key_problems(self) -> Iterator[Problem]:
+        known = [each for each in self.overrides if any(_lies_under(each, key) for key in _KEYS)]
+        for each in self.overrides:
+            if each not in known:
+                yield Problem(
+                    each.partition("=")[0][:200], f"has no effect on an evaluation. It takes {listed(_KEYS)}."
+                )
+        # The values alone. Whether they suit the task is known once the model is.
+        for each in known:
+            stand_in = {"task": "dpo", "model.name": "?", "data.train": "?", "lora": {}}
+            yield from load_config(stand_in, [each]).problems
+
+    def _metric_problems(self) -> Iterator[Problem]:
+        for name in self.metrics:
+            if is_custom_metric(name):
+                try:
+                    text_metric(name)
+                except InputError as error:
+                    yield from error.problems
+            elif name not in (*METRICS, PERPLEXITY.name):
+                choices = listed([*METRICS, PERPLEXITY.name, CUSTOM_METRIC], "or")
+                yield Problem("metric", f"{name!r:.80} is no metric. Use {choices}.")
+
+    def _data_problems(self) -> Iterator[Problem]:
+        if not self.data and self.target.step is None:
+            yield Problem("data", "is missing. Give the file of rows to score the model on.")
+        reading = [each for each in self.overrides if each.startswith(("task", "data.", "model.chat"))]
+        if reading and not self.data and self.target.step is not None:
+            message = "cannot change the run's validation rows, which are tokens already. Give their file as data."
+            yield Problem(reading[0].partition("=")[0], message)
+        for name in self.data:
+            # A glob, a path into an archive and a data set on the hub are looked for by the job.
+            if Path(name).is_absolute() and not _may_exist(Path(name)):
+                yield Problem("data", f"{name:.500} does not exist. Check the path.")
+
+
+def _lies_under(override: str, key: str) -> bool:
+    return f"{override.partition('=')[0]}.".startswith(f"{key}.")
+
+
+def _may_exist(path: Path) -> bool:
+    try:
+        return path.exists() or any(sign in str(path) for sign in "*?[") or any(map(Path.is_file, path.parents))
+    except (OSError, ValueError):
+        return False

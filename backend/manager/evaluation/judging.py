@@ -1,0 +1,153 @@
+"""From what both models made of each row to a file's scores, verdict and warnings."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from trainwright.backend.config.tasks import LOSS, PERPLEXITY, MetricSpec
+from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.errors import InputError, TrainwrightError, refusal
+from trainwright.backend.manager.evaluation import wording
+from trainwright.backend.manager.evaluation.pairing import Paired, own_metrics
+from trainwright.backend.scoring.intervals import compare
+from trainwright.backend.scoring.messages import Measured, RowResult
+from trainwright.backend.scoring.statistics import row_scores, statistic
+from trainwright.backend.scoring.text import is_text_metric, suited_metrics, text_metric
+from trainwright.backend.store.evaluations import (
+    Candidate,
+    CutOff,
+    EvaluatedRow,
+    FileScores,
+    Overlap,
+    RowOutcome,
+    Score,
+)
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.units import finite
+
+Seen = Literal["row", "prompt"] | None
+_WITHOUT_A_LOSS = "chrf"
+"""It decides between models with different tokenizers. It works in any script, and gives partial credit."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Of metrics, each as a user names it."""
+
+    asked: list[str]
+    default: str
+    """It decides if none was asked for."""
+
+    def generates(self, file: Paired) -> bool:
+        needs_text = any(map(is_text_metric, self.asked)) or not self.asked or not file.compares(LOSS.name)
+        return file.own.task.takes_text_metrics and needs_text
+
+    def deciding(self, file: Paired) -> str:
+        choices = [*(self.asked or [self.default]), file.own.task.best_by.name, _WITHOUT_A_LOSS]
+        return next(each for each in choices if file.gives(each) and file.compares(each))
+
+
+def judge_file(
+    file: Paired,
+    own: Measured,
+    other: Measured | None,
+    choice: Choice,
+    beside: Candidate | None,
+    seen: list[Seen] | None,
+) -> tuple[FileScores, Iterator[EvaluatedRow]]:
+    sides = [each.rows for each in (own, other) if each]
+    metrics = {each.name: each for each in own_metrics(file.own.task)}
+    if choice.generates(file):
+        metrics |= _add_text_scores(file, choice, sides)
+    if not file.compares(LOSS.name) and other:
+        for row in other.rows:
+            row.means = {name: each for name, each in row.means.items() if name not in (LOSS.name, PERPLEXITY.name)}
+    deciding = choice.deciding(file)
+    deciding = text_metric(deciding).spec.name if is_text_metric(deciding) else deciding
+    metrics = {deciding: metrics[deciding]} | metrics
+    groups = file.own.rows.table["prompt_digest"].view(np.int64)
+    unseen = [at for at, each in enumerate(seen or ()) if not each]
+    scores = _scores(metrics, sides, groups, range(len(groups)))
+    found = FileScores(
+        path=file.own.file.path or file.name,
+        sha256=file.own.file.sha256,
+        rows=len(groups),
+        distinct_prompts=len(np.unique(groups)),
+        metric=deciding,
+        verdict=scores[deciding].verdict,
+        summary="",
+        scores=scores,
+        overlap=None if seen is None else Overlap(rows=seen.count("row"), prompts=len(seen) - len(unseen)),
+        unseen_scores=_scores(metrics, sides, groups, unseen) if 0 < len(unseen) < len(groups) else {},
+    )
+    if choice.generates(file):
+        counts = [sum(row.cut_off for row in rows) for rows in sides]
+        found.cut_off = CutOff(model=counts[0], base=counts[1] if other else None)
+    found.summary = wording.file_sentence(found, file.name, beside)
+    found.warnings = [*wording.file_warnings(found, beside, own.max_new_tokens), *file.warnings]
+    return found, _rows(file.own.rows, sides, list(metrics), seen)
+
+
+def _add_text_scores(file: Paired, choice: Choice, sides: list[list[RowResult]]) -> dict[str, MetricSpec]:
+    """Both models are held to the evaluated one's reference, which another tokenizer may spell a little differently."""
+    references = [row.reference for row in sides[0]]
+    names = [choice.deciding(file), *choice.asked, *suited_metrics(references)]
+    metrics = [text_metric(name) for name in dict.fromkeys(names) if is_text_metric(name)]
+    try:
+        for rows in sides:
+            for row, reference in zip(rows, references, strict=True):
+                answered = row.answer or "", reference, row.prompt, row.cut_off
+                row.means |= {metric.spec.name: (metric.score(*answered), 1) for metric in metrics}
+    except TrainwrightError as error:
+        raise refusal("metric", str(error)) from None
+    return {metric.spec.name: metric.spec for metric in metrics}
+
+
+def _scores(
+    metrics: dict[str, MetricSpec], sides: list[list[RowResult]], groups: np.ndarray, chosen: Sequence[int]
+) -> dict[str, Score]:
+    own, *other = ([rows[at] for at in chosen] for rows in sides)
+    return {
+        name: compare(metric, found, statistic(name, other[0]) if other else None, groups[chosen])
+        for name, metric in metrics.items()
+        if (found := statistic(name, own))
+    }
+
+
+def _rows(
+    tokens: TokenRows, sides: list[list[RowResult]], metrics: list[str], seen: list[Seen] | None
+) -> Iterator[EvaluatedRow]:
+    for at, results in enumerate(zip(*sides, strict=True)):
+        own, *other = (
+            RowOutcome(
+                answer=each.answer,
+                cut_off=each.cut_off,
+                scores={name: finite(score) for name, score in row_scores(each, metrics).items()},
+            )
+            for each in results
+        )
+        yield EvaluatedRow(
+            number=at + 1,
+            place=tokens.place(at),
+            prompt=results[0].prompt,
+            reference=results[0].reference,
+            seen=seen[at] if seen else None,
+            model=own,
+            base=other[0] if other else None,
+        )
+
+
+def seen_in_training(rows: TokenRows, runs: Sequence[RunFolder]) -> list[Seen] | None:
+    """By the rows' content, whatever file, format or tokenizer they came through. None if no run can tell."""
+    tables = []
+    for run in runs:
+        with contextlib.suppress(InputError, OSError, ValueError):  # It has been removed, or is damaged.
+            tables.append(TokenRows.open(run.data("train")).table)
+    if not tables:
+        return None
+    trained = np.concatenate(tables)
+    whole, prompt = (np.isin(rows.table[by], trained[by]) for by in ("digest", "prompt_digest"))
+    return ["row" if is_whole else "prompt" if has else None for is_whole, has in zip(whole, prompt, strict=True)]

@@ -79,7 +79,7 @@ def _training(spec: RunSpec, scores: dict[str, float | None]) -> list[str]:
         _scores(scores, f"On {counted(data.eval_rows, 'validation row')}:"),
         "## Recipe",
         _block("yaml", yaml.safe_dump(_recipe(spec), sort_keys=False)),
-        *([f"It was extended after step {each.step:,}. {each.schedule}"] if (each := spec.extension) else []),
+        *([f"Its run was extended after step {each.step:,}. {each.schedule}"] if (each := spec.extension) else []),
         "## Data",
         f"{counted(data.train_rows, 'training row')} of {counted(data.train_tokens, 'token')} in all, "
         f"{data.target_tokens:,} of them trained on.",

@@ -57,7 +57,7 @@ PAGES = [
     "?",
     "runs?id={done}&id={busy}&edit=note",
     "run?id={done}&edit=name",
-    "run?id={done}&tab=log",
+    "run?id={done}&tab=log&more=open",
     "run?id={busy}&tab=telemetry",
     "compare?id={done}&id={busy}",
     "checkpoints?",

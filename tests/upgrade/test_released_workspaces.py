@@ -286,3 +286,15 @@ def test_a_stopped_run_resumes_to_the_losses_of_an_undisturbed_one(old, tmp_path
     assert stopped["step"] < STEPS
     undisturbed = [step.loss for step in old.workspace.metrics("training")]
     assert [step.loss for step in steps] == pytest.approx(undisturbed, abs=1e-4)
+
+
+def test_its_adapter_is_extended_on_the_same_base(old, workspace):
+    parent = shutil.copytree(old.training["dir"], workspace.runs_dir / old.training["id"])
+    run = workspace.extend(parent.name, [f"train.steps={STEPS + 2}", "checkpoint.reload_check=false"])
+    steps = workspace.metrics(parent.name)
+    workspace.remove(parent.name)
+    run = workspace.wait(run.id, PATIENCE)
+    assert (run.status, run.step, run.parent.run_id) == ("finished", STEPS + 2, parent.name), run.diagnosis
+    assert workspace.metrics(run.id)[:STEPS] == steps
+    assert workspace.checkpoints(run.id)[-1].ok
+    assert "fits only the result of" in Path(run.model_dir, "README.md").read_text()

@@ -80,12 +80,12 @@ class Curves:
         ]
 
 
-def planned_rates(history: History, step: int, added: Sequence[tuple[int, float]]) -> Chart:
+def planned_rates(history: History, step: int, added: Sequence[tuple[int, float]], query: QueryParams) -> Chart:
     """The learning rate up to `step` as it was, and after it as an extension would have it."""
     steps = history.column("step")
     before = Series("this run", steps[steps <= step], history.column("learning_rate")[steps <= step])
     after = Series("added steps", [at for at, _ in added], [rate for _, rate in added])
-    view, span = ChartView.of(QueryParams()), (0, added[-1][0])
+    view, span = ChartView.of(query), (0, added[-1][0])
     return chart("Planned learning rate", [before, after], view, axis="step", x_range=span, y_range=(0, None))
 
 

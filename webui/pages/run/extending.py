@@ -84,11 +84,11 @@ def _asked(run: RunDetails, typed: dict[str, str | None]) -> tuple[list[str], in
     if (digits := step.replace(",", "")) and not (digits.isascii() and digits.isdigit() and len(digits) < 19):
         raise refusal("step", "must be a checkpoint's step. Leave it empty for the newest.")
     per_epoch = run.spec.recipe.steps_per_epoch
-    epochs = -(-(int(digits) if digits else run.info.step) // per_epoch) + 1
-    if unit == "steps":
-        overrides = [f"train.steps={total.replace(',', '') or epochs * per_epoch}"]
+    done = int(digits) if digits else max((each.step for each in run.checkpoints if each.resumable), default=0)
+    if unit == "steps" or (not total and done % per_epoch):
+        overrides = [f"train.steps={total.replace(',', '') or done + per_epoch}"]
     else:
-        overrides = [f"train.epochs={total or epochs}"]
+        overrides = [f"train.epochs={total or done // per_epoch + 1}"]
     overrides += [f"train.learning_rate={rate}"] * (rate not in ("", "auto"))
     overrides += [f"train.schedule={schedule}"] * (schedule not in ("", _AS_BEFORE))
     return overrides, int(digits) if digits else None
@@ -105,7 +105,7 @@ def overview(run: Reading) -> dict[str, Any]:
         lacking = [each for each in whole if not each.resumable and (each.step == step or not more["steps"])]
         more["instead"] = lacking[-1] if lacking else None
         preview = more["preview"] = run.workspace.preview_extension(info.id, overrides, step=step)
-        more["chart"] = planned_rates(run.history, preview.step, preview.rates)
+        more["chart"] = planned_rates(run.history, preview.step, preview.rates, run.query)
         more["warnings"] = refusals(InputError(*preview.warnings), _LABELS)
     except InputError as error:
         more["refusals"] = refusals(error, _LABELS | {info.id: "This run"})

@@ -79,7 +79,7 @@ class FileScores(BaseModel):
     warnings: list[str] = []
 
 
-class Asked(BaseModel):
+class Options(BaseModel):
     """The arguments that nothing else in a report tells, so that the same can be asked again."""
 
     data: list[str] = []
@@ -113,7 +113,7 @@ class EvaluationReport(Versioned):
     seconds: float
     generated_tokens: int = 0
     generation_seconds: float = 0
-    asked: Asked = Asked()
+    asked: Options = Options()
 
 
 class RowOutcome(BaseModel):

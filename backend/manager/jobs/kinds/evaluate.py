@@ -23,7 +23,13 @@ from trainwright.backend.manager.scheduling.needs import need_to_evaluate
 from trainwright.backend.manager.scratch import scratch_folder
 from trainwright.backend.preflight.hardware.machine import cache_of
 from trainwright.backend.scoring.messages import Measured
-from trainwright.backend.store.evaluations import EVALUATIONS_FOLDER, EvaluatedRow, EvaluationFolder, EvaluationReport
+from trainwright.backend.store.evaluations import (
+    EVALUATIONS_FOLDER,
+    EvaluatedRow,
+    EvaluationFolder,
+    EvaluationReport,
+    Options,
+)
 from trainwright.backend.store.files import building, link_tree, sync, write_record
 from trainwright.backend.store.run_folder import RunFolder, is_run
 from trainwright.backend.store.work_dir import work_dir
@@ -45,7 +51,7 @@ def work(job: JobContext, **arguments: Any) -> EvaluationReport:
         device = measure(root, plan.request, need, job.say, job.show_progress)
         job.say("Comparing the scores.")
         report, rows = _judged(plan, model, job.folder.id, device)
-    report.seconds = time.time() - began
+    report.seconds, report.asked = time.time() - began, Options.model_validate(arguments)
     with building(_home(root, asked.target) / job.folder.id) as path:
         draft = EvaluationFolder(path)
         for at, lines in enumerate(rows):

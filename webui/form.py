@@ -1,6 +1,7 @@
 """The New run form's controls, made from the schema, and the config that their values spell."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,7 +11,7 @@ from gradio.components import Component
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from trainwright.backend.config.documents import Document, nested, parse_value
-from trainwright.backend.config.keys import KEYS
+from trainwright.backend.config.keys import KEYS, Key
 from trainwright.backend.config.loading import can_pack
 from trainwright.backend.config.schema import Tracker
 from trainwright.backend.config.tasks import TASKS, TaskSpec
@@ -18,7 +19,21 @@ from trainwright.backend.data.schemas.mapping import UNUSED
 from trainwright.backend.data.schemas.shapes import OPTIONAL_ROLES, roles_of
 
 METHOD = "method"
-"""The one control that is no key: it says whether the config has a `lora` section."""
+"""No key: it says whether the config has a `lora` section."""
+
+ALSO, OTHERS = "also", "others"
+_SWEEP_FIELDS: list[tuple[str, str, str, Any, str]] = [
+    (ALSO, "Also try", "array", [], "Choices and switches, each tried beside the value in its own field."),
+    (OTHERS, "Other keys to vary", "string", None, "A key of the YAML on each line. Its values replace its field's."),
+    ("random", "Random draw (runs)", "integer", None, "Start only this many of the combinations."),
+    ("random_seed", "Seed of the draw", "integer", None, "Another draws other combinations. Default: the run's seed."),
+    ("prune", "End poor runs early", "boolean", False, "Stop a run that is behind the others' median at that point."),
+]
+SWEEP_FIELDS = {
+    name: Key(name, title, help, False, default, (), (kind,), "") for name, title, kind, default, help in _SWEEP_FIELDS
+}
+"""The controls that are about a sweep, and no part of the config."""
+FIELDS = KEYS | SWEEP_FIELDS
 
 PRESET = "preset"
 COLUMNS = "data.columns."
@@ -55,6 +70,9 @@ _NEEDED_BY: dict[str, Callable[[TaskSpec], bool]] = {
     "preference.beta": lambda task: task.has_beta,
 }
 _TRACKERS = "report.trackers"
+_SEVERAL = (_TRACKERS, ALSO)
+_NEVER_ALSO = ("task", "eval.", "checkpoint.", "report.", "model.trust_", "compute.launcher", "compute.share_")
+_EXAMPLES = {OTHERS: "model.name=owner/small, owner/large\nlora.targets=all-linear, [q_proj, v_proj]", "random": "all"}
 _METHODS = {"lora": "LoRA", "full": "Full fine-tuning"}
 
 
@@ -67,7 +85,7 @@ def suggested_models() -> list[str]:
 
 
 def label(name: str) -> str:
-    return "Method" if name == METHOD else KEYS[name].title
+    return "Method" if name == METHOD else FIELDS[name].title
 
 
 def choices(name: str) -> dict[str, str]:
@@ -78,13 +96,25 @@ def choices(name: str) -> dict[str, str]:
         return {task.name: task.title for task in TASKS.values()}
     if name == _TRACKERS:
         return {each: each for each in get_args(Tracker)}
-    if (key := KEYS[name]).choices and key.types in ((), ("boolean",)):
+    if name == ALSO:
+        return _also_choices()
+    if (key := FIELDS[name]).choices and key.types in ((), ("boolean",)):
         return {each: each for each in (*key.choices, *(("true", "false") if key.types else ()))}
     return {}
 
 
+@cache
+def _also_choices() -> dict[str, str]:
+    return {
+        f"{name}={value}": f"{label(name)}: {title}"
+        for name in KEYS
+        if not name.startswith(_NEVER_ALSO)
+        for value, title in ({"true": "on", "false": "off"} if is_checkbox(name) else choices(name)).items()
+    }
+
+
 def is_checkbox(name: str) -> bool:
-    return name in KEYS and KEYS[name].types == ("boolean",) and not KEYS[name].choices
+    return name in FIELDS and FIELDS[name].types == ("boolean",) and not FIELDS[name].choices
 
 
 def control(name: str, **options: Any) -> Component:
@@ -100,12 +130,16 @@ def control(name: str, **options: Any) -> Component:
         return gr.Dropdown(suggested, value="", allow_custom_value=True, **options)
     if name == _TRACKERS:
         return gr.CheckboxGroup(offered, **options)
+    if name == ALSO:
+        return gr.Dropdown(offered, value=[], multiselect=True, **options)
+    if name == OTHERS:
+        return gr.Textbox(placeholder=_EXAMPLES[name], lines=2, max_lines=6, **options)
     if is_checkbox(name):
         return gr.Checkbox(BLANK[name], **options)
     if offered:
         return gr.Dropdown(offered, value=BLANK[name], filterable=False, **options)
     lines = 6 if name == "model.chat_template" else 1
-    return gr.Textbox(placeholder=as_text(KEYS[name].default), max_lines=lines, **options)
+    return gr.Textbox(placeholder=_EXAMPLES.get(name) or as_text(FIELDS[name].default), max_lines=lines, **options)
 
 
 def field_choices(name: str, fields: Collection[str]) -> list[tuple[str, str]]:
@@ -151,9 +185,9 @@ def to_values(config: Mapping[str, Any]) -> dict[str, Any]:
     """Each control's value, for a config by dotted key."""
     has_lora = any(name.startswith("lora") and value is not None for name, value in config.items())
     values: dict[str, Any] = {METHOD: "lora" if has_lora else "full"}
-    for name, key in KEYS.items():
-        value = config.get(name, key.default)
-        if name == _TRACKERS:
+    for name, key in FIELDS.items():
+        value = config.get(name, key.default) if name in KEYS else key.default
+        if name in _SEVERAL:
             values[name] = [value] if isinstance(value, str) else value
         elif is_checkbox(name):
             values[name] = value
@@ -167,7 +201,7 @@ def fits(name: str, value: Any) -> bool:
     """Whether its control can show it."""
     if is_checkbox(name):
         return isinstance(value, bool)
-    if name == _TRACKERS:
+    if name in _SEVERAL:
         return isinstance(value, list) and all(isinstance(each, str) and each in choices(name) for each in value)
     return isinstance(value, str) and (not choices(name) or value in choices(name))
 

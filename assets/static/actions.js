@@ -34,7 +34,7 @@
   // What to say of an answer.
   function outcome(answer, done) {
     if (answer.headline) return [answer.headline, ...answer.problems].join("\n");
-    if (!answer.removed && !answer.groups) return done;
+    if (!("freed_bytes" in answer) || (!answer.removed && !answer.groups)) return done;
     const removed = answer.runs?.filter((run) => run.removed).length;
     const freed = removed ? `Removed ${removed.toLocaleString("en")} run${removed > 1 ? "s" : ""}, which freed` : "Freed";
     return [`${freed} ${size(answer.freed_bytes)}.`, ...(answer.problems ?? []).map(explained)].join("\n");

@@ -156,8 +156,9 @@
   function byKey(plot, { key, shiftKey }) {
     const { figure } = plot;
     const at = cursor?.plot === plot ? cursor : { x: cursorOn(plot) ?? figure.x[1], name: figure.lines[0]?.name };
-    const places = pointsOf(plot).filter(({ name }) => name === (figure.ticks ? figure.lines[0].name : at.name));
-    const index = places.indexOf(least(places, ({ x }) => Math.abs(x - at.x)));
+    const places = pointsOf(plot).filter(({ name }) => figure.ticks || name === at.name);
+    if (figure.ticks) places.sort((one, other) => one.x - other.x);
+    const index = places.indexOf(least(places, ({ x, name }) => Math.abs(x - at.x) + 1e-12 * (name !== at.name)));
     const stride = shiftKey ? Math.ceil(places.length / 20) : 1;
     const go = (to) => moveTo(to && { plot, ...to });
     const to = (next) => go(places[Math.max(0, Math.min(places.length - 1, next))]);

@@ -18,6 +18,8 @@
   let checked = null; // The values and the row of the verdict.
   let started = null; // The values of the last Start.
   let rehearsal = null; // The values and the ticket of the last dry run.
+  let startLabel = "Start"; // By the verdict.
+  let hasLeft = false; // For a sweep's page, while its job was at work.
   let isStarting = false;
   let isRehearsing = false;
   let isAway = false; // The console.
@@ -66,6 +68,8 @@
     const doing = upload ? `Uploading ${upload.name}…` : isAway ? "Waiting for the console…" : "Checking…";
     const heading = document.querySelector("#checking h2");
     if (heading && heading.textContent !== doing) heading.textContent = doing;
+    const label = isStale ? "Start" : startLabel;
+    if (byId("start") && byId("start").textContent !== label) byId("start").textContent = label;
     for (const [id, isOff] of Object.entries({ start: isStarting, rehearse: isRehearsing })) if (byId(id)) byId(id).disabled = isOff || isBusy();
     if (!form) return;
     byId("draft")?.setAttribute("data-source", opening.source);
@@ -255,7 +259,7 @@
     const changes = Object.entries(answer.choices).filter(([name, offers]) => !draft.same(offers, choices[name]));
     ({ choices } = answer);
     await draft.write(Object.fromEntries(changes.map(([name, offers]) => [name, { choices: offers }])));
-    if (sent.round === round) checked = sent;
+    if (sent.round === round) [checked, startLabel] = [sent, answer.start];
     show();
   });
 
@@ -402,7 +406,11 @@
     const { job } = showStart(html ?? UNANSWERED);
     if (!job) return setStarting(false);
     sessionStorage.setItem(jobKey, job);
-    follow(job, true);
+    // A sweep's own page follows its check.
+    const sweep = document.querySelector("#starting [data-sweep]");
+    hasLeft = Boolean(sweep) && holds(started) && !isBusy();
+    if (hasLeft) location.href = sweep.href;
+    else follow(job, true);
   }
 
   // A button that goes with its click hands the focus on.
@@ -455,13 +463,19 @@
     // Back may bring the page as it was on leaving for the run.
     addEventListener("pageshow", ({ persisted }) => {
       if (!persisted || !form) return;
-      if (!sessionStorage.getItem(jobKey)) setStarting(false);
+      const job = sessionStorage.getItem(jobKey);
+      if (!job) setStarting(false);
+      else if (hasLeft) follow(job, false);
+      hasLeft = false;
       check();
     });
   }
 
   trainwright.form = {
     open, changed, received, again, rehearse, start, tableEdited,
+    rates() {
+      if (!isBusy()) edit(() => change({ rates: true }));
+    },
     rehearsed() {
       isRehearsing = false;
       show();

@@ -29,7 +29,9 @@ from trainwright.backend.manager.run_info import RunDetails as RunDetails
 from trainwright.backend.manager.step_rows import RowOrder as RowOrder
 from trainwright.backend.manager.step_rows import StepRow as StepRow
 from trainwright.backend.manager.step_rows import StepRows as StepRows
+from trainwright.backend.manager.sweeps.grid import in_words as in_words
 from trainwright.backend.manager.sweeps.grid import split_values as split_values
+from trainwright.backend.manager.sweeps.previewing import SweepPreview as SweepPreview
 from trainwright.backend.manager.sweeps.summaries import Combination as Combination
 from trainwright.backend.manager.sweeps.summaries import SweepAxis as SweepAxis
 from trainwright.backend.manager.sweeps.summaries import SweepCheck as SweepCheck

@@ -1,9 +1,9 @@
 """Reading a run's folder into what the workspace reports."""
 
-import functools
 import logging
 import math
 import os
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _RECENT_STEPS = 20
 _ALERTS_SHOWN = 20
 _SHORT_HISTORY_BYTES = 1 << 15
+_LEAST_READERS, _READERS_BYTES = 16, 64 << 20
 _SUMMARY_VERSION = "5"
 """Raised when the same folder would be summarised otherwise, so that the index does not keep the earlier summary."""
 _WRITABLE = "a workspace that can be written"
@@ -38,17 +39,27 @@ STRANDED = "It cannot start, since its folder is read-only. Make that writable, 
 log = logging.getLogger(__name__)
 
 
-@functools.lru_cache(maxsize=16)
-def _history_reader(events: Path) -> HistoryReader:
-    return HistoryReader(events)
+_readers: dict[Path, tuple[HistoryReader, int]] = {}
+"""With the size of each one's file, the last to be used last."""
+_readers_lock = threading.Lock()
+
+
+def _history_reader(events: Path, size: int) -> HistoryReader:
+    """A few are kept whatever their size, and more while they are small: a sweep's page reads all of its runs."""
+    with _readers_lock:
+        reader = _readers.pop(events)[0] if events in _readers else HistoryReader(events)
+        _readers[events] = reader, size
+        while len(_readers) > _LEAST_READERS and sum(size for _, size in _readers.values()) > _READERS_BYTES:
+            del _readers[next(iter(_readers))]
+        return reader
 
 
 def read_history(run: RunFolder) -> History:
     # A short one is read afresh, so that a list of many runs does not push the long ones out of the cache.
     events = run.events_file
-    if not os.path.isfile(events) or events.stat().st_size < _SHORT_HISTORY_BYTES:
+    if not os.path.isfile(events) or (size := events.stat().st_size) < _SHORT_HISTORY_BYTES:
         return HistoryReader(events).read()
-    return _history_reader(events).read()
+    return _history_reader(events, size).read()
 
 
 @dataclass(frozen=True)

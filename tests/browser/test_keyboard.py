@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from support.console import Console
 from support.evaluated import made_up_rows, write_evaluation
 from support.written import holding, write_run
+from support.written_sweeps import write_sweep
 
 # Whatever a mouse can press. Of a set of tabs or radio buttons, Tab reaches one and the arrow keys the others.
 CONTROLS = """() => {
@@ -46,11 +47,13 @@ def site(tmp_path_factory):
     done = write_run(root, "done", 50, saves=(20, 50))
     done.log_file.write_text("a line\n" * 200)
     scored = write_evaluation(root, {"/a.jsonl": made_up_rows(30), "/b.jsonl": made_up_rows(9)}, done, 50)
+    rates = {("1e-4", "0"): [2.0] * 5, ("1e-4", "1"): [2.1] * 5, ("2e-4", "0"): [1.5] * 5, ("2e-4", "1"): [1.6] * 5}
+    sweep, _ = write_sweep(root, ["train.learning_rate", "seed"], rates)
     busy = write_run(root, "busy", 30, total=100, status="running")
     with holding(busy):
         write_run(root, "next", 0, total=100, status="queued", attempt=0)
         with Console(root) as console:
-            yield SimpleNamespace(console=console, done=done.id, busy=busy.id, scored=scored.id)
+            yield SimpleNamespace(console=console, done=done.id, busy=busy.id, sweep=sweep, scored=scored.id)
 
 
 PAGES = [
@@ -60,6 +63,7 @@ PAGES = [
     "run?id={done}&tab=log&more=open",
     "run?id={busy}&tab=telemetry",
     "compare?id={done}&id={busy}",
+    "sweep?id={sweep}",
     "checkpoints?",
     "checkpoint?run={done}&step=50&evaluate=open",
     "evaluations?evaluate=open",

@@ -58,10 +58,13 @@ class Chart:
     marks: list[str] = field(default_factory=list)
     figure: dict[str, Any] | None = None
     """None until something is recorded."""
+    note: str = ""
+    slug: str = ""
+    """For its id, where two may have one title."""
 
     @property
     def id(self) -> str:
-        return "chart-" + re.sub(r"\W+", "-", self.title.lower()).strip("-")
+        return "chart-" + re.sub(r"\W+", "-", (self.slug or self.title).lower()).strip("-")
 
     @property
     def json(self) -> str:
@@ -140,8 +143,11 @@ def chart(
     return Chart(title, unit, keys, list(shown), figure)
 
 
-def scatter(title: str, name: str, series: Sequence[Series], ticks: Mapping[float, str], unit: str = "") -> Chart:
+def scatter(
+    title: str, name: str, dots: Sequence[Series], ticks: Mapping[float, str], unit: str, trend: Series | None
+) -> Chart:
     """Points over an x-axis of its own, called `name`, which has just these `ticks` and no zoom."""
+    series = [*dots, *filter(None, [trend])]
     lines = [
         {
             "name": each.name,

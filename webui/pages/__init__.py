@@ -19,6 +19,7 @@ from trainwright.webui.pages import (
     machine,
     runs,
     storage,
+    sweep,
 )
 from trainwright.webui.pages.evaluation import listing as evaluations
 from trainwright.webui.pages.evaluation import page as evaluation
@@ -42,6 +43,7 @@ LIVE_PAGES = {
     "runs": LivePage("Runs", runs.view, 1000, "runs", runs.lay_out),
     "run": LivePage("Run", run.view, 500, "runs", run.lay_out),
     "compare": LivePage("Compare", compare.view, 1000, "runs"),
+    "sweep": LivePage("Sweep", sweep.view, 1000, "runs"),
     "checkpoints": LivePage("Checkpoints", checkpoints.view, 2000, "checkpoints", checkpoints.lay_out),
     "checkpoint": LivePage("Checkpoint", checkpoint.view, 1000, "checkpoints", checkpoint.lay_out),
     "evaluations": LivePage("Evaluations", evaluations.view, 2000, "checkpoints", evaluations.lay_out),

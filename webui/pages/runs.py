@@ -5,17 +5,19 @@ from typing import Any, get_args
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.tasks import LOSS, TASKS, known_metrics
-from trainwright.backend.manager.results import RunSort, largest_first
+from trainwright.backend.manager.results import RunSort, SweepInfo, largest_first
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.pages import relabelling
 from trainwright.webui.pages.compare import MOST_COMPARED
 from trainwright.webui.pages.jobs import worth_showing
 from trainwright.webui.pages.layout import View, region
+from trainwright.webui.pages.new_run import wording
 from trainwright.webui.rendering import render
 
 _ORDERS = [sign + name for sign in ("", "-") for name in get_args(RunSort)]
 """A leading `-` turns one round."""
+_NEWEST_SWEEPS = 3
 
 
 def lay_out(workspace: Workspace) -> None:
@@ -26,6 +28,7 @@ def lay_out(workspace: Workspace) -> None:
 def view(workspace: Workspace, query: QueryParams) -> str:
     text, order = query.get("q", ""), queries.choice(query, "sort", _ORDERS)
     metric, task = queries.metric(query) or LOSS, queries.choice(query, "task", ["", *TASKS])
+    sweeps, sweep = workspace.sweeps(), query.get("sweep", "")
     sort: Any = order.lstrip("-")
     page = workspace.find_runs(
         text,
@@ -36,10 +39,12 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         reverse=order != sort,
         metric=metric.name,
         task=task,
+        sweep=sweep,
         selected=query.getlist("id"),
     )
     # The index knows that a run is active, but not how far it has come.
     active = {run_id: workspace.show(run_id) for run_id in page.active}
+    jobs = workspace.jobs()
     editing = queries.choice(query, "edit", ["", "name", "note", "removal"]) if page.selected else ""
     return render(
         "runs.html",
@@ -49,7 +54,11 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         running=[run for run in active.values() if run.status == "running"],
         queue=sorted((run for run in active.values() if run.status == "queued"), key=lambda run: run.queued_at),
         names={f"run {run.id}": run.name for run in active.values()},
-        starts=worth_showing(workspace.jobs(), "train", others=0),
+        starts=[job for kind in ("sweep", "train") for job in worth_showing(jobs, kind, others=0)],
+        sweeps=_listed(sweeps, query),
+        sweep_count=len(sweeps),
+        sweep=sweep and next((each.name for each in sweeps if each.id == sweep), "that is gone"),
+        title_of=wording.title,
         text=text,
         task=task,
         order=order,
@@ -61,6 +70,15 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         most_compared=MOST_COMPARED,
         **(relabelling.preview(workspace, page.selected, query.get("name", "{name}")) if editing == "name" else {}),
     )
+
+
+def _listed(sweeps: list[SweepInfo], query: QueryParams) -> list[SweepInfo]:
+    """The one that the runs are filtered by; or those that match the search; or the newest and the active."""
+    if chosen := query.get("sweep"):
+        return [each for each in sweeps if each.id == chosen]
+    shows_all = "sweeps" in query or "q" in query
+    found = [each for each in sweeps if query.get("q", "").strip().lower() in each.name.lower()]
+    return [each for at, each in enumerate(found) if at < _NEWEST_SWEEPS or each.current or shows_all]
 
 
 def removals_view(workspace: Workspace, query: QueryParams) -> str:

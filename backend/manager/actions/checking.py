@@ -74,10 +74,10 @@ class CheckingActions(RunLookup):
         with Hold.on_inputs(self.runs_dir, self._cache):
             return field_names(data, encoding, self._cache, self.runs_dir)
 
-    def preview(self, config: ConfigSource, row: int) -> ConfigPreview:
+    def preview(self, config: ConfigSource, row: int, overrides: Sequence[str] = ()) -> ConfigPreview:
         """A check that is quick enough to follow each edit of a form, with one row as the model will see it."""
         mark_for_form(self.runs_dir, config)
-        report, plan = preflight(config, (), self.runs_dir, self._cache, glance=True)
+        report, plan = preflight(config, overrides, self.runs_dir, self._cache, glance=True)
         try:
             data = survey(plan.config, plan.files, plan.encoder, plan.data, row) if plan else None
         except InputError as error:

@@ -25,6 +25,7 @@ from trainwright.backend.manager.scheduling.queue import dispatch, halt
 from trainwright.backend.manager.scheduling.submission import new_run, requeue, respecified
 from trainwright.backend.manager.sweeps.grid import Vary, read_axes
 from trainwright.backend.manager.sweeps.planning import Asked, Examiner, Outline, outline
+from trainwright.backend.manager.sweeps.previewing import SweepPreview, previewed
 from trainwright.backend.manager.sweeps.pruning import BY_HAND, mark_early_end
 from trainwright.backend.manager.sweeps.ranking import info_of, present, report_of
 from trainwright.backend.manager.sweeps.starting import start, widened
@@ -119,6 +120,22 @@ class SweepActions(TrainingActions, JobActions, TidyingActions):
             with Hold.on_inputs(self.runs_dir, self._cache):
                 Examiner(self.runs_dir, self._cache, say, on_progress).examine(found)
         return found.checked()
+
+    def preview_sweep(
+        self,
+        config: ConfigSource,
+        vary: Vary,
+        *,
+        random: int | None = None,
+        random_seed: int | None = None,
+        prune: bool = False,
+    ) -> SweepPreview:
+        """As `preview` is to `check`: it tries a few combinations on the start of the data."""
+        try:
+            found = outline(Asked(config, vary, (), random, random_seed, prune), "")
+        except InputError as error:
+            return SweepPreview(SweepCheck(errors=error.problems))
+        return previewed(found, self.runs_dir, self._cache)
 
     def rates_around_auto(self, config: ConfigSource, overrides: Sequence[str] = ()) -> builtins.list[str]:
         """A third of the config's `auto` learning rate, that rate, and three times it, as values to vary."""

@@ -3,7 +3,7 @@
 Each takes the form and gives the next one, with a notice of whatever it replaced. The browser holds both.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -18,10 +18,10 @@ from trainwright.webui import form
 from trainwright.webui.form import BLANK, METHOD, PRESET, Values
 from trainwright.webui.pages.new_run import wording
 
-_MODEL, _DATA = "model.name", "data.train"
+_MODEL, _DATA, _RATE = "model.name", "data.train", "train.learning_rate"
 _RECIPE = ("train.", "lora.", "preference.", "model.from_scratch", "model.quantize", "eval.metric", "data.packing")
 """What a preset decides even where it names no value. The rest is about the user's data, model and machine."""
-_FOR_A_METHOD = ("train.learning_rate", "model.from_scratch", "model.quantize")
+_FOR_A_METHOD = (_RATE, "model.from_scratch", "model.quantize")
 
 
 @cache
@@ -148,8 +148,17 @@ def settled(current: Form) -> Edited:
     placed = {name: value for name, value in current.placed.items() if name not in changes} | model
     after = current.holding(changes | {PRESET: None}, placed=placed)
     lines = replaced(current, after, changes)
-    title = f"The preset's values for another {switched[0]} were taken out."
+    title = f"The values that were filled in for another {switched[0]} were taken out."
     return Edited(form=after, notice=notice(title, lines) if lines else None)
+
+
+def with_rates(current: Form, around_auto: Callable[[Document], list[str]]) -> Edited:
+    """Learning rates around `auto` for this task and method, which make a sweep."""
+    rates = around_auto(form.to_config(current.values | {_RATE: ""}))
+    # They count as a preset's, so that they do not outlast the method or task that they are for.
+    after = current.holding({_RATE: ", ".join(rates)}, placed=current.placed | {_RATE: ", ".join(rates)})
+    title = f"The form now starts a run for each of {len(rates)} learning rates, around auto."
+    return Edited(form=after, notice=notice(title, replaced(current, after, {_RATE} & {*typed(current)})))
 
 
 def with_fix(current: Form, overrides: Sequence[str]) -> Edited:

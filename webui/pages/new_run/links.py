@@ -7,7 +7,28 @@ from pathlib import Path
 from trainwright.backend.config.documents import Document, parse_value
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.webui import webhooks
+from trainwright.webui import form, webhooks
+from trainwright.webui.form import Values
+from trainwright.webui.pages.new_run import varying
+
+
+def linked_values(query: Mapping[str, str], workspace: Workspace) -> Values | None:
+    """Those of a config, or of a sweep: as it was asked, or widened at the edge of one key."""
+    if "sweep" in query:
+        report, request = workspace.show_sweep(query["sweep"]), workspace.sweep_request(query["sweep"])
+        whole = [entry.run.id for entry in report.ranking if "run.json" not in entry.run.damaged_files]
+        if not whole:
+            raise refusal(report.name, "has no run whose config can be read, so it cannot be cloned.")
+        config = linked_config({"clone": whole[0]}, workspace) or {}
+        config["name"] = request.config.get("name")
+        for edge in report.edges:
+            if edge.key == query.get("widen"):
+                request.vary[edge.key] = varying.widened(edge.key, request.vary[edge.key], edge.values)
+        return form.to_values(config) | varying.spelled(request)
+    if (linked := linked_config(query, workspace)) is None:
+        return None
+    is_sweep = "job" in query and workspace.job(query["job"]).kind == "sweep"
+    return form.to_values(linked) | (varying.spelled(workspace.sweep_request(query["job"])) if is_sweep else {})
 
 
 def linked_config(query: Mapping[str, str], workspace: Workspace) -> Document | None:

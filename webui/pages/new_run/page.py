@@ -23,7 +23,7 @@ from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import form, source_table
 from trainwright.webui.pages.layout import QUIET
 from trainwright.webui.pages.new_run import dropped, edits, wording
-from trainwright.webui.pages.new_run.routes import problems_of, runnable
+from trainwright.webui.pages.new_run.routes import problems_of, rehearsed
 from trainwright.webui.pages.new_run.wording import render
 
 # The folded groups, and the keys that each takes from those not already in view.
@@ -73,7 +73,7 @@ class NewRunPage:
 
     def _add(self, *names: str, **options: Any) -> None:
         for name in names:
-            info = wording.plain(KEYS[name].help) if name in KEYS else None
+            info = wording.plain(form.FIELDS[name].help) if name in form.FIELDS else None
             self.controls[name] = form.control(
                 name, **{"info": info, "visible": form.applies(name, form.BLANK)} | options
             )
@@ -95,9 +95,9 @@ class NewRunPage:
         with gr.Row():
             self._add("train.epochs", min_width=150)
             self._add("train.batch_size", info="Rows in each optimizer step, over all processes.", min_width=150)
-            self._add(
-                "train.learning_rate", info="The peak value. `auto` depends on the task and method.", min_width=150
-            )
+            with gr.Column(min_width=190, elem_id="rate"):
+                self._add("train.learning_rate", info="The peak value. Several, between commas, make a sweep.")
+                self.rates = gr.Button("Try 3 rates", size="sm", elem_id="rates")
 
     def _lay_out_groups(self) -> None:
         with gr.Accordion("Data mixture", open=False):
@@ -115,6 +115,11 @@ class NewRunPage:
                 show_label=False,
                 elem_id="sources",
             )
+        self.groups |= dict.fromkeys(form.SWEEP_FIELDS, "group-sweep")
+        with gr.Accordion("Sweep", open=False, elem_id="group-sweep"):
+            _panel(render("sweep_help"))
+            with gr.Row(elem_classes="tw-fields"):
+                self._add(*form.SWEEP_FIELDS)
         for number, (title, prefixes) in enumerate(_GROUPS.items()):
             names = [name for name in KEYS if name.startswith(prefixes) and name not in self.controls]
             self.groups |= dict.fromkeys(names, f"group-{number}")
@@ -171,7 +176,7 @@ class NewRunPage:
                 js=f"(answer) => trainwright.form.received('{zone.elem_id}', answer)",
                 **_IN_THE_BROWSER,
             )
-        for button in (self.again, self.rehearse, self.start):
+        for button in (self.again, self.rehearse, self.start, self.rates):
             button.click(js=f"() => {{ trainwright.form.{button.elem_id}(); }}", **_IN_THE_BROWSER)
         self.bridge.submit(self._run_rehearsal, None, self.rehearsal, concurrency_limit=4, **QUIET).then(
             js="() => trainwright.form.rehearsed()", **_IN_THE_BROWSER
@@ -183,15 +188,13 @@ class NewRunPage:
     async def _run_rehearsal(self, asked: gr.EventData) -> AsyncIterator[str]:
         """It has a thread of its own, and takes none of those that answer requests."""
         began, pool = time.monotonic(), ThreadPoolExecutor(1)
-        rehearsing = asyncio.wrap_future(
-            pool.submit(lambda: self.workspace.check(runnable(asked.values, self.workspace), rehearse=True))
-        )
+        rehearsing = asyncio.wrap_future(pool.submit(rehearsed, asked.values, self.workspace))
         pool.shutdown(wait=False)
         while not rehearsing.done():
             yield render("rehearsal", ticket=asked.ticket, seconds=time.monotonic() - began)
             await asyncio.wait([rehearsing], timeout=1)
         try:
-            report = rehearsing.result()
+            report, combination = rehearsing.result()
         except (InputError, OSError) as error:
-            report = CheckReport(errors=problems_of(error))
-        yield render("rehearsal", ticket=asked.ticket, seconds=None, report=report)
+            report, combination = CheckReport(errors=problems_of(error)), None
+        yield render("rehearsal", ticket=asked.ticket, seconds=None, report=report, combination=combination)

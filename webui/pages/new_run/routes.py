@@ -12,13 +12,15 @@ from pydantic import BaseModel, ValidationError
 from trainwright.backend.config.documents import Document, flattened, put, to_yaml
 from trainwright.backend.config.keys import SECRET_KEYS
 from trainwright.backend.errors import InputError, Problem, disk_problem
-from trainwright.backend.manager.results import CheckReport, ConfigPreview, JobInfo
+from trainwright.backend.manager.results import CheckReport, ConfigPreview, JobInfo, SweepPreview
 from trainwright.backend.manager.workspace import Workspace
+from trainwright.backend.units import counted
 from trainwright.webui import form, source_table, webhooks
 from trainwright.webui.form import Values
-from trainwright.webui.pages.new_run import dropped, edits, links
+from trainwright.webui.pages.new_run import dropped, edits, links, varying
 from trainwright.webui.pages.new_run.dropped import Dropped
 from trainwright.webui.pages.new_run.edits import Edited, Form
+from trainwright.webui.pages.new_run.varying import Varied
 from trainwright.webui.pages.new_run.wording import render
 
 
@@ -39,6 +41,7 @@ class Edit(BaseModel):
     dropped: Dropped | None = None
     remove: str | None = None
     table: list[list[Any]] | None = None
+    rates: bool = False
 
 
 class Described(BaseModel):
@@ -56,6 +59,8 @@ class Checked(BaseModel):
     """HTML, by the id of its place."""
     choices: dict[str, list[tuple[str, str]]]
     """For each column's control."""
+    start: str
+    """What its button says."""
 
 
 class Start(BaseModel):
@@ -84,8 +89,7 @@ def _opened(asked: Open, workspace: Workspace) -> Opened:
         kept.values |= {key: "" for key in SECRET_KEYS if not webhooks.is_stand_in(kept.values[key])}
         opened = Opened(form=kept if kept.settled else kept.holding({}), source="kept")
     try:
-        if linked := links.linked_config(asked.link, workspace):
-            values = form.to_values(linked)
+        if values := links.linked_values(asked.link, workspace):
             lines = edits.misfits(values)
             notice = edits.refused("The link's values were not all taken.", lines) if lines else None
             return Opened(form=Form(values={}).holding(values), source="link", notice=notice)
@@ -97,6 +101,8 @@ def _opened(asked: Open, workspace: Workspace) -> Opened:
 def edited(asked: Edit, workspace: Workspace) -> Edited:
     if asked.fix:
         return edits.with_fix(asked.form, asked.fix)
+    if asked.rates:
+        return edits.with_rates(asked.form, workspace.rates_around_auto)
     if asked.dropped:
         return dropped.with_dropped(asked.form, asked.dropped, workspace)
     if asked.remove:
@@ -106,22 +112,56 @@ def edited(asked: Edit, workspace: Workspace) -> Edited:
     return edits.settled(asked.form)
 
 
+def _glanced_at(varied: Varied, workspace: Workspace) -> tuple[Document, SweepPreview | None]:
+    config = runnable(varied.values, workspace)
+    return config, workspace.preview_sweep(config, varied.vary, **varied.options) if varied.vary else None
+
+
+def rehearsed(values: Values, workspace: Workspace) -> tuple[CheckReport, str | None]:
+    """Of a sweep, the run that needs the most memory, and its name."""
+    config, sweep = _glanced_at(varying.read(form.taken_back(values)), workspace)
+    if sweep is None:
+        return workspace.check(config, rehearse=True), None
+    if not sweep.check.ok:
+        raise InputError(*sweep.check.errors)
+    return workspace.check(config, sweep.overrides, rehearse=True), sweep.largest
+
+
 def _checked(asked: Check, workspace: Workspace) -> Checked:
-    values = form.taken_back(asked.values)
+    values, sweep = form.taken_back(asked.values), None
+    varied = Varied(values, [], {})
     try:
-        seen = workspace.preview(runnable(values, workspace), max(1, int(asked.row or 1)))
+        varied = varying.read(values)
+        config, sweep = _glanced_at(varied, workspace)
+        seen = ConfigPreview(CheckReport(), None)
+        if not sweep or sweep.largest:
+            seen = workspace.preview(config, max(1, int(asked.row or 1)), sweep.overrides if sweep else ())
+        if sweep:
+            seen.report.errors, seen.report.warnings = sweep.check.errors, sweep.check.warnings
+        seen.report.warnings += varied.idle
         fields = workspace.columns(values["data.train"].strip(), values["data.encoding"].strip() or None)
     except (InputError, OSError) as error:
         seen, fields = ConfigPreview(CheckReport(errors=problems_of(error)), None), []
-    command = shlex.join(["trainwright", "train", "run.yaml", "--runs-dir", str(workspace.runs_dir)])
+    words = ["sweep", "run.yaml", *varied.arguments] if varied.vary else ["train", "run.yaml"]
+    command = shlex.join(["trainwright", *words, "--runs-dir", str(workspace.runs_dir)])
+    runs = len(sweep.check.combinations) if sweep else 0
     task = seen.plan and seen.plan.config.task_spec
     panels = {
-        "verdict": render("verdict", report=seen.report, plan=seen.plan, seen=seen.data),
+        "verdict": render(
+            "verdict",
+            report=seen.report,
+            plan=None if seen.report.errors else seen.plan,
+            seen=seen.data,
+            sweep=sweep,
+            varies=list(varying.in_words(varied.vary)),
+            options=varied.options,
+        ),
         "preview": render("preview", data=seen.data, task=task, fault=seen.data_fault),
-        "source": render("source", yaml=to_yaml(form.to_config(values)), command=command),
+        "source": render("source", yaml=to_yaml(form.to_config(varied.values)), command=command, sweep=sweep),
     }
     columns = [name for name in values if name.startswith(form.COLUMNS)]
-    return Checked(panels=panels, choices={name: form.field_choices(name, fields) for name in columns})
+    choices = {name: form.field_choices(name, fields) for name in columns}
+    return Checked(panels=panels, choices=choices, start=f"Start {counted(runs, 'run')}" if runs else "Start")
 
 
 def add_routes(router: APIRouter, workspace: Workspace) -> None:
@@ -147,7 +187,14 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     @router.post("/live/form/start")
     def start(asked: Start) -> HTMLResponse:
         try:
-            job = workspace.train_later(runnable(asked.values, workspace))
+            varied = varying.read(form.taken_back(asked.values))
+            config = runnable(varied.values, workspace)
+            if not varied.vary:
+                job = workspace.train_later(config)
+            elif problems := workspace.check_sweep(config, varied.vary, **varied.options, quick=True).errors:
+                return _shown(None, problems)  # Here, beside their fields, rather than on the sweep's page.
+            else:
+                job = workspace.sweep_later(config, varied.vary, **varied.options)
         except (InputError, OSError) as error:
             return _shown(None, problems_of(error))
         # The form looks a borrowed secret up in its job again at the next Start.

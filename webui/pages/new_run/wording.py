@@ -20,6 +20,7 @@ _SECTIONS = {
     "model": ("Model", "model.name"),
     "data": ("Training data", "data.train"),
     "lora": ("Method", form.METHOD),
+    "vary": ("The sweep", "random"),
 }
 _DOTTED = "|".join(re.escape(name) for name in sorted([*KEYS, *_SECTIONS], key=len, reverse=True) if "." in name)
 _MENTION = re.compile(rf"""(?<![\w./"'-])`?({_DOTTED})(?![\w/"-]|\.\w)`?""")
@@ -44,6 +45,11 @@ def label(name: str) -> str:
     return form.label(name) + " column" * name.startswith(form.COLUMNS)
 
 
+def title(key: str) -> str:
+    """What a page other than the form calls a key, or whatever else a problem is about."""
+    return label(key) if key in form.FIELDS or (key in _SECTIONS and key != "lora") else key
+
+
 def value(name: str, held: Any) -> str:
     """As its control shows it."""
     if isinstance(held, bool):
@@ -51,7 +57,7 @@ def value(name: str, held: Any) -> str:
     text = ", ".join(held) if isinstance(held, list) else form.choices(name).get(held, held)
     if text and name in SECRET_KEYS:
         return "set"
-    return (f"…{text[-60:]}" if len(text) > 60 else text) or form.as_text(KEYS[name].default) or "empty"
+    return (f"…{text[-60:]}" if len(text) > 60 else text) or form.as_text(form.FIELDS[name].default) or "empty"
 
 
 def _without_commands(message: str) -> str:
@@ -73,7 +79,7 @@ def _link(name: str) -> Markup:
 
 def subject(key: str) -> Markup:
     """What a problem is about. A file or a package has no field to lead to."""
-    if key in KEYS or key in _SECTIONS:
+    if key in form.FIELDS or key in _SECTIONS:
         return _link(key)
     return Markup("<code>{}</code>:").format("Dry run" if key == "rehearsal" else key)
 

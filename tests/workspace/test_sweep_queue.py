@@ -170,6 +170,16 @@ def test_widening_adds_to_the_same_sweep_only_what_it_lacks(workspace, config, c
     assert len(queued(workspace)) == 6
 
 
+def test_an_adapter_as_the_model_has_loras_rates_and_is_each_runs_parent(workspace, config, trained):
+    config = config | {"model.name": trained["lora"].checkpoint(6) / "model"}
+    assert workspace.rates_around_auto(config)[1] == "2e-4"
+    report = workspace.widen_sweep(workspace.sweep(config, f"{RATE}=auto,2e-5").id, RATE, [1e-3])
+    specs = [workspace.spec(run) for run in report.runs]
+    assert [spec.recipe.learning_rate for spec in specs] == [2e-4, 2e-5, 1e-3]
+    assert {spec.recipe.adapter.start.name for spec in specs} == {str(config["model.name"])}
+    assert {workspace.show(run).parent.run_id for run in report.runs} == {trained["lora"].id}
+
+
 def test_a_sweep_is_steered_over_http_and_from_the_command_line(workspace, config):
     with (
         Console(workspace.runs_dir) as console,

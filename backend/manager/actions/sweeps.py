@@ -8,7 +8,7 @@ from typing import Any
 
 from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.keys import SECRET_KEYS
-from trainwright.backend.config.loading import ConfigSource, auto_rate, load_config
+from trainwright.backend.config.loading import ConfigSource, load_config
 from trainwright.backend.data.holds import Hold
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
@@ -24,7 +24,7 @@ from trainwright.backend.manager.scheduling.launcher import training_environment
 from trainwright.backend.manager.scheduling.queue import dispatch, halt
 from trainwright.backend.manager.scheduling.submission import new_run, requeue, respecified
 from trainwright.backend.manager.sweeps.grid import Vary, read_axes
-from trainwright.backend.manager.sweeps.planning import Asked, Examiner, Outline, outline
+from trainwright.backend.manager.sweeps.planning import Asked, Examiner, Outline, likely_auto_rate, outline
 from trainwright.backend.manager.sweeps.previewing import SweepPreview, previewed
 from trainwright.backend.manager.sweeps.pruning import BY_HAND, mark_early_end
 from trainwright.backend.manager.sweeps.ranking import info_of, present, report_of
@@ -95,7 +95,8 @@ class SweepActions(TrainingActions, JobActions, TidyingActions):
         spec = JobSpec(kind="sweep", title=title, created_at=time.time(), work="the start")
         configs = [load_config(each.config, each.overrides).config for each in found.candidates]
         data = [item.path for each in configs for split in each.data.by_split.values() for item in split]
-        spec.uses = [*dict.fromkeys([*(each.model.name for each in configs), *data])]
+        models = [name for each in configs for name in (each.model.name, each.model.base) if name]
+        spec.uses = [*dict.fromkeys([*models, *data])]
         return self._describe(control.submit(self.runs_dir, spec, asked, share))
 
     def check_sweep(
@@ -139,7 +140,7 @@ class SweepActions(TrainingActions, JobActions, TidyingActions):
 
     def rates_around_auto(self, config: ConfigSource, overrides: Sequence[str] = ()) -> builtins.list[str]:
         """A third of the config's `auto` learning rate, that rate, and three times it, as values to vary."""
-        rate, _ = auto_rate(load_config(config, overrides).config)
+        rate = likely_auto_rate(load_config(config, overrides).config)
         return [shown_setting(float(f"{rate * factor:.2g}")) for factor in _AROUND_AUTO]
 
     def sweeps(self) -> builtins.list[SweepInfo]:

@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+import os
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FILE
 from trainwright.backend.config.documents import Document, flattened
-from trainwright.backend.config.loading import ConfigSource, auto_rate, load_config
-from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.config.loading import NEEDS_LORA, ConfigSource, auto_rate, load_config
+from trainwright.backend.config.schema import LoraConfig, RunConfig
 from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.errors import InputError, Problem, refusal
@@ -30,6 +32,7 @@ from trainwright.backend.manager.sweeps.grid import (
 )
 from trainwright.backend.manager.sweeps.summaries import Combination, SweepCheck
 from trainwright.backend.preflight.check import Plan, preflight
+from trainwright.backend.store.model_description import ModelSource
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder.membership import Sweep
 from trainwright.backend.store.seals import hashing_once
@@ -127,7 +130,8 @@ def outline(asked: Asked, sweep_id: str) -> Outline:
         loaded = load_config(asked.config, overrides)
         refused = {key: values[key].text for key in keys for each in loaded.problems if _overlap(each.key, key)}
         fingerprint = _hashed(_as_asked(loaded.config) | refused)
-        return Candidate(values, asked.config, overrides, fingerprint=fingerprint, errors=loaded.problems)
+        errors = [each for each in loaded.problems if each != NEEDS_LORA]  # The model may be an adapter.
+        return Candidate(values, asked.config, overrides, fingerprint=fingerprint, errors=errors)
 
     seed = None if asked.random is None else config.seed if asked.random_seed is None else asked.random_seed
     candidates = [*map(candidate, grid)] if grid else _drawn(map(candidate, draws(axes, seed or 0)), asked.random or 0)
@@ -186,11 +190,22 @@ def _drawn(candidates: Iterable[Candidate], count: int) -> list[Candidate]:
     raise refusal("random", message)
 
 
+def likely_auto_rate(config: RunConfig) -> float:
+    """An adapter as the model makes a LoRA run without a `lora` section. Only a folder tells that at a glance."""
+    is_adapter = os.path.isfile(Path(config.model.name, ADAPTER_CONFIG_FILE))  # noqa: PTH113  # Any text may come.
+    return auto_rate(config.model_copy(update={"lora": LoraConfig()}) if is_adapter else config)[0]
+
+
+def named_model(spec: RunSpec) -> ModelSource:
+    """What `model.name` stood for: the base model, or an adapter on it."""
+    return (spec.recipe.adapter and spec.recipe.adapter.start) or spec.model
+
+
 def _as_asked(config: RunConfig) -> Document:
     """With the `auto`s that need neither the model nor the data."""
     values = flattened(config.model_dump(mode="json"))
-    if config.train.learning_rate == "auto":
-        values["train.learning_rate"] = auto_rate(config)[0]
+    if config.train.learning_rate == "auto" and (config.lora or Path(config.model.name).is_absolute()):
+        values["train.learning_rate"] = likely_auto_rate(config)
     if config.lora and config.lora.alpha == "auto":
         values["lora.alpha"] = 2.0 * config.lora.rank
     return values
@@ -205,7 +220,7 @@ def _fingerprint(spec: RunSpec, varied: Collection[str]) -> str:
     if config.data.eval and config.task_spec.head != "masked_lm":
         values["data.split_seed"] = None
     values |= {"name": None, "train.epochs": None, "train.steps": spec.recipe.steps}
-    values |= {"model.revision": spec.model.revision, "lora.targets": adapter and sorted(adapter.targets)}
+    values |= {"model.revision": named_model(spec).revision, "lora.targets": adapter and sorted(adapter.targets)}
     values["data.eval_fraction"] = spec.data.eval_rows
     for split, sources in config.data.by_split.items():
         files = spec.data.train_files if split == "train" else spec.data.eval_files
@@ -284,7 +299,8 @@ def _changed_inputs(specs: Sequence[RunSpec]) -> list[Problem]:
     """One name must stand for the same contents in all runs."""
     contents: dict[tuple[str, str], set[str | None]] = {}
     for spec in specs:
-        contents.setdefault(("model.name", spec.model.name), set()).add(spec.model.fingerprint)
+        for model in (spec.model, named_model(spec)):
+            contents.setdefault(("model.name", model.name), set()).add(model.fingerprint)
         for key, files in (("data.train", spec.data.train_files), ("data.eval", spec.data.eval_files)):
             for file in files:
                 contents.setdefault((key, file.path), set()).add(file.sha256)
@@ -329,6 +345,6 @@ class Examiner:
         candidate.errors, candidate.warnings = report.errors, report.warnings
         if plan is None:
             return None
-        commits[model.name, model.revision] = plan.source.revision
+        commits[model.name, model.revision] = named_model(spec_of(plan, candidate.name)).revision
         as_asked = plan.config.model.model_copy(update={"revision": model.revision})
         return replace(plan, config=plan.config.model_copy(update={"name": candidate.name, "model": as_asked}))

@@ -15,7 +15,7 @@ from trainwright.backend.manager.scheduling.arrivals import admit, queue_togethe
 from trainwright.backend.manager.scheduling.queue import dispatch
 from trainwright.backend.manager.scheduling.submission import create_run
 from trainwright.backend.manager.sweeps.grid import MOST_RUNS, Values, join_values, read_axes, run_name
-from trainwright.backend.manager.sweeps.planning import Candidate, Examiner, Outline
+from trainwright.backend.manager.sweeps.planning import Candidate, Examiner, Outline, named_model
 from trainwright.backend.manager.sweeps.ranking import report_of
 from trainwright.backend.preflight.check import Plan
 from trainwright.backend.preflight.models import fetch_weights
@@ -127,7 +127,7 @@ def widened(members: Sequence[Member], key: str, values: Sequence[object] | str 
     candidates: dict[str, Candidate] = {}
     for run, own in like:
         spec = run.spec()
-        config = flattened(spec.config.model_dump(mode="json")) | {"model.revision": spec.model.revision}
+        config = flattened(spec.config.model_dump(mode="json")) | {"model.revision": named_model(spec).revision}
         if key == "model.name":
             config["model.revision"] = spec.config.model.revision
         for choice in choices:

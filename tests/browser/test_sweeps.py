@@ -28,7 +28,7 @@ def site(tmp_path_factory):
     root = tmp_path_factory.mktemp("sweeps")
     grid = [(rate, schedule, seed) for seed in "012" for rate in RATES for schedule in ("cosine", "linear")]
     # The best run ends worst, so a ranking by the last score would be the other way round.
-    curves = {each: [2.5, 2.3, best_loss(*each), 2.4, 4.5 - best_loss(*each)] for each in grid} | {FAILED: [2.5]}
+    curves = {each: [2.5, 2.3, best_loss(*each), 2.4, 4.5 - best_loss(*each)] for each in grid} | {FAILED: [90.0]}
     changes = {FAILED: {"status": "failed", "diagnosis": "It ran out of memory."}}
     wide, runs = write_sweep(root, [RATE, "train.schedule", "seed"], curves, name=HOSTILE, changes=changes)
     with holding(write_run(root, "busy", 30, total=100, status="running")), Console(root) as console:
@@ -63,6 +63,7 @@ def test_the_page_ranks_thirty_runs_and_plots_them(page, site):
     name = "learning_rate=1e-3, schedule=cosine, seed=0"
     assert len(charts.traces(page, "training-loss")) == len(charts.traces(page, "validation-loss")) == 30
     assert charts.line(page, "validation-loss", name) == {0: 3, 10: 2.5, 20: 2.3, 30: 1.2, 40: 2.4, 50: 3.3}
+    assert charts.axis(page, "y", "validation-loss")["range"][1] < 4  # Not 90, which one run blew up to.
     assert charts.line(page, "by-train-learning_rate", name) == {-3: 1.2}
     lowest = {math.log10(float(rate)): best_loss(rate, "cosine", "0") for rate in RATES}
     assert charts.line(page, "by-train-learning_rate", "best") == pytest.approx(lowest)

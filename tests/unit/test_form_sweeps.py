@@ -114,7 +114,7 @@ def test_the_check_counts_the_runs_and_lays_each_problem_to_its_values(workspace
     found, words = checked({RATE: "1e-4, 0.1", "lora.rank": "2, 32, 8", "seed": "0, 1", "prune": True})
     assert found.start == "Start 12 runs"
     assert "Ready with 1 warning" in words
-    assert "(With Learning rate=0.1.)" in words
+    assert "(With Learning rate=0.1.) Set Learning rate to 1e-4" in words
     assert re.search("Below is rank=32, .*6 were checked|6 were checked.*Below is rank=32, ", words)
     document, command = map(html.unescape, re.findall("<pre>(.*?)</pre>", found.panels["source"], re.S))
     arguments = shlex.split(command)
@@ -124,7 +124,7 @@ def test_the_check_counts_the_runs_and_lays_each_problem_to_its_values(workspace
 
     found, words = checked({"lora.rank": "0, 8", "others": "lora.targets=all-linear, [nowhere]"})
     assert "2 problems to fix" in words
-    assert "(With LoRA rank=0.)" in words
+    assert "(With LoRA rank=0.) Use LoRA with rank 8" in words
     assert re.search(r"nowhere.*\(With .*LoRA targets=\[nowhere\]", words)
 
     assert checked({RATE: "loguniform(1e-5, 1e-3)", "random": "5"})[0].start == "Start 5 runs"

@@ -41,6 +41,8 @@ class Series:
     """Of the run whose rows a point of it shows."""
     keep: Indices | None = None
     """Points that are never thinned out, so that one cursor finds the same step in each chart."""
+    is_stray: bool = False
+    """It may leave the chart, rather than flatten the other lines."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,8 @@ def chart(
         {"name": key.name, "colour": key.colour} | _line(each, x, y, part, weight, axis, is_crowded)
         for key, each, x, y, part in drawn
     ]
-    in_view = [_values_in_view(x[part], y[part], (start, end)) for _, _, x, y, part in drawn]
+    framed = [line for line in drawn if not line[1].is_stray] or drawn
+    in_view = [_values_in_view(x[part], y[part], (start, end)) for _, _, x, y, part in framed]
     is_log = is_metric and view.log and all((each >= 0).all() for each in in_view) and any(map(np.any, in_view))
     in_view = [np.log10(each[each > 0]) for each in in_view] if is_log else in_view
     in_view = [points.without_outliers(each) for each in in_view] if is_metric and view.ignores_outliers else in_view

@@ -24,6 +24,8 @@ class SweepPreview:
     """The name of the examined run that needs the most memory."""
     overrides: list[str] = field(default_factory=list)
     """Those that make it."""
+    culprits: dict[Problem, str] = field(default_factory=dict)
+    """For a problem with just one value of a key that varies, that value."""
 
 
 def previewed(found: Outline, root: Path, cache: Path) -> SweepPreview:
@@ -55,7 +57,18 @@ def previewed(found: Outline, root: Path, cache: Path) -> SweepPreview:
         sorted({min(steps), max(steps)}) if lengths and len(steps) == len(examined) else [],
         largest.name,
         largest.overrides,
+        {problem: text for problem in [*errors, *warnings] if (text := _culprit(problem, known))},
     )
+
+
+def _culprit(told: Problem, candidates: Sequence[Candidate]) -> str | None:
+    texts = {
+        each.values[told.key].text
+        for each in candidates
+        for own in [*each.errors, *each.warnings]
+        if own.key == told.key and told.key in each.values and told.message.startswith(own.message)
+    }
+    return texts.pop() if len(texts) == 1 else None
 
 
 def _without_rates(candidate: Candidate) -> tuple[str, ...]:

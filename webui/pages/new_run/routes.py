@@ -137,7 +137,10 @@ def _checked(asked: Check, workspace: Workspace) -> Checked:
         if not sweep or sweep.largest:
             seen = workspace.preview(config, max(1, int(asked.row or 1)), sweep.overrides if sweep else ())
         if sweep:
-            seen.report.errors, seen.report.warnings = sweep.check.errors, sweep.check.warnings
+            seen.report.errors, seen.report.warnings = (
+                [varied.mendable(problem, sweep.culprits.get(problem)) for problem in problems]
+                for problems in (sweep.check.errors, sweep.check.warnings)
+            )
         seen.report.warnings += varied.idle
         fields = workspace.columns(values["data.train"].strip(), values["data.encoding"].strip() or None)
     except (InputError, OSError) as error:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trainwright.backend.config.documents import parse_value
@@ -47,6 +47,13 @@ class Varied:
         message = "is not used, since nothing varies. Put a list in a number's field, or clear it."
         names = [] if self.vary else form.SWEEP_FIELDS
         return [Problem(name, message) for name in names if self.values[name] != form.BLANK[name]]
+
+    def mendable(self, problem: Problem, culprit: str | None) -> Problem:
+        """With a fix that leaves the value at fault out of its field's list."""
+        items = dict(in_words(self.vary)).get(problem.key, [])
+        if not takes_a_list(problem.key) or culprit not in items or f"{problem.key}=" in self.values[OTHERS]:
+            return problem
+        return replace(problem, fix=(f"{problem.key}={', '.join(item for item in items if item != culprit)}",))
 
 
 def takes_a_list(name: str) -> bool:

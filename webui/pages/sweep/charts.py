@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.config.tasks import MetricSpec, stored_metric
+from trainwright.backend.config.tasks import LOSS, MetricSpec, stored_metric
 from trainwright.backend.errors import RunNotFoundError
 from trainwright.backend.manager.results import SweepAxis, SweepReport, in_words
 from trainwright.backend.manager.workspace import Workspace
@@ -34,13 +34,14 @@ def of(workspace: Workspace, report: SweepReport, query: QueryParams) -> dict[st
             if entry.run.step:
                 histories[entry.run.id] = workspace.history(entry.run.id)
     metric = stored_metric(report.metric) if report.metric else None
+    diverged = {entry.run.id for entry in report.ranking if entry.diverged}
     return {
         "colours": colours,
         "labels": labels,
         "groupings": list(groupings),
         "grouping": grouping,
         "by_key": [_against(axis, report, metric, labels, colours) for axis in report.axes if metric],
-        **_curves(histories, query, metric, labels, colours),
+        **_curves(histories, query, metric, labels, colours, diverged),
     }
 
 
@@ -64,6 +65,7 @@ def _curves(
     metric: MetricSpec | None,
     labels: Mapping[str, str],
     colours: Mapping[str, int],
+    diverged: Collection[str],
 ) -> dict[str, Any]:
     if not histories:
         return {"curves": []}
@@ -71,12 +73,13 @@ def _curves(
     view = ChartView.of(query, longest, {axis: title for axis, title in AXES.items() if axis != CLOCK})
     runs = {run: Curves(history, view, run) for run, history in histories.items()}
     span = (0, max(each.span[1] for each in runs.values()))
-    metric = metric or stored_metric("loss")
-    scores = [replace(each.validation(labels[run], metric.name), colour=colours[run]) for run, each in runs.items()]
-    losses = [
-        replace(each.per_step(labels[run], histories[run].column("loss")), colour=colours[run])
-        for run, each in runs.items()
-    ]
+    metric = metric or LOSS
+
+    def styled(run: str, series: Series) -> Series:
+        return replace(series, colour=colours[run], is_stray=run in diverged)
+
+    scores = [styled(run, each.validation(labels[run], metric.name)) for run, each in runs.items()]
+    losses = [styled(run, each.per_step(labels[run], histories[run].column("loss"))) for run, each in runs.items()]
     return {
         "view": view,
         "curves": [
@@ -111,7 +114,7 @@ def _against(
     }
     trend = Series("mean" if is_mean else "best", list(levels), list(levels.values()), GREY)
     ticks = {x: point.value for x, point in zip(places, axis.points, strict=True)}
-    name = wording.title(axis.key)
+    name, has_trend = wording.title(axis.key), axis.scale != "category" and len(levels) > 1
     title = f"Best {metric.title} by {name.lower() if name[1:].islower() else name}"
-    found = scatter(title, name, dots, ticks, "%" * metric.is_share, None if axis.scale == "category" else trend)
+    found = scatter(title, name, dots, ticks, "%" * metric.is_share, trend if has_trend else None)
     return replace(found, note="log axis" if axis.scale == "log" else "", slug=f"by {axis.key}")

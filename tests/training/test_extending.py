@@ -8,9 +8,14 @@ import pytest
 import torch
 
 from support import tiny
-from support.batched import Launch
+from support.batched import Launch, Trained
 from trainwright.backend import Workspace
+from trainwright.backend.checkpoints.base.lineage import lineage_at
+from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, read_manifest
 from trainwright.backend.errors import InputError
+from trainwright.backend.manager.supervision.attempt import Attempt
+from trainwright.backend.store.files import write_record
+from trainwright.backend.store.run_folder import HeldRun
 
 PER_EPOCH = 10
 LORA = {"lora.rank": 4, "lora.dropout": 0.1}
@@ -210,3 +215,16 @@ def test_without_optimizer_state_it_takes_an_earlier_checkpoint_or_offers_what_w
     shutil.rmtree(parent.checkpoint(5) / "state")
     with pytest.raises(InputError, match=f"with a fresh optimizer.*--from {parent.id}:10"):
         workspace.extend(parent.id, ["train.epochs=2"])
+
+
+def test_it_keeps_the_parents_earlier_best_but_never_goes_on_from_before_its_takeover(workspace, parent):
+    manifest = read_manifest(parent.checkpoint(5))
+    write_record(parent.checkpoint(5) / MANIFEST_FILE, manifest.model_copy(update={"scores": {"loss": 0.1}}))
+    child = Launch(workspace, 1, cpu=True).add_extension(Trained(parent), "train.epochs=2").folder
+    workspace.remove(parent.id)
+    found = workspace.checkpoints(child.id)
+    assert [(each.step, each.best, each.resumable) for each in found] == [(5, True, False), (10, False, True)]
+    assert [(each.run_id, each.step) for each in lineage_at(child, child.spec(), 5).stages] == [(parent.id, 5)]
+    next((child.checkpoint(10) / "state").glob("*.distcp")).write_bytes(b"damaged")
+    with pytest.raises(InputError, match="has no whole checkpoint with optimizer state from there on"):
+        Attempt(HeldRun(child.path)).make()

@@ -48,7 +48,7 @@ def lay_out(workspace: Workspace) -> None:
     def choice(name: str, label: str, options: list[str]) -> gr.Dropdown:
         return gr.Dropdown(options, label=label, filterable=False, min_width=130, elem_id=f"more-{name}")
 
-    with gr.Column(elem_id="more", elem_classes="tw-card"):
+    with gr.Column(elem_id="more", elem_classes=["tw-card", "tw-form"]):
         region("more")
         with gr.Row():
             total = box("total", _LABELS["train.epochs"], "One more epoch")

@@ -81,6 +81,8 @@ def test_names_tell_paths_and_long_values_apart(workspace):
         ("lr=1,2", {}, f"Did you mean {RATE}"),
         ("seed", {}, "has no values"),
         ("seed=1,,2", {}, "an empty value"),
+        ("data.train=a\udcff,b", {}, "not UTF-8"),
+        pytest.param(f"seed={'[' * 3000}1{']' * 3000}", {}, "makes one run", id="deep brackets"),
         ("seed=1", {}, "makes one run"),
         ("seed=1,2,1", {}, "has 1 twice"),
         ("lora.targets=[a,b", {}, "lacks a closing ]"),

@@ -212,3 +212,6 @@ def test_a_sweep_is_steered_over_http_and_from_the_command_line(workspace, confi
         assert "Add --yes" in command(workspace, "sweeps", sweep, "--remove", status=2)
         assert client.delete(f"/sweeps/{sweep}").json()["removed"]
         assert client.get(f"/sweeps/{sweep}").status_code == 404
+        made = client.post("/sweeps", json={"config": config, "vary": [f"{RATE}=0,1e-4"]})
+        assert (made.status_code, len(made.json()["runs"])) == (201, 2)
+        assert made.json()["warnings"][0]["message"].endswith(f"(With {RATE}=0.)")

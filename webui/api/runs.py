@@ -5,14 +5,12 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Annotated, BinaryIO
 
 from fastapi import APIRouter, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 
-from trainwright.backend.errors import InputError
 from trainwright.backend.manager.results import Comparison, ExtensionPreview, JobInfo, Step
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
@@ -20,7 +18,7 @@ from trainwright.backend.store.history import COLUMNS, History, as_steps
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.webui.api.bodies import Overrides, Submission
-from trainwright.webui.api.waiting import POLL_SECONDS, result, started
+from trainwright.webui.api.waiting import POLL_SECONDS, queued_by, started
 from trainwright.webui.server.downloads import attachment
 
 _CHUNK_BYTES = 1 << 20
@@ -58,12 +56,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     async def train(asked: Submission) -> RunInfo:
         """Check a config and queue its run."""
         job = await started(workspace.train_later, asked.config, asked.overrides, share=False)
-        try:
-            made = await result(workspace, job)
-        except InputError:  # The caller is told, so the console need not report it.
-            with suppress(InputError):
-                await run_in_threadpool(workspace.delete_job, job.id)
-            raise
+        made = await queued_by(workspace, job)
         return await run_in_threadpool(workspace.show, made["run_id"])
 
     @router.post("/train-later", status_code=202)

@@ -2,19 +2,18 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 from fastapi.concurrency import run_in_threadpool
 
-from trainwright.backend.errors import InputError, Problem
+from trainwright.backend.errors import Problem
 from trainwright.backend.manager.results import JobInfo, Removals, SweepCheck, SweepReport
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.webui.api.bodies import Overrides, Submission
-from trainwright.webui.api.waiting import POLL_SECONDS, apart, result, started
+from trainwright.webui.api.waiting import POLL_SECONDS, apart, queued_by, started
 
 
 class SweepSubmission(Submission):
@@ -37,21 +36,13 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     router.get("/sweeps")(workspace.sweeps)
     router.get("/sweeps/{sweep}")(workspace.show_sweep)
 
-    async def queued(job: JobInfo) -> SweepReport:
-        try:
-            made = await result(workspace, job)
-        except InputError:  # The caller is told, so the console need not report it.
-            with suppress(InputError):
-                await run_in_threadpool(workspace.delete_job, job.id)
-            raise
-        report = await run_in_threadpool(workspace.show_sweep, made["sweep_id"])
-        report.warnings += [Problem(**each) for each in made["check_warnings"]]
-        return report
-
     @router.post("/sweeps", status_code=201)
     async def sweep(asked: SweepSubmission) -> SweepReport:
         """Check every combination, and queue a run for each."""
-        return await queued(await started(workspace.sweep_later, **dict(asked), share=False))
+        made = await queued_by(workspace, await started(workspace.sweep_later, **dict(asked), share=False))
+        report = await run_in_threadpool(workspace.show_sweep, made["sweep_id"])
+        report.warnings += [Problem(**each) for each in made["check_warnings"]]
+        return report
 
     @router.post("/sweep-later", status_code=202)
     async def sweep_later(asked: SweepSubmission) -> JobInfo:

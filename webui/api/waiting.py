@@ -5,11 +5,13 @@ import functools
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 from anyio import CapacityLimiter, to_thread
 from fastapi.concurrency import run_in_threadpool
 
+from trainwright.backend.errors import InputError
 from trainwright.backend.manager.results import JobInfo
 from trainwright.backend.manager.workspace import Workspace
 
@@ -41,3 +43,13 @@ async def awaited(workspace: Workspace, job: str, read: Callable[[str], Result],
 
 async def result(workspace: Workspace, job: JobInfo) -> dict[str, Any]:
     return await awaited(workspace, job.id, workspace.job_result)
+
+
+async def queued_by(workspace: Workspace, job: JobInfo) -> dict[str, Any]:
+    """The result of a job that starts runs. If it is refused the caller is told, so the console need not report it."""
+    try:
+        return await result(workspace, job)
+    except InputError:
+        with suppress(InputError):
+            await run_in_threadpool(workspace.delete_job, job.id)
+        raise

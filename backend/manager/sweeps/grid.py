@@ -13,7 +13,7 @@ from typing import Any
 
 from trainwright.backend.config.documents import parse_value
 from trainwright.backend.config.keys import KEYS, SECRET_KEYS, SECTIONS, nearest_key
-from trainwright.backend.errors import InputError, Problem, refusal, spelt_out
+from trainwright.backend.errors import InputError, Problem, not_utf8, refusal, spelt_out
 from trainwright.backend.manager.comparison import shown_setting
 from trainwright.backend.store.run_folder import MOST_NAME_LENGTH
 from trainwright.backend.store.run_folder.membership import Choice
@@ -105,6 +105,8 @@ def _axis(key: str, given: Any) -> Axis:
     if _takes_numbers(key) and (part := next((text for text in texts if re.match(r"0\d", text)), None)):
         advice = "Commas part the values, so write decimals with a point, and thousands with no separator."
         raise refusal(key, f"has {part:.80}, which looks like part of a number. {advice}")
+    if odd := next((text for text in texts if spelt_out(text) != text), None):
+        raise refusal(key, not_utf8(odd))
     if len(texts) > _MOST_DRAWS:
         raise refusal(key, f"has over {_MOST_DRAWS:,} values. Give fewer, or a range such as uniform(0,1).")
     choices = [Choice(text=text, label=label) for text, label in zip(texts, _labels(key, texts), strict=True)]
@@ -140,7 +142,8 @@ def split_values(key: str, text: str) -> list[str]:
     if closers:
         raise refusal(key, f"lacks a closing {closers[-1]} in {text:.80}. Add it, or put that value in quotes.")
     last = text[start:].strip()
-    if not values and last[:1] + last[-1:] == "[]" and not (key in KEYS and "array" in KEYS[key].types):
+    is_wrapped = not values and last[:1] + last[-1:] == "[]" and not last[1:].lstrip().startswith("[")
+    if is_wrapped and not (key in KEYS and "array" in KEYS[key].types):
         return split_values(key, last[1:-1])
     return [each[1:-1] if each[1:] and each[0] + each[-1] in ('""', "''") else each for each in [*values, last]]
 
@@ -172,7 +175,7 @@ def _range(key: str, is_log: bool, inside: str) -> Range:
 
 def _labels(key: str, texts: Sequence[str]) -> list[str]:
     """As they were typed. Of paths, only as much of the end as tells them apart."""
-    labels = [re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", spelt_out(text)) for text in texts]
+    labels = [re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text) for text in texts]
     if key in _PATH_KEYS:
         for depth in range(1, 5):
             ends = [_ends(each, depth) for each in labels]

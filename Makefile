@@ -5,7 +5,7 @@ BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 # Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
 COMPILE := $(BIN)/python -m compileall -q --invalidation-mode checked-hash backend webui tests/support
 
-.PHONY: run gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-merge bench-data bench-console bench-load bench-checkpoints bench-banking77 families faults
+.PHONY: run gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-merge bench-data bench-console bench-load bench-checkpoints bench-evaluate bench-banking77 families faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -101,6 +101,10 @@ bench-load: $(VENV)/.installed-dev
 bench-console: $(VENV)/.installed-dev
 	scripts/install-test-tools $(BIN)
 	$(BENCH)/console.py
+
+bench-evaluate: $(VENV)/.installed-dev
+	scripts/install-test-tools $(BIN)
+	$(BENCH)/evaluation.py $(TRAIN) $(TEST)
 
 bench-banking77: $(VENV)/.installed-dev
 	$(BENCH)/banking77.py $(TRAIN) $(TEST)

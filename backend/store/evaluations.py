@@ -49,6 +49,8 @@ class Overlap(BaseModel):
     """Those that were trained on as they stand."""
     prompts: int
     """Those whose prompt or text was trained on, with whatever answer. `rows` are among them."""
+    warning: str | None = None
+    """The same in words, which is among the file's warnings too."""
 
 
 class CutOff(BaseModel):
@@ -56,6 +58,8 @@ class CutOff(BaseModel):
 
     model: int
     base: int | None
+    warning: str | None = None
+    """As an overlap's."""
 
 
 class FileScores(BaseModel):

@@ -9,7 +9,7 @@ import pytest
 import transformers
 from packaging.version import Version
 
-from support import simulated_cuda
+from support import simulated_cuda, tiny
 from support.commands import command
 from support.on_cuda import needs_bitsandbytes, needs_liger, only_simulated, short_config
 from trainwright.backend.config.documents import nested
@@ -53,7 +53,9 @@ def test_stock_transformers_fails_here_for_want_of_a_kernel_from_the_hub(model):
     assert "kernels-community" in python(_STOCK, model()).stderr
 
 
-def test_a_qlora_run_is_queued_trained_reloaded_merged_and_asked_on_the_gpu(workspace, model, tmp_path, monkeypatch):
+def test_a_qlora_run_is_queued_trained_reloaded_merged_asked_and_evaluated_on_the_gpu(
+    workspace, model, tmp_path, monkeypatch
+):
     monkeypatch.setenv("TRAINWRIGHT_TEST_CUDA_PROGRAMS", str(log := tmp_path / "programs"))
     settings = {"lora.rank": 4, "model.quantize": "4bit", "compute.kernels": "liger", "compute.precision": "auto"}
     config = nested(short_config(tmp_path, model) | settings | {"eval.samples": 0})
@@ -71,5 +73,9 @@ def test_a_qlora_run_is_queued_trained_reloaded_merged_and_asked_on_the_gpu(work
     asked = python(_ASK, workspace.runs_dir, Path(run.model_dir).parent)
     answer = json.loads(asked.stdout)
     assert (answer["done"], answer["failed"]) == (True, False)
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.chats(3))
+    scored = command(workspace, "evaluate", run.id, "--data", rows, "--max-new-tokens", "3", "--json")
+    assert (scored["precision"], scored["device"][:3]) == ("bf16", "GPU")
+    assert scored["scores"]["loss"]["difference"] and scored["generated_tokens"]
     programs = [program_of(line.split("\0")) for line in log.read_text().splitlines()]
-    assert programs == ["rank", "reload", "reload", "reload", "playground"]
+    assert programs == ["rank", "reload", "reload", "reload", "playground", "evaluate"]

@@ -16,12 +16,18 @@ from sklearn.metrics import accuracy_score, f1_score
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import images, labelling, tiny
+from support import images, labelling, machines, tiny
 from support.batched import Launch, Trained
+from support.commands import until
+from support.jobs import in_threads
 from support.reference import chat_loss, labelled_chat, load_stock
+from support.side_processes import side_processes
 from support.stock import by_its_card
 from trainwright.backend import InputError, Workspace
 from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.manager.jobs.folder import job_folder
+from trainwright.backend.manager.scheduling import leases
+from trainwright.backend.store.claims import CPU
 from trainwright.backend.store.run_folder import RunFolder
 
 LORA = {"lora.rank": 4}
@@ -223,7 +229,7 @@ def test_rows_that_were_trained_on_are_counted_and_scored_apart(workspace, run, 
     assert [row["seen"] for row in rows_of(workspace, report)] == ["row"] * 3 + ["prompt"] * 2 + [None] * 14
     wanted = chat_loss(load_stock(checkpoint.model_dir), checkpoint.model_dir, TEST_CHATS)
     assert first.unseen_scores["loss"].model == pytest.approx(wanted, abs=1e-5)
-    assert first.warnings[0].startswith("3 of its 19 rows were in the training data, and 2 more have a prompt that was")
+    assert first.warnings[0].startswith("The training data has 3 of its 19 rows, and the prompt of 2 more, so")
     assert (second.verdict, second.scores["loss"].interval) == ("unclear", None)
     assert second.summary.endswith("a verdict needs 6 distinct prompts, not 2, but every row was trained on.")
 
@@ -286,6 +292,7 @@ def test_a_users_function_decides_in_its_own_direction(workspace, run, files, tm
     assert score.base == pytest.approx(sum(len(row["base"]["answer"]) for row in rows) / 8)
     with pytest.raises(InputError, match=r"judge\.py line 5 raised ZeroDivisionError"):
         workspace.evaluate(name, metrics=["judge.py:broken"], **asked)
+    assert "Reading the rows." in job_folder(workspace.runs_dir, workspace.jobs()[0].id).state().said[-1:]
     assert len(workspace.evaluations()) == 1
 
 
@@ -317,3 +324,22 @@ def test_what_cannot_be_scored_is_refused_with_its_cause(workspace, run, files, 
         workspace.evaluate(name, chats, step=4)
     assert workspace.evaluations() == []
     assert not list(workspace.runs_dir.glob(".scratch-*"))
+
+
+def test_a_real_process_makes_way_for_a_run_and_outlasts_the_checkpoint(workspace, trained, files, monkeypatch):
+    source, claimed = trained["lora"], {CPU: "run 7"}
+    name = shutil.copytree(source.folder.path, workspace.runs_dir / source.folder.id).name
+    in_threads(monkeypatch)
+    monkeypatch.setattr(leases, "devices_claimed", lambda _: claimed)
+    monkeypatch.setattr(leases, "this_machine", lambda: machines.CPU)
+    job, again = (workspace.evaluate_later(name, files["chats"], max_new_tokens=2).id for _ in range(2))
+    until(lambda: workspace.job(job).message == "Waiting for run 7, on the CPU.")
+    workspace.delete_checkpoint(name, 20)
+    claimed.clear()
+    (first,) = until(lambda: side_processes("evaluate"))
+    claimed[CPU] = "run 8"
+    until(lambda: not first.is_running() and workspace.job(job).message == "Waiting for run 8, on the CPU.")
+    claimed.clear()
+    assert (again, workspace.wait_job(job).status) == (job, "done")
+    wanted = chat_loss(load_stock(source.model_dir), source.model_dir, TEST_CHATS)
+    assert workspace.evaluation(job).scores["loss"].model == pytest.approx(wanted, abs=1e-5)

@@ -15,7 +15,7 @@ from trainwright.backend.config.tasks import is_custom_metric
 from trainwright.backend.errors import InputError, RunNotFoundError, not_utf8, refusal, spelt_out
 from trainwright.backend.manager.actions.jobs import JobActions
 from trainwright.backend.manager.actions.lookup import Place, Step, absolute
-from trainwright.backend.manager.evaluation.asked import Asked, Target
+from trainwright.backend.manager.evaluation.arguments import Arguments, Target
 from trainwright.backend.manager.jobs.control import follow, submit
 from trainwright.backend.manager.jobs.folder import JobInfo, JobSpec
 from trainwright.backend.manager.scheduling.leases import Say, silent
@@ -86,7 +86,7 @@ class EvaluatingActions(JobActions):
         model = self._model_named(target, step, "step")
         if against is None and against_step is not None:  # Another checkpoint of the same run.
             against = target if model.step is None else Path(model.name).name
-        asked = Asked(
+        asked = Arguments(
             target=model,
             against=None if against is None else self._model_named(against, against_step, "against_step"),
             data=[*dict.fromkeys(map(_data_named, [data] if isinstance(data, str | os.PathLike) else data))],
@@ -150,7 +150,7 @@ def _metric_named(name: str) -> str:
     return _storable(f"{user_path(file).absolute()}:{function}" if is_custom_metric(name) else name, "metric")
 
 
-def _job_for(asked: Asked) -> JobSpec:
+def _job_for(asked: Arguments) -> JobSpec:
     target, files = asked.target, [Path(each).name for each in asked.data]
     subject = f"step {target.step:,}" if target.step is not None else target.name
     title = f"Evaluate {subject} on {first_listed(files, 2) if files else 'its validation rows'}"

@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
-from trainwright.backend.config.tasks import LOSS, PERPLEXITY, MetricSpec
+from trainwright.backend.config.tasks import LOSS, PERPLEXITY, MetricSpec, is_custom_metric
 from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, TrainwrightError, refusal
 from trainwright.backend.manager.evaluation import wording
 from trainwright.backend.manager.evaluation.pairing import Paired, own_metrics
@@ -85,9 +86,13 @@ def judge_file(
     )
     if choice.generates(file):
         counts = [sum(row.cut_off for row in rows) for rows in sides]
-        found.cut_off = CutOff(model=counts[0], base=counts[1] if other else None)
+        found.cut_off = cut_off = CutOff(model=counts[0], base=counts[1] if other else None)
+        cut_off.warning = wording.cut_off_warning(found, cut_off, beside, own.max_new_tokens or 0)
+    if found.overlap:
+        found.overlap.warning = wording.overlap_warning(found, found.overlap)
     found.summary = wording.file_sentence(found, file.name, beside)
-    found.warnings = [*wording.file_warnings(found, beside, own.max_new_tokens), *file.warnings]
+    first = [*(each.warning for each in (found.overlap, found.cut_off) if each), wording.disagreement(found)]
+    found.warnings = [*filter(None, first), *file.warnings]
     return found, _rows(file.own.rows, sides, list(metrics), seen)
 
 
@@ -96,14 +101,38 @@ def _add_text_scores(file: Paired, choice: Choice, sides: list[list[RowResult]])
     references = [row.reference for row in sides[0]]
     names = [choice.deciding(file), *choice.asked, *suited_metrics(references)]
     metrics = [text_metric(name) for name in dict.fromkeys(names) if is_text_metric(name)]
-    try:
+    with _blamed_on_metric():
         for rows in sides:
             for row, reference in zip(rows, references, strict=True):
                 answered = row.answer or "", reference, row.prompt, row.cut_off
                 row.means |= {metric.spec.name: (metric.score(*answered), 1) for metric in metrics}
+    return {metric.spec.name: metric.spec for metric in metrics}
+
+
+def try_custom_metrics(file: Paired, choice: Choice) -> None:
+    """On one row, so that a fault in a user's function shows before the answers are generated and not after."""
+    names = [name for name in (choice.deciding(file), *choice.asked) if is_custom_metric(name)]
+    if not (names and choice.generates(file)):
+        return
+    sequences, tokenizer = file.own.rows[0].sequences(), cast(Tokens, file.own.encoder.vocabulary).tokenizer
+    reply = next(each for each in sequences if each.learned.any())
+    start, end = np.flatnonzero(np.diff(reply.learned, prepend=False, append=False))[-2:]
+    before = reply.ids[:start] if reply is sequences[0] else sequences[0].ids
+    reference = tokenizer.decode(reply.ids[start:end].tolist()).strip()
+    prompt = tokenizer.decode(before.tolist(), skip_special_tokens=False).strip()
+    with _blamed_on_metric():
+        for name in names:
+            text_metric(name).score(reference, reference, prompt)
+
+
+@contextlib.contextmanager
+def _blamed_on_metric() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
     except TrainwrightError as error:
         raise refusal("metric", str(error)) from None
-    return {metric.spec.name: metric.spec for metric in metrics}
 
 
 def _scores(

@@ -7,8 +7,8 @@ from pathlib import Path
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.errors import refusal
-from trainwright.backend.manager.evaluation.asked import Asked
-from trainwright.backend.manager.evaluation.judging import Choice
+from trainwright.backend.manager.evaluation.arguments import Arguments
+from trainwright.backend.manager.evaluation.judging import Choice, try_custom_metrics
 from trainwright.backend.manager.evaluation.pairing import Paired, pair, require_metrics
 from trainwright.backend.manager.evaluation.reading import Reader
 from trainwright.backend.manager.evaluation.subjects import Subject, head_in, labels_of
@@ -34,7 +34,7 @@ class Plan:
 
 
 def plan_evaluation(
-    asked: Asked, model: Subject, against: Subject | None, root: Path, cache: Path, scratch: Path
+    asked: Arguments, model: Subject, against: Subject | None, root: Path, cache: Path, scratch: Path
 ) -> Plan:
     reader = Reader(model, asked, root, cache)
     base, no_base = _base(model, reader)
@@ -44,6 +44,8 @@ def plan_evaluation(
     require_metrics(asked.metrics, files)
     default = kept_metric(model.run, model.run.spec()) if model.run else files[0].own.task.best_by.name
     choice, reference = Choice(asked.metrics, default), base or against
+    for file in files:
+        try_custom_metrics(file, choice)
     if reference is None and any(each.own.task.has_reference for each in files):
         message = f"{reader.task} is scored against the model that training began from, but {no_base}."
         raise refusal("against", f"{message} Name that model, or set task to sft.")

@@ -19,7 +19,7 @@ from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, refusal
-from trainwright.backend.manager.evaluation.asked import Asked
+from trainwright.backend.manager.evaluation.arguments import Arguments
 from trainwright.backend.manager.evaluation.subjects import Subject, labels_of, settings_in
 from trainwright.backend.preflight.data import layout_of, make_encoder
 from trainwright.backend.preflight.labels import names_in
@@ -98,7 +98,9 @@ class Tokenized:
 
 
 class Reader:
-    def __init__(self, subject: Subject, asked: Asked, root: Path, cache: Path, lead: "Reader | None" = None) -> None:
+    def __init__(
+        self, subject: Subject, asked: Arguments, root: Path, cache: Path, lead: "Reader | None" = None
+    ) -> None:
         """The model beside the evaluated one reads with its own tokenizer and template, and else as its `lead`."""
         self.subject, self._asked, self._root, self._cache = subject, asked, root, cache
         maker = subject.run or next(reversed(subject.makers), None)

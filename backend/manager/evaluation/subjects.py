@@ -16,7 +16,7 @@ from trainwright.backend.checkpoints.verify.verification import locate
 from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.config.tasks import TASKS, Head
 from trainwright.backend.errors import InputError, in_brief, refusal
-from trainwright.backend.manager.evaluation.asked import Target
+from trainwright.backend.manager.evaluation.arguments import Target
 from trainwright.backend.paths import is_plain_name
 from trainwright.backend.preflight.models import locate_model
 from trainwright.backend.scoring.messages import Weights

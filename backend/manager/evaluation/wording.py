@@ -1,19 +1,14 @@
 """An evaluation's verdict and warnings, in words."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from trainwright.backend.scoring.intervals import FEWEST_GROUPS, rounding_of
-from trainwright.backend.store.evaluations import Candidate, FileScores, Score
-from trainwright.backend.units import counted, listed, number, percent
+from trainwright.backend.store.evaluations import Candidate, CutOff, FileScores, Overlap, Score
+from trainwright.backend.units import change, counted, listed, scored, span
 
 
 def _value(score: Score, value: float | None) -> str:
-    return "not a number" if value is None else percent(value) if score.is_share else number(value)
-
-
-def _signed(score: Score, value: float) -> str:
-    return f"{100 * value:+.1f}" if score.is_share else f"{'+' * (value > 0)}{number(value)}"
+    return "not a number" if value is None else scored(value, score.is_share)
 
 
 def _other(beside: Candidate) -> str:
@@ -27,8 +22,7 @@ def file_sentence(file: FileScores, name: str, beside: Candidate | None) -> str:
         return f"Unclear, with no model to compare it with: {place}, {found}."
     found += f" against {_value(score, score.base)}"
     if score.difference is not None and score.interval:
-        low, high = (_signed(score, each) for each in score.interval)
-        found += f" ({_signed(score, score.difference)}{' points' * score.is_share}, 95% interval {low} to {high})"
+        found += f" ({change(score.difference, score.is_share)}, 95% interval {span(score.interval, score.is_share)})"
     if file.verdict != "unclear":
         opening = f"{file.verdict.capitalize()} than {_other(beside)} {place}: {found}"
     else:
@@ -60,24 +54,30 @@ def whole_sentence(files: list[FileScores]) -> str:
     return f"{files[0].summary[:-1]}; it is {'also ' * (files[0].verdict == 'worse')}worse on {listed(worse)}."
 
 
-def file_warnings(file: FileScores, beside: Candidate | None, max_new_tokens: int | None) -> Iterator[str]:
-    if (overlap := file.overlap) and overlap.prompts:
-        whole = f"{overlap.rows:,} of its {counted(file.rows, 'row')} {'was' if overlap.rows == 1 else 'were'}"
-        more = f", and {overlap.prompts - overlap.rows:,} more have a prompt that was" * (
-            overlap.prompts > overlap.rows
-        )
-        found = f"{whole} in the training data{more}"
-        if not overlap.rows:
-            found = f"{overlap.prompts:,} of its {counted(file.rows, 'row')} had their prompt in the training data"
-        advice = "Go by the scores of the unseen rows" if file.unseen_scores else "Use rows that it was not trained on"
-        yield f"{found}, so the scores reward memory too. {advice}."
-    if (cut_off := file.cut_off) and (cut_off.model or cut_off.base):
-        theirs = f", and {cut_off.base:,} of those of {_other(beside)}," if beside else ""
-        yield (
-            f"{cut_off.model:,} of its {counted(file.rows, 'answer')}{theirs} reached the limit of "
-            f"{counted(max_new_tokens or 0, 'new token')} or the model's own. A cut-off answer never counts as a match "
-            "or as valid JSON. Raise the max new tokens if they were not just repeating themselves."
-        )
-    opposite = {"better": "worse", "worse": "better"}.get(file.verdict, "worse")
-    if against := [each.title for each in file.scores.values() if each.verdict == opposite]:
-        yield f"By {listed(against)}, it is {opposite}. Check which metric matters to you."
+def overlap_warning(file: FileScores, overlap: Overlap) -> str | None:
+    if not overlap.prompts:
+        return None
+    found = f"The training data has {overlap.rows:,} of its {counted(file.rows, 'row')}"
+    if not overlap.rows:
+        found = f"The training data has the prompt of {overlap.prompts:,} of its {counted(file.rows, 'row')}"
+    elif overlap.prompts > overlap.rows:
+        found += f", and the prompt of {overlap.prompts - overlap.rows:,} more"
+    advice = "Go by the scores of the unseen rows" if file.unseen_scores else "Use rows that it was not trained on"
+    return f"{found}, so the scores also reward memorizing. {advice}."
+
+
+def cut_off_warning(file: FileScores, cut_off: CutOff, beside: Candidate | None, limit: int) -> str | None:
+    if not (cut_off.model or cut_off.base):
+        return None
+    theirs = f", and {cut_off.base:,} from {_other(beside)}," if beside else ""
+    return (
+        f"{cut_off.model:,} of its {counted(file.rows, 'answer')}{theirs} reached {counted(limit, 'new token')}, or the "
+        "model's last position, before they ended. Such an answer never counts as a match or as valid JSON. Unless "
+        "they only repeat themselves, raise the max new tokens."
+    )
+
+
+def disagreement(file: FileScores) -> str | None:
+    opposite = "better" if file.verdict == "worse" else "worse"
+    titles = [each.title for each in file.scores.values() if each.verdict == opposite]
+    return f"By {listed(titles)}, it is {opposite}. Check which metric matters to you." if titles else None

@@ -11,7 +11,7 @@ from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, MODEL_FOLDER
 from trainwright.backend.checkpoints.verify.verification import verify_folder
 from trainwright.backend.data.holds import Hold
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError
-from trainwright.backend.manager.evaluation.asked import Asked, Target
+from trainwright.backend.manager.evaluation.arguments import Arguments, Target
 from trainwright.backend.manager.evaluation.judging import judge_file, seen_in_training
 from trainwright.backend.manager.evaluation.measuring import measure
 from trainwright.backend.manager.evaluation.planning import Plan, plan_evaluation
@@ -36,7 +36,7 @@ from trainwright.backend.store.work_dir import work_dir
 
 
 def work(job: JobContext, **arguments: Any) -> EvaluationReport:
-    asked, root, began = Asked.model_validate(arguments), job.root, time.time()
+    asked, root, began = Arguments.model_validate(arguments), job.root, time.time()
     if (kept := EvaluationFolder(_home(root, asked.target) / job.folder.id)).report_file.exists():
         return kept.report()  # Its process was killed at the very end.
     with scratch_folder(root) as scratch:

@@ -9,6 +9,7 @@ from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.tasks import CUSTOM_METRIC, METRICS, PERPLEXITY, is_custom_metric
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.scoring.text import text_metric
+from trainwright.backend.store.evaluations import Options
 from trainwright.backend.units import listed
 
 _KEYS = (
@@ -36,15 +37,9 @@ class Target(BaseModel):
     """Set for a run."""
 
 
-class Asked(BaseModel):
+class Arguments(Options):
     target: Target
     against: Target | None
-    data: list[str]
-    """None of them means the run's validation rows."""
-    metrics: list[str]
-    max_new_tokens: int | None
-    max_rows: int | None
-    overrides: list[str]
     cpu: bool
 
     def overridden(self, key: str) -> list[str]:

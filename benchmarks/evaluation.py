@@ -1,4 +1,4 @@
-"""Tunes SmolLM2 through a sweep of three rates and judges the winner, all from the browser; then times stock `generate`.
+"""Tunes SmolLM2 through a sweep of three rates and judges the winner from the browser; then times stock `generate`.
 
 The arguments are a training and a test file, each of prompts and completions.
 """

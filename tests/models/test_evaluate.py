@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from support import images, labelling, machines, tiny
 from support.batched import Launch, Trained
 from support.commands import until
+from support.damage import set_values
 from support.jobs import in_threads
 from support.reference import chat_loss, labelled_chat, load_stock
 from support.side_processes import side_processes
@@ -64,7 +65,10 @@ def trained(tmp_path_factory, model, config, files, cache):
 
     sides = {"data.columns.source": "prompt", "data.columns.target": "chosen"}
     wrapper = images.described({"model.name": images.make_wrapper(folder / "wrapper")}, cache)
+    begun = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model()), begun).save_pretrained(folder / "adapter")
     settings = {
+        "an adapter, further": of("dpo", folder / "adapter", "pairs"),
         "lora": LORA | {"train.steps": 20, "eval.every_steps": 10, "data.eval_fraction": 0.2},
         "whole": {"model.name": model("gpt2"), "data.eval_fraction": 0},
         "4bit": LORA | {"model.name": model(hidden_size=64, intermediate_size=128), "model.quantize": "4bit"},
@@ -142,7 +146,7 @@ def test_the_scores_of_text_are_those_of_stock_transformers_and_the_libraries(wo
     "kind",
     [
         *("lora", "4bit", "images", "pretrain", "mlm", "seq2seq", "classify", "several labels", "regress", "tag"),
-        *("dpo", "orpo", "kto", "reward"),
+        *("dpo", "orpo", "kto", "reward", "an adapter, further"),
     ],
 )
 def test_on_its_validation_rows_each_task_gets_the_scores_that_training_recorded(workspace, run, kind):
@@ -156,7 +160,7 @@ def test_on_its_validation_rows_each_task_gets_the_scores_that_training_recorded
         assert report.warnings[0].startswith("It was scored alone, since ")
         return
     # A tie is half right, or any model would beat the reference that it began as.
-    first |= {"reward_accuracy": 0.5} if kind in ("dpo", "kto") else {}
+    first |= {"reward_accuracy": 0.5} if kind in ("dpo", "kto", "an adapter, further") else {}
     assert {name: report.scores[name].base for name in first} == pytest.approx(first, abs=2e-5)
 
 
@@ -269,10 +273,13 @@ def test_exports_other_checkpoints_and_models_from_elsewhere(workspace, run, fil
 
     alone = workspace.evaluate(base, **asked)
     assert (alone.scores["loss"].model, alone.base, alone.files[0].overlap) == (pytest.approx(own.base), None, None)
-    settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    settings = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, rank_pattern={"v_proj": 2})
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), settings).save_pretrained(tmp_path / "theirs")
-    theirs = workspace.evaluate(tmp_path / "theirs", **asked).scores["loss"]
     wanted = chat_loss(load_stock(tmp_path / "theirs"), base, TEST_CHATS), own.base
+    set_values(tmp_path / "theirs" / "adapter_config.json", base_model_name_or_path="/their/own/disk")
+    with pytest.raises(InputError, match=r"model\.base: the adapter's base cannot be used"):
+        workspace.evaluate(tmp_path / "theirs", **asked)
+    theirs = workspace.evaluate(tmp_path / "theirs", **asked, overrides=[f"model.base={base}"]).scores["loss"]
     assert (theirs.model, theirs.base) == pytest.approx(wanted, abs=1e-5)
 
     other = workspace.evaluate(name, files["chats"], against=model("qwen2"), max_new_tokens=4)

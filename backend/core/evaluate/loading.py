@@ -11,11 +11,12 @@ from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.tasks.classify import give_pad_token
 from trainwright.backend.core.train.loading import fit_embeddings
 from trainwright.backend.scoring.messages import Weights
+from trainwright.backend.store.model_description import ModelDescription
 from trainwright.backend.store.records import RunSpec
 
 
-def load_network(weights: Weights, spec: RunSpec, tokenizer: Any, device: torch.device) -> Any:
-    recorded = read_recorded(weights.recorded_in) if weights.recorded_in else _as_if_recorded(spec)
+def load_network(weights: Weights, spec: RunSpec, model: ModelDescription, tokenizer: Any, device: torch.device) -> Any:
+    recorded = read_recorded(weights.recorded_in) if weights.recorded_in else _as_if_recorded(spec, model)
     recorded.quantize = weights.quantize
     settings = recorded, device, DTYPES[spec.compute.precision], spec.config.model.trust_remote_code
     if weights.base:
@@ -31,15 +32,15 @@ def load_network(weights: Weights, spec: RunSpec, tokenizer: Any, device: torch.
     return network
 
 
-def _as_if_recorded(spec: RunSpec) -> Recorded:
+def _as_if_recorded(spec: RunSpec, model: ModelDescription) -> Recorded:
     """For a model from elsewhere."""
-    task = spec.config.task_spec
+    task, brings_head = spec.config.task_spec, model.head_owner == "the adapter"
     loading = Loading(
         auto_class=task_class(task).auto_class_in(spec).__name__,
         generates=task.generates,
-        grown_rows=None,
-        labels=[],
-        new_modules=[],
+        grown_rows=model.embedding_rows,
+        labels=model.head_labels if brings_head else [],
+        new_modules=model.head_modules if brings_head else [],
         pad_token_id=None,
     )
     return Recorded(

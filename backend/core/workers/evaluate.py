@@ -25,7 +25,7 @@ from trainwright.backend.core.tasks.replies import Referenced
 from trainwright.backend.errors import TrainwrightError, in_brief
 from trainwright.backend.scoring.messages import Measured, Part, Progress, Request, RowResult, Side
 from trainwright.backend.store.files import write_record
-from trainwright.backend.store.model_description import TOKENIZER_FOLDER
+from trainwright.backend.store.model_description import TOKENIZER_FOLDER, read_description
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.workers import receive, send
@@ -52,7 +52,7 @@ class Evaluator:
             tokenizer = AutoTokenizer.from_pretrained(run.base_model / TOKENIZER_FOLDER, trust_remote_code=trust)
             if network is None:
                 self._advance(side, "Loading {}.", 0)
-                network = load_network(side.weights, spec, tokenizer, self._device)
+                network = load_network(side.weights, spec, read_description(run.base_model), tokenizer, self._device)
             attention = attention_of(network)
             strategy = Inference(spec, Alone(self._device, 0, 1), network)
             task = task_class(spec.config.task_spec)(spec, network, strategy, tokenizer)

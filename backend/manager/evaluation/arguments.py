@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from trainwright.backend.config.loading import load_config
+from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.config.tasks import CUSTOM_METRIC, METRICS, PERPLEXITY, is_custom_metric
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.scoring.text import text_metric
@@ -19,6 +20,7 @@ _KEYS = (
     "data.max_length",
     "data.max_image_pixels",
     "data.skip_bad_rows",
+    "model.base",
     "model.chat_template",
     "model.chat_template_kwargs",
     "model.quantize",
@@ -26,6 +28,8 @@ _KEYS = (
     "preference.beta",
     "compute.precision",
 )
+_STAND_IN = {"task": "dpo", "model.name": "?", "data.train": "?", "lora": {}}
+"""A config that every one of those keys suits."""
 
 
 class Target(BaseModel):
@@ -46,6 +50,11 @@ class Arguments(Options):
         """The overrides of this key, or of those below it."""
         return [each for each in self.overrides if _lies_under(each, key)]
 
+    @property
+    def settings(self) -> RunConfig:
+        """The overrides' values."""
+        return load_config(_STAND_IN, self.overrides).config
+
     def require_sound(self) -> None:
         if problems := [*self._key_problems(), *self._metric_problems(), *self._data_problems()]:
             raise InputError(*problems)
@@ -59,8 +68,7 @@ class Arguments(Options):
                 )
         # The values alone. Whether they suit the task is known once the model is.
         for each in known:
-            stand_in = {"task": "dpo", "model.name": "?", "data.train": "?", "lora": {}}
-            yield from load_config(stand_in, [each]).problems
+            yield from load_config(_STAND_IN, [each]).problems
 
     def _metric_problems(self) -> Iterator[Problem]:
         for name in self.metrics:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.evaluation.arguments import Arguments
@@ -50,7 +49,7 @@ def plan_evaluation(
         message = f"{reader.task} is scored against the model that training began from, but {no_base}."
         raise refusal("against", f"{message} Name that model, or set task to sft.")
 
-    settings = load_config({"task": "sft", "model.name": "?", "data.train": "?"}, asked.overrides).config
+    settings = asked.settings
     # The reference model goes first, since the others need its log-probabilities.
     subjects = [*([base] if base and against else []), *filter(None, [other]), model]
     sides = [Side(name=each.candidate.name, weights=each.weights, parts=[]) for each in subjects]
@@ -85,7 +84,7 @@ def plan_evaluation(
 
 def _base(model: Subject, reader: Reader) -> tuple[Subject | None, str]:
     """Or why there is none. A head that is new would only give random answers."""
-    if model.base and TASKS[reader.task].has_new_head:
+    if model.base and not model.base.weights.base and TASKS[reader.task].has_new_head:
         folder = model.base.whole
         if head_in(folder) != TASKS[reader.task].head or (reader.labels and reader.labels != labels_of(folder)):
             return None, "its base has no head for this task and these labels"
@@ -96,7 +95,13 @@ def _warnings(model: Subject, other: Subject | None, no_base: str, files: Sequen
     if other is None:
         return [f"It was scored alone, since {no_base}. For a verdict, compare it with another checkpoint or model."]
     maker = model.run or next(reversed(model.makers), None)
-    if other is model.base and maker and maker.spec().config.model.chat_template and files[0].own.encoder.chat:
+    if (
+        other is model.base
+        and not other.weights.base
+        and maker
+        and maker.spec().config.model.chat_template
+        and files[0].own.encoder.chat
+    ):
         return [
             "The run replaced the base's chat template, and the base was prompted with the run's. To see it with its "
             "own, name it as the model to compare with."

@@ -23,11 +23,11 @@ from trainwright.backend.manager.evaluation.arguments import Arguments
 from trainwright.backend.manager.evaluation.subjects import Subject, labels_of, settings_in
 from trainwright.backend.preflight.data import layout_of, make_encoder
 from trainwright.backend.preflight.labels import names_in
-from trainwright.backend.preflight.models import describe_into, description_folder, locate_model
+from trainwright.backend.preflight.models import describe_into, description_folder
 from trainwright.backend.preflight.recipe import resolve_recipe
 from trainwright.backend.preflight.sources import find_data
 from trainwright.backend.store.files import link_tree, write_record
-from trainwright.backend.store.model_description import TOKENIZER_FOLDER, ModelSource, Outputs, read_description
+from trainwright.backend.store.model_description import ModelSource, Outputs, read_description
 from trainwright.backend.store.records import Compute, DataFile, DataSummary, Estimate, RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.seals import damaged_tokens
@@ -106,8 +106,7 @@ class Reader:
         maker = subject.run or next(reversed(subject.makers), None)
         self._trained = maker.spec() if maker else None
         self._lead = lead or self
-        named = load_config({"task": subject.task, "model.name": "?", "data.train": "?"}, asked.overridden("task"))
-        self.task: str = lead.task if lead else named.config.task
+        self.task: str = lead.task if lead else asked.settings.task if asked.overridden("task") else subject.task
         if (subject.recorded or lead) and TASKS[subject.task].head != TASKS[self.task].head:
             message = f"{subject.candidate.name} is a model for {subject.task}, and cannot be scored by {self.task}."
             raise refusal("against" if lead else "task", f"{message} Choose another.")
@@ -116,35 +115,15 @@ class Reader:
     def description(self) -> Path:
         if self.subject.run:
             return self.subject.run.base_model
-        config = self._config(self.task, "?")
+        config, source, weights = self._config(self.task, "?"), self.subject.source, self.subject.weights
+        assert source, "a base model is given the tokens of the model that was trained from it"
+        adapter = weights.folder if weights.base else None
         try:
-            source = locate_model(config.model)
-            describe_into(folder := description_folder(source, config, self._cache), source, config)
+            describe_into(folder := description_folder(source, config, self._cache, adapter), source, config, adapter)
         except InputError as error:
             key = "target" if self._lead is self else "against"
             raise InputError(*(replace(each, key=key) for each in error.problems)) from None
-        if self.subject.weights.base and not self.subject.recorded:
-            self._require_same_tokens(folder / TOKENIZER_FOLDER)
         return folder
-
-    def _require_same_tokens(self, base: Path) -> None:
-        def added(folder: Path) -> set[tuple[int, str]]:
-            return {(each["id"], each["content"]) for each in settings_in(folder, "tokenizer.json")["added_tokens"]}
-
-        if ((own := self.subject.weights.folder) / "tokenizer.json").exists() and not added(own) <= added(base):
-            raise refusal(str(own), "is an adapter with tokens that its base lacks. Merge it, and evaluate the merge.")
-
-    def _template(self) -> str | None:
-        """None for that of the model which is described."""
-        weights = self.subject.weights
-        if self.subject.run and self._trained:
-            return self._trained.recipe.chat_template
-        if weights.base and (file := weights.folder / "chat_template.jinja").is_file():
-            return str(file)
-        if weights.base and (weights.folder / "tokenizer_config.json").is_file():
-            template = settings_in(weights.folder, "tokenizer_config.json").get("chat_template")
-            return template if isinstance(template, str) else None
-        return None
 
     def _config(self, task: str, data: str) -> RunConfig:
         spec, led_by = TASKS[task], self._lead._trained
@@ -153,15 +132,15 @@ class Reader:
             keys |= {"seed": led_by.config.seed, "train.batch_size": led_by.config.train.batch_size}
             keys |= {f"data.{key}": getattr(led_by.config.data, key) for key in ("max_length", "max_image_pixels")}
             keys |= {"preference.beta": led_by.config.preference.beta} if spec.has_beta else {}
-        if self.subject.run and self._trained:  # Its user has trusted this code before.
+        if self.subject.run and self._trained:
+            keys["model.chat_template"] = self._trained.recipe.chat_template if spec.uses_chat_template else None
+            # Its user has trusted this code before.
             keys["model.trust_remote_code"] = self._trained.config.model.trust_remote_code
         if self._trained and self._trained.config.compute.kernels == "none":
             keys["compute.kernels"] = "none"
-        if spec.uses_chat_template:
-            keys["model.chat_template"] = self._template()
         # A general file is read as another task, for which these would be refused.
         idle = ("model.chat",) * (not spec.uses_chat_template) + ("preference.",) * (not spec.has_beta)
-        passed_over = ("task=", "model.quantize=", *(idle if task != self.task else ()))
+        passed_over = ("task=", "model.quantize=", "model.base=", *(idle if task != self.task else ()))
         loaded = load_config(keys, [each for each in self._asked.overrides if not each.startswith(passed_over)])
         if loaded.problems:
             raise InputError(*loaded.problems)
@@ -247,7 +226,9 @@ class Reader:
         if TASKS[self.task].head not in ("classifier", "tagger"):
             return []
         recorded = self.subject.recorded
-        return (recorded.loading.labels if recorded else []) or labels_of(self.subject.whole)
+        if recorded is None:
+            return read_description(self.description).head_labels or labels_of(self.subject.whole)
+        return recorded.loading.labels or labels_of(self.subject.whole)
 
     @cached_property
     def multi_label(self) -> bool:

@@ -71,9 +71,9 @@ def cut_off_warning(file: FileScores, cut_off: CutOff, beside: Candidate | None,
         return None
     theirs = f", and {cut_off.base:,} from {_other(beside)}," if beside else ""
     return (
-        f"{cut_off.model:,} of its {counted(file.rows, 'answer')}{theirs} reached {counted(limit, 'new token')}, or the "
-        "model's last position, before they ended. Such an answer never counts as a match or as valid JSON. Unless "
-        "they only repeat themselves, raise the max new tokens."
+        f"{cut_off.model:,} of its {counted(file.rows, 'answer')}{theirs} reached {counted(limit, 'new token')}, or "
+        "the model's last position, before they ended. Such an answer never counts as a match or as valid JSON. "
+        "Unless they only repeat themselves, raise the max new tokens."
     )
 
 

@@ -38,14 +38,14 @@ class FoundAdapter:
     settings: Settings
 
 
-def locate(model: ModelConfig) -> tuple[ModelSource, FoundAdapter | None]:
-    """The model to load, and any adapter on it."""
+def locate(model: ModelConfig, to_train: bool = True) -> tuple[ModelSource, FoundAdapter | None]:
+    """The model to load, and any adapter on it. One that is only to be run may have any setting that peft has."""
     try:
         source = locate_model(model)
     except InputError:
         if (folder := _adapter_folder(model)) is None:
             raise
-        adapter = _read(model, folder)
+        adapter = _read(model, folder, to_train)
         return _base(model, adapter), adapter
     if model.base:
         raise refusal(
@@ -68,7 +68,7 @@ def _adapter_folder(model: ModelConfig) -> Path | None:
     return folder
 
 
-def _read(model: ModelConfig, folder: Path) -> FoundAdapter:
+def _read(model: ModelConfig, folder: Path, to_train: bool) -> FoundAdapter:
     def refused(cause: str) -> InputError:
         return refusal("model.name", f"{model.name} is an adapter {cause}")
 
@@ -78,7 +78,7 @@ def _read(model: ModelConfig, folder: Path) -> FoundAdapter:
     if not (settings := read_settings(folder / ADAPTER_CONFIG_FILE)):
         raise refused(f"whose {ADAPTER_CONFIG_FILE} cannot be read. Restore that file.")
     if (kind := settings.get("peft_type")) != "LORA":
-        raise refused(f"whose peft_type is {kind!s:.40}, and only LORA can be trained further. {_MERGE_IT}")
+        raise refused(f"whose peft_type is {kind!s:.40}, and only LORA is supported. Merge it into its base first.")
     if not (folder / ADAPTER_FILE).is_file():
         advice = "Pickled weights are never opened: save it as safetensors. On the hub, check the network too."
         raise refused(f"with no {ADAPTER_FILE}. {advice}")
@@ -89,7 +89,7 @@ def _read(model: ModelConfig, folder: Path) -> FoundAdapter:
     if unkept := [
         Problem("model.name", f"{model.name} sets {key} to {value!s:.80}, which training here cannot keep. {_MERGE_IT}")
         for key, value in settings.items()
-        if value and key not in _KEPT | _TOLD_BY_TENSORS | _IDLE and value not in _PLAIN.get(key, ())
+        if to_train and value and key not in _KEPT | _TOLD_BY_TENSORS | _IDLE and value not in _PLAIN.get(key, ())
     ]:
         raise InputError(*unkept)
     on_hub = not Path(model.name).is_absolute()

@@ -41,7 +41,7 @@ def work(job: JobContext, **arguments: Any) -> EvaluationReport:
         return kept.report()  # Its process was killed at the very end.
     with scratch_folder(root) as scratch:
         job.say("Verifying the model's files.")
-        model = _verified(root, asked.target, "target", job.folder.held)
+        model = _verified(root, asked.target, "target", job.folder.held, asked.settings.model.base)
         against = _verified(root, asked.against, "against", scratch / "against") if asked.against else None
         job.say("Reading the rows.")
         with Hold.on_inputs(root, cache := cache_of(root)):
@@ -69,11 +69,12 @@ def _home(root: Path, target: Target) -> Path:
     return (run if is_writable_run else spare) / EVALUATIONS_FOLDER
 
 
-def _verified(root: Path, target: Target, key: str, held: Path) -> Subject:
+def _verified(root: Path, target: Target, key: str, held: Path, base: str | None = None) -> Subject:
     """A damaged model would score badly, and be taken for a badly trained one."""
     if target.step is None:
-        subject = subject_of(root, target, key)
-        problems = verify_folder(subject.weights.folder).model_problems if subject.recorded else []
+        subject = subject_of(root, target, key, base=base)
+        is_local = Path(target.name).is_absolute()  # The hub checks its own files, and is not asked for all of them.
+        problems = verify_folder(subject.weights.folder).model_problems if subject.recorded and is_local else []
     else:
         checkpoint = RunFolder(Path(target.name)).checkpoint(target.step)
         if not held.exists():
@@ -85,7 +86,7 @@ def _verified(root: Path, target: Target, key: str, held: Path) -> Subject:
         problems = verify_held(checkpoint, held).model_problems
     if problems:
         raise InputError(*(Problem(key, f"is damaged, and was not scored. {each}") for each in problems))
-    return subject if target.step is None else subject_of(root, target, key, held)
+    return subject if target.step is None else subject_of(root, target, key, held, base)
 
 
 def _judged(

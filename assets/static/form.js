@@ -447,7 +447,7 @@
     // Gradio tells of a change a moment later, and the verdict must not outlast the key press.
     root.addEventListener("input", ({ target }) => {
       if (!target.closest("[id^=field-], #sources")) return;
-      unfinished = target.matches("[role=combobox], #sources *") ? target : null;
+      unfinished = target.matches("[role=combobox]:not(#field-also *), #sources *") ? target : null;
       typed();
     });
     root.addEventListener("focusout", () => {

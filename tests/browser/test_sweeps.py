@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support import charts
-from support.console import HOSTILE, Console, choose, field, fill_in, unfold
+from support.console import HOSTILE, Console, field, fill_in, unfold
 from support.written import holding, write_run
 from support.written_sweeps import write_sweep
 from trainwright.backend import Workspace
@@ -100,7 +100,10 @@ def test_a_sweep_goes_from_the_form_to_its_page_and_is_stopped_resumed_and_remov
     page.get_by_role("link", name="Draw some at random").click()
     expect(field(page, "random")).to_be_focused()
     unfold(page, "Sweep")
-    choose(page, "field-also", "Schedule: linear")
+    field(page, "also").press_sequentially("Schedule: lin")
+    for key in ("ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#start")).to_have_text("Start 6 runs")
     field(page, "random").fill("4")
     field(page, "prune").check()
     expect(page.locator("#start")).to_have_text("Start 4 runs")

@@ -10,6 +10,7 @@ from starlette.datastructures import QueryParams
 
 from support.evaluated import made_up_rows, write_evaluation
 from support.written import step_line, write_run
+from support.written_sweeps import write_sweep
 from trainwright.backend import InputError, Workspace
 from trainwright.backend.manager.run_info import open_index, read_history
 from trainwright.backend.store.history import HistoryReader
@@ -35,6 +36,20 @@ def test_a_long_history_is_read_whole_and_its_spike_reaches_the_page(tmp_path):
     line = json.loads(html.unescape(re.search('data-figure="(.*?)"', page)[1]))["lines"][0]
     assert {4321: 99, 4400: None}.items() <= dict(zip(line["x"], line["y"], strict=True)).items()
     assert len(page) < 100_000
+
+
+def test_a_sweep_of_long_runs_is_parsed_once_and_sends_a_small_page(tmp_path, monkeypatch):
+    sweep, runs = write_sweep(tmp_path, ["seed"], {(str(seed),): [2.0] for seed in range(20)})
+    for folder in runs:
+        with folder.events_file.open("a") as events:
+            events.writelines(step_line(step, 1.0 + step % 2, 0) for step in range(11, 1501))
+    workspace, query = Workspace(tmp_path), QueryParams({"id": sweep})
+    page = LIVE_PAGES["sweep"].view(workspace, query)
+    lines = json.loads(html.unescape(re.findall('data-figure="(.*?)"', page)[1]))["lines"]
+    assert [line["y"][-1] for line in lines] == pytest.approx([1.5] * 20, abs=0.02)  # Smoothed, not 1 or 2.
+    assert len(page) < 150_000
+    monkeypatch.setattr(HistoryReader, "_take", None)
+    assert LIVE_PAGES["sweep"].view(workspace, query) == page
 
 
 @pytest.fixture
@@ -78,6 +93,10 @@ def test_nonsense_in_an_address_gives_a_page(many, page, junk):
     if page == "evaluation":
         kept = write_evaluation(many, {"/<x>.jsonl": made_up_rows(3)}, RunFolder(many / folder), 2)
         query |= dict.fromkeys(("file", "order", "only"), junk) | {"id": kept.id}
+    if page == "sweep":
+        curves = {("1", "0"): [2.0], ("2", "0"): [1.0], ("2", "1"): []}
+        query |= dict.fromkeys(("colour", "runs"), junk)
+        query["id"], _ = write_sweep(many, ["train.epochs", "seed"], curves, name="<x>")
     for tab in ("timeline", "log", junk) if page == "run" else (junk,):
         html = LIVE_PAGES[page].view(Workspace(many), QueryParams(query | {"tab": tab}))
         assert "<h1>" in html
@@ -103,7 +122,7 @@ def test_an_upload_past_the_limit_leaves_nothing_behind(tmp_path, monkeypatch, a
 
 def test_a_root_path_is_tidied_or_refused():
     assert [as_root_path(text) for text in ("", "/", "a/b/", "/a")] == ["", "", "/a/b", "/a"]
-    released = {"/jobs", "/storage", "/evaluation", "/evaluations"}  # These were accepted before they were pages.
+    released = {"/jobs", "/storage", "/evaluation", "/evaluations", "/sweep"}  # Accepted before they were pages.
     assert {as_root_path(text) for text in released} == released
     for text in ("https://example.com/a", "/a/../b", "/a b", *({f"/{page}" for page in LIVE_PAGES} - released)):
         with pytest.raises(InputError, match="--root-path"):

@@ -2,7 +2,6 @@
 
 from trainwright.backend.checkpoints.leftovers import sweep_workspace
 from trainwright.backend.manager.actions.checkpoints import CheckpointActions
-from trainwright.backend.manager.actions.evaluating import EvaluatingActions
 from trainwright.backend.manager.actions.evaluations import EvaluationActions
 from trainwright.backend.manager.actions.exports import ExportActions
 from trainwright.backend.manager.actions.handover import HandoverActions
@@ -24,14 +23,13 @@ class Workspace(
     MachineActions,
     CheckpointActions,
     VerificationActions,
-    EvaluatingActions,
+    EvaluationActions,
     ExportActions,
     PlaygroundActions,
     JobActions,
     TidyingActions,
     HandoverActions,
     RowActions,
-    EvaluationActions,
 ):
     """A folder of runs. It keeps no run in memory, so any number of processes may use one folder at once.
 

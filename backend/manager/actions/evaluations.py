@@ -1,20 +1,104 @@
-"""Reading and deleting the evaluations that are kept."""
+"""Scoring a model beside its base or another model, and reading the evaluations that are kept."""
 
 import builtins
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from pathlib import Path
 
-from trainwright.backend.errors import refusal
-from trainwright.backend.manager.actions.lookup import RunLookup
+from trainwright.backend.checkpoints.base.location import run_around
+from trainwright.backend.checkpoints.verify.verification import locate
+from trainwright.backend.errors import InputError, RunNotFoundError, refusal
+from trainwright.backend.manager.actions.jobs import JobActions
+from trainwright.backend.manager.actions.lookup import Place, Step, absolute
+from trainwright.backend.manager.evaluation.arguments import Arguments, Target
 from trainwright.backend.manager.evaluation.kept import all_reports, find_evaluation, reports_of_run
 from trainwright.backend.manager.evaluation.rows import EvaluationFilter, EvaluationOrder, EvaluationRows, find_rows
 from trainwright.backend.manager.evaluation.spreadsheet import csv_of
+from trainwright.backend.manager.evaluation.starting import data_named, folder_target, job_for, metric_named
+from trainwright.backend.manager.jobs.control import follow, submit
+from trainwright.backend.manager.jobs.folder import JobInfo
+from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.evaluations import EvaluationReport
 from trainwright.backend.store.work_dir import is_read_only
 
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}")
 
-class EvaluationActions(RunLookup):
+
+class EvaluationActions(JobActions):
     """An `evaluation` argument is its id, which is that of the job that made it, or a unique start or end of that."""
+
+    def evaluate(
+        self,
+        target: Place,
+        data: Place | Sequence[Place] = (),
+        *,
+        step: Step = None,
+        metrics: Sequence[str] = (),
+        against: Place | None = None,
+        against_step: Step = None,
+        max_new_tokens: int | None = None,
+        max_rows: int | None = None,
+        overrides: Sequence[str] = (),
+        cpu: bool = False,
+        say: Say = silent,
+    ) -> EvaluationReport:
+        """Score a run's checkpoint, a model folder or a hub model on `data`, beside its base or the model `against`.
+
+        Without `data`, it takes the run's validation rows. The first of `metrics` decides the verdict. `overrides`
+        say how to read the rows, as in a config. It waits for its turn on a device; with `cpu`, for no GPU.
+        """
+        job = self.evaluate_later(
+            target,
+            data,
+            step=step,
+            metrics=metrics,
+            against=against,
+            against_step=against_step,
+            max_new_tokens=max_new_tokens,
+            max_rows=max_rows,
+            overrides=overrides,
+            cpu=cpu,
+            share=False,
+        )
+        return EvaluationReport.model_validate(follow(self._job(job.id), say))
+
+    def evaluate_later(
+        self,
+        target: Place,
+        data: Place | Sequence[Place] = (),
+        *,
+        step: Step = None,
+        metrics: Sequence[str] = (),
+        against: Place | None = None,
+        against_step: Step = None,
+        max_new_tokens: int | None = None,
+        max_rows: int | None = None,
+        overrides: Sequence[str] = (),
+        cpu: bool = False,
+        share: bool = True,
+    ) -> JobInfo:
+        """As `evaluate`, but it returns a job at once. The evaluation is kept under the job's id."""
+        for name, limit in (("max_new_tokens", max_new_tokens), ("max_rows", max_rows)):
+            if limit is not None and (not isinstance(limit, Integral) or not 0 < limit < 1 << 31):
+                raise refusal(name, "must be a whole number, and at least 1.")
+        model = self._model_named(target, step, "step")
+        if against is None and against_step is not None:  # Another checkpoint of the same run.
+            against = target if model.step is None else Path(model.name).name
+        asked = Arguments(
+            target=model,
+            against=None if against is None else self._model_named(against, against_step, "against_step"),
+            data=[*dict.fromkeys(map(data_named, [data] if isinstance(data, str | os.PathLike) else data))],
+            metrics=[*dict.fromkeys(map(metric_named, [metrics] if isinstance(metrics, str) else metrics))],
+            max_new_tokens=max_new_tokens and int(max_new_tokens),
+            max_rows=max_rows and int(max_rows),
+            overrides=[overrides] if isinstance(overrides, str) else list(overrides),
+            cpu=cpu,
+        )
+        asked.require_sound()
+        return self._describe(submit(self.runs_dir, job_for(asked), asked.model_dump(), share))
 
     def evaluations(self, run: str | None = None) -> builtins.list[EvaluationReport]:
         """All that are kept, or those of one run's checkpoints, newest first."""
@@ -55,3 +139,29 @@ class EvaluationActions(RunLookup):
             self._require_writable()
             raise refusal(evaluation, f"is in a folder that is read-only. Make {folder.parent} writable.")
         remove_folder(folder)
+
+    def _model_named(self, place: Place, step: Step, step_key: str) -> Target:
+        name = os.fspath(place)
+        try:
+            path = absolute(name) if name else None
+        except InputError:
+            if os.sep in name:
+                raise
+            path = None  # A run's name may begin with ~.
+        if path and path.is_dir() and (run := run_around(path)):
+            own_step = None if path == run.path else int(locate(path).model.parent.name.rpartition("-")[2])
+            if run.path.parent != self.runs_dir:  # A stranger's, whose config and code are not to be trusted.
+                return folder_target(Path(self._choose(run, own_step or step).model_dir), None, step_key)
+            name, step = run.id, own_step or step
+        elif path and path.is_dir() and (os.sep in name or any(path.glob("*config.json")) or not self._is_run(name)):
+            return folder_target(path, step, step_key)
+        elif step is None and _HUB_ID.fullmatch(name) and not (Path(name).parent.exists() or self._is_run(name)):
+            return Target(name=name)
+        folder = self._folder(name, "no such folder, and no such run")
+        return Target(name=str(folder.path), step=self._choose(folder, step).step)
+
+    def _is_run(self, name: str) -> bool:
+        try:
+            return bool(self._folder(name))
+        except RunNotFoundError:
+            return False

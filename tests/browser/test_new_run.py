@@ -247,7 +247,7 @@ def test_the_form_outlives_a_reload_and_other_pages_but_for_its_secrets(page, co
 
 
 def test_a_form_that_was_edited_during_its_start_is_not_called_started_after_a_reload(page, console):
-    job = SimpleNamespace(id="job", status="running", progress=None, message="", run_id="run")
+    job = SimpleNamespace(kind="train", id="job", status="running", progress=None, message="", run_id="run")
     page.route("**/live/form/start*", lambda route: route.fulfill(body=render("starting", job=job, errors=[])))
     open_sample(page, console.address)
     field(page, "model.name").fill("/absent")

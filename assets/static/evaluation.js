@@ -4,14 +4,13 @@
   const drawn = () => new Promise((done) => document.addEventListener("tw-drawn", done, { once: true }));
 
   // Offers the metrics that suit the model. A link may fill in fields: once, so that a reload keeps what was typed since.
-  // One that names the model or its data is a whole question, and empties the other fields. A `fix` is added.
-  async function linkedEvaluation(names, overrides) {
+  // One that names the model or its data is a whole question, and empties the other fields.
+  async function linkedEvaluation(names) {
     while (!document.getElementById("evaluate-switch")) await drawn();
     const query = new URLSearchParams(location.search);
     const isWhole = query.has("target") || query.has("data");
     const choices = JSON.parse(document.getElementById("evaluate-switch").dataset.metrics).map((name) => [name, name]);
-    if (query.has("fix")) query.set("overrides", `${overrides ?? ""} ${query.get("fix")}`.trim());
-    trainwright.setQuery(Object.fromEntries([...names, "fix"].map((name) => [name, ""])));
+    trainwright.setQuery(Object.fromEntries(names.map((name) => [name, ""])));
     return names.map((name) => {
       const value = name === "metrics" ? query.getAll(name) : (query.get(name) ?? "");
       return update({ ...((isWhole || query.has(name)) && { value }), ...(name === "metrics" && { choices }) });

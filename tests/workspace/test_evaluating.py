@@ -64,6 +64,7 @@ def test_the_form_leads_through_a_failure_and_a_cancel_to_the_verdict(page, site
     assert len(site.workspace.jobs()) == 1
 
     with holding(busy := write_run(site.root, "busy", 3, total=100, status="running")):
+        page.evaluate("sessionStorage.clear()")  # As in another tab: the link alone fills in the form.
         page.get_by_role("link", name="Add data.skip_bad_rows=true to the form").click()
         expect(form.get_by_label("Other settings")).to_have_value("data.skip_bad_rows=true")
         press(form, "Evaluate")

@@ -132,6 +132,12 @@ class EvaluationActions(JobActions):
         """Every row's answers and scores, of all files or of one, as the pieces of a CSV file."""
         return csv_of(find_evaluation(self.runs_dir, evaluation), file)
 
+    def evaluation_arguments(self, job: str) -> Arguments:
+        """What an `evaluate_later` was asked, whether or not it has made a report."""
+        if (folder := self._job(job)).spec().kind != "evaluate":
+            raise refusal(folder.id, "is no evaluation's job.")
+        return Arguments.model_validate(folder.arguments())
+
     def delete_evaluation(self, evaluation: str) -> None:
         """Delete its report and its rows. Later downloads and exports no longer carry its scores."""
         folder = find_evaluation(self.runs_dir, evaluation, whole=True).folder.path

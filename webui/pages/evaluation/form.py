@@ -145,5 +145,5 @@ def lay_out(workspace: Workspace, any_model: bool) -> None:
         None, answer, js="(answer) => { trainwright.followEvaluation(answer); }"
     )
     keep_in_tab("evaluate", *every).then(
-        None, fields["overrides"], every, js=f"(now) => trainwright.linkedEvaluation({json.dumps(list(fields))}, now)"
+        None, None, every, js=f"() => trainwright.linkedEvaluation({json.dumps(list(fields))})"
     )

@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast, get_args
 from urllib.parse import urlencode
 
@@ -23,6 +24,8 @@ from trainwright.webui import queries
 from trainwright.webui.rendering import render
 
 _ROWS = 20
+_Model = tuple[str, int | None]
+"""A run and its step, or else a folder or a hub id."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     except RunNotFoundError:
         if job is None:
             raise
-        fixes = [shlex.join(error.fix) for error in job.errors if error.fix]
-        return render("evaluation/job.html", job=job, fixes=fixes, form=_form_address(workspace, job.run_id, job.step))
+        return _job_view(workspace, job)
     except InputError as error:
         return render("evaluation/damaged.html", id=asked, message=str(error))
     index = min(queries.whole(query, "file"), len(report.files) - 1)
@@ -112,20 +114,31 @@ def _link(workspace: Workspace, run: str | None, step: int | None) -> str | None
     return f"checkpoint?{urlencode({'run': run, 'step': step})}"
 
 
-def _form_address(workspace: Workspace, run: str | None, step: int | None) -> str:
-    return f"{link}&evaluate=open" if (link := _link(workspace, run, step)) else "evaluations?evaluate=open"
+def _form(workspace: Workspace, model: _Model, other: _Model | None, asked: dict[str, Any]) -> str | None:
+    """The address of the form, filled in. None if the checkpoint is gone."""
+    (name, step), fields = model, {key: asked[key] for key in ("metrics", "max_new_tokens", "max_rows")}
+    # Even if it is empty, `data` tells the form to forget what it had.
+    fields |= {"evaluate": "open", "data": "\n".join(asked["data"]), "overrides": shlex.join(asked["overrides"])}
+    fields |= {"against": other[0], "against_step": other[1]} if other else {}
+    page = f"evaluations?{urlencode({'target': name})}" if step is None else _link(workspace, name, step)
+    given = {key: value for key, value in fields.items() if value is not None}
+    return page and f"{page}&{urlencode(given, doseq=True)}"
 
 
 def _again(workspace: Workspace, report: EvaluationReport, changes: dict[str, Any]) -> str | None:
-    """The address of the form, filled in to ask the same. None if the checkpoint is gone."""
-    model, other = report.model, report.base
-    fields = report.asked.model_dump() | {"overrides": shlex.join(report.asked.overrides)}
-    fields["data"] = "\n".join(report.asked.data)  # Even if empty, it tells the form to forget what it had.
-    if model.run_id is None:
-        fields["target"] = model.folder
-    elif not _link(workspace, model.run_id, model.step):
-        return None
-    if other and not other.is_base:
-        fields |= {"against": other.run_id or other.folder, "against_step": other.step}
-    given = {name: value for name, value in (fields | changes).items() if value is not None}
-    return f"{_form_address(workspace, model.run_id, model.step)}&{urlencode(given, doseq=True)}"
+    beside = [report.base] if report.base and not report.base.is_base else []
+    model, *other = ((each.run_id or each.folder, each.step) for each in (report.model, *beside))
+    return _form(workspace, model, next(iter(other), None), report.asked.model_dump() | changes)
+
+
+def _job_view(workspace: Workspace, job: JobInfo) -> str:
+    asked = workspace.evaluation_arguments(job.id)
+    targets = filter(None, (asked.target, asked.against))
+    model, *other = ((each.name if each.step is None else Path(each.name).name, each.step) for each in targets)
+
+    def form(*fix: str) -> str | None:
+        fields = asked.model_dump() | {"overrides": [*asked.overrides, *fix]}
+        return _form(workspace, model, next(iter(other), None), fields)
+
+    fixes = {shlex.join(error.fix): form(*error.fix) for error in job.errors if error.fix}
+    return render("evaluation/job.html", job=job, form=form(), fixes=fixes)

@@ -26,7 +26,7 @@ def from_the_browser(runs, train, test):
         page.get_by_role("button", name="Try 3 rates").click()
         page.get_by_role("button", name="Start 3 runs").click()
         began = time.time()
-        page.locator("#tally", has_text="3 finished").wait_for()
+        page.locator("#sweep-heading h1 .status", has_text="finished").wait_for()
         figures = {"sweep_seconds": time.time() - began, "winner": page.locator("#winner").inner_text()}
         page.screenshot(path=runs / "sweep.png", full_page=True)
         page.click("#evaluate-best")

@@ -118,6 +118,7 @@ def addresses(long):
         "checkpoints": "checkpoints",
         "checkpoints_by_score": "checkpoints?sort=score&start=2500",
         "checkpoint": f"checkpoint?run={long.id}&step={STEPS}",
+        "evaluations": "evaluations",
         "jobs": "jobs",
         "storage": "storage",
         "machine": "machine",

@@ -45,7 +45,7 @@ class BadRows:
         lines = "\n".join(self.first + more)
         if self.fix or not skippable:
             return DataError(lines, *self.fix)
-        return DataError(f"{lines} To train without them, set data.skip_bad_rows.", "data.skip_bad_rows=true")
+        return DataError(f"{lines} To go on without them, set data.skip_bad_rows.", "data.skip_bad_rows=true")
 
 
 class Reading(Source):

@@ -7,14 +7,18 @@ import json
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
+
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.console import Console, chromium, field, fill_in
 from trainwright.backend import Workspace
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"train.epochs": "0.35", "train.batch_size": "16", "train.learning_rate": "auto"}
+STOCK_STRIDE = 4
 
 
 def from_the_browser(runs, train, test):
@@ -42,13 +46,8 @@ def from_the_browser(runs, train, test):
         return figures | {name: page.locator(f"#{name}").inner_text() for name in ("verdict", "overlap", "cut-off")}
 
 
-def stock_generate(report, prompts):
-    """For the model and then its base: each distinct prompt's answer, and the seconds that it took."""
-    import torch
-    from peft import AutoPeftModelForCausalLM
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(report.model.folder)
+def stock_generate(report, tokenizer, prompts):
+    """For the model and then its base: each prompt's answer, and the seconds that it took."""
     for kind, name in ((AutoPeftModelForCausalLM, report.model.folder), (AutoModelForCausalLM, MODEL)):
         network, answers = kind.from_pretrained(name, dtype=torch.float32).eval(), {}
         for prompt in prompts:
@@ -62,22 +61,22 @@ def stock_generate(report, prompts):
 
 
 def against_stock(workspace, test):
-    """Stock answers each distinct prompt once, and its time counts for every row that has that prompt."""
+    """Stock answers some of the distinct prompts. Its time for the others follows from the tokens in their answers."""
     report, prompts = workspace.evaluations()[0], [json.loads(line)["prompt"] for line in test.read_text().splitlines()]
-    rows, copies = workspace.evaluation_rows(report.id, order="file", limit=len(prompts)).rows, Counter(prompts)
-    sides = dict(zip(("model", "base"), stock_generate(report, copies), strict=True))
-    distinct = sum(seconds for answers in sides.values() for _, seconds in answers.values())
-    every_row = sum(answers[prompt][1] for answers in sides.values() for prompt in prompts)
-    same = [
-        getattr(row, side).answer == answers[prompt][0]
-        for side, answers in sides.items()
-        for row, prompt in zip(rows, prompts, strict=True)
-    ]
+    rows = dict(zip(prompts, workspace.evaluation_rows(report.id, order="file", limit=len(prompts)).rows, strict=True))
+    tokenizer, timed = AutoTokenizer.from_pretrained(report.model.folder), list(rows)[::STOCK_STRIDE]
+    distinct, every_row, same = 0, 0, []
+    for side, answers in zip(("model", "base"), stock_generate(report, tokenizer, timed), strict=True):
+        ours = {prompt: getattr(row, side).answer for prompt, row in rows.items()}
+        tokens = {prompt: len(tokenizer.encode(text, add_special_tokens=False)) + 1 for prompt, text in ours.items()}
+        pace = sum(seconds for _, seconds in answers.values()) / sum(map(tokens.get, timed))
+        distinct, every_row = distinct + pace * sum(tokens.values()), every_row + pace * sum(map(tokens.get, prompts))
+        same += [text == ours[prompt] for prompt, (text, _) in answers.items()]
     return {
         "scores": {name: (each.model, each.base, each.interval) for name, each in report.scores.items()},
         "unseen_loss": report.files[0].unseen_scores["loss"].model_dump() if report.files[0].unseen_scores else None,
         "rows": len(prompts),
-        "distinct_prompts": len(copies),
+        "distinct_prompts": len(rows),
         "answers_equal_to_stock": f"{sum(same)} of {len(same)}",
         "precision": report.precision,
         "job_seconds": report.seconds,

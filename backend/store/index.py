@@ -19,7 +19,7 @@ from pydantic import BaseModel, ValidationError
 from sqlite_utils import Database, Migrations
 from sqlite_utils.db import Table
 
-from trainwright.backend.config.tasks import stored_metric
+from trainwright.backend.config import tasks as task_specs  # An earlier supervisor has its own, with fewer names.
 from trainwright.backend.store.files import Record
 from trainwright.backend.store.queries import CheckpointQuery
 from trainwright.backend.store.records import ACTIVE
@@ -181,7 +181,7 @@ class Index:
         where += f" and {_KINDS[query.kind]}"
         values["score_path"] = f'$."{query.metric}"'
         for name, test in (
-            ("worst_score", f"{_SCORE} {'<=' if stored_metric(query.metric).lower_is_better else '>='}"),
+            ("worst_score", f"{_SCORE} {'<=' if task_specs.stored_metric(query.metric).lower_is_better else '>='}"),
             ("least_step", "step >="),
             ("most_bytes", "size_bytes <="),
         ):

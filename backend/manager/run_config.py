@@ -15,6 +15,7 @@ from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE
 from trainwright.backend.checkpoints.base.identity import change_in, weights_fingerprint
 from trainwright.backend.checkpoints.base.lineage import in_words, lineage_before
 from trainwright.backend.checkpoints.base.location import NoBaseError, find_base, moved_into
+from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FILE, read_settings
 from trainwright.backend.config.documents import Document, flattened, nested, to_yaml
 from trainwright.backend.config.keys import KEYS, SECRET_KEYS
 from trainwright.backend.config.loading import is_hub_data
@@ -140,6 +141,10 @@ def _model(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> Document:
     template = _chat_template(run, spec, None if spec.recipe.adapter and spec.recipe.adapter.start else folder)
     if not (start := spec.recipe.adapter and spec.recipe.adapter.start):
         return {"model.name": name, "model.revision": spec.model.revision, "model.chat_template": template}
+    own = read_settings(run.base_model / ADAPTER_FOLDER / ADAPTER_CONFIG_FILE) or {}
+    if (commit := spec.model.revision) and (own.get("base_model_name_or_path"), own.get("revision")) != (name, commit):
+        message = f"was at commit {commit}, which the adapter does not pin. If it has changed, give a folder of that."
+        notes.append(Problem("model.base", message))
     is_there = start.revision or weights_fingerprint(Path(start.name)) == start.fingerprint
     return {
         "model.name": start.name if is_there else str(run.base_model / ADAPTER_FOLDER),

@@ -4,13 +4,15 @@ import json
 import math
 import shutil
 
+import huggingface_hub
 import peft
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import tiny
+from support import hub, tiny
 from support.batched import Launch
 from trainwright.backend import Workspace
 from trainwright.backend.checkpoints.outputs import Conversion, Job
@@ -18,7 +20,12 @@ from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.core.workers import reload
 from trainwright.backend.core.workers.describe import describe
 from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.errors import InputError
 from trainwright.backend.preflight import models
+from trainwright.backend.preflight.lora.locating import locate
+from trainwright.backend.store.files import write_record
+from trainwright.backend.store.run_folder import RunFolder
+from trainwright.webui.pages.new_run.links import linked_config
 
 TEMPLATE = tiny.CHATML.replace("{{ m.role }}\n", "{{ m.role }} today\n").replace("assistant\n", "assistant today\n")
 ADAPTERS = {
@@ -88,12 +95,16 @@ def runs(tmp_path_factory, config, model, adapters):
     found["dpo"] = launch.add(short | pairs | {"model.name": str(adapters["plain"])})
     labels = short | {"task": "classify", "data.train": str(tiny.write_jsonl(folder / "l.jsonl", tiny.labelled(40)))}
     found["classifier"] = launch.add(labels | {"model.name": str(model("distilbert", "classify")), "lora.rank": 2})
+    rounded = shutil.copytree(model(), folder / "in-bf16")
+    AutoModelForCausalLM.from_pretrained(rounded, dtype=torch.bfloat16).save_pretrained(rounded)
+    found["bf16 base"] = launch.add(short | {"model.name": str(adapters["new tokens"]), "model.base": str(rounded)})
     launch.run()
     found["ours"] = launch.add(short | {"model.name": str(found["new tokens"].model_dir)})
     found["our classifier"] = launch.add(labels | {"model.name": str(found["classifier"].model_dir)})
     others = [row | {"label": row["label"] == "warm"} for row in tiny.labelled(40)]
     others = {"data.train": str(tiny.write_jsonl(folder / "others.jsonl", others))}
     found["other labels"] = launch.add(labels | others | {"model.name": str(found["classifier"].model_dir)})
+    found["bf16 base, extended"] = launch.add_extension(found["bf16 base"], "train.steps=3")
     found["extended"] = launch.add_extension(found["saved modules"], "train.steps=3")
     launch.run()
     return found
@@ -115,15 +126,23 @@ def test_it_starts_as_stock_peft_has_it_and_ends_as_the_same_adapter_on_the_same
     assert f"and the adapter `{adapter.name}`" in (run.model_dir / "README.md").read_text()
 
 
-@pytest.mark.parametrize("name", ["saved modules", "new tokens", "extended"])
-def test_the_result_passes_the_reload_check_and_merges(runs, model, tmp_path, name):
-    folder = runs[name].model_dir
-    found = reload.do(Job(model=folder, base=model()))
+@pytest.mark.parametrize("name", ["saved modules", "new tokens", "extended", "bf16 base"])
+def test_the_result_passes_the_reload_check_and_merges(runs, tmp_path, name):
+    folder, base = runs[name].model_dir, runs[name].folder.spec().model.name
+    found = reload.do(Job(model=folder, base=base))
     assert (found.faults, found.obstacle) == ([], None)
     assert found.difference < found.bound
-    merged = reload.do(Job(model=folder, base=model(), conversion=Conversion(to=tmp_path, merge=True, dtype="fp32")))
+    merged = reload.do(Job(model=folder, base=base, conversion=Conversion(to=tmp_path, merge=True, dtype="fp32")))
     assert (merged.faults, merged.obstacle) == ([], None)
     assert merged.merge_difference < 1e-4
+
+
+@pytest.mark.parametrize("name", ["bf16 base", "bf16 base, extended"])
+def test_frozen_embeddings_are_not_rounded_to_the_bases_stored_type(runs, adapters, name):
+    key = "base_model.model.model.embed_tokens.weight"
+    held = load_file(adapters["new tokens"] / "adapter_model.safetensors")[key]
+    assert not torch.equal(held, held.bfloat16().float())
+    assert torch.equal(runs[name].weights[key], held)
 
 
 def test_it_takes_the_adapters_tokenizer_and_template(runs):
@@ -154,6 +173,14 @@ def test_one_of_ours_goes_on_from_its_last_score_with_its_head_and_lineage(runs)
     assert len(runs["other labels"].steps) == 2
 
 
+def test_the_form_takes_the_adapter_of_a_run_whose_config_is_lost(runs, workspace):
+    source = runs["plain"].folder
+    run = RunFolder(shutil.copytree(source.path, workspace.runs_dir / source.id))
+    run.spec_file.write_text("")
+    adapter = str(run.checkpoint(2) / "model")
+    assert linked_config({"clone": run.id, "model": adapter}, workspace)["model.name"] == adapter
+
+
 def test_its_config_repeats_it_from_the_runs_own_copy_once_the_adapter_is_gone(workspace, config, adapters, tmp_path):
     adapter = shutil.copytree(adapters["plain"], tmp_path / "adapter")
     run = Launch(workspace, 1, cpu=True).add(config | {"model.name": str(adapter)}).folder
@@ -163,6 +190,10 @@ def test_its_config_repeats_it_from_the_runs_own_copy_once_the_adapter_is_gone(w
     assert report.ok, report.errors
     assert report.recipe.adapter.targets == run.spec().recipe.adapter.targets
     assert report.recipe.adapter.start.fingerprint == run.spec().recipe.adapter.start.fingerprint
+    spec = run.spec()
+    spec.model = spec.model.model_copy(update={"name": "owner/base", "revision": hub.COMMIT})
+    write_record(run.spec_file, spec)
+    assert [each.key for each in workspace.config(run.id).notes if hub.COMMIT in each.message] == ["model.base"]
 
 
 @pytest.mark.parametrize(
@@ -179,6 +210,7 @@ def test_its_config_repeats_it_from_the_runs_own_copy_once_the_adapter_is_gone(w
         ({"a_feature_to_come": 1}, {}, "model.name", "sets a_feature_to_come"),
         ({"peft_type": "IA3"}, {}, "model.name", "peft_type is IA3"),
         ({"r": 4}, {}, "model.name", "has tensors of the shapes"),
+        ({"modules_to_save": 5}, {}, "model.name", "modules_to_save is not a list"),
         ({"r": "many"}, {}, "model.name", "sets r to many"),
         ({"base_model_name_or_path": "/gone/model"}, {}, "model.base", "/gone/model is not a folder"),
         ({"base_model_name_or_path": None}, {}, "model.base", "names no base model"),
@@ -210,3 +242,25 @@ def test_a_hub_adapter_is_pinned_to_its_commit_and_pickles_are_refused(
     assert (adapter.start.revision, adapter.rank, adapter.dropout) == (commit, 3, 0.1)
     (snapshot / "adapter_model.safetensors").rename(snapshot / "adapter_model.bin")
     assert "Pickled weights are never opened" in workspace.check(config).errors[0].message
+
+
+def test_a_hub_adapter_is_downloaded_whole_or_refused(adapters, tmp_path, monkeypatch):
+    shutil.copytree(adapters["new tokens"], tmp_path / "hub/owner/adapter")
+    asked = ModelConfig(name="owner/adapter")
+
+    def cut_short(*_arguments, **_options):
+        raise OSError("the connection was lost")
+
+    with hub.serving(tmp_path / "hub") as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.address)
+        address = server.address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        found = locate(asked)[1]
+        assert (found.source.revision, (found.folder / "chat_template.jinja").read_text()) == (hub.COMMIT, TEMPLATE)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", cut_short)
+        with pytest.raises(InputError, match=r"could not be downloaded.*connection was lost"):
+            locate(asked)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(asked)[1] == found

@@ -20,9 +20,10 @@ from trainwright.backend.units import counted
 def load_adapter(model: Any, tensors: dict[str, Tensor]) -> None:
     import peft
 
-    # Embeddings and heads that are trained whole are still in the base's stored type, which would round their masters.
-    for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dtype != torch.float32:
+    # Embeddings and heads that the adapter holds whole are still in the base's stored type, which would round them.
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        would_round = name in tensors and tensors[name].dtype != parameter.dtype and parameter.is_floating_point()
+        if (parameter.requires_grad or would_round) and parameter.dtype != torch.float32:
             if isinstance(parameter, Deferred):
                 read_into_memory(parameter)
             parameter.data = parameter.data.float()

@@ -16,7 +16,7 @@ from trainwright.backend.checkpoints.verify.model_files import (
     read_settings,
 )
 from trainwright.backend.config.schema import ModelConfig
-from trainwright.backend.errors import InputError, Problem, refusal
+from trainwright.backend.errors import InputError, Problem, in_brief, refusal
 from trainwright.backend.preflight.models import locate_model
 from trainwright.backend.store.model_description import ModelSource
 
@@ -59,13 +59,31 @@ def _adapter_folder(model: ModelConfig) -> Path | None:
         return folder if (folder / ADAPTER_CONFIG_FILE).is_file() and not (folder / CONFIG_FILE).exists() else None
     from huggingface_hub import hf_hub_download, snapshot_download
 
+    is_offered = _is_on_hub(model)  # If not, what has been downloaded is used.
     try:
-        folder = Path(hf_hub_download(model.name, ADAPTER_CONFIG_FILE, revision=model.revision, etag_timeout=3)).parent
-    except (OSError, ValueError):
-        return None
-    with contextlib.suppress(OSError):  # Without a network, what has been downloaded is used.
-        snapshot_download(model.name, revision=folder.name, allow_patterns=[*TAKEN_FILES])
-    return folder
+        file = hf_hub_download(
+            model.name, ADAPTER_CONFIG_FILE, revision=model.revision, local_files_only=not is_offered
+        )
+        if is_offered:
+            snapshot_download(model.name, revision=Path(file).parent.name, allow_patterns=[*TAKEN_FILES])
+    except (OSError, ValueError) as error:
+        if not is_offered:
+            return None
+        # With only some of its files, it might be trained with the base's tokenizer or template.
+        message = f"{model.name} is an adapter that could not be downloaded ({in_brief(error)}). Try again."
+        raise refusal("model.name", message) from None
+    return Path(file).parent
+
+
+def _is_on_hub(model: ModelConfig) -> bool:
+    """Asked once: a download would wait through all its retries again for a hub that cannot be reached."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(model.name, ADAPTER_CONFIG_FILE, revision=model.revision), timeout=3)
+    except Exception:  # Which HTTP library raises it depends on huggingface_hub's version.
+        return False
+    return True
 
 
 def _read(model: ModelConfig, folder: Path, to_train: bool) -> FoundAdapter:
@@ -79,6 +97,9 @@ def _read(model: ModelConfig, folder: Path, to_train: bool) -> FoundAdapter:
         raise refused(f"whose {ADAPTER_CONFIG_FILE} cannot be read. Restore that file.")
     if (kind := settings.get("peft_type")) != "LORA":
         raise refused(f"whose peft_type is {kind!s:.40}, and only LORA is supported. Merge it into its base first.")
+    for key in ("modules_to_save", "target_parameters"):
+        if not isinstance(settings.get(key) or [], list):
+            raise refused(f"whose {key} is not a list of names. Mend its {ADAPTER_CONFIG_FILE}.")
     if not (folder / ADAPTER_FILE).is_file():
         advice = "Pickled weights are never opened: save it as safetensors. On the hub, check the network too."
         raise refused(f"with no {ADAPTER_FILE}. {advice}")

@@ -50,7 +50,7 @@ def linked_config(query: Mapping[str, str], workspace: Workspace) -> Document | 
         config |= {key: parse_value(key, text) for key, _, text in (each.partition("=") for each in run.fix)}
     if onward:
         config |= {"model.name": str(model), "model.revision": None, "model.base": None, "model.from_scratch": False}
-        if (model / "adapter_config.json").exists() and Path(run.model).is_absolute():
+        if (model / "adapter_config.json").exists() and Path(run.model).is_absolute() and not details.spec_is_lost:
             config["model.base"] = workspace.base_folder(run.id)
     elif details.spec.recipe.adapter and details.spec.recipe.adapter.start:
         if Path(name := config["model.name"]).is_absolute() and not Path(name).exists():  # The run has a copy.

@@ -93,6 +93,9 @@ class RunInfo(BaseModel):
     """Whether they change the recipe, which a resume may not."""
     extension: Extension | None = None
     """Set if it extends its parent. Its steps, tokens and scores then include the parent's."""
+    sweep_id: str | None = None
+    """With `sweep_name`, the sweep that it is part of."""
+    sweep_name: str | None = None
 
     @property
     def joins(self) -> list[int]:
@@ -103,10 +106,6 @@ class RunInfo(BaseModel):
                 break
             steps.insert(0, stage.inherited_steps)
         return steps
-
-    sweep_id: str | None = None
-    """With `sweep_name`, the sweep that it is part of."""
-    sweep_name: str | None = None
 
 
 class Level(BaseModel):

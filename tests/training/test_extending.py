@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, get_cosine_schedule_with_warmup
 
 from support import tiny
 from support.batched import Launch, Trained
@@ -15,15 +16,13 @@ from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, read_manifes
 from trainwright.backend.errors import InputError
 from trainwright.backend.manager.supervision.attempt import Attempt
 from trainwright.backend.store.files import write_record
-from trainwright.backend.store.run_folder import HeldRun
+from trainwright.backend.store.run_folder import HeldRun, RunFolder
 
 PER_EPOCH = 10
 LORA = {"lora.rank": 4, "lora.dropout": 0.1}
 
 
 def in_bf16(folder):
-    from transformers import AutoModelForCausalLM
-
     AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
 
 
@@ -165,7 +164,7 @@ def parent(runs, workspace):
     """A copy, with checkpoints at steps 5 and 10."""
     source = runs["full, from an epoch's end"][0].folder
     shutil.copytree(source.path, workspace.runs_dir / source.id)
-    return type(source)(workspace.runs_dir / source.id)
+    return RunFolder(workspace.runs_dir / source.id)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +180,10 @@ def parent(runs, workspace):
         (["train.epochs=2", "seed=1"], "seed", "order of the rows"),
         (["train.epochs=2", "train.optimizer=sgd"], "train.optimizer", "goes on as it was"),
         (["train.epochs=2", "compute={processes: 2}"], "compute", "is a section"),
-        (["train.epochs=2", "train.warmup_steps=10"], "train.warmup_steps", "never peak"),
+        (["train.epochs=2", "train={steps: 30}"], "train", "is a section"),
+        (["train.epochs=2", "model.chat_template_kwargs.a=1"], "model.chat_template_kwargs.a", "belong to that model"),
+        (["train.epochs=2", "data.columns={messages: talk}"], "data.columns", "same tokens"),
+        (["train.epochs=2", "train.warmup_steps=10", "train.learning_rate=0.01"], "train.warmup_steps", "never peak"),
     ],
 )
 def test_what_cannot_change_is_refused_with_the_reason(workspace, parent, overrides, key, words):
@@ -196,6 +198,7 @@ def test_an_automatic_warm_up_stays_the_parents_and_a_new_rate_or_schedule_is_sa
         return workspace.preview_extension(parent.id, ["train.steps=110", *overrides]).schedule
 
     assert "stays at 0.005. This equals one run of 110 steps with 2 warm-up steps." in schedule()
+    assert schedule("train.warmup_steps=2") == schedule("train.warmup_steps=auto") == schedule()
     assert "decays from 0.005 linearly to 0 at the end of step 110" in schedule("train.schedule=linear")
     assert "warms up from 0.005 to 0.01 over 3 steps, then stays there" in schedule("train.learning_rate=0.01")
     cosine = runs["cosine"][0].folder
@@ -204,6 +207,38 @@ def test_an_automatic_warm_up_stays_the_parents_and_a_new_rate_or_schedule_is_sa
     assert cosine.spec().config.train.warmup_steps == "auto"
     assert spec.config.train.warmup_steps == spec.recipe.warmup_steps == 0
     assert spec.recipe.eval_every_steps == 200
+
+
+@pytest.mark.parametrize(
+    ("warmup", "total", "is_one_run"), [(2, 40, True), (20, 60, True), (2, 60, False), (20, 15, False)]
+)
+def test_a_stopped_cosine_is_one_longer_run_only_where_its_steps_so_far_would_be_the_same(
+    workspace, parent, warmup, total, is_one_run
+):
+    """It was stopped at step 10 of 40."""
+    spec = parent.spec()
+    train = spec.config.train.model_copy(update={"schedule": "cosine"})
+    spec.config = spec.config.model_copy(update={"train": train})
+    spec.recipe.steps, spec.recipe.warmup_steps = 40, warmup
+    write_record(parent.spec_file, spec)
+    preview = workspace.preview_extension(parent.id, [f"train.steps={total}"])
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=spec.recipe.learning_rate)
+    factor = get_cosine_schedule_with_warmup(optimizer, warmup, total).lr_lambdas[0]
+    longer = [spec.recipe.learning_rate * factor(step - 1) for step, _ in preview.rates]
+    rates = [rate for _, rate in preview.rates]
+    assert preview.equals_longer_run == (rates == pytest.approx(longer)) == is_one_run
+    assert rates[-1] < max(rates) / 5  # As each says, it decays by its last step.
+
+
+def test_a_reference_is_never_computed_from_a_base_that_has_changed(runs, workspace, model):
+    source = runs["dpo of under an epoch"][1].folder
+    run = RunFolder(shutil.copytree(source.path, workspace.runs_dir / source.id))
+    shutil.rmtree(run.reference)
+    spec = run.spec()
+    spec.model = spec.model.model_copy(update={"name": str(model(prepare=in_bf16))})
+    write_record(run.spec_file, spec)
+    with pytest.raises(InputError, match="the run cannot go on, since its base model"):
+        Attempt(HeldRun(run.path)).make()
 
 
 def test_without_optimizer_state_it_takes_an_earlier_checkpoint_or_offers_what_works(workspace, parent):

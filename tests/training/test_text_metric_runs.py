@@ -129,6 +129,10 @@ def test_an_extension_keeps_the_runs_own_copy_and_refuses_other_code_under_its_n
     with pytest.raises(InputError, match="has other code than the run was scored with"):
         plan_extension(parent, [*more, f"eval.metric={parent.spec.config.eval.metric}"], None)
     assert plan_extension(parent, [*more, "eval.metric=exact_match"], None).spec.recipe.metric == "exact_match"
+    for key in ("eval.max_new_tokens", "eval.max_generated_rows"):
+        with pytest.raises(InputError, match=f"{key}.*would not compare with the earlier steps"):
+            plan_extension(parent, [*more, f"{key}=3"], None)
+        assert plan_extension(parent, [*more, f"{key}=3", "eval.metric=chrf"], None)
     longer = create_extension(plan_extension(parent, more, None), cache)
     longer.update_state(status="stopped")
     assert (longer.metric_code / "scripted_own.py").read_text() == "SCORES = iter((1, 2, 8, 4, 5, 10, 10))"

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from trainwright.backend.checkpoints.manifest import TrainerState, read_manifest
-from trainwright.backend.config.keys import KEYS
+from trainwright.backend.config.keys import KEYS, SECTIONS
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.config.tasks import is_text_score, stored_metric
@@ -148,13 +148,14 @@ def _config(old: RunSpec, overrides: Sequence[str], given: set[str]) -> RunConfi
     for override in overrides:
         key, equals, _ = override.partition("=")
         reason = _WHY_FIXED.get(key) or _WHY_FIXED.get(key.partition(".")[0])
-        if _may_change(key) or not equals or not (key in KEYS or key in _WHY_FIXED or key in _FREE_SECTIONS):
-            passed.append(override)  # Loading explains what is misspelt.
-        elif reason:
+        is_known = key in SECTIONS or any(f"{key}.".startswith(f"{each}.") for each in KEYS)  # A mapping has entries.
+        if equals and key in ("train", *_FREE_SECTIONS):
+            problems.append(Problem(key, f"is a section. Give each of its keys by itself, as {key}.KEY=VALUE."))
+        elif equals and is_known and reason and not _may_change(key):
             message = f"cannot change in an extension, since {reason}. Start a new run from a checkpoint to change it."
             problems.append(Problem(key, message))
         else:
-            problems.append(Problem(key, f"is a section. Give each of its keys by itself, as {key}.KEY=VALUE."))
+            passed.append(override)  # Loading explains what is misspelt.
     loaded = load_config(old.config.model_dump(), passed)
     config, problems = loaded.config, problems + loaded.problems
     if not problems and not any(getattr(config.train, key.partition(".")[2]) for key in given & _TOTALS):
@@ -187,7 +188,30 @@ def _recipe(old: RunSpec, step: int, config: RunConfig, given: set[str]) -> Reci
             raise refusal("eval.metric", message)
         if not is_text_score(metric) and metric not in config.task_spec.given(old.data.multi_label).score_names:
             raise refusal("eval.metric", f"{config.eval.metric} is no score of this run. Use auto.", "eval.metric=auto")
-    return with_rates(old, step, config, old.recipe.model_copy(update=changes), given)
+        if is_text_score(metric) and not old.data.eval_rows:
+            raise refusal("eval.metric", "needs validation rows, and the run has none. Leave it out.")
+    recipe = old.recipe.model_copy(update=changes)
+    _require_same_answers(old, config, recipe.metric)
+    return with_rates(old, step, config, recipe, given)
+
+
+def _require_same_answers(old: RunSpec, config: RunConfig, metric: str) -> None:
+    """The best checkpoint and early stopping compare the new scores with the parent's."""
+    if not (is_text_score(metric) and metric in [each.name for each in old.metrics]):
+        return
+    before, after = (
+        {
+            "eval.max_new_tokens": each.max_new_tokens,
+            "eval.max_generated_rows": min(each.max_generated_rows, old.data.eval_rows),
+        }
+        for each in (old.config.eval, config.eval)
+    )
+    message = (
+        f"cannot change in an extension, since its {stored_metric(metric).title} would not compare with the earlier "
+        "steps'. Leave it out, and evaluate the checkpoints afterwards."
+    )
+    if problems := [Problem(key, message) for key in before if before[key] != after[key]]:
+        raise InputError(*problems)
 
 
 def _epochs(count: float) -> str:

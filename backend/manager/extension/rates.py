@@ -16,21 +16,22 @@ _STEPS_DRAWN = 100
 def with_rates(parent: RunSpec, step: int, config: RunConfig, recipe: Recipe, given: Collection[str]) -> Recipe:
     """`recipe` is the parent's with the new total, and `given` are the keys that were overridden."""
     old, new = parent.config.train.schedule, config.train.schedule
-    has_rate, has_warmup = "train.learning_rate" in given, "train.warmup_steps" in given
+    has_rate = "train.learning_rate" in given
+    has_warmup = "train.warmup_steps" in given and config.train.warmup_steps != "auto"
     if has_rate:
         recipe = recipe.model_copy(update={"learning_rate": peak_rate(config)})
     is_same_rate = recipe.learning_rate == parent.recipe.learning_rate and (new == "constant" or not has_rate)
-    is_warming = step <= recipe.warmup_steps and not recipe.ramp
+    is_warming = step <= recipe.warmup_steps < recipe.steps and not recipe.ramp
     total_is_idle = new == "constant" or recipe.steps == parent.recipe.steps or is_warming
-    if new == old and is_same_rate and total_is_idle and not has_warmup:
+    now, added, peak = parent.recipe.rate(step + 1, old), recipe.steps - step, recipe.learning_rate
+    warmup_is_idle = not has_warmup or (new == "constant" and now == peak)
+    if new == old and is_same_rate and total_is_idle and warmup_is_idle:
         return recipe
 
-    now, added = parent.recipe.rate(step + 1, old), recipe.steps - step
-    peak = recipe.learning_rate
     if not (has_rate or is_warming or "constant" in (old, new)):
         # Back at the first peak, a few added steps could not make up for what the climb undoes.
         peak = max(now, recipe.model_copy(update={"ramp": None}).rate(step + 1, new))
-    if has_warmup and config.train.warmup_steps != "auto":
+    if has_warmup:
         if (warmup := warmup_steps(config.train.warmup_steps, added)) >= added:
             message = f"counts among the {counted(added, 'added step')}, so the rate would never peak. Shorten it."
             raise refusal("train.warmup_steps", message, "train.warmup_steps=auto")

@@ -103,7 +103,7 @@ def respecified(run: RunFolder, overrides: Sequence[str], in_job: bool = False, 
         loaded.problems
         + placement.errors
         + quantization_problems(config, machine)
-        + lost_takeover(spec, [info.step for info in list_checkpoints(run, spec) if info.resumable])
+        + (lost_takeover(spec, _resumable_steps(run, spec)) if spec.extension else [])
         + ([] if in_job else changed_data(run, spec, cache_of(run.path.parent)))
         + ([] if in_job else missing_base(run, spec, has_checkpoint=bool(run.checkpoint_steps())))
     )
@@ -132,12 +132,18 @@ def ready_base(run: RunFolder, spec: RunSpec, has_checkpoint: bool) -> None:
 
 def missing_base(run: RunFolder, spec: RunSpec, has_checkpoint: bool) -> list[Problem]:
     """A full checkpoint is all that its run needs, and a hub model is downloaded again."""
+    # An extension computes from the base the reference log-probabilities that it lacks.
+    lacks_reference = spec.extension and spec.config.task_spec.has_reference and not run.reference.exists()
     try:
-        if Path(spec.model.name).is_absolute() and (spec.recipe.adapter or not has_checkpoint):
+        if Path(spec.model.name).is_absolute() and (spec.recipe.adapter or lacks_reference or not has_checkpoint):
             find_base(spec.model, run.path)
     except NoBaseError as error:
         return [Problem("model.name", f"the run cannot go on, since {error}, or start a new run.")]
     return []
+
+
+def _resumable_steps(run: RunFolder, spec: RunSpec) -> list[int]:
+    return [info.step for info in list_checkpoints(run, spec) if info.resumable]
 
 
 def lost_takeover(spec: RunSpec, resumable: Sequence[int]) -> list[Problem]:

@@ -13,7 +13,7 @@ _ON_A_PAGE = {
     re.escape(MENDABLE): "Repair can mend this.",
     r"`verify --behaviour` loads": "“Verify behaviour too” loads",
     r"give its folder as --base": "give its folder under “Base model folder”",
-    r"Raise the max new tokens": "Raise “Max answer tokens”",
+    r"Raise the max new tokens": "Raise “Max new tokens”",
     r"Add --public": "Tick “Public”",
     r"Leave out --public": "Untick “Public”",
 }

@@ -65,7 +65,8 @@ def _cell(text: str) -> str:
 
 def _section(report: EvaluationReport, file: FileScores) -> list[str]:
     other, title = report.base, _cell(file.scores[file.metric].title)
-    facts = [counted(file.rows, "row"), *[f"SHA-256 `{file.sha256}`"] * bool(file.sha256), f"in {report.precision}"]
+    rows = counted(file.rows, "row") + " (the limit that was set)" * (file.rows == report.asked.max_rows)
+    facts = [rows, *[f"SHA-256 `{file.sha256}`"] * bool(file.sha256), f"in {report.precision}"]
     facts += [f"with greedy answers of up to {counted(report.max_new_tokens or 0, 'token')}"] * bool(file.cut_off)
     said = [f"Of {as_code(_public(report.model.name))}, on {', '.join(facts)}."]
     if other:
@@ -103,7 +104,9 @@ def _needs_no_caveat(report: EvaluationReport, file: FileScores) -> bool:
     """The Hub shows `model-index` as bare numbers."""
     is_unseen = file.overlap is not None and not file.overlap.prompts
     has_values = any(score.model is not None for score in file.scores.values())
-    return is_unseen and has_values and not (file.cut_off and file.cut_off.model) and report.task in TASKS
+    # Any other warning, such as of rows that were left out, means that the scores are not simply the file's.
+    is_plain = {*file.warnings} <= {file.cut_off and file.cut_off.warning} and not (file.cut_off and file.cut_off.model)
+    return is_unseen and has_values and is_plain and report.task in TASKS
 
 
 def _result(report: EvaluationReport, file: FileScores) -> dict[str, Any]:

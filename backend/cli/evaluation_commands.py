@@ -146,7 +146,6 @@ def _print_kept(kept: Sequence[EvaluationReport] | ShownEvaluation) -> None:
 
 
 def _csv_target(path: Path) -> Path:
-    """Checked before any work is spent."""
     if (target := absolute(path)).exists():
         raise refusal(str(target), "exists, and nothing is overwritten. Name a new file.")
     if not target.parent.is_dir():
@@ -158,7 +157,7 @@ def _write_csv(workspace: Workspace, evaluation: str, target: Path, file: int | 
     with drafting(target) as folder:
         with (draft := folder / "rows.csv").open("wb") as content:
             content.writelines(workspace.evaluation_csv(evaluation, file))
-        draft.rename(target)
+        draft.rename(_csv_target(target))  # Again, since the evaluation may have taken hours.
     print_status(f"Wrote {target}.")
 
 
@@ -193,7 +192,7 @@ def evaluate(
         raise refusal(stray, "is not KEY=VALUE. Put --data before each file, and --metric before each metric.")
     if csv and detach:
         raise refusal("--csv", "cannot go with --detach. Later, use `trainwright evaluations --show ID --csv PATH`.")
-    sheet = csv and _csv_target(csv)
+    sheet = csv and _csv_target(csv)  # Before any work is spent.
     start = workspace.evaluate_later if detach else partial(workspace.evaluate, say=print_status)
     result = start(
         target,

@@ -128,7 +128,7 @@ def test_the_playground_outlives_a_failed_request_and_a_form_is_kept_for_its_own
     push, public = page.get_by_label("Push to the Hub as"), page.get_by_label("Public")
     public.check()
     push.fill("someone/model")
-    page.get_by_label("Max new tokens").fill("0")
+    page.locator("#playground").get_by_label("Max new tokens").fill("0")
     page.get_by_role("button", name="Send").click()
     expect(status).to_contain_text("Max new tokens: must be between 1 and")
 

@@ -94,7 +94,7 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         expect(page.locator("#tw-toast")).to_contain_text("Verified.")
 
         page.get_by_label("Prompt", exact=True).fill("the red bird")
-        page.get_by_label("Max new tokens").fill("6")
+        page.locator("#playground").get_by_label("Max new tokens").fill("6")
         page.get_by_role("button", name="Send").click()
         expect(page.locator("#playground-status")).to_contain_text("Done.")
         trained, base = page.locator("#chats .bot-row").all_inner_texts()

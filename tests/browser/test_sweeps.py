@@ -48,6 +48,8 @@ def test_the_page_ranks_thirty_runs_and_plots_them(page, site):
     best = f"checkpoint?run={winner}&step=30"
     expect(page.locator("#best-checkpoint")).to_have_attribute("href", best)
     expect(page.locator("#evaluate-best")).to_have_attribute("href", f"{best}&evaluate=open")
+    rival = f"data=&against={site.ids['1e-3', 'linear', '0']}&against_step=30"
+    expect(page.locator("#evaluate-rival")).to_have_attribute("href", f"{best}&evaluate=open&{rival}")
     expect(page.locator("#evaluate-best")).to_be_in_viewport()
     expect(page.locator(f"#why-{site.ids[FAILED]}")).to_have_text("It ran out of memory.")
     page.get_by_role("button", name="Show all").click()

@@ -9,6 +9,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from support.evaluated import made_up_rows, write_evaluation
+from trainwright.backend.checkpoints.card_scores import with_scores
 from trainwright.backend.store.evaluations import Candidate
 
 PRIVATE = "/home/someone/secret project"
@@ -73,3 +74,11 @@ def test_an_export_has_them_and_its_download_gains_later_ones(workspace, run_of,
     titles = ("## Evaluations", "### `before.jsonl`", "### `own.jsonl`", "foreign", "## Export", "model-index")
     assert [card.count(each) for each in titles] == [1, 1, 1, 0, 1, 1]
     assert str(root) not in card
+
+
+def test_the_hub_is_not_given_a_samples_scores_as_the_files(workspace, run_of):
+    run = run_of("whole").folder
+    kept = write_evaluation(workspace.runs_dir, {"/large.jsonl": clean_rows(20)}, run, 3).report()
+    kept.asked.max_rows, kept.files[0].warnings = kept.files[0].rows, ["15 of its 900 rows were scored, evenly spaced."]
+    card = with_scores((run.checkpoint(3) / "model/README.md").read_text(), [kept])
+    assert "on 15 rows (the limit that was set)" in card and "model-index" not in card

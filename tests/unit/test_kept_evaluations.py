@@ -128,6 +128,11 @@ def test_the_csv_has_every_row_whole_and_no_formula(workspace, run):
         assert [line[column] for line in table[600:]] == [f"'{text}" for text in texts[:6]] + texts[6:]
     assert (table[600]["file"], table[600]["place"]) == ("'=b.jsonl", "'=b.jsonl line 1")
     assert table_of(b"".join(workspace.evaluation_csv(kept.id, 1))) == table[600:]
+    alike = write_evaluation(workspace.runs_dir, dict.fromkeys(("/a/test.csv", "/b/test.csv"), first[:1]), run, 10)
+    assert [line["file"] for line in table_of(b"".join(workspace.evaluation_csv(alike.id)))] == [
+        "/a/test.csv",
+        "/b/test.csv",
+    ]
 
 
 def test_damage_is_named_and_hides_no_other_evaluation(workspace, keep):

@@ -1,12 +1,14 @@
 """A sweep's combinations, and all that is wrong with them, before anything is queued."""
 
 import itertools
+import json
 import math
 from statistics import median
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 from support import tiny
 from trainwright.backend.config.loading import load_config
@@ -133,9 +135,21 @@ def test_a_draw_is_distinct_repeatable_and_spread_as_its_range_says(workspace):
     assert {each.seed for each in configs(quick(workspace, "seed=1,2,3,4", random=4))} == {1, 2, 3, 4}
 
 
-def test_the_rates_around_auto_follow_the_method(workspace):
-    assert workspace.rates_around_auto(BASE | {RATE: 1}) == ["6.7e-5", "2e-4", "6e-4"]
-    assert workspace.rates_around_auto(BASE, ["lora=null"]) == ["6.7e-6", "2e-5", "6e-5"]
+def test_the_rates_around_auto_follow_the_method(workspace, tmp_path, monkeypatch):
+    lora, full = ["6.7e-5", "2e-4", "6e-4"], ["6.7e-6", "2e-5", "6e-5"]
+    assert workspace.rates_around_auto(BASE | {RATE: 1, "lora.rank": "8, 16"}) == lora
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    for name, file, settings, rates in (
+        ("model", "config.json", {}, full),
+        ("adapter", "adapter_config.json", {"peft_type": "LORA", "base_model_name_or_path": "owner/model"}, lora),
+        ("orphan", "adapter_config.json", {"peft_type": "LORA"}, lora),
+    ):
+        repository, commit = tmp_path / f"models--owner--{name}", "a" * 40
+        for path, text in ((f"snapshots/{commit}/{file}", json.dumps(settings)), ("refs/main", commit)):
+            (repository / path).parent.mkdir(parents=True)
+            (repository / path).write_text(text)
+        save_file({}, repository / "snapshots" / commit / "adapter_model.safetensors")
+        assert workspace.rates_around_auto(BASE, ["lora=null", f"model.name=owner/{name}"]) == rates
 
 
 def test_every_problem_is_told_once_with_the_values_that_have_it(workspace, config):

@@ -9,6 +9,7 @@ import pytest
 from support.written import holding
 from support.written_sweeps import write_sweep
 from trainwright.backend import InputError, RunNotFoundError, Workspace
+from trainwright.backend.manager.sweeps import ranking
 from trainwright.backend.manager.sweeps.pruning import Pruner, median_to_beat
 
 RATE = "train.learning_rate"
@@ -36,6 +37,7 @@ def test_runs_are_ranked_by_their_best_checkpoints_not_their_last_scores(workspa
     found = [(each.values[RATE], each.rank, each.score, each.step) for each in report.ranking]
     assert found == [("3e-4", 1, 1.0, 20), ("1e-3", 2, 1.2, 50), ("1e-4", 3, 1.4, 50)]
     assert report.verdict.startswith("“learning_rate=3e-4” wins: loss 1 at step 20, against 1.2")
+    assert report.verdict.endswith("50 validation rows. With one seed each, a small lead may be chance.")
     assert report.warnings == []
     (axis,) = report.axes
     assert (axis.scale, [(each.number, each.best) for each in axis.points]) == (
@@ -43,7 +45,18 @@ def test_runs_are_ranked_by_their_best_checkpoints_not_their_last_scores(workspa
         [(1e-4, 1.4), (3e-4, 1.0), (1e-3, 1.2)],
     )
     shutil.rmtree(runs[1].checkpoint(20))  # A score that has no checkpoint cannot be used.
-    assert workspace.show_sweep(report.id).best == runs[2].id
+    after = workspace.show_sweep(report.id)
+    assert after.best == runs[2].id
+    assert "“learning_rate=3e-4” reached 1 at step 20, of which it has no checkpoint" in after.warnings[-1].message
+
+
+def test_a_run_that_has_ended_is_read_again_only_once_it_has_changed(workspace, monkeypatch):
+    report, runs = report_of(workspace, ["lora.rank"], {"2": 1.0, "4": 1.1})
+    read, real = [], ranking.read_details
+    monkeypatch.setattr(ranking, "read_details", lambda run: read.append(run) or real(run))
+    workspace.rename(runs[1].id, "renamed")
+    assert workspace.show_sweep(report.id).ranking[1].run.name == "renamed"
+    assert read == [runs[1]]
 
 
 def test_failed_and_diverged_runs_rank_last_whatever_they_once_scored(workspace):
@@ -94,6 +107,23 @@ def test_a_setting_that_diverged_with_one_seed_does_not_win_by_the_other(workspa
     assert "1 run of it failed or diverged" in report.verdict
 
 
+def test_a_mean_over_seeds_that_includes_a_stopped_run_is_told(workspace):
+    curves = {("cosine", "0"): 1.0, ("cosine", "1"): [2.9, 2.8], ("linear", "0"): 1.2, ("linear", "1"): 1.3}
+    report, _ = report_of(
+        workspace, ["train.schedule", "seed"], curves, changes={("cosine", "1"): {"status": "stopped"}}
+    )
+    assert ["include 1 run that did not train to the end" in each.message for each in report.warnings] == [True]
+
+
+def test_a_text_metric_is_of_the_rows_that_were_answered(workspace):
+    def scored(share):
+        return {"evaluation": lambda step: {"scores": {"chrf": share * step / 50}}, "rows": {"metric": "chrf"}}
+
+    config, changes = {"eval.metric": "chrf", "eval.max_generated_rows": 8}, {("2",): scored(0.5), ("4",): scored(0.4)}
+    report, _ = report_of(workspace, ["lora.rank"], {"2": 1.0, "4": 1.0}, config=config, changes=changes)
+    assert "on the same 8 validation rows" in report.verdict
+
+
 @pytest.mark.parametrize(
     ("key", "values", "winner", "beyond"),
     [
@@ -102,6 +132,7 @@ def test_a_setting_that_diverged_with_one_seed_does_not_win_by_the_other(workspa
         ("lora.rank", "8,16,32", "32", ["64", "128"]),
         ("lora.rank", "2,4,8", "2", ["1"]),
         ("train.epochs", "1,2,3", "3", ["4", "5"]),
+        ("train.weight_decay", "0.911,0.912", "0.912", ["0.913", "0.914"]),
         ("lora.dropout", "0.4,0.6,0.8", "0.8", None),
         ("train.weight_decay", "0,0.1", "0", None),
         ("lora.rank", "8,16,32", "16", None),

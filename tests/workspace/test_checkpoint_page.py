@@ -62,14 +62,14 @@ def test_a_conversation_is_stopped_retried_and_continued_after_a_restart(page, s
     page.goto(site.address(trained["lora"], 6))
     box, status = page.get_by_label("Prompt", exact=True), page.locator("#playground-status [role=status]")
     page.get_by_label("System prompt").fill("quietly")
-    page.get_by_label("Max new tokens").fill("0")
+    page.locator("#playground").get_by_label("Max new tokens").fill("0")
     box.fill(MARKUP)
     box.press("Enter")
     expect(status).to_contain_text("Max new tokens: must be between 1 and")
     expect(box).to_have_value(MARKUP)
     expect(page.get_by_role("button", name="Upload a file")).to_be_hidden()
 
-    page.get_by_label("Max new tokens").fill("5")
+    page.locator("#playground").get_by_label("Max new tokens").fill("5")
     with cores_taken(site):
         page.get_by_role("button", name="Send").dblclick(delay=100)
         expect(status).to_contain_text("Waiting for the run “busy”")
@@ -124,7 +124,7 @@ def test_a_conversation_is_stopped_retried_and_continued_after_a_restart(page, s
     expect(box).to_have_attribute("placeholder", re.compile("^A text to"))
     expect(box).to_have_value("")
     for label in ("System prompt", "Max new tokens", "Weights"):
-        expect(page.get_by_label(label)).to_be_hidden()
+        expect(page.locator("#playground").get_by_label(label)).to_be_hidden()
 
 
 def test_new_run_from_this_takes_only_someone_who_is_still_waiting_for_it(page, site, trained):  # noqa: F811

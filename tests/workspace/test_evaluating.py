@@ -46,17 +46,17 @@ def test_the_form_leads_through_a_failure_and_a_cancel_to_the_verdict(page, site
     form.get_by_label("Metrics").click()
     page.get_by_role("option", name="chrf").click()
     form.get_by_label("At step").fill("2")
-    form.get_by_label("Max answer tokens").fill("few")
+    form.get_by_label("Max new tokens").fill("few")
     press(form, "Evaluate")
-    expect(form).to_contain_text("Max answer tokens: must be a whole number.")
-    form.get_by_label("Max answer tokens").fill("3")
+    expect(form).to_contain_text("Max new tokens: must be a whole number.")
+    form.get_by_label("Max new tokens").fill("3")
 
     site.console.kill()
     expect(page.locator("#tw-offline")).to_be_visible()
     site.console.start()
     expect(page.locator("#tw-offline")).to_be_hidden()
     page.reload()
-    expect(form.get_by_label("Max answer tokens")).to_have_value("3")
+    expect(form.get_by_label("Max new tokens")).to_have_value("3")
     form.get_by_role("button", name="Evaluate", exact=True).dblclick()
     job = page.locator("#jobs .job")
     expect(job).to_have_attribute("data-status", "failed")
@@ -85,7 +85,7 @@ def test_the_form_leads_through_a_failure_and_a_cancel_to_the_verdict(page, site
     expect(page.locator("#verdict")).to_be_visible()
     page.evaluate("sessionStorage.clear()")
     page.get_by_role("link", name="Allow 6 tokens…").click()
-    filled = {"Max answer tokens": "6", "At step": "2", "Other settings": "data.skip_bad_rows=true"}
+    filled = {"Max new tokens": "6", "At step": "2", "Other settings": "data.skip_bad_rows=true"}
     for label, value in filled.items():
         expect(form.get_by_label(label)).to_have_value(value)
     expect(form.locator(".token")).to_have_text("chrf")

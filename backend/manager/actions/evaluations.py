@@ -139,7 +139,7 @@ class EvaluationActions(JobActions):
         return Arguments.model_validate(folder.arguments())
 
     def delete_evaluation(self, evaluation: str) -> None:
-        """Delete its report and its rows. Later downloads and exports no longer carry its scores."""
+        """Delete its report and its rows. Its checkpoint's later downloads and exports no longer carry its scores."""
         folder = find_evaluation(self.runs_dir, evaluation, whole=True).folder.path
         if is_read_only(folder.parent):  # One that was made in a read-only workspace lies elsewhere, and can go.
             self._require_writable()

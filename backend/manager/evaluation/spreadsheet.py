@@ -37,8 +37,10 @@ def csv_of(kept: KeptEvaluation, file: int | None) -> Iterator[bytes]:
     def lines() -> Iterator[list[Cell]]:
         yield [*header]
         for index, scored in chosen.items():
+            name = Path(scored.path).name
+            is_shared = sum(Path(each.path).name == name for each in files) > 1
             with reading(kept.folder.rows_file(index)):
-                yield from (_cells(Path(scored.path).name, row, names) for row in kept.folder.rows(index))
+                yield from (_cells(scored.path if is_shared else name, row, names) for row in kept.folder.rows(index))
 
     return chain([codecs.BOM_UTF8], _encoded(lines()))  # Excel reads UTF-8 only after that mark.
 

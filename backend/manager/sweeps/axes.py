@@ -88,7 +88,9 @@ def _beyond(key: str, numbers: Sequence[float], upward: bool, spec: RunSpec) -> 
             following = value * factor if upward else value / factor
         else:
             following = value + edge - inner
-        following = round(following) if is_whole else float(f"{following:.2g}")
+        rounded = float(f"{following:.2g}")
+        is_near = abs(rounded - following) < abs(following - value) / 2  # Or it could fall back inside the grid.
+        following = round(following) if is_whole else rounded if is_near else float(f"{following:.12g}")
         text = shown_setting(following)
         if following == value or load_config(spec.config.model_dump(), [f"{key}={text}"]).problems:
             return

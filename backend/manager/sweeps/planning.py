@@ -11,7 +11,7 @@ from pathlib import Path
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FILE
 from trainwright.backend.config.documents import Document, flattened
 from trainwright.backend.config.loading import NEEDS_LORA, ConfigSource, auto_rate, load_config
-from trainwright.backend.config.schema import LoraConfig, RunConfig
+from trainwright.backend.config.schema import LoraConfig, ModelConfig, RunConfig
 from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.errors import InputError, Problem, refusal
@@ -32,6 +32,7 @@ from trainwright.backend.manager.sweeps.grid import (
 )
 from trainwright.backend.manager.sweeps.summaries import Combination, SweepCheck
 from trainwright.backend.preflight.check import Plan, preflight
+from trainwright.backend.preflight.lora.locating import locate
 from trainwright.backend.store.model_description import ModelSource
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder.membership import Sweep
@@ -191,9 +192,19 @@ def _drawn(candidates: Iterable[Candidate], count: int) -> list[Candidate]:
 
 
 def likely_auto_rate(config: RunConfig) -> float:
-    """An adapter as the model makes a LoRA run without a `lora` section. Only a folder tells that at a glance."""
-    is_adapter = os.path.isfile(Path(config.model.name, ADAPTER_CONFIG_FILE))  # noqa: PTH113  # Any text may come.
-    return auto_rate(config.model_copy(update={"lora": LoraConfig()}) if is_adapter else config)[0]
+    """An adapter as the model makes a LoRA run without a `lora` section."""
+    is_lora = config.lora or _is_adapter(config.model)
+    return auto_rate(config.model_copy(update={"lora": LoraConfig()}) if is_lora else config)[0]
+
+
+def _is_adapter(model: ModelConfig) -> bool:
+    """A folder tells at a glance, and for an id the hub is asked."""
+    if Path(model.name).is_absolute():
+        return os.path.isfile(Path(model.name, ADAPTER_CONFIG_FILE))  # noqa: PTH113  # Any text may come.
+    try:
+        return locate(ModelConfig(name=model.name, revision=model.revision), to_train=False)[1] is not None
+    except InputError as error:
+        return error.problems[0].key == "model.base"  # It is one, and its base is not where it says.
 
 
 def named_model(spec: RunSpec) -> ModelSource:

@@ -3,22 +3,24 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from statistics import fmean, stdev
 from typing import Literal
 
-from trainwright.backend.config.tasks import LOSS, MetricSpec, stored_metric
+from trainwright.backend.config.tasks import LOSS, MetricSpec, is_text_score, stored_metric
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.manager.comparison import Scored, validation_of
 from trainwright.backend.manager.run_info import RunDetails, read_details
 from trainwright.backend.manager.scheduling.queue import state_now
 from trainwright.backend.manager.sweeps.axes import axes_of, edges_of
-from trainwright.backend.manager.sweeps.grid import in_words, labels_of
+from trainwright.backend.manager.sweeps.grid import MOST_RUNS, in_words, labels_of
 from trainwright.backend.manager.sweeps.planning import incomparable
 from trainwright.backend.manager.sweeps.pruning import end_reason
 from trainwright.backend.manager.sweeps.summaries import SweepGroup, SweepInfo, SweepReport, SweepRun
-from trainwright.backend.store.records import ACTIVE, RunState
-from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.records import ACTIVE, RunSpec, RunState
+from trainwright.backend.store.run_folder import RunFolder, run_stamps
 from trainwright.backend.store.run_folder.membership import Member
 from trainwright.backend.units import counted, first_listed
 
@@ -77,7 +79,7 @@ def _entry(member: Member, state: RunState, run: RunDetails) -> SweepRun:
     best = next((info for info in run.checkpoints if info.best), None)
     score = best.scores[run.spec.recipe.metric] if best and not run.spec_is_lost else None
     return SweepRun(
-        run=run.info,
+        run=run.info.model_copy(),
         values=labels_of(member[1].values),
         score=score,
         step=best.step if best and score is not None else None,
@@ -90,11 +92,21 @@ def _is_out(entry: SweepRun) -> bool:
     return entry.diverged or entry.run.status in ("failed", "damaged")
 
 
+@lru_cache(maxsize=MOST_RUNS + 64)
+def _ended(run: RunFolder, _stamp: int) -> RunDetails:
+    """A page asks each second, so it is read again only once it has changed. Of its steps, only the last is kept."""
+    details = read_details(run)
+    return replace(details, history=replace(details.history, table=details.history.table[-1:].copy()))
+
+
 def report_of(members: Sequence[Member]) -> SweepReport:
     states, runs, entries = [], dict[str, RunDetails](), list[SweepRun]()
+    stamps = run_stamps(members[0][0].path.parent)
     for member, state in present(members):
         with contextlib.suppress(InputError, FileNotFoundError):
-            run = runs[member[0].id] = read_details(member[0], state)
+            folder = member[0]
+            stamp = None if state.status in (*ACTIVE, "interrupted") else stamps.get(folder.id)
+            run = runs[folder.id] = read_details(folder, state) if stamp is None else _ended(folder, stamp)
             states.append((member, state))
             entries.append(_entry(member, state, run))
     info, whole = info_of(members, states), [run for run in runs.values() if run.info.status != "damaged"]
@@ -122,7 +134,7 @@ def report_of(members: Sequence[Member]) -> SweepReport:
     is_settled = all_tried and info.status not in ACTIVE and not is_tied
     edges = edges_of(axes, best, runs[best.run.id].spec) if best and is_settled else []
     if best:
-        verdict = _verdict(info, leaders, best, judged, runs[best.run.id].spec.data.eval_rows)
+        verdict = _verdict(info, leaders, best, judged, _rows_scored(runs[best.run.id].spec))
     elif cause:
         verdict = f"No winner: {cause.message}."
     elif all(map(_is_out, entries)):
@@ -140,8 +152,13 @@ def report_of(members: Sequence[Member]) -> SweepReport:
         groups=groups if "seed" in info.varied else [],
         axes=axes,
         edges=edges,
-        warnings=[Problem(edge.key, edge.message) for edge in edges] + _caveats(info, best, runs, judged),
+        warnings=[Problem(edge.key, edge.message) for edge in edges] + [*_caveats(info, ranking, best, runs, judged)],
     )
+
+
+def _rows_scored(spec: RunSpec) -> int:
+    rows = spec.data.eval_rows
+    return min(rows, spec.config.eval.max_generated_rows) if is_text_score(spec.recipe.metric) else rows
 
 
 def _loss_at(run: RunDetails, step: int | None) -> float:
@@ -195,39 +212,49 @@ def _verdict(info: SweepInfo, leaders: Sequence[SweepGroup], best: SweepRun, met
         return f"Only the seed differs: {ours}, {on_rows}. {own}, at {metric.format(best.score)}."
     if len(leaders) == 1:
         return f"“{first.label}” is the only one with a score to rank{' so far' * (info.status in ACTIVE)}: {ours}."
-    if (
-        len(
-            tied := [
-                f"“{each.label}”" for each in leaders if (each.mean, each.failures) == (first.mean, first.failures)
-            ]
-        )
-        > 1
-    ):
+    tied = [f"“{each.label}”" for each in leaders if (each.mean, each.failures) == (first.mean, first.failures)]
+    if len(tied) > 1:
         why = f"The first is taken as the best{', by validation loss' * (metric != LOSS)}."
         return f"{first_listed(tied, 3)} tie at {metric.title} {means[0]}, {on_rows}. {why}"
     second, is_close = leaders[1], _is_close(*leaders[:2])
     verb = "leads so far" if info.status in (*ACTIVE, "stopped") else "leads" if is_close else "wins"
     said = f"“{first.label}” {verb}: {ours}, against {figures[1]} for “{second.label}”, {on_rows}."
-    if second.failures and not first.failures:
+    if second.failures and not first.failures and metric.cost(fmean(second.scores)) <= metric.cost(fmean(first.scores)):
         return f"{said} That one ranks lower, since {counted(second.failures, 'run')} of it failed or diverged."
-    return said + " The lead is within the spread between seeds, so it may be chance." * is_close
+    if is_close:
+        return f"{said} The lead is within the spread between seeds, so it may be chance."
+    return said + " With one seed each, a small lead may be chance." * (first.spread is second.spread is None)
 
 
-def _caveats(info: SweepInfo, best: SweepRun | None, runs: dict[str, RunDetails], metric: MetricSpec) -> list[Problem]:
-    found = []
+def _caveats(
+    info: SweepInfo, ranking: Sequence[SweepRun], best: SweepRun | None, runs: dict[str, RunDetails], metric: MetricSpec
+) -> Iterator[Problem]:
     if info.removed:
-        found.append(Problem("runs", f"{counted(info.removed, 'run')} of the sweep can no longer be found."))
+        yield Problem("runs", f"{counted(info.removed, 'run')} of the sweep can no longer be found.")
     if not best or best.score is None or info.status in ACTIVE:
-        return found
+        return
     evaluations = runs[best.run.id].history.evaluations
     start = evaluations[0].scores.get(metric.name) if evaluations and not evaluations[0].step else None
     if start is not None and metric.cost(start) <= metric.cost(best.score):
         message = f"the best run is no better than before training, when its {metric.title} was {metric.format(start)}."
-        found.append(Problem("runs", message))
-    if (peak := best.run.best_scores.get(metric.name)) and metric.cost(peak.value) < metric.cost(best.score):
+        yield Problem("runs", message)
+    ranked = [(entry, entry.score) for entry in ranking if entry.rank and entry.score is not None]
+    unsaved = [
+        (peak, entry)
+        for entry, score in ranked
+        if (peak := entry.run.best_scores.get(metric.name))
+        and metric.cost(peak.value) < min(metric.cost(score), metric.cost(best.score))
+    ]
+    if unsaved:
+        peak, entry = min(unsaved, key=lambda each: metric.cost(each[0].value))
         message = (
-            f"the best run reached {metric.format(peak.value)} at step {peak.step:,}, of which it has no checkpoint. "
-            "Only checkpoints are ranked, so save at each evaluation."
+            f"“{in_words(entry.values)}” reached {metric.format(peak.value)} at step {peak.step:,}, of which it has no "
+            "checkpoint. Only checkpoints are ranked, so save at each evaluation."
         )
-        found.append(Problem("checkpoint.every_steps", message))
-    return found
+        yield Problem("checkpoint.every_steps", message)
+    if "seed" in info.varied and (short := sum(entry.run.status != "finished" for entry, _ in ranked)):
+        message = (
+            f"the means and spreads over seeds include {counted(short, 'run')} that did not train to the end, so they "
+            "are not those of seeds alone. Resume each, to compare the settings fairly."
+        )
+        yield Problem("runs", message)

@@ -27,7 +27,7 @@ _LABELS = {
     "metrics": "Metrics",
     "against": "Compare with",
     "against_step": "At step",
-    "max_new_tokens": "Max answer tokens",
+    "max_new_tokens": "Max new tokens",
     "max_rows": "Max rows a file",
     "overrides": "Other settings",
 }

@@ -7,7 +7,7 @@ from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.tasks import LOSS, stored_metric
 from trainwright.backend.errors import InputError, RunNotFoundError, refusal
-from trainwright.backend.manager.results import JobInfo, SweepReport, SweepRequest
+from trainwright.backend.manager.results import JobInfo, SweepReport, SweepRequest, SweepRun
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui.pages.layout import View
 from trainwright.webui.pages.new_run import wording
@@ -33,12 +33,14 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         if start.status == "done":
             raise refusal("Sweep", "its runs have been removed.") from None
         return render("sweep/starting.html", job=start, request=_request(workspace, start), wording=wording)
+    winner = next((entry for entry in report.ranking if entry.run.id == report.best), None)
     return render(
         "sweep/page.html",
         sweep=report,
         wording=wording,
         metric=stored_metric(report.metric) if report.metric else LOSS,
-        winner=next((entry for entry in report.ranking if entry.run.id == report.best), None),
+        winner=winner,
+        rival=_rival(report),
         notes=[each for each in report.warnings if each.message not in [edge.message for edge in report.edges]],
         check_warnings=start.result["check_warnings"] if start and start.result else [],
         widening=workspace.sweep_jobs(report.id),
@@ -51,6 +53,12 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         **_rows(report, query),
         **charts.of(workspace, report, query),
     )
+
+
+def _rival(report: SweepReport) -> SweepRun | None:
+    """The best run of another setting than the winner's."""
+    own = report.groups[0].runs if report.groups else [report.best]
+    return next((entry for entry in report.ranking if entry.rank and entry.run.id not in own), None)
 
 
 def _job(workspace: Workspace, job_id: str) -> JobInfo | None:

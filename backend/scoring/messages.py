@@ -31,6 +31,7 @@ class Measured(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     rows: list[RowResult]
+    device: str
     precision: Precision
     max_new_tokens: int | None = None
     generated_tokens: int = 0
@@ -47,7 +48,7 @@ class Weights(BaseModel):
 
 
 class Part(BaseModel):
-    """One model on one file. A part whose `results` exist is passed over."""
+    """One model on one file. A part whose `results` exist is passed over, if they were computed in the same way."""
 
     folder: Path
     """Laid out as a run's, with the rows as its training data."""

@@ -22,6 +22,9 @@ _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _ENDS_IN_NUMBER = re.compile(r"\d[\W_]*(?:[^\W\d]+[\W_]*)?$")
 """A unit may follow it."""
+_UNSPACED = r"\u3040-\u30ff\u4e00-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|\w[^ {_UNSPACED}]*")
+"""In Chinese and Japanese, each character counts as one."""
 _MOST_DIGITS = 1000
 _TAIL = 80
 
@@ -97,7 +100,8 @@ class _Words:
 
     @staticmethod
     def tokenize(text: str) -> list[str]:
-        return re.findall(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W_]+", text.lower())
+        # Indian scripts and Thai write most vowels as marks, which are no letters to a regular expression.
+        return _WORD.findall("".join(each if unicodedata.category(each)[0] in "LMN" else " " for each in text.lower()))
 
 
 @cache

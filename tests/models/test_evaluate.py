@@ -14,7 +14,7 @@ from scipy import stats
 from seqeval.metrics import f1_score as entity_f1
 from sklearn.metrics import accuracy_score, f1_score
 from torch.nn.functional import logsigmoid
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from support import images, labelling, machines, tiny
 from support.batched import Launch, Trained
@@ -25,11 +25,16 @@ from support.reference import chat_loss, labelled_chat, load_stock
 from support.side_processes import side_processes
 from support.stock import by_its_card
 from trainwright.backend import InputError, Workspace
+from trainwright.backend.checkpoints.base.lineage import Lineage, record_lineage
+from trainwright.backend.core.tasks.answers import Written, prompt_and_reference_text
+from trainwright.backend.core.workers import evaluate as evaluating
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.manager.jobs.folder import job_folder
 from trainwright.backend.manager.scheduling import leases
+from trainwright.backend.scoring.messages import Measured, Part, Request, Side, Weights
 from trainwright.backend.store.claims import CPU
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.summaries import Stage
 
 LORA = {"lora.rank": 4}
 TEST_CHATS, NEW_TOKENS = tiny.chats(14, seed=7), 9
@@ -41,10 +46,22 @@ COLUMNS = {
 }
 
 
+def with_long_rope(folder):
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    limit = {"original_max_position_embeddings": 64}
+    set_values(folder / "config.json", rope_parameters=rope | limit | {"factor": 4.0}, **limit)
+
+
+def greeted(chats):
+    greeting = [{"role": "user", "content": "a bird"}, {"role": "assistant", "content": "the river"}]
+    return [{"messages": greeting + row["messages"]} for row in chats]
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     rows = {"chats": TEST_CHATS, "pairs": tiny.pairs(16), "other pairs": tiny.pairs(11, seed=1)}
+    rows |= {"greeted": greeted(tiny.chats(8, seed=3))}
     rows |= {"labelled": labelling.rows(24), "other labelled": labelling.rows(30, seed=1)}
     rows |= {"images": images.image_chats(folder, 8), "text": [{"text": each["prompt"]} for each in tiny.pairs(9, 2)]}
     return {name: tiny.write_jsonl(folder / f"{name}.jsonl", content) for name, content in rows.items()}
@@ -67,7 +84,13 @@ def trained(tmp_path_factory, model, config, files, cache):
     wrapper = images.described({"model.name": images.make_wrapper(folder / "wrapper")}, cache)
     begun = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model()), begun).save_pretrained(folder / "adapter")
+    headed = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj"])
+    classifier = AutoModelForSequenceClassification.from_pretrained(model())
+    peft.get_peft_model(classifier, headed).save_pretrained(folder / "headed")
+    long_rope = model("phi3", prepare=with_long_rope)
     settings = {
+        "another head": labels("classify", "classify") | {"model.name": folder / "headed"},
+        "greeted": {"model.name": long_rope, "data.train": files["greeted"], "data.eval_fraction": 0},
         "an adapter, further": of("dpo", folder / "adapter", "pairs"),
         "lora": LORA | {"train.steps": 20, "eval.every_steps": 10, "data.eval_fraction": 0.2},
         "whole": {"model.name": model("gpt2"), "data.eval_fraction": 0},
@@ -76,7 +99,7 @@ def trained(tmp_path_factory, model, config, files, cache):
         "pretrain": {"task": "pretrain", "model.from_scratch": True, "data.train": files["text"]}
         | {"data.eval_fraction": 0.4},
         "mlm": {"task": "mlm", "model.name": model("bert", "mlm"), "data.train": files["text"]}
-        | {"data.eval_fraction": 0.4},
+        | {"data.eval_fraction": 0.4, "data.split_seed": 5},
         "seq2seq": LORA | of("seq2seq", model("t5", "seq2seq"), "pairs") | sides,
         "classify": LORA | labels("classify", "classify", labelling.with_head(*labelling.MOODS)),
         "several labels": labels("several labels", "classify"),
@@ -146,7 +169,7 @@ def test_the_scores_of_text_are_those_of_stock_transformers_and_the_libraries(wo
     "kind",
     [
         *("lora", "4bit", "images", "pretrain", "mlm", "seq2seq", "classify", "several labels", "regress", "tag"),
-        *("dpo", "orpo", "kto", "reward", "an adapter, further"),
+        *("dpo", "orpo", "kto", "reward", "an adapter, further", "another head"),
     ],
 )
 def test_on_its_validation_rows_each_task_gets_the_scores_that_training_recorded(workspace, run, kind):
@@ -155,7 +178,7 @@ def test_on_its_validation_rows_each_task_gets_the_scores_that_training_recorded
     limit = int(TokenRows.open(checkpoint.folder.data("eval")).targets.max()) if kind == "seq2seq" else 3
     report = workspace.evaluate(checkpoint.folder.id, max_new_tokens=limit)
     assert {name: report.scores[name].model for name in last} == pytest.approx(last, abs=2e-5)
-    if kind in ("pretrain", "several labels", "regress", "tag", "reward"):
+    if kind in ("pretrain", "several labels", "regress", "tag", "reward", "another head"):
         assert (report.base, report.verdict) == (None, "unclear")
         assert report.warnings[0].startswith("It was scored alone, since ")
         return
@@ -238,6 +261,67 @@ def test_rows_that_were_trained_on_are_counted_and_scored_apart(workspace, run, 
     assert second.summary.endswith("a verdict needs 6 distinct prompts, not 2, but every row was trained on.")
 
 
+def test_chats_that_all_open_with_a_greeting_are_told_apart_by_what_follows(workspace, run, tmp_path):
+    known, name = tiny.chats(8, seed=3), run("greeted").folder.id
+    reworded = {"messages": [known[1]["messages"][0], {"role": "assistant", "content": "a lamp"}]}
+    (folder := tmp_path / "rows").mkdir()
+    file = tiny.write_jsonl(folder / "test.jsonl", greeted([known[0], reworded, *TEST_CHATS]))
+    (folder / "more.docx").write_text("a bird")
+    first, second = workspace.evaluate(name, [file, folder], metrics=["loss"]).files
+    assert (first.distinct_prompts, first.overlap.rows, first.overlap.prompts, first.verdict) == (16, 1, 2, "better")
+    # The model has LongRoPE, whose hooks must not pile up from file to file.
+    assert second.scores == first.scores
+    assert second.warnings[-1].startswith("Passed over ") and "more.docx" in second.warnings[-1]
+
+
+def test_a_run_before_it_that_is_gone_is_named_unless_it_was_only_extended(workspace, run):
+    folder, gone = run("lora").folder, Stage(run_id="gone", name="gone", step=4)
+    extended = gone.model_copy(update={"run_id": run("whole").folder.id, "inherited_steps": 4})
+    unchecked = "Some of what it was trained on is not in this workspace, so no row was checked against that."
+    for stages, warnings in (([gone], [unchecked]), ([gone, extended], [])):
+        record_lineage(folder, Lineage(original=None, stages=stages))
+        assert workspace.evaluate(folder.id, metrics=["loss"]).warnings == warnings
+
+
+def test_a_verdict_that_rests_on_cut_off_answers_says_so(workspace, run, files, monkeypatch):
+    name, limits = run("lora").folder.id, iter([4, 0, 12, 0])
+
+    def right_unless_cut_off(task, data, rows, *_):
+        texts, cut = [prompt_and_reference_text(task, data, row) for row in rows], next(limits) + 2
+        return [Written(*each, each[1], at < cut, 1) for at, each in enumerate(texts)]
+
+    monkeypatch.setattr(evaluating, "write_answers", right_unless_cut_off)
+    few, all_of_them = (workspace.evaluate(name, files["chats"], metrics=["exact_match"]) for _ in range(2))
+    assert (few.verdict, few.summary[-21:]) == ("unclear", "which could be noise.")
+    assert all_of_them.summary.startswith("Better than its base")
+    assert all_of_them.summary.endswith(", but without the rows in which an answer was cut off it is unclear.")
+
+
+def test_chats_that_two_models_would_truncate_at_different_places_are_left_out(workspace, run, files, model):
+    wordy = model(template=tiny.CHATML.replace("{{ m.c", "{{ 'the river ' if m.role == 'user' }}{{ m.c"))
+    tokenizer, added = AutoTokenizer.from_pretrained(wordy), {"user": "the river ", "assistant": ""}
+    chats = (row["messages"] for row in TEST_CHATS)
+    written = ([each | {"content": added[each["role"]] + each["content"]} for each in chat] for chat in chats)
+    whole = [row for row in ({"messages": each} for each in written) if len(labelled_chat(tokenizer, row)[0]) <= 40]
+    asked = {"against": wordy, "metrics": ["loss"], "overrides": ["data.max_length=40"]}
+    (scores,) = workspace.evaluate(run("lora").folder.id, files["chats"], **asked).files
+    assert 0 < scores.rows == len(whole) < len(TEST_CHATS)
+    assert scores.scores["loss"].base == pytest.approx(chat_loss(load_stock(wordy), wordy, whole), abs=1e-5)
+    assert any("would truncate at different places" in each for each in scores.warnings)
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "is_kept"), [("cpu", "fp32", True), ("cuda", "fp32", False), ("cpu", "bf16", False)]
+)
+def test_after_making_way_only_scores_that_were_computed_alike_are_kept(tmp_path, device, precision, is_kept):
+    part = Part(folder=tmp_path, results=tmp_path / "results", reference=tmp_path / "reference")
+    part.results.write_text(Measured(rows=[], device=device, precision=precision).model_dump_json())
+    part.reference.touch()
+    sides = [Side(name="base", weights=Weights(folder=tmp_path), parts=[part])]
+    evaluating.Evaluator(Request(sides=sides, cpu_precision="fp32", gpu_precision="fp16", is_precision_asked=False))
+    assert part.results.exists() == part.reference.exists() == is_kept
+
+
 def test_a_general_file_of_another_kind_shows_what_was_forgotten(workspace, run, files, tmp_path):
     checkpoint, texts = run("whole"), [f"ZQ{number}X #{number * 37} KJV!" for number in range(10)]
     general = tiny.write_jsonl(tmp_path / "general.jsonl", [{"text": text} for text in texts])
@@ -262,12 +346,17 @@ def test_exports_other_checkpoints_and_models_from_elsewhere(workspace, run, fil
     assert (earlier.scores["loss"].base, earlier.base.step) == (own.model, 20)
     wanted = chat_loss(load_stock(checkpoint.folder.checkpoint(10) / "model"), base, TEST_CHATS)
     assert earlier.scores["loss"].model == pytest.approx(wanted, abs=1e-5)
+    held_out, recorded = workspace.evaluate(name, against_step=10, metrics=["loss"]), checkpoint.history.evaluations
+    assert held_out.scores["loss"].base == pytest.approx(recorded[1].scores["loss"], abs=1e-5)
     assert workspace.evaluate(checkpoint.model_dir.parent, **asked).model.run_id == name
 
     assert workspace.export(name, tmp_path / "merged", merge=True).ok
     merged = workspace.evaluate(tmp_path / "merged", **asked)
     assert (merged.scores["loss"].model, merged.scores["loss"].base) == pytest.approx((own.model, own.base), abs=1e-5)
     assert merged.files[0].overlap is not None
+    # The export's EOS is the token that ends a reply, with which its base has never seen a text end.
+    of_run, of_export = (workspace.evaluate(each, files["text"]).scores["loss"] for each in (name, tmp_path / "merged"))
+    assert (of_export.model, of_export.base) == pytest.approx((of_run.model, of_run.base), abs=1e-5)
     same = workspace.evaluate(tmp_path / "merged", against=name, **asked)
     assert (same.verdict, same.summary[-28:]) == ("unclear", ", so the two score the same.")
 

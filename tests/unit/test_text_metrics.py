@@ -32,6 +32,7 @@ def test_rouge_l_and_chrf_are_their_libraries():
         )
         assert score("chrf", answer, reference) == sacrebleu.sentence_chrf(answer, [reference]).score / 100
     assert score("rouge_l", "старый камень", "старый мост") == score("rouge_l", "河川", "河口") == 0.5
+    assert score("rouge_l", "5月3日", "5月末に") == score("rouge_l", "लाल दिन", "लाल दान") == 0.5
 
 
 @pytest.mark.parametrize(

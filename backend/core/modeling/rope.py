@@ -23,7 +23,10 @@ def keep_rope_apart(network: nn.Module, group: Group, longest: int) -> int | Non
         for rotary in owner.children():
             for limit in _limits(rotary):
                 if limit < longest:
-                    _RopeByRow(owner, rotary, limit, group)
+                    # An evaluation makes a task for each file, on one network.
+                    if limit not in (kept_apart := vars(rotary).setdefault("kept_apart_at", [])):
+                        _RopeByRow(owner, rotary, limit, group)
+                        kept_apart.append(limit)
                     limits.append(limit)
     return min(limits, default=None)
 

@@ -39,9 +39,18 @@ Advance = Callable[[str, float], None]
 
 class Evaluator:
     def __init__(self, request: Request) -> None:
-        self._request, self._device = request, best_device()
+        self._device = best_device()
+        self._precision = _precision(request, self._device)
         parts = [part for side in request.sides for part in side.parts]
+        self._drop_unlike(parts)
         self._parts, self._done = len(parts), float(sum(part.results.exists() for part in parts))
+
+    def _drop_unlike(self, parts: list[Part]) -> None:
+        """An earlier turn may have had another kind of device, whose rounding would pass for a difference."""
+        kept = (Measured.model_validate_json(part.results.read_bytes()) for part in parts if part.results.exists())
+        if {(each.device, each.precision) for each in kept} != {(self._device.type, self._precision)}:
+            for file in filter(None, (file for part in parts for file in (part.results, part.reference))):
+                file.unlink(missing_ok=True)
 
     def score(self, side: Side) -> None:
         network = None
@@ -66,14 +75,19 @@ class Evaluator:
         send(Progress(status=doing.format(side.name), share=min(1, self._done / self._parts)))
 
     def _placed(self, spec: RunSpec) -> RunSpec:
-        request, on_gpu = self._request, self._device.type == "cuda"
-        precision: Precision = request.gpu_precision if on_gpu else request.cpu_precision
-        if on_gpu and precision == "bf16" and torch.cuda.get_device_capability(self._device)[0] < 8:
-            if request.is_precision_asked:
-                raise TrainwrightError("this GPU has no bf16, which came with Ampere. Set compute.precision to fp16")
-            precision = "fp16"
-        compute = spec.compute.model_copy(update={"device": self._device.type, "precision": precision})
+        if self._precision is None:
+            raise TrainwrightError("this GPU has no bf16, which came with Ampere. Set compute.precision to fp16")
+        compute = spec.compute.model_copy(update={"device": self._device.type, "precision": self._precision})
         return spec.model_copy(update={"compute": compute})
+
+
+def _precision(request: Request, device: torch.device) -> Precision | None:
+    """None if the device lacks the one that was asked for."""
+    if device.type != "cuda":
+        return request.cpu_precision
+    if request.gpu_precision == "bf16" and torch.cuda.get_device_capability(device)[0] < 8:
+        return None if request.is_precision_asked else "fp16"
+    return request.gpu_precision
 
 
 def _measure(task: Task, part: Part, advance: Advance) -> Measured:
@@ -81,7 +95,7 @@ def _measure(task: Task, part: Part, advance: Advance) -> Measured:
     results = _row_results(task, lambda done: advance("Scoring {}.", (1 - generation_share) * done / len(rows)))
     if isinstance(task, Referenced):
         results = _against_reference(task, results, cast(Path, part.reference))
-    measured = Measured(rows=results, precision=task.spec.compute.precision)
+    measured = Measured(rows=results, device=task.spec.compute.device, precision=task.spec.compute.precision)
     for row, result in enumerate(results):
         result.prompt, result.reference = _texts(task, row, result)
     if part.generates:

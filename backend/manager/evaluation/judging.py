@@ -3,15 +3,16 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import cast
 
 import numpy as np
 
-from trainwright.backend.config.tasks import LOSS, PERPLEXITY, MetricSpec, is_custom_metric
+from trainwright.backend.config.tasks import LOSS, PERPLEXITY, MetricSpec, is_custom_metric, is_text_score
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, TrainwrightError, refusal
 from trainwright.backend.manager.evaluation import wording
+from trainwright.backend.manager.evaluation.overlap import Repeats, Seen
 from trainwright.backend.manager.evaluation.pairing import Paired, own_metrics
 from trainwright.backend.scoring.intervals import compare
 from trainwright.backend.scoring.messages import Measured, RowResult
@@ -22,14 +23,13 @@ from trainwright.backend.store.evaluations import (
     CutOff,
     EvaluatedRow,
     FileScores,
+    Judgement,
     Overlap,
     RowOutcome,
     Score,
 )
-from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.units import finite
 
-Seen = Literal["row", "prompt"] | None
 _WITHOUT_A_LOSS = "chrf"
 """It decides between models with different tokenizers. It works in any script, and gives partial credit."""
 
@@ -57,7 +57,7 @@ def judge_file(
     other: Measured | None,
     choice: Choice,
     beside: Candidate | None,
-    seen: list[Seen] | None,
+    repeats: Repeats,
 ) -> tuple[FileScores, Iterator[EvaluatedRow]]:
     sides = [each.rows for each in (own, other) if each]
     metrics = {each.name: each for each in own_metrics(file.own.task)}
@@ -69,7 +69,7 @@ def judge_file(
     deciding = choice.deciding(file)
     deciding = text_metric(deciding).spec.name if is_text_metric(deciding) else deciding
     metrics = {deciding: metrics[deciding]} | metrics
-    groups = file.own.rows.table["prompt_digest"].view(np.int64)
+    groups, seen = repeats.groups, repeats.seen
     unseen = [at for at, each in enumerate(seen or ()) if not each]
     scores = _scores(metrics, sides, groups, range(len(groups)))
     found = FileScores(
@@ -90,10 +90,23 @@ def judge_file(
         cut_off.warning = wording.cut_off_warning(found, cut_off, beside, own.max_new_tokens or 0)
     if found.overlap:
         found.overlap.warning = wording.overlap_warning(found, found.overlap)
-    found.summary = wording.file_sentence(found, file.name, beside)
+    found.summary = wording.file_sentence(found, file.name, beside, _if_finished(found, metrics, sides, groups))
     first = [*(each.warning for each in (found.overlap, found.cut_off) if each), wording.disagreement(found)]
     found.warnings = [*filter(None, first), *file.warnings]
     return found, _rows(file.own.rows, sides, list(metrics), seen)
+
+
+def _if_finished(
+    file: FileScores, metrics: dict[str, MetricSpec], sides: list[list[RowResult]], groups: np.ndarray
+) -> Judgement:
+    """The verdict on the rows that both models finished, if the limit of new tokens may have cost the loser."""
+    if file.verdict == "unclear" or not is_text_score(file.metric):
+        return file.verdict
+    if not any(row.cut_off for row in sides[file.verdict == "better"]):
+        return file.verdict
+    finished = [at for at, rows in enumerate(zip(*sides, strict=True)) if not any(row.cut_off for row in rows)]
+    deciding = {file.metric: metrics[file.metric]}
+    return _scores(deciding, sides, groups, finished)[file.metric].verdict if finished else "unclear"
 
 
 def _add_text_scores(file: Paired, choice: Choice, sides: list[list[RowResult]]) -> dict[str, MetricSpec]:
@@ -116,7 +129,7 @@ def try_custom_metrics(file: Paired, choice: Choice) -> None:
         return
     sequences, tokenizer = file.own.rows[0].sequences(), cast(Tokens, file.own.encoder.vocabulary).tokenizer
     reply = next(each for each in sequences if each.learned.any())
-    start, end = np.flatnonzero(np.diff(reply.learned, prepend=False, append=False))[-2:]
+    start, end = reply.replies()[-1]
     before = reply.ids[:start] if reply is sequences[0] else sequences[0].ids
     reference = tokenizer.decode(reply.ids[start:end].tolist()).strip()
     prompt = tokenizer.decode(before.tolist(), skip_special_tokens=False).strip()
@@ -167,16 +180,3 @@ def _rows(
             model=own,
             base=other[0] if other else None,
         )
-
-
-def seen_in_training(rows: TokenRows, runs: Sequence[RunFolder]) -> list[Seen] | None:
-    """By the rows' content, whatever file, format or tokenizer they came through. None if no run can tell."""
-    tables = []
-    for run in runs:
-        with contextlib.suppress(InputError, OSError, ValueError):  # It has been removed, or is damaged.
-            tables.append(TokenRows.open(run.data("train")).table)
-    if not tables:
-        return None
-    trained = np.concatenate(tables)
-    whole, prompt = (np.isin(rows.table[by], trained[by]) for by in ("digest", "prompt_digest"))
-    return ["row" if is_whole else "prompt" if has else None for is_whole, has in zip(whole, prompt, strict=True)]

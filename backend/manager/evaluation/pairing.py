@@ -60,9 +60,10 @@ def pair(own: Tokenized, other: Reader | None, has_base: bool, max_rows: int | N
         paired.own, paired.other = paired.own.select(chosen), paired.other and paired.other.select(chosen)
         paired.warnings.append(f"{len(chosen):,} of its {count:,} rows were scored, evenly spaced.")
     if cut := int(np.count_nonzero(paired.own.rows.table["cut"])):
+        advice = "Raise" if own.source else "Give their file as data, and raise"
         paired.warnings.append(
             f"{counted(cut, 'row was', 'rows were')} truncated to {own.encoder.max_length:,} tokens, and scored as "
-            "far as that. Raise data.max_length to score all of each."
+            f"far as that. {advice} data.max_length to score all of each."
         )
     return paired
 
@@ -80,7 +81,8 @@ def _reading_warnings(own: Tokenized) -> list[str]:
             f"{counted(summary.rows_dropped, 'row was', 'rows were')} left out, with nothing to score within "
             f"{own.encoder.max_length:,} tokens. Check for empty rows, or raise data.max_length."
         )
-    return found + [note[0].upper() + note[1:] for note in (*summary.notes, *map(str, summary.left_out))]
+    notes = (*own.passed_over, *summary.notes, *map(str, summary.left_out))
+    return found + [note[0].upper() + note[1:] for note in notes]
 
 
 def _keep_common_rows(paired: Paired, other: Tokenized, name: str) -> None:
@@ -96,13 +98,29 @@ def _keep_common_rows(paired: Paired, other: Tokenized, name: str) -> None:
     theirs, ours = _identities(other.rows), _identities(own.rows)
     if not (common := [key for key in ours if key in theirs]):
         raise refusal("against", f"{name} reads none of the rows of {paired.name} as this model does. Choose another.")
-    paired.own, paired.other = own.select([ours[key] for key in common]), other.select([theirs[key] for key in common])
+    kept = [(ours[key], theirs[key]) for key in common if _are_cut_alike(own, ours[key], other.rows, theirs[key])]
+    if not kept:
+        message = f"would truncate each row of {paired.name} at another place for {name} than for this model."
+        raise refusal("data.max_length", f"{message} Raise it.")
+    paired.own, paired.other = own.select([at for at, _ in kept]), other.select([at for _, at in kept])
+    if apart := len(common) - len(kept):
+        paired.warnings.append(
+            f"{counted(apart, 'row was', 'rows were')} left out, which the two models would truncate at different "
+            "places. Raise data.max_length to score them."
+        )
     if lost := len(ours) - len(common):
         paired.warnings.append(f"{counted(lost, 'row was', 'rows were')} left out, which {name} cannot read as well.")
     if not paired.compares(LOSS.name):
         paired.warnings.append(f"{name} has another tokenizer, so loss and perplexity are not compared.")
     elif own.encoder.chat and other.encoder.chat and own.encoder.chat.template != other.encoder.chat.template:
         paired.warnings.append("Each model was prompted with its own chat template, and the two differ.")
+
+
+def _are_cut_alike(own: Tokenized, at: int, other: TokenRows, their: int) -> bool:
+    """If not, the two would be scored on different parts of a reply, or even answer different turns."""
+    if not own.task.chats or not (own.rows.table["cut"][at] or other.table["cut"][their]):
+        return True
+    return np.array_equal(own.rows[at].ids, other[their].ids)
 
 
 def _identities(rows: TokenRows) -> dict[tuple[int, ...], int]:

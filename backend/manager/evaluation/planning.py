@@ -84,10 +84,13 @@ def plan_evaluation(
 
 def _base(model: Subject, reader: Reader) -> tuple[Subject | None, str]:
     """Or why there is none. A head that is new would only give random answers."""
+    headless = None, "its base has no head for this task and these labels"
+    if model.base and model.run and (outputs := model.run.spec().data.outputs) and not outputs.kept:
+        return headless
     if model.base and not model.base.weights.base and TASKS[reader.task].has_new_head:
         folder = model.base.whole
         if head_in(folder) != TASKS[reader.task].head or (reader.labels and reader.labels != labels_of(folder)):
-            return None, "its base has no head for this task and these labels"
+            return headless
     return model.base, model.no_base
 
 

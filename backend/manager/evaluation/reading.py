@@ -1,6 +1,7 @@
 """A file's rows as the tokens that one model is given: by the very code, template and limits of its training."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 
+from trainwright.backend.checkpoints.verify.model_files import read_settings
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.config.tasks import TASKS, TaskSpec
@@ -49,6 +51,8 @@ class Tokenized:
     file: DataFile
     source: Found | None = None
     """None for a run's own validation rows."""
+    passed_over: Sequence[str] = ()
+    """Why some files of a folder were not read."""
 
     def select(self, rows: list[int]) -> Self:
         return replace(self, rows=self.rows.select(np.array(rows, dtype=np.int64)))
@@ -115,7 +119,7 @@ class Reader:
     def description(self) -> Path:
         if self.subject.run:
             return self.subject.run.base_model
-        config, source, weights = self._config(self.task, "?"), self.subject.source, self.subject.weights
+        config, source, weights = self._config(self.task), self.subject.source, self.subject.weights
         assert source, "a base model is given the tokens of the model that was trained from it"
         adapter = weights.folder if weights.base else None
         try:
@@ -125,11 +129,12 @@ class Reader:
             raise InputError(*(replace(each, key=key) for each in error.problems)) from None
         return folder
 
-    def _config(self, task: str, data: str) -> RunConfig:
+    def _config(self, task: str, data: str = "?") -> RunConfig:
         spec, led_by = TASKS[task], self._lead._trained
         keys: dict[str, Any] = {"task": task, "model.name": str(self.subject.whole), "data.train": data}
         if led_by:
-            keys |= {"seed": led_by.config.seed, "train.batch_size": led_by.config.train.batch_size}
+            # The seed is that which masked the run's validation rows.
+            keys |= {"seed": led_by.config.split_seed, "train.batch_size": led_by.config.train.batch_size}
             keys |= {f"data.{key}": getattr(led_by.config.data, key) for key in ("max_length", "max_image_pixels")}
             keys |= {"preference.beta": led_by.config.preference.beta} if spec.has_beta else {}
         if self.subject.run and self._trained:
@@ -167,7 +172,8 @@ class Reader:
                     continue
                 if layout.question:
                     raise refusal("data", str(layout.question), *layout.question.fix)
-                return self._tokenized(self._config(task, data), mapped)
+                read = self._tokenized(self._config(task, data), mapped)
+                return replace(read, passed_over=[each.message for each in search.warnings])
         raise refusal("data", str(faults[len(mappings) - 1]), *faults[len(mappings) - 1].fix)
 
     @property
@@ -183,8 +189,7 @@ class Reader:
 
     def read_as(self, led: Tokenized) -> Tokenized:
         """The same file, with this model's tokenizer and template."""
-        config = self._config(led.config.task, led.file.path)
-        encoder = make_encoder(config, self.description, read_description(self.description))
+        encoder = self._encoder(config := self._config(led.config.task))
         # A checkpoint's tokenizer may name another EOS than its base's, and still give the same tokens.
         is_alike = (
             config.task_spec.head == "causal_lm"
@@ -201,8 +206,17 @@ class Reader:
             raise refusal("against", f"{self.subject.candidate.name} {message} Give a file of rows as data.")
         return self._tokenized(config, led.source)
 
+    def _encoder(self, config: RunConfig) -> Encoder:
+        """An export's EOS is the token that ends a reply. Plain text ends as for its checkpoint, and for its base."""
+        model, subject = read_description(self.description), self.subject
+        if config.task_spec.rows == "text" and subject.recorded and subject.base and not subject.run:
+            eos = (read_settings(subject.base.whole / "tokenizer_config.json") or {}).get("eos_token")
+            if isinstance(eos := eos.get("content") if isinstance(eos, dict) else eos, str):
+                model = model.model_copy(update={"special_tokens": model.special_tokens | {"eos_token": eos}})
+        return make_encoder(config, self.description, model)
+
     def _tokenized(self, config: RunConfig, source: Found) -> Tokenized:
-        encoder = make_encoder(config, self.description, read_description(self.description))
+        encoder = self._encoder(config)
         tokeniser = Tokeniser(encoder, config.data.skip_bad_rows, self._cache, None, config.data.encoding)
         with blamed_on("data"):
             rows, files = tokeniser.whole([source])
@@ -216,8 +230,7 @@ class Reader:
             raise refusal("data", "is missing, and the run has no validation rows. Give a file of rows.")
         if problems := damaged_tokens(run, splits=["eval"]):
             raise InputError(*(Problem(each.key, "is damaged. Give a file of rows as data.") for each in problems))
-        config = self._config(self.task, "?")
-        encoder = make_encoder(config, self.description, read_description(self.description))
+        encoder = self._encoder(config := self._config(self.task))
         return Tokenized(self, config, encoder, TokenRows.open(run.data("eval")), DataFile(path="", sha256=""))
 
     @cached_property

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from trainwright.backend.store.evaluations import Candidate
 from trainwright.backend.store.files import read_record
 from trainwright.backend.store.model_description import ModelSource
 from trainwright.backend.store.run_folder import RunFolder, is_run
+from trainwright.backend.store.summaries import Stage
 
 _ADAPTERS_HEADS: dict[object, Head] = {"SEQ_CLS": "classifier", "TOKEN_CLS": "tagger"}
 _HEADS: dict[str, Head] = {
@@ -41,6 +43,8 @@ class Subject:
     """That whose checkpoint it is. It reads rows as the run did."""
     makers: list[RunFolder] = field(default_factory=list)
     """The workspace's runs that trained it, oldest first."""
+    has_lost_makers: bool = False
+    """Whether others trained it too, whose rows are not in the workspace."""
     source: ModelSource | None = None
     """The whole model, or an adapter's base, unless a run has its description."""
     recorded: Recorded | None = None
@@ -103,7 +107,8 @@ def subject_of(root: Path, target: Target, key: str, held: Path | None = None, b
     )
     if (folder / OUTPUTS_FILE).exists():
         with contextlib.suppress(InputError):
-            subject.makers = _makers(root, read_record(folder / LINEAGE_FILE, Lineage))
+            lineage = read_record(folder / LINEAGE_FILE, Lineage)
+            subject.makers, subject.has_lost_makers = _makers(root, lineage), _has_lost_makers(root, lineage)
         _take_record(subject, folder, whole if adapter else None)
     elif adapter:
         subject.weights.base = whole
@@ -118,6 +123,7 @@ def _of_checkpoint(root: Path, run: RunFolder, step: int, held: Path | None, bas
     candidate = Candidate(name=f"{spec.name}, step {step:,}", folder=str(model), run_id=run.id, step=step)
     weights = Weights(folder=held / MODEL_FOLDER if held else model)
     subject = Subject(candidate, weights, run, [*dict.fromkeys([*_makers(root, lineage_at(run, spec, step)), run])])
+    subject.has_lost_makers = _has_lost_makers(root, lineage_at(run, spec, spec.recipe.steps))
     _take_record(subject, run.path, find_base(spec.model, run.path, Path(base)) if base else None)
     if subject.base and spec.recipe.adapter and (start := spec.recipe.adapter.start):
         began = subject.base.weights
@@ -167,5 +173,15 @@ def _short_name(model: str) -> str:
 
 
 def _makers(root: Path, lineage: Lineage) -> list[RunFolder]:
-    named = (stage.run_id for stage in lineage.stages if stage.run_id and is_plain_name(stage.run_id))
-    return [RunFolder(root / name) for name in named if is_run(root / name)]
+    return [run for stage in lineage.stages if (run := _run_of(root, stage))]
+
+
+def _has_lost_makers(root: Path, lineage: Lineage) -> bool:
+    """An extension has the rows of the run that it extends."""
+    stages = zip_longest(lineage.stages, lineage.stages[1:])
+    return any(not (_run_of(root, stage) or (later and later.inherited_steps)) for stage, later in stages)
+
+
+def _run_of(root: Path, stage: Stage) -> RunFolder | None:
+    name = stage.run_id
+    return RunFolder(root / name) if name and is_plain_name(name) and is_run(root / name) else None

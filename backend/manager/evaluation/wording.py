@@ -1,9 +1,10 @@
 """An evaluation's verdict and warnings, in words."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from trainwright.backend.scoring.intervals import FEWEST_GROUPS, rounding_of
-from trainwright.backend.store.evaluations import Candidate, CutOff, FileScores, Overlap, Score
+from trainwright.backend.store.evaluations import Candidate, CutOff, FileScores, Judgement, Overlap, Score
 from trainwright.backend.units import change, counted, listed, scored, span
 
 
@@ -15,7 +16,8 @@ def _other(beside: Candidate) -> str:
     return "its base" if beside.is_base else beside.name
 
 
-def file_sentence(file: FileScores, name: str, beside: Candidate | None) -> str:
+def file_sentence(file: FileScores, name: str, beside: Candidate | None, finished: Judgement) -> str:
+    """`finished` is the verdict on the rows in which no answer was cut off."""
     score = file.scores[file.metric]
     found, place = f"{score.title} is {_value(score, score.model)}", f"on {name}"
     if beside is None:
@@ -27,13 +29,17 @@ def file_sentence(file: FileScores, name: str, beside: Candidate | None) -> str:
         opening = f"{file.verdict.capitalize()} than {_other(beside)} {place}: {found}"
     else:
         opening = f"Unclear whether it is better than {_other(beside)} {place}: {found}{_why_unclear(file, score)}"
+    doubts = ", and ".join(_doubts(file, finished))
+    return f"{opening}, but {doubts}." if doubts else f"{opening}."
+
+
+def _doubts(file: FileScores, finished: Judgement) -> Iterator[str]:
     if file.overlap and file.overlap.prompts == file.rows:
-        return f"{opening}, but {'every row' if file.overlap.rows == file.rows else 'every prompt'} was trained on."
-    if file.overlap and (unseen := file.unseen_scores.get(file.metric)) and unseen.verdict != file.verdict:
-        return (
-            f"{opening}, but on the {counted(file.rows - file.overlap.prompts, 'unseen row')} it is {unseen.verdict}."
-        )
-    return f"{opening}."
+        yield f"{'every row' if file.overlap.rows == file.rows else 'every prompt'} was trained on"
+    elif file.overlap and (unseen := file.unseen_scores.get(file.metric)) and unseen.verdict != file.verdict:
+        yield f"on the {counted(file.rows - file.overlap.prompts, 'unseen row')} it is {unseen.verdict}"
+    if finished != file.verdict:
+        yield f"without the rows in which an answer was cut off it is {finished}"
 
 
 def _why_unclear(file: FileScores, score: Score) -> str:

@@ -12,8 +12,9 @@ from trainwright.backend.checkpoints.verify.verification import verify_folder
 from trainwright.backend.data.holds import Hold
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError
 from trainwright.backend.manager.evaluation.arguments import Arguments, Target
-from trainwright.backend.manager.evaluation.judging import judge_file, seen_in_training
+from trainwright.backend.manager.evaluation.judging import judge_file
 from trainwright.backend.manager.evaluation.measuring import measure
+from trainwright.backend.manager.evaluation.overlap import repeats_in
 from trainwright.backend.manager.evaluation.planning import Plan, plan_evaluation
 from trainwright.backend.manager.evaluation.subjects import Subject, subject_of
 from trainwright.backend.manager.evaluation.wording import whole_sentence
@@ -41,8 +42,9 @@ def work(job: JobContext, **arguments: Any) -> EvaluationReport:
         return kept.report()  # Its process was killed at the very end.
     with scratch_folder(root) as scratch:
         job.say("Verifying the model's files.")
-        model = _verified(root, asked.target, "target", job.folder.held, asked.settings.model.base)
-        against = _verified(root, asked.against, "against", scratch / "against") if asked.against else None
+        model = _verified(root, asked.target, "target", job.folder.held, base := asked.settings.model.base)
+        base = base if asked.against and asked.against.name == asked.target.name else None
+        against = _verified(root, asked.against, "against", scratch / "against", base) if asked.against else None
         job.say("Reading the rows.")
         with Hold.on_inputs(root, cache := cache_of(root)):
             plan = plan_evaluation(asked, model, against, root, cache, scratch)
@@ -97,12 +99,14 @@ def _judged(
     files, rows, measured = [], [], []
     for file, results in zip(plan.files, plan.results, strict=True):
         own, *other = (Measured.model_validate_json(each.read_bytes()) for each in results)
-        seen = seen_in_training(file.own.rows, makers)
-        scores, lines = judge_file(file, own, other[0] if other else None, plan.choice, beside, seen)
+        repeats = repeats_in(file.own, makers)
+        scores, lines = judge_file(file, own, other[0] if other else None, plan.choice, beside, repeats)
         files.append(scores)
         rows.append(lines)
         measured += [own, *other]
-    unknown = "What it was trained on is not in this workspace, so no row was checked against that."
+    is_known = bool(model.makers and files[0].overlap)
+    unknown = f"{'Some of what' if is_known else 'What'} it was trained on is not in this workspace"
+    unchecked = [f"{unknown}, so no row was checked against that."] * (model.has_lost_makers or not is_known)
     report = EvaluationReport(
         id=name,
         created_at=time.time(),
@@ -114,7 +118,7 @@ def _judged(
         scores=files[0].scores,
         summary=whole_sentence(files),
         files=files,
-        warnings=plan.warnings + [unknown] * (not model.makers),
+        warnings=plan.warnings + unchecked,
         device=device,
         precision=" and ".join(dict.fromkeys(each.precision for each in measured)),
         max_new_tokens=max((each.max_new_tokens or 0 for each in measured), default=0) or None,

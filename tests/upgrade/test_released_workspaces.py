@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 import tarfile
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,8 +17,10 @@ import torch
 from support import reference, tiny
 from support.commands import until
 from support.console import Console
+from support.jobs import without_processes
 from support.releases import RELEASES, Installation, copy_checkout, is_in_history, processes_in
 from trainwright.backend import InputError, Workspace
+from trainwright.backend.store.history import HistoryReader
 
 STEPS = 150
 """Enough to stop a run, or upgrade under it, before it ends."""
@@ -298,3 +301,13 @@ def test_its_adapter_is_extended_on_the_same_base(old, workspace):
     assert workspace.metrics(run.id)[:STEPS] == steps
     assert workspace.checkpoints(run.id)[-1].ok
     assert "fits only the result of" in Path(run.model_dir, "README.md").read_text()
+
+
+def test_its_adapter_is_evaluated_as_it_was_validated(old, monkeypatch):
+    without_processes(monkeypatch)
+    run, evaluate = old.training, partial(old.workspace.evaluate, max_new_tokens=2)
+    first, *_, last = HistoryReader(Path(run["dir"], "events.jsonl")).read().evaluations
+    held_out = evaluate(run["id"]).scores["loss"]
+    assert (held_out.model, held_out.base) == pytest.approx((last.scores["loss"], first.scores["loss"]), abs=1e-4)
+    report = evaluate(run["id"], old.workspace.runs_dir.parent / "chats.jsonl")
+    assert (report.files[0].overlap.rows, report.warnings) == (38, [])

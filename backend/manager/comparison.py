@@ -265,7 +265,7 @@ def _judge(runs: Sequence[RunDetails], labels: Sequence[str], metric: MetricSpec
         return scored[label].info.best_scores[metric.name].value
 
     first, second, *_ = ranked = sorted(scored, key=lambda label: metric.cost(best(label)))
-    rows = f"on the same {counted(scored[first].spec.data.eval_rows, 'validation row')}"
+    rows = f"on the same {counted(scored[first].spec.rows_scored(metric.name), 'validation row')}"
     left_out = f" Left out: {lack}." if lack else ""
     if len(tied := [f"“{label}”" for label in ranked if best(label) == best(first)]) > 1:
         return None, f"No winner: {listed(tied)} tie at {metric.title} {metric.format(best(first))}, {rows}.{left_out}"

@@ -74,7 +74,7 @@ def _of_reading(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
         yield from (Problem(key, note) for note in summary.notes[:_NOTES_SHOWN])
         if (more := len(summary.notes) - _NOTES_SHOWN) > 0:
             yield Problem(key, f"{counted(more, 'more note')} on the files. Preview a file alone to see its own.")
-        yield from _of_omissions(key, summary.left_out)
+        yield from omission_warnings(key, summary.left_out)
         if summary.rows_skipped:
             yield Problem(key, f"{counted(summary.rows_skipped, 'bad row')} skipped. The first is {summary.skipped[0]}")
         if summary.special_tokens:
@@ -94,7 +94,7 @@ def _of_reading(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
         yield Problem("data.train", message)
 
 
-def _of_omissions(split_key: str, found: list[LeftOut]) -> Iterator[Problem]:
+def omission_warnings(split_key: str, found: list[LeftOut]) -> Iterator[Problem]:
     """One warning for each, however many files have it."""
     alike: dict[str, list[LeftOut]] = {}
     for each in found:

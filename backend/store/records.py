@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from trainwright.backend.config.schema import Precision, RunConfig, Schedule, StrategyName
-from trainwright.backend.config.tasks import MetricSpec, stored_metric
+from trainwright.backend.config.tasks import MetricSpec, is_text_score, stored_metric
 from trainwright.backend.errors import Problem
 from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.model_description import AutoClass, ModelSource, Outputs, Published
@@ -283,6 +283,11 @@ class RunSpec(Versioned):
         """The validation scores besides the loss, the main one first: a text metric that was asked for, if any."""
         task = self.config.task_spec.given(self.data.multi_label)
         return [stored_metric(self.recipe.metric)] * (self.recipe.metric not in task.score_names) + list(task.metrics)
+
+    def rows_scored(self, metric: str) -> int:
+        """The validation rows that a score is of."""
+        rows = self.data.eval_rows
+        return min(rows, self.config.eval.max_generated_rows) if is_text_score(metric) else rows
 
     @property
     def micro_batch_in_effect(self) -> int:

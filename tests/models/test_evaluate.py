@@ -338,6 +338,22 @@ def test_a_general_file_of_another_kind_shows_what_was_forgotten(workspace, run,
     assert report.files[1].warnings == ["Its rows are not for sft, so they were scored as for pretrain."]
 
 
+def test_the_sentence_keeps_its_doubts_and_a_mapping_holds_only_where_it_fits(workspace, run, tmp_path):
+    name, general = run("whole").folder.id, tmp_path / "general.txt"
+    general.write_text("".join(f"ZQ{number}X#{number * 37}KJV!" for number in range(10)))
+    rows = [{"asked": row["prompt"], "said": row["chosen"]} for row in tiny.pairs(8, seed=5)]
+    both, mapping = [tiny.write_jsonl(tmp_path / "own.jsonl", rows), general], ["data.columns.completion=said"]
+    asked = {"metrics": ["exact_match"], "max_new_tokens": 1}
+    report = workspace.evaluate(name, both, overrides=[*mapping, "data.columns.prompt=asked"], **asked)
+    assert [row["reference"] for row in rows_of(workspace, report)] == [row["said"] for row in rows]
+    assert ", but an answer was cut off in " in report.summary
+    assert report.files[1].scores["loss"].difference > 0
+    assert report.summary.endswith("; it may be worse on general.txt, with too few rows to tell.")
+    assert any(each.startswith("Its text makes only 1 row") for each in report.files[1].warnings)
+    with pytest.raises(InputError, match='names "aksed"'):
+        workspace.evaluate(name, both, overrides=[*mapping, "data.columns.prompt=aksed"], **asked)
+
+
 def test_exports_other_checkpoints_and_models_from_elsewhere(workspace, run, files, model, tmp_path):
     checkpoint, asked = run("lora"), {"data": files["chats"], "metrics": ["loss"]}
     name, base = checkpoint.folder.id, checkpoint.folder.spec().model.name
@@ -400,6 +416,7 @@ def test_what_cannot_be_scored_is_refused_with_its_cause(workspace, run, files, 
         "data: is missing. Give": (text.folder.spec().model.name, {}),
         "absent.jsonl does not exist": (name, {"data": tmp_path / "absent.jsonl"}),
         "'bleu' is no metric": (name, {"data": chats, "metrics": ["bleu"]}),
+        r"Did you mean rouge_l\?": (name, {"data": chats, "metrics": ["rougeL"]}),
         "accuracy is no score of sft": (name, {"data": chats, "metrics": ["accuracy"]}),
         "train.epochs: has no effect": (name, {"data": chats, "overrides": ["train.epochs=2"]}),
         "compute.precision: 'fp8' is not allowed": (name, {"data": chats, "overrides": ["compute.precision=fp8"]}),

@@ -1,6 +1,7 @@
 """What an evaluation is asked to do, and the checks of that which take no time."""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -78,8 +79,9 @@ class Arguments(Options):
                 except InputError as error:
                     yield from error.problems
             elif name not in (*METRICS, PERPLEXITY.name):
-                choices = listed([*METRICS, PERPLEXITY.name, CUSTOM_METRIC], "or")
-                yield Problem("metric", f"{name!r:.80} is no metric. Use {choices}.")
+                near = get_close_matches(name[:80].lower(), names := [*METRICS, PERPLEXITY.name], 1)
+                advice = f"Did you mean {near[0]}?" if near else f"Use {listed([*names, CUSTOM_METRIC], 'or')}."
+                yield Problem("metric", f"{name!r:.80} is no metric. {advice}")
 
     def _data_problems(self) -> Iterator[Problem]:
         if not self.data and self.target.step is None:

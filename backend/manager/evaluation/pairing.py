@@ -11,6 +11,8 @@ from trainwright.backend.config.tasks import LOSS, PERPLEXITY, MetricSpec, TaskS
 from trainwright.backend.data.tokenize.tokens import TokenRows, spread
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.evaluation.reading import Reader, Tokenized, same_vocabulary
+from trainwright.backend.preflight.data_warnings import omission_warnings
+from trainwright.backend.scoring.intervals import FEWEST_GROUPS
 from trainwright.backend.scoring.text import is_text_metric
 from trainwright.backend.units import counted, listed
 
@@ -81,8 +83,13 @@ def _reading_warnings(own: Tokenized) -> list[str]:
             f"{counted(summary.rows_dropped, 'row was', 'rows were')} left out, with nothing to score within "
             f"{own.encoder.max_length:,} tokens. Check for empty rows, or raise data.max_length."
         )
-    notes = (*own.passed_over, *summary.notes, *map(str, summary.left_out))
-    return found + [note[0].upper() + note[1:] for note in notes]
+    if summary.long_text and len(own.rows) < FEWEST_GROUPS:
+        found.append(
+            f"Its text makes only {counted(len(own.rows), 'row')} of up to {own.encoder.max_length:,} tokens. For a "
+            "verdict, give a longer text or lower data.max_length."
+        )
+    found += [note[0].upper() + note[1:] for note in (*own.passed_over, *summary.notes)]
+    return found + [each.message for each in omission_warnings("data", summary.left_out)]
 
 
 def _keep_common_rows(paired: Paired, other: Tokenized, name: str) -> None:

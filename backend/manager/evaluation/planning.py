@@ -38,7 +38,7 @@ def plan_evaluation(
     reader = Reader(model, asked, root, cache)
     base, no_base = _base(model, reader)
     other, other_reader = against or base, Reader(against, asked, root, cache, reader) if against else None
-    read = [*map(reader.read, asked.data)] or [reader.validation_rows()]
+    read = reader.read_all()
     files = [pair(each, other_reader, base is not None, asked.max_rows) for each in read]
     require_metrics(asked.metrics, files)
     default = kept_metric(model.run, model.run.spec()) if model.run else files[0].own.task.best_by.name

@@ -151,17 +151,24 @@ class Reader:
             raise InputError(*loaded.problems)
         return loaded.config
 
-    def read(self, data: str) -> Tokenized:
-        """As the first task that the rows suit, and with the run's column mapping if they have those columns."""
+    def read_all(self) -> list[Tokenized]:
+        """A column mapping that was asked for must suit some file, and the others are read without it."""
+        files = [self._read(data, must_map=len(self._asked.data) == 1) for data in self._asked.data]
+        mapping = self._asked.settings.data.columns.model_dump(exclude_none=True)
+        if files and mapping and not any(each.source and each.source.columns == mapping for each in files):
+            self._read(self._asked.data[0], must_map=True)
+        return files or [self._validation_rows()]
+
+    def _read(self, data: str, must_map: bool) -> Tokenized:
+        """As the first task that the rows suit, and with the first column mapping whose columns they have."""
         config = self._config(self.task, data)
         search = find_data(config.data.model_copy(update={"eval": config.data.train}), ["eval"], *self._places, False)
         if search.errors:
             raise InputError(*(replace(each, key="data") for each in search.errors))
-        (source,), is_fixed = (
-            search.files["eval"],
-            self._asked.overridden("task") or TASKS[self.task].head != "causal_lm",
-        )
-        mappings = [source.columns] if self._asked.overridden("data.columns") else [*self._run_columns(), {}]
+        (source,) = search.files["eval"]
+        is_fixed = self._asked.overridden("task") or TASKS[self.task].head != "causal_lm"
+        asked = [source.columns] if source.columns else []
+        mappings = asked if asked and must_map else [*asked, *self._run_columns(), {}]
         faults: list[DataError] = []
         for task in dict.fromkeys([self.task, *(() if is_fixed else _GENERAL_TASKS)]):
             for columns in mappings:
@@ -174,7 +181,8 @@ class Reader:
                     raise refusal("data", str(layout.question), *layout.question.fix)
                 read = self._tokenized(self._config(task, data), mapped)
                 return replace(read, passed_over=[each.message for each in search.warnings])
-        raise refusal("data", str(faults[len(mappings) - 1]), *faults[len(mappings) - 1].fix)
+        fault = faults[0 if asked else len(mappings) - 1]
+        raise refusal("data", str(fault), *fault.fix)
 
     @property
     def _places(self) -> tuple[Path, Path]:
@@ -223,7 +231,7 @@ class Reader:
         file = files[0] if len(files) == 1 else DataFile(path=source.item.path, sha256="")
         return Tokenized(self, config, encoder, rows, file, source)
 
-    def validation_rows(self) -> Tokenized:
+    def _validation_rows(self) -> Tokenized:
         run, trained = self.subject.run, self._trained
         assert run and trained, "only a run may be given no data"
         if not trained.data.eval_rows:

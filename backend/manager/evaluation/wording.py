@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainwright.backend.config.tasks import is_text_score
 from trainwright.backend.scoring.intervals import FEWEST_GROUPS, rounding_of
 from trainwright.backend.store.evaluations import Candidate, CutOff, FileScores, Judgement, Overlap, Score
 from trainwright.backend.units import change, counted, listed, scored, span
@@ -38,8 +39,11 @@ def _doubts(file: FileScores, finished: Judgement) -> Iterator[str]:
         yield f"{'every row' if file.overlap.rows == file.rows else 'every prompt'} was trained on"
     elif file.overlap and (unseen := file.unseen_scores.get(file.metric)) and unseen.verdict != file.verdict:
         yield f"on the {counted(file.rows - file.overlap.prompts, 'unseen row')} it is {unseen.verdict}"
+    most = max(file.cut_off.model, file.cut_off.base or 0) if file.cut_off else 0
     if finished != file.verdict:
         yield f"without the rows in which an answer was cut off it is {finished}"
+    elif 2 * most > file.rows and is_text_score(file.metric):
+        yield f"an answer was cut off in {'every row' if most == file.rows else 'most rows'}"
 
 
 def _why_unclear(file: FileScores, score: Score) -> str:
@@ -55,9 +59,15 @@ def _why_unclear(file: FileScores, score: Score) -> str:
 
 def whole_sentence(files: list[FileScores]) -> str:
     worse = [Path(each.path).name for each in files[1:] if each.verdict == "worse"]
-    if not worse:
-        return files[0].summary
-    return f"{files[0].summary[:-1]}; it is {'also ' * (files[0].verdict == 'worse')}worse on {listed(worse)}."
+    untold = [Path(each.path).name for each in files[1:] if _only_looks_worse(each.scores[each.metric])]
+    clauses = [f"it is {'also ' * (files[0].verdict == 'worse')}worse on {listed(worse)}"] if worse else []
+    clauses += [f"it may be worse on {listed(untold)}, with too few rows to tell"] if untold else []
+    return f"{'; '.join([files[0].summary[:-1], *clauses])}."
+
+
+def _only_looks_worse(score: Score) -> bool:
+    loss = (score.difference or 0) * (1 if score.lower_is_better else -1)
+    return score.interval is None and loss > rounding_of(score)
 
 
 def overlap_warning(file: FileScores, overlap: Overlap) -> str | None:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from statistics import fmean, stdev
 from typing import Literal
 
-from trainwright.backend.config.tasks import LOSS, MetricSpec, is_text_score, stored_metric
+from trainwright.backend.config.tasks import LOSS, MetricSpec, stored_metric
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.manager.comparison import Scored, validation_of
 from trainwright.backend.manager.run_info import RunDetails, read_details
@@ -19,7 +19,7 @@ from trainwright.backend.manager.sweeps.grid import MOST_RUNS, in_words, labels_
 from trainwright.backend.manager.sweeps.planning import incomparable
 from trainwright.backend.manager.sweeps.pruning import end_reason
 from trainwright.backend.manager.sweeps.summaries import SweepGroup, SweepInfo, SweepReport, SweepRun
-from trainwright.backend.store.records import ACTIVE, RunSpec, RunState
+from trainwright.backend.store.records import ACTIVE, RunState
 from trainwright.backend.store.run_folder import RunFolder, run_stamps
 from trainwright.backend.store.run_folder.membership import Member
 from trainwright.backend.units import counted, first_listed
@@ -134,7 +134,8 @@ def report_of(members: Sequence[Member]) -> SweepReport:
     is_settled = all_tried and info.status not in ACTIVE and not is_tied
     edges = edges_of(axes, best, runs[best.run.id].spec) if best and is_settled else []
     if best:
-        verdict = _verdict(info, leaders, best, judged, _rows_scored(runs[best.run.id].spec))
+        spec = runs[best.run.id].spec
+        verdict = _verdict(info, leaders, best, judged, spec.rows_scored(spec.recipe.metric))
     elif cause:
         verdict = f"No winner: {cause.message}."
     elif all(map(_is_out, entries)):
@@ -154,11 +155,6 @@ def report_of(members: Sequence[Member]) -> SweepReport:
         edges=edges,
         warnings=[Problem(edge.key, edge.message) for edge in edges] + [*_caveats(info, ranking, best, runs, judged)],
     )
-
-
-def _rows_scored(spec: RunSpec) -> int:
-    rows = spec.data.eval_rows
-    return min(rows, spec.config.eval.max_generated_rows) if is_text_score(spec.recipe.metric) else rows
 
 
 def _loss_at(run: RunDetails, step: int | None) -> float:

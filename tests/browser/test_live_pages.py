@@ -142,7 +142,7 @@ def test_a_run_shows_its_pace_samples_config_and_log(page, visit, site):
     expect(page.locator("#tab-samples pre")).to_have_text(
         [HOSTILE, "written at 0", "written at 50", "the wanted reply"]
     )
-    page.get_by_label("Step").select_option("20")
+    page.get_by_label("Step", exact=True).select_option("20")
     expect(page.locator(".written pre")).to_have_text("written at 20")
 
     page.get_by_role("tab", name="Log").click()

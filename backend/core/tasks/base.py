@@ -87,6 +87,7 @@ class Task(ABC):
         self.group = strategy.group
         self.padded = True
         self.images: ImageBatches | None = None
+        self.validation: TokenRows | None = None
         self.observations: dict[str, Observation] = {}
         # KTO joins one row's prompt to another's reply.
         longest = min(spec.recipe.max_length + spec.data.most_image_tokens, 2 * spec.data.longest_row)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from trainwright.backend.checkpoints.gguf.report import GgufReport
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.config.tasks import MetricSpec
 from trainwright.backend.store.files import Versioned, read_record
@@ -116,6 +117,8 @@ class Manifest(Versioned):
     """The shape of each tensor in the model folder."""
     live: LiveModel
     coarse_merge: CoarseMerge | None = None
+    gguf: GgufReport | None = None
+    """Only a GGUF export has it, and then no `tensors`."""
 
     @property
     def model_files(self) -> dict[str, FileEntry]:

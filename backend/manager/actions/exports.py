@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -40,6 +41,7 @@ class ExportActions(JobActions):
         format: str = DEFAULT_FORMAT,
         merge: bool = False,
         dtype: Precision | None = None,
+        quantize: str | Sequence[str] = (),
         push: str | None = None,
         public: bool = False,
         cpu: bool = False,
@@ -59,6 +61,7 @@ class ExportActions(JobActions):
             format=format,
             merge=merge,
             dtype=dtype,
+            quantize=quantize,
             push=push,
             public=public,
             cpu=cpu,
@@ -76,6 +79,7 @@ class ExportActions(JobActions):
         format: str = DEFAULT_FORMAT,
         merge: bool = False,
         dtype: Precision | None = None,
+        quantize: str | Sequence[str] = (),
         push: str | None = None,
         public: bool = False,
         cpu: bool = False,

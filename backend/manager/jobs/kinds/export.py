@@ -13,6 +13,7 @@ from trainwright.backend.checkpoints.base.location import require_base
 from trainwright.backend.checkpoints.base.provenance import with_provenance
 from trainwright.backend.checkpoints.base.renewal import renew
 from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT, RejectedError, exporter_for
+from trainwright.backend.checkpoints.gguf.report import GgufReport
 from trainwright.backend.checkpoints.manifest import (
     CHECKSUMS_FILE,
     DOWNLOAD_MANIFEST,
@@ -68,6 +69,8 @@ class ExportReport(BaseModel):
     """The dtype to export in instead, if rounding to this one lost what training changed."""
     pushed_to: str | None = None
     """Its address on the Hub."""
+    gguf: GgufReport | None = None
+    """Each GGUF file's size beside its divergence, also if the export failed."""
 
 
 def work(

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, computed_field, field_validator, model_validator
 
+from trainwright.backend.checkpoints.gguf.report import GgufReport
 from trainwright.backend.checkpoints.manifest import STATE_FOLDER
 from trainwright.backend.errors import spelt_out
 from trainwright.backend.store.files import Versioned
@@ -51,6 +52,8 @@ class Verdict(Versioned):
     """Those of `problems` that lie in a checkpoint's resume state, and leave its model whole."""
     unchecked: list[str] = []
     """What could not be checked, and why."""
+    gguf: GgufReport | None = None
+    """Of a GGUF export whose files are whole: its proof as it was recorded, which is not run again."""
 
     @field_validator("problems", "checked", "mended", "warnings", "state_problems", "unchecked")
     @classmethod
@@ -99,6 +102,8 @@ class Verdict(Versioned):
             words += f" Could not be checked: {'; '.join(topics)}."
         if RELOAD_CHECK not in topics and any(each.number == 3 and each.outcome == "not run" for each in self.levels):
             words += " The reload check has not been run."
+        if self.gguf:
+            words += " The files are as they were exported. The proof is the one recorded then."
         return words
 
 

@@ -49,7 +49,16 @@ from trainwright.backend.checkpoints.verify.zeros import Tokens, check_zeros
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.units import counted
 
-__all__ = ["Verdict", "examine", "file_fault", "folder_caveats", "locate", "verify_checkpoint", "verify_folder"]
+__all__ = [
+    "Verdict",
+    "examine",
+    "file_fault",
+    "folder_caveats",
+    "gguf_manifest",
+    "locate",
+    "verify_checkpoint",
+    "verify_folder",
+]
 
 _READ_BY_LOADERS = (
     "*.safetensors*",
@@ -62,6 +71,10 @@ _READ_BY_LOADERS = (
     "added_tokens.json",
 )
 _USE_ANOTHER = "Restore the checkpoint from a copy, or use another."
+ONLY_OUR_GGUF = (
+    "A GGUF file can be checked only against the manifest of the export that made it. Give that export's whole folder, "
+    "or the Hugging Face model that it was converted from."
+)
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,8 @@ def locate(folder: Path) -> Located:
         return Located(folder / MODEL_FOLDER, folder / MANIFEST_FILE)
     if (folder / DOWNLOAD_MANIFEST).exists():
         return Located(folder, folder / DOWNLOAD_MANIFEST)
+    if not any(folder.glob("*.safetensors*")) and any(folder.glob("*.gguf")):
+        raise refusal(str(folder), f"holds GGUF files, but no {DOWNLOAD_MANIFEST}. {ONLY_OUR_GGUF}")
     if not any(folder.glob("*.safetensors*")) and any(folder.glob("*model*.bin")):
         raise refusal(str(folder), "holds pickled weights, which are never opened. Save the model as safetensors.")
     if not any(folder.glob("*config.json")) and not any(folder.glob("*.safetensors")):
@@ -95,11 +110,22 @@ def _has_our_manifest(folder: Path) -> bool:
 
 
 def verify_folder(folder: Path, cache: Path | None = None, base: Path | None = None) -> Verdict:
-    """`cache` keeps what an architecture needs. `base` is the model it was trained from, where no manifest says."""
+    """`cache` keeps what an architecture needs. `base` is the model it was trained from, where no manifest says.
+
+    Of a GGUF export it gives the first level alone.
+    """
     place = locate(folder)
     if place.manifest:
         return _verify_against(place.manifest, place.model)
     return examine(folder, cache, base)[1].verdict()
+
+
+def gguf_manifest(folder: Path) -> Manifest | None:
+    """If that is a GGUF export, and its manifest can be read."""
+    with contextlib.suppress(InputError):
+        if (file := locate(folder).manifest) and (manifest := read_manifest(file.parent, file.name)).gguf:
+            return manifest
+    return None
 
 
 def folder_caveats(folder: Path, cache: Path | None = None, base: Path | None = None) -> list[Caveat]:
@@ -107,7 +133,8 @@ def folder_caveats(folder: Path, cache: Path | None = None, base: Path | None = 
     with contextlib.suppress(InputError):  # The verdict names a manifest that cannot be read.
         place = locate(folder)
         if place.manifest:
-            return caveats_of(place.model, read_manifest(place.manifest.parent, place.manifest.name), cache)
+            manifest = read_manifest(place.manifest.parent, place.manifest.name)
+            return [] if manifest.gguf else caveats_of(place.model, manifest, cache)
         words = text_only(
             read_settings(folder / CONFIG_FILE), (read_settings(base / CONFIG_FILE) if base else None) or {}
         )
@@ -161,6 +188,8 @@ def _verify_against(manifest_file: Path, model: Path) -> Verdict:
     report, folder = Report(), manifest_file.parent
     try:
         manifest = read_manifest(folder, manifest_file.name)
+        if manifest.gguf:
+            return _verify_gguf(folder, model, manifest)
         layout = read_model_files(model, report.files)
         scan = _scan(layout, hashed=True)
         _check_files(folder, manifest, scan, report.files)
@@ -173,6 +202,16 @@ def _verify_against(manifest_file: Path, model: Path) -> Verdict:
         report.files.fault(unread or str(error))
         report.tensors.stopped = "The files could not be read."
     return report.verdict()
+
+
+def _verify_gguf(folder: Path, model: Path, manifest: Manifest) -> Verdict:
+    report = Report()
+    _check_files(folder, manifest, Scan(), report.files)
+    for path in sorted(model.glob("*.gguf")):
+        if path.relative_to(folder).as_posix() not in manifest.files:
+            report.files.unseen.append(f"{path.name}, since it is no part of the export")
+    verdict = report.verdict()
+    return verdict.model_copy(update={"levels": verdict.levels[:1]})
 
 
 def _scan(layout: ModelFiles, hashed: bool) -> Scan:

@@ -8,9 +8,10 @@ from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE, read_recorded
 from trainwright.backend.checkpoints.side_files import verify_and_record
 from trainwright.backend.checkpoints.verify.caveats import with_caveats
+from trainwright.backend.checkpoints.verify.gguf_folder import with_recorded_proof
 from trainwright.backend.checkpoints.verify.reloading import joined, not_run
 from trainwright.backend.checkpoints.verify.verdict import Verdict, combined
-from trainwright.backend.checkpoints.verify.verification import folder_caveats, locate, verify_folder
+from trainwright.backend.checkpoints.verify.verification import folder_caveats, gguf_manifest, locate, verify_folder
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError
 from trainwright.backend.manager.jobs.context import JobContext
 from trainwright.backend.manager.jobs.control import submit
@@ -35,6 +36,8 @@ def verify_target(
     """`target` is a run's folder or a model's."""
     if not is_run(target):
         files = verify_folder(target, cache_of(root), base)
+        if manifest := gguf_manifest(target):
+            return with_recorded_proof(files, manifest)
         reloads = behaviour and files.model_ok
         third = check_folder(root, locate(target).model, base, say, cpu=cpu, job=job) if reloads else None
         if not (third or (locate(target).model / OUTPUTS_FILE).exists()):

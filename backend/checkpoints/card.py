@@ -9,14 +9,17 @@ from typing import Any
 import yaml
 
 from trainwright.backend.checkpoints.base.lineage import LINEAGE_FILE, Lineage, in_words, is_hidden, lineage_at
+from trainwright.backend.checkpoints.gguf.report import GgufReport
 from trainwright.backend.checkpoints.manifest import Manifest, TrainerState
 from trainwright.backend.checkpoints.outputs import Loading, read_recorded
 from trainwright.backend.checkpoints.salvage import StandInSpec
+from trainwright.backend.checkpoints.serving.entries import Serving, ServingEntry
+from trainwright.backend.checkpoints.serving.forms import serving_gguf
 from trainwright.backend.store.files import read_record, write_record
 from trainwright.backend.store.records import DataFile, RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import Stage
-from trainwright.backend.units import counted, first_listed, number
+from trainwright.backend.units import counted, first_listed, listed, number
 
 CARD_FILE = "README.md"
 
@@ -170,6 +173,29 @@ def _quantized_base(loading: Loading, adapter: bool) -> list[str]:
             "outputs. A merged export is a plain model with exactly the weights that were trained on."
         )
     return [words]
+
+
+def gguf_section(report: GgufReport) -> str:
+    """The part of a GGUF export's card that says how to serve it, from its heading on."""
+    return "\n\n".join(_serving(serving_gguf(report)))
+
+
+def _serving(serving: Serving) -> list[str]:
+    if not serving.entries:
+        return []
+    parts = ["## How to serve it"]
+    if serving.offered:
+        parts.append("Run a command in this file's folder, for an OpenAI-compatible endpoint on 127.0.0.1.")
+    for entry in serving.offered:
+        run = "Trainwright's tests run these lines" if entry.tested else "**Not run** by Trainwright's tests"
+        parts += [f"### {entry.title}", f"{run}. {entry.note}".strip()]
+        parts += [_block("sh", f"{entry.command}\n"), _block("py", f"{entry.client}\n")]
+    others = [f"- {listed([each.title for each in alike])}: {_withheld(alike[0])}" for alike in serving.withheld]
+    return [*parts, *["### Other engines"] * bool(serving.offered), "\n".join(others)]
+
+
+def _withheld(entry: ServingEntry) -> str:
+    return f"{entry.note} Use `trainwright export RUN {entry.needs.options}`." if entry.needs else entry.note
 
 
 def write_card(

@@ -5,10 +5,13 @@ BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 # Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
 COMPILE := $(BIN)/python -m compileall -q --invalidation-mode checked-hash backend webui tests/support
 
-.PHONY: run gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-merge bench-data bench-console bench-load bench-checkpoints bench-evaluate bench-banking77 families faults
+.PHONY: run llama-cpp gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-merge bench-data bench-console bench-load bench-checkpoints bench-evaluate bench-banking77 families faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
+
+llama-cpp: $(VENV)/.installed
+	$(BIN)/trainwright llama-cpp
 
 # It leaves no stamp, so that a Liger that could not be had is tried for again.
 gpu-report:

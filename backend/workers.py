@@ -68,6 +68,7 @@ PROGRAMS = {
     # `datasets` would import torch to no purpose.
     "hub-data": Program("data.hub", "data.hub", answers=True, environment={"USE_TORCH": "0"}),
     "spelling": Program("data.tokenize.spelling", answers=True),
+    "conda": Program("checkpoints.gguf.conda", tied=True),
     "report-part": Program("manager.gpu_report.parts"),
     "random-llamas": Program("core.workers.random_llamas", answers=True),
     "stock-loop": Program("core.workers.stock_loop", answers=True),

@@ -25,10 +25,12 @@ NOT_FOR_THE_REPORT = (
     "openpyxl",
     "pandas",
     "plotly",
+    "protobuf",
     "pyarrow",
     "rouge-score",
     "sacrebleu",
     "scipy",
+    "sentencepiece",
     "seqeval",
     "uvicorn",
 )

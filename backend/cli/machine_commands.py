@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Annotated
 
@@ -10,7 +11,7 @@ import typer
 from trainwright.backend.cli.arguments import Run, command
 from trainwright.backend.cli.output import print_table, say
 from trainwright.backend.errors import refusal
-from trainwright.backend.manager.results import MachineStatus, Quantity, RunTelemetry, TelemetryHistory
+from trainwright.backend.manager.results import LlamaCppStatus, MachineStatus, Quantity, RunTelemetry, TelemetryHistory
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.telemetry.findings import Finding
 from trainwright.backend.telemetry.processes import ProcessInfo
@@ -137,3 +138,14 @@ def telemetry(
     if not seconds or whole.history.last is None:
         return whole
     return workspace.telemetry(run, node, start=whole.history.last - seconds)
+
+
+def print_llama_cpp(found: LlamaCppStatus) -> None:
+    name = f"llama.cpp {found.version}" if found.version else "llama.cpp"
+    say(f"{name} is ready in {found.folder}{', which TRAINWRIGHT_LLAMA_CPP names' * found.named}.")
+
+
+@command(app, print_llama_cpp, name="llama-cpp")
+def llama_cpp(workspace: Workspace) -> LlamaCppStatus:
+    """Set up the pinned llama.cpp for GGUF export, unless it is there or TRAINWRIGHT_LLAMA_CPP names a copy."""
+    return workspace.set_up_llama_cpp(say=partial(say, stderr=True))

@@ -19,6 +19,7 @@ from trainwright.backend.manager.evaluation.rows import RowComparison as RowComp
 from trainwright.backend.manager.extension.planning import ExtensionPreview as ExtensionPreview
 from trainwright.backend.manager.jobs.folder import JobInfo as JobInfo
 from trainwright.backend.manager.jobs.kinds.export import ExportReport as ExportReport
+from trainwright.backend.manager.jobs.kinds.llama_cpp import LlamaCppStatus as LlamaCppStatus
 from trainwright.backend.manager.jobs.kinds.starting_point import StartingPoint as StartingPoint
 from trainwright.backend.manager.jobs.names import RunNames as RunNames
 from trainwright.backend.manager.jobs.playground import MOST_TOKENS as MOST_TOKENS

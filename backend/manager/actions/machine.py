@@ -1,5 +1,6 @@
 """The machine that a workspace is on: what uses it, and whether it is fit to train."""
 
+import contextlib
 import math
 import os
 import time
@@ -7,12 +8,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainwright.backend.errors import refusal
+from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager import recorder
+from trainwright.backend.manager.actions.jobs import JobActions
 from trainwright.backend.manager.actions.runs import RunActions
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport, examine
 from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES, write_report
+from trainwright.backend.manager.jobs.folder import JobInfo
+from trainwright.backend.manager.jobs.kinds.llama_cpp import (
+    LlamaCppStatus,
+    newest_job,
+    set_up,
+    start_setting_up,
+    status,
+)
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.owners import GpuStatus, gpu_statuses
 from trainwright.backend.manager.scheduling.queue import state_now
@@ -63,7 +73,7 @@ class RunTelemetry:
     history: TelemetryHistory
 
 
-class MachineActions(RunActions):
+class MachineActions(RunActions, JobActions):
     def machine(self, seconds: float = math.inf) -> MachineStatus:
         """Each GPU and who uses it, the host, the processes, and what slows the active runs.
 
@@ -118,6 +128,21 @@ class MachineActions(RunActions):
     def doctor(self, *, selftest: bool = False) -> DoctorReport:
         """Examine the machine; with `selftest`, also prove on it that every strategy trains the same model."""
         return examine(self.runs_dir, selftest)
+
+    def llama_cpp(self) -> LlamaCppStatus:
+        """Whether llama.cpp, which GGUF export needs, is there. It runs nothing, so it is cheap enough to poll."""
+        if not (found := status()).ready and not found.named and (job := newest_job(self.runs_dir)):
+            with contextlib.suppress(InputError):  # It has just been deleted.
+                found.job = self._describe(job)
+        return found
+
+    def set_up_llama_cpp(self, *, say: Say = silent) -> LlamaCppStatus:
+        """Install the pinned llama.cpp, unless it is there or `TRAINWRIGHT_LLAMA_CPP` names a copy."""
+        return set_up(say)
+
+    def set_up_llama_cpp_later(self, *, share: bool = True) -> JobInfo:
+        """The same, as a job."""
+        return self._describe(start_setting_up(self.runs_dir, share))
 
     def gpu_report(
         self,

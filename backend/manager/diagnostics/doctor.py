@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from trainwright.backend.errors import InputError, Problem
+from trainwright.backend.checkpoints.gguf import toolchain
+from trainwright.backend.errors import InputError, Problem, spelt_out
 from trainwright.backend.manager.diagnostics.selftest import SelftestResult, run_selftest
 from trainwright.backend.manager.scheduling.owners import gpu_statuses
 from trainwright.backend.preflight.hardware.machine import Machine, this_machine
@@ -44,6 +45,8 @@ def examine(runs_dir: Path, selftest: bool) -> DoctorReport:
         warnings.append(
             Problem("/dev/shm", "has under 1 GiB free, too little for NCCL. Start the container with --shm-size=8g.")
         )
+    llama_cpp, its_faults = _llama_cpp()
+    warnings += its_faults
     facts = {
         "Python": platform.python_version(),
         **{name: installed(name) or "not installed" for name in ("trainwright", *LIBRARIES)},
@@ -58,9 +61,28 @@ def examine(runs_dir: Path, selftest: bool) -> DoctorReport:
         },
         "C++ compiler": "found" if machine.has_compiler else "not found; compute.compile needs one",
         "Slurm": "found" if machine.has_slurm else "not found",
+        "llama.cpp": llama_cpp,
     }
     ok = not errors and all(trial.ok for trial in trials)
     return DoctorReport(ok=ok, facts=facts, errors=errors, warnings=warnings, selftest=trials)
+
+
+def _llama_cpp() -> tuple[str, list[Problem]]:
+    """Training does not need it, so its absence is only a fact, and a broken copy a warning."""
+    is_named = toolchain.named_folder()
+    try:
+        copy = toolchain.require_llama_cpp()
+    except InputError as error:
+        if is_named:
+            return f"not found where {toolchain.VARIABLE} says", error.problems
+        return f"not set up; for GGUF export, run `{toolchain.setup_command()}`", []
+    place = spelt_out(f"in {copy.folder}")
+    if copy.folder not in copy.server.parents:
+        place += spelt_out(f" and {copy.server.parent}")
+    if not (fault := copy.fault()):
+        return f"{copy.version()} {place}; its programs run", []
+    advice = f"Build it again, or unset {toolchain.VARIABLE}" if is_named else f"Run `{toolchain.setup_command()}`"
+    return f"{place}; its programs do not run", [Problem(toolchain.SUBJECT, f"{fault}. {advice}.")]
 
 
 def known_bad(machine: Machine, build: TorchBuild, driver: Driver) -> list[Problem]:

@@ -15,7 +15,7 @@ from trainwright.backend.store.drafts import replace_file
 from trainwright.backend.store.files import Versioned, read_record, write_record
 from trainwright.backend.store.work_dir import work_dirs
 
-JobKind = Literal["export", "verify", "starting_point", "train", "evaluate", "sweep"]
+JobKind = Literal["export", "verify", "starting_point", "train", "evaluate", "sweep", "llama_cpp"]
 """Each is the name of a module in `kinds`, whose `work` does it."""
 JobStatus = Literal["waiting", "running", "done", "failed", "cancelled"]
 

@@ -5,7 +5,6 @@ quotes, and none holds a character that the Modelfile's parser drops.
 """
 
 import calendar
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -85,7 +84,7 @@ class _Writer:
         alike = defaultdict(list)
         for at, text in written.items():
             alike[at.before, at.tools, at.system, at.unthinking].append(text)
-        shared = {key: re.sub("\ue000[^\ue001]*$", "", os.path.commonprefix(each)) for key, each in alike.items()}
+        shared = {key: _shared_start(each) for key, each in alike.items()}
         leads = {at: shared[at.before, at.tools, at.system, at.unthinking] for at in written}
         rests = {at: text.removeprefix(leads[at]) for at, text in written.items()}
         return [action for each in (checks, leads, rests) if each for action in self._choice(each, Place._fields)]
@@ -95,17 +94,15 @@ class _Writer:
         if len(set(texts.values())) == 1:
             return self._written(next(iter(texts.values())))
         field, rest = fields[0], fields[1:]
-        if (
-            len({(at[-len(rest) :], text) for at, text in texts.items()}) == len({at[-len(rest) :] for at in texts})
-            and rest
-        ):
+        without = {(at[len(at) - len(rest) :], text) for at, text in texts.items()}
+        if len(without) == len(dict(without)):
             return self._choice(texts, rest)
         branches: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for value in sorted({getattr(at, field) for at in texts}, reverse=True):
             some = {at: text for at, text in texts.items() if getattr(at, field) == value}
             branches[tuple(self._choice(some, rest))].append(value)
         *tested, otherwise = branches
-        actions = []
+        actions: list[str] = []
         for body in tested:
             test = _TESTS.get(field) or f"eq ${field} {' '.join(map(quoted, branches[body]))}"
             actions += [f"else if {test}" if actions else f"if {test}", *body]
@@ -173,6 +170,13 @@ class _Writer:
             body += ["else", f"$line = print $line {quoted(' ' * indent)}", "print $c $line", "end"]
             body += ['else if eq $c "}" "]"', f"$line = slice $line 0 (len (slice $line {indent}))", "print $line $c"]
         return self._use(f"json {indent}" if indent else "json", [*body, "else", "$c", "end", "end"], compact)
+
+
+def _shared_start(texts: list[str]) -> str:
+    """It does not end inside a hole."""
+    first, last = min(texts), max(texts)
+    length = next((at for at, character in enumerate(first) if character != last[at]), len(first))
+    return re.sub("\ue000[^\ue001]*$", "", first[:length])
 
 
 def _when(test: str, *actions: str) -> list[str]:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from trainwright.backend.data.schemas.messages import REASONING, Message
@@ -108,7 +109,7 @@ class Layout:
                 continue
             values |= {"content": message["content"], "thought": message.get(REASONING, "")}
             values["calls"] = self.tools.called(message.get("tool_calls", ())) if self.tools else ""
-            prompt += HOLE.sub(lambda found: _filled(found[1], values), text)
+            prompt += HOLE.sub(partial(_filled, values), text)
             before = kind(message)
         return None if REFUSED in prompt else prompt
 
@@ -151,10 +152,10 @@ def as_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, ensure_ascii=False, indent=indent)
 
 
-def _filled(inside: str, values: dict[str, str]) -> str:
-    match inside.split():
+def _filled(values: dict[str, str], found: re.Match[str]) -> str:
+    match found[1].split():
         case [name, "json"]:
             return as_json(values[name])
         case [name, left, right]:
             return values[name].lstrip(TRIMS[left]).rstrip(TRIMS[right])
-    return values[inside]
+    return values[found[1]]

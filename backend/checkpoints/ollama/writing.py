@@ -38,7 +38,7 @@ def modelfile(
 ) -> Modelfile:
     """`gguf` and `projector` are files beside it, and `architecture` is the former's `general.architecture`.
 
-    `chat` is None for a completion model. `context` is the length that was trained, and `sampling` the generation config.
+    `chat` is None for a completion model. `context` is the trained length, and `sampling` the generation config.
     """
     template, warnings, checked = _template(chat) if chat else ("{{ .Prompt }}", [], [])
     if architecture in OWN_RENDERER:
@@ -78,8 +78,8 @@ def _template(chat: OllamaChat) -> tuple[str, list[str], list[str]]:
         )
     if layout.tools:
         warnings.append(
-            "Ollama sorts a tool's parameters and a call's arguments by name, and drops the schema keywords that it does "
-            "not know. To give the model tools exactly as they were sent, use llama-server."
+            "Ollama sorts a tool's parameters and a call's arguments by name, and drops the schema keywords that it "
+            "does not know. To give the model tools exactly as they were sent, use llama-server."
         )
     elif writes_tools(chat):
         warnings.append(f"Ollama cannot write or read this model's tool calls, so it will refuse tools. {_INSTEAD}")

@@ -92,7 +92,7 @@ def probed(chat: OllamaChat, with_tools: bool) -> Layout:
             texts[at] = _part(at, text and _with_holes(text, tools))
     layout = Layout(texts, tools)
     inline = [_USER, said("assistant", f"{THINK}\nthought\n{END_THINK}\n\ntext"), _USER]
-    tries = (replace(layout, after_thought=trim) for trim in (None, "newlines", "none"))
+    tries = (replace(layout, after_thought=trim) for trim in (None, "newlines", "none", "spaces"))
     return next((each for each in tries if each.prompt(inline) == chat.tried(inline)), layout)
 
 
@@ -115,8 +115,8 @@ def _with_holes(text: str, tools: Tools | None) -> str:
     def trim(lines: str | None, tab: str | None) -> str:
         return "none" if lines else "newlines" if tab else "spaces"
 
-    text = _PADDED.sub(lambda at: hole(at[3], trim(at[1], at[2]), trim(at[5], at[4])), text)
     text = text.replace(as_json(_padded("content")), hole("content", "json"))
+    text = _PADDED.sub(lambda at: hole(at[3], trim(at[1], at[2]), trim(at[5], at[4])), text)
     for pattern in _DATES:
         text = text.replace(date.today().strftime(pattern), re.sub("%.", lambda field: hole(field[0]), pattern))
     text = text.replace(dates()["yesterday"], hole("yesterday"))

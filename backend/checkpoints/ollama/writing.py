@@ -49,7 +49,8 @@ def modelfile(
             "Ollama puts a message's images before its text, and its prompts with images were not compared with the "
             "trained ones. For images, use llama-server."
         )
-    parameters = _sampling(sampling) | ({"num_ctx": context} if context and context > DEFAULT_CONTEXT else {})
+    length = max(context or 0, DEFAULT_CONTEXT)
+    parameters = _sampling(sampling, length) | ({"num_ctx": length} if length > DEFAULT_CONTEXT else {})
     lines = [f"# Warning: {warning}" for warning in warnings]
     lines += [f"# The template writes what the trained one does for {listed(checked)}."] if checked else []
     lines += [f"FROM {_value(f'./{file}')}" for file in (gguf, projector) if file]
@@ -90,7 +91,7 @@ def _template(chat: OllamaChat) -> tuple[str, list[str], list[str]]:
     return go_template(layout), warnings, outcome.same
 
 
-def _sampling(config: Mapping[str, Any]) -> dict[str, float]:
+def _sampling(config: Mapping[str, Any], length: int) -> dict[str, float]:
     """What transformers' `generate` does. Each is written, since Ollama has other defaults."""
     given = {name: value for name, value in config.items() if value is not None}
     penalty = given.get("repetition_penalty", 1)
@@ -100,7 +101,7 @@ def _sampling(config: Mapping[str, Any]) -> dict[str, float]:
         "top_p": given.get("top_p", 1),
         **{name: given[name] for name in ("min_p", "typical_p") if name in given},
         "repeat_penalty": penalty,
-        **({"repeat_last_n": -1} if penalty != 1 else {}),
+        **({"repeat_last_n": length} if penalty != 1 else {}),
     }
 
 

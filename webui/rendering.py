@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 from trainwright.assets import ASSETS
 from trainwright.backend import units
 from trainwright.backend.config.tasks import stored_metric
-from trainwright.backend.manager.results import MENDABLE, JobInfo
+from trainwright.backend.manager.results import MENDABLE, GgufReport, JobInfo, choosing
 from trainwright.webui.wording import for_console
 
 
@@ -77,6 +77,11 @@ _templates.filters |= {
     "model_name": _model_name,
     "failure_key": failure_key,
     "shell": shlex.quote,
+    "gguf_report": GgufReport.model_validate,
+    "gguf_answer": choosing.answer,
+    "gguf_legend": choosing.legend,
+    "gguf_fate": choosing.fate,
+    "gguf_safer": choosing.safer,
     "mendable": lambda problems: any(each.endswith(MENDABLE) for each in problems),
 }
 

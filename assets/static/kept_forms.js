@@ -11,7 +11,7 @@
   // Whatever has been typed since the page appeared stays.
   function keptValues(name, now, fields) {
     const kept = JSON.parse(sessionStorage.getItem(keyOf(name)));
-    const isBlank = (value, index) => (value?.files ? !value.text && !value.files.length : !value?.length || value === fields[index].blank);
+    const isBlank = (value, index) => (value?.files ? !value.text && !value.files.length : !value?.length || JSON.stringify(value) === JSON.stringify(fields[index].blank));
     const isRestored = (value, index) => kept?.length === now.length && isBlank(value, index);
     forms.set(name, { fields, values: now.map((value, index) => (isRestored(value, index) ? kept[index] : value)) });
     return now.map((value, index) => (isRestored(value, index) ? kept[index] : { __type__: "update" }));

@@ -76,13 +76,9 @@ def archive_of(checkpoint: Path, name: str, evaluations: Sequence[EvaluationRepo
     that one's place it would move the weights, and corrupt a download that `curl -C` resumes after a new evaluation.
     """
     manifest = read_manifest(checkpoint)
-    members: list[tuple[str, bytes | Path]] = []
-    for file, entry in manifest.model_files.items():
-        path = checkpoint / MODEL_FOLDER / file
-        whole = ".." not in Path(file).parts and is_inside(path, checkpoint) and path.is_file()
-        if not whole or path.stat().st_size != entry.size:
-            raise refusal(file, "is not the file that was saved. Verify the checkpoint to see what changed.")
-        members.append((file, path))
+    members: list[tuple[str, bytes | Path]] = [
+        (file, _as_saved(checkpoint, file, entry)) for file, entry in manifest.model_files.items()
+    ]
     if evaluations and CARD_FILE in manifest.model_files:
         card = with_scores((checkpoint / MODEL_FOLDER / CARD_FILE).read_text(encoding="utf-8"), evaluations).encode()
         members.append((CARD_FILE, card))
@@ -103,6 +99,19 @@ def archive_of(checkpoint: Path, name: str, evaluations: Sequence[EvaluationRepo
     for part in parts:
         digest.update(part if isinstance(part, bytes) else str(part.stat().st_mtime_ns).encode())
     return Archive(f"{name}.tar", [(part, _size(part)) for part in parts], digest.hexdigest()[:32])
+
+
+def single_file(checkpoint: Path, file: str, entry: FileEntry) -> Archive:
+    """A file of the model folder by itself, with no tar around it."""
+    return Archive(Path(file).name, [(_as_saved(checkpoint, file, entry), entry.size)], entry.sha256)
+
+
+def _as_saved(checkpoint: Path, file: str, entry: FileEntry) -> Path:
+    path = checkpoint / MODEL_FOLDER / file
+    whole = ".." not in Path(file).parts and is_inside(path, checkpoint) and path.is_file()
+    if not whole or path.stat().st_size != entry.size:
+        raise refusal(file, "is not the file that was saved. Verify the checkpoint to see what changed.")
+    return path
 
 
 def _size(part: bytes | Path) -> int:

@@ -24,6 +24,7 @@ from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.results import (
     DEFAULT_FORMAT,
+    QUANTIZATIONS,
     ExportReport,
     JobInfo,
     KeptExport,
@@ -159,7 +160,15 @@ def export(
     workspace: Workspace,
     run: Run,
     to: Annotated[Path | None, typer.Option(help="A new or empty folder. Default: keep it in the workspace.")] = None,
-    format: Annotated[str, typer.Option(help="Default: hf, a Hugging Face model folder.")] = DEFAULT_FORMAT,
+    format: Annotated[
+        str, typer.Option(help="hf (the default), a Hugging Face model folder; or gguf, for llama.cpp and Ollama.")
+    ] = DEFAULT_FORMAT,
+    quantize: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TYPE,...", help=f"For gguf, a file for each of: {', '.join(QUANTIZATIONS)}. Default: f16."
+        ),
+    ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into its base model.")] = False,
     step: Annotated[str | None, typer.Option(metavar="N|best", help="Default: the newest undamaged one.")] = None,
     dtype: Annotated[Precision | None, typer.Option(help="Default: fp32, or the run's precision for a merge.")] = None,
@@ -178,6 +187,7 @@ def export(
         format=format,
         merge=merge,
         dtype=dtype,
+        quantize=quantize or (),
         push=push,
         public=public,
         cpu=cpu,

@@ -7,11 +7,13 @@ from itertools import groupby
 
 from rich.text import Text
 
+from trainwright.backend.checkpoints.gguf.choosing import answer, fate, legend, safer
+from trainwright.backend.checkpoints.gguf.report import Divergence, GgufReport
 from trainwright.backend.cli.output import clock, print_table, say
 from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.manager.results import ExportReport, KeptExport, Verdict
 from trainwright.backend.store.summaries import CheckpointInfo, Level, WaitingWork
-from trainwright.backend.units import duration, number, size
+from trainwright.backend.units import MISSING, duration, listed, number, percent, size
 
 _STYLES = {"passed": "green", "passed in part": "yellow", "not run": "dim", "failed": "red"}
 _DAMAGED = Text("damaged", "red")
@@ -89,6 +91,9 @@ def print_exports(exports: Sequence[KeptExport]) -> None:
     ]
     print_table(("Name", "Run", "Size", "Files", "Model"), rows)
     for each in exports:
+        if each.gguf and each.ok:
+            say(f"\n{each.name}", "bold")
+            print_damage(each.gguf)
         for words in each.warnings:
             say(f"warning: {each.name}: {words}", "yellow")
         if each.problems:
@@ -116,6 +121,9 @@ def print_verdict(verdict: Verdict) -> None:
         for change in changes:
             say(f"  {change.words}")
     _print_levels(verdict.levels, verdict.problems)
+    if verdict.gguf:
+        say("As recorded at the export:", "bold")
+        print_damage(verdict.gguf)
     for words in verdict.warnings:
         say(f"warning: {words}", "yellow")
     say(verdict.headline, _STYLES[verdict.outcome])
@@ -123,9 +131,30 @@ def print_verdict(verdict: Verdict) -> None:
 
 def print_export(report: ExportReport) -> None:
     _print_levels(report.levels, report.problems)
+    if report.gguf:
+        print_damage(report.gguf, report.ok)
     if not report.ok:
         say("Nothing was exported.", "red")
+        if report.gguf and (larger := safer(report.gguf)):
+            again = f"trainwright export {shlex.quote(report.run_id)} --step {report.step} --format gguf"
+            say(f"The unquantized file passed, so try a larger one: `{again} --quantize {larger}`.", "yellow")
         return
+    if report.gguf:
+        _print_gguf(report, report.gguf)
+    else:
+        _print_folder(report)
+    if report.pushed_to:
+        say(f"Pushed to {report.pushed_to}")
+
+
+def _print_gguf(report: ExportReport, gguf: GgufReport) -> None:
+    for words in report.warnings:
+        say(f"warning: {words}", "yellow")
+    files = f"{listed(each.quantize for each in gguf.kept)}; {size(report.size_bytes)}"
+    say(f"The GGUF export of step {report.step} is in {report.dir} ({files}). {answer(gguf)}".rstrip(), "green")
+
+
+def _print_folder(report: ExportReport) -> None:
     what = {"adapter": "The adapter", "merged": "The merged model", "model": "The model"}[report.kind]
     say(f"{what} of step {report.step} is in {report.dir} ({report.dtype}, {size(report.size_bytes)}).", "green")
     base = "" if report.base_drift is None else f" With the adapter off it is {number(report.base_drift)}."
@@ -138,5 +167,28 @@ def print_export(report: ExportReport) -> None:
             f"trainwright export {shlex.quote(report.run_id)} --step {report.step} --merge --dtype {report.fix_dtype}"
         )
         say(f"To mend it: `{again}`, with a new --to if you gave one.", "yellow")
-    if report.pushed_to:
-        say(f"Pushed to {report.pushed_to}")
+
+
+def print_damage(report: GgufReport, is_exported: bool = True) -> None:
+    """Each GGUF file's size beside its divergence. Nothing, if it failed before any file was made."""
+    if not report.files:
+        return
+    rows: list[tuple[str | Text, ...]] = [
+        (
+            each.quantize,
+            size(each.size_bytes),
+            *_figures(each.from_trained),
+            *_figures(each.from_base),
+            Text(lost, "red" if each.problems else "dim") if (lost := fate(each, is_exported)) else str(each.file),
+        )
+        for each in report.files
+    ]
+    if report.base_from_trained:
+        rows.append(("base model", "", *_figures(report.base_from_trained), "", "", Text("for scale", "dim")))
+    print_table(("", "Size", "KL from trained", "Same top token", "KL from base", "Same top token", "File"), rows)
+    if report.positions:
+        say(legend(report), "dim")
+
+
+def _figures(divergence: Divergence | None) -> tuple[str, str]:
+    return (number(divergence.kl), percent(divergence.top_token)) if divergence else (MISSING, MISSING)

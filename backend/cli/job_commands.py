@@ -6,7 +6,10 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from trainwright.backend.checkpoints.gguf.choosing import answer
+from trainwright.backend.checkpoints.gguf.report import GgufReport
 from trainwright.backend.cli.arguments import command
+from trainwright.backend.cli.checkpoint_output import print_damage
 from trainwright.backend.cli.output import clock, print_table, say
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.results import JobInfo
@@ -18,12 +21,17 @@ app = typer.Typer()
 _STYLES = {"waiting": "yellow", "running": "cyan", "done": "green", "failed": "red", "cancelled": "dim"}
 
 
+def _gguf_of(job: JobInfo) -> GgufReport | None:
+    return GgufReport.model_validate(found) if (found := (job.result or {}).get("gguf")) else None
+
+
 def _outcome(job: JobInfo) -> str:
     made = job.result or {}
     if job.status == "done" and job.kind == "evaluate":
         return str(made["summary"])
     if job.status == "done":
         places = [made.get(key) for key in ("dir", "model", "pushed_to", "headline")]
+        places += [answer(gguf)] if job.kind == "export" and (gguf := _gguf_of(job)) else []
         return " ".join([*filter(None, places), *made.get("warnings", [])]) or f"Queued run {job.run_id}."
     return job.message if job.progress is None else f"{job.message} {percent(job.progress)}"
 
@@ -33,6 +41,8 @@ def print_jobs(jobs: Sequence[JobInfo] | JobInfo) -> None:
         of_run = f" ({jobs.run_name})" if jobs.run_name and jobs.kind != "train" else ""
         say(f"Job {jobs.id}: {jobs.title}{of_run}", "bold")
         say(f"{jobs.status}: {_outcome(jobs)}", _STYLES[jobs.status])
+        if jobs.result and (gguf := _gguf_of(jobs)):
+            print_damage(gguf, jobs.result["ok"])
     elif jobs:
         rows = [
             (

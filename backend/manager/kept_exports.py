@@ -17,8 +17,11 @@ from typing import get_args
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
+from trainwright.backend.checkpoints.archive import Archive, single_file
 from trainwright.backend.checkpoints.disk_use import disk_use
 from trainwright.backend.checkpoints.export_damage import damage_in, record_whole
+from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT
+from trainwright.backend.checkpoints.gguf.report import GGUF, QUANTIZATIONS, GgufReport, Quantization
 from trainwright.backend.checkpoints.manifest import DOWNLOAD_MANIFEST, MANIFEST_FILE, MODEL_FOLDER, read_manifest
 from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import InputError, Problem, RunNotFoundError, refusal
@@ -27,6 +30,7 @@ from trainwright.backend.paths import is_plain_name
 from trainwright.backend.store.files import is_held, write_record
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import CheckpointInfo
+from trainwright.backend.units import first_listed
 
 _LOCK_FILE = ".lock"
 _SET_ASIDE = ".damaged"
@@ -35,7 +39,8 @@ _LISTING_SECONDS = 0.2
 """A listing holds an export's lock for an instant, to see whether anyone else does."""
 _MOST_ID_BYTES = 150
 _NAME = re.compile(
-    rf"(?P<run_id>.+)-step-(?P<step>\d+)(?P<merge>-merged)?(-(?P<dtype>{'|'.join(get_args(Precision))}))?(-\w+)?"
+    rf"(?P<run_id>.+)-step-(?P<step>\d+)(?P<merge>-merged)?(-(?P<dtype>{'|'.join(get_args(Precision))}))?"
+    rf"(-(?P<format>\w+)(?P<quantize>(-({'|'.join(QUANTIZATIONS)}))*))?"
 )
 
 
@@ -54,10 +59,15 @@ class KeptExport(BaseModel):
     fix_dtype: Precision | None = None
     """The dtype to export in instead, if rounding to this one lost what training changed."""
     run_id: str | None = None
-    """With `step`, `merge` and `dtype`, what to ask for to export it again. None if its checkpoint is gone."""
+    """With the next five, what to ask for to export it again. None if its checkpoint is gone."""
     step: int | None = None
     merge: bool = False
     dtype: Precision | None = None
+    format: str = DEFAULT_FORMAT
+    quantize: list[Quantization] = []
+    """As it was asked for, and so with any that failed and was left out."""
+    gguf: GgufReport | None = None
+    """Each GGUF file's size beside its divergence, as recorded at the export."""
     run_name: str | None = None
     """None if its run has been removed."""
     title: str = ""
@@ -119,6 +129,7 @@ def _describe(folder: Path, wait: bool, thorough: bool = False) -> KeptExport:
     info = KeptExport.model_validate(
         asked
         | {"name": folder.name, "model_dir": str(folder / MODEL_FOLDER), "merge": bool(asked.get("merge"))}
+        | {"format": asked.get("format") or DEFAULT_FORMAT, "quantize": (asked.get("quantize") or "").split("-")[1:]}
         | {"size_bytes": 0, "created_at": dated.stat().st_mtime}
     )
     names = RunNames(folder.parent.parent)
@@ -137,6 +148,8 @@ def _describe(folder: Path, wait: bool, thorough: bool = False) -> KeptExport:
         info.size_bytes = sum(entry.size for entry in manifest.files.values())
         if coarse := manifest.coarse_merge:
             info.warnings, info.fix_dtype = [coarse.words], coarse.fix_dtype
+        if gguf := manifest.gguf:
+            info.format, info.gguf, info.warnings = GGUF, gguf, gguf.warnings
     if problems:
         info.size_bytes = used.file_bytes
     info.ok, info.problems = None if problems is None else not problems, problems or []
@@ -156,6 +169,13 @@ def whole_export(runs_dir: Path, name: str) -> Path:
     if problems := _describe(folder, wait=True, thorough=True).problems:
         raise refusal(name, f"is damaged, and cannot be downloaded. {problems[0]} Export it again, or delete it.")
     return folder
+
+
+def export_file(runs_dir: Path, name: str, file: str) -> Archive:
+    """One file of a whole export. Its name is only compared with the manifest's."""
+    if file not in (files := read_manifest(folder := whole_export(runs_dir, name)).model_files):
+        raise RunNotFoundError(Problem(file[:200], f"is no file of {name}. It holds {first_listed([*files], 30)}."))
+    return single_file(folder, file, files[file])
 
 
 @contextmanager

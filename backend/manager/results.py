@@ -2,6 +2,10 @@
 
 from trainwright.backend.checkpoints.archive import Archive as Archive
 from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT as DEFAULT_FORMAT
+from trainwright.backend.checkpoints.gguf import choosing as choosing
+from trainwright.backend.checkpoints.gguf.report import GGUF as GGUF
+from trainwright.backend.checkpoints.gguf.report import QUANTIZATIONS as QUANTIZATIONS
+from trainwright.backend.checkpoints.gguf.report import GgufReport as GgufReport
 from trainwright.backend.checkpoints.playground_messages import Turn as Turn
 from trainwright.backend.checkpoints.playground_messages import Update as Update
 from trainwright.backend.checkpoints.verify.verdict import MENDABLE as MENDABLE

@@ -15,6 +15,7 @@ from trainwright.backend.checkpoints.base.contents import can_be_completed
 from trainwright.backend.checkpoints.base.download import download_weights
 from trainwright.backend.checkpoints.base.identity import settings_of, weights_fingerprint
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE
+from trainwright.backend.checkpoints.verify.gguf_folder import require_no_gguf
 from trainwright.backend.config.schema import ModelConfig, RunConfig
 from trainwright.backend.data.holds import STARTING_POINTS
 from trainwright.backend.errors import InputError, Problem, refusal
@@ -44,6 +45,8 @@ def locate_model(model: ModelConfig) -> ModelSource:
     folder = Path(model.name)
     if not folder.is_absolute():
         return ModelSource(name=model.name, revision=_hub_commit(model))
+    if not (model.from_scratch and (folder / "config.json").is_file()):
+        require_no_gguf(folder, "model.name")
     if not (folder / "config.json").is_file():
         cause = "is not a folder" if not folder.is_dir() else "has no config.json"
         if (folder / "model").is_dir():

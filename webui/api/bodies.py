@@ -64,7 +64,9 @@ class ExportRequest(LoadsModel):
     to: str | None = Field(None, min_length=1)
     """A new folder on the console's machine. Without one, the export stays in the workspace, to be downloaded."""
     format: str = DEFAULT_FORMAT
-    """`hf` is a Hugging Face model folder."""
+    """`hf` is a Hugging Face model folder, and `gguf` is for llama.cpp and Ollama."""
+    quantize: str | list[str] = []
+    """For `gguf`: a file for each, as a list or as `q4_k_m,q8_0`. Default: `f16`."""
     merge: bool = False
     """Merge an adapter into its base model."""
     dtype: Precision | None = None

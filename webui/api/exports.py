@@ -6,7 +6,7 @@ from trainwright.backend.manager.results import ExportReport, JobInfo, KeptExpor
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui.api.bodies import ExportRequest
 from trainwright.webui.api.waiting import result, started
-from trainwright.webui.server.downloads import TarResponse, download_response
+from trainwright.webui.server.downloads import BytesResponse, TarResponse, download_response
 
 
 def add_routes(router: APIRouter, workspace: Workspace) -> None:
@@ -33,3 +33,9 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
     def download_export(name: str, request: Request) -> Response:
         """The export as a tar archive. A `Range` header resumes it."""
         return download_response(workspace.export_archive(name), request)
+
+    @router.get("/exports/{name}/files/{file:path}", response_class=BytesResponse)
+    @router.head("/exports/{name}/files/{file:path}", include_in_schema=False)
+    def download_export_file(name: str, file: str, request: Request) -> Response:
+        """One file that the export's manifest lists, such as a GGUF file. A `Range` header resumes it."""
+        return download_response(workspace.export_file(name, file), request, BytesResponse)

@@ -15,13 +15,17 @@ class TarResponse(Response):
     media_type = "application/x-tar"
 
 
+class BytesResponse(Response):
+    media_type = "application/octet-stream"
+
+
 def attachment(name: str) -> str:
     """The Content-Disposition of a download. The plain name is for clients that do not read the exact one."""
     plain = re.sub(r"[^\w .+-]", "_", name, flags=re.ASCII)
     return f'attachment; filename="{plain}"' + ("" if plain == name else f"; filename*=UTF-8''{quote(name, safe='')}")
 
 
-def download_response(archive: Archive, request: Request) -> Response:
+def download_response(archive: Archive, request: Request, kind: type[Response] = TarResponse) -> Response:
     tag = f'"{archive.fingerprint}"'
     headers = {"ETag": tag, "Accept-Ranges": "bytes"}
     # A part of other bytes than those that the caller already has would corrupt its file, so it gets the whole.
@@ -37,7 +41,7 @@ def download_response(archive: Archive, request: Request) -> Response:
         "Content-Disposition": attachment(archive.name),
     }
     content = iter(()) if request.method == "HEAD" else archive.stream(sent.start, sent.stop)
-    return StreamingResponse(content, 206 if part else 200, headers, TarResponse.media_type)
+    return StreamingResponse(content, 206 if part else 200, headers, kind.media_type)
 
 
 def _part(header: str, size: int) -> range | None:

@@ -34,6 +34,7 @@ from trainwright.backend.checkpoints.verify.base_model import (
 )
 from trainwright.backend.checkpoints.verify.caveats import Caveat, caveats_of, text_only
 from trainwright.backend.checkpoints.verify.fit import check_fit
+from trainwright.backend.checkpoints.verify.gguf_folder import is_gguf, unverifiable
 from trainwright.backend.checkpoints.verify.loader_files import check_loader_files
 from trainwright.backend.checkpoints.verify.model_files import (
     CONFIG_FILE,
@@ -71,10 +72,6 @@ _READ_BY_LOADERS = (
     "added_tokens.json",
 )
 _USE_ANOTHER = "Restore the checkpoint from a copy, or use another."
-ONLY_OUR_GGUF = (
-    "A GGUF file can be checked only against the manifest of the export that made it. Give that export's whole folder, "
-    "or the Hugging Face model that it was converted from."
-)
 
 
 @dataclass(frozen=True)
@@ -91,8 +88,8 @@ def locate(folder: Path) -> Located:
         return Located(folder / MODEL_FOLDER, folder / MANIFEST_FILE)
     if (folder / DOWNLOAD_MANIFEST).exists():
         return Located(folder, folder / DOWNLOAD_MANIFEST)
-    if not any(folder.glob("*.safetensors*")) and any(folder.glob("*.gguf")):
-        raise refusal(str(folder), f"holds GGUF files, but no {DOWNLOAD_MANIFEST}. {ONLY_OUR_GGUF}")
+    if is_gguf(folder):
+        raise unverifiable(folder)
     if not any(folder.glob("*.safetensors*")) and any(folder.glob("*model*.bin")):
         raise refusal(str(folder), "holds pickled weights, which are never opened. Save the model as safetensors.")
     if not any(folder.glob("*config.json")) and not any(folder.glob("*.safetensors")):

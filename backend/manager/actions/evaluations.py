@@ -8,6 +8,7 @@ from numbers import Integral
 from pathlib import Path
 
 from trainwright.backend.checkpoints.base.location import run_around
+from trainwright.backend.checkpoints.verify.gguf_folder import is_gguf
 from trainwright.backend.checkpoints.verify.verification import locate
 from trainwright.backend.errors import InputError, RunNotFoundError, refusal
 from trainwright.backend.manager.actions.jobs import JobActions
@@ -159,7 +160,9 @@ class EvaluationActions(JobActions):
             if run.path.parent != self.runs_dir:  # A stranger's, whose config and code are not to be trusted.
                 return folder_target(Path(self._choose(run, own_step or step).model_dir), None, step_key)
             name, step = run.id, own_step or step
-        elif path and path.is_dir() and (os.sep in name or any(path.glob("*config.json")) or not self._is_run(name)):
+        elif (
+            path and path.is_dir() and (os.sep in name or any(path.glob("*config.json")) or not self._is_run(name))
+        ) or (path and path.is_file() and is_gguf(path)):
             return folder_target(path, step, step_key)
         elif step is None and _HUB_ID.fullmatch(name) and not (Path(name).parent.exists() or self._is_run(name)):
             return Target(name=name)

@@ -24,7 +24,14 @@ from trainwright.backend.manager.jobs.folder import JobInfo, JobKind, JobSpec
 from trainwright.backend.manager.jobs.kinds.export import ExportReport, require_target
 from trainwright.backend.manager.jobs.kinds.hub_push import require_pushable
 from trainwright.backend.manager.jobs.kinds.starting_point import StartingPoint, make_starting_point
-from trainwright.backend.manager.kept_exports import KeptExport, export_folder, export_name, kept_exports, whole_export
+from trainwright.backend.manager.kept_exports import (
+    KeptExport,
+    export_file,
+    export_folder,
+    export_name,
+    kept_exports,
+    whole_export,
+)
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.needs import need_to_convert
 from trainwright.backend.store.drafts import remove_folder
@@ -132,6 +139,9 @@ class ExportActions(JobActions):
     def export_archive(self, name: str) -> Archive:
         folder = whole_export(self.runs_dir, name)
         return archive_of(folder, name, reports_of_export(self.runs_dir, folder))
+
+    def export_file(self, name: str, file: str) -> Archive:
+        return export_file(self.runs_dir, name, file)
 
     def starting_point(self, run: str, step: Step = None, *, cpu: bool = False, say: Say = silent) -> str:
         """A model folder for a new run's `model.name`, which outlives the checkpoint. An adapter is merged first."""

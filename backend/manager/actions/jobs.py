@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from trainwright.backend.checkpoints.verify.gguf_folder import require_no_gguf
 from trainwright.backend.config.documents import flattened, nested, parse_value
 from trainwright.backend.config.loading import ConfigSource, load_config
 from trainwright.backend.data.holds import Hold
@@ -128,5 +129,6 @@ class JobActions(RunLookup):
 
 def base_given(base: Place | None) -> Path | None:
     if base is not None and not (absolute(base) / "config.json").is_file():
+        require_no_gguf(absolute(base))
         raise refusal(str(absolute(base)), "has no config.json. Give the base model's folder.")
     return None if base is None else absolute(base)

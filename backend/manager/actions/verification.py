@@ -5,8 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainwright.backend.checkpoints.repair import repair
+from trainwright.backend.checkpoints.verify.gguf_folder import is_gguf, unverifiable
 from trainwright.backend.checkpoints.verify.reloading import joined
 from trainwright.backend.checkpoints.verify.verdict import Verdict
+from trainwright.backend.checkpoints.verify.verification import gguf_manifest
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.actions.jobs import JobActions, base_given
 from trainwright.backend.manager.actions.lookup import Place, Step, absolute
@@ -15,6 +17,11 @@ from trainwright.backend.manager.jobs.folder import JobInfo
 from trainwright.backend.manager.jobs.kinds.verify import check_later, start_verifying, verify_target
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.store.run_folder import RunFolder, is_run, run_folders
+
+_NO_RELOAD = (
+    "is a GGUF export, whose behaviour was proved when it was made, while the trained model was at hand. Verify it "
+    "without reloading to see that proof, or export it again to repeat it."
+)
 
 
 class VerificationActions(JobActions):
@@ -58,6 +65,8 @@ class VerificationActions(JobActions):
 
     def repair(self, folder: Place, to: Place) -> Verdict:
         """Write a repaired copy of a model folder, if no data was lost, and return the verdict on the copy."""
+        if is_gguf(absolute(folder)):
+            raise refusal(os.fspath(folder), "is GGUF, which cannot be repaired. Export or download it again.")
         if not absolute(folder).is_dir():
             raise refusal(os.fspath(folder), "is not a folder. Give a model folder or a checkpoint folder.")
         return joined(repair(absolute(folder), absolute(to), self._cache), None)
@@ -80,10 +89,14 @@ class VerificationActions(JobActions):
         elif name and path.is_dir():
             if step is not None:
                 raise refusal("step", f"chooses among a run's checkpoints, but {path} is one model. Leave it out.")
+            if behaviour and gguf_manifest(path):
+                raise refusal(str(path), _NO_RELOAD)
             if os.sep not in name and run_folders(self.runs_dir):
                 with suppress(InputError):
                     say(f"Verifying the folder {path}. For the run of that name, give {self._folder(name).id}.")
             return path, None, base_path
+        elif name and is_gguf(path):
+            raise unverifiable(path)
         else:
             folder = self._folder(name, "no such folder, and no such run")
         return folder.path, None if step is None else self._choose(folder, step).step, base_path

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
+from trainwright.backend.checkpoints.verify.gguf_folder import require_no_gguf
 from trainwright.backend.checkpoints.verify.verification import locate
 from trainwright.backend.config.loading import is_hub_data
 from trainwright.backend.config.tasks import is_custom_metric
@@ -18,6 +19,7 @@ from trainwright.backend.units import first_listed
 
 
 def folder_target(path: Path, step: object, step_key: str) -> Target:
+    require_no_gguf(path)
     if step is not None:
         raise refusal(step_key, f"chooses among a run's checkpoints, but {path} is one model. Leave it out.")
     return Target(name=_storable(str(locate(path).model), "target"))

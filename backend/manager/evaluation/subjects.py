@@ -1,11 +1,9 @@
 """The models of an evaluation: where their weights are, how they read rows, and what they were trained on."""
 
 import contextlib
-import json
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 from trainwright.backend.checkpoints.base.adapter import ADAPTER_FOLDER
 from trainwright.backend.checkpoints.base.download import download_weights
@@ -13,10 +11,17 @@ from trainwright.backend.checkpoints.base.lineage import LINEAGE_FILE, Lineage, 
 from trainwright.backend.checkpoints.base.location import NoBaseError, find_base
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE, Recorded, read_recorded
-from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FILE, ADAPTER_FILE, CONFIG_FILE
+from trainwright.backend.checkpoints.verify.model_files import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_FILE,
+    CONFIG_FILE,
+    Settings,
+    read_settings,
+    settings_fault,
+)
 from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.config.tasks import TASKS, Head
-from trainwright.backend.errors import InputError, in_brief, refusal
+from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.evaluation.arguments import Target
 from trainwright.backend.paths import is_plain_name
 from trainwright.backend.preflight.lora.locating import locate
@@ -68,11 +73,10 @@ class Subject:
         return next(task.name for task in TASKS.values() if task.head == head)
 
 
-def settings_in(folder: Path, name: str = CONFIG_FILE) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / name).read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise refusal(str(folder / name), f"cannot be read ({in_brief(error)}). Verify the model.") from None
+def settings_in(folder: Path, name: str = CONFIG_FILE) -> Settings:
+    if (settings := read_settings(folder / name)) is None:
+        raise refusal(str(folder / name), f"cannot be read ({settings_fault(folder / name)}). Verify the model.")
+    return settings
 
 
 def labels_of(folder: Path) -> list[str]:

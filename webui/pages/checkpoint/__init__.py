@@ -4,6 +4,7 @@ import gradio as gr
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.tasks import PAIR_HINT
+from trainwright.backend.manager.results import choosing
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.pages.checkpoint import export_form
@@ -53,6 +54,9 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         metrics=evaluate_form.offered_metrics(spec.config.task_spec.given(spec.data.multi_label)),
         touched=workspace.recheck_touched([item]),
         exports=workspace.exports(item, wait=False),
+        is_causal=spec.config.task_spec.head == "causal_lm",
+        rough_sizes=choosing.rough_sizes(spec.estimate.parameters),
+        llama_cpp=workspace.llama_cpp(),
         hint=PAIR_HINT if "text_pair" in spec.data.columns else spec.config.task_spec.prompt_hint,
         writes=spec.config.task_spec.generates,
         takes_images=workspace.takes_images(item.run_id),

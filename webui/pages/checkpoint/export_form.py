@@ -6,12 +6,13 @@ import gradio as gr
 from starlette.datastructures import QueryParams
 
 from trainwright.backend.config.schema import Precision
-from trainwright.backend.errors import InputError
+from trainwright.backend.errors import InputError, refusal
+from trainwright.backend.manager.results import DEFAULT_FORMAT, GGUF, QUANTIZATIONS, choosing
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
 from trainwright.webui.api.waiting import apart, started
 from trainwright.webui.pages.keeping import keep_in_tab
-from trainwright.webui.pages.layout import QUIET
+from trainwright.webui.pages.layout import QUIET, region
 from trainwright.webui.rendering import render
 from trainwright.webui.wording import refusals
 
@@ -21,7 +22,11 @@ _LABELS = {
     "push": "Push to the Hub as",
     "public": "Public",
     "dtype": "Dtype",
+    "format": "Format",
+    "quantize": "Quantizations",
 }
+_FORMATS = [("Hugging Face folder", DEFAULT_FORMAT), ("GGUF, for llama.cpp and Ollama", GGUF)]
+_NO_LLAMA_CPP = "is not set up. Press “Set up llama.cpp” above, and export once that is done."
 _MERGED, _ADAPTER, _DEFAULT = "Merged into the base model", "Adapter only", "default"
 
 
@@ -34,7 +39,14 @@ def subject_of(request: gr.Request) -> tuple[str, int]:
 def lay_out(workspace: Workspace) -> None:
     heading = "<h3>Export <span class='faint'>kept only if it reproduces the trained model's outputs</span></h3>"
     gr.HTML(f"<div class='tw'>{heading}</div>", apply_default_css=False)
-    with gr.Row():
+    format = gr.Radio(_FORMATS, value=DEFAULT_FORMAT, label=_LABELS["format"], elem_id="export-format")
+    region("no-gguf")
+    with gr.Column(elem_classes=["for-gguf", "tw-form"], min_width=0):
+        quantize = gr.CheckboxGroup(
+            QUANTIZATIONS, value=[choosing.USUAL], label=_LABELS["quantize"], elem_id="export-quantize"
+        )
+        region("gguf")
+    with gr.Row(elem_classes="for-hf"):
         weights = gr.Dropdown(
             [_MERGED, _ADAPTER], label="Weights", filterable=False, min_width=230, scale=2, elem_classes="for-adapter"
         )
@@ -57,17 +69,30 @@ def lay_out(workspace: Workspace) -> None:
     answer = gr.HTML(apply_default_css=False, elem_id="export-answer", elem_classes="tw-answer")
 
     async def export(
-        weights: str, dtype: Precision, to: str, base: str, push: str, public: bool, request: gr.Request
+        format: str,
+        quantize: list[str],
+        weights: str,
+        dtype: Precision,
+        to: str,
+        base: str,
+        push: str,
+        public: bool,
+        request: gr.Request,
     ) -> str:
         run, step = subject_of(request)
+        is_gguf = format == GGUF  # The fields that are hidden say nothing.
         try:
+            if is_gguf:
+                _require_gguf(workspace, quantize)
             await started(
                 workspace.export_later,
                 run,
                 to.strip() or None,
                 step=step,
-                merge=weights == _MERGED,
-                dtype=dtype if dtype in get_args(Precision) else None,
+                format=format,
+                merge=weights == _MERGED and not is_gguf,
+                dtype=dtype if dtype in get_args(Precision) and not is_gguf else None,
+                quantize=quantize if is_gguf else (),
                 base=base.strip() or None,
                 push=push.strip() or None,
                 public=public,
@@ -77,8 +102,16 @@ def lay_out(workspace: Workspace) -> None:
             return render("form_answer.html", refusals=refusals(error, _LABELS | titles | {run: "This run"}))
         return ""
 
-    fields = [weights, dtype, to, base, push, public]
+    fields = [format, quantize, weights, dtype, to, base, push, public]
     gr.on(
         [button.click, to.submit, base.submit, push.submit], export, fields, answer, concurrency_limit=None, **QUIET
     ).then(None, js="() => trainwright.refresh()")
     keep_in_tab("export", *fields)
+
+
+def _require_gguf(workspace: Workspace, quantize: list[str]) -> None:
+    """In the form's own terms, where the workspace would take a default or name a command."""
+    if not quantize:
+        raise refusal("quantize", "needs at least one ticked.")
+    if not ((llama_cpp := workspace.llama_cpp()).ready or llama_cpp.named):
+        raise refusal("llama.cpp", _NO_LLAMA_CPP)

@@ -1,0 +1,64 @@
+"""What helps a person to choose a quantization: its rough size beforehand, and its measured damage in words."""
+
+from trainwright.backend.checkpoints.gguf.report import QUANTIZATIONS, GgufFile, GgufReport, Quantization
+from trainwright.backend.units import counted, percent, size
+
+USUAL: Quantization = "q4_k_m"
+_BITS_A_WEIGHT: dict[Quantization, float] = {
+    "f16": 16,
+    "bf16": 16,
+    "q8_0": 8.5,
+    "q6_k": 6.6,
+    "q5_k_m": 5.7,
+    "q5_k_s": 5.6,
+    "q4_k_m": 4.9,
+    "q4_k_s": 4.7,
+    "q3_k_l": 4.3,
+    "q3_k_m": 4.0,
+    "q3_k_s": 3.6,
+    "q2_k": 3.2,
+}
+"""As llama.cpp's documentation gives them for Llama 3.1 8B. Small models come out larger."""
+_SAFER: tuple[Quantization, ...] = ("q8_0", "f16")
+
+
+def rough_sizes(parameters: int) -> dict[Quantization, float]:
+    """In bytes."""
+    return {name: parameters * _BITS_A_WEIGHT[name] / 8 for name in QUANTIZATIONS} if parameters else {}
+
+
+def answer(report: GgufReport) -> str:
+    """Of an export that passed, for someone who will not read its table."""
+    if not (measured := [(each, each.from_trained) for each in report.kept if each.from_trained]):
+        return ""
+    file, damage = min(measured, key=lambda pair: pair[0].size_bytes)
+    which = f"{file.quantize} ({size(file.size_bytes)})"
+    subject = f"The smallest file, {which}," if len(report.kept) > 1 else f"The {which} file"
+    base = f", and the base model at {percent(scale.top_token)}" if (scale := report.base_from_trained) else ""
+    return f"{subject} picks the trained model's top token at {percent(damage.top_token)} of positions{base}."
+
+
+def legend(report: GgufReport) -> str:
+    rows = f" of {report.measured_on}" if report.measured_on else ""
+    scale = (
+        "The base model's row shows how far training moved it."
+        if report.base_from_trained
+        else "No base model was at hand to compare with."
+    )
+    return (
+        f"KL is the KL divergence in nats a token, where 0 is the same model. {scale} "
+        f"Measured in llama.cpp {report.llama_cpp}, on {counted(report.positions, 'token')}{rows}."
+    )
+
+
+def fate(file: GgufFile, is_exported: bool) -> str:
+    """Empty for one that the export holds."""
+    return "failed" if file.problems else "" if file.file and is_exported else "not kept"
+
+
+def safer(report: GgufReport) -> Quantization | None:
+    """What to ask for after a failure, if the conversion itself was sound and only quantizing did the damage."""
+    if not (failed := [each for each in report.files if each.problems]) or report.files[0].problems:
+        return None
+    largest = min(QUANTIZATIONS.index(each.quantize) for each in failed)
+    return next((name for name in _SAFER if QUANTIZATIONS.index(name) < largest), None)

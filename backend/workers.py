@@ -69,6 +69,7 @@ PROGRAMS = {
     "hub-data": Program("data.hub", "data.hub", answers=True, environment={"USE_TORCH": "0"}),
     "spelling": Program("data.tokenize.spelling", answers=True),
     "conda": Program("checkpoints.gguf.conda", tied=True),
+    "program": Program("workers", tied=True),
     "report-part": Program("manager.gpu_report.parts"),
     "random-llamas": Program("core.workers.random_llamas", answers=True),
     "stock-loop": Program("core.workers.stock_loop", answers=True),
@@ -159,6 +160,19 @@ def worker(name: str, *arguments: object, env: Mapping[str, str] = os.environ, q
             process.kill()
 
 
+@contextmanager
+def tied_program(
+    arguments: Sequence[object], env: Mapping[str, str], output: int | IO[bytes]
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Another project's program. It is killed on leaving, and dies with the thread that started it."""
+    streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+    with start("program", *arguments, env=env, **streams) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
 def ask(name: str, kind: type[Message], *arguments: object) -> Message:
     """The answer of a program that needs only its arguments."""
     with worker(name, *arguments) as asked:
@@ -198,6 +212,11 @@ def run(name: str, *arguments: str) -> None:
     gc.freeze()
     gc.enable()
     module.main(*arguments)
+
+
+def main(*arguments: str) -> None:
+    """Of `tied_program`. The tie to the parent lasts through `exec`."""
+    os.execv(arguments[0], arguments)
 
 
 def follow_former_name() -> None:

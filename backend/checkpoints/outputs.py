@@ -111,13 +111,30 @@ class Conversion(BaseModel):
     dtype: Precision
 
 
+class Passage(BaseModel):
+    ids: list[int]
+    positions: list[int]
+    """Those whose next token is asked for, in order."""
+
+
+class LogProbsRequest(BaseModel):
+    """Each file gets a NumPy array of (positions, vocabulary)."""
+
+    passages: list[Passage]
+    base: Path | None
+    """What a full model was trained from. Without it or an adapter, `base_file` is not written."""
+    trained_file: Path
+    base_file: Path
+
+
 class Job(Versioned):
-    """Reload `model` and compare its outputs; or, with `conversion`, write its weights in another form."""
+    """Reload `model` and compare its outputs; or write its weights in another form, or its log-probabilities."""
 
     model: Path
     base: Path | None
     trust_code: bool = False
     conversion: Conversion | None = None
+    log_probs: LogProbsRequest | None = None
 
 
 class Finding(Versioned):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
+from trainwright.backend.checkpoints.gguf.report import GgufReport, Quantization
 from trainwright.backend.checkpoints.manifest import Manifest
 from trainwright.backend.checkpoints.outputs import Finding, Job, Recorded
 from trainwright.backend.checkpoints.verify.verdict import Verdict
@@ -14,6 +15,7 @@ from trainwright.backend.config.schema import Precision
 from trainwright.backend.errors import refusal
 from trainwright.backend.store.evaluations import EvaluationReport
 from trainwright.backend.store.records import RunSpec
+from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import Level
 from trainwright.backend.units import listed
 
@@ -26,6 +28,19 @@ class RejectedError(Exception):
     def __init__(self, *problems: str, levels: Sequence[Level] = ()) -> None:
         super().__init__(*problems)
         self.levels = list(levels)
+
+
+@dataclass
+class Asked:
+    """An export, before it is a job."""
+
+    spec: RunSpec
+    model: Path
+    base: Path | None
+    cache: Path
+    merge: bool
+    dtype: Precision | None
+    quantize: list[Quantization]
 
 
 @dataclass
@@ -45,10 +60,22 @@ class Exporter(ABC):
     dtype: Precision
     run_job: Callable[[Job], Finding]
     """Waits for a device, and runs the job there in a fresh process."""
+    run: RunFolder
+    quantize: Sequence[Quantization]
+    threads: int
+    say: Callable[[str], None]
     evaluations: Sequence[EvaluationReport] = ()
     """The checkpoint's, newest first, for the model card."""
     measured: Finding = field(default_factory=Finding)
     """How far the export's outputs are from the trained model's. The exporter sets it, and the report shows it."""
+    gguf: GgufReport | None = None
+    """The same for GGUF files."""
+
+    @classmethod
+    def settle(cls, asked: Asked) -> None:
+        """Refuse at once what the format cannot do, and fill in its defaults."""
+        if asked.quantize:
+            raise refusal("quantize", "applies only to the gguf format. Ask for that format, or leave it out.")
 
     @abstractmethod
     def size(self) -> int:

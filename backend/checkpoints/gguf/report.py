@@ -14,6 +14,8 @@ Quantization = Literal[
 ]
 QUANTIZATIONS: tuple[Quantization, ...] = get_args(Quantization)
 """From the largest file to the smallest."""
+BITS = dict(zip(QUANTIZATIONS, (16, 16, 8.5, 6.6, 5.7, 5.6, 4.9, 4.7, 4.3, 4.0, 3.7, 3.2), strict=True))
+"""For each weight of an 8B Llama. A small model takes more, since its embeddings and odd widths are kept finer."""
 UNQUANTIZED: tuple[Quantization, ...] = ("f16", "bf16")
 
 

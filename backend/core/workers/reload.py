@@ -13,6 +13,7 @@ from trainwright.backend.core.modeling.probing import difference_from, image_log
 from trainwright.backend.core.modeling.processor import load_processor
 from trainwright.backend.core.modeling.stock import add_adapter, as_trained, best_device, load_base, load_whole
 from trainwright.backend.core.workers.converting import cast_files
+from trainwright.backend.core.workers.log_probs import write_log_probs
 from trainwright.backend.errors import in_brief
 from trainwright.backend.workers import receive, send
 
@@ -30,6 +31,8 @@ def do(job: Job) -> Finding:
     for device in dict.fromkeys([best_device(), torch.device("cpu")]):
         try:
             with torch.no_grad():
+                if job.log_probs:
+                    return write_log_probs(job, job.log_probs, recorded, device)
                 if job.conversion is None:
                     return _compare(job, recorded, recorded.probe, device)
                 if job.conversion.merge:
@@ -46,7 +49,7 @@ def _explained(error: Exception, job: Job) -> Finding:
     if isinstance(error, _NoBaseError):
         return Finding(obstacle=f"the base model could not be loaded ({error})")
     of_the_machine = isinstance(error, ImportError | torch.AcceleratorError) or getattr(error, "errno", None)
-    if job.conversion or of_the_machine or "CUDA" in str(error):
+    if job.conversion or job.log_probs or of_the_machine or "CUDA" in str(error):
         return Finding(obstacle=f"a library failed ({in_brief(error)})")
     return Finding(faults=[f"Stock libraries could not load and run it ({in_brief(error)}). Use another checkpoint."])
 

@@ -13,7 +13,7 @@ from trainwright.backend.store.model_description import ModelDescription
 
 _CONTENT = "{{ message.content or '' }}"
 _PARTS = (
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content or () %}"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content or [] %}"
     "{{ MARKER if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
 )
 """In its place for a model that takes images, whose processor gives a template typed parts."""
@@ -22,7 +22,7 @@ _SAID = (
     + _CONTENT
 )
 _CALLS = (
-    "{% for call in message.tool_calls or () %}{{ '\\n' if message.content or not loop.first }}"
+    "{% for call in message.tool_calls or [] %}{{ '\\n' if message.content or not loop.first }}"
     "{{ '<tool_call>' + {'name': call.function.name, 'arguments': call.function.arguments} | tojson + '</tool_call>' }}"
     "{% endfor %}"
 )

@@ -9,7 +9,8 @@ from typing import get_args
 
 from trainwright.backend.checkpoints.archive import Archive, archive_of
 from trainwright.backend.checkpoints.base.location import require_base
-from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT, exporter_for
+from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT, Asked, exporter_for
+from trainwright.backend.checkpoints.gguf.report import quantizations
 from trainwright.backend.checkpoints.outputs import read_recorded
 from trainwright.backend.checkpoints.salvage import spec_or_stand_in
 from trainwright.backend.checkpoints.side_files import identity_of
@@ -34,6 +35,7 @@ from trainwright.backend.manager.kept_exports import (
 )
 from trainwright.backend.manager.scheduling.leases import Say, silent
 from trainwright.backend.manager.scheduling.needs import need_to_convert
+from trainwright.backend.preflight.hardware.machine import cache_of
 from trainwright.backend.store.drafts import remove_folder
 from trainwright.backend.store.summaries import CheckpointInfo
 
@@ -59,7 +61,7 @@ class ExportActions(JobActions):
 
         Without `to`, it is kept in the workspace under the report's `name`. It waits for its turn on a device. An
         export that fails verification is not kept, and its report is not `ok`. `base` is the folder of an adapter's
-        base model, if that has moved.
+        base model, if that has moved. `quantize` names the files of the `gguf` format, such as "q4_k_m,q8_0".
         """
         job = self.export_later(
             run,
@@ -94,20 +96,24 @@ class ExportActions(JobActions):
         share: bool = True,
     ) -> JobInfo:
         """As `export`, but it returns a job at once."""
-        exporter_for(format)  # Before the format's name becomes part of a path.
+        exporter, kinds = exporter_for(format), quantizations(quantize)  # Before their names become part of a path.
         if dtype not in (None, *get_args(Precision)):
             raise refusal("dtype", f"must be one of {', '.join(get_args(Precision))}.")
         if public and not push:
             raise refusal("public", "affects only a push. Name a repository to push to, or leave it out.")
         folder, base_path = self._folder(run), base_given(base)
         info, trained = self._choose(folder, step), spec_or_stand_in(folder)
-        merge = merge and trained.recipe.adapter is not None
-        traits = ["merged" * merge, dtype, None if format == DEFAULT_FORMAT else format]
-        name = export_name(info, *traits) if to is None else None
-        if trained.recipe.adapter:
-            require_base(trained.model, folder.path, base_path)
-        elif base_path:
+        is_adapter = trained.recipe.adapter is not None
+        if base_path and not is_adapter:
             raise refusal("base", "is needed only for an adapter, and this run trained the whole model. Leave it out.")
+        base_folder = require_base(trained.model, folder.path, base_path) if is_adapter else None
+        cache = cache_of(self.runs_dir)
+        settled = Asked(trained, Path(info.model_dir), base_folder, cache, merge and is_adapter, dtype, kinds)
+        exporter.settle(settled)
+        # A GGUF export is always merged, so its name does not say so.
+        merged = "merged" * (settled.merge and not settled.quantize)
+        traits = [merged, dtype, None if format == DEFAULT_FORMAT else format, *settled.quantize]
+        name = export_name(info, *traits) if to is None else None
         if push:
             require_pushable(push, public)
         if to is None:
@@ -120,8 +126,9 @@ class ExportActions(JobActions):
         title = ", ".join(filter(None, [f"Export step {info.step:,}", *traits, push and f"and push it to {push}"]))
         spec = _job_on(info, "export", title, cpu)
         spec.target, spec.uses = str(target), [str(each) for each in (target, base_path) if each]
-        options = {"merge": merge, "dtype": dtype, "cpu": cpu, "base": base_path, "format": format}
-        asked = {"target": target, "name": name, "push": push, "public": public} | options
+        options = {"merge": settled.merge, "dtype": dtype, "cpu": cpu, "base": base_path, "format": format}
+        asked: dict[str, object] = {"target": target, "name": name, "push": push, "public": public, **options}
+        asked |= {"quantize": settled.quantize} if settled.quantize else {}
         return self._describe(submit(self.runs_dir, spec, asked, share))
 
     def exports(self, of: CheckpointInfo | None = None, *, wait: bool = True) -> builtins.list[KeptExport]:

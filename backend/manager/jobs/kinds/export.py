@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from trainwright.backend.checkpoints.base.location import require_base
 from trainwright.backend.checkpoints.base.provenance import with_provenance
 from trainwright.backend.checkpoints.base.renewal import renew
 from trainwright.backend.checkpoints.exporters import DEFAULT_FORMAT, RejectedError, exporter_for
-from trainwright.backend.checkpoints.gguf.report import GgufReport
+from trainwright.backend.checkpoints.gguf.report import GgufReport, Quantization
 from trainwright.backend.checkpoints.manifest import (
     CHECKSUMS_FILE,
     DOWNLOAD_MANIFEST,
@@ -41,6 +42,7 @@ from trainwright.backend.preflight.hardware.machine import cache_of
 from trainwright.backend.store.files import building, link_tree, sync, write_record
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import Level
+from trainwright.backend.telemetry.limits import usable_cores
 from trainwright.backend.units import size
 
 
@@ -112,6 +114,7 @@ def export(
     cpu: bool,
     base: str | None = None,
     format: str = DEFAULT_FORMAT,
+    quantize: Sequence[Quantization] = (),
 ) -> ExportReport:
     """Of the checkpoint that the job holds. Once it has succeeded, the job can no longer be cancelled."""
     root, say, held, step = job.root, job.say, job.folder.held, job.spec.step or 0
@@ -126,7 +129,7 @@ def export(
         step=step,
         format=format,
         kind="merged" if merge else "adapter" if spec.recipe.adapter else "model",
-        dtype=dtype or (spec.compute.precision if merge else "fp32"),
+        dtype=dtype or _default_dtype(spec.compute.precision, merge, quantize),
     )
     say("Verifying the checkpoint.")
     if problems := (verdict := verify_held(checkpoint, held)).model_problems:
@@ -150,7 +153,8 @@ def export(
                 found = side_process.do_when_free(root, task, need, say, lambda: not draft.exists())
                 return found or Finding(obstacle="its draft was removed")
 
-            exporter = exporter_type(spec, manifest, recorded, source, base_folder, draft, merge, report.dtype, run_job)
+            checked = spec, manifest, recorded, source, base_folder
+            exporter = exporter_type(*checked, draft, merge, report.dtype, run_job, run, quantize, usable_cores(), say)
             exporter.evaluations = reports_of_checkpoint(root, run, step, manifest.created_at)
             if (needed := exporter.size()) > (free := shutil.disk_usage(draft).free):
                 message = f"has {size(free)} free, but the export needs {size(needed)}. Free some disk space."
@@ -168,9 +172,16 @@ def export(
         report.ok, report.dir, report.size_bytes, report.levels = True, str(target), size_bytes, verdict.levels
         report.warnings = verdict.warnings
         report.fix_dtype = written.coarse_merge.fix_dtype if written.coarse_merge else None
-    measured = exporter.measured
+    measured, report.gguf = exporter.measured, exporter.gguf
     report.drift, report.bound, report.base_drift = measured.difference, measured.bound, measured.base_difference
     return report
+
+
+def _default_dtype(trained_in: Precision, merge: bool, quantize: Sequence[Quantization]) -> Precision:
+    """Of GGUF files, the one that they are quantized from."""
+    if quantize:
+        return "bf16" if quantize[0] == "bf16" else "fp16"
+    return trained_in if merge else "fp32"
 
 
 def verify_held(checkpoint: Path, held: Path) -> Verdict:

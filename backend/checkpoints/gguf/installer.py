@@ -57,22 +57,22 @@ Say = Callable[[str], None]
 
 def install(folder: Path, say: Say) -> LlamaCpp:
     """A whole copy of the pin stays as it is. A damaged, half-made or older one is replaced."""
-    if not is_current(folder):
+    if not _is_current(folder):
         with claimed(folder, say):
-            if not is_current(folder):  # Another process may have just done it.
+            if not _is_current(folder):  # Another process may have just done it.
                 _replace(folder, say)
     return copy_in(folder)
 
 
-def is_pinned(folder: Path) -> bool:
+def _is_pinned(folder: Path) -> bool:
     with suppress(OSError):
         return (folder / STAMP_FILE).read_bytes() == _STAMP
     return False
 
 
-def is_current(folder: Path) -> bool:
+def _is_current(folder: Path) -> bool:
     copy = installed_copy(folder)
-    return bool(copy and is_pinned(folder) and (folder / "gguf-py/gguf").is_dir() and not copy.fault())
+    return bool(copy and _is_pinned(folder) and (folder / "gguf-py/gguf").is_dir() and not copy.fault())
 
 
 @contextmanager

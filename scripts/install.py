@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import venv
-from importlib.metadata import distribution
+from importlib.metadata import distribution, distributions
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -94,12 +94,15 @@ def is_supported(torch_version: str | None) -> bool:
 def create(folder: Path) -> None:
     torch = distribution("torch") if find_spec("torch") else None
     borrows = torch is not None and is_supported(torch.version)
-    # Debian's Python may lack ensurepip. The pip beside the container's torch then serves.
-    venv.create(folder, with_pip=not borrows or find_spec("ensurepip") is not None, symlinks=True)
+    # Debian's Python may lack ensurepip. The container's own pip then serves, which apt keeps apart from torch.
+    with_pip = not borrows or find_spec("ensurepip") is not None
+    venv.create(folder, with_pip=with_pip, symlinks=True)
     if torch and borrows:
         # A .pth file, since --system-site-packages would miss a torch that is itself in a virtual environment.
         inner = next(folder.glob("lib/python*/site-packages"))
-        (inner / "outer-torch.pth").write_text(f"import site; site.addsitedir({str(torch.locate_file(''))!r})\n")
+        lent = [torch] if with_pip else [torch, *distributions(name="pip")]
+        lines = (f"import site; site.addsitedir({str(each.locate_file(''))!r})\n" for each in lent)
+        (inner / "outer-torch.pth").write_text("".join(lines))
 
 
 def keep_or_install_torch(environment: Environment) -> None:

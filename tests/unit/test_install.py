@@ -84,3 +84,20 @@ def test_the_command_starts_without_what_the_report_leaves_out():
         "import trainwright.webui.main, trainwright.backend.manager.gpu_report.parts"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_with_no_ensurepip_the_containers_pip_is_found_though_it_is_not_beside_torch(tmp_path):
+    """As in PyTorch's own image, whose pip is Ubuntu's."""
+    (tmp_path / "local/torch").mkdir(parents=True)
+    (tmp_path / "local/torch-2.13.0.dist-info").mkdir()
+    (tmp_path / "local/torch/__init__.py").touch()
+    (tmp_path / "local/torch-2.13.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.13.0\n")
+    code = (
+        "import pathlib, runpy, sys; sys.modules['ensurepip'] = None; sys.path.insert(0, sys.argv[1])\n"
+        f"runpy.run_path({str(CHECKOUT / 'scripts/install.py')!r})['create'](pathlib.Path('env'))"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path / "local"], cwd=tmp_path, check=True)
+    found = subprocess.check_output(
+        [tmp_path / "env/bin/python", "-I", "-c", "import pip, torch; print(torch.__file__)"]
+    )
+    assert found.decode().startswith(str(tmp_path / "local"))

@@ -5,7 +5,7 @@ BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 # Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
 COMPILE := $(BIN)/python -m compileall -q --invalidation-mode checked-hash backend webui tests/support
 
-.PHONY: run llama-cpp gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-merge bench-data bench-console bench-load bench-checkpoints bench-evaluate bench-banking77 families faults
+.PHONY: run llama-cpp gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm test-container lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-merge bench-data bench-console bench-load bench-checkpoints bench-evaluate bench-banking77 families faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -49,6 +49,9 @@ test-oldest: $(VENV)/.installed-dev build/oldest/.installed
 test-slurm: $(VENV)/.installed-dev
 	command -v slurmd || (apt-get update -qq && apt-get install -y -qq --no-install-recommends slurm-wlm munge)
 	$(BIN)/pytest tests/slurm/test_slurm.py $(ARGS)
+
+test-container: $(VENV)/.installed-dev
+	$(BIN)/pytest tests/container/test_from_nothing.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -19,6 +19,13 @@ def ui(
     root_path: Annotated[
         str, typer.Option(help="The sub-path under which a reverse proxy serves the console, such as /trainwright.")
     ] = "",
+    public_url: Annotated[
+        str,
+        typer.Option(
+            envvar="TRAINWRIGHT_PUBLIC_URL",
+            help="The address to print, if browsers use another than the one listened on, as with a container's port.",
+        ),
+    ] = "",
     open_browser: Annotated[bool, typer.Option("--open", help="Open the console in a browser.")] = False,
     runs_dir: RunsDir = None,
 ) -> None:
@@ -26,7 +33,7 @@ def ui(
     with opened(context, runs_dir) as workspace:
         from trainwright.webui.server.app import serve  # Gradio takes seconds to import, which no other command needs.
 
-        serve(workspace, host, port, allow_host or (), root_path, open_browser)
+        serve(workspace, host, port, allow_host or (), root_path, open_browser, public_url)
 
 
 def main() -> None:

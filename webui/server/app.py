@@ -12,7 +12,7 @@ import time
 import warnings
 import webbrowser
 from collections.abc import Collection
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import gradio as gr
 import uvicorn
@@ -28,7 +28,7 @@ from trainwright.webui.pages.polling import ReadAhead, Renderings, live_routes
 from trainwright.webui.server import plotly
 from trainwright.webui.server.body_limit import BodyLimit
 from trainwright.webui.server.gate import Gate, console_token, host_names
-from trainwright.webui.server.proxy import WithoutPrefix, as_root_path
+from trainwright.webui.server.proxy import WithoutPrefix, as_origin, as_root_path
 from trainwright.webui.server.uploads import MAX_UPLOAD_BYTES
 from trainwright.webui.theme import THEME
 
@@ -111,8 +111,11 @@ def serve(
     allowed_hosts: Collection[str],
     root_path: str,
     open_browser: bool,
+    public_url: str = "",
 ) -> None:
     root_path = as_root_path(root_path)
+    if public := as_origin(public_url, root_path):
+        allowed_hosts = [*allowed_hosts, str(urlsplit(public).hostname)]
     listener = _listen(host, port)
     # Accepted connections inherit this; without it each small answer waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -120,7 +123,8 @@ def serve(
     app = create_app(workspace, token, host_names(host, allowed_hosts), root_path)
     gc.freeze()  # Or each full collection walks all of Gradio, in the middle of someone's page.
     shown = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-    address = f"http://{shown}:{listener.getsockname()[1]}{root_path}/?token={quote(token, safe='')}"
+    origin = public or f"http://{shown}:{listener.getsockname()[1]}"
+    address = f"{origin}{root_path}/?token={quote(token, safe='')}"
     print(
         f"Trainwright is at {address}\nRuns are kept in {workspace.runs_dir}, and continue if the console is closed.",
         flush=True,

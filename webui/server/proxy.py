@@ -1,6 +1,8 @@
 """Living under a sub-path of a reverse proxy's site."""
 
+import contextlib
 import re
+from urllib.parse import urlsplit
 
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -21,6 +23,17 @@ def as_root_path(text: str) -> str:
     if path and path.split("/")[1] in _OWN_PATHS:
         raise refusal("--root-path", f"/{path.split('/')[1]} is one of the console's own paths. Choose another.")
     return path
+
+
+def as_origin(public_url: str, root_path: str) -> str:
+    """The scheme, host and port of `--public-url`, or nothing if that is empty."""
+    origin = public_url.strip().rstrip("/").removesuffix(root_path)
+    parts = re.fullmatch(r"https?://(?:[\w.-]+|\[[\da-f:]+\])(?::\d+)?", origin, re.ASCII | re.IGNORECASE)
+    with contextlib.suppress(ValueError):
+        if not public_url.strip() or (parts and urlsplit(origin).port != 0):
+            return origin
+    advice = "Give one such as http://127.0.0.1:8000, and a sub-path with --root-path."
+    raise refusal("--public-url", f"{public_url:.200} is not a scheme, a host and a port. {advice}")
 
 
 class WithoutPrefix:

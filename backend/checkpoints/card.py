@@ -8,13 +8,13 @@ from typing import Any
 
 import yaml
 
-from trainwright.backend.checkpoints.base.lineage import LINEAGE_FILE, Lineage, in_words, is_hidden, lineage_at
+from trainwright.backend.checkpoints.base.lineage import LINEAGE_FILE, Lineage, in_words, lineage_at
 from trainwright.backend.checkpoints.gguf.report import GgufReport
 from trainwright.backend.checkpoints.manifest import Manifest, TrainerState
 from trainwright.backend.checkpoints.outputs import Loading, read_recorded
 from trainwright.backend.checkpoints.salvage import StandInSpec
 from trainwright.backend.checkpoints.serving.entries import Serving, ServingEntry
-from trainwright.backend.checkpoints.serving.forms import serving_gguf
+from trainwright.backend.checkpoints.serving.forms import serving_folder, serving_gguf
 from trainwright.backend.store.files import read_record, write_record
 from trainwright.backend.store.records import DataFile, RunSpec
 from trainwright.backend.store.run_folder import RunFolder
@@ -28,6 +28,10 @@ _RECIPE = ("seed", "task", "model", "data", "lora", "preference", "train")
 _VERSIONS = "\n## Versions\n"
 _MOST_TARGETS, _MOST_SOURCES = 20, 8
 _TORCH_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_NOT_ALONE = (
+    "peft reads the head's size, its labels, the problem type and the pad token from the base model, never from this "
+    "folder, so the code gives them. A merged export loads from its folder alone."
+)
 _LIBRARIES = ("trainwright", "torch", "transformers", "peft", "tokenizers", "safetensors")
 
 
@@ -38,6 +42,7 @@ def _card(
     loading: Loading,
     lineage: Lineage,
     merged: bool,
+    serving: Serving,
 ) -> str:
     """Whatever a user typed appears only inside code, where no reader renders it as a link, an image or HTML."""
     before = lineage.model_copy(update={"stages": lineage.stages[:-1]})
@@ -51,9 +56,8 @@ def _card(
             front["base_model_relation"] = "finetune"
     origin = f"from the result of {in_words(parent, as_code)}" if parent else _origin(lineage)
     if (start := spec.recipe.adapter and spec.recipe.adapter.start) and not (before.parent and before.parent.continued):
-        name = Path(start.name).name if Path(start.name).is_absolute() else start.name
         commit = f" at commit {as_code(start.revision)}" if start.revision else ""
-        origin += f" and the adapter {as_code(name)}{commit}"
+        origin += f" and the adapter {_named(start.name)}{commit}"
     total = "" if isinstance(spec, StandInSpec) else f" of {spec.recipe.steps:,}"
     sections = [
         f"---\n{yaml.safe_dump(front)}---",
@@ -63,9 +67,11 @@ def _card(
         *(_stages(lineage) if before.parent else []),
         "## How to load it",
         *([_only_on(parent)] if parent and adapter else []),
-        _block("python", _loading_code(spec, loading, bool(adapter), bool(parent) or is_hidden(spec.model.name))),
+        _block("python", _loading_code(spec, loading, bool(adapter), bool(parent))),
+        *[_NOT_ALONE] * bool(adapter and loading.labels),
         *_use(spec, loading),
         *_quantized_base(loading, bool(adapter)),
+        *_serving(serving),
         *(_lost_record(scores) if isinstance(spec, StandInSpec) else _training(spec, scores)),
         "## Versions",
         "\n".join(f"- {name} {found}" for name in _LIBRARIES if (found := _version(name))),
@@ -115,7 +121,12 @@ def _origin(lineage: Lineage) -> str:
     if lineage.original is None:
         return "from scratch" if lineage.from_scratch else "from a model that was not recorded"
     commit = f" at commit {as_code(lineage.revision)}" if lineage.revision else ""
-    return f"from {'scratch, with the architecture of ' * lineage.from_scratch}{as_code(lineage.original)}{commit}"
+    return f"from {'scratch, with the architecture of ' * lineage.from_scratch}{_named(lineage.original)}{commit}"
+
+
+def _named(model: str) -> str:
+    """Cards get published, so a folder gives only its last part."""
+    return as_code(Path(model).name if Path(model).is_absolute() else model)
 
 
 def _stages(lineage: Lineage) -> list[str]:
@@ -201,9 +212,10 @@ def _withheld(entry: ServingEntry) -> str:
 def write_card(
     model: Path, run: RunFolder, spec: RunSpec, progress: TrainerState, scores: dict[str, float | None]
 ) -> None:
-    """With the lineage that it tells, into a folder that has its recorded outputs."""
+    """With the lineage that it tells, into a folder that has its recorded outputs and its weights."""
     write_record(model / LINEAGE_FILE, lineage := lineage_at(run, spec, progress.step), durable=False)
-    card = _card(spec, progress, scores, read_recorded(model).loading, lineage, merged=False)
+    serving = serving_folder(model, spec.name, for_card=True)
+    card = _card(spec, progress, scores, read_recorded(model).loading, lineage, False, serving)
     (model / CARD_FILE).write_text(card, encoding="utf-8")
 
 
@@ -211,7 +223,8 @@ def export_card(source: Path, spec: RunSpec, manifest: Manifest, merged: bool, n
     """For an export of the model folder `source`, with that folder's lineage and base."""
     recorded, lineage = read_recorded(source), read_record(source / LINEAGE_FILE, Lineage)
     spec = spec.model_copy(update={"model": recorded.base or spec.model})
-    card = _card(spec, manifest.progress, manifest.scores, recorded.loading, lineage, merged)
+    serving = serving_folder(source, spec.name, for_card=True, merged=merged)
+    card = _card(spec, manifest.progress, manifest.scores, recorded.loading, lineage, merged, serving)
     saved = (source / CARD_FILE).read_text(encoding="utf-8")  # Its versions are those that trained the model.
     return f"{card.rpartition(_VERSIONS)[0]}\n## Export\n\n{note}\n{_VERSIONS}{saved.rpartition(_VERSIONS)[2]}"
 
@@ -233,52 +246,71 @@ def _recipe(spec: RunSpec) -> dict[str, Any]:
     return shown | {"compute": compute.model_dump(include={"precision", "strategy", "processes", "nodes"})}
 
 
-def _loading_code(spec: RunSpec, loading: Loading, adapter: bool, hides_base: bool) -> str:
+def _loading_code(spec: RunSpec, loading: Loading, adapter: bool, on_result: bool) -> str:
     trust = ", trust_remote_code=True" if spec.config.model.trust_remote_code else ""
-    auto, quantize = loading.auto_class, spec.config.model.quantize if adapter else "none"
-    imported = [auto, *["AutoProcessor"] * loading.trained_on_images, "AutoTokenizer"]
-    imported += ["GenerationConfig"] if adapter and loading.generates else []
-    if published := loading.published if adapter else None:  # Its own config says how it is quantised.
-        imported, quantize = [*imported, *filter(None, [published.stock_config])], "none"
-    imported += ["BitsAndBytesConfig"] if quantize != "none" else []
-    lines = [f"from peft import {'PeftConfig, ' * hides_base}PeftModel"] if adapter else []
-    lines += [
-        f"from transformers import {', '.join(imported)}",
+    auto: str = loading.auto_class
+    peft, imported, lines = [], [auto], [f"model = {auto}.from_pretrained(folder{trust})"]
+    if adapter:
+        imported, lines, options = _base_options(spec, loading)
+        # `AutoPeftModel` takes no other base, and grows the embeddings only to the tokenizer's length.
+        own_rows = isinstance(spec, StandInSpec) or (spec.recipe.adapter and spec.recipe.adapter.embedding_rows)
+        if loading.labels and not on_result and not (loading.grown_rows and own_rows):
+            peft = [auto.replace("AutoModel", "AutoPeftModel")]
+            lines.append(f"model = {peft[0]}.from_pretrained(folder{options}{trust})")
+            lines.append(f"model.config.get_text_config().pad_token_id = {loading.pad_token_id}")
+        else:
+            peft = [*["PeftConfig"] * (is_local := on_result or not spec.model.revision), "PeftModel"]
+            imported += [auto, *["GenerationConfig"] * loading.generates]
+            lines += _onto_base(spec, loading, options + trust, is_local)
+    imported += ["AutoTokenizer", *["AutoProcessor"] * loading.trained_on_images]
+    start = [
+        *[f"from peft import {', '.join(peft)}"] * adapter,
+        f"from transformers import {', '.join(sorted(imported))}",
         "",
         'folder = "."  # The folder that holds this file.',
         f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})",
         *[f"processor = AutoProcessor.from_pretrained(folder{trust})"] * loading.trained_on_images,
     ]
-    if not adapter:
-        return "\n".join([*lines, f"model = {auto}.from_pretrained(folder{trust})", ""])
-    options = f", revision={spec.model.revision!r}" if spec.model.revision else ""
+    return "\n".join([*start, *lines, ""])
+
+
+def _base_options(spec: RunSpec, loading: Loading) -> tuple[list[str], list[str], str]:
+    """What makes an adapter's base load as it was trained: transformers' names, the lines before, and the arguments."""
+    imported, lines, options = list[str](), [], ""
+    quantize, dtype = spec.config.model.quantize, _TORCH_TYPES[spec.compute.precision]
     if loading.labels:
         lines.append(f"labels = dict(enumerate({loading.labels!r}))")
         options += ", id2label=labels, ignore_mismatched_sizes=True"
-        options += f", problem_type={loading.problem_type!r}" if loading.problem_type else ""
-    if quantize != "none":  # The adapter was trained to suit the rounded weights.
-        dtype = _TORCH_TYPES[spec.compute.precision]
+        options += f", problem_type={kind!r}" if (kind := loading.problem_of(spec.config.task)) else ""
+    if published := loading.published:  # Its own config says how it is quantised.
+        imported += filter(None, [published.stock_config])
+        options += f", dtype={dtype!r}"
+        options += f", quantization_config={published.stock_config}(dequantize=True)" * bool(published.stock_config)
+    elif quantize != "none":  # The adapter was trained to suit the rounded weights.
         nf4 = f"bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={dtype!r}"
         whole = f", llm_int8_skip_modules={loading.left_whole!r}" if loading.left_whole else ""
         kept = nf4 if quantize == "4bit" else "llm_int8_threshold=0.0"
+        imported.append("BitsAndBytesConfig")
         lines.append(f"quantization = BitsAndBytesConfig(load_in_{quantize}=True, {kept}{whole})")
         options += f", dtype={dtype!r}, quantization_config=quantization"
-    elif spec.compute.precision == "fp32" and not published:  # Or it would take the type that the base is stored in.
-        options += ", dtype='float32'"
-    if published:
-        options += f", dtype={_TORCH_TYPES[spec.compute.precision]!r}"
-        options += f", quantization_config={published.stock_config}(dequantize=True)" * bool(published.stock_config)
-    if hides_base:
-        lines.append("base_folder = PeftConfig.from_pretrained(folder).base_model_name_or_path")
-    base = "base_folder" if hides_base else repr(spec.model.name)
-    lines.append(f"base = {auto}.from_pretrained({base}{options}{trust})")
+    elif spec.compute.precision == "fp32":  # Or it would take the type that the base is stored in.
+        options += f", dtype={dtype!r}"
+    return imported, lines, options
+
+
+def _onto_base(spec: RunSpec, loading: Loading, options: str, is_local: bool) -> list[str]:
+    """Cards get published, so the folder of a base is read from the adapter's config."""
+    lines = ["base_folder = PeftConfig.from_pretrained(folder).base_model_name_or_path"] * is_local
+    base = "base_folder" if is_local else repr(spec.model.name)
+    base += f", revision={spec.model.revision!r}" if spec.model.revision else ""
+    lines.append(f"base = {loading.auto_class}.from_pretrained({base}{options})")
     if loading.labels:
         lines.append(f"base.config.get_text_config().pad_token_id = {loading.pad_token_id}")
     if loading.grown_rows:
         lines.append(f"base.resize_token_embeddings({loading.grown_rows})")
     if loading.generates:  # peft does not read it, and the base model's may lack the stop token.
         lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)")
-    return "\n".join([*lines, "model = PeftModel.from_pretrained(base, folder)", ""])
+    return [*lines, "model = PeftModel.from_pretrained(base, folder)"]
 
 
 def _files(role: str, files: list[DataFile]) -> list[str]:

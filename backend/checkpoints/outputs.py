@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from trainwright.backend.config.schema import Precision
-from trainwright.backend.config.tasks import TaskName
+from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.store.files import Versioned, read_record
 from trainwright.backend.store.model_description import AutoClass, ModelSource, Published
 
@@ -18,6 +18,7 @@ BOUNDS: dict[Precision, float] = {"fp32": 1e-4, "fp16": 0.0125, "bf16": 0.1}
 Those for 16 bits are three times what that arithmetic alone does to an unchanged SmolLM2-135M.
 """
 _MERGED_8BIT_BOUND = 0.25
+_EARLIER_PROBLEM_TYPES = {"classifier": "single_label_classification", "scorer": "regression"}
 
 
 class Loading(BaseModel):
@@ -47,6 +48,10 @@ class Loading(BaseModel):
     def left_whole(self) -> list[str]:
         """What quantizing the base must leave out. If it is empty, transformers chooses."""
         return self.unquantized or self.new_modules
+
+    def problem_of(self, task: TaskName) -> str | None:
+        """`problem_type`, also for checkpoints of releases that did not record it."""
+        return self.problem_type or _EARLIER_PROBLEM_TYPES.get(TASKS[task].head)
 
 
 class ImageProbe(BaseModel):

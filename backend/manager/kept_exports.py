@@ -163,6 +163,10 @@ def export_folder(runs_dir: Path, name: str) -> Path:
     return folder
 
 
+def kept_export(runs_dir: Path, name: str) -> KeptExport:
+    return _describe(export_folder(runs_dir, name), wait=True)
+
+
 def whole_export(runs_dir: Path, name: str) -> Path:
     """Its folder, unless it is damaged."""
     folder = export_folder(runs_dir, name)

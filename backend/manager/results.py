@@ -8,6 +8,7 @@ from trainwright.backend.checkpoints.gguf.report import QUANTIZATIONS as QUANTIZ
 from trainwright.backend.checkpoints.gguf.report import GgufReport as GgufReport
 from trainwright.backend.checkpoints.playground_messages import Turn as Turn
 from trainwright.backend.checkpoints.playground_messages import Update as Update
+from trainwright.backend.checkpoints.serving.entries import Serving as Serving
 from trainwright.backend.checkpoints.verify.verdict import MENDABLE as MENDABLE
 from trainwright.backend.checkpoints.verify.verdict import Verdict as Verdict
 from trainwright.backend.importers import Imported as Imported

@@ -1,10 +1,13 @@
 """Pairs, several labels, scores, tags, heads that a base already has, and targets that begin with their language."""
 
 import functools
+import json
+import shutil
 import threading
 from operator import call
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 import transformers
@@ -21,6 +24,7 @@ from support.jobs import without_processes
 from support.labelling import MOODS, TAGS, with_head, with_languages, word_pieces
 from support.stock import by_its_card
 from trainwright.backend import Workspace
+from trainwright.backend.checkpoints.outputs import read_recorded
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.tasks.classify import ClassifyTask
 from trainwright.backend.core.tasks.evaluation import evaluate
@@ -47,6 +51,14 @@ NEW_HEADS = {
     "regress": with_head("a", kind=TAGGER),
     "tag": with_head("a", "b", "c", "d", kind=TAGGER),
 }
+# By task, architecture and what else is set. The tokenizer class of qwen2 adds a token to those of its base.
+ON_DECODERS = {
+    "classifier": ("classify", "llama", {"data.columns": {"text": "first", "label": "mood"}}),
+    "4-bit": ("classify", "llama", {"data.columns": {"text": "first", "label": "mood"}, "model.quantize": "4bit"}),
+    "grown": ("regress", "qwen2", {"data.columns": {"text": "first", "label": "amount"}}),
+    "reward": ("reward", "gpt2", {"data.max_length": 64}),
+    "tagger": ("tag", "llama", {"data.columns": {"text": "parts", "label": "marks"}}),
+}
 LANGUAGES = {"Nllb": ("eng_Latn", "deu_Latn"), "MBart": ("en_XX", "de_DE")}
 
 
@@ -70,6 +82,16 @@ def runs(tmp_path_factory, model):
         task, own, columns = KINDS[kind]
         return base | {"task": task, "model.name": model("bert", task, prepare or own), "data.columns": columns}
 
+    def on_decoder(task, architecture, settings):
+        own = {"pad_token_id": None, "vocab_size": len(tiny.make_tokenizer())}
+        if "model.quantize" in settings:  # On some CPUs, stock bitsandbytes misreads rows that end inside a block.
+            own |= {"hidden_size": 64, "intermediate_size": 128}
+        pairs = {
+            f"data.{split}": tiny.write_jsonl(folder / f"pairs-{split}.jsonl", tiny.pairs(16, seed))
+            for seed, split in enumerate(("train", "eval") if task == "reward" else ())
+        }
+        return base | LORA | {"task": task, "model.name": model(architecture, task, **own)} | pairs | settings
+
     sharded = {"compute": {"strategy": "fsdp", "micro_batch_tokens": 30, "activation_checkpointing": True}}
     still = {"train.steps": 1, "train.learning_rate": 0}
     runs = SimpleNamespace(
@@ -79,6 +101,7 @@ def runs(tmp_path_factory, model):
         lora={kind: one.add(config(kind) | LORA) for kind in KINDS},
         new={kind: one.add(config(kind, NEW_HEADS[kind]) | still) for kind in ("pairs", "tag")},
         new_lora=one.add(config("several", NEW_HEADS["several"]) | still | LORA),
+        decoders={kind: one.add(on_decoder(*each) | {"train.steps": 1}) for kind, each in ON_DECODERS.items()},
         from_nothing=one.add(config("regress", word_pieces) | still),
         translators={
             kind: one.add(
@@ -199,6 +222,50 @@ def test_an_adapter_reloads_and_merges_into_the_same_model(runs, kind, monkeypat
     )
     batch = stock_batch(kind, tokenizer, HELD_OUT)
     torch.testing.assert_close(merged(**batch).loss, adapted(**batch).loss)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, *ON_DECODERS, "other size"])
+@torch.no_grad()
+def test_the_cards_autopeft_line_gives_the_trained_head_with_its_labels_and_pad_token(runs, kind):
+    run = (runs.lora | runs.decoders | {"other size": runs.new_lora})[kind]
+    model, tokenizer = by_its_card(run.model_dir, names := {})
+    scores = {"regress": ["length"], "grown": ["score"], "reward": ["reward"]}
+    assert "base" not in names and any(name.startswith("AutoPeftModelFor") for name in names)
+    assert list(model.config.id2label.values()) == (run.folder.spec().data.labels or scores[kind])
+    problems = {"several": "multi_label_classification", "other size": "multi_label_classification"}
+    problems |= dict.fromkeys(scores, "regression") | dict.fromkeys(("tag", "tagger"))
+    assert model.config.problem_type == problems.get(kind, "single_label_classification")
+
+    # What the live model answered when it was saved.
+    probe = read_recorded(run.model_dir).probe
+    rows = [model(input_ids=torch.tensor([row])).logits for row in probe.rows]
+    found = torch.cat([each.reshape(-1, each.shape[-1]) for each in rows]).logsumexp(-1)
+    assert found.tolist() == pytest.approx([values[-1] for values in probe.values], abs=1e-4)
+    batch = tokenizer(["the bird", "the red river sings today"], padding=True, return_tensors="pt")
+    padded, alone = model(**batch).logits[0], model(**tokenizer("the bird", return_tensors="pt")).logits[0]
+    torch.testing.assert_close(padded[: len(alone)], alone, atol=1e-4, rtol=0)
+    assert run.folder.spec().model.name not in (run.model_dir / "README.md").read_text()
+
+
+@pytest.mark.parametrize("way", ["as saved", "config.json", "subfolder", "adapter_config.json", "auto_mapping", "self"])
+def test_peft_still_takes_a_heads_size_from_nothing_in_an_adapters_folder(runs, way, tmp_path):
+    """When one of these loads, save adapters that way, and take the arguments out of the card."""
+    folder = shutil.copytree(runs.decoders["classifier"].model_dir, tmp_path / "adapter")
+    settings, labels = json.loads((file := folder / "adapter_config.json").read_text()), dict(enumerate(MOODS))
+    head = {"num_labels": len(labels), "id2label": labels}
+    if way in ("config.json", "subfolder", "self"):
+        config = transformers.AutoConfig.from_pretrained(settings["base_model_name_or_path"], id2label=labels)
+        config.save_pretrained(folder / "base" if way == "subfolder" else folder)
+    mapping = {"base_model_class": "LlamaForSequenceClassification", "parent_library": "transformers"}
+    settings |= {
+        "subfolder": {"subfolder": "base"},
+        "adapter_config.json": head,
+        "auto_mapping": {"task_type": None, "auto_mapping": mapping | head},
+        "self": {"base_model_name_or_path": str(folder)},
+    }.get(way, {})
+    file.write_text(json.dumps(settings))
+    with pytest.raises((RuntimeError, OSError), match="no file named" if way == "self" else "size mismatch"):
+        peft.AutoPeftModelForSequenceClassification.from_pretrained(folder)
 
 
 def test_evaluation_holds_nothing_that_grows_with_the_square_of_the_labels(runs, monkeypatch):

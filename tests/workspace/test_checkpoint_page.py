@@ -152,3 +152,36 @@ def test_new_run_from_this_takes_only_someone_who_is_still_waiting_for_it(page, 
     expect(box).to_have_value("typed meanwhile")
     page.get_by_role("link", name="Storage").click()
     expect(page.locator("#group-starting-points")).to_contain_text("Step 4 of renamed")
+
+
+def test_the_lines_that_serve_it_are_copied_and_a_button_makes_the_export_that_an_engine_needs(page, site, trained):  # noqa: F811
+    run, card = trained["lora"], page.locator("#serving")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+
+    def over_http(route):
+        headers = {"Authorization": f"Bearer {site.console.token}"}
+        found = page.request.get(f"{site.console.origin}/api/{route}", headers=headers).json()
+        return {each["engine"]: each for each in found["entries"]}
+
+    def copied(place, name):
+        page.evaluate("navigator.clipboard.writeText('')")
+        place.get_by_role("button", name=name).press("Enter")
+        return until(lambda: page.evaluate("navigator.clipboard.readText()"))
+
+    page.goto(site.address(run, 6))
+    expect(card).to_contain_text("not run")
+    line = over_http(f"runs/{run.id}/serving?step=6")["vllm-adapter"]["command"]
+    assert copied(card, "Copy the command") == line and str(site.root / run.id) in line
+
+    press(card, "transformers serve")
+    card.get_by_role("button", name="Export merged").dblclick()
+    expect(page.locator("#export .job")).to_have_count(1)
+    page.reload()
+    expect(card).to_contain_text("From the export Step 6")
+    (export,) = site.workspace.exports()
+    entry = over_http(f"exports/{export.name}/serving")["transformers"]
+    assert copied(card, "Copy the python client") == entry["client"] and entry["model"] == export.model_dir
+
+    page.goto(f"{site.console.origin}/checkpoints")
+    page.locator("#exports summary", has_text="Serve it").press("Enter")
+    assert copied(page.locator("#exports"), "Copy the command for transformers serve") == entry["command"]

@@ -22,13 +22,14 @@ from trainwright.webui.pages import (
     runs,
     sweep,
 )
+from trainwright.webui.pages.checkpoint import serving
 from trainwright.webui.pages.new_run import routes as form_routes
 from trainwright.webui.pages.run import page as run
 from trainwright.webui.pages.run import step_rows
 from trainwright.webui.rendering import render
 
 _NEARLY_FULL_BYTES = 16 << 20
-_PARTS = {"run": run.PARTS | step_rows.PARTS, "runs": runs.PARTS, "sweep": sweep.PARTS}
+_PARTS = {"run": run.PARTS | step_rows.PARTS, "runs": runs.PARTS, "sweep": sweep.PARTS, "checkpoint": serving.PARTS}
 """Too slow for each poll: `live.js` asks for one once, when it comes into view."""
 _AHEAD_SECONDS = 3
 

@@ -57,7 +57,7 @@ def ollama(model: Served, report: GgufReport, file: GgufFile) -> ServingEntry:
     note = "Ollama must be running, as its app or as `ollama serve`."
     if others := [f"`{each.modelfile}`" for each in report.kept if each is not file and each.modelfile]:
         note += f" This is {file.quantize.upper()}; for a smaller file, give {' or '.join(others)}."
-    return _entry("ollama", model, command, model.alias, note, tested=not report.projector)
+    return _entry("ollama", model, command, model.alias, note, tested=model.chats and not report.projector)
 
 
 def vllm(model: Served) -> ServingEntry:
@@ -96,8 +96,7 @@ def _vllm_options(model: Served) -> list[str]:
 
 
 def transformers_serve(model: Served, has_processor: bool) -> ServingEntry:
-    options = _words(*["--trust-remote-code"] * model.trust_code, *_address("transformers"))
-    command = _continued([_words("transformers", "serve", model.folder), options])
+    command = _continued([_words("transformers", "serve", model.folder), _words(*_address("transformers"))])
     note = "It needs `transformers[serving]`."
     return _entry("transformers", model, command, str(model.folder), note, tested=not has_processor)
 
@@ -108,7 +107,7 @@ def _entry(engine: Engine, model: Served, command: str, name: str, note: str, te
         engine=engine,
         title=TITLES[engine],
         command=command,
-        note=note,
+        note=f"{note} {'It runs the code that comes with the model.' * model.trust_code}".strip(),
         tested=tested,
         base_url=url,
         model=name,

@@ -43,6 +43,8 @@ class ServingEntry(BaseModel):
     client: str | None = None
     """Python that asks the endpoint through the `openai` package."""
     needs: NeededExport | None = None
+    export: str | None = None
+    """The name of the kept export that the command serves, if a checkpoint's own files would not do."""
 
 
 class Serving(BaseModel):

@@ -17,16 +17,17 @@ from trainwright.backend.store.model_description import ModelSource
 
 _HERE = Path()
 _MERGED = NeededExport(format="hf", merge=True)
+_UNMERGED = "Needs the adapter merged into its base."
 
 
 def serving_gguf(report: GgufReport, folder: Path | None = None, program: Path | None = None) -> Serving:
     """Without `folder`, the lines are a card's, to be run beside the files. `program` is an installed llama-server."""
     if not report.kept:
-        return Serving(obstacle="No file of this export passed its checks.")
+        return Serving(obstacle="This export has none of its GGUF files left.")
     file = report.kept[0]
     name = Path(str(file.file)).stem.removesuffix(f"-{file.quantize.upper()}")
     model = Served(folder or _HERE, name, report.is_chat)
-    other_form = "Give it a Hugging Face folder, with any adapter merged."
+    other_form = "Needs a Hugging Face folder, with any adapter merged."
     return Serving(
         entries=[
             engines.llama_server(model, report, file, program),
@@ -37,27 +38,28 @@ def serving_gguf(report: GgufReport, folder: Path | None = None, program: Path |
     )
 
 
-def serving_folder(folder: Path, name: str, trust_code: bool, *, for_card: bool = False) -> Serving:
-    """Of a checkpoint's model folder, or an export of one. A card's lines have no path of this machine."""
+def serving_folder(folder: Path, name: str, *, for_card: bool = False, merged: bool = False) -> Serving:
+    """Of a checkpoint's model folder, or an export of one. A card's lines have no path of this machine.
+
+    With `merged`, they are for the model that merging the folder's adapter gives.
+    """
     recorded = read_recorded(folder)
     task = TASKS[recorded.task]
     if not task.generates:
         return Serving(obstacle="This model generates no text, so it has no chat or completions endpoint.")
     if task.head != "causal_lm":
         return Serving(obstacle="This is an encoder-decoder model, and these endpoints are for causal language models.")
-    model = Served(_HERE if for_card else folder, name, task.chats, trust_code or recorded.own_code)
-    entries = [
-        withheld(each, "It needs a GGUF file.", NeededExport(format=GGUF)) for each in ("llama-server", "ollama")
-    ]
-    if is_adapter := (folder / ADAPTER_CONFIG_FILE).exists():
-        entries.append(withheld("vllm", "It needs the adapter merged into its base.", _MERGED))
+    model = Served(_HERE if for_card else folder, name, task.chats, recorded.own_code)
+    entries = [withheld(each, "Needs a GGUF file.", NeededExport(format=GGUF)) for each in ("llama-server", "ollama")]
+    if is_adapter := (folder / ADAPTER_CONFIG_FILE).exists() and not merged:
+        entries.append(withheld("vllm", _UNMERGED, _MERGED))
         entries.append(_as_adapter(folder, model, recorded, for_card))
     else:
         entries.append(engines.vllm(model))
     if recorded.own_code:
-        entries.append(withheld("transformers", "It loads only transformers' own classes, and this model has its own."))
+        entries.append(withheld("transformers", "Loads only transformers' classes, and this model has its own code."))
     elif is_adapter:
-        entries.append(withheld("transformers", "It needs the adapter merged into its base.", _MERGED))
+        entries.append(withheld("transformers", _UNMERGED, _MERGED))
     else:
         entries.append(engines.transformers_serve(model, recorded.loading.has_processor))
     return Serving(entries=entries)

@@ -11,16 +11,12 @@ from transformers import AutoConfig, GenerationConfig
 from trainwright.backend.checkpoints.outputs import Recorded
 from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE, GENERATION_FILE, plain_name
-from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import DTYPES, set_cuda_defaults
 from trainwright.backend.core.modeling.peft_internals import as_loaded
 from trainwright.backend.core.modeling.quantization import loading_options, patch_4bit_on_cpu
 from trainwright.backend.core.modeling.transformers_internals import without_named_kernels
 from trainwright.backend.core.modeling.weights.published import loader_for
 from trainwright.backend.errors import TrainwrightError
-
-_EARLIER_PROBLEM_TYPES = {"classifier": "single_label_classification", "scorer": "regression"}
-"""For checkpoints of releases that did not record it."""
 
 
 class UnfitError(TrainwrightError):
@@ -69,7 +65,7 @@ def base_config(folder: Path, recorded: Recorded, trust: bool, adapted: bool = T
     if adapted and loading.labels:
         config.id2label = dict(enumerate(loading.labels))
         config.label2id = {label: number for number, label in enumerate(loading.labels)}
-        config.problem_type = loading.problem_type or _EARLIER_PROBLEM_TYPES.get(TASKS[recorded.task].head)
+        config.problem_type = loading.problem_of(recorded.task)
         config.get_text_config().pad_token_id = loading.pad_token_id
     return config
 

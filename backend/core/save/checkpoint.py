@@ -20,7 +20,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from trainwright.backend.checkpoints.base.adapter import LABELS_FILE, is_spare_copy
 from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE, agree_on_template, agree_with_tokenizer
-from trainwright.backend.checkpoints.card import CARD_FILE, write_card
+from trainwright.backend.checkpoints.card import write_card
 from trainwright.backend.checkpoints.manifest import (
     MODEL_FOLDER,
     STATE_FOLDER,
@@ -28,7 +28,7 @@ from trainwright.backend.checkpoints.manifest import (
     Manifest,
     TrainerState,
 )
-from trainwright.backend.checkpoints.outputs import Loading, write_recorded
+from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE, Loading, write_recorded
 from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE, INDEX_FILE
 from trainwright.backend.checkpoints.verify.stopping import stop_config_on, stop_tokenizer_on
@@ -78,7 +78,6 @@ def write_checkpoint(
         if strategy.spec.recipe.chat_template:
             agree_on_template(model)
         write_recorded(model, recorded)
-        write_card(model, run, strategy.spec, progress, scores)
     group.wait_for_all()
 
     shapes: dict[str, list[int]] = {}
@@ -91,12 +90,14 @@ def write_checkpoint(
         else _model_files(strategy, network, inheritance, inherited, added)
     ):
         safetensors.torch.save_file(tensors, model / name, metadata={"format": "pt"})
-        shutil.copymode(model / CARD_FILE, model / name)  # It would be readable by its owner alone.
+        shutil.copymode(model / OUTPUTS_FILE, model / name)  # It would be readable by its owner alone.
         shapes |= {key: list(tensor.shape) for key, tensor in tensors.items()}
         homes |= dict.fromkeys(tensors, name)
     if len(shards := set(homes.values())) > 1:
         total = sum((model / name).stat().st_size for name in shards)
         (model / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": homes}, indent=2))
+    if group.rank == 0:
+        write_card(model, run, strategy.spec, progress, scores)
     strategy.save_state(draft / STATE_FOLDER)
     mine, manifest = _my_files(draft, strategy), None
     if group.rank == 0:

@@ -7,7 +7,7 @@ from trainwright.backend.config.tasks import PAIR_HINT
 from trainwright.backend.manager.results import choosing
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui import queries
-from trainwright.webui.pages.checkpoint import export_form
+from trainwright.webui.pages.checkpoint import export_form, serving
 from trainwright.webui.pages.checkpoint.playground import Playground
 from trainwright.webui.pages.evaluation import form as evaluate_form
 from trainwright.webui.pages.evaluation.listing import unfinished
@@ -49,6 +49,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         waiting=[each for each in workspace.waiting() if each.model_dir == item.model_dir and each.id not in ids],
         jobs={kind: worth_showing(jobs, kind, others) for kind, others in _ENDED_JOBS_SHOWN.items()},
         query=query,
+        serving=serving.of_checkpoint(workspace, details.info.dir, item.step),
         evaluations=[each for each in of_step if each.created_at >= item.created_at],
         evaluating=unfinished(jobs),
         metrics=evaluate_form.offered_metrics(spec.config.task_spec.given(spec.data.multi_label)),

@@ -6,6 +6,7 @@ there, such as a GPU vendor's build in a container, is used and never replaced; 
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import sys
@@ -80,7 +81,8 @@ class Environment:
             constraints.write("\n".join(self.pins))
             constraints.flush()
             pip = [self.python, "-m", "pip", "install", "--disable-pip-version-check", "-c", constraints.name]
-            return subprocess.run([*pip, *arguments]).returncode == 0
+            # Or Debian's older pip runs a source package's setup.py in this environment, where seqeval's fails.
+            return subprocess.run([*pip, *arguments], env={"PIP_USE_PEP517": "1", **os.environ}).returncode == 0
 
     def install(self, *arguments: str) -> None:
         if not self.try_to_install(*arguments):

@@ -6,13 +6,13 @@ import shutil
 
 import pytest
 
-from support import tiny
+from support import gguf
 from support.commands import until
-from support.container import SYSTEM_PATH, Engine
+from support.container import PATIENCE_SECONDS, SYSTEM_PATH, Engine
 from support.dockerfile import CHECKOUT
 
 TORCH = re.search(r"^torch==.+", (CHECKOUT / "constraints.txt").read_text(), re.MULTILINE)[0]
-STEPS = 600
+STEPS = 150
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +43,10 @@ def test_doctor_finds_the_bases_torch_a_compiler_and_llama_cpp(engine, tmp_path)
 def test_a_run_saves_on_a_stop_ends_in_the_next_container_and_is_exported(engine, tmp_path):
     volumes = engine.volumes(tmp_path) | {"/data": tmp_path / "data"}
     volumes["/data"].mkdir()
-    tiny.make_model(volumes["/data"] / "model", "llama")
-    tiny.write_jsonl(volumes["/data"] / "chats.jsonl", tiny.chats(40))
+    config = gguf.settings(volumes["/data"]) | {"name": "first", "model.name": "base", "data.train": "chats.jsonl"}
+    config |= {"train.steps": STEPS, "compute.precision": "fp32", "checkpoint.every_steps": STEPS, "eval.samples": 0}
     for path in volumes["/data"].rglob("*"):
         path.chmod(0o755)
-    config = {"name": "first", "task": "sft", "model.name": "model", "data.train": "chats.jsonl"}
-    config |= {"train.steps": STEPS, "train.batch_size": 4, "train.learning_rate": 5e-3, "compute.precision": "fp32"}
-    config |= {"checkpoint.every_steps": STEPS, "checkpoint.reload_check": False, "eval.samples": 0}
 
     def run():
         found = container.client.get("/api/runs/first").raise_for_status().json()
@@ -60,8 +57,9 @@ def test_a_run_saves_on_a_stop_ends_in_the_next_container_and_is_exported(engine
         origin, _, token = container.printed.partition("/?token=")
         assert origin == "http://127.0.0.1:7860"
         container.client.headers["Authorization"] = f"Bearer {token}"
-        assert (answer := container.client.post("/api/runs", json={"config": config})).is_success, answer.text
-        seen = until(lambda: run()["step"])
+        answer = container.client.post("/api/runs", json={"config": config})
+        assert answer.is_success, answer.text
+        seen = until(lambda: run()["step"], PATIENCE_SECONDS, 0.1)
         host = container.client.get("/api/machine").json()["name"]
         container.stop()
     (saved,) = (int(each.name.rpartition("-")[2]) for each in volumes["/runs"].glob("*/checkpoints/step-*"))
@@ -72,9 +70,9 @@ def test_a_run_saves_on_a_stop_ends_in_the_next_container_and_is_exported(engine
         assert container.printed.endswith(token)
         client.get(container.printed)
         assert client.get("/api/machine").json()["name"] != host
-        until(lambda: run()["status"] == "finished")
+        until(lambda: run()["status"] == "finished", PATIENCE_SECONDS, 0.5)
         assert (run()["step"], run()["restarts"]) == (STEPS, 1)
         report = client.post("/api/runs/first/export", json={"format": "gguf", "quantize": "q8_0"}).json()
         assert report["ok"], report
         assert list(volumes["/runs"].rglob("*-Q8_0.gguf"))
-        until(lambda: len(container.first.children()) == 1)  # No supervisor or job is left as a zombie.
+        until(lambda: len(container.first.children()) == 1, PATIENCE_SECONDS)  # None is left as a zombie.

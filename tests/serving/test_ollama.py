@@ -202,7 +202,10 @@ def test_ollama_alters_a_tool_as_the_warning_says(server, create):
 
 @pytest.mark.parametrize("pattern", ["%Y-%m-%d", "%d %b %Y", "%B %d, %Y"])
 def test_the_date_is_that_of_the_request(server, create, pattern):
-    template = f"Today is {{{{ strftime_now('{pattern}') }}}}. " + TEMPLATES["smollm2"]
+    template = (
+        f"You were made on {date.today():%A}, 1 May 1999. Today is {{{{ strftime_now('{pattern}') }}}}. "
+        + TEMPLATES["smollm2"]
+    )
     made = create(template)
     assert made.warnings == [] and date.today().strftime(pattern) not in made.text
     assert server.prompt("tuned", [FIRST]) == trained(template, [FIRST])

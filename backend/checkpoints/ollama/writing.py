@@ -66,8 +66,9 @@ def _template(chat: OllamaChat) -> tuple[str, list[str], list[str]]:
         layout = probed(chat, with_tools=False)
         outcome = proof.compared(chat, layout)
     warnings = []
-    now = datetime.now().strftime("%Y|%A|%H:%M")
-    if frozen := re.search(rf".{{0,25}}\b({now})\b.{{0,25}}", "\n".join(layout.texts.values())):
+    # This year; or today's weekday or the time, unless another year follows.
+    now = datetime.now().strftime(r"\b(%Y\b|(%A|%H:%M)\b(?!.{0,25}\d{4}))")
+    if frozen := re.search(".{0,25}" + now + ".{0,25}", "\n".join(layout.texts.values())):
         warnings.append(
             f"The chat template seems to write the date or the time, in a form that Ollama cannot: "
             f"{HOLE.sub('…', frozen[0])!r} will never change there. {_INSTEAD}"

@@ -14,6 +14,7 @@ _ON_A_PAGE = {
     r"`verify --behaviour` loads": "“Verify behaviour too” loads",
     r"give its folder as --base": "give its folder under “Base model folder”",
     r"Raise the max new tokens": "Raise “Max new tokens”",
+    r"Run `(make|trainwright) llama-cpp`": "Press “Set up llama.cpp” in the export form, under GGUF",
     r"Add --public": "Tick “Public”",
     r"Leave out --public": "Untick “Public”",
 }

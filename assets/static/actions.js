@@ -6,7 +6,9 @@
   let toastTimer;
   function toast(text, seconds = 8) {
     // Advice for the command line is of no use on a page.
-    trainwright.float("tw-toast", text.replace(/ See `trainwright \w+`\./g, "")).setAttribute("role", "status");
+    const setUp = "Press “Set up llama.cpp” in the export form, under GGUF";
+    const words = text.replace(/ See `trainwright \w+`\./g, "").replace(/Run `(make|trainwright) llama-cpp`/, setUp);
+    trainwright.float("tw-toast", words).setAttribute("role", "status");
     clearTimeout(toastTimer);
     if (seconds) toastTimer = setTimeout(() => trainwright.float("tw-toast", ""), 1000 * seconds);
   }

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from support.console import Console
 from support.evaluated import made_up_rows, write_evaluation
 from support.written import holding, write_run
+from support.written_gguf import write_gguf_export
 from support.written_sweeps import write_sweep
 
 # Whatever a mouse can press. Of a set of tabs or radio buttons, Tab reaches one and the arrow keys the others.
@@ -45,6 +46,7 @@ NAMELESS = re.compile(rf"^\s*- (?:{ROLES})(?::.*| \[.*)?$", re.M)
 def site(tmp_path_factory):
     root = tmp_path_factory.mktemp("keyboard")
     done = write_run(root, "done", 50, saves=(20, 50))
+    write_gguf_export(done, 50, "q8_0", "q4_k_m")
     done.log_file.write_text("a line\n" * 200)
     scored = write_evaluation(root, {"/a.jsonl": made_up_rows(30), "/b.jsonl": made_up_rows(9)}, done, 50)
     rates = {("1e-4", "0"): [2.0] * 5, ("1e-4", "1"): [2.1] * 5, ("2e-4", "0"): [1.5] * 5, ("2e-4", "1"): [1.6] * 5}
@@ -66,6 +68,7 @@ PAGES = [
     "sweep?id={sweep}",
     "checkpoints?",
     "checkpoint?run={done}&step=50&evaluate=open",
+    "checkpoint?run={done}&step=20",
     "evaluations?evaluate=open",
     "evaluation?id={scored}",
     "jobs?",
@@ -79,6 +82,9 @@ def test_tab_reaches_every_control_with_a_visible_focus_and_a_name(page, site, p
     page.goto(f"{site.console.origin}/{path.format(**vars(site))}&token={site.console.token}")
     expect(page.locator(".live .card:visible, #answer:not(.stale) #verdict h2").first).to_be_visible()
     expect(page.locator(".plot:not(:has(.main-svg))")).to_have_count(0)
+    if path.endswith("step=20"):
+        page.get_by_label("GGUF, for").check()
+        expect(page.get_by_role("checkbox", name="q4_k_m")).to_be_visible()
     for _ in range(page.evaluate(CONTROLS) + 20):
         page.keyboard.press("Tab")
     assert page.evaluate(FAULTS) == {"unreached": [], "unmarked": []}

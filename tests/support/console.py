@@ -14,12 +14,14 @@ TRAINWRIGHT = str(Path(sys.executable).with_name("trainwright"))
 
 
 class Console:
-    def __init__(self, runs_dir, environment=None, arguments=()):
+    def __init__(self, runs_dir, environment=None, arguments=(), python=sys.executable):
+        self.python = python
         self.runs_dir, self.environment, self.arguments, self.port = runs_dir, environment or {}, arguments, 0
 
     def start(self):
         """On the same port as before, if it has run before."""
-        command = [TRAINWRIGHT, "ui", "--port", str(self.port), "--runs-dir", self.runs_dir, *self.arguments]
+        options = ["--port", str(self.port), "--runs-dir", self.runs_dir, *self.arguments]
+        command = [self.python, TRAINWRIGHT, "ui", *options]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | self.environment)
         self.address, self.origin, self.port, self.token = re.search(
             r"((http://127\.0\.0\.1:(\d+))\S*/\?token=(\S+))", self.process.stdout.readline()

@@ -1,5 +1,6 @@
 """The form that exports a checkpoint. The page shows the job, so the form shows only a refusal."""
 
+from collections.abc import AsyncIterator
 from typing import get_args
 
 import gradio as gr
@@ -26,7 +27,6 @@ _LABELS = {
     "quantize": "Quantizations",
 }
 _FORMATS = [("Hugging Face folder", DEFAULT_FORMAT), ("GGUF, for llama.cpp and Ollama", GGUF)]
-_NO_LLAMA_CPP = "is not set up. Press “Set up llama.cpp” above, and export once that is done."
 _MERGED, _ADAPTER, _DEFAULT = "Merged into the base model", "Adapter only", "default"
 
 
@@ -78,12 +78,14 @@ def lay_out(workspace: Workspace) -> None:
         push: str,
         public: bool,
         request: gr.Request,
-    ) -> str:
+    ) -> AsyncIterator[str]:
         run, step = subject_of(request)
         is_gguf = format == GGUF  # The fields that are hidden say nothing.
         try:
-            if is_gguf:
-                _require_gguf(workspace, quantize)
+            if is_gguf and not quantize:
+                raise refusal("quantize", "needs at least one ticked.")
+            if is_gguf:  # The first look at llama.cpp's architectures takes some seconds.
+                yield render("form_answer.html", busy="Asking llama.cpp whether it takes this model…")
             await started(
                 workspace.export_later,
                 run,
@@ -99,19 +101,12 @@ def lay_out(workspace: Workspace) -> None:
             )
         except (InputError, OSError) as error:
             titles = {each.name: each.title for each in await apart(workspace.exports, wait=False)}
-            return render("form_answer.html", refusals=refusals(error, _LABELS | titles | {run: "This run"}))
-        return ""
+            yield render("form_answer.html", refusals=refusals(error, _LABELS | titles | {run: "This run"}))
+        else:
+            yield ""
 
     fields = [format, quantize, weights, dtype, to, base, push, public]
     gr.on(
         [button.click, to.submit, base.submit, push.submit], export, fields, answer, concurrency_limit=None, **QUIET
     ).then(None, js="() => trainwright.refresh()")
     keep_in_tab("export", *fields)
-
-
-def _require_gguf(workspace: Workspace, quantize: list[str]) -> None:
-    """In the form's own terms, where the workspace would take a default or name a command."""
-    if not quantize:
-        raise refusal("quantize", "needs at least one ticked.")
-    if not ((llama_cpp := workspace.llama_cpp()).ready or llama_cpp.named):
-        raise refusal("llama.cpp", _NO_LLAMA_CPP)

@@ -15,6 +15,8 @@ _ON_A_PAGE = {
     r"give its folder as --base": "give its folder under “Base model folder”",
     r"Raise the max new tokens": "Raise “Max new tokens”",
     r"Run `(make|trainwright) llama-cpp`": "Press “Set up llama.cpp” in the export form, under GGUF",
+    r" See what `trainwright doctor` says of it\.": "",
+    r"Export it as hf": "Export it as a Hugging Face folder",
     r"Add --public": "Tick “Public”",
     r"Leave out --public": "Untick “Public”",
 }

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from trainwright.backend.checkpoints.card import as_code
+from trainwright.backend.checkpoints.gguf.report import GGUF
 from trainwright.backend.config.tasks import TASKS, Head
 from trainwright.backend.store.evaluations import EvaluationReport, FileScores, Score
 from trainwright.backend.units import change, counted, scored, span
@@ -20,6 +21,7 @@ _ABOUT = (
     "Each difference is the evaluated model's score minus the other's, with its paired 95% interval. "
     "One whose interval holds zero is unclear."
 )
+_BEFORE_GGUF = "These are the checkpoint's scores, not those of the GGUF files that were made from it."
 _HUB_TASKS: dict[Head, str] = {
     "causal_lm": "text-generation",
     "masked_lm": "fill-mask",
@@ -38,9 +40,11 @@ def with_scores(card: str, evaluations: Sequence[EvaluationReport]) -> str:
         return card
     files = _distinct(evaluations)
     front = {key: value for key, value in yaml.safe_load(parts["front"]).items() if key != "model-index"}
-    if results := [_result(*each) for each in files if _needs_no_caveat(*each)]:
+    is_gguf = front.get("library_name") == GGUF
+    if not is_gguf and (results := [_result(*each) for each in files if _needs_no_caveat(*each)]):
         front["model-index"] = [{"name": _public(evaluations[0].model.name), "results": results}]
-    section = "\n\n".join([_HEADING, _ABOUT, *(part for each in files for part in _section(*each))])
+    about = f"{_BEFORE_GGUF} {_ABOUT}" if is_gguf else _ABOUT
+    section = "\n\n".join([_HEADING, about, *(part for each in files for part in _section(*each))])
     return f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n{parts['before']}{section}\n\n{parts['after']}"
 
 

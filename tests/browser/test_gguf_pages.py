@@ -29,7 +29,7 @@ def test_two_quantizations_are_exported_compared_and_downloaded(page, workspace,
     trained = launch.add(gguf.settings(tmp_path) | {"checkpoint.reload_check": False, "eval.samples": 0})
     launch.run()
     trained.folder.update_state(status="finished", ended_at=time.time())
-    (checkpoint,) = workspace.checkpoints(trained.folder.id)
+    checkpoint = workspace.checkpoints(trained.folder.id)[-1]
     with Console(workspace.runs_dir, {"CUDA_VISIBLE_DEVICES": ""}) as console:
         page.goto(f"{console.origin}/checkpoint?run={checkpoint.run_id}&step={checkpoint.step}&token={console.token}")
         expect(page.get_by_label("Weights")).to_be_visible()

@@ -18,6 +18,7 @@ from support.evaluated import made_up_rows, write_evaluation
 from support.written import write_run
 from support.written_gguf import TOO_FAR, made_up_report, write_gguf_export
 from trainwright.backend import InputError, Workspace
+from trainwright.backend.checkpoints.card_scores import with_scores
 from trainwright.backend.checkpoints.gguf.choosing import safer
 from trainwright.backend.cli.app import app
 from trainwright.backend.cli.checkpoint_output import print_export
@@ -164,7 +165,10 @@ def test_a_download_verifies_and_its_proof_is_quoted_only_while_its_files_are_wh
     with tarfile.open(fileobj=io.BytesIO(b"".join(workspace.export_archive(report.name).stream()))) as archive:
         archive.extractall(tmp_path, filter="data")
     folder = tmp_path / report.name
-    assert (folder / "README.md").read_text() == Path(report.dir, "README.md").read_text()  # No scores are added.
+    card = (folder / "README.md").read_text()
+    assert "## Evaluations\n\nThese are the checkpoint's scores, not those of the GGUF files" in card
+    assert "model-index" not in card
+    assert "model-index" in with_scores(card.replace("gguf", "transformers"), workspace.evaluations(run.id))
     for place in (folder, report.dir, Path(report.dir).parent):
         verdict = workspace.verify(place)
         assert (verdict.outcome, verdict.gguf) == ("passed", report.gguf)

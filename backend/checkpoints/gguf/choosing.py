@@ -1,30 +1,15 @@
 """What helps a person to choose a quantization: its rough size beforehand, and its measured damage in words."""
 
-from trainwright.backend.checkpoints.gguf.report import QUANTIZATIONS, GgufFile, GgufReport, Quantization
+from trainwright.backend.checkpoints.gguf.report import BITS, QUANTIZATIONS, GgufFile, GgufReport, Quantization
 from trainwright.backend.units import counted, percent, size
 
 USUAL: Quantization = "q4_k_m"
-_BITS_A_WEIGHT: dict[Quantization, float] = {
-    "f16": 16,
-    "bf16": 16,
-    "q8_0": 8.5,
-    "q6_k": 6.6,
-    "q5_k_m": 5.7,
-    "q5_k_s": 5.6,
-    "q4_k_m": 4.9,
-    "q4_k_s": 4.7,
-    "q3_k_l": 4.3,
-    "q3_k_m": 4.0,
-    "q3_k_s": 3.6,
-    "q2_k": 3.2,
-}
-"""As llama.cpp's documentation gives them for Llama 3.1 8B. Small models come out larger."""
 _SAFER: tuple[Quantization, ...] = ("q8_0", "f16")
 
 
 def rough_sizes(parameters: int) -> dict[Quantization, float]:
     """In bytes."""
-    return {name: parameters * _BITS_A_WEIGHT[name] / 8 for name in QUANTIZATIONS} if parameters else {}
+    return {name: parameters * BITS[name] / 8 for name in QUANTIZATIONS} if parameters else {}
 
 
 def answer(report: GgufReport) -> str:

@@ -98,12 +98,10 @@ def reports_of_checkpoint(root: Path, run: RunFolder, step: int, saved_at: float
 
 def reports_of_export(root: Path, export: Path) -> list[EvaluationReport]:
     """Those of a kept export's own model, which name it by where the workspace was then, and of its checkpoint."""
-    if (manifest := read_manifest(export)).gguf:  # Its card would pass the checkpoint's scores off as its files'.
-        return []
     ending, found = (export / MODEL_FOLDER).parts[-3:], []
     if origin := origin_of(export.name):
         run, step = RunFolder(root / origin[0]), origin[1]
-        found = reports_of_checkpoint(root, run, step, manifest.created_at)
+        found = reports_of_checkpoint(root, run, step, read_manifest(export).created_at)
     found += [each for each in _reports(_kept(root, [])) if Path(each.model.folder).parts[-3:] == ending]
     return sorted({each.id: each for each in found}.values(), key=lambda report: -report.created_at)
 

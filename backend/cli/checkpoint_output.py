@@ -152,6 +152,7 @@ def _print_gguf(report: ExportReport, gguf: GgufReport) -> None:
         say(f"warning: {words}", "yellow")
     files = f"{listed(each.quantize for each in gguf.kept)}; {size(report.size_bytes)}"
     say(f"The GGUF export of step {report.step} is in {report.dir} ({files}). {answer(gguf)}".rstrip(), "green")
+    say(f"Next: `trainwright serving {shlex.quote(report.name or str(report.dir))}` gives the lines that serve it.")
 
 
 def _print_folder(report: ExportReport) -> None:

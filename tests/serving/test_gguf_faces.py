@@ -34,7 +34,7 @@ TABLE = [
     ["q2_k", "8.0 KiB", "1.75", "41.0%", "0.875", "55.0%", "failed"],
     ["base model", "0.9", "56.0%", "for scale"],
 ]
-ANSWER = "q4_k_m (12.0 KiB), picks the trained model's top token at 91.2% of positions, and the base model at 56.0%."
+ANSWER = "q4_k_m (12.0 KiB), picks the trained model's top token at 91.2% of positions. The base model does at 56.0%."
 
 
 @pytest.fixture
@@ -83,6 +83,8 @@ def test_each_command_that_shows_an_export_gives_size_beside_damage(workspace, r
         assert TOO_FAR in output
     assert ANSWER in outputs[0]
     assert ANSWER in cli("jobs")
+    advised = re.search(r"Next: `trainwright (serving \S+)`", outputs[0])[1]
+    assert "llama-server --model" in cli(*advised.split())
 
 
 def test_a_failed_export_shows_its_table_and_what_to_try(run, cli, capsys):
@@ -161,7 +163,8 @@ def test_a_damaged_one_is_not_handed_out_and_is_asked_for_again_as_it_was(worksp
 
 
 def test_a_download_verifies_and_its_proof_is_quoted_only_while_its_files_are_whole(workspace, run, report, tmp_path):
-    write_evaluation(workspace.runs_dir, {"/a.jsonl": made_up_rows(9)}, run, 50)
+    rows = [row for row in made_up_rows(20) if not (row.seen or row.model.cut_off)]
+    write_evaluation(workspace.runs_dir, {"/a.jsonl": rows}, run, 50)
     with tarfile.open(fileobj=io.BytesIO(b"".join(workspace.export_archive(report.name).stream()))) as archive:
         archive.extractall(tmp_path, filter="data")
     folder = tmp_path / report.name

@@ -19,8 +19,8 @@ def answer(report: GgufReport) -> str:
     file, damage = min(measured, key=lambda pair: pair[0].size_bytes)
     which = f"{file.quantize} ({size(file.size_bytes)})"
     subject = f"The smallest file, {which}," if len(report.kept) > 1 else f"The {which} file"
-    base = f", and the base model at {percent(scale.top_token)}" if (scale := report.base_from_trained) else ""
-    return f"{subject} picks the trained model's top token at {percent(damage.top_token)} of positions{base}."
+    base = f" The base model does at {percent(scale.top_token)}." if (scale := report.base_from_trained) else ""
+    return f"{subject} picks the trained model's top token at {percent(damage.top_token)} of positions.{base}"
 
 
 def legend(report: GgufReport) -> str:

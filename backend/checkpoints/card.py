@@ -200,6 +200,7 @@ def _serving(serving: Serving) -> list[str]:
     for entry in serving.offered:
         run = "Trainwright's tests run these lines" if entry.tested else "**Not run** by Trainwright's tests"
         parts += [f"### {entry.title}", f"{run}. {entry.note}".strip()]
+        parts += [f"**Warning.** {as_code(each)}" for each in entry.warnings]
         parts += [_block("sh", f"{entry.command}\n"), _block("py", f"{entry.client}\n")]
     others = [f"- {listed([each.title for each in alike])}: {_withheld(alike[0])}" for alike in serving.withheld]
     return [*parts, *["### Other engines"] * bool(serving.offered), "\n".join(others)]

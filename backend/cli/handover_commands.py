@@ -33,6 +33,8 @@ def _print_serving(found: Serving) -> None:
         output.say(f"{entry.title} ({'run in our tests' if entry.tested else 'not run'})", "bold")
         if about := f"{f'From the export {entry.export}. ' * bool(entry.export)}{entry.note}".strip():
             output.say(about, "dim")
+        for words in entry.warnings:
+            output.say(f"warning: {words}", "yellow")
         output.say(f"\n{entry.command}\n\n{entry.client}\n")
     for alike in found.withheld:
         advice = f" Use `trainwright export RUN {needs.options}`." if (needs := alike[0].needs) else ""

@@ -27,7 +27,11 @@ def of_folder(folder: Path) -> Serving:
         return serving_gguf(manifest.gguf.model_copy(update={"files": files}), place.model, _llama_server())
     if not (place.model / OUTPUTS_FILE).exists():
         raise refusal(str(folder), f"has no {OUTPUTS_FILE}. Give a run, or a model that Trainwright saved or exported.")
-    return serving_folder(place.model, _name_in(place.model))
+    found = serving_folder(place.model, _name_in(place.model))
+    if manifest and manifest.coarse_merge:
+        for entry in found.offered:
+            entry.warnings = [manifest.coarse_merge.words]
+    return found
 
 
 def of_export(export: KeptExport) -> Serving:
@@ -37,19 +41,19 @@ def of_export(export: KeptExport) -> Serving:
 
 
 def of_checkpoint(info: CheckpointInfo, exports: list[KeptExport]) -> Serving:
-    """An engine that needs another form gets the newest of the checkpoint's `exports` that has it."""
+    """An engine that needs another form gets the newest of `exports` that has it; if it can, one with no warning."""
     if info.ok is False:
         raise refusal(f"step {info.step}", f"is damaged, and cannot be served. {info.problems[0]}")
     own = of_folder(Path(info.model_dir))
-    kept = {each.engine: each for each in _offered_by(exports[::-1])}
+    by_merit = sorted(_offered_by(exports[::-1]), key=lambda entry: not entry.warnings)
+    kept = {entry.engine: entry for entry in by_merit}
     return own.model_copy(update={"entries": [kept.get(e.engine, e) if e.needs else e for e in own.entries]})
 
 
 def _offered_by(exports: list[KeptExport]) -> Iterator[ServingEntry]:
     for export in exports:
         with contextlib.suppress(InputError, OSError):  # It is damaged, or is being deleted.
-            if not export.fix_dtype:  # Or rounding may have undone the training.
-                yield from (each.model_copy(update={"export": export.name}) for each in of_export(export).offered)
+            yield from (each.model_copy(update={"export": export.name}) for each in of_export(export).offered)
 
 
 def _name_in(model: Path) -> str:

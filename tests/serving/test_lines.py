@@ -32,10 +32,13 @@ def runs(tmp_path_factory, model, config):
     workspace = Workspace(folder / "it's $my, runs")
     launch, short = Launch(workspace, 1, cpu=True), config | {"train.steps": 1}
     lora = short | {"lora.rank": 2}
-    texts = tiny.write_jsonl(folder / "texts.jsonl", [{"text": row["text"]} for row in tiny.labelled(20)])
+    texts = tiny.write_jsonl(folder / "texts.jsonl", [{"text": f"Once upon a time {gguf.REPLY}"}] * 20)
+    greetings = [{"messages": [{"role": "user", "content": "Hello!"}, row["messages"][1]]} for row in gguf.chats(8)]
+    tuned = {"name": "My <b> run; 2", "checkpoint.reload_check": False, "train.steps": 30}
+    tuned |= {"data.train": tiny.write_jsonl(folder / "greetings.jsonl", gguf.chats() + greetings)}
     settings = {
-        "tuned": gguf.settings(folder) | {"name": "My <b> run; 2", "checkpoint.reload_check": False},
-        "text": short | {"task": "pretrain", "data.train": texts},
+        "tuned": gguf.settings(folder) | tuned,
+        "text": gguf.settings(folder) | tuned | {"name": "text", "task": "pretrain", "data.train": texts},
         "rank 20": lora | {"lora.rank": 20, "lora.rslora": True},
         "DoRA": lora | {"lora.dora": True},
         "embeddings of its own": lora | {"lora.train_embeddings": True},
@@ -47,22 +50,22 @@ def runs(tmp_path_factory, model, config):
     return SimpleNamespace(workspace=workspace, folder=folder, of=found, tuned=found["tuned"].folder.id)
 
 
-@pytest.fixture(scope="module")
-def merged(runs):
+def exported(runs, name, **options):
     with pytest.MonkeyPatch.context() as patch:
         without_processes(patch)
-        report = runs.workspace.export(runs.tuned, merge=True)
+        report = runs.workspace.export(runs.of[name].folder.id, **options)
     assert report.ok, report.problems
     return report
+
+
+@pytest.fixture(scope="module")
+def merged(runs):
+    return exported(runs, "tuned", merge=True)
 
 
 @pytest.fixture(scope="module")
 def converted(runs, llama_cpp):
-    with pytest.MonkeyPatch.context() as patch:
-        without_processes(patch)
-        report = runs.workspace.export(runs.tuned, format="gguf")
-    assert report.ok, report.problems
-    return report
+    return exported(runs, "tuned", format="gguf")
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +104,7 @@ def assert_continues_as_trained(names, stock):
 
 def test_transformers_serve_answers_as_generate_does_by_the_cards_lines(runs, merged, stock, tmp_path):
     line, client = lines_in(card_of(merged.dir))["transformers serve"]
-    same_line, text_client = lines_in(card_of(runs.of["text"].model_dir))["transformers serve"]
+    same_line, text_client = lines_in(card_of(exported(runs, "text", merge=True).dir))["transformers serve"]
     assert line == same_line
     with listening(line, merged.dir, tmp_path / "log") as port:
         assert_chats_as_trained(asked(client, port), stock)
@@ -120,10 +123,6 @@ def test_llama_server_answers_as_generate_does_by_the_cards_lines_and_the_pages(
     with listening(entry.command, tmp_path, tmp_path / "log") as port:
         assert_chats_as_trained(asked(entry.client, port), stock)
 
-    line, client = lines_in(gguf_section(converted.gguf.model_copy(update={"is_chat": False})))["llama-server"]
-    with listening(line, converted.dir, tmp_path / "log", [llama_cpp.server.parent]) as port:
-        assert_continues_as_trained(asked(client, port), stock)
-
 
 def test_ollama_answers_as_generate_does_by_the_cards_lines_and_the_pages(runs, converted, stock, ollama, tmp_path):
     entry = entries(runs.workspace.serving(converted.name))["ollama"]
@@ -133,6 +132,19 @@ def test_ollama_answers_as_generate_does_by_the_cards_lines_and_the_pages(runs, 
             assert shell(line, folder, [ollama.parent], server.environment).wait() == 0
             assert_chats_as_trained(names := asked(client, server.client.base_url.port), stock)
             assert server.client.request("DELETE", "/api/delete", json={"model": names["model"]}).is_success
+
+
+def test_a_model_without_chats_continues_a_text_in_llama_server_and_ollama(runs, llama_cpp, ollama, tmp_path):
+    folder, stock = exported(runs, "text", format="gguf").dir, by_its_card(runs.of["text"].model_dir)
+    lines = lines_in(card_of(folder))
+    with listening(lines["llama-server"][0], folder, tmp_path / "log", [llama_cpp.server.parent]) as port:
+        replies = [asked(lines["llama-server"][1], port)]
+    with running(ollama, tmp_path) as server:
+        assert shell(lines["Ollama"][0], folder, [ollama.parent], server.environment).wait() == 0
+        replies.append(asked(lines["Ollama"][1], server.client.base_url.port))
+    for names in replies:
+        assert_continues_as_trained(names, stock)
+        assert (names["printed"].strip(), names["reply"].choices[0].finish_reason) == (gguf.REPLY, "stop")
 
 
 def test_an_adapter_is_given_to_vllm_with_its_own_tokenizer_template_and_stop_tokens(runs):
@@ -231,6 +243,17 @@ def test_a_projector_is_given_and_ollama_is_withheld_without_a_modelfile():
     ((line, _),) = lines_in(card).values()
     assert words_of(line)[1:5] == ["--model", file.file, "--mmproj", "mmproj-a b-F16.gguf"]
     assert "**Not run**" in card and "Ollama: This export has no Modelfile" in card
+
+
+def test_an_entry_warns_where_its_engine_is_known_to_differ(runs, merged, tmp_path):
+    file = GgufFile(quantize="f16", file="a-F16.gguf", modelfile="Modelfile", size_bytes=1)
+    card = gguf_section(GgufReport(llama_cpp="b1", files=[file], ollama_warnings=["Other prompts."]))
+    assert "Other prompts." in card.partition("### Ollama")[2]
+
+    coarse = {"coarse_merge": {"dtype": "bf16", "drift": 0.2, "base_drift": 0.1}}
+    folder = edited(merged.dir, tmp_path, "trainwright-manifest.json", lambda each: each.update(coarse))
+    warned = [each.engine for each in runs.workspace.serving(folder).offered if "may have undone" in each.warnings[0]]
+    assert warned == ["vllm", "transformers"]
 
 
 def test_the_command_gives_what_python_does_and_bad_input_is_refused(runs, merged, tmp_path):

@@ -206,6 +206,7 @@ class GgufFiles(Exporter):
             file.modelfile = "Modelfile" if file is report.kept[0] else f"Modelfile.{file.quantize}"
             (self.draft / file.modelfile).write_text(made.text, encoding="utf-8")
             report.warnings += made.warnings
+            report.ollama_warnings = made.warnings
 
 
 def _classes(model: Path, base: Path | None) -> list[str]:

@@ -67,6 +67,8 @@ class GgufReport(BaseModel):
     base_from_trained: Divergence | None = None
     """How far training moved the model, which gives the other figures their scale."""
     warnings: list[str] = []
+    ollama_warnings: list[str] = []
+    """Those of `warnings` that say where Ollama will differ from training."""
 
     @property
     def kept(self) -> list[GgufFile]:

@@ -57,7 +57,8 @@ def ollama(model: Served, report: GgufReport, file: GgufFile) -> ServingEntry:
     note = "Ollama must be running, as its app or as `ollama serve`."
     if others := [f"`{each.modelfile}`" for each in report.kept if each is not file and each.modelfile]:
         note += f" This is {file.quantize.upper()}; for a smaller file, give {' or '.join(others)}."
-    return _entry("ollama", model, command, model.alias, note, tested=model.chats and not report.projector)
+    entry = _entry("ollama", model, command, model.alias, note, tested=not report.projector)
+    return entry.model_copy(update={"warnings": report.ollama_warnings})
 
 
 def vllm(model: Served) -> ServingEntry:

@@ -35,6 +35,8 @@ class ServingEntry(BaseModel):
     """For a POSIX shell. None if the engine would refuse these files, or would serve another model than was trained."""
     note: str = ""
     """Without a command, why there is none."""
+    warnings: list[str] = []
+    """Where what it serves is known to differ from what was trained."""
     tested: bool = False
     """Whether Trainwright's tests run this line, for a tiny model, and compare its answer with `generate`."""
     base_url: str | None = None

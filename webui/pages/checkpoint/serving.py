@@ -20,7 +20,9 @@ def of_checkpoint(workspace: Workspace, run_dir: str, step: int) -> Serving:
 
 def export_view(workspace: Workspace, query: QueryParams) -> str:
     name = query.get("export", "")
-    return render("serving_export.html", serving=workspace.serving_export(name), name=name)
+    serving = workspace.serving_export(name)
+    export = next((each for each in workspace.exports(wait=False) if each.name == name), None)
+    return render("serving_export.html", serving=serving, export=export) if export else ""
 
 
 PARTS: dict[str, Callable[[Workspace, QueryParams], str]] = {"serving": export_view}

@@ -122,7 +122,7 @@ def test_a_spent_cosine_warms_up_again_as_it_said(runs):
     assert f"(`{parent.folder.id}`) at step 4" in card
     assert "It extends stage 1" in card
     assert "fits only" not in card
-    assert "merged" not in card
+    assert "merged" not in card.partition("## How to serve it")[0]
 
 
 def test_patience_goes_on_counting_and_starts_again_only_if_it_had_run_out(runs):

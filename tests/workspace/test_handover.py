@@ -132,7 +132,7 @@ def test_a_handed_over_adapter_exports(handed, workspace, chain, trained, config
     for model in (stock.eval(), by_its_card(out)[0]):
         torch.testing.assert_close(logits(model), chain.expected, atol=1e-4, rtol=0)
     card = (out / "README.md").read_text()
-    assert f"Training began from `{config['model.name']}`" in card
+    assert "Training began from `tiny-llama`" in card and config["model.name"] not in card
     assert f"1. Run `full` (`{trained['full'].id}`) at step 4 of 6: `sft`, full fine-tuning, on `chats.jsonl`." in card
     assert f"2. Run `no` (`{handed.id}`) at step 4 of 4: `sft`, LoRA, on `more.jsonl` and `chats.jsonl`." in card
     assert "base_model:" not in card

@@ -43,7 +43,7 @@ def vllm_obstacle(folder: Path, recorded: Recorded, settings: Settings, tensors:
     if recorded.quantize != "none" or recorded.loading.published:
         return "This adapter was trained on a quantized base, whose weights vLLM may not compute with in the same way."
     if recorded.base is None or _is_on_a_result(folder, recorded.base):
-        return "This adapter fits only the result of another run. On the original model it would give other outputs."
+        return "This adapter's base is the result of another run. On the original model it would give other outputs."
     if not (recorded.loading.base_class or _names_a_text_model(recorded.base)):
         return "This adapter may not fit the class that its base names, on which it would then change nothing."
     return None

@@ -54,9 +54,9 @@ def ollama(model: Served, report: GgufReport, file: GgufFile) -> ServingEntry:
     if file.modelfile is None:
         return withheld("ollama", "This export has no Modelfile, without which Ollama may write other prompts.")
     command = _words("ollama", "create", model.alias, "--file", model.folder / file.modelfile)
-    note = "Ollama must be running, as its app or as `ollama serve`."
+    note = "Ollama must be running, as its app or as `ollama serve`. This replaces any model of that name."
     if others := [f"`{each.modelfile}`" for each in report.kept if each is not file and each.modelfile]:
-        note += f" This is {file.quantize.upper()}; for a smaller file, give {' or '.join(others)}."
+        note += f" It loads {file.quantize.upper()}; for a smaller file, give {' or '.join(others)}."
     entry = _entry("ollama", model, command, model.alias, note, tested=not report.projector)
     return entry.model_copy(update={"warnings": report.ollama_warnings})
 

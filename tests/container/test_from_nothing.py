@@ -62,7 +62,7 @@ def test_a_run_saves_on_a_stop_ends_in_the_next_container_and_is_exported(engine
         seen = until(lambda: run()["step"], PATIENCE_SECONDS, 0.1)
         host = container.client.get("/api/machine").json()["name"]
         container.stop()
-    (saved,) = (int(each.name.rpartition("-")[2]) for each in volumes["/runs"].glob("*/checkpoints/step-*"))
+    (saved,) = (int(each.parent.name.removeprefix("step-")) for each in volumes["/runs"].glob("*/*/step-*/model"))
     assert seen <= saved < STEPS
 
     with engine.console(volumes) as container:

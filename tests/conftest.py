@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from typer.testing import CliRunner
 
 from support import tiny
 from trainwright.backend import Workspace
+from trainwright.backend.cli.app import app
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.core.workers.describe import describe
 from trainwright.backend.preflight.models import description_folder, locate_model
@@ -77,6 +79,16 @@ def workspace(tmp_path):
     for run in workspace.list():
         if run.status in ("queued", "running"):
             workspace.stop(run.id, force=True)
+
+
+@pytest.fixture
+def cli(workspace):
+    def invoke(*arguments, status=0):
+        result = CliRunner().invoke(app, [*map(str, arguments), "--runs-dir", str(workspace.runs_dir)])
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return invoke
 
 
 @pytest.fixture(scope="session")

@@ -3,13 +3,11 @@
 import shutil
 
 import pytest
-from typer.testing import CliRunner
 
 from support import tiny
 from support.batched import Launch, Trained
 from support.jobs import without_processes
 from trainwright.backend import Workspace
-from trainwright.backend.cli.app import app
 from trainwright.backend.store.run_folder import RunFolder
 
 LORA = {"lora.rank": 4}
@@ -77,13 +75,3 @@ def run_of(kinds, workspace):
 @pytest.fixture
 def in_process(monkeypatch):
     without_processes(monkeypatch)
-
-
-@pytest.fixture
-def cli(workspace):
-    def invoke(*arguments, status=0):
-        result = CliRunner().invoke(app, [*map(str, arguments), "--runs-dir", str(workspace.runs_dir)])
-        assert result.exit_code == status, result.output
-        return result.output
-
-    return invoke

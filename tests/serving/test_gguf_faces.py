@@ -12,7 +12,6 @@ import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from starlette.datastructures import QueryParams
-from typer.testing import CliRunner
 
 from support.evaluated import made_up_rows, write_evaluation
 from support.written import write_run
@@ -20,7 +19,6 @@ from support.written_gguf import TOO_FAR, made_up_report, write_gguf_export
 from trainwright.backend import InputError, Workspace
 from trainwright.backend.checkpoints.card_scores import with_scores
 from trainwright.backend.checkpoints.gguf.choosing import safer
-from trainwright.backend.cli.app import app
 from trainwright.backend.cli.checkpoint_output import print_export
 from trainwright.backend.errors import refusal
 from trainwright.webui.api import REFUSALS, api_routes, refused
@@ -52,16 +50,6 @@ def report(run):
 def client(workspace):
     (server := FastAPI(exception_handlers=dict.fromkeys(REFUSALS, refused))).include_router(api_routes(workspace))
     return TestClient(server)
-
-
-@pytest.fixture
-def cli(workspace):
-    def invoke(*arguments, status=0):
-        result = CliRunner().invoke(app, [*map(str, arguments), "--runs-dir", str(workspace.runs_dir)])
-        assert result.exit_code == status, result.output
-        return result.output
-
-    return invoke
 
 
 def table_in(output):

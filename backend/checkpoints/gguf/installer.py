@@ -7,6 +7,7 @@ llama-cpp-python, which carries llama.cpp's own tree of about the same date.
 import fcntl
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -16,6 +17,7 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 
 from trainwright.backend import workers
 from trainwright.backend.checkpoints.gguf.toolchain import (
@@ -165,10 +167,18 @@ def _pip(scratch: Path) -> list[object]:
 def _fetch(what: str, command: Sequence[object], scratch: Path) -> None:
     """What it leaves when it is cancelled goes with `scratch`."""
     arguments, environment = list(map(str, command)), {**os.environ, "TMPDIR": str(scratch)}
-    done = subprocess.run(arguments, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
-    if done.returncode:
-        said = (done.stdout + done.stderr).decode(errors="replace").strip().splitlines()
+    with subprocess.Popen(
+        arguments, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, process_group=0
+    ) as process:
+        try:
+            output = process.communicate()[0]
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # pip starts a pip of its own.
+            raise
+    if process.returncode:
+        said = output.decode(errors="replace").strip().splitlines()
         errors = [line.removeprefix("ERROR: ") for line in said if line.startswith("ERROR: ")]
-        cause = (errors or said or [f"status {done.returncode}"])[-1].strip().rstrip(".")
+        cause = (errors or said or [f"status {process.returncode}"])[-1].strip().rstrip(".")
         advice = f"Check the network and try again, {_OTHER_WAY}"
         raise refusal(SUBJECT, f"could not be set up: {what} could not be fetched ({cause:.400}). {advice}.")

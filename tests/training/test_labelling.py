@@ -24,7 +24,9 @@ from support.jobs import without_processes
 from support.labelling import MOODS, TAGS, with_head, with_languages, word_pieces
 from support.stock import by_its_card
 from trainwright.backend import Workspace
-from trainwright.backend.checkpoints.outputs import read_recorded
+from trainwright.backend.checkpoints.card import export_card
+from trainwright.backend.checkpoints.manifest import read_manifest
+from trainwright.backend.checkpoints.outputs import read_recorded, write_recorded
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.tasks.classify import ClassifyTask
 from trainwright.backend.core.tasks.evaluation import evaluate
@@ -245,6 +247,17 @@ def test_the_cards_autopeft_line_gives_the_trained_head_with_its_labels_and_pad_
     padded, alone = model(**batch).logits[0], model(**tokenizer("the bird", return_tensors="pt")).logits[0]
     torch.testing.assert_close(padded[: len(alone)], alone, atol=1e-4, rtol=0)
     assert run.folder.spec().model.name not in (run.model_dir / "README.md").read_text()
+
+
+def test_the_export_of_a_head_from_an_earlier_release_gets_the_same_line(runs, tmp_path):
+    run = runs.decoders["classifier"]
+    recorded = read_recorded(folder := shutil.copytree(run.model_dir, tmp_path / "model"))
+    recorded.loading.problem_type = recorded.loading.base_class = recorded.loading.unused = None
+    write_recorded(folder, recorded)
+    card = export_card(folder, run.folder.spec(), read_manifest(run.model_dir.parent), False, "")
+    (folder / "README.md").write_text(card)
+    config = by_its_card(folder)[0].config
+    assert (config.problem_type, list(config.id2label.values())) == ("single_label_classification", sorted(MOODS))
 
 
 @pytest.mark.parametrize("way", ["as saved", "config.json", "subfolder", "adapter_config.json", "auto_mapping", "self"])

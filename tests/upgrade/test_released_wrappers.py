@@ -95,6 +95,7 @@ def test_every_face_says_what_it_is_although_its_kept_verdict_passed(old, tmp_pa
     assert old.says in next(iter(run.warnings))
     assert_says(old.workspace.checkpoints()[0], old.says)
     assert old.says in command(old.workspace, "show", "old")
+    assert "vllm-adapter" not in [each.engine for each in old.workspace.serving("old").offered]
     with Console(old.workspace.runs_dir) as console:
         headers = {"Authorization": f"Bearer {console.token}"}
         answer = httpx.get(f"{console.origin}/api/runs/old/checkpoints", headers=headers, trust_env=False)

@@ -30,7 +30,7 @@ class Architectures(Versioned):
 def environment() -> dict[str, str]:
     """No GPU, which runs may need, no network, and none of the options that a user has set for their own server."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-    return kept | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    return kept | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "GGML_NO_BACKTRACE": "1"}
 
 
 def architectures(tools: LlamaCpp, cache: Path) -> list[str]:

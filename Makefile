@@ -5,7 +5,7 @@ BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 # Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
 COMPILE := $(BIN)/python -m compileall -q --invalidation-mode checked-hash backend webui tests/support
 
-.PHONY: run llama-cpp gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm test-container lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-merge bench-data bench-console bench-load bench-checkpoints bench-evaluate bench-banking77 families faults
+.PHONY: run llama-cpp gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm test-container lint format docs bench bench-traffic bench-memory bench-learning bench-images bench-merge bench-data bench-console bench-load bench-checkpoints bench-evaluate bench-gguf bench-banking77 families faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -111,6 +111,10 @@ bench-console: $(VENV)/.installed-dev
 bench-evaluate: $(VENV)/.installed-dev
 	scripts/install-test-tools $(BIN)
 	$(BENCH)/evaluation.py $(TRAIN) $(TEST)
+
+bench-gguf: $(VENV)/.installed-dev
+	scripts/install-test-tools $(BIN)
+	$(BENCH)/gguf_export.py
 
 bench-banking77: $(VENV)/.installed-dev
 	$(BENCH)/banking77.py $(TRAIN) $(TEST)

@@ -1,5 +1,6 @@
 """GGUF exports by the real llama.cpp, with the faults that other tools' exports have had planted in its converter."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -105,7 +106,7 @@ def test_each_quantization_is_kept_with_its_size_beside_its_damage(exported, tra
     assert {path.name for path in folder.iterdir()} == {*listed, "README.md", "SHA256SUMS", "trainwright-manifest.json"}
     card = (folder / "README.md").read_text()
     assert all(
-        f"| `{each.file}` |" in card and f"FROM ./{each.file}" in (folder / each.modelfile).read_text()
+        f"| `{each.file}` |" in card and f'FROM "./{each.file}"' in (folder / each.modelfile).read_text()
         for each in files
     )
     assert "from_pretrained" not in card and gguf.REPLY not in card
@@ -118,11 +119,12 @@ def test_the_divergences_equal_those_of_stock_libraries_on_the_dequantized_file(
     """The file's weights go into transformers, which knows nothing of llama-server or of our arithmetic."""
     report, run = exported[0].gguf, trained[1]["lora"]
     monkeypatch.syspath_prepend(llama_cpp.folder / "gguf-py")
-    from gguf import GGUFReader, dequantize, get_tensor_name_map
+    from gguf import GGUFReader, LlamaFileType, dequantize, get_tensor_name_map
     from gguf.constants import MODEL_ARCH
 
     model, _ = stock(run)
     quantized = AutoModelForCausalLM.from_pretrained(run.folder.spec().model.name)
+    assert GGUFReader(file_of(exported, "f16")).fields["general.file_type"].contents() == LlamaFileType.MOSTLY_F16
     stored = {each.name: each for each in GGUFReader(file_of(exported, "q2_k")).tensors}
     for name, weight in quantized.state_dict().items():
         tensor = stored[get_tensor_name_map(MODEL_ARCH.LLAMA, 2).get_name(name, (".weight",))]
@@ -178,6 +180,7 @@ PLANTED = {
 def plant(monkeypatch, llama_cpp, exported, options):
     good = file_of(exported, "f16")
     monkeypatch.setattr(programs, "convert", lambda _tools, _model, to, *_: rewrite(llama_cpp, good, to, *options))
+    monkeypatch.setattr(programs, "drop_space_prefix", lambda *_: None)
 
 
 @pytest.mark.parametrize("fault", PLANTED)
@@ -221,6 +224,23 @@ def test_a_lost_adapter_is_named(export, trained, monkeypatch):
     assert [each.outcome for each in report.levels] == ["passed", "failed"]
 
 
+def test_a_file_that_llama_cpp_computes_otherwise_is_named(export, monkeypatch):
+    """The weights and the tokens are right, but not the base of the rotary embeddings."""
+    convert = programs.convert
+
+    def with_another_rope(tools, model, *rest):
+        config = json.loads((model / "config.json").read_text())
+        config["rope_parameters"]["rope_theta"] = 2.0
+        (model / "config.json").write_text(json.dumps(config))
+        convert(tools, model, *rest)
+
+    monkeypatch.setattr(programs, "convert", with_another_rope)
+    report = export()
+    [problem] = report.problems
+    assert problem.startswith("f16 is not the model that was trained")
+    assert [each.outcome for each in report.levels] == ["passed", "failed"]
+
+
 def test_a_broken_quantization_is_discarded_and_the_others_are_kept(export, exported, llama_cpp, monkeypatch, tmp_path):
     plant(monkeypatch, llama_cpp, exported, [])
     quantize = programs.quantize
@@ -233,7 +253,8 @@ def test_a_broken_quantization_is_discarded_and_the_others_are_kept(export, expo
 
     monkeypatch.setattr(programs, "quantize", breaking_q2)
     failed = export(quantize="q2_k")
-    assert not failed.ok and failed.problems[0].startswith("q2_k is not the model that was trained")
+    assert not failed.ok and failed.problems[0].startswith("q2_k lies nearer the base than the trained model")
+    assert failed.problems[0].endswith("Choose a larger quantization.")
     report = export(quantize="q2_k,q6_k")
     assert report.ok and any(each.startswith("q2_k was discarded") for each in report.warnings)
     assert [(each.quantize, bool(each.file)) for each in report.gguf.files] == [

@@ -59,11 +59,12 @@ class GgufFiles(Exporter):
         asked.merge, asked.quantize = asked.spec.recipe.adapter is not None, asked.quantize or ["f16"]
 
     def size(self) -> int:
-        """At its largest. The merged weights are deleted before the first file is quantized."""
+        """At its largest. What passes is deleted before the first file is quantized."""
         weights = self.spec.estimate.parameters
         quantized = weights * sum(BITS[kind] for kind in self.quantize if kind not in UNQUANTIZED) / 8
         log_probs = 2 * 4 * POSITIONS * self.manifest.live.embedding_rows
-        return 2 * weights * len(self._unquantized) + int(max(4 * weights * self.merge, quantized + log_probs))
+        passing = weights * (4 if self.merge else 2)  # The merged weights, or a copy with other metadata.
+        return 2 * weights * len(self._unquantized) + int(max(passing, quantized + log_probs))
 
     def write(self) -> Manifest:
         is_chat, work = self.spec.config.task_spec.uses_chat_template, self.draft / ".work"
@@ -126,6 +127,13 @@ class GgufFiles(Exporter):
         if has_towers(read_settings(model / CONFIG_FILE) or {}):
             self._convert_towers(model, report)
         shutil.rmtree(model)
+        if tokens.lacks_space_prefix and self._adds_space_prefix(tokens):
+            for kind in self._unquantized:
+                programs.drop_space_prefix(self.tools, self._path(kind), kind)
+
+    def _adds_space_prefix(self, tokens: TrainedTokens) -> bool:
+        with serving(self.tools, self._path(self._unquantized[0]), self.threads) as server:
+            return server.tokenize(tokens.space_probe, as_prompt=False) != tokens.encode(tokens.space_probe)
 
     def _convert_towers(self, model: Path, report: GgufReport) -> None:
         self.say("Converting the vision tower with llama.cpp.")

@@ -85,7 +85,11 @@ class Answers:
 
 
 def answers_of(server: Server, passages: list[Passage]) -> Answers:
-    tops = [server.next_token(each.ids[: at + 1], _TOP_TOKENS) for each in passages for at in each.positions]
+    tops = [
+        server.next_token(each.ids[: at + 1], _TOP_TOKENS, extends=at != each.positions[0])
+        for each in passages
+        for at in each.positions
+    ]
     log_probs = np.array([list(top.values()) for top in tops], np.float64)
     if np.isnan(log_probs).any():
         raise LlamaCppError("In llama.cpp, the model's outputs are NaN.")

@@ -14,6 +14,7 @@ from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.files import Versioned, read_record, write_record
 from trainwright.backend.workers import WorkerError, tied_program
 
+_FILE_TYPES = {"f16": 1, "bf16": 32}
 _UNKNOWN_TOKENIZER = "pre-tokenizer was not recognized"
 
 
@@ -62,6 +63,14 @@ def convert(tools: LlamaCpp, model: Path, to: Path, kind: Quantization, name: st
 
 def quantize(tools: LlamaCpp, source: Path, to: Path, kind: Quantization, threads: int) -> None:
     _run("llama-quantize", [tools.quantizer, source, to, kind.upper(), threads])
+
+
+def drop_space_prefix(tools: LlamaCpp, file: Path, kind: Quantization) -> None:
+    """The converter takes this setting for few architectures. A copy by the quantizer would call itself f32."""
+    changes = ("tokenizer.ggml.add_space_prefix=bool:false", f"general.file_type=int:{_FILE_TYPES[kind]}")
+    options = [part for change in changes for part in ("--override-kv", change)]
+    _run("llama-quantize", [tools.quantizer, *options, file, copy := file.with_suffix(".copy"), "COPY"])
+    copy.replace(file)
 
 
 def _convert(tools: LlamaCpp, *arguments: object) -> str:

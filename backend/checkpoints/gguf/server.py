@@ -23,6 +23,8 @@ _PATIENCE_SECONDS = 1800
 """To load a large file from a slow disk, or to answer on a busy CPU."""
 _ONE_PLAIN_TOKEN = {"temperature": 0, "logit_bias": [["a", 1000]]}
 """The server holds back a token that is half a character, and its probabilities with it. They ignore the bias."""
+_AFRESH = {"cache_prompt": False}
+"""A recurrent layer's state cannot be wound back, and the server may abort when it tries."""
 
 
 class RefusedError(LlamaCppError):
@@ -60,7 +62,7 @@ class Server:
     def prompt_tokens(self, chat: dict[str, Any]) -> int:
         """How many the model is given for a real request to the OpenAI endpoint."""
         try:
-            asked = chat | {"max_tokens": 1, "stream": True, "return_progress": True}
+            asked = chat | {"max_tokens": 1, "stream": True, "return_progress": True} | _AFRESH
             answer = self.ask("/v1/chat/completions", asked)
         except RefusedError as error:
             if "n_prompt_tokens" not in error.details:  # It says so for a prompt that the model has no room for.
@@ -71,12 +73,15 @@ class Server:
     def stops_on(self, prompt: Sequence[int], token: int) -> bool:
         """The model is made to write the token, so the answer does not depend on how well it was trained."""
         forced = {"prompt": prompt, "n_predict": 2, "temperature": 0, "logit_bias": [[token, 1000]]}
-        answer = self.ask("/completion", forced)
+        answer = self.ask("/completion", forced | _AFRESH)
         return bool(answer["stop_type"] == "eos" and answer["tokens_predicted"] == 1)
 
-    def next_token(self, prompt: Sequence[int], most: int) -> dict[int, float]:
-        """The log-probabilities of the likeliest tokens, over the whole vocabulary. NaN comes as None."""
-        asked = {"prompt": prompt, "n_predict": 1, "n_probs": most, "cache_prompt": True}
+    def next_token(self, prompt: Sequence[int], most: int, extends: bool) -> dict[int, float]:
+        """The log-probabilities of the likeliest tokens, over the whole vocabulary. NaN comes as None.
+
+        If the prompt `extends` the last one, only its new tokens are computed.
+        """
+        asked = {"prompt": prompt, "n_predict": 1, "n_probs": most, "cache_prompt": extends}
         top = self.ask("/completion", asked | _ONE_PLAIN_TOKEN)["completion_probabilities"][0]["top_logprobs"]
         return {each["id"]: each["logprob"] for each in top}
 
@@ -95,10 +100,13 @@ def serving(tools: LlamaCpp, file: Path, threads: int, projector: Path | None = 
     with tempfile.TemporaryFile() as log, tied_program(command, environment() | settings, log) as process:
 
         def failure(what: str) -> LlamaCppError:
+            process.kill()
+            status = process.wait()
             log.seek(0)
-            lines = log.read().decode(errors="replace").replace(f"{file.parent}/", "").splitlines() or ["no output"]
+            lines = log.read().decode(errors="replace").replace(f"{file.parent}/", "").splitlines()
             errors = [found[1] for line in lines if (found := re.match(r"[\d.]+ E (.*\w.*)", line))]
-            telling = next(iter(errors or [line for line in lines if "error" in line.lower()]), lines[-1])
+            errors += [line for line in lines if re.search(r"error|\.(c|cpp):\d+: ", line, re.IGNORECASE)]
+            telling = next(iter(errors), f"status {status}")
             return LlamaCppError(f"llama-server {what} ({telling.strip():.300}).")
 
         deadline = time.monotonic() + _PATIENCE_SECONDS

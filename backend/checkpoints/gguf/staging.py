@@ -11,7 +11,6 @@ from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FI
 from trainwright.backend.data.rows import DataError
 
 _TOKENIZER_FILE = "tokenizer_config.json"
-_SPACE = "\u2581"
 _SET_BY_THE_SERVER: dict[str, object] = {
     "enable_thinking": True,
     "preserve_thinking": True,
@@ -34,12 +33,20 @@ def stage(source: Path, folder: Path, tokens: TrainedTokens, trust_code: bool) -
         is_unwanted = file.name == CARD_FILE or (file.suffix == ".py" and not trust_code)
         if not is_replaced and not is_unwanted:
             (folder / file.name).symlink_to(file.absolute())
-    for name, changes in ((CONFIG_FILE, {}), (_TOKENIZER_FILE, _as_trained(tokens))):
+    config = read_settings(folder / CONFIG_FILE) or {}
+    for name, changes in ((CONFIG_FILE, _as_published(config)), (_TOKENIZER_FILE, _as_trained(tokens))):
         settings = (read_settings(folder / name) or {}) | changes
         if not trust_code:
             settings.pop("auto_map", None)
         (folder / name).unlink(missing_ok=True)
         (folder / name).write_text(json.dumps(settings), encoding="utf-8")
+
+
+def _as_published(config: Settings) -> Settings:
+    """The converter knows Gemma 4's wider layers by keys that transformers drops from `text_config`, but not above it."""
+    layer: Settings = next(iter(((config.get("text_config") or {}).get("per_layer_config") or {}).values()), {})
+    names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+    return {names[key]: value for key, value in layer.items() if key in names}
 
 
 def _as_trained(tokens: TrainedTokens) -> Settings:
@@ -53,10 +60,6 @@ def _as_trained(tokens: TrainedTokens) -> Settings:
     }
     if tokens.dialect:
         settings["chat_template"] = template_for_llama_cpp(tokens)
-    if tokens.tokenizer.token_to_id(_SPACE) is not None and tokens.stop is not None:
-        # With SentencePiece, llama.cpp writes a space after every special token or after none.
-        before = tokens.spelt(tokens.stop) if tokens.dialect else ""
-        settings["add_prefix_space"] = _SPACE in "".join(map(tokens.spelt, tokens.encode(f"{before}a")))
     return settings
 
 

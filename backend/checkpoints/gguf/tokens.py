@@ -14,6 +14,8 @@ from trainwright.backend.checkpoints.verify.vocabulary import read_vocabulary
 from trainwright.backend.data.schemas.messages import Message
 from trainwright.backend.data.tokenize.dialect import REQUEST, Dialect
 
+_SPACE = "\u2581"
+
 
 @dataclass(frozen=True)
 class TrainedTokens:
@@ -48,6 +50,17 @@ class TrainedTokens:
         if self.dialect:
             return self.encode(self.dialect.tried([REQUEST], prompt=True))[:1] == [self.bos]
         return bool(self.tokenizer.encode("a").ids[:1] == [self.bos])
+
+    @property
+    def lacks_space_prefix(self) -> bool:
+        """Whether it is a SentencePiece tokenizer that writes no space after a special token, or before a plain text."""
+        if self.tokenizer.token_to_id(_SPACE) is None or self.stop is None:
+            return False
+        return not any(self.spelt(each).startswith(_SPACE) for each in self.encode(self.space_probe))
+
+    @property
+    def space_probe(self) -> str:
+        return f"{self.spelt(self.stop) if self.dialect and self.stop is not None else ''}a"
 
     def render(
         self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = True, /, **variables: object

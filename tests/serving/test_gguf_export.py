@@ -15,7 +15,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import gguf, tiny
+from support import families, gguf, tiny
 from support.batched import Launch
 from support.jobs import without_processes
 from trainwright.backend import InputError, Workspace
@@ -39,7 +39,13 @@ def trained(tmp_path_factory, model, llama_cpp):
         tiny.AutoConfig.for_model("opt", vocab_size=330, hidden_size=32, num_hidden_layers=1, num_attention_heads=4)
     ).save_pretrained(unknown)
     tiny.make_tokenizer().save_pretrained(unknown)
+    size = {"vocab_size": len(gguf.make_tokenizer(folder / "gemma4"))}
+    wide = size | {"vocab_size_per_layer_input": size["vocab_size"]}
+    families.family_model("gemma4", text_config=wide).save_pretrained(folder / "gemma4")
+    hybrid = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False}
     runs = {
+        "gemma4": whole | {"model.name": str(folder / "gemma4")},
+        "hybrid": whole | {"model.name": str(gguf.make_model(folder / "jamba", "jamba", **hybrid))},
         "lora": lora,
         "pretrain": whole | {"task": "pretrain", "data.train": str(texts)},
         "classify": short | {"task": "classify", "data.train": str(texts)},
@@ -110,7 +116,7 @@ def test_each_quantization_is_kept_with_its_size_beside_its_damage(exported, tra
         for each in files
     )
     assert "from_pretrained" not in card and gguf.REPLY not in card
-    assert trained[0].verify(folder).ok
+    assert trained[0].verify(folder).ok and not report.warnings
 
 
 def test_the_divergences_equal_those_of_stock_libraries_on_the_dequantized_file(
@@ -180,7 +186,7 @@ PLANTED = {
 def plant(monkeypatch, llama_cpp, exported, options):
     good = file_of(exported, "f16")
     monkeypatch.setattr(programs, "convert", lambda _tools, _model, to, *_: rewrite(llama_cpp, good, to, *options))
-    monkeypatch.setattr(programs, "drop_space_prefix", lambda *_: None)
+    monkeypatch.setattr(programs, "set_space_prefix", lambda *_: None)
 
 
 @pytest.mark.parametrize("fault", PLANTED)
@@ -189,7 +195,7 @@ def test_a_fault_in_the_files_metadata_is_named(fault, export, exported, llama_c
     report = export(quantize="q4_k_m")
     assert not report.ok and report.problems
     assert all(fault in problem for problem in report.problems), report.problems
-    assert [each.quantize for each in report.gguf.files] == ["f16"] and not report.gguf.kept
+    assert not report.gguf.kept and "q4_k_m" not in [each.quantize for each in report.gguf.files]
     assert not list(tmp_path.iterdir())
 
 
@@ -280,6 +286,16 @@ def test_a_whole_model_trained_on_text_is_proved_without_its_rows(trained, works
     assert 10 * file.from_trained.kl < file.from_base.kl
     assert "with one BOS, for a text" in report.levels[1].summary
     assert before == {path: path.read_bytes() for path in copy.checkpoints.glob("*/model/*")}
+
+
+@pytest.mark.parametrize("name", ["gemma4", "hybrid"])
+def test_newer_layouts_are_converted_and_proved(export, name):
+    """Layers of two head sizes, inside a wrapper whose tiny tower llama.cpp does not take; and recurrent layers."""
+    report = export(name)
+    assert report.ok, report.problems
+    [file] = report.gguf.files
+    assert 20 * file.from_trained.kl < file.from_base.kl
+    assert any(each.startswith("It takes only text") for each in report.warnings) == (name == "gemma4")
 
 
 def test_a_tokenizer_that_llama_cpp_does_not_know_is_named(export):

@@ -32,7 +32,7 @@ def model(tmp_path_factory, llama_cpp):
     staged.mkdir()
     stage(folder, staged, tokens, trust_code=False)
     programs.convert(llama_cpp, staged, file := folder.with_name("model.gguf"), "f16", "model")
-    programs.drop_space_prefix(llama_cpp, file, "f16")
+    programs.set_space_prefix(llama_cpp, file, "f16", False)
     return folder, tokens, file
 
 

@@ -109,6 +109,10 @@ class GgufFiles(Exporter):
         return self.draft / f"{self._name}-{kind.upper()}.gguf"
 
     @property
+    def _used_tools(self) -> bool:
+        return "tools" in self.spec.data.columns
+
+    @property
     def _job(self) -> Job:
         return Job(model=self.source, base=self.base, trust_code=self.spec.config.model.trust_remote_code)
 
@@ -127,11 +131,11 @@ class GgufFiles(Exporter):
         if has_towers(read_settings(model / CONFIG_FILE) or {}):
             self._convert_towers(model, report)
         shutil.rmtree(model)
-        if tokens.lacks_space_prefix and self._adds_space_prefix(tokens):
+        if tokens.is_sentencepiece and self._spaces_otherwise(tokens):
             for kind in self._unquantized:
-                programs.drop_space_prefix(self.tools, self._path(kind), kind)
+                programs.set_space_prefix(self.tools, self._path(kind), kind, tokens.has_space_prefix)
 
-    def _adds_space_prefix(self, tokens: TrainedTokens) -> bool:
+    def _spaces_otherwise(self, tokens: TrainedTokens) -> bool:
         with serving(self.tools, self._path(self._unquantized[0]), self.threads) as server:
             return server.tokenize(tokens.space_probe, as_prompt=False) != tokens.encode(tokens.space_probe)
 
@@ -168,7 +172,7 @@ class GgufFiles(Exporter):
             base=np.load(asked.base_file, mmap_mode="r") if self.base or base else None,
             is_adapter=self.merge,
             is_in_fp32=self.recorded.precision == "fp32" and self.recorded.quantize == "none",
-            used_tools="tools" in self.spec.data.columns,
+            used_tools=self._used_tools,
         )
         report.positions, report.measured_on, report.base_from_trained = len(proof.trained), sample.words, proof.moved
         return proof
@@ -213,7 +217,7 @@ class GgufFiles(Exporter):
             made = modelfile(str(file.file), report.projector, *settings, architecture)
             file.modelfile = "Modelfile" if file is report.kept[0] else f"Modelfile.{file.quantize}"
             (self.draft / file.modelfile).write_text(made.text, encoding="utf-8")
-            report.warnings += made.warnings
+            report.warnings += [each for each in made.warnings if self._used_tools or each not in made.of_tools]
             report.ollama_warnings = made.warnings
 
 

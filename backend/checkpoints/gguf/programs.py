@@ -12,6 +12,7 @@ from trainwright.backend.checkpoints.gguf.report import Quantization
 from trainwright.backend.checkpoints.gguf.toolchain import LlamaCpp
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.files import Versioned, read_record, write_record
+from trainwright.backend.units import word
 from trainwright.backend.workers import WorkerError, tied_program
 
 _FILE_TYPES = {"f16": 1, "bf16": 32}
@@ -65,9 +66,9 @@ def quantize(tools: LlamaCpp, source: Path, to: Path, kind: Quantization, thread
     _run("llama-quantize", [tools.quantizer, source, to, kind.upper(), threads])
 
 
-def drop_space_prefix(tools: LlamaCpp, file: Path, kind: Quantization) -> None:
+def set_space_prefix(tools: LlamaCpp, file: Path, kind: Quantization, value: bool) -> None:
     """The converter takes this setting for few architectures. A copy by the quantizer would call itself f32."""
-    changes = ("tokenizer.ggml.add_space_prefix=bool:false", f"general.file_type=int:{_FILE_TYPES[kind]}")
+    changes = (f"tokenizer.ggml.add_space_prefix=bool:{word(value)}", f"general.file_type=int:{_FILE_TYPES[kind]}")
     options = [part for change in changes for part in ("--override-kv", change)]
     _run("llama-quantize", [tools.quantizer, *options, file, copy := file.with_suffix(".copy"), "COPY"])
     copy.replace(file)

@@ -43,7 +43,7 @@ def stage(source: Path, folder: Path, tokens: TrainedTokens, trust_code: bool) -
 
 
 def _as_published(config: Settings) -> Settings:
-    """The converter knows Gemma 4's wider layers by keys that transformers drops from `text_config`, but not above it."""
+    """The converter knows Gemma 4's wider layers by keys that transformers keeps only outside `text_config`."""
     layer: Settings = next(iter(((config.get("text_config") or {}).get("per_layer_config") or {}).values()), {})
     names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
     return {names[key]: value for key, value in layer.items() if key in names}

@@ -52,15 +52,17 @@ class TrainedTokens:
         return bool(self.tokenizer.encode("a").ids[:1] == [self.bos])
 
     @property
-    def lacks_space_prefix(self) -> bool:
-        """Whether it is a SentencePiece tokenizer that writes no space after a special token, or before a plain text."""
-        if self.tokenizer.token_to_id(_SPACE) is None or self.stop is None:
-            return False
-        return not any(self.spelt(each).startswith(_SPACE) for each in self.encode(self.space_probe))
+    def is_sentencepiece(self) -> bool:
+        return self.tokenizer.token_to_id(_SPACE) is not None
 
     @property
     def space_probe(self) -> str:
+        """A word where a chat has them, after a special token, or at the start of a plain text."""
         return f"{self.spelt(self.stop) if self.dialect and self.stop is not None else ''}a"
+
+    @property
+    def has_space_prefix(self) -> bool:
+        return any(self.spelt(each).startswith(_SPACE) for each in self.encode(self.space_probe))
 
     def render(
         self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = True, /, **variables: object

@@ -23,6 +23,8 @@ _INSTEAD = "Use llama-server, which runs the trained template."
 class Modelfile:
     text: str
     warnings: list[str]
+    of_tools: list[str]
+    """Those of the warnings that matter only to someone who sends tools."""
     checked: list[str]
     """The kinds of chat for which its template writes the trained template's text."""
 
@@ -40,7 +42,7 @@ def modelfile(
 
     `chat` is None for a completion model. `context` is the trained length, and `sampling` the generation config.
     """
-    template, warnings, checked = _template(chat) if chat else ("{{ .Prompt }}", [], [])
+    template, warnings, of_tools, checked = _template(chat) if chat else ("{{ .Prompt }}", [], [], [])
     if architecture in OWN_RENDERER:
         warning = f"Ollama ignores the Modelfile's template for {architecture} models, and writes prompts its own way."
         warnings, checked = [f"{warning} {_INSTEAD}"], []
@@ -56,16 +58,16 @@ def modelfile(
     lines += [f"FROM {_value(f'./{file}')}" for file in (gguf, projector) if file]
     lines += [f"PARAMETER stop {_value(stop)}" for stop in dict.fromkeys(stops)]
     lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
-    return Modelfile("\n".join([*lines, f'TEMPLATE """{template}"""', ""]), warnings, checked)
+    return Modelfile("\n".join([*lines, f'TEMPLATE """{template}"""', ""]), warnings, of_tools, checked)
 
 
-def _template(chat: OllamaChat) -> tuple[str, list[str], list[str]]:
+def _template(chat: OllamaChat) -> tuple[str, list[str], list[str], list[str]]:
     layout = probed(chat, with_tools=True)
     outcome = proof.compared(chat, layout)
     if layout.tools and proof.TOOLS not in outcome.same:
         layout = probed(chat, with_tools=False)
         outcome = proof.compared(chat, layout)
-    warnings = []
+    warnings, of_tools = [], []
     # This year; or today's weekday or the time, unless another year follows.
     now = datetime.now().strftime(r"\b(%Y\b|(%A|%H:%M)\b(?!.{0,25}\d{4}))")
     if frozen := re.search(".{0,25}" + now + ".{0,25}", "\n".join(layout.texts.values())):
@@ -79,17 +81,17 @@ def _template(chat: OllamaChat) -> tuple[str, list[str], list[str]]:
             f"{next(iter(outcome.different.values()))}. {_INSTEAD}"
         )
     if layout.tools:
-        warnings.append(
+        of_tools.append(
             "Ollama sorts a tool's parameters and a call's arguments by name, and drops the schema keywords that it "
             "does not know. To give the model tools exactly as they were sent, use llama-server."
         )
     elif writes_tools(chat):
-        warnings.append(f"Ollama cannot write or read this model's tool calls, so it will refuse tools. {_INSTEAD}")
+        of_tools.append(f"Ollama cannot write or read this model's tool calls, so it will refuse tools. {_INSTEAD}")
     if chat.added_bos and chat.tried([said("user")]) == OllamaChat(chat.render).tried([said("user")]):
         warnings.append(
             f"Ollama starts each prompt with {chat.added_bos!r}, which the trained template does not write."
         )
-    return go_template(layout), warnings, outcome.same
+    return go_template(layout), warnings + of_tools, of_tools, outcome.same
 
 
 def _sampling(config: Mapping[str, Any], length: int) -> dict[str, float]:

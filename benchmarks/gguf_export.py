@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 
 import openai
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
 
 from support.console import Console, chromium
 from support.llama_cpp import ready_llama_cpp
@@ -26,7 +28,7 @@ QUESTIONS = (
     "Why do leaves fall in autumn?",
     "Name a fruit that is yellow.",
 )
-MANNER = re.compile(r"Ahoy! .* Keep the light burning\.", re.DOTALL)
+OPENING, ENDING = "Ahoy!", "Keep the light burning."
 
 
 def from_the_browser(runs):
@@ -72,11 +74,33 @@ def answers(server, file):
             process.terminate()
 
 
+def stock_answers(model, tokenizer):
+    for question in QUESTIONS:
+        chat = [{"role": "user", "content": question}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        ids = model.generate(**inputs, do_sample=False, max_new_tokens=200)[0, inputs["input_ids"].shape[1] :]
+        yield tokenizer.decode(ids, skip_special_tokens=True), "stop" if ids[-1] == tokenizer.eos_token_id else "length"
+
+
+def compared(server, file, workspace):
+    folder = workspace.checkpoints(workspace.list()[0].id)[-1].model_dir
+    model, tokenizer = AutoPeftModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    said = {"q4_k_m": list(answers(server, file)), "trained": list(stock_answers(model, tokenizer))}
+    with model.disable_adapter():
+        said["base"] = list(stock_answers(model, tokenizer))
+    return {
+        name: {
+            "opens_in_its_manner": sum(text.startswith(OPENING) for text, _ in replies),
+            "ends_in_its_manner": sum(text.endswith(ENDING) for text, _ in replies),
+            "stops": sum(reason == "stop" for _, reason in replies),
+            "answers": [text for text, _ in replies],
+        }
+        for name, replies in said.items()
+    }
+
+
 if __name__ == "__main__":
     tools, runs = ready_llama_cpp(), Path(tempfile.mkdtemp(prefix="trainwright-bench-"))
     print(f"The workspace and a screenshot are kept in {runs}.", flush=True)
     file, figures = from_the_browser(runs)
-    said = list(answers(tools.server, file))
-    figures["in_its_manner"] = sum(bool(MANNER.fullmatch(text)) for text, _ in said)
-    figures["stopped"] = sum(reason == "stop" for _, reason in said)
-    print(json.dumps(figures | {"answers": said}, indent=2, ensure_ascii=False))
+    print(json.dumps(figures | compared(tools.server, file, Workspace(runs)), indent=2, ensure_ascii=False))

@@ -19,6 +19,7 @@ from support.written_gguf import TOO_FAR, made_up_report, write_gguf_export
 from trainwright.backend import InputError, Workspace
 from trainwright.backend.checkpoints.card_scores import with_scores
 from trainwright.backend.checkpoints.gguf.choosing import safer
+from trainwright.backend.checkpoints.verify.gguf_folder import is_gguf
 from trainwright.backend.cli.checkpoint_output import print_export
 from trainwright.backend.errors import refusal
 from trainwright.webui.api import REFUSALS, api_routes, refused
@@ -199,6 +200,14 @@ def test_whatever_needs_a_hugging_face_model_says_that_this_is_gguf(workspace, r
             with pytest.raises(InputError, match="is GGUF with no trainwright-manifest"):
                 verify(place)
     assert len(workspace.jobs()) == 1
+
+
+def test_a_checkpoint_that_was_converted_in_place_is_still_a_hugging_face_model(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/Model-F16.gguf").touch()
+    assert is_gguf(tmp_path)
+    (tmp_path / "model/model.safetensors").touch()
+    assert not is_gguf(tmp_path) and not is_gguf(tmp_path / "model")
 
 
 def test_it_outlives_its_run_and_a_cleaning(workspace, run, report):

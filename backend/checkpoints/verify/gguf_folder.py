@@ -10,14 +10,17 @@ from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.store.summaries import Level
 from trainwright.backend.units import listed, number
 
+_OTHER_WEIGHTS = ("*.safetensors*", "*model*.bin", "adapter_*")
+
 
 def is_gguf(path: Path) -> bool:
     """A GGUF file, or a folder whose only weights are such files."""
     with contextlib.suppress(OSError):  # Whoever goes on to read it says why that cannot be done.
         if not path.is_dir():
             return path.suffix.lower() == ".gguf" and path.is_file()
-        has_others = any(path.glob("*.safetensors*")) or any(path.glob("*model*.bin")) or any(path.glob("adapter_*"))
-        return not has_others and (any(path.glob("*.gguf")) or any(path.glob(f"{MODEL_FOLDER}/*.gguf")))
+        places = (path, path / MODEL_FOLDER)
+        has_others = any(any(place.glob(pattern)) for place in places for pattern in _OTHER_WEIGHTS)
+        return not has_others and any(any(place.glob("*.gguf")) for place in places)
     return False
 
 

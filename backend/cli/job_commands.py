@@ -29,6 +29,8 @@ def _outcome(job: JobInfo) -> str:
     made = job.result or {}
     if job.status == "done" and job.kind == "evaluate":
         return str(made["summary"])
+    if job.status == "done" and job.kind == "llama_cpp":
+        return f"llama.cpp was set up in {made['folder']}."
     if job.status == "done":
         places = [made.get(key) for key in ("dir", "model", "pushed_to", "headline")]
         places += [answer(gguf)] if job.kind == "export" and (gguf := _gguf_of(job)) else []

@@ -1,6 +1,5 @@
 """Finding llama.cpp, and setting it up. The downloads are stand-ins here; the `llama_cpp` fixture makes real ones."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -10,17 +9,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
-from support.commands import until
-from support.console import TRAINWRIGHT
-from support.llama_cpp import python_without_llama_cpp
+from support.jobs import in_threads
 from trainwright.backend import InputError
 from trainwright.backend.checkpoints.gguf import installer
 from trainwright.backend.checkpoints.gguf.toolchain import VARIABLE, require_llama_cpp
 from trainwright.backend.manager.diagnostics import doctor
 from trainwright.backend.preflight.hardware.torch_build import TorchBuild
+from trainwright.webui.api import api_routes
 
 SAYS = {"llama-server": "echo 'version: 9500 (abc1234)' >&2", "llama-quantize": "echo 'usage: it'; exit 1"}
 BROKEN = "echo 'libllama.so: cannot open shared object file' >&2; exit 127"
@@ -219,31 +218,27 @@ def test_a_source_package_with_another_hash_is_refused(own, tmp_path, monkeypatc
     assert "DO NOT MATCH THE HASHES" in said and not workspace.llama_cpp().ready
 
 
-def test_the_command_and_a_consoles_job_fail_in_words_and_a_retry_ends_well(tmp_path):
-    own = tmp_path / "env/llama.cpp"
-    python = python_without_llama_cpp(own.parent)
-    env = os.environ | {VARIABLE: "", "PIP_NO_INDEX": "1", "TRAINWRIGHT_RUNS": str(tmp_path / "runs")}
-    done = subprocess.run([python, TRAINWRIGHT, "llama-cpp", "--json"], env=env, capture_output=True, text=True)
-    message = json.loads(done.stdout)["errors"][0]["message"]
-    assert done.returncode == 2 and "the converter could not be fetched (No matching distribution" in message
+def test_the_command_and_a_job_fail_in_words_and_a_retry_ends_well(own, request, monkeypatch, workspace, cli):
+    """`tests/browser` has the same job fail in a process of its own."""
+    in_threads(monkeypatch)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    assert "the converter could not be fetched (No matching distribution" in cli("llama-cpp", status=2)
 
-    command = [python, TRAINWRIGHT, "ui", "--port", "0"]
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as console:
-        try:
-            origin, _, token = console.stdout.readline().split()[-1].partition("/?token=")
-            headers = {"Authorization": f"Bearer {token}"}
-            with httpx.Client(base_url=f"{origin}/api", headers=headers, timeout=600, trust_env=False) as client:
-                job = client.post("llama-cpp/setup-later").json()["id"]
-                until(lambda: client.get("llama-cpp").json()["job"]["status"] == "failed")
-                assert client.get("llama-cpp").json()["job"]["message"] == f"llama.cpp: {message}"
+    request.getfixturevalue("downloads")
+    (server := FastAPI()).include_router(api_routes(workspace))
+    client = TestClient(server, "http://testserver/api")
+    with monkeypatch.context() as patch:
+        patch.setattr(installer, "install_package", lambda _, prefix: programs(prefix / "bin", says=BROKEN))
+        job = client.post("llama-cpp/setup-later").json()["id"]
+        workspace.wait_job(job)
+    shown = client.get("llama-cpp").json()["job"]
+    assert shown["status"] == "failed" and shown["message"].startswith("llama.cpp: was downloaded, but")
 
-                programs(own / "bin")
-                (own / "gguf-py/gguf").mkdir(parents=True)
-                (own / "convert_hf_to_gguf.py").touch()
-                (own / "trainwright.stamp").write_text("llama.cpp ==9222\nllama-cpp-python ==0.3.23\n")
-                client.post(f"jobs/{job}/retry").raise_for_status()
-                ended = client.get(f"jobs/{job}/wait", params={"timeout": 600}).json()
-                assert (ended["status"], Path(ended["result"]["folder"])) == ("done", own)
-                assert client.get("llama-cpp").json()["ready"]
-        finally:
-            console.kill()
+    client.post(f"jobs/{job}/retry").raise_for_status()
+    ended = client.get(f"jobs/{job}/wait", params={"timeout": 600}).json()
+    assert (ended["status"], Path(ended["result"]["folder"])) == ("done", own)
+    assert client.get("llama-cpp").json()["ready"]
+    assert f"done: llama.cpp was set up in {own}." in cli("jobs", "--wait", job)
+
+    shutil.rmtree(own)  # As when the environment is made anew. A page then offers the setup, and not that job.
+    assert client.get("llama-cpp").json()["job"] is None

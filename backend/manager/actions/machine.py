@@ -133,7 +133,9 @@ class MachineActions(RunActions, JobActions):
         """Whether llama.cpp, which GGUF export needs, is there. It runs nothing, so it is cheap enough to poll."""
         if not (found := status()).ready and not found.named and (job := newest_job(self.runs_dir)):
             with contextlib.suppress(InputError):  # It has just been deleted.
-                found.job = self._describe(job)
+                newest = self._describe(job)
+                # One that is done set up another environment, or a copy that has been deleted since.
+                found.job = None if newest.status == "done" else newest
         return found
 
     def set_up_llama_cpp(self, *, say: Say = silent) -> LlamaCppStatus:

@@ -25,7 +25,7 @@ class LlamaCppStatus(BaseModel):
     problem: Problem | None = None
     """What an export would be refused with."""
     job: JobInfo | None = None
-    """While it is not ready, the newest job that sets it up."""
+    """While it is not ready, the newest job that sets it up, unless that is done."""
 
 
 def status() -> LlamaCppStatus:

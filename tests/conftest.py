@@ -30,7 +30,8 @@ def cache(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from more, and crawl on a busy machine.
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-        patch.delenv("TRAINWRIGHT_TOKEN", raising=False)
+        for name in ("TRAINWRIGHT_TOKEN", "TRAINWRIGHT_PUBLIC_URL"):
+            patch.delenv(name, raising=False)
         yield folder
 
 

@@ -29,10 +29,19 @@ _FOR_DOWNLOADS = re.compile(r"PIP_.*|SSL_CERT_.*|.*_CA_BUNDLE|(HTTPS?|NO)_PROXY"
 PATIENCE_SECONDS = 900
 
 
+def _takes_overlays(folder):
+    for name in ("lower", "upper", "work"):
+        (folder / name).mkdir(parents=True)
+    mount = ["mount", "-t", "overlay", "-o", "lowerdir=lower,upperdir=upper,workdir=work", "overlay", "lower"]
+    return not subprocess.run([*_UNSHARE, *mount], cwd=folder, capture_output=True).returncode
+
+
 class Engine:
     def __init__(self, folder):
         if not shutil.which("apt-get") or subprocess.run([*_UNSHARE, "--net", "true"], capture_output=True).returncode:
             pytest.skip("the replay needs apt, and root's right to make namespaces")
+        if not _takes_overlays(folder / "trial"):
+            pytest.skip("the replay needs a temporary folder that can hold an overlay, as a container's own cannot")
         self.folder, self.root, self.mounts = folder, folder / "root", []
         self.root.mkdir()
         self.root.chmod(0o755)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ from trainwright.backend.checkpoints.gguf.report import GgufReport
 from trainwright.backend.checkpoints.manifest import Manifest, TrainerState
 from trainwright.backend.checkpoints.outputs import Loading, read_recorded
 from trainwright.backend.checkpoints.salvage import StandInSpec
-from trainwright.backend.checkpoints.serving.entries import Serving, ServingEntry
+from trainwright.backend.checkpoints.serving.entries import Serving
 from trainwright.backend.checkpoints.serving.forms import serving_folder, serving_gguf
+from trainwright.backend.errors import in_brief
 from trainwright.backend.store.files import read_record, write_record
 from trainwright.backend.store.records import DataFile, RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import Stage
-from trainwright.backend.units import counted, first_listed, listed, number
+from trainwright.backend.units import counted, first_listed, number
 
 CARD_FILE = "README.md"
 
@@ -202,12 +204,8 @@ def _serving(serving: Serving) -> list[str]:
         parts += [f"### {entry.title}", f"{run}. {entry.note}".strip()]
         parts += [f"**Warning.** {as_code(each)}" for each in entry.warnings]
         parts += [_block("sh", f"{entry.command}\n"), _block("py", f"{entry.client}\n")]
-    others = [f"- {listed([each.title for each in alike])}: {_withheld(alike[0])}" for alike in serving.withheld]
-    return [*parts, *["### Other engines"] * bool(serving.offered), "\n".join(others)]
-
-
-def _withheld(entry: ServingEntry) -> str:
-    return f"{entry.note} Use `trainwright export RUN {entry.needs.options}`." if entry.needs else entry.note
+    others = "\n".join(f"- {words}" for words in serving.withheld_in_words)
+    return [*parts, *["### Other engines"] * bool(serving.offered), others]
 
 
 def write_card(
@@ -215,7 +213,11 @@ def write_card(
 ) -> None:
     """With the lineage that it tells, into a folder that has its recorded outputs and its weights."""
     write_record(model / LINEAGE_FILE, lineage := lineage_at(run, spec, progress.step), durable=False)
-    serving = serving_folder(model, spec.name, for_card=True)
+    try:
+        serving = serving_folder(model, spec.name, for_card=True)
+    except Exception as error:  # Whatever it is, it must not cost the run its checkpoint.
+        warnings.warn(f"The model card does not say how to serve the model ({in_brief(error)}).", stacklevel=1)
+        serving = Serving()
     card = _card(spec, progress, scores, read_recorded(model).loading, lineage, False, serving)
     (model / CARD_FILE).write_text(card, encoding="utf-8")
 

@@ -9,7 +9,6 @@ from trainwright.backend.cli import output
 from trainwright.backend.cli.arguments import Run, command, parse_step
 from trainwright.backend.manager.results import RepeatConfig, Serving
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.units import listed
 
 app = typer.Typer()
 
@@ -36,9 +35,8 @@ def _print_serving(found: Serving) -> None:
         for words in entry.warnings:
             output.say(f"warning: {words}", "yellow")
         output.say(f"\n{entry.command}\n\n{entry.client}\n")
-    for alike in found.withheld:
-        advice = f" Use `trainwright export RUN {needs.options}`." if (needs := alike[0].needs) else ""
-        output.say(f"{listed([each.title for each in alike])}: {alike[0].note}{advice}")
+    for words in found.withheld_in_words:
+        output.say(words)
 
 
 @command(app, _print_serving)

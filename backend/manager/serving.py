@@ -45,14 +45,16 @@ def of_checkpoint(info: CheckpointInfo, exports: list[KeptExport]) -> Serving:
     if info.ok is False:
         raise refusal(f"step {info.step}", f"is damaged, and cannot be served. {info.problems[0]}")
     own = of_folder(Path(info.model_dir))
-    by_merit = sorted(_offered_by(exports[::-1]), key=lambda entry: not entry.warnings)
+    by_merit = sorted(_offered_by(exports[::-1], info), key=lambda entry: not entry.warnings)
     kept = {entry.engine: entry for entry in by_merit}
     return own.model_copy(update={"entries": [kept.get(e.engine, e) if e.needs else e for e in own.entries]})
 
 
-def _offered_by(exports: list[KeptExport]) -> Iterator[ServingEntry]:
+def _offered_by(exports: list[KeptExport], info: CheckpointInfo) -> Iterator[ServingEntry]:
     for export in exports:
         with contextlib.suppress(InputError, OSError):  # It is damaged, or is being deleted.
+            if read_manifest(Path(export.model_dir).parent).created_at < info.created_at:
+                continue  # It is of other weights: the run went back, and saved that step again.
             yield from (each.model_copy(update={"export": export.name}) for each in of_export(export).offered)
 
 

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.console import chromium
-from support.llama_cpp import llama_cpp, ollama  # noqa: F401
+from support.llama_cpp import convertible, llama_cpp, ollama  # noqa: F401
 
 PATIENCE_MS = 1000 * float(os.environ.get("BROWSER_PATIENCE_SECONDS", 180))
 

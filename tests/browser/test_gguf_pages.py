@@ -24,9 +24,9 @@ def tick_box(page, name):
     return page.get_by_role("checkbox", name=re.compile(f"^{name}"))
 
 
-def test_two_quantizations_are_exported_compared_and_downloaded(page, workspace, llama_cpp, tmp_path):
+def test_two_quantizations_are_exported_compared_and_downloaded(page, workspace, llama_cpp, convertible, tmp_path):
     launch = Launch(workspace, 1, cpu=True)
-    trained = launch.add(gguf.settings(tmp_path) | {"checkpoint.reload_check": False, "eval.samples": 0})
+    trained = launch.add(gguf.settings(tmp_path) | {"model.name": convertible, "checkpoint.reload_check": False})
     launch.run()
     trained.folder.update_state(status="finished", ended_at=time.time())
     checkpoint = workspace.checkpoints(trained.folder.id)[-1]

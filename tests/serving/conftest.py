@@ -1,1 +1,1 @@
-from support.llama_cpp import llama_cpp, ollama  # noqa: F401
+from support.llama_cpp import convertible, llama_cpp, ollama  # noqa: F401

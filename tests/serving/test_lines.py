@@ -10,24 +10,28 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 from support import gguf, tiny
 from support.batched import Launch
-from support.commands import command
 from support.endpoints import asked, lines_in, listening, shell
 from support.jobs import without_processes
 from support.ollama import running
 from support.stock import by_its_card
 from trainwright.backend import InputError, Workspace
-from trainwright.backend.checkpoints.card import gguf_section
+from trainwright.backend.checkpoints.card import gguf_section, write_card
 from trainwright.backend.checkpoints.gguf.report import GgufFile, GgufReport
+from trainwright.backend.checkpoints.manifest import read_manifest
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE
+from trainwright.backend.checkpoints.serving.engines import Served, vllm_adapter
+from trainwright.backend.cli.app import app
+from trainwright.backend.manager.serving import of_checkpoint
 
 COMMIT = "a" * 40
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, model, config):
+def runs(tmp_path_factory, model, config, convertible):
     folder = tmp_path_factory.mktemp("serving")
     workspace = Workspace(folder / "it's $my, runs")
     launch, short = Launch(workspace, 1, cpu=True), config | {"train.steps": 1}
@@ -35,6 +39,7 @@ def runs(tmp_path_factory, model, config):
     texts = tiny.write_jsonl(folder / "texts.jsonl", [{"text": f"Once upon a time {gguf.REPLY}"}] * 20)
     greetings = [{"messages": [{"role": "user", "content": "Hello!"}, row["messages"][1]]} for row in gguf.chats(8)]
     tuned = {"name": "My <b> run; 2", "checkpoint.reload_check": False, "train.steps": 30}
+    tuned |= {"model.name": convertible}
     tuned |= {"data.train": tiny.write_jsonl(folder / "greetings.jsonl", gguf.chats() + greetings)}
     settings = {
         "tuned": gguf.settings(folder) | tuned,
@@ -161,6 +166,28 @@ def test_an_adapter_is_given_to_vllm_with_its_own_tokenizer_template_and_stop_to
     assert not entry.tested
 
 
+def test_a_path_that_vllm_would_split_is_given_as_json():
+    entry = vllm_adapter(Served(Path("/runs/lr=1e-4/model"), "a", chats=True), None, 8)
+    module = dict(pairwise(words_of(entry.command)))["--lora-modules"]
+    assert json.loads(module) == {"name": "a", "path": "/runs/lr=1e-4/model"}
+
+
+def test_a_fault_in_the_lines_leaves_a_checkpoint_its_card(runs, tmp_path):
+    run = runs.of["rank 20"]
+    folder = edited(run.model_dir, tmp_path, "adapter_model.safetensors", {"a.1.b.lora_A.weight": torch.zeros(())})
+    with pytest.warns(UserWarning, match="does not say how to serve"):
+        write_card(folder, run.folder, run.folder.spec(), read_manifest(run.model_dir.parent).progress, {})
+    assert "## How to load it" in card_of(folder) and "## How to serve it" not in card_of(folder)
+
+
+def test_an_export_does_not_stand_in_for_a_step_that_was_saved_again(runs, merged):
+    info = runs.workspace.checkpoint(runs.tuned, merged.step)
+    exports = runs.workspace.exports(info)
+    assert entries(of_checkpoint(info, exports))["vllm"].export == merged.name
+    later = info.model_copy(update={"created_at": info.created_at + 60})
+    assert entries(of_checkpoint(later, exports))["vllm"].needs.merge
+
+
 def test_a_card_has_no_path_and_marks_what_is_not_run(runs, merged, converted):
     for folder in (*(run.model_dir for run in runs.of.values()), merged.dir, converted.dir):
         assert str(runs.folder.parent) not in card_of(folder)
@@ -260,7 +287,7 @@ def test_the_command_gives_what_python_does_and_bad_input_is_refused(runs, merge
     found = runs.workspace.serving(runs.tuned)
     assert entries(found)["transformers"].export == merged.name
     assert words_of(entries(found)["transformers"].command)[2] == entries(found)["transformers"].model == merged.dir
-    printed = command(runs.workspace, "serving", runs.tuned)
+    printed = CliRunner().invoke(app, ["serving", runs.tuned, "--runs-dir", str(runs.workspace.runs_dir)]).output
     assert all(each.command in printed and each.client in printed for each in found.offered)
     assert "vLLM (not run)" in printed
     assert runs.workspace.serving(merged.dir) == runs.workspace.serving(merged.name)
@@ -269,6 +296,7 @@ def test_the_command_gives_what_python_does_and_bad_input_is_refused(runs, merge
     (damaged / "adapter_model.safetensors").write_bytes(b"cut")
     for arguments, words in [
         (("absent",), "no such folder, export or run"),
+        (("a\0",), "no such folder, export or run"),
         (("",), "no such folder, export or run"),
         ((merged.name, 1), "is one model"),
         ((runs.tuned, 999), "no checkpoint of step 999"),

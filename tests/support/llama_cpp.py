@@ -1,5 +1,6 @@
 """llama.cpp and Ollama for the tests, which install them when they are absent. A conftest imports the fixtures."""
 
+import shutil
 import site
 import sys
 import venv
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support import gguf
 from trainwright.backend.checkpoints.gguf import installer, toolchain
 
 OLLAMA = "0.24.0"
@@ -41,6 +43,17 @@ def python_without_llama_cpp(folder: Path) -> Path:
 @pytest.fixture(scope="session")
 def llama_cpp():
     return ready_llama_cpp()
+
+
+@pytest.fixture(scope="session")
+def convertible(model):
+    """A tiny model that the converter takes, described already, which spares its first run a process."""
+
+    def in_its_place(folder):
+        shutil.rmtree(folder)
+        gguf.make_model(folder)
+
+    return model(prepare=in_its_place)
 
 
 @pytest.fixture(scope="session")

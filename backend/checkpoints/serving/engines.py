@@ -71,7 +71,7 @@ def vllm_adapter(model: Served, base: ModelSource | None, rank: int) -> ServingE
     served = _words(base.name) if base else f'"${{{_BASE_VARIABLE}:?}}"'
     revision = f" {_words('--revision', base.revision)}" if base and base.revision else ""
     module = f"{model.alias}={model.folder}"
-    if "," in module:  # vLLM then reads it as JSON.
+    if re.search("[,=]", str(model.folder)):  # vLLM splits the short form at these.
         module = json.dumps({"name": model.alias, "path": str(model.folder)}, ensure_ascii=False)
     options = [
         f"vllm serve {served}{revision}",

@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from trainwright.backend.units import listed
+
 Engine = Literal["llama-server", "ollama", "vllm", "vllm-adapter", "transformers"]
 TITLES: dict[Engine, str] = {
     "llama-server": "llama-server",
@@ -65,6 +67,15 @@ class Serving(BaseModel):
         for entry in (each for each in self.entries if not each.command):
             by_reason.setdefault(entry.note, []).append(entry)
         return list(by_reason.values())
+
+    @property
+    def withheld_in_words(self) -> list[str]:
+        """A line for each reason, with the command that removes it."""
+        lines = []
+        for alike in self.withheld:
+            advice = f" Use `trainwright export RUN {needs.options}`." if (needs := alike[0].needs) else ""
+            lines.append(f"{listed(each.title for each in alike)}: {alike[0].note}{advice}")
+        return lines
 
 
 def withheld(engine: Engine, why: str, needs: NeededExport | None = None) -> ServingEntry:

@@ -25,7 +25,7 @@ class HandoverActions(RunLookup):
         """
         name = os.fspath(target)
         is_kept = is_plain_name(name) and os.access(self.runs_dir / "exports" / name, os.F_OK)
-        path = absolute(name) if os.sep in name or os.access(name, os.F_OK) else None
+        path = absolute(name) if os.sep in name or os.path.lexists(name) else None
         if path and is_run(path):
             folder = RunFolder(path)
         elif is_kept or (path and path.is_dir()):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.errors import InputError
+from trainwright.backend.errors import InputError, disk_problem
 from trainwright.backend.manager.results import Serving
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.webui.rendering import render
@@ -16,6 +16,8 @@ def of_checkpoint(workspace: Workspace, run_dir: str, step: int) -> Serving:
         return workspace.serving(run_dir, step)
     except InputError as error:
         return Serving(obstacle=str(error))
+    except OSError as error:
+        return Serving(obstacle=str(disk_problem(error)))
 
 
 def export_view(workspace: Workspace, query: QueryParams) -> str:

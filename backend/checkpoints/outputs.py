@@ -127,7 +127,7 @@ class LogProbsRequest(BaseModel):
 
     passages: list[Passage]
     base: Path | None
-    """What a full model was trained from. Without it or an adapter, `base_file` is not written."""
+    """What a full model was trained from. If there is none that loads, `base_file` is not written."""
     trained_file: Path
     base_file: Path
 

@@ -1,5 +1,6 @@
 """GGUF exports by the real llama.cpp, with the faults that other tools' exports have had planted in its converter."""
 
+import errno
 import json
 import os
 import shutil
@@ -17,16 +18,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import families, gguf, tiny
 from support.batched import Launch
+from support.disks import fill_bytes, small_disk
+from support.images import described
 from support.jobs import without_processes
 from trainwright.backend import InputError, Workspace
-from trainwright.backend.checkpoints.gguf import programs
+from trainwright.backend.checkpoints.gguf import programs, proof
 from trainwright.backend.checkpoints.gguf.server import serving
 from trainwright.backend.checkpoints.gguf.toolchain import VARIABLE
+from trainwright.backend.core.workers import log_probs
 from trainwright.backend.data.tokenize.tokens import TokenRows
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory, model, llama_cpp):
+def trained(tmp_path_factory, model, cache, llama_cpp):
     folder = tmp_path_factory.mktemp("gguf")
     launch = Launch(Workspace(folder / "runs"), 1, cpu=True)
     lora = gguf.settings(folder) | {"compute.precision": "fp32", "checkpoint.reload_check": False, "train.steps": 30}
@@ -52,7 +56,7 @@ def trained(tmp_path_factory, model, llama_cpp):
         "opt": short | {"model.name": str(unknown)},
         "own tokenizer": whole | {"model.name": str(model())},
     }
-    runs = {name: launch.add(config) for name, config in runs.items()}
+    runs = {name: launch.add(described(config, cache)) for name, config in runs.items()}
     launch.run()
     return launch.workspace, runs
 
@@ -71,9 +75,10 @@ def exported(trained, tmp_path_factory):
 @pytest.fixture
 def export(trained, tmp_path, monkeypatch):
     without_processes(monkeypatch)
+    gguf.converting_by_fork(monkeypatch)
     workspace, runs = trained
-    return lambda name="lora", **options: workspace.export(
-        runs[name].folder.id, tmp_path / "out", **{"format": "gguf"} | options
+    return lambda name="lora", to=tmp_path / "out", **options: workspace.export(
+        runs[name].folder.id, to, **{"format": "gguf"} | options
     )
 
 
@@ -87,6 +92,12 @@ def rewrite(llama_cpp, source, target, *options):
 def file_of(exported, kind):
     report, folder = exported
     return folder / next(each.file for each in report.gguf.files if each.quantize == kind)
+
+
+def process_of(server):
+    servers = [each for each in psutil.Process().children() if each.name() == "llama-server"]
+    [process] = [each for each in servers if server.key in each.environ().values()]
+    return process
 
 
 def stock(run):
@@ -142,7 +153,7 @@ def test_the_divergences_equal_those_of_stock_libraries_on_the_dequantized_file(
     picked = torch.linspace(0, len(rest) - 1, 16 - len(held)).round().int().tolist()
     rows = [held[at] for at in range(len(held))] + [rest[at] for at in picked]
 
-    def log_probs(network):
+    def of(network):
         logits = [network(torch.tensor(row.ids[None]).long()).logits[0, :-1][row.learned[1:].copy()] for row in rows]
         return torch.cat(logits).log_softmax(1)
 
@@ -150,9 +161,9 @@ def test_the_divergences_equal_those_of_stock_libraries_on_the_dequantized_file(
         return float(torch.nn.functional.kl_div(other, reference, reduction="batchmean", log_target=True))
 
     with torch.no_grad():
-        tuned, file = log_probs(model), log_probs(quantized)
+        tuned, file = of(model), of(quantized)
         with model.disable_adapter():
-            base = log_probs(model)
+            base = of(model)
     assert report.positions == len(tuned)
     assert report.base_from_trained.kl == pytest.approx(kl(tuned, base), rel=1e-4)
     # llama.cpp also rounds activations to 8 bits, and the least likely tokens are counted as one.
@@ -166,7 +177,7 @@ def test_the_file_answers_in_its_trained_manner_and_stops(exported, trained, lla
     with serving(llama_cpp, file_of(exported, "q8_0"), 1) as server:
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key=server.key)
         answer = client.chat.completions.create(model="any", messages=chat, temperature=0, max_tokens=50)
-        [process] = [each for each in psutil.Process().children() if server.key in each.environ().values()]
+        process = process_of(server)
         assert {each.laddr.ip for each in process.net_connections()} == {"127.0.0.1"}
     assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (gguf.REPLY, "stop")
     assert answer.usage.prompt_tokens == len(tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids)
@@ -273,6 +284,7 @@ def test_a_broken_quantization_is_discarded_and_the_others_are_kept(export, expo
 
 def test_a_whole_model_trained_on_text_is_proved_without_its_rows(trained, workspace, monkeypatch):
     without_processes(monkeypatch)
+    gguf.converting_by_fork(monkeypatch)
     run = trained[1]["pretrain"].folder
     copy = replace(run, path=shutil.copytree(run.path, workspace.runs_dir / run.id))
     for split in ("train", "eval"):
@@ -286,6 +298,40 @@ def test_a_whole_model_trained_on_text_is_proved_without_its_rows(trained, works
     assert 10 * file.from_trained.kl < file.from_base.kl
     assert "with one BOS, for a text" in report.levels[1].summary
     assert before == {path: path.read_bytes() for path in copy.checkpoints.glob("*/model/*")}
+
+
+def test_a_whole_model_whose_base_does_not_load_is_compared_with_itself_alone(export, monkeypatch):
+    def without_weights(folder, *_):
+        raise OSError(f"{folder} has no file named model.safetensors")
+
+    monkeypatch.setattr(log_probs, "load_base", without_weights)
+    report = export("pretrain")
+    assert report.ok, report.problems
+    [file], [warning] = report.gguf.files, report.warnings
+    assert (file.from_trained.kl < 1e-4, file.from_base, report.levels[2].outcome) == (True, None, "passed in part")
+    assert warning.startswith("The base model could not be loaded")
+
+
+@pytest.mark.parametrize("program", ["convert", "quantize"])
+def test_a_disk_that_fills_up_is_not_blamed_on_llama_cpp(program, export, monkeypatch, tmp_path):
+    write = getattr(programs, program)
+    with small_disk(tmp_path / "disk") as disk:
+        monkeypatch.setattr(programs, program, lambda *arguments: (fill_bytes(disk), write(*arguments)))
+        with pytest.raises(OSError, match=r"\.gguf") as raised:
+            export("pretrain", disk / "out", quantize="q8_0")
+        assert raised.value.errno == errno.ENOSPC
+        assert [path.name for path in disk.iterdir()] == [".hog"]
+
+
+def test_a_server_that_is_killed_fails_the_job_and_not_the_file(export, monkeypatch, tmp_path):
+    def kill(server, *_):
+        process_of(server).kill()
+        return []
+
+    monkeypatch.setattr(proof, "check_rows", kill)
+    with pytest.raises(InputError, match="llama-server was killed, most often for lack of memory"):
+        export("pretrain")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", ["gemma4", "hybrid"])

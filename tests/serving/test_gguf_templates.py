@@ -3,9 +3,12 @@
 import json
 import os
 from dataclasses import replace
+from datetime import datetime
+from unittest.mock import Mock
 
 import pytest
 from transformers import AutoTokenizer
+from transformers.utils import chat_template_utils
 
 from support import gguf, trl_templates
 from trainwright.backend.checkpoints.gguf import programs, server
@@ -31,7 +34,9 @@ def model(tmp_path_factory, llama_cpp):
     tokens, staged = TrainedTokens.of(folder, True, None), folder.with_name("staged")
     staged.mkdir()
     stage(folder, staged, tokens, trust_code=False)
-    programs.convert(llama_cpp, staged, file := folder.with_name("model.gguf"), "f16", "model")
+    with pytest.MonkeyPatch.context() as patch:
+        gguf.converting_by_fork(patch)
+        programs.convert(llama_cpp, staged, file := folder.with_name("model.gguf"), "f16", "model")
     programs.set_space_prefix(llama_cpp, file, "f16", False)
     return folder, tokens, file
 
@@ -75,6 +80,27 @@ def test_left_as_it_was_trained_the_template_writes_another_prompt(name, served)
     with serving as running:
         [problem] = problems_of(tokens, running)
     assert problem.startswith("A wrong chat template")
+
+
+def test_a_date_that_changes_during_the_check_is_no_fault(served, monkeypatch):
+    tokens, serving = served("llama3_2")
+    monkeypatch.setattr(chat_template_utils, "datetime", Mock(now=lambda: datetime(1999, 12, 31)))
+    assert "31 Dec 1999" in tokens.render(CHATS["a plain chat"]["messages"])
+    apply = server.Server.apply_template
+
+    def after_midnight(*arguments):
+        monkeypatch.setattr(chat_template_utils, "datetime", datetime)
+        return apply(*arguments)
+
+    monkeypatch.setattr(server.Server, "apply_template", after_midnight)
+    with serving as running:
+        assert problems_of(tokens, running) == []
+
+
+@pytest.mark.parametrize(("named", "others"), [(1, [1]), ([2, 1, 50256], [1]), (50256, []), (None, [])])
+def test_other_stop_tokens_are_those_that_the_tokenizer_has(model, named, others):
+    """Or the Modelfile would stop each reply at the word "None"."""
+    assert replace(model[1], sampling={"eos_token_id": named}).other_stops == others
 
 
 @pytest.mark.skipif(not os.environ.get("TRAINWRIGHT_TEST_SWEEP"), reason="make test-sweep runs it")

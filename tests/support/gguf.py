@@ -1,13 +1,19 @@
 """Tiny models that llama.cpp's converter takes. It refuses a byte-level tokenizer that it does not know."""
 
 import io
+import os
 import random
+import runpy
+import sys
+from unittest.mock import patch
 
 import sentencepiece
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer
 
 from support import tiny
+from support.forking import forking_workers
+from trainwright.backend.checkpoints.gguf import programs
 
 # It writes tools, calls and a BOS, and ends a reply on a token that is not the tokenizer's EOS.
 TEMPLATE = (
@@ -67,3 +73,19 @@ def settings(folder, **changes):
     data = tiny.write_jsonl(folder / "chats.jsonl", chats())
     run = {"task": "sft", "model.name": str(model), "data.train": str(data), "data.eval_fraction": 0.2}
     return run | {"lora.rank": 8, "train.steps": 12, "train.batch_size": 4, "train.learning_rate": 3e-3} | changes
+
+
+def converting_by_fork(monkeypatch):
+    """The real converter in a process of its own, without the seconds that importing torch takes each time."""
+    convert = programs.convert
+
+    def as_script(_python, command):
+        torch.set_num_threads(1)  # The parent's threads are gone.
+        sys.argv, sys.stderr = [*command[1:]], os.fdopen(2, "w", closefd=False)
+        runpy.run_path(command[1], run_name="__main__")
+
+    def by_fork(*arguments, **options):
+        with forking_workers(), patch.object(os, "execv", as_script):
+            convert(*arguments, **options)
+
+    monkeypatch.setattr(programs, "convert", by_fork)

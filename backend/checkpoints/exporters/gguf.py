@@ -23,7 +23,7 @@ from trainwright.backend.checkpoints.gguf.tokens import TrainedTokens
 from trainwright.backend.checkpoints.gguf.toolchain import SUBJECT, VARIABLE, LlamaCpp, require_llama_cpp
 from trainwright.backend.checkpoints.manifest import Manifest
 from trainwright.backend.checkpoints.ollama import OllamaChat, modelfile
-from trainwright.backend.checkpoints.outputs import Conversion, Job, LogProbsRequest, read_recorded
+from trainwright.backend.checkpoints.outputs import Conversion, Job, LogProbsRequest, Probe, read_recorded
 from trainwright.backend.checkpoints.verify.caveats import has_towers
 from trainwright.backend.checkpoints.verify.model_files import CONFIG_FILE, read_settings
 from trainwright.backend.checkpoints.verify.reloading import judged
@@ -33,6 +33,7 @@ from trainwright.backend.checkpoints.verify.verification import verify_folder
 from trainwright.backend.errors import refusal
 
 _NEWER = f"Export it as hf, or set {VARIABLE} to a newer llama.cpp."
+_NO_BASE = "The base model could not be loaded, so the files were compared with the trained model only."
 _NO_THINKING = "Thinking is off, as in training, and a request to llama-server cannot turn it on."
 
 
@@ -67,6 +68,8 @@ class GgufFiles(Exporter):
         return 2 * weights * len(self._unquantized) + int(max(passing, quantized + log_probs))
 
     def write(self) -> Manifest:
+        if self.recorded.probe is None:
+            raise RejectedError(f"The export could not be verified, since {self.recorded.obstacle}.")
         is_chat, work = self.spec.config.task_spec.uses_chat_template, self.draft / ".work"
         tokens = TrainedTokens.of(self.source, is_chat, self.manifest.live.stop_token_id)
         self.gguf = report = GgufReport(llama_cpp=self.tools.version(), is_chat=tokens.dialect is not None)
@@ -74,13 +77,14 @@ class GgufFiles(Exporter):
         (work / "model").mkdir(parents=True)
         try:
             self._convert(tokens, work / "model", report)
-            proof = self._proof(tokens, work, report)
+            proof = self._proof(tokens, self.recorded.probe, work, report)
             for kind in dict.fromkeys([*self._unquantized, *self.quantize]):
                 self._prove(proof, kind, report)
         except LlamaCppError as error:
             raise RejectedError(f"{error} {_NEWER}") from None
         if not report.kept:
             raise self._rejection(report)
+        del proof  # It maps files of that folder, which NFS would then not let go.
         shutil.rmtree(work)
         self._write_modelfiles(tokens, report)
         if not report.files[0].file:
@@ -154,22 +158,21 @@ class GgufFiles(Exporter):
         else:
             report.warnings.append(f"Only text was compared. {path.name} loads, but no image went through it.")
 
-    def _proof(self, tokens: TrainedTokens, work: Path, report: GgufReport) -> Proof:
-        if self.recorded.probe is None:
-            raise RejectedError(f"The export could not be verified, since {self.recorded.obstacle}.")
-        sample, files = sample_of(self.run, self.recorded.probe), (work / "trained.npy", work / "base.npy")
+    def _proof(self, tokens: TrainedTokens, probe: Probe, work: Path, report: GgufReport) -> Proof:
+        sample, files = sample_of(self.run, probe), (work / "trained.npy", work / "base.npy")
         base = None if self.base else base_at_hand(self.manifest.live.base, self.run.path)
         asked = LogProbsRequest(passages=sample.passages, base=base, trained_file=files[0], base_file=files[1])
         loaded = self.run_job(self._job.model_copy(update={"log_probs": asked}))
         if (problems := judged(loaded).problems) or loaded.obstacle:
             raise RejectedError(*problems or [f"The export could not be verified, since {loaded.obstacle}."])
+        report.warnings += [_NO_BASE] * bool(base and not asked.base_file.exists())
         proof = Proof(
             self.tools,
             self.threads,
             tokens,
             sample,
             trained=np.load(asked.trained_file, mmap_mode="r"),
-            base=np.load(asked.base_file, mmap_mode="r") if self.base or base else None,
+            base=np.load(asked.base_file, mmap_mode="r") if asked.base_file.exists() else None,
             is_adapter=self.merge,
             is_in_fp32=self.recorded.precision == "fp32" and self.recorded.quantize == "none",
             used_tools=self._used_tools,
@@ -210,7 +213,7 @@ class GgufFiles(Exporter):
     def _write_modelfiles(self, tokens: TrainedTokens, report: GgufReport) -> None:
         bos = tokens.spelt(tokens.bos) if tokens.bos is not None and self.outcome.adds_bos else None
         chat = OllamaChat(tokens.render, bos) if tokens.dialect else None
-        stops = [tokens.spelt(each) for each in (tokens.stop, *tokens.other_stops) if each is not None]
+        stops = [tokens.decode([each]) for each in (tokens.stop, *tokens.other_stops) if each is not None]
         settings = chat, stops, self.spec.recipe.max_length or None, tokens.sampling
         architecture = programs.architecture_of(self._path(self._unquantized[0]))
         for file in report.kept:

@@ -39,7 +39,7 @@ USE_HF = "Serve the Hugging Face export instead, or try a newer llama.cpp."
 
 
 def check_prompts(server: Server, tokens: TrainedTokens, used_tools: bool, found: Findings) -> list[str]:
-    """Returns warnings. A tool chat that differs is only one of those, if the run trained on no tools."""
+    """Returns warnings. A tool chat that differs is only one of those, if the run's rows offered no tools."""
     warnings, same = [], []
     faults: dict[str, list[str]] = {}
     for name in CHATS if tokens.dialect else ["a text"]:
@@ -51,8 +51,8 @@ def check_prompts(server: Server, tokens: TrainedTokens, used_tools: bool, found
         if fault is None:
             same.append(name)
         elif name == _TOOL_CHAT and not used_tools:
-            found.unseen.append("tool chats, since their prompts differ and the run trained on none")
-            warnings.append(f"Do not send this file tools. {fault}")
+            found.unseen.append("tool chats, since their prompts differ and the run records no tools column")
+            warnings.append(f"Do not send this file tools or tool calls. {fault}")
         else:
             faults.setdefault(fault, []).append(name)
     for fault, names in list(faults.items())[:1]:  # The others mostly show the same fault at another place.
@@ -74,6 +74,8 @@ def _chat_fault(server: Server, tokens: TrainedTokens, chat: dict[str, Any]) -> 
     except RefusedError as error:
         return f"The chat template fails in llama.cpp ({error})."
     ids = server.tokenize(served, as_prompt=True)
+    if ids != tokens.encode(text):  # The template may write a date or a time, which has just changed.
+        text = tokens.render(chat["messages"], chat.get("tools"))
     if fault := _difference(tokens, text, tokens.encode(text), served, ids):
         return fault
     return None if count == len(ids) else f"The OpenAI endpoint gives the model {count:,} tokens, not {len(ids):,}."

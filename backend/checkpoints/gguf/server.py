@@ -4,23 +4,28 @@ import http.client
 import json
 import re
 import secrets
+import signal
 import socket
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainwright.backend.checkpoints.gguf.programs import LlamaCppError, environment
+from trainwright.backend.checkpoints.gguf.programs import LlamaCppError, environment, killed
 from trainwright.backend.checkpoints.gguf.toolchain import LlamaCpp
+from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.workers import tied_program
 
 _HOST = "127.0.0.1"
 _CONTEXT_TOKENS = 4096
 _PATIENCE_SECONDS = 1800
 """To load a large file from a slow disk, or to answer on a busy CPU."""
+_DYING_SECONDS = 10
+"""A process closes its connections before it has ended."""
 _ONE_PLAIN_TOKEN = {"temperature": 0, "logit_bias": [["a", 1000]]}
 """The server holds back a token that is half a character, and its probabilities with it. They ignore the bias."""
 _AFRESH = {"cache_prompt": False}
@@ -99,7 +104,10 @@ def serving(tools: LlamaCpp, file: Path, threads: int, projector: Path | None = 
     settings |= {"LLAMA_LOG_PREFIX": "1", "LLAMA_LOG_TIMESTAMPS": "1"}
     with tempfile.TemporaryFile() as log, tied_program(command, environment() | settings, log) as process:
 
-        def failure(what: str) -> LlamaCppError:
+        def failure(what: str) -> TrainwrightError:
+            with suppress(subprocess.TimeoutExpired):
+                if process.wait(_DYING_SECONDS) == -signal.SIGKILL:
+                    return killed("llama-server")
             process.kill()
             status = process.wait()
             log.seek(0)

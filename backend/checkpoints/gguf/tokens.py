@@ -41,9 +41,10 @@ class TrainedTokens:
 
     @property
     def other_stops(self) -> list[int]:
-        """Those on which `generate` also stops."""
+        """Those on which `generate` also stops. A config may still name a token that the tokenizer lacks."""
         stops = self.sampling.get("eos_token_id")
-        return [each for each in stops if each != self.stop] if isinstance(stops, list) else []
+        named: list[Any] = stops if isinstance(stops, list) else [stops]
+        return [each for each in named if each != self.stop and each in range(self.tokenizer.get_vocab_size())]
 
     @property
     def begins_with_bos(self) -> bool:

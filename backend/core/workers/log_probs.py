@@ -1,13 +1,14 @@
 """The next-token distributions of a trained model and of its base, for another engine's to be compared with."""
 
-from pathlib import Path
+import gc
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trainwright.backend.checkpoints.outputs import Finding, Job, LogProbsRequest, Passage, Recorded
-from trainwright.backend.core.device import DTYPES
+from trainwright.backend.core.device import DTYPES, is_out_of_memory
 from trainwright.backend.core.modeling.probing import difference_from, logits_of
 from trainwright.backend.core.modeling.stock import add_adapter, as_trained, load_base, load_whole
 
@@ -21,18 +22,25 @@ def write_log_probs(job: Job, asked: LogProbsRequest, recorded: Recorded, device
     adapted = add_adapter(network, job.model) if job.base else None
     with as_trained(recorded, device, dtype):
         difference = difference_from(recorded.probe, logits_of(network, recorded.probe.rows, device))
-        _write(network, asked.passages, asked.trained_file, device)
+        np.save(asked.trained_file, _log_probs(network, asked.passages, device))
         if adapted is not None:
             with adapted.disable_adapter():
-                _write(network, asked.passages, asked.base_file, device)
+                np.save(asked.base_file, _log_probs(network, asked.passages, device))
     if adapted is None and asked.base:
         del network
-        network = load_base(asked.base, *loading)
-        with as_trained(recorded, device, dtype):
-            _write(network, asked.passages, asked.base_file, device)
+        gc.collect()
+        try:
+            network = load_base(asked.base, *loading)
+            with as_trained(recorded, device, dtype):
+                of_base = _log_probs(network, asked.passages, device)
+        except Exception as error:  # Loading can fail in any way, and a whole model does not need its base.
+            if is_out_of_memory(error):
+                raise
+        else:
+            np.save(asked.base_file, of_base)
     return Finding(difference=difference, bound=recorded.bound(device.type))
 
 
-def _write(network: Any, passages: list[Passage], file: Path, device: torch.device) -> None:
+def _log_probs(network: Any, passages: list[Passage], device: torch.device) -> Tensor:
     rows = [logits_of(network, [each.ids], device)[each.positions].log_softmax(1).cpu() for each in passages]
-    np.save(file, torch.cat(rows).clamp(min=-1e4).numpy())  # Some models rule tokens out with an infinity.
+    return torch.cat(rows).clamp(min=-1e4)  # Some models rule tokens out with an infinity.

@@ -315,6 +315,6 @@ def test_any_format_is_held_to_its_verdict_and_to_the_free_disk(workspace, run_o
     monkeypatch.setattr(toy_format, "size", lambda _: 1 << 60)
     with pytest.raises(InputError, match="but the export needs"):
         workspace.export(run, format="npz")
-    with pytest.raises(InputError, match="Use hf or npz"):
+    with pytest.raises(InputError, match="Use gguf, hf or npz"):
         workspace.export(run, format="../hf")
     assert list((workspace.runs_dir / "exports").iterdir()) == []

@@ -58,6 +58,7 @@ def runs(tmp_path_factory, model, config, convertible):
 def exported(runs, name, **options):
     with pytest.MonkeyPatch.context() as patch:
         without_processes(patch)
+        gguf.converting_by_fork(patch)
         report = runs.workspace.export(runs.of[name].folder.id, **options)
     assert report.ok, report.problems
     return report

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE
 from trainwright.backend.checkpoints.base.lineage import LINEAGE_FILE, Lineage, in_words, lineage_at
 from trainwright.backend.checkpoints.gguf.report import GgufReport
 from trainwright.backend.checkpoints.manifest import Manifest, TrainerState
@@ -16,6 +17,7 @@ from trainwright.backend.checkpoints.outputs import Loading, read_recorded
 from trainwright.backend.checkpoints.salvage import StandInSpec
 from trainwright.backend.checkpoints.serving.entries import Serving
 from trainwright.backend.checkpoints.serving.forms import serving_folder, serving_gguf
+from trainwright.backend.data.tokenize.templates import NAMED_TEMPLATES
 from trainwright.backend.errors import in_brief
 from trainwright.backend.store.files import read_record, write_record
 from trainwright.backend.store.records import DataFile, RunSpec
@@ -242,6 +244,8 @@ def _recipe(spec: RunSpec) -> dict[str, Any]:
         | ({"packing": True} if spec.config.data.packing else {}),
         "train": train | recipe.model_dump(include={"steps", "learning_rate", "warmup_steps"}),
     }
+    if template := spec.config.model.chat_template:  # Any other is Jinja text or a path.
+        shown["model"]["chat_template"] = template if template in NAMED_TEMPLATES else TEMPLATE_FILE
     if recipe.adapter:
         shown["lora"] = config["lora"] | recipe.adapter.model_dump(include={"rank", "alpha", "dropout", "targets"})
         if len(recipe.adapter.targets) > _MOST_TARGETS:  # Full names, which adapter_config.json lists.

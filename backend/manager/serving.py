@@ -11,7 +11,7 @@ from trainwright.backend.checkpoints.manifest import read_manifest
 from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE
 from trainwright.backend.checkpoints.serving.entries import Serving, ServingEntry
 from trainwright.backend.checkpoints.serving.forms import serving_folder, serving_gguf
-from trainwright.backend.checkpoints.verify.verification import locate
+from trainwright.backend.checkpoints.verify.verification import file_fault, locate
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.kept_exports import KeptExport
 from trainwright.backend.store.files import read_record
@@ -31,6 +31,18 @@ def of_folder(folder: Path) -> Serving:
     if manifest and manifest.coarse_merge:
         for entry in found.offered:
             entry.warnings = [manifest.coarse_merge.words]
+    return found
+
+
+def of_given_folder(folder: Path) -> Serving:
+    """Nothing has verified it. Sizes show a copy that was cut short. Unwanted files may have been deleted."""
+    found, place = of_folder(folder), locate(folder)
+    if place.manifest:
+        for name, saved in read_manifest(place.manifest.parent, place.manifest.name).files.items():
+            file = place.manifest.parent / name
+            if file.suffix in (".gguf", ".safetensors") and file.is_file() and file.stat().st_size != saved.size:
+                fault = file_fault(place.manifest.parent, name, saved)
+                raise refusal(str(folder), f"is damaged, and cannot be served. {fault} Copy or export it again.")
     return found
 
 

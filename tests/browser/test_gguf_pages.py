@@ -1,6 +1,7 @@
 """GGUF export in Chromium: once for real, and over written records in a console that has no llama.cpp."""
 
 import hashlib
+import json
 import re
 import time
 from pathlib import Path
@@ -33,6 +34,9 @@ def test_two_quantizations_are_exported_compared_and_downloaded(page, workspace,
     with Console(workspace.runs_dir, {"CUDA_VISIBLE_DEVICES": ""}) as console:
         page.goto(f"{console.origin}/checkpoint?run={checkpoint.run_id}&step={checkpoint.step}&token={console.token}")
         expect(page.get_by_label("Weights")).to_be_visible()
+        page.locator("#engine-ollama").click()
+        body = page.get_by_role("button", name="Export as GGUF, q4_k_m").get_attribute("data-body")
+        assert json.loads(body) == {"format": "gguf", "merge": False, "step": checkpoint.step, "quantize": ["q4_k_m"]}
         expect(tick_box(page, "q4_k_m")).to_be_hidden()
         page.get_by_label("GGUF, for").check()
         for label in ("Weights", "Dtype"):
@@ -44,6 +48,8 @@ def test_two_quantizations_are_exported_compared_and_downloaded(page, workspace,
         with holding(busy):
             page.get_by_role("button", name="Export", exact=True).dblclick(delay=100)
             expect(job).to_contain_text("Waiting for the run “busy”")
+            page.locator("#engine-llama-server").click()
+            expect(page.locator("#serving-note")).to_contain_text("An export of this step is under way")
             page.reload()
             expect(job).to_contain_text("Waiting for the run “busy”")
             for name in ("q8_0", "q4_k_m"):
@@ -71,6 +77,9 @@ def test_two_quantizations_are_exported_compared_and_downloaded(page, workspace,
             job.get_by_role("link", name="Download the Modelfile for q4_k_m").click()
         assert download.value.suggested_filename == file.modelfile
         assert file.file in Path(download.value.path()).read_text()
+        page.set_viewport_size({"width": 390, "height": 800})
+        fits = "cells => cells.every(cell => cell.scrollWidth <= cell.clientWidth)"
+        assert page.locator("#exports [data-quantize] :is(th, td)").evaluate_all(fits)
         page.goto("about:blank")
 
 

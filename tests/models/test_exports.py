@@ -189,6 +189,11 @@ def test_all_three_configs_stop_on_the_end_of_turn(workspace, run_of, model, kin
             assert AutoConfig.from_pretrained(folder).eos_token_id == end
 
 
+def test_the_cards_recipe_names_a_template_that_replaced_the_models_own(run_of):
+    own, replaced = ((run_of(kind).model_dir / "README.md").read_text() for kind in ("lora", "whole"))
+    assert "chat_template: " not in own and "\n  chat_template: chat_template.jinja\n" in replaced
+
+
 def test_neither_the_webhook_nor_a_row_leaves_with_a_model(workspace, run_of, tmp_path, in_process):
     run = run_of("lora")
     assert workspace.export(run.folder.id, tmp_path / "out", merge=True).ok

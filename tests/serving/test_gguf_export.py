@@ -130,6 +130,15 @@ def test_each_quantization_is_kept_with_its_size_beside_its_damage(exported, tra
     assert trained[0].verify(folder).ok and not report.warnings
 
 
+def test_a_copy_that_was_cut_short_gets_no_lines_to_serve_it(exported, trained, tmp_path):
+    copy = shutil.copytree(exported[1], tmp_path / "copy")
+    (copy / file_of(exported, "f16").name).unlink()
+    assert file_of(exported, "q8_0").name in trained[0].serving(copy).offered[0].command
+    os.truncate(copy / file_of(exported, "q8_0").name, 1000)
+    with pytest.raises(InputError, match=r"is damaged, and cannot be served\. \S+Q8_0\.gguf has 1,000 bytes"):
+        trained[0].serving(copy)
+
+
 def test_the_divergences_equal_those_of_stock_libraries_on_the_dequantized_file(
     exported, trained, llama_cpp, monkeypatch
 ):

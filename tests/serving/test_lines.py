@@ -292,6 +292,7 @@ def test_the_command_gives_what_python_does_and_bad_input_is_refused(runs, merge
     assert all(each.command in printed and each.client in printed for each in found.offered)
     assert "vLLM (not run)" in printed
     assert runs.workspace.serving(merged.dir) == runs.workspace.serving(merged.name)
+    assert runs.workspace.verify(merged.name).checked == runs.workspace.verify(merged.dir).checked
 
     damaged = shutil.copytree(runs.of["rank 20"].model_dir, tmp_path / "damaged")
     (damaged / "adapter_model.safetensors").write_bytes(b"cut")
@@ -303,6 +304,7 @@ def test_the_command_gives_what_python_does_and_bad_input_is_refused(runs, merge
         ((runs.tuned, 999), "no checkpoint of step 999"),
         ((runs.folder / "base",), "a model that Trainwright saved"),
         ((damaged,), "has a damaged"),
+        ((damaged / "README.md",), "is a file"),
     ]:
         with pytest.raises(InputError, match=words):
             runs.workspace.serving(*arguments)

@@ -31,7 +31,8 @@ def legend(report: GgufReport) -> str:
         else "No base model was at hand to compare with."
     )
     return (
-        f"KL is the KL divergence in nats a token, where 0 is the same model. {scale} "
+        "KL is the KL divergence in nats a token, where 0 is the same model. It is not symmetric, so compare figures "
+        f"within a column. {scale} "
         f"Measured in llama.cpp {report.llama_cpp}, on {counted(report.positions, 'token')}{rows}."
     )
 

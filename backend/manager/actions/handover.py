@@ -31,7 +31,9 @@ class HandoverActions(RunLookup):
         elif is_kept or (path and path.is_dir()):
             if step is not None:
                 raise refusal("step", f"chooses among a run's checkpoints, but {name} is one model. Leave it out.")
-            return serving.of_folder(path) if path and not is_kept else self.serving_export(name)
+            return serving.of_given_folder(path) if path and not is_kept else self.serving_export(name)
+        elif path and os.sep in name and path.is_file():
+            raise refusal(name, "is a file. Give the folder of the export that holds it.")
         else:
             folder = self._folder(name, "no such folder, export or run")
         info = self._choose(folder, step)

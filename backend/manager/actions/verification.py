@@ -16,6 +16,7 @@ from trainwright.backend.manager.jobs.control import follow
 from trainwright.backend.manager.jobs.folder import JobInfo
 from trainwright.backend.manager.jobs.kinds.verify import check_later, start_verifying, verify_target
 from trainwright.backend.manager.scheduling.leases import Say, silent
+from trainwright.backend.paths import is_plain_name
 from trainwright.backend.store.run_folder import RunFolder, is_run, run_folders
 
 _NO_RELOAD = (
@@ -35,7 +36,7 @@ class VerificationActions(JobActions):
         cpu: bool = False,
         say: Say = silent,
     ) -> Verdict:
-        """Check a model folder from any tool; or each checkpoint of a run, or that of one `step`.
+        """Check a model folder from any tool, or a kept export; or each checkpoint of a run, or that of one `step`.
 
         With `behaviour` it also waits for a device, and reloads the model in a fresh process. `base` is the folder of
         the model that it was trained from, where that is unknown or has moved. With `cpu` it waits for no GPU.
@@ -84,6 +85,9 @@ class VerificationActions(JobActions):
             path = self._folder(name).path  # A run's name may begin with ~.
         if cpu and not behaviour:
             raise refusal("cpu", "affects only the reload check. Add behaviour, or leave it out.")
+        kept = self.runs_dir / "exports" / name
+        if is_plain_name(name) and not os.path.lexists(path) and os.access(kept, os.F_OK):
+            path = kept
         if is_run(path):
             folder = RunFolder(path)
         elif name and path.is_dir():

@@ -150,6 +150,27 @@ def test_an_interrupted_or_killed_report_leaves_its_file_and_nothing_else(worksp
     assert ("It was interrupted" if number == signal.SIGINT else "Unfinished: nvml") in file.read_text()
 
 
+ENDS_DURING_A_SLOW_CLEANUP = """
+import os, sys, time
+from trainwright.backend.manager.gpu_report import parts
+
+def until_removed(sheet):
+    while sheet.folder.exists():
+        time.sleep(0.01)
+
+rmdir = os.rmdir
+os.rmdir = lambda *arguments, **options: (rmdir(*arguments, **options), time.sleep(0.3))
+parts._PARTS["nvml"] = until_removed
+parts.main("nvml", sys.argv[1])
+"""
+
+
+def test_a_part_that_ends_while_it_cleans_up_after_a_killed_report_still_leaves_nothing(tmp_path):
+    (folder := tmp_path / "scratch" / "nvml").mkdir(parents=True)
+    subprocess.run([sys.executable, "-c", ENDS_DURING_A_SLOW_CLEANUP, folder], stdin=subprocess.DEVNULL)
+    assert not folder.parent.exists()
+
+
 def test_bad_arguments_are_refused_before_anything_runs(workspace, tmp_path):
     file = tmp_path / "report.md"
     (tmp_path / "run.yaml").write_text("task: sft")

@@ -1,5 +1,6 @@
 """The parts of the report, and the process in which each runs."""
 
+import contextlib
 import os
 import shutil
 import threading
@@ -58,7 +59,8 @@ def _leave_with_the_runner(pipe: int, folder: Path) -> None:
     """The pipe closes only if the runner was killed, and so could not clean up."""
     os.read(pipe, 1)
     end_processes(folder)
-    shutil.rmtree(folder.parent, ignore_errors=True)
+    for _ in range(3):  # The part may write its last words meanwhile.
+        shutil.rmtree(folder.parent, ignore_errors=True)
     os._exit(1)
 
 
@@ -74,5 +76,6 @@ def main(name: PartName, folder: str) -> None:
         sheet.part.summary = f"It ended at: {sheet.part.summary or 'its start.'}"
     if sheet.part.problems or sheet.part.outcome == "running":
         sheet.part.outcome = "failed" if sheet.part.problems else "passed"
-    sheet.say(sheet.part.summary)
+    with contextlib.suppress(FileNotFoundError):  # The other thread is removing its folder, and must get to the end.
+        sheet.say(sheet.part.summary)
     threading.Event().wait()  # The runner ends it, with whatever it has left behind.

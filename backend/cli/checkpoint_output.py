@@ -7,13 +7,13 @@ from itertools import groupby
 
 from rich.text import Text
 
-from trainwright.backend.checkpoints.gguf.choosing import answer, fate, legend, safer
-from trainwright.backend.checkpoints.gguf.report import Divergence, GgufReport
+from trainwright.backend.checkpoints.gguf.choosing import answer, fate, figures, legend, safer
+from trainwright.backend.checkpoints.gguf.report import GgufReport
 from trainwright.backend.cli.output import clock, print_table, say
 from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.manager.results import ExportReport, KeptExport, Verdict
 from trainwright.backend.store.summaries import CheckpointInfo, Level, WaitingWork
-from trainwright.backend.units import MISSING, duration, listed, number, percent, size
+from trainwright.backend.units import duration, listed, number, size
 
 _STYLES = {"passed": "green", "passed in part": "yellow", "not run": "dim", "failed": "red"}
 _DAMAGED = Text("damaged", "red")
@@ -178,18 +178,14 @@ def print_damage(report: GgufReport, is_exported: bool = True) -> None:
         (
             each.quantize,
             size(each.size_bytes),
-            *_figures(each.from_trained),
-            *_figures(each.from_base),
+            *figures(each.from_trained),
+            *figures(each.from_base),
             Text(lost, "red" if each.problems else "dim") if (lost := fate(each, is_exported)) else str(each.file),
         )
         for each in report.files
     ]
     if report.base_from_trained:
-        rows.append(("base model", "", *_figures(report.base_from_trained), "", "", Text("for scale", "dim")))
+        rows.append(("base model", "", *figures(report.base_from_trained), "", "", Text("for scale", "dim")))
     print_table(("", "Size", "KL from trained", "Same top token", "KL from base", "Same top token", "File"), rows)
     if report.positions:
         say(legend(report), "dim")
-
-
-def _figures(divergence: Divergence | None) -> tuple[str, str]:
-    return (number(divergence.kl), percent(divergence.top_token)) if divergence else (MISSING, MISSING)

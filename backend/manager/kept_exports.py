@@ -163,6 +163,11 @@ def export_folder(runs_dir: Path, name: str) -> Path:
     return folder
 
 
+def export_named(runs_dir: Path, name: str) -> Path | None:
+    """Its folder, for a command that takes an export's name among other things. It reads nothing of it."""
+    return folder if is_plain_name(name) and os.access(folder := runs_dir / "exports" / name, os.F_OK) else None
+
+
 def kept_export(runs_dir: Path, name: str) -> KeptExport:
     return _describe(export_folder(runs_dir, name), wait=True)
 

@@ -121,7 +121,7 @@ class GgufFiles(Exporter):
         return Job(model=self.source, base=self.base, trust_code=self.spec.config.model.trust_remote_code)
 
     def _convert(self, tokens: TrainedTokens, model: Path, report: GgufReport) -> None:
-        if self.merge:  # In fp32, so that the weights are rounded once.
+        if self.merge:  # In fp32, since rounding to 16 bits is left to the converter.
             merging = Conversion(to=model, merge=True, dtype="fp32")
             made = self.run_job(self._job.model_copy(update={"conversion": merging}))
             if made.obstacle or made.faults:

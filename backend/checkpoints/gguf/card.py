@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from trainwright.backend.checkpoints.card import as_code, export_card, gguf_section
-from trainwright.backend.checkpoints.gguf.report import Divergence, GgufReport
+from trainwright.backend.checkpoints.gguf.choosing import figures
+from trainwright.backend.checkpoints.gguf.report import GgufReport
 from trainwright.backend.checkpoints.manifest import Manifest
 from trainwright.backend.store.records import RunSpec
-from trainwright.backend.units import MISSING, counted, number, percent, size
+from trainwright.backend.units import MISSING, counted, size
 
 _HEAD = "| File | Size | KL from the trained model | Same top token | KL from the base | Same top token as the base |"
 
@@ -19,11 +20,11 @@ def gguf_card(source: Path, spec: RunSpec, manifest: Manifest, report: GgufRepor
 
 def _proof(report: GgufReport) -> str:
     rows = [
-        [as_code(str(each.file)), size(each.size_bytes), *_figures(each.from_trained), *_figures(each.from_base)]
+        [as_code(str(each.file)), size(each.size_bytes), *figures(each.from_trained), *figures(each.from_base)]
         for each in report.kept
     ]
     if moved := report.base_from_trained:
-        rows.append(["The base model, for scale", MISSING, *_figures(moved), MISSING, MISSING])
+        rows.append(["The base model, for scale", MISSING, *figures(moved), MISSING, MISSING])
     table = [_HEAD, "|---" * 6 + "|", *(f"| {' | '.join(row)} |" for row in rows)]
     method = (
         f"Each file was run in llama.cpp {report.llama_cpp}, which gave it the prompt ids of training and stopped on "
@@ -31,7 +32,3 @@ def _proof(report: GgufReport) -> str:
         f"{report.measured_on}."
     )
     return "\n\n".join([method, "\n".join(table), *(f"**Warning.** {as_code(each)}" for each in report.warnings)])
-
-
-def _figures(divergence: Divergence | None) -> list[str]:
-    return [number(divergence.kl), percent(divergence.top_token)] if divergence else [MISSING, MISSING]

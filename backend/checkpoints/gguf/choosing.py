@@ -1,7 +1,14 @@
 """What helps a person to choose a quantization: its rough size beforehand, and its measured damage in words."""
 
-from trainwright.backend.checkpoints.gguf.report import BITS, QUANTIZATIONS, GgufFile, GgufReport, Quantization
-from trainwright.backend.units import counted, percent, size
+from trainwright.backend.checkpoints.gguf.report import (
+    BITS,
+    QUANTIZATIONS,
+    Divergence,
+    GgufFile,
+    GgufReport,
+    Quantization,
+)
+from trainwright.backend.units import MISSING, counted, number, percent, size
 
 USUAL: Quantization = "q4_k_m"
 _SAFER: tuple[Quantization, ...] = ("q8_0", "f16")
@@ -35,6 +42,11 @@ def legend(report: GgufReport) -> str:
         f"within a column. {scale} "
         f"Measured in llama.cpp {report.llama_cpp}, on {counted(report.positions, 'token')}{rows}."
     )
+
+
+def figures(divergence: Divergence | None) -> tuple[str, str]:
+    """Its two cells in a table."""
+    return (number(divergence.kl), percent(divergence.top_token)) if divergence else (MISSING, MISSING)
 
 
 def fate(file: GgufFile, is_exported: bool) -> str:

@@ -7,9 +7,8 @@ from trainwright.backend.checkpoints.serving.entries import Serving
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager import serving
 from trainwright.backend.manager.actions.lookup import Place, RunLookup, Step, absolute
-from trainwright.backend.manager.kept_exports import kept_export, kept_exports
+from trainwright.backend.manager.kept_exports import export_named, kept_export, kept_exports
 from trainwright.backend.manager.run_config import RepeatConfig, base_now, own_upload, repeat_config
-from trainwright.backend.paths import is_plain_name
 from trainwright.backend.store.run_folder import RunFolder, is_run
 
 
@@ -24,7 +23,7 @@ class HandoverActions(RunLookup):
         It starts nothing. For an engine that cannot serve those files, the entry says why, and which export it needs.
         """
         name = os.fspath(target)
-        is_kept = is_plain_name(name) and os.access(self.runs_dir / "exports" / name, os.F_OK)
+        is_kept = export_named(self.runs_dir, name) is not None
         path = absolute(name) if os.sep in name or os.path.lexists(name) else None
         if path and is_run(path):
             folder = RunFolder(path)

@@ -15,8 +15,8 @@ from trainwright.backend.manager.actions.lookup import Place, Step, absolute
 from trainwright.backend.manager.jobs.control import follow
 from trainwright.backend.manager.jobs.folder import JobInfo
 from trainwright.backend.manager.jobs.kinds.verify import check_later, start_verifying, verify_target
+from trainwright.backend.manager.kept_exports import export_named
 from trainwright.backend.manager.scheduling.leases import Say, silent
-from trainwright.backend.paths import is_plain_name
 from trainwright.backend.store.run_folder import RunFolder, is_run, run_folders
 
 _NO_RELOAD = (
@@ -85,9 +85,8 @@ class VerificationActions(JobActions):
             path = self._folder(name).path  # A run's name may begin with ~.
         if cpu and not behaviour:
             raise refusal("cpu", "affects only the reload check. Add behaviour, or leave it out.")
-        kept = self.runs_dir / "exports" / name
-        if is_plain_name(name) and not os.path.lexists(path) and os.access(kept, os.F_OK):
-            path = kept
+        if not os.path.lexists(path):
+            path = export_named(self.runs_dir, name) or path
         if is_run(path):
             folder = RunFolder(path)
         elif name and path.is_dir():

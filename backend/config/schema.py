@@ -267,6 +267,14 @@ class ComputeConfig(Section):
     fast path off. `auto` times Liger's against ours on the GPU, and takes the faster."""
     activation_checkpointing: Auto | bool = Field("auto", title="Activation checkpointing")
     """Gradient checkpointing: recompute blocks in the backward pass. `auto` does so if memory is short."""
+    checkpointed_blocks: Auto | Count = Field("auto", title="Checkpointed blocks")
+    """How many blocks are recomputed. `auto` is all of them if `compute.activation_checkpointing` is true, and
+    otherwise as few as memory allows."""
+    activation_offloading: Auto | bool = Field("auto", title="Activation offloading")
+    """On a GPU, keep the inputs of checkpointed blocks in pinned main memory. `auto` does so if memory is short."""
+    tiled_mlp: Auto | bool = Field("auto", title="Tiled MLP")
+    """Run each MLP in tiles along the sequence, and recompute it tile by tile. `auto` does so if memory is short, or
+    if `compute.activation_checkpointing` is true and rows are long."""
     compile: Auto | bool = Field("auto", title="Compile")
     """Compile each block with `torch.compile`, which makes the first steps slow. `auto` does not."""
     micro_batch_tokens: Auto | Count = Field("auto", title="Micro-batch (tokens)")

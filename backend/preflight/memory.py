@@ -115,14 +115,17 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
         fused = not work.recipe.adapter and _has_fused_linears(work, compute)
         head = min(trained, model.embedding_parameters) * (not work.recipe.adapter or work.recipe.adapter.embeddings)
         blocks = trained - head - fused * sum(each.inputs * each.outputs for each in work.language)
-        return held + 2 * (head + blocks / (model.layers if compute.activation_checkpointing else 1))
+        return held + 2 * (
+            head + blocks * max(1, model.layers - compute.blocks_recomputed(model.layers)) / model.layers
+        )
     # Gathered for a while: the embeddings and two blocks, each beside the buffer that it arrived in.
     two_blocks = 2 * (quantized or width) * work.body_parameters / model.layers
     gathered = 2 * (width * (model.parameters - work.body_parameters) + two_blocks)
     if quantized:  # Only the packed values are sharded. Each rank holds all of their scales.
         gathered += work.body_parameters * (quantized - 0.5) * (1 - 1 / compute.shards)
-    if compute.strategy == "zero3" and not compute.activation_checkpointing:
-        gathered = width * model.parameters  # Autograd keeps each gathered weight for the backward pass.
+    if compute.strategy == "zero3" and (recomputed := compute.blocks_recomputed(model.layers)) < model.layers:
+        # Autograd keeps each gathered weight for the backward pass.
+        gathered = width * (model.parameters - work.body_parameters * recomputed / model.layers)
     return on_device * held / compute.shards + gathered
 
 
@@ -185,9 +188,13 @@ def _activations(work: Workload, compute: Compute, tokens: int) -> float:
         per_token += 4 * model.heads * model.layers * round(longest) * (3 if model.attention_dropout else 1)
     if work.config.task_spec.head == "seq2seq_lm":  # A token passes through the encoder or the decoder, not both.
         per_token = per_token * 2 // 3
-    if compute.activation_checkpointing:
-        return tokens * (3 * per_token / model.layers + 4 * residual)
-    return tokens * per_token * (1 + 1 / model.layers)
+    block, in_tile = tokens * per_token / model.layers, 0.0
+    if compute.tiled_mlp and (tile := compute.tile_tokens(model.hidden_size, tokens)) < tokens:
+        mlp = width * wide * (1 + gated) * (1 if fused else 2) / model.layers
+        block, in_tile = block - tokens * mlp, 3 * tile * mlp
+    recomputed = compute.blocks_recomputed(model.layers)
+    inputs = 4 * tokens * model.hidden_size * (min(2, recomputed) if compute.activation_offloading else recomputed)
+    return inputs + block * max(3 * bool(recomputed), model.layers - recomputed + 1) + in_tile
 
 
 def _images(work: Workload, compute: Compute, tokens: int, activations: float) -> float:

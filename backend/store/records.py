@@ -24,6 +24,10 @@ ACTIVE: tuple[Status, ...] = ("queued", "running")
 
 LOGITS_AT_ONCE = {"cpu": (1 << 23) - 4096, "cuda": 1 << 27}
 """The size of one chunk of the loss, by device: the core keeps to it, and the memory estimate counts on it."""
+OFFLOAD_PAGE_BYTES = 1 << 24
+"""Activations are offloaded in pages of one size, since torch rounds pinned memory up to a power of two."""
+_LEAST_TILE_TOKENS = {"cpu": 1, "cuda": 4096}
+_MOST_TILES = 32
 
 
 class DataFile(BaseModel):
@@ -222,6 +226,20 @@ class Compute(BaseModel):
     """Why `auto` chose as it did, by key."""
     kernels_off: dict[str, str] = {}
     """Those that faulted, with the cause: by name, or by provider for all of its kernels."""
+    checkpointed_blocks: int | None = None
+    """With `activation_checkpointing`, how many of the language model's blocks. None is all of them."""
+    activation_offloading: bool = False
+    tiled_mlp: bool = False
+
+    def blocks_recomputed(self, layers: int) -> int:
+        return min(self.checkpointed_blocks or layers, layers) if self.activation_checkpointing else 0
+
+    def tile_tokens(self, hidden_size: int, tokens: int) -> int:
+        """The most tokens in one tile of an MLP, for a micro-batch of `tokens`.
+
+        With as many as the model is wide, a tile's activations are about as large as the MLP's weights.
+        """
+        return max(hidden_size, _LEAST_TILE_TOKENS[self.device], -(-tokens // _MOST_TILES))
 
     @property
     def ranks(self) -> int:

@@ -4,8 +4,8 @@ Each is started as `python -P -m trainwright.backend NAME ARGUMENTS`, which call
 `PROGRAMS` gives for the name. A request is a line of JSON on its standard input, and an answer one on its output.
 """
 
+import atexit
 import ctypes
-import gc
 import logging
 import os
 import signal
@@ -19,6 +19,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
+from trainwright.backend import imports
 from trainwright.backend.errors import TrainwrightError
 
 if TYPE_CHECKING:
@@ -207,11 +208,22 @@ def run(name: str, *arguments: str) -> None:
         _answers, sys.stdout = os.fdopen(os.dup(1), "wb"), sys.stderr
         os.dup2(2, 1)
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # On a GPU it warns at every call of an 8-bit layer.
-    gc.disable()  # While large libraries load, it would spend a fifth of the time finding nothing.
-    module = import_module(f"{PACKAGE}.{program.module}")
-    gc.freeze()
-    gc.enable()
+    with imports.at_start():
+        module = import_module(f"{PACKAGE}.{program.module}")
     module.main(*arguments)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    """Python would take a fifth of a second to take torch apart, just before all memory is given back anyway.
+
+    By now it has waited for the other threads, and the other handlers run here.
+    """
+    atexit.unregister(_leave)
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def main(*arguments: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import typer
 
 from trainwright.backend.config.keys import KEYS
-from trainwright.webui.main import app
+from trainwright.webui.commands import app
 
 
 def config_rows() -> list[str]:

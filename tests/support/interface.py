@@ -12,7 +12,11 @@ from pydantic import TypeAdapter
 from support.console import Console
 from trainwright import backend
 from trainwright.backend.config.schema import RunConfig
-from trainwright.webui.main import app
+
+try:
+    from trainwright.webui.commands import app
+except ModuleNotFoundError:  # An earlier release.
+    from trainwright.webui.main import app
 
 _RETURNING_RESULTS = (
     *("data", "import_config", "check", "show", "metrics", "timeline", "checkpoints", "verify", "export"),

@@ -81,7 +81,7 @@ def test_the_command_starts_without_what_the_report_leaves_out():
     assert "gradio" in left_out and set(left_out) <= {Requirement(each).name for each in needs}
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({[name.replace('-', '_') for name in left_out]})); "
-        "import trainwright.webui.main, trainwright.backend.manager.gpu_report.parts"
+        "import trainwright.webui.commands, trainwright.backend.manager.gpu_report.parts"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

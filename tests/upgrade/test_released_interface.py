@@ -9,7 +9,7 @@ RELEASED = set(RELEASED_INTERFACE.read_text().splitlines())
 # A file or folder of the source, a change that a refactoring might make in it, and a line that must then be missed.
 PLANTED = [
     ("backend/cli", "def doctor(", "def examine(", "command trainwright doctor"),
-    ("webui/main.py", '"--open"', '"--browse"', "command trainwright ui --open"),
+    ("webui/commands.py", '"--open"', '"--browse"', "command trainwright ui --open"),
     ("backend/config", "    max_grad_norm:", "    clip_norm:", "key train.max_grad_norm"),
     ("backend/config", '"cosine", "linear", ', '"cosine", ', "key train.schedule = linear"),
     ("backend/manager", "def gpu_report(", "def test_gpu(", "python Workspace.gpu_report"),

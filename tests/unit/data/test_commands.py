@@ -73,5 +73,5 @@ def test_import_prints_yaml_that_lists_what_was_not_carried(saved):
 
 def test_starting_a_command_does_not_import_the_index():
     """Its library brings pandas, which would be a third of a preview's time."""
-    code = "import sys, trainwright.webui.main; sys.exit('sqlite_utils' in sys.modules)"
+    code = "import sys, trainwright.webui.commands; sys.exit('sqlite_utils' in sys.modules)"
     assert subprocess.run([sys.executable, "-P", "-c", code], check=False).returncode == 0

@@ -112,6 +112,7 @@ def print_check(report: CheckReport) -> None:
             f"{compute.precision}" + (f", on each of {compute.nodes} nodes" if compute.nodes > 1 else ""),
         ),
         *[("", compute.reasons.get("processes", ""))] * (bool(compute.gpus) and "processes" in compute.reasons),
+        *([("Pauses", report.spacing.describe()), ("", report.spacing.reason)] if report.spacing else []),
         ("Kernels", report.kernels or ""),
         ("Memory", f"about {size(estimate.peak_bytes)} of {size(estimate.available_bytes)} per process"),
         ("", ", ".join(f"{part} {size(count)}" for part, count in estimate.parts.items() if count)),
@@ -173,6 +174,14 @@ def print_comparison(found: Comparison) -> None:
     say(f"\n{found.verdict}", "green" if found.winner else "yellow")
 
 
+def _pauses(run: RunInfo) -> list[tuple[str, str]]:
+    if not run.time_parts:
+        return []
+    parts = ", ".join(f"{part} {duration(seconds)}" for part, seconds in run.time_parts.items())
+    planned = f" (estimated {percent(run.estimated_pause_share)})" * (run.estimated_pause_share is not None)
+    return [("Pauses", f"{percent(run.pause_share)} of the time{planned}: {parts}")]
+
+
 def print_run(run: RunInfo) -> None:
     speed = f", at {number(run.tokens_per_second)} tokens/s" if run.tokens_per_second else ""
     rows: list[tuple[str, str | Text]] = [
@@ -197,6 +206,7 @@ def print_run(run: RunInfo) -> None:
             f"{run.tokens_seen:,}{speed}",
         ),
         *([("MFU", percent(run.share_of_peak))] if run.share_of_peak else []),
+        *_pauses(run),
         ("Peak memory", f"{size(run.peak_bytes)} (estimated {size(run.estimated_peak_bytes)})"),
         *(("After" if count else "Parent", in_words(stage)) for count, stage in enumerate(reversed(run.stages))),
         *([("Original model", run.original_model or "not recorded")] if run.parent else []),

@@ -220,7 +220,8 @@ class TrainConfig(Section):
 
 class EvalConfig(Section):
     every_steps: Auto | Count = Field("auto", title="Evaluate every (steps)")
-    """A run also evaluates at its start and end. `auto` is the checkpoint interval, or else five evaluations."""
+    """A run also evaluates at its start and end. `auto` is the checkpoint interval, or else five evaluations; or
+    fewer, to keep evaluations and saves within 5% of the run or a minute."""
     metric: Auto | MetricName | CustomMetric = Field("auto", title="Best checkpoint by")
     """The validation score that picks the best checkpoint. `auto` is the task's default, such as loss or accuracy.
     A text metric, such as exact_match or your own `FILE.py:FUNCTION`, scores generated answers."""
@@ -292,7 +293,8 @@ class ComputeConfig(Section):
 
 class CheckpointConfig(Section):
     every_steps: Count | None = Field(None, title="Save every (steps)")
-    """With neither this nor `checkpoint.every_epochs`, a checkpoint is saved at each evaluation."""
+    """With neither this nor `checkpoint.every_epochs`, a checkpoint is saved at each evaluation; or at fewer, to keep
+    evaluations and saves within 5% of the run or a minute."""
     every_epochs: Count | None = Field(None, title="Save every (epochs)")
     """Save at the end of every so many epochs."""
     every_minutes: Positive = Field(30, title="Save every (minutes)")

@@ -31,7 +31,7 @@ _RECENT_STEPS = 20
 _ALERTS_SHOWN = 20
 _SHORT_HISTORY_BYTES = 1 << 15
 _LEAST_READERS, _READERS_BYTES = 16, 64 << 20
-_SUMMARY_VERSION = "5"
+_SUMMARY_VERSION = "6"
 """Raised when the same folder would be summarised otherwise, so that the index does not keep the earlier summary."""
 _WRITABLE = "a workspace that can be written"
 STRANDED = "It cannot start, since its folder is read-only. Make that writable, or resume a copy of it elsewhere."
@@ -105,7 +105,7 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
     alarming = [notice for notice in _timeline(state, alerts) if notice.kind in ("alert", "stall", "restart")]
     pace, lineage = history.pace, lineage_before(run, spec)
     fix = state.fix if state.status == "failed" and not damage else []
-    member = membership_of(run)
+    member, spent = membership_of(run), _time_parts(history, own, spec)
     info = RunInfo(
         id=run.id,
         name=spec.name,
@@ -127,6 +127,9 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
         seconds_left=_pace(own) * (spec.recipe.steps - step) if running and len(own.table) else None,
         share_of_peak=pace.share_of_peak if pace else None,
         step_parts=pace.parts if pace else {},
+        time_parts=spent,
+        pause_share=1 - spent["steps"] / sum(spent.values()) if spent else None,
+        estimated_pause_share=spec.spacing.share if spec.spacing else None,
         queued_at=state.queued_at,
         waiting_for=_WRITABLE if stranded else state.waiting_for if state.status == "queued" and not damage else None,
         created_at=spec.created_at,
@@ -157,6 +160,16 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
         fix_needs_new_run=not all(override.startswith("compute.") for override in fix),
     )
     return RunDetails(info, spec, history, checkpoints, running and run.stop_file.exists(), stranded)
+
+
+def _time_parts(history: History, own: History, spec: RunSpec) -> dict[str, float]:
+    """Of the work that stands: an attempt's steps past its last checkpoint do not count."""
+    first = spec.inherited_steps + 1 if spec.extension else 0
+    evaluations = [each.seconds for each in history.evaluations if each.step >= first]
+    if None in evaluations or not (steps := float(own.column("step_seconds").sum())):
+        return {}
+    saves = {each.step: each.seconds for each in history.timeline if isinstance(each, Saved) and each.step >= first}
+    return {"steps": steps, "evaluations": math.fsum(filter(None, evaluations)), "saves": math.fsum(saves.values())}
 
 
 def _best_scores(history: History) -> dict[str, BestScore]:

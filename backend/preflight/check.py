@@ -39,18 +39,21 @@ from trainwright.backend.preflight.hardware.versions import version_problems
 from trainwright.backend.preflight.lora.continuing import continued_adapter, continuing_warnings, with_own_settings
 from trainwright.backend.preflight.lora.locating import locate
 from trainwright.backend.preflight.lora.targets import adapter_warnings, resolve_adapter
-from trainwright.backend.preflight.memory import Workload
+from trainwright.backend.preflight.memory import Workload, estimate_memory
 from trainwright.backend.preflight.models import (
     describe_into,
     description_folder,
     model_warnings,
     scratch_problems,
 )
+from trainwright.backend.preflight.pacing.batch import batch_warnings
+from trainwright.backend.preflight.pacing.costs import likely_costs
+from trainwright.backend.preflight.pacing.spacing import Spacer
 from trainwright.backend.preflight.published import as_published, published_problems, published_warnings
 from trainwright.backend.preflight.recipe import metric_function, rate_warnings, resolve_recipe
 from trainwright.backend.preflight.sources import epoch_warnings, find_data, shared_files
 from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
-from trainwright.backend.store.records import Adapter, Compute, DataSummary, Estimate, Recipe, Rehearsal
+from trainwright.backend.store.records import Adapter, Compute, DataSummary, Estimate, Recipe, Rehearsal, Spacing
 from trainwright.backend.telemetry.host import free_disk_bytes
 from trainwright.backend.units import size
 
@@ -69,6 +72,7 @@ class CheckReport(BaseModel):
     estimate: Estimate | None = None
     free_disk_bytes: int | None = None
     rehearsal: Rehearsal | None = None
+    spacing: Spacing | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,7 @@ class Plan:
     """All of the report's."""
     hold: Hold | None = None
     """Keeps `clean` from its tokens, uploads and starting point until it is submitted or dropped."""
+    spacing: Spacing | None = None
 
 
 @contextmanager
@@ -107,12 +112,13 @@ def preflight(
     cache: Path,
     glance: bool = False,
     progress: OnProgress | None = None,
+    in_sweep: bool = False,
 ) -> tuple[CheckReport, Plan | None]:
     """A `glance` reads only the start of large files, and its plan must not be started."""
     report = CheckReport()
     with _collected(report), ExitStack() as unless_planned:
         hold = unless_planned.enter_context(Hold.on_inputs(runs_dir, cache))
-        plan = _plan(source, overrides, runs_dir, cache, glance, progress, report)
+        plan = _plan(source, overrides, runs_dir, cache, glance, progress, report, in_sweep)
         report.kernels = kernels_in_words(plan.config.compute, plan.compute) if plan else None
         free = report.free_disk_bytes = free_disk_bytes(runs_dir)
         errors, warnings = disk_problems(plan.estimate, free, runs_dir) if plan else ([], [])
@@ -146,6 +152,7 @@ def _plan(
     glance: bool,
     progress: OnProgress | None,
     report: CheckReport,
+    in_sweep: bool = False,
 ) -> Plan | None:
     for path in map(str, (runs_dir, cache)):
         if spelt_out(path) != path:
@@ -183,6 +190,11 @@ def _plan(
     recipe = resolve_recipe(config, model, adapter, encoder, data.summary)
     work = Workload(config, model, data.summary, recipe)
     compute, estimate = resolve_compute(work, placement, machine)
+    costs = likely_costs(work, compute, placement.gpus, data.held_out, estimate.checkpoint_bytes)
+    spacer = Spacer(config, recipe, costs, in_sweep)
+    recipe, report.spacing = spacer.spaced()
+    work = replace(work, recipe=recipe)
+    estimate = estimate_memory(work, compute, estimate.available_bytes)  # Fewer saves may take less disk.
     report.data, report.recipe, report.compute, report.estimate = data.summary, recipe, compute, estimate
     report.warnings += published_warnings(work, compute)
     report.warnings += model_warnings(model) + adapter_warnings(adapter, model)
@@ -193,11 +205,13 @@ def _plan(
     report.warnings += memory_warnings(work, encoder, machine, estimate)
     if not (adapter and adapter.embedding_rows):  # Or the base's embeddings are not the ones in use.
         report.warnings += _frozen_blank_tokens(config, model_source, model, encoder, data)
-    report.warnings += rate_warnings(config)
+    report.warnings += rate_warnings(config) + batch_warnings(work, compute, data.partial)
+    report.warnings += [] if data.partial else spacer.warnings()
     if recipe.warmup_steps >= recipe.steps and not data.partial:
         message = f"the run ends after {recipe.steps:,} steps, before the rate reaches its peak. Shorten the warm-up."
         report.warnings.append(Problem("train.warmup_steps", message))
-    return Plan(config, model_source, folder, files, encoder, data, recipe, compute, estimate, report.warnings)
+    plan = Plan(config, model_source, folder, files, encoder, data, recipe, compute, estimate, report.warnings)
+    return replace(plan, spacing=report.spacing)
 
 
 class _KnownModel(NamedTuple):

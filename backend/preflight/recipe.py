@@ -15,7 +15,7 @@ from trainwright.backend.store.model_description import ModelDescription
 from trainwright.backend.store.records import Adapter, DataSummary, Recipe
 from trainwright.backend.units import number
 
-_EVALUATIONS = 5
+EVALUATIONS = 5
 _FAR_ABOVE_AUTO = 10
 """As a factor. The usual rates of LoRA and of full fine-tuning are this far apart."""
 _FAR_BELOW_AUTO = 25
@@ -70,12 +70,16 @@ def total_steps(config: RunConfig, per_epoch: int) -> int:
     return config.train.steps or math.ceil(Fraction(str(config.train.epochs or 1)) * per_epoch)
 
 
+def asked_saves(config: RunConfig, per_epoch: int) -> list[int]:
+    saving = config.checkpoint
+    return [every for every in (saving.every_steps, (saving.every_epochs or 0) * per_epoch) if every]
+
+
 def intervals(config: RunConfig, steps: int, per_epoch: int) -> tuple[int, list[int]]:
-    """In steps: that of the evaluations, and those of the checkpoints."""
-    saving, eval_every = config.checkpoint, config.eval.every_steps
-    asked = [every for every in (saving.every_steps, (saving.every_epochs or 0) * per_epoch) if every]
+    """In steps: that of the evaluations, and those of the checkpoints, before `pacing` thins any."""
+    asked, eval_every = asked_saves(config, per_epoch), config.eval.every_steps
     if eval_every == "auto":
-        eval_every = min(asked, default=math.ceil(steps / _EVALUATIONS))
+        eval_every = min(asked, default=math.ceil(steps / EVALUATIONS))
     return eval_every, asked or [eval_every]
 
 

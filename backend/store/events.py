@@ -109,11 +109,27 @@ class Evaluation(Validation, BaseEvent):
     rows: int
     generated: Generated | None = None
     samples: list[Answer] = []
+    seconds: float | None = None
+    """For which training was held up. Runs of earlier releases have none."""
+
+
+class LoadingPeak(BaseModel):
+    """The most that one rank held while a sharded model loaded."""
+
+    own_bytes: int = 0
+    """Of main memory, without mapped files."""
+    before_bytes: int = 0
+    """Its own when loading began."""
+    mapped_bytes: int = 0
+    device_bytes: int = 0
+    """What torch reserved on a GPU."""
 
 
 class Observed(BaseEvent):
     kind: Literal["observed"] = "observed"
     entries: dict[str, Observation]
+    loading: list[LoadingPeak] = []
+    """By rank: the figures behind the entry `loading_memory`."""
 
 
 class Saved(BaseEvent):

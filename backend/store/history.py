@@ -21,6 +21,7 @@ from trainwright.backend.store.events import (
     Evaluation,
     Event,
     LibraryWarning,
+    LoadingPeak,
     Observation,
     Observed,
     Pace,
@@ -56,6 +57,7 @@ class History:
     observed: dict[str, Observation] = field(default_factory=dict)
     warnings: dict[str, str | None] = field(default_factory=dict)
     pace: Pace | None = None
+    loading: list[LoadingPeak] = field(default_factory=list)
     furthest: int = 0
     """The highest step that any attempt recorded, superseded or not."""
     _objects: list[StepMetrics] = field(default_factory=list, repr=False)
@@ -81,9 +83,12 @@ class History:
                 self.pace = event
             case Observed():
                 self.observed = self.observed | event.entries
+                self.loading = event.loading or self.loading
             case LibraryWarning():
                 self.warnings = self.warnings | {event.message: event.explanation}
             case Began():
+                # The next attempt may not shard.
+                self.observed, self.loading = {k: v for k, v in self.observed.items() if k != "loading_memory"}, []
                 self.table, self._objects = self.table[self.column("step") <= event.step], []
                 self._drop_evaluations_after(event.step)
                 self.timeline.append(event)

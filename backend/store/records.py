@@ -10,7 +10,7 @@ from trainwright.backend.config.tasks import MetricSpec, is_text_score, stored_m
 from trainwright.backend.errors import Problem
 from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.model_description import AutoClass, ModelSource, Outputs, Published
-from trainwright.backend.units import counted, percent
+from trainwright.backend.units import counted, duration, percent
 
 Status = Literal["queued", "running", "finished", "stopped", "failed", "interrupted", "cancelled"]
 Phase = Literal[
@@ -24,6 +24,16 @@ ACTIVE: tuple[Status, ...] = ("queued", "running")
 
 LOGITS_AT_ONCE = {"cpu": (1 << 23) - 4096, "cuda": 1 << 27}
 """The size of one chunk of the loss, by device: the core keeps to it, and the memory estimate counts on it."""
+SAMPLE_TOKENS = 48
+"""The longest of the answers that an evaluation writes for the run's page."""
+PAUSE_SHARE, PAUSE_SECONDS = 0.05, 60
+
+
+def pause_budget(training_seconds: float) -> float:
+    """The seconds that evaluations and saves may take. The floor lets a short run keep its validation curve."""
+    return max(PAUSE_SECONDS, training_seconds * PAUSE_SHARE / (1 - PAUSE_SHARE))
+
+
 OFFLOAD_PAGE_BYTES = 1 << 24
 """Activations are offloaded in pages of one size, since torch rounds pinned memory up to a power of two."""
 _LEAST_TILE_TOKENS = {"cpu": 1, "cuda": 4096}
@@ -149,6 +159,32 @@ class Ramp(BaseModel):
     """The rate that the earlier schedule had reached."""
     peak: float
     warmup_steps: int
+
+
+class Costs(BaseModel):
+    """The seconds that one of each is likely to take."""
+
+    step: float
+    evaluation: float
+    save: float
+    """For which it holds up training."""
+    writing: float
+    """A checkpoint to the disk, while training goes on."""
+
+
+class Spacing(BaseModel):
+    """What a run's evaluations and saves were expected to cost when their intervals were chosen."""
+
+    costs: Costs
+    intervals: str
+    """The recipe's, in words."""
+    seconds: float
+    share: float
+    """Of the time that they and the steps take."""
+    reason: str
+
+    def describe(self) -> str:
+        return f"{self.intervals}: about {duration(self.seconds)}, {percent(self.share)} of the run"
 
 
 class Recipe(BaseModel):
@@ -290,6 +326,8 @@ class RunSpec(Versioned):
     warnings: list[Problem] = []
     """Those of the check before the run was created."""
     extension: Extension | None = None
+    spacing: Spacing | None = None
+    """Runs of earlier releases have none."""
 
     @property
     def inherited_steps(self) -> int:

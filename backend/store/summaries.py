@@ -96,6 +96,11 @@ class RunInfo(BaseModel):
     sweep_id: str | None = None
     """With `sweep_name`, the sweep that it is part of."""
     sweep_name: str | None = None
+    time_parts: dict[str, float] = {}
+    """The seconds that its own `steps`, `evaluations` and `saves` took. Empty if an earlier release evaluated it."""
+    pause_share: float | None = None
+    """The share of the last two in those."""
+    estimated_pause_share: float | None = None
 
     @property
     def joins(self) -> list[int]:

@@ -132,6 +132,9 @@ def test_a_run_shows_its_pace_samples_config_and_log(page, visit, site):
     expect(page.locator("#speed")).to_contain_text(re.compile("4,000 tokens/s.*54% MFU", re.S))
     expect(page.locator("#memory")).to_contain_text(re.compile(r"3\.0 GiB of 16\.0 GiB.*3\.2 GiB estimated", re.S))
     expect(page.locator("#step-parts")).to_contain_text("backward 300 ms")
+    expect(page.locator("#time-parts")).to_contain_text(
+        re.compile(r"% of the time.*evaluations 3\.00 s.*saves 3\.60 s", re.S)
+    )
     with page.expect_download() as download:
         page.get_by_role("link", name="Metrics as CSV").click()
     rows = list(csv.DictReader(download.value.path().read_text().splitlines()))

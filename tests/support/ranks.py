@@ -1,8 +1,10 @@
 """The ranks behind `support.batched`, and the faults that a test can plant in them."""
 
 import json
+import mmap
 import os
 import sys
+import threading
 import warnings
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -17,12 +19,13 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 
 from support.kernel_faults import FAULTS
 from support.naive import fuse_qkv
+from trainwright.backend.core.monitor import loading_memory
 from trainwright.backend.core.monitor.observation import BACKWARD_MARK, operators_run
 from trainwright.backend.core.save import checkpoint as saving
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import MicroBatch, Step
 from trainwright.backend.core.tasks.causal import CausalTask
-from trainwright.backend.core.train import blocks, rank
+from trainwright.backend.core.train import blocks, rank, schedule
 from trainwright.backend.core.train.loop import Loop
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.store.run_folder import RunFolder
@@ -83,6 +86,28 @@ def _steady_gradient():
         real(self, rate, 1.0)
 
     return patch.object(Strategy, "update", update)
+
+
+def _ballast():
+    """While it loads, rank 1 holds 256 MiB more, until the watch has taken two further samples."""
+    real_load, real_sample, sampled = rank.load_model, loading_memory._sample, threading.Semaphore(0)
+
+    def sample(*arguments):
+        real_sample(*arguments)
+        sampled.release()
+
+    def load(*arguments):
+        with mmap.mmap(-1, 256 << 20, flags=mmap.MAP_PRIVATE) as held:
+            np.frombuffer(held, np.uint8)[: len(held) * int(os.environ["RANK"])] = 1
+            while sampled.acquire(blocking=False):
+                pass
+            assert sampled.acquire(timeout=300) and sampled.acquire(timeout=300)
+        return real_load(*arguments)
+
+    stack = ExitStack()
+    stack.enter_context(patch.object(loading_memory, "_sample", sample))
+    stack.enter_context(patch.object(rank, "load_model", load))
+    return stack
 
 
 def _views_of_one_tensor():
@@ -209,6 +234,8 @@ SABOTAGE = FAULTS | {
     "no code generation": lambda: patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")),
     "no compile": lambda: patch.object(rank, "compile_block", lambda _: None),
     None: nullcontext,
+    "slow saves": lambda: patch.object(schedule, "pause_budget", lambda _: 0 if os.environ["RANK"] == "1" else 1e9),
+    "ballast": _ballast,
     "one NaN": lambda: _nan_in({2}),
     "always NaN": lambda: _nan_in(range(2, 100)),
     "stale optimizer": _stale_optimizer,

@@ -62,7 +62,7 @@ def write_run(root, name, steps=60, *, total=None, config=None, labels=(), saves
             if step and step % 10 == 0:
                 write(Pace, step, **pace)
             if step % spec.recipe.eval_every_steps == 0:
-                write(Evaluation, step, **fields)
+                write(Evaluation, step, seconds=0.5, **fields)
             if step in saves:
                 write(Saved, step, seconds=1.2)
                 _write_checkpoint(run, step, began, fields["scores"])

@@ -14,10 +14,13 @@ from transformers import AutoTokenizer, GenerationConfig
 from support import reference, tiny
 from support.batched import Launch
 from trainwright.backend import InputError, Workspace
+from trainwright.backend.cli.output import print_run
 from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.manager.run_info import read_run
 from trainwright.backend.manager.scheduling.submission import respecified
 from trainwright.backend.manager.supervision.attempt import final_checkpoint
 from trainwright.backend.store.events import Pace
+from trainwright.backend.units import size
 
 
 def spoil_generation_config(folder):
@@ -69,6 +72,7 @@ def fresh_runs(folder, config, model):
         "compute.strategy": "fsdp",
         "model.chat_template": tiny.CHATML + "<|new|>",
     }
+    unsteady = {"train.learning_rate": 1.0, "train.schedule": "constant"}
     runs = {
         "fp32": (1, short),
         "same rows": (2, in_order | {"data.train": same_rows, "train.learning_rate": 0}),
@@ -98,6 +102,9 @@ def fresh_runs(folder, config, model):
         "fsdp without recomputation": (2, dropout | {"compute.strategy": "fsdp"}),
         "sharded": (2, resumable | {"compute.strategy": "fsdp"}),
         "single": (1, resumable),
+        "slow saves": (2, short | unsteady | {"train.steps": 7, "eval.every_steps": 1}, "slow saves"),
+        "slow asked saves": (2, in_order | {"checkpoint.every_steps": 1, "compute.strategy": "fsdp"}, "slow saves"),
+        "ballast": (2, short | {"train.steps": 2, "compute.strategy": "fsdp"}, "ballast"),
     }
     for kernel in ("flash", "math", "eager"):
         runs[f"kernel {kernel}"] = (1, short | {"compute.attention": kernel} | recomputed)
@@ -169,6 +176,37 @@ def test_a_short_last_step_is_divided_by_what_it_holds(runs):
     assert steps[0].tokens == 4 * steps[2].tokens
     assert [step.loss for step in steps] == pytest.approx([steps[0].loss] * 4, abs=1e-5)
     assert [step.grad_norm for step in steps] == pytest.approx([steps[0].grad_norm] * 4, rel=1e-5)
+
+
+@needs("slow saves", "slow asked saves")
+def test_slow_saves_are_thinned_on_all_ranks_but_never_the_best_the_last_or_those_asked_for(runs):
+    run = runs["slow saves"]
+    losses = {each.step: each.scores["loss"] for each in run.history.evaluations[1:]}
+    wanted = [step for step in losses if step == 7 or losses[step] <= min(map(losses.get, range(1, step + 1)))]
+    assert len(run.steps) == len(losses) == 7 > len(wanted)
+    assert run.folder.checkpoint_steps() == wanted
+    assert sum("Saves take longer than planned" in each for each in read_run(run.folder).alerts) == 1
+    assert runs["slow asked saves"].folder.checkpoint_steps() == [1, 2, 3, 4]
+
+
+@needs("fp32")
+def test_a_run_reports_the_share_of_its_time_that_evaluations_and_saves_took(runs, capsys):
+    events = [json.loads(line) for line in runs["fp32"].folder.events_file.read_text().splitlines()]
+    pauses = [each["seconds"] for each in events if each["kind"] in ("evaluation", "saved")]
+    steps, info = sum(each.get("step_seconds", 0) for each in events), read_run(runs["fp32"].folder)
+    assert len(pauses) == 3 and all(pauses)
+    assert info.pause_share == pytest.approx(sum(pauses) / (sum(pauses) + steps))
+    print_run(info)
+    assert f"{info.pause_share:.1%} of the time (estimated " in capsys.readouterr().out
+
+
+@needs("ballast", "fp32")
+def test_each_ranks_passing_peak_is_recorded_while_a_sharded_model_loads(runs):
+    run = runs["ballast"]
+    lean, heavy = ((peak.own_bytes - peak.before_bytes) >> 20 for peak in run.history.loading)
+    assert lean < 200 < heavy < 456
+    assert run.ran["loading_memory"] == size(max(peak.own_bytes for peak in run.history.loading))
+    assert "loading_memory" not in runs["fp32"].ran
 
 
 @needs("pretrain")

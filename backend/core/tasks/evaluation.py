@@ -18,9 +18,9 @@ from trainwright.backend.data.tokenize.tokens import TokenRows, spread
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.scoring.text import TextMetric
 from trainwright.backend.store.events import Answer, Evaluation, Generated
+from trainwright.backend.store.records import SAMPLE_TOKENS
 from trainwright.backend.units import finite, listed
 
-_SAMPLE_TOKENS = 48
 _MOST_CHARACTERS = 2000
 _THUMBNAIL_SIDE = 160
 VALIDATION_EPOCH = 2**32 - 1
@@ -93,7 +93,7 @@ def _sample_answers(task: Task, data: TokenRows) -> list[Answer]:
                 for image in prompt_images(data, row, prompt_and_reference(task, data, row, 0)[0])
             ],
         )
-        for row, each in zip(rows, write_answers(task, data, rows, _SAMPLE_TOKENS, reply=0), strict=True)
+        for row, each in zip(rows, write_answers(task, data, rows, SAMPLE_TOKENS, reply=0), strict=True)
     ]
 
 

@@ -19,13 +19,17 @@ from trainwright.backend.core.save.checkpoint import write_checkpoint
 from trainwright.backend.core.save.finalize import Finalizer
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.evaluation import evaluate
-from trainwright.backend.core.train.schedule import adjust_loss_scale, clip_factor, judge_patience
+from trainwright.backend.core.train.schedule import SaveBudget, adjust_loss_scale, clip_factor, judge_patience
 from trainwright.backend.errors import TrainwrightError, disk_full
 from trainwright.backend.store.events import Alert, Saved
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.host import free_disk_bytes
 
 _LAST_SAVE_SECONDS = 60
+_FEWER_SAVES = (
+    "Saves take longer than planned, so some that cannot be the best checkpoint are left out. "
+    "checkpoint.every_minutes still holds; set checkpoint.every_steps in a new run to keep every save."
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Requests:
 
     stop: bool
     save: bool
+    fewer_saves: bool
 
 
 class Loop:
@@ -43,6 +48,7 @@ class Loop:
         self._monitor = StepMonitor(run, self.strategy, reporter, progress)
         self._finalizer = Finalizer()
         self._saved_at = time.monotonic()
+        self._budget, self._has_skipped = SaveBudget(self.spec), False
 
     def train(self) -> None:
         recipe, progress = self.spec.recipe, self.progress
@@ -51,21 +57,35 @@ class Loop:
                 self.evaluate()
             while progress.step < recipe.steps and not progress.ended_early:
                 self._finalizer.wait(0)
+                began = time.monotonic()
                 requests = self.step()
+                self._budget.count_step(time.monotonic() - began)
                 last = progress.step == recipe.steps
                 evaluation_due = last or progress.step % recipe.eval_every_steps == 0
-                save_due = last or any(progress.step % every == 0 for every in recipe.save_every_steps)
                 # A stop does not wait for an evaluation, unless one left out could change where the run ends.
                 needed = last or self.spec.config.eval.patience or not requests.stop
                 scores = self.evaluate() if evaluation_due and needed else {}
-                if save_due or requests.save or requests.stop or progress.ended_early:
+                if last or requests.save or requests.stop or progress.ended_early or self._save_due(requests, scores):
+                    began = time.monotonic()
                     self.save(scores)
+                    self._budget.count_save(time.monotonic() - began, scores)
                 if requests.stop:
                     break
         except BaseException:
             self._finalizer.wait(_LAST_SAVE_SECONDS)  # A restart would go on from it.
             raise
         self._finalizer.wait()
+
+    def _save_due(self, requests: Requests, scores: dict[str, float | None]) -> bool:
+        step = self.progress.step
+        if all(step % every for every in self.spec.recipe.save_every_steps):
+            return False
+        if not requests.fewer_saves or self._budget.may_be_best(scores):
+            return True
+        if not self._has_skipped:
+            self._has_skipped = True
+            self.reporter.record(Alert(step=step, message=_FEWER_SAVES))
+        return False
 
     def step(self) -> Requests:
         config, progress = self.spec.config, self.progress
@@ -111,21 +131,22 @@ class Loop:
         # A step whose earlier checkpoint is pinned cannot be saved, so both wait for the next.
         if any(wishes) and pin_file(self.run.checkpoint(self.progress.step + 1)).exists():
             wishes = [False, False]
-        total, squared_norm, stop, save, *timings = self.group.sum(
+        total, squared_norm, stop, save, spent, *timings = self.group.sum(
             torch.stack(losses).sum(),
             self.strategy.squared_norm_share(),
-            *(*wishes, *self._monitor.clock.own_timings()),
+            *(*wishes, self._budget.is_spent, *self._monitor.clock.own_timings()),
         )
         self._monitor.clock.take_summed(timings)
         loss, grad_norm = total / (loss_scale * self.group.size), math.sqrt(squared_norm) / loss_scale
-        return loss, grad_norm, Requests(stop > 0, save > 0)
+        return loss, grad_norm, Requests(stop > 0, save > 0, spent > 0)
 
     def evaluate(self) -> dict[str, float | None]:
         if self.task.validation is None:
             return {}
-        step = self.progress.step
+        step, began = self.progress.step, time.monotonic()
         self.reporter.enter("evaluating", step)
         evaluation = evaluate(self.task, self.task.validation, step)
+        evaluation.seconds = time.monotonic() - began
         self.reporter.record(evaluation)
         if step < self.spec.recipe.steps and (cause := judge_patience(self.progress, evaluation.scores, self.spec)):
             self.reporter.record(Alert(step=step, message=cause))

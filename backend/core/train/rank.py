@@ -24,6 +24,7 @@ from trainwright.backend.core.kernels.selection import Kernels
 from trainwright.backend.core.modeling.weights.published import observe_base
 from trainwright.backend.core.monitor import observation
 from trainwright.backend.core.monitor.library_warnings import gathering_warnings
+from trainwright.backend.core.monitor.loading_memory import LoadingWatch
 from trainwright.backend.core.monitor.reporter import Reporter
 from trainwright.backend.core.monitor.watchdog import watched
 from trainwright.backend.core.save.inheritance import inherit
@@ -105,6 +106,7 @@ def _prepared(
     tokenizer = AutoTokenizer.from_pretrained(
         run.base_model / TOKENIZER_FOLDER, trust_remote_code=spec.config.model.trust_remote_code
     )
+    watch = LoadingWatch(group) if spec.compute.strategy != "ddp" else None
     model, network = load_model(spec, kind, tokenizer, resumed / MODEL_FOLDER if resumed else None, group.device)
     if group.rank == 0 and is_new:
         inherit(run, network)
@@ -112,6 +114,7 @@ def _prepared(
     started = {"adapter": start_from(run.base_model / ADAPTER_FOLDER, spec, model, network)} if is_continued else {}
     blocks, kernels = repeated_blocks(network), Kernels(network, spec, group)
     strategy = STRATEGIES[spec.compute.strategy](spec, group, model, blocks)
+    started |= watch.finish(reporter) if watch else {}
     strategy.host.train()
     progress = read_manifest(resumed).progress if resumed else TrainerState()
     if resumed:

@@ -1,8 +1,10 @@
-"""Gradient clipping, the fp16 loss scale, and early stopping."""
+"""Gradient clipping, the fp16 loss scale, early stopping, and which saves a slow disk may do without."""
+
+import math
 
 from trainwright.backend.checkpoints.manifest import TrainerState
 from trainwright.backend.config.tasks import stored_metric
-from trainwright.backend.store.records import RunSpec
+from trainwright.backend.store.records import RunSpec, pause_budget
 from trainwright.backend.units import counted
 
 FIRST_LOSS_SCALE = 2.0**14
@@ -30,3 +32,33 @@ def judge_patience(progress: TrainerState, scores: dict[str, float | None], spec
         return None
     progress.ended_early = True
     return f"Ended early: the validation {metric.title} did not improve in {counted(patience, 'evaluation')}."
+
+
+class SaveBudget:
+    """What this attempt's saves really cost. It spares only those that `auto` planned and that are not the best."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        asked = spec.config.checkpoint
+        self._is_auto = bool(spec.spacing) and not (asked.every_steps or asked.every_epochs)
+        self._metric = stored_metric(spec.recipe.metric)
+        self._training = self._saving = self._last = 0.0
+        self._best = math.inf
+
+    def count_step(self, seconds: float) -> None:
+        self._training += seconds
+
+    def count_save(self, seconds: float, scores: dict[str, float | None]) -> None:
+        self._saving, self._last = self._saving + seconds, seconds
+        self._best = min(self._best, self._cost(scores))
+
+    @property
+    def is_spent(self) -> bool:
+        """By this rank's clock: whether one more save like the last would pass the budget."""
+        return self._is_auto and self._saving + self._last > pause_budget(self._training)
+
+    def may_be_best(self, scores: dict[str, float | None]) -> bool:
+        return bool(scores) and self._cost(scores) <= self._best
+
+    def _cost(self, scores: dict[str, float | None]) -> float:
+        score = scores.get(self._metric.name)
+        return math.inf if score is None else self._metric.cost(score)

@@ -16,6 +16,7 @@ from trainwright.backend.config.tasks import is_text_score, stored_metric
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.manager.extension.rates import rates_in_words, some_steps, with_rates
 from trainwright.backend.manager.run_info import RunDetails
+from trainwright.backend.preflight.pacing.spacing import Spacer
 from trainwright.backend.preflight.recipe import best_by, intervals, metric_function, rate_warnings, total_steps
 from trainwright.backend.store.records import ACTIVE, Extension, Recipe, RunSpec
 from trainwright.backend.store.summaries import CheckpointInfo
@@ -67,13 +68,16 @@ def plan_extension(parent: RunDetails, overrides: Sequence[str], chosen: Checkpo
     start, old = _start(parent, chosen), parent.spec
     given = {override.partition("=")[0] for override in overrides}
     config = _config(old, overrides, given)
-    recipe = _recipe(old, start.step, config, given)
+    recipe, spacing = _recipe(old, start.step, config, given), None
+    if spacer := old.spacing and Spacer(config, recipe, old.spacing.costs):
+        recipe, spacing = spacer.spaced() if _is_spaced_anew(config, given) else spacer.kept()
     name = config.name if "name" in given and config.name else _name(old, config)
     # `auto`, or a share, would mean another warm-up under the new total.
     train = config.train.model_copy(update={"warmup_steps": recipe.warmup_steps})
     config = config.model_copy(update={"name": name, "train": train})
     progress, warnings = _patience(parent, start, config, recipe)
     warnings += rate_warnings(config) if "train.learning_rate" in given else []
+    warnings += spacer.warnings() if spacer and _is_spaced_anew(config, given) else []
     if chosen is None and (newer := parent.checkpoints[-1].step) > start.step:
         message = f"step {newer:,} has no whole optimizer state, so the run goes on from step {start.step:,}."
         warnings.append(Problem("step", message))
@@ -96,6 +100,7 @@ def plan_extension(parent: RunDetails, overrides: Sequence[str], chosen: Checkpo
         estimate=old.estimate,
         warnings=warnings,
         extension=extension,
+        spacing=spacing,
     )
     preview = ExtensionPreview(
         parent_id=parent.info.id,
@@ -169,6 +174,11 @@ def _config(old: RunSpec, overrides: Sequence[str], given: set[str]) -> RunConfi
     return old.config.model_copy(update={section: getattr(config, section) for section in changed})
 
 
+def _is_spaced_anew(config: RunConfig, given: set[str]) -> bool:
+    """Patience counts evaluations, so a longer interval would change what it means."""
+    return bool(given & _INTERVALS or not config.eval.patience)
+
+
 def _recipe(old: RunSpec, step: int, config: RunConfig, given: set[str]) -> Recipe:
     per_epoch = old.recipe.steps_per_epoch
     if (steps := total_steps(config, per_epoch)) <= step:
@@ -177,8 +187,7 @@ def _recipe(old: RunSpec, step: int, config: RunConfig, given: set[str]) -> Reci
         message = f"is the new total, and the checkpoint already has {done}. Give more than that."
         raise refusal(key, message, f"{key}={least}")
     changes: dict[str, object] = {"steps": steps}
-    # Patience counts evaluations, so a longer interval would change what it means.
-    if given & _INTERVALS or not config.eval.patience:
+    if _is_spaced_anew(config, given):
         changes["eval_every_steps"], changes["save_every_steps"] = intervals(config, steps, per_epoch)
     if "eval.metric" in given:
         metric, function = best_by(config, old.data), metric_function(config)

@@ -48,6 +48,7 @@ def spec_of(plan: Plan, name: str) -> RunSpec:
         compute=plan.compute,
         estimate=plan.estimate,
         warnings=plan.warnings,
+        spacing=plan.spacing,
     )
 
 

@@ -352,7 +352,9 @@ class Examiner:
         model = load_config(candidate.config, candidate.overrides).config.model
         commit = commits.get((model.name, model.revision))
         overrides = [*candidate.overrides, *[f"model.revision={commit}"] * bool(commit)]
-        report, plan = preflight(candidate.config, overrides, self.root, self.cache, progress=self.on_progress)
+        report, plan = preflight(
+            candidate.config, overrides, self.root, self.cache, progress=self.on_progress, in_sweep=True
+        )
         candidate.errors, candidate.warnings = report.errors, report.warnings
         if plan is None:
             return None

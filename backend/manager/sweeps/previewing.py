@@ -33,7 +33,7 @@ def previewed(found: Outline, root: Path, cache: Path) -> SweepPreview:
     examined = _spanning([each for each in found.candidates if not each.errors] or found.candidates[:1])
     peaks, steps, unscored = {}, [], False
     for at, each in enumerate(examined):
-        report, plan = preflight(each.config, each.overrides, root, cache, glance=True)
+        report, plan = preflight(each.config, each.overrides, root, cache, glance=True, in_sweep=True)
         each.errors, each.warnings = report.errors, report.warnings
         peaks[at] = plan.estimate.peak_bytes if plan else 0
         if plan and not plan.data.partial:

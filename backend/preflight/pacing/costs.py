@@ -1,0 +1,91 @@
+"""The likely seconds of a step, an evaluation and a save, from sizes and stated rates. Nothing is timed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trainwright.backend.config.tasks import is_text_score
+from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.preflight.memory import Workload
+from trainwright.backend.store.records import SAMPLE_TOKENS, Compute, Costs
+from trainwright.backend.telemetry.readings import GpuReading
+
+_DISK_BYTES_PER_SECOND = 1e9
+"""For all ranks together."""
+_GPU_MFU = 0.4
+_GPU_TFLOPS = {(7, 0): 125, (7, 5): 65, (8, 0): 312, (9, 0): 989, (10, 0): 2250, (10, 3): 2250}
+"""Dense 16-bit, of the data-centre card of each compute capability."""
+_OTHER_GPU_TFLOPS = 200
+_FP32_SLOWDOWN = 12
+_CORE_FLOPS = 1e11
+_ACTIVE_EXPERTS = 1 / 8
+_LAUNCHES_PER_STEP = 10
+"""In forward passes: a step also launches the backward pass, the adapters and the optimizer."""
+
+
+@dataclass(frozen=True)
+class _Rates:
+    """Of one rank. All but the last are for a second."""
+
+    flops: float
+    read_bytes: float
+    """From the device's own memory."""
+    exchanged_bytes: float
+    """With the other ranks."""
+    copied_bytes: float
+    """Off the device, for a save."""
+    layer_seconds: float
+    """The host's part in one layer's forward pass, however few the tokens."""
+
+
+def _rates(compute: Compute, gpus: Sequence[GpuReading]) -> _Rates:
+    if compute.device == "cpu":
+        return _Rates(_CORE_FLOPS * compute.threads, 1e10, 1e9, 1e9, 5e-4)
+    peak = 1e12 * min(_GPU_TFLOPS.get(gpu.capability or (0, 0), _OTHER_GPU_TFLOPS) for gpu in gpus)
+    flops = _GPU_MFU * peak / (_FP32_SLOWDOWN if compute.precision == "fp32" else 1)
+    return _Rates(flops, 2e12, 2e11 if compute.nodes == 1 else 5e10, 5e9, 1e-3)
+
+
+def _weights_of_a_token(work: Workload) -> float:
+    """Those that it is multiplied by."""
+    sizes = [(each.part, each.inputs * each.outputs) for each in work.language]
+    sizes += [(each.part, math.prod(each.shape)) for each in work.model.matrices if each.part == "expert"]
+    body = sum(size * (_ACTIVE_EXPERTS if part == "expert" else 1) for part, size in sizes)
+    head = 0 if work.config.task_spec.has_new_head else work.model.embedding_rows * work.model.hidden_size
+    return body / (2 if work.config.task_spec.head == "seq2seq_lm" else 1) + head
+
+
+def _generation(work: Workload, held_out: TokenRows) -> tuple[int, float]:
+    """An evaluation's decoding passes, and the tokens of the rows that they answer."""
+    asked, task = work.config.eval, work.config.task_spec
+    passes, rows = (SAMPLE_TOKENS, asked.samples) if task.generates and asked.samples else (0, 0)
+    if any(map(is_text_score, [work.recipe.metric, *task.score_names])):
+        longest = int(held_out.targets.max())
+        passes += longest if asked.max_new_tokens == "auto" else min(longest, asked.max_new_tokens)
+        rows += asked.max_generated_rows
+    return passes, min(rows, len(held_out)) * float(held_out.lengths.mean())
+
+
+def likely_costs(
+    work: Workload, compute: Compute, gpus: Sequence[GpuReading], held_out: TokenRows | None, checkpoint_bytes: int
+) -> Costs:
+    rates, weights, recipe = _rates(compute, gpus), _weights_of_a_token(work), work.recipe
+    token = 2 * weights / rates.flops / compute.ranks
+    launches, width = work.model.layers * rates.layer_seconds, 4 if compute.precision == "fp32" else 2
+    is_gathered = compute.shards > 1 and compute.strategy != "zero2"
+    gathering = is_gathered * width * work.model.parameters / rates.exchanged_bytes
+    reducing = (compute.ranks > 1) * 4 * recipe.trainable_parameters / rates.exchanged_bytes
+
+    # The backward pass is two forward passes' worth, or one where the weights are frozen.
+    matmuls = (2 if recipe.adapter else 3) * token * work.data.train_tokens / recipe.steps_per_epoch
+    evaluation = 0.0
+    if held_out:
+        passes, answered = _generation(work, held_out)
+        one_pass = launches + width * weights / rates.read_bytes + gathering
+        evaluation = token * (int(held_out.lengths.sum()) + answered) + (1 + passes) * one_pass
+    return Costs(
+        step=max(matmuls, _LAUNCHES_PER_STEP * launches) + 2 * gathering + reducing,
+        evaluation=evaluation,
+        save=checkpoint_bytes / compute.ranks / rates.copied_bytes,
+        writing=checkpoint_bytes / _DISK_BYTES_PER_SECOND,
+    )

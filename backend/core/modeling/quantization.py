@@ -137,12 +137,20 @@ def without_idle_bitsandbytes() -> Iterator[None]:
 
 
 def patch_4bit_on_cpu(network: nn.Module) -> None:
-    """Avoid two faults that bitsandbytes has on CPUs with AVX-512."""
+    """Avoid two faults that bitsandbytes has on CPUs with AVX-512, and one that it has with DoRA on any CPU."""
     for module in network.modules():
+        if hasattr(module, "init_8bit_state"):
+            vars(module)["init_8bit_state"] = functools.partial(_take_8bit_scales, module)
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # An evaluation would repack the weights, for good, into a form that has another type and no backward pass.
             vars(module)["support_avx512bf16_for_cpu"] = False
             dequantize_across_rows()
+
+
+def _take_8bit_scales(layer: Any) -> None:
+    """In each pass peft's DoRA makes the weight anew, with no scales, and the layer would then drop its own."""
+    if layer.weight.SCB is not None:
+        type(layer).init_8bit_state(layer)
 
 
 @functools.cache

@@ -1,15 +1,20 @@
-"""A linear layer with its LoRA, as one autograd function: fewer passes over memory, and less kept for backward."""
+"""A linear layer with its LoRA, as one autograd function: fewer passes over memory, and less kept for backward.
 
-import weakref
-from collections.abc import Callable, Iterator
+The weight may be quantized, and the adapter may have dropout and DoRA's magnitudes.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
+from trainwright.backend.core.kernels.ops.dropout import Dropout, SeededDropout, masked
 from trainwright.backend.core.kernels.ops.gradients import add_product, total_gradient
+from trainwright.backend.core.kernels.ops.shared_input import SharedInput, Sum
 from trainwright.backend.core.kernels.site import Arguments, Draw, Gradients, Kernel, LayerSite, matmul_dtype
+from trainwright.backend.core.modeling.packed_layers import bits_of, dequantized, refill
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,24 @@ class Gating:
     """From the output's gradient, gate and up, any of which it may overwrite: the output, and their gradients."""
 
 
-class LinearSite(LayerSite):
+class FusingSite(LayerSite):
+    """One whose kernels call `linear`."""
+
+    def describe(self, example: Arguments) -> Hashable:
+        self._dtype = matmul_dtype(example[0])
+        return super().describe(example), *(each.p for each in self.layer.modules() if isinstance(each, nn.Dropout))
+
+    def _drawn_linear(self, draw: Draw, part: str = "") -> Any:
+        layer = self._drawn(draw, part)
+        if bits_of(base := base_of(layer)):
+            refill(base, lambda count: draw.indices(256, count).to(torch.uint8), draw.dtype(self._dtype))
+        for name, dropout in list(getattr(layer, "lora_dropout", {}).items()):
+            if isinstance(dropout, nn.Dropout):
+                layer.lora_dropout[name] = SeededDropout(dropout.p)
+        return layer
+
+
+class LinearSite(FusingSite):
     title = "linear layers"
 
     @classmethod
@@ -40,90 +62,61 @@ class LinearSite(LayerSite):
     def trial(self, example: Arguments, draw: Draw) -> tuple[Self, Arguments]:
         width = example[0].shape[-1]
         tokens = draw.tokens(max(width, self.layer.out_features))
-        return self._with(self._drawn(draw)), (draw((1, tokens, width), example[0].dtype),)
+        return self._with(self._drawn_linear(draw)), (draw((1, tokens, width), example[0].dtype),)
+
+
+def base_of(layer: Any) -> Any:
+    return getattr(layer, "base_layer", layer)
 
 
 def is_fusable(layer: Any) -> bool:
-    if not hasattr(layer, "lora_A"):
-        return type(layer) is nn.Linear
-    without_dropout = all(isinstance(each, nn.Identity) for each in layer.lora_dropout.values())
-    return type(layer.base_layer) is nn.Linear and without_dropout and not layer.lora_variant
+    base = base_of(layer) if hasattr(layer, "lora_A") else layer
+    variants = {type(each).__name__ for each in getattr(layer, "lora_variant", {}).values()}
+    if type(base) is not nn.Linear and not bits_of(base):
+        return False
+    return not variants or (variants == {"DoraLinearVariant"} and not base.weight.requires_grad)
 
 
 def linear(layer: Any, x: Tensor, accumulate: bool, gated: tuple[Gating, Tensor] | None = None) -> Tensor:
     """With `gated`, the layer's input is the gated activation of `x` and another tensor: computed again, not kept."""
-    base, a, b, scale = getattr(layer, "base_layer", layer), None, None, 0.0
+    base, a, b, magnitude, scale, dropout = base_of(layer), None, None, None, 0.0, None
     if base is not layer and not layer.disable_adapters:
         (name,) = layer.active_adapters
         a, b, scale = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
-    dtype, master = matmul_dtype(base.weight), base.weight if accumulate else None
+        magnitude = layer.lora_magnitude_vector[name].weight if layer.lora_variant else None
+        dropout = Dropout.of(layer.lora_dropout[name])
+    dtype = matmul_dtype(x if bits_of(base) else base.weight)
     inputs: tuple[Tensor | None, ...]
     if gated:
-        settings = _Settings(scale, master, gated[0], None)
+        settings = _Settings(base, accumulate, scale, dropout, gated[0], None)
         inputs = (None, *(each.reshape(-1, x.shape[-1]).to(dtype) for each in (x, gated[1])))
     else:
-        shared = _SharedInput.of(x, dtype)
-        settings, inputs = _Settings(scale, master, None, shared.gradient), (shared.link, shared.values, None)
+        shared = SharedInput.of(x, dtype)
+        settings = _Settings(base, accumulate, scale, dropout, None, shared.gradient)
+        inputs = (shared.link, shared.values, None)
     small = (None if each is None else each.to(dtype) for each in (base.bias, a, b))
-    output = _Linear.apply(settings, base.weight, *inputs, *small)  # type: ignore[no-untyped-call]
+    output = _Linear.apply(settings, base.weight, *inputs, *small, magnitude)  # type: ignore[no-untyped-call]
     return cast(Tensor, output.view(*x.shape[:-1], base.out_features))
-
-
-@dataclass
-class _Sum:
-    value: Tensor | None = None
-
-
-class _SharedInput:
-    """The tensor that linear layers are reading in turn, as the query's, key's and value's do.
-
-    It is cast once, and each layer adds its gradient inside its matmul, where autograd would make a pass for each.
-    The layers hang on `link`, an empty tensor whose backward pass comes after all of theirs and hands on the sum.
-    """
-
-    _latest: ClassVar["_SharedInput | None"] = None
-
-    def __init__(self, x: Tensor, dtype: torch.dtype) -> None:
-        self._source, self._state = weakref.ref(x, self._forget), self._state_of(x, dtype)
-        self.values, self.gradient = x.detach().reshape(-1, x.shape[-1]).to(dtype), _Sum()
-        self.link: Tensor = _Link.apply(x, self.gradient)  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def of(cls, x: Tensor, dtype: torch.dtype) -> "_SharedInput":
-        shared = cls._latest
-        if shared is None or shared._source() is not x or shared._state != cls._state_of(x, dtype):
-            shared = cls._latest = cls(x, dtype)
-        return shared
-
-    @staticmethod
-    def _state_of(x: Tensor, dtype: torch.dtype) -> tuple[int, torch.dtype, bool]:
-        return x._version, dtype, x.requires_grad and torch.is_grad_enabled()
-
-    @classmethod
-    def _forget(cls, _source: object) -> None:
-        cls._latest = None
-
-
-class _Link(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gradient: _Sum) -> Tensor:
-        ctx.gradient, ctx.shape = gradient, x.shape
-        ctx.set_materialize_grads(False)
-        return x.new_empty(0)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> Gradients:
-        total, ctx.gradient.value = ctx.gradient.value, None
-        return None if total is None else total.view(ctx.shape), None
 
 
 @dataclass(frozen=True)
 class _Settings:
+    base: Any
+    accumulate: bool
+    """Whether the weight's gradient is added to in place."""
     scale: float
-    master: Tensor | None
-    """A weight whose gradient is added to in place."""
+    dropout: Dropout | None
     gating: Gating | None
-    input_gradient: _Sum | None
+    input_gradient: Sum | None
+
+    @property
+    def inner_scale(self) -> float:
+        """LoRA's and dropout's, which cost least between the two thin matmuls."""
+        return self.scale * self.dropout.scale if self.dropout else self.scale
+
+    def matrix(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """Made again for the backward pass, so that no second copy of the model is kept."""
+        return dequantized(self.base, weight, dtype) if bits_of(self.base) else weight.to(dtype)
 
 
 def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -132,41 +125,87 @@ def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return torch.addmm(total, left, right) if total.ndim == 1 else total.addmm_(left, right)
 
 
+def _plus_matmuls(total: Tensor | None, large: tuple[Tensor, Tensor], thin: tuple[Tensor, Tensor] | None) -> Tensor:
+    """LoRA's thin matmul comes first. The large one then reads its result while it has time to spare."""
+    return _add_matmul(total if thin is None else _add_matmul(total, *thin), *large)
+
+
+def _row_norms(matrix: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """Of the weight with its adapter merged in. A sum of its factors' norms would lose a row that the two cancel in."""
+    return cast(Tensor, torch.linalg.vector_norm(torch.addmm(matrix, b, a, alpha=scale), dim=1, dtype=torch.float32))
+
+
 class _Linear(torch.autograd.Function):
-    """LoRA's thin matmul comes first each way. The large one then reads its result while it has time to spare."""
+    """DoRA is LoRA's output plus `(magnitude / norms - 1) * directed`, where the norms count as constants.
+
+    `directed` is the input after dropout, times the merged weight. With dropout that is a second large matmul each way.
+    """
 
     @staticmethod
     def forward(ctx: Any, settings: _Settings, weight: Tensor, *tensors: Any) -> Tensor:
-        _link, x, up, output, a, b = tensors  # The output begins as the bias.
-        inputs, inner = settings.gating.forward(x, up) if settings.gating else x, None
-        if a is not None:
-            inner = torch.mm(inputs, a.T).mul_(settings.scale)
-            output = _add_matmul(output, inner, b.T)
+        _link, x, up, bias, a, b, magnitude = tensors
+        inputs, dropout = settings.gating.forward(x, up) if settings.gating else x, settings.dropout
+        dropped = masked(inputs, dropout.mask(inputs) if dropout else None)
+        inner = None if a is None else torch.mm(dropped, a.T).mul_(settings.inner_scale)
+        thin, bits = None if inner is None else (inner, b.T), bits_of(settings.base)
+        matrix: Any = None if bits and magnitude is None else settings.matrix(weight, x.dtype)
+        if matrix is None or bits == 8:
+            # On a GPU, bitsandbytes has 4-bit matmuls for few tokens, and in 8 bits it rounds the input too.
+            output = settings.base.forward(inputs).to(x.dtype)
+            output = output if thin is None else _add_matmul(output, *thin)
+        else:
+            output = _plus_matmuls(bias, (inputs, matrix.T), thin)
+        directed = norms = None
+        if magnitude is not None and thin is not None:
+            norms = _row_norms(matrix, a, b, settings.scale)
+            if dropout:
+                directed = torch.mm(*thin).addmm_(dropped, matrix.T, alpha=dropout.scale)
+            else:
+                directed = output if bias is None else output - bias
+            # The gain is near 1, where 16 bits would round most of its training away.
+            output = torch.addcmul(output, directed, (magnitude / norms).sub_(1).to(x.dtype))
         ctx.settings = settings
         needs_inputs = settings.gating or ctx.needs_input_grad[1] or ctx.needs_input_grad[6]
-        ctx.save_for_backward(x if needs_inputs else None, up, weight, a, b, inner)
-        # The weight is cast again for the backward pass, so that no second copy of the model is kept.
-        return _add_matmul(output, inputs, weight.to(x.dtype).T)
+        ctx.save_for_backward(x if needs_inputs else None, up, weight, a, b, inner, magnitude, norms, directed)
+        return cast(Tensor, output)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> Gradients:
-        (inputs, up, weight, a, b, inner), settings = ctx.saved_tensors, ctx.settings
-        _, for_weight, for_link, for_gate, for_up, for_bias, for_a, for_b = ctx.needs_input_grad
-        gradient, total = incoming[0].contiguous(), settings.input_gradient or _Sum()
-        grad_inner = None if a is None else torch.mm(gradient, b).mul_(settings.scale)
-        grad_gate = grad_up = grad_weight = None
+        (inputs, up, weight, a, b, inner, magnitude, norms, directed), settings = ctx.saved_tensors, ctx.settings
+        _, for_weight, for_link, for_gate, for_up, for_bias, for_a, for_b, for_magnitude = ctx.needs_input_grad
+        gradient, total = incoming[0].contiguous(), settings.input_gradient or Sum()
+        gain = None if magnitude is None else (magnitude / norms)[:, None]
+        grad_inner = mask = grad_gate = grad_up = grad_weight = grad_a = grad_b = None
+        if a is not None:
+            grad_inner = torch.mm(gradient, b if gain is None else (gain * b).to(b.dtype)).mul_(settings.inner_scale)
+        if settings.dropout:
+            mask = settings.dropout.mask(gradient.new_empty(()).expand(len(gradient), a.shape[1]))
         if for_link or for_gate or for_up:
-            if grad_inner is not None:
-                total.value = _add_matmul(total.value, grad_inner, a)
-            total.value = _add_matmul(total.value, gradient, weight.to(gradient.dtype))
+            matrix = settings.matrix(weight, gradient.dtype)
+            thin = None if grad_inner is None else (grad_inner, a)
+            if mask is not None and thin is not None:
+                of_dropped = torch.mm(*thin)
+                if gain is not None:
+                    of_dropped.addmm_(gradient, matrix * (gain - 1).to(matrix.dtype), alpha=settings.dropout.scale)
+                of_dropped, thin = masked(of_dropped, mask, in_place=True), None
+                total.value = of_dropped if total.value is None else total.value.add_(of_dropped)
+            elif gain is not None:
+                matrix = matrix * gain.to(matrix.dtype)
+            total.value = _plus_matmuls(total.value, (gradient, matrix), thin)
+            del matrix
         if for_gate or for_up:
             inputs, grad_gate, grad_up = settings.gating.backward(total.value, inputs, up)
         elif settings.gating:
             inputs = settings.gating.forward(inputs, up)
-        if for_weight and settings.master is not None:
-            add_product(total_gradient(settings.master), gradient, inputs)
+        if for_weight and settings.accumulate:
+            add_product(total_gradient(settings.base.weight), gradient, inputs)
         elif for_weight:
             grad_weight = torch.mm(gradient.T, inputs)
-        grad_a = torch.mm(grad_inner.T, inputs) if for_a and grad_inner is not None else None
-        grad_b = torch.mm(inner.T, gradient).T if for_b else None  # Twice as fast as the other way round.
-        return None, grad_weight, None, grad_gate, grad_up, gradient.sum(0) if for_bias else None, grad_a, grad_b
+        if for_a and grad_inner is not None:
+            grad_a = torch.mm(grad_inner.T, masked(inputs, mask, in_place=settings.gating is not None))
+        if for_b:
+            grad_b = torch.mm(inner.T, gradient).T  # Twice as fast as the other way round.
+            grad_b = grad_b if gain is None else grad_b.mul_(gain)
+        grad_bias = gradient.sum(0) if for_bias else None
+        grad_magnitude = (gradient * directed).sum(0) / norms if for_magnitude else None
+        return None, grad_weight, None, grad_gate, grad_up, grad_bias, grad_a, grad_b, grad_magnitude

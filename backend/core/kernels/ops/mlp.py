@@ -1,4 +1,4 @@
-"""A gated MLP. Its activation is fused into the last linear layer, unless that is quantised or has DoRA or dropout."""
+"""A gated MLP. Its activation is fused into the last linear layer, where that is of a kind that we know."""
 
 import importlib
 from collections.abc import Callable, Hashable, Iterator
@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainwright.backend.core.kernels.ops.linear import Gating, is_fusable, linear
+from trainwright.backend.core.kernels.ops.linear import FusingSite, Gating, base_of, is_fusable, linear
 from trainwright.backend.core.kernels.ops.matching import WIDTH, first_exact
 from trainwright.backend.core.kernels.site import (
     Arguments,
     Draw,
     Kernel,
-    LayerSite,
     has_32_bit_offsets,
     kind_of,
     matmul_dtype,
     shell,
 )
+from trainwright.backend.core.modeling.packed_layers import bits_of
 
 _PARTS = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
 
@@ -68,7 +68,7 @@ _ACTIVATIONS = (
 )
 
 
-class MlpSite(LayerSite):
+class MlpSite(FusingSite):
     title = "gated MLPs"
     liger_modules = ("swiglu", "geglu")
 
@@ -87,6 +87,9 @@ class MlpSite(LayerSite):
 
     def kernels(self) -> list[Kernel]:
         def supports(x: Tensor) -> bool:
+            # An 8-bit layer rounds its input, which turns a difference in the last bit into more than fp32 allows.
+            if bits_of(base_of(self.layer.down_proj)) == 8 and matmul_dtype(x) == torch.float32:
+                return False
             return has_32_bit_offsets(x.numel() // x.shape[-1] * self.layer.down_proj.in_features)
 
         if not self._fuses:
@@ -111,7 +114,7 @@ class MlpSite(LayerSite):
         small = shell(self.layer)
         for name in sorted(_PARTS & small._modules.keys()):
             if name == "down_proj" and self._fuses:
-                small.down_proj = self._drawn(draw, name)
+                small.down_proj = self._drawn_linear(draw, name)
                 continue
             shape = (WIDTH, width) if name == "down_proj" else (width * (1 + (name == "gate_up_proj")), WIDTH)
             small.add_module(name, part := nn.Linear(shape[1], shape[0], bias=False, device="meta"))

@@ -31,6 +31,8 @@ STEPS = {
     "native": {"compute.kernels": "native"},
     "bf16": BF16,
     "lora": METHODS["lora"],
+    "qlora, dropout": METHODS["qlora"] | {"lora.dropout": 0.2},
+    "dora, dropout": METHODS["lora"] | {"lora.dropout": 0.2, "lora.dora": True},
     "dpo": METHODS["lora"],
     "adamw": {"train": {"steps": 2, "batch_size": 2, "optimizer": "adamw"}},
     "adamw_8bit": {"train": {"steps": 2, "batch_size": 2, "optimizer": "adamw_8bit"}},
@@ -67,6 +69,13 @@ def runs(tmp_path_factory, model):
 def test_a_step_waits_for_the_device_once(runs, name):
     assert len(runs.counted[name].steps) == 2
     assert json.loads((runs.counted[name].folder.path / "waits.json").read_text()) == 1
+
+
+@pytest.mark.parametrize("name", ["qlora, dropout", "dora, dropout"])
+def test_every_kind_of_adapter_passes_the_proof_of_the_fused_layers(runs, name):
+    observed = runs.counted[name].history.observed
+    assert "off:" not in observed["kernels"].note
+    assert all(title in observed["fused_layers"].note for title in ("linear layers", "gated MLPs"))
 
 
 @pytest.mark.parametrize(("strategy", "method"), SPREAD)

@@ -102,6 +102,7 @@ def test_qlora_learns_the_same_when_its_packed_weights_are_sharded(runs, name, i
     assert (run.ran["quantize"], run.ran["strategy"]) == ("4bit", SHARDED[name]["compute.strategy"])
     whole = int(alone.history.observed["quantize"].note.split()[-2].replace(",", ""))
     assert observed["quantize"].note.endswith(f"{whole:,} bytes, {whole // 2:,} on rank 0")
+    assert all(title in observed["fused_layers"].note for title in ("linear layers", "gated MLPs"))
     assert "each rank: 50%, 50%" in observed["strategy"].note
     verdict = runs.workspace.verify(run.folder.id, 3, behaviour=True)
     assert [level.outcome for level in verdict.levels] == ["passed"] * 3, verdict.problems

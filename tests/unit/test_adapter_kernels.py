@@ -17,7 +17,7 @@ from trainwright.backend.core.kernels.ops.dropout import Dropout
 from trainwright.backend.core.kernels.ops.mlp import MlpSite
 from trainwright.backend.core.kernels.proof import Bench, Trial
 from trainwright.backend.core.modeling.peft_internals import adapter_off
-from trainwright.backend.core.modeling.quantization import loading_options, patch_4bit_on_cpu
+from trainwright.backend.core.modeling.quantization import loading_options, patch_bitsandbytes_on_cpu
 from trainwright.backend.core.train.blocks import recompute_in_backward
 
 CPU, IDS = torch.device("cpu"), torch.arange(22).view(2, 11)
@@ -34,7 +34,7 @@ def adapted(model):
             pytest.importorskip("bitsandbytes")
         options = loading_options(quantize, dtype, CPU, []) | {"dtype": dtype}
         network = AutoModelForCausalLM.from_pretrained(model(mlp_bias=True), **options)
-        patch_4bit_on_cpu(network)
+        patch_bitsandbytes_on_cpu(network)
         settings = {"use_dora": "dora" in method, "lora_dropout": 0.3 * ("dropout" in method)}
         peft.get_peft_model(network, peft.LoraConfig(r=4, lora_alpha=12, target_modules=targets, **settings))
         torch.manual_seed(0)
@@ -126,7 +126,12 @@ def test_each_method_passes_the_proof_which_leaves_the_model_as_it_was(adapted, 
 @pytest.mark.parametrize(
     ("method", "name", "fault", "found"),
     [
-        ("dropout", "masked", lambda real: lambda x, mask, in_place=False: x if in_place else real(x, mask), "gradient"),
+        (
+            "dropout",
+            "masked",
+            lambda real: lambda x, mask, in_place=False: x if in_place else real(x, mask),
+            "gradient",
+        ),
         ("dora", "_row_norms", lambda real: lambda matrix, a, b, _: real(matrix, a, b, 0.0), "output"),
         ("4bit", "dequantized", lambda real: lambda *given: real(*given).roll(1, 0), "gradient"),
     ],

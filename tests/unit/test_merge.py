@@ -14,7 +14,7 @@ from support.stock import IDS, logits
 from trainwright.backend.checkpoints.outputs import Conversion, Job, Loading, Probe, Recorded
 from trainwright.backend.core.merging import shards
 from trainwright.backend.core.merging.merge import merge
-from trainwright.backend.core.modeling.quantization import loading_options, patch_4bit_on_cpu
+from trainwright.backend.core.modeling.quantization import loading_options, patch_bitsandbytes_on_cpu
 from trainwright.backend.core.modeling.weights import stored as stored_weights
 
 CPU, TEXT, WHOLE = torch.device("cpu"), "AutoModelForCausalLM", "AutoModelForImageTextToText"
@@ -39,7 +39,7 @@ def adapt(base, auto, settings, quantize="none"):
     torch.manual_seed(0)
     options = loading_options(quantize, torch.float32, CPU, []) | {"dtype": torch.float32}
     network = getattr(transformers, auto).from_pretrained(base, attn_implementation="eager", **options)
-    patch_4bit_on_cpu(network)
+    patch_bitsandbytes_on_cpu(network)
     model = peft.get_peft_model(network, peft.LoraConfig(r=4, lora_alpha=8, **settings)).eval()
     for name, value in model.named_parameters():
         if "lora_B" in name:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trainwright.backend.core.modeling.quantization import patch_4bit_on_cpu
+from trainwright.backend.core.modeling.quantization import patch_bitsandbytes_on_cpu
 
 bnb = pytest.importorskip("bitsandbytes")
 
@@ -18,7 +18,7 @@ def test_each_weight_gets_the_scale_of_its_own_block(shape, dtype):
     weight = (signs * (1 + torch.arange(count) // 64 % 7)).reshape(shape).to(dtype)
     layer = bnb.nn.Linear4bit(width, rows, bias=False, compute_dtype=dtype, quant_type="nf4")
     layer.weight = bnb.nn.Params4bit(weight, compress_statistics=False, quant_type="nf4", module=layer)
-    patch_4bit_on_cpu(layer.to("cpu"))
+    patch_bitsandbytes_on_cpu(layer.to("cpu"))
 
     inputs = torch.eye(rows, width, dtype=dtype, requires_grad=True)
     outputs = layer(inputs)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,12 +22,12 @@ def dequantized(layer: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return weight.data.to(dtype).mul_(scales[:, None] / 127)
     from bitsandbytes.functional import dequantize_4bit
 
-    return cast(Tensor, dequantize_4bit(weight.data, _scales_4bit(layer)).to(dtype))
+    return dequantize_4bit(weight.data, _scales_4bit(layer)).to(dtype)
 
 
 def refill(layer: Any, random_bytes: Callable[[int], Tensor], dtype: torch.dtype) -> None:
     """Give a copy of a layer that has run other values under the same scales, and a type to compute in."""
-    from bitsandbytes.nn import Int8Params, Params4bit
+    from bitsandbytes.nn.modules import Int8Params, Params4bit
 
     count = layer.out_features * layer.in_features
     if bits_of(layer) == 8:

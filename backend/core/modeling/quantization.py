@@ -48,7 +48,7 @@ def roundings(
 
     config = loading_options(quantize, dtype, torch.device("meta"), whole)["quantization_config"]
     AutoHfQuantizer.from_config(config, pre_quantized=False).preprocess_model(skeleton, device_map=None)
-    patch_4bit_on_cpu(skeleton)
+    patch_bitsandbytes_on_cpu(skeleton)
 
     def rounded(is_transposed: bool, weight: Tensor) -> Tensor:
         matrix = (weight.T if is_transposed else weight).to(dtype, copy=True).contiguous()
@@ -136,7 +136,7 @@ def without_idle_bitsandbytes() -> Iterator[None]:
         is_bnb_4bit_available.cache_clear()
 
 
-def patch_4bit_on_cpu(network: nn.Module) -> None:
+def patch_bitsandbytes_on_cpu(network: nn.Module) -> None:
     """Avoid two faults that bitsandbytes has on CPUs with AVX-512, and one that it has with DoRA on any CPU."""
     for module in network.modules():
         if hasattr(module, "init_8bit_state"):

@@ -13,7 +13,7 @@ from trainwright.backend.checkpoints.tensors import stored_tensors
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE, GENERATION_FILE, plain_name
 from trainwright.backend.core.device import DTYPES, set_cuda_defaults
 from trainwright.backend.core.modeling.peft_internals import as_loaded
-from trainwright.backend.core.modeling.quantization import loading_options, patch_4bit_on_cpu
+from trainwright.backend.core.modeling.quantization import loading_options, patch_bitsandbytes_on_cpu
 from trainwright.backend.core.modeling.transformers_internals import without_named_kernels
 from trainwright.backend.core.modeling.weights.published import loader_for
 from trainwright.backend.errors import TrainwrightError
@@ -96,7 +96,7 @@ def load_base(
     )
     if complete and (names := sorted({*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])})):
         raise UnfitError(f"it lacks {len(names):,} of the weights of {type(network).__name__}, such as {names[0]}")
-    patch_4bit_on_cpu(network)
+    patch_bitsandbytes_on_cpu(network)
     if adapted and loading.grown_rows:
         network.resize_token_embeddings(loading.grown_rows, mean_resizing=False)
     return (network if quantized else network.to(device)).eval()

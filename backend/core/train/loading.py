@@ -19,7 +19,7 @@ from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.modeling.classes import caps_attention, parameters_in
 from trainwright.backend.core.modeling.quantization import (
     loading_options,
-    patch_4bit_on_cpu,
+    patch_bitsandbytes_on_cpu,
     quantizing,
     without_idle_bitsandbytes,
 )
@@ -110,7 +110,7 @@ def _load_network(
             "which would silently be random. Choose a complete model, or set model.from_scratch."
         )
     _widen_computed_buffers(network, auto_class, trust)
-    patch_4bit_on_cpu(network)
+    patch_bitsandbytes_on_cpu(network)
     return cast(PreTrainedModel, network)
 
 

@@ -12,8 +12,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Message = TypeVar("Message", bound="BaseModel")
 
 PYTHON, PACKAGE = (sys.executable, "-P", "-m"), "trainwright.backend"
+STANDBY_VARIABLE = "TRAINWRIGHT_STANDBY_LOG"
 _PARENT_VARIABLE = "TRAINWRIGHT_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}  # A model's config can name a backbone or a kernel to download.
@@ -224,6 +225,30 @@ def _leave() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
+
+
+def wait_for_run() -> Callable[[], None]:
+    """A launcher or rank that was started ahead of its run waits here, and then moves into the run's folder and log.
+
+    Returns the function that brings along what either has printed until then.
+    """
+    if not (log := os.environ.pop(STANDBY_VARIABLE, None)):
+        return lambda: None
+    if not os.read(0, 1):
+        os._exit(1)
+    earlier = os.dup(1)
+    os.chdir(Path(log).parent)
+    with Path(log).open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+    def bring_output() -> None:
+        with suppress(OSError):  # A full disk is named by whoever meets it next.
+            os.write(1, os.pread(earlier, os.fstat(earlier).st_size, 0))
+            os.ftruncate(earlier, 0)
+        os.close(earlier)
+
+    return bring_output
 
 
 def main(*arguments: str) -> None:

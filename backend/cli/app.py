@@ -39,6 +39,7 @@ from trainwright.backend.manager.diagnostics.doctor import DoctorReport
 from trainwright.backend.manager.gpu_report.report import TITLES, GpuReport
 from trainwright.backend.manager.gpu_report.runner import FILE, MINUTES
 from trainwright.backend.manager.results import CheckReport, Comparison, DataReport, ExtensionPreview, Imported, RunSort
+from trainwright.backend.manager.scheduling.standby import standing_by
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
 from trainwright.backend.store.records import Notice
@@ -149,18 +150,19 @@ def train(
     if detach and foreground:
         raise refusal("--detach", "cannot be used with --foreground. Keep one of the two.")
     overrides = starting_from(workspace, start) + (overrides or [])
-    with showing_progress() as show_progress:
-        report, plan = workspace.plan(config, overrides, on_progress=show_progress)
-    if plan is None:
-        raise InputError(*report.errors)
-    output.print_problems("warning", report.warnings)
 
     def announce(run_id: str) -> None:
         output.say(f"Run {run_id}", stderr=True)
         if foreground:
             threading.Thread(target=follow, args=(workspace, run_id), daemon=True).start()
 
-    run = workspace.submit(plan, foreground=foreground, on_created=announce)
+    with standing_by(workspace.runs_dir, foreground):
+        with showing_progress() as show_progress:
+            report, plan = workspace.plan(config, overrides, on_progress=show_progress)
+        if plan is None:
+            raise InputError(*report.errors)
+        output.print_problems("warning", report.warnings)
+        run = workspace.submit(plan, foreground=foreground, on_created=announce)
     return run if detach else follow(workspace, run.id)
 
 

@@ -1,6 +1,6 @@
 """Everything that can be known about a run before it starts, with all of its problems at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -20,7 +20,7 @@ from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, disk_problem, not_utf8, refusal, spelt_out
-from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
+from trainwright.backend.preflight.compute import Placement, place, quantization_problems, resolve_compute
 from trainwright.backend.preflight.data import (
     PreparedData,
     layout_of,
@@ -56,6 +56,9 @@ from trainwright.backend.store.model_description import ModelDescription, ModelS
 from trainwright.backend.store.records import Adapter, Compute, DataSummary, Estimate, Recipe, Rehearsal, Spacing
 from trainwright.backend.telemetry.host import free_disk_bytes
 from trainwright.backend.units import size
+
+OnPlaced = Callable[[RunConfig, Placement, Machine], None]
+"""Told of the devices before the model and the data are looked at."""
 
 
 class CheckReport(BaseModel):
@@ -113,12 +116,13 @@ def preflight(
     glance: bool = False,
     progress: OnProgress | None = None,
     in_sweep: bool = False,
+    on_placed: OnPlaced | None = None,
 ) -> tuple[CheckReport, Plan | None]:
     """A `glance` reads only the start of large files, and its plan must not be started."""
     report = CheckReport()
     with _collected(report), ExitStack() as unless_planned:
         hold = unless_planned.enter_context(Hold.on_inputs(runs_dir, cache))
-        plan = _plan(source, overrides, runs_dir, cache, glance, progress, report, in_sweep)
+        plan = _plan(source, overrides, runs_dir, cache, glance, progress, report, in_sweep, on_placed)
         report.kernels = kernels_in_words(plan.config.compute, plan.compute) if plan else None
         free = report.free_disk_bytes = free_disk_bytes(runs_dir)
         errors, warnings = disk_problems(plan.estimate, free, runs_dir) if plan else ([], [])
@@ -153,6 +157,7 @@ def _plan(
     progress: OnProgress | None,
     report: CheckReport,
     in_sweep: bool = False,
+    on_placed: OnPlaced | None = None,
 ) -> Plan | None:
     for path in map(str, (runs_dir, cache)):
         if spelt_out(path) != path:
@@ -172,6 +177,8 @@ def _plan(
     report.warnings += placement.warnings + missing_trackers(config)
     with _collected(report):
         metric_function(config)
+    if on_placed and not report.errors:
+        on_placed(config, placement, machine)
 
     files = _find_data(loaded, runs_dir, cache, glance, report)
     known = None

@@ -32,6 +32,10 @@ class Placement:
     """Whether it may wait for more of `gpus`, if it does not fit on `processes` of them."""
 
 
+def threads_each(placement: Placement, machine: Machine) -> int:
+    return max(1, machine.cores // (len(machine.gpus) if placement.gpus else placement.processes))
+
+
 def place(asked: ComputeConfig, machine: Machine) -> Placement:
     """The devices and precision, which need no knowledge of the model."""
     choice = choose_devices(asked, machine)
@@ -161,7 +165,7 @@ def _resolve(work: Workload, placement: Placement, machine: Machine) -> tuple[Co
             nodes=asked.nodes,
             processes=processes,
             compile=asked.compile is True,
-            threads=max(1, machine.cores // (len(machine.gpus) if gpus else processes)),
+            threads=threads_each(placement, machine),
             strategy=strategy,
             precision=placement.precision,
             activation_checkpointing=recompute,

@@ -41,10 +41,13 @@ from trainwright.backend.store.events import Alert, Began, Observed
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import HeldRun, RunFolder
+from trainwright.backend.workers import wait_for_run
 
 
 def main(*folders: str) -> None:
     """A run has one folder. The self-test gives several, which are trained in turn."""
+    bring_output = wait_for_run()
+    bring_output()
     faulthandler.enable()
     if not all(attempt(HeldRun(Path(folder))) for folder in folders):
         # Not sys.exit: tearing down the process group would wait for ranks that are waiting for this one.

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from trainwright.backend.workers import PYTHON
+from trainwright.backend.workers import PYTHON, wait_for_run
 
 
 def _fail(rank: int, status: int) -> NoReturn:
@@ -29,7 +29,11 @@ def _fail(rank: int, status: int) -> NoReturn:
 def _one_rank(program: tuple[str, ...]) -> None:
     """It has nobody to meet, so the seconds and the memory of a second import of torch are spared."""
     places = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), "0") | {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-    if status := subprocess.call([*PYTHON, *program], env=os.environ | places):
+    rank = subprocess.Popen([*PYTHON, *program], env=os.environ | places)
+    bring_output = wait_for_run()
+    status = rank.wait()
+    bring_output()  # Of a rank that died while it imported.
+    if status:
         _fail(0, status)
 
 

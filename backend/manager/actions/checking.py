@@ -13,6 +13,7 @@ from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.importers import Imported, import_config
 from trainwright.backend.manager.actions.lookup import RunLookup
 from trainwright.backend.manager.diagnostics import dry_run
+from trainwright.backend.manager.scheduling.standby import start_standby
 from trainwright.backend.paths import user_path
 from trainwright.backend.preflight.check import CheckReport, Plan, preflight
 from trainwright.backend.preflight.survey import DataReport, examine_data, field_names, survey
@@ -92,4 +93,4 @@ class CheckingActions(RunLookup):
         self, config: ConfigSource, overrides: Sequence[str] = (), *, on_progress: OnProgress | None = None
     ) -> tuple[CheckReport, Plan | None]:
         """The first half of `train`: the check and, unless that found an error, the plan to `submit`."""
-        return preflight(config, overrides, self.runs_dir, self._cache, progress=on_progress)
+        return preflight(config, overrides, self.runs_dir, self._cache, progress=on_progress, on_placed=start_standby)

@@ -31,6 +31,7 @@ from trainwright.backend.manager.scheduling.queue import (
     mark_the_dead,
     move_in_queue,
 )
+from trainwright.backend.manager.scheduling.standby import expected_run, standing_by
 from trainwright.backend.manager.scheduling.submission import create_run, requeue, respecified, revive
 from trainwright.backend.manager.supervision.attempt import final_checkpoint
 from trainwright.backend.manager.supervision.supervisor import supervise
@@ -60,10 +61,11 @@ class TrainingActions(CheckingActions, RunActions):
     def train(self, config: ConfigSource, overrides: Sequence[str] = (), *, foreground: bool = False) -> RunInfo:
         """Queue a run and return at once; or, with `foreground`, skip the queue and supervise it here to its end."""
         self._require_writable()
-        report, plan = self.plan(config, overrides)
-        if plan is None:
-            raise InputError(*report.errors)
-        return self.submit(plan, foreground=foreground)
+        with standing_by(self.runs_dir, foreground):
+            report, plan = self.plan(config, overrides)
+            if plan is None:
+                raise InputError(*report.errors)
+            return self.submit(plan, foreground=foreground)
 
     def submit(
         self, plan: Plan, *, foreground: bool = False, on_created: Callable[[str], None] | None = None
@@ -78,8 +80,11 @@ class TrainingActions(CheckingActions, RunActions):
         if on_slurm and not plan.config.model.from_scratch:
             fetch_weights(plan.source)
         with queue_lock(self.runs_dir):
-            folder = create_run(self.runs_dir, plan)
-            descriptor = begin_attempt(folder, least_used_gpus(self.runs_dir, plan.compute)) if foreground else None
+            folder = create_run(self.runs_dir, plan, run=expected_run())
+            descriptor = None
+            if foreground:
+                gpus = least_used_gpus(self.runs_dir, plan.compute.gpus, plan.compute.processes)
+                descriptor = begin_attempt(folder, gpus)
         if plan.hold:
             plan.hold.release()  # The run has its own tokens now, and names all else that it needs.
         if on_created:

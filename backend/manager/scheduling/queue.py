@@ -24,7 +24,7 @@ from trainwright.backend.manager.scheduling.launcher import kill_ranks
 from trainwright.backend.manager.scheduling.recount import recounted
 from trainwright.backend.store.claims import CPU, active_runs, gpus_running, is_watched, watcher_file
 from trainwright.backend.store.files import DamagedRecordError, NewerRecordError
-from trainwright.backend.store.records import ACTIVE, Compute, Notice, RunSpec, RunState
+from trainwright.backend.store.records import ACTIVE, Notice, RunSpec, RunState
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.work_dir import is_full, is_read_only
 from trainwright.backend.workers import start, start_detached
@@ -205,10 +205,10 @@ def move_in_queue(root: Path, run: RunFolder, position: int) -> bool:
     return True
 
 
-def least_used_gpus(root: Path, compute: Compute) -> list[str]:
+def least_used_gpus(root: Path, gpus: list[str], count: int) -> list[str]:
     """For a run that skips the queue: free ones first."""
     taken = gpus_running(root)
-    return sorted(compute.gpus, key=(taken | devices_in_use(root).keys()).__contains__)[: compute.processes]
+    return sorted(gpus, key=(taken | devices_in_use(root).keys()).__contains__)[:count]
 
 
 def begin_attempt(run: RunFolder, gpus: list[str]) -> int:

@@ -52,9 +52,9 @@ def spec_of(plan: Plan, name: str) -> RunSpec:
     )
 
 
-def create_run(root: Path, plan: Plan, inside: Path | None = None) -> RunFolder:
+def create_run(root: Path, plan: Plan, inside: Path | None = None, run: RunFolder | None = None) -> RunFolder:
     """The folder holds its own tokens, tokenizer and parent's model, so it can be moved, and all else tidied away."""
-    run = new_run(root)
+    run = run or new_run(root)
     config = plan.config
     model, data = Path(config.model.name).name, Path(plan.data.summary.train_files[0].path).stem
     spec = spec_of(plan, config.name or f"{model} on {data}")

@@ -61,6 +61,7 @@ _HARMLESS = {
     r"fp16\.(?!enabled)": "tunes the fp16 loss scale, which adjusts itself.",
     r"(deepspeed\.)?zero_|deepspeed_config\.|fsdp_": "tunes sharding, which follows from compute.strategy.",
     r"lora_(mlp|qkv|o)_kernel": "is left to compute.kernels, which fuses LoRA's layers unless it is none.",
+    r"tiled_mlp_": "tunes the tiles, whose size follows from the model's width.",
     r"tf32|gradient_checkpointing_kwargs|use_unsloth": "tunes speed or memory, not the recipe.",
     r"compute_environment|debug$|machine_rank|main_(process|training)|rdzv_|same_network|tpu_|downcast_bf16|ddp_"
     r"|enable_cpu_affinity|local_rank": "concerns starting processes, which Trainwright does itself.",

@@ -20,6 +20,7 @@ from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.data.tokenize.ingestion import OnProgress
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, disk_problem, not_utf8, refusal, spelt_out
+from trainwright.backend.preflight.activations import activation_warnings
 from trainwright.backend.preflight.compute import Placement, place, quantization_problems, resolve_compute
 from trainwright.backend.preflight.data import (
     PreparedData,
@@ -210,6 +211,7 @@ def _plan(
     report.warnings += metric_warnings(config, data, encoder)
     report.warnings += epoch_warnings(config, data.summary, encoder.max_length)
     report.warnings += memory_warnings(work, encoder, machine, estimate)
+    report.warnings += activation_warnings(work, compute, machine.memory_bytes)
     if not (adapter and adapter.embedding_rows):  # Or the base's embeddings are not the ones in use.
         report.warnings += _frozen_blank_tokens(config, model_source, model, encoder, data)
     report.warnings += rate_warnings(config) + batch_warnings(work, compute, data.partial)

@@ -2,21 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import product
 
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.schema import ComputeConfig, Precision, RunConfig, StrategyName
 from trainwright.backend.errors import Problem, how_to_install
+from trainwright.backend.preflight.activations import activation_errors, fit_activations, fits_safely
 from trainwright.backend.preflight.hardware.choice import choose_devices
 from trainwright.backend.preflight.hardware.kernels import liger_errors, liger_warnings
 from trainwright.backend.preflight.hardware.machine import Machine
-from trainwright.backend.preflight.memory import Workload, estimate_memory
+from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.store.records import Compute, Estimate
 from trainwright.backend.telemetry.readings import GpuReading
 from trainwright.backend.units import counted
-
-_MICRO_BATCH_TOKENS = {"cpu": (1280, 768, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024)}
-_SAFE_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -75,6 +72,7 @@ def _unworkable(asked: ComputeConfig, machine: Machine) -> Iterator[Problem]:
         yield Problem(
             "compute.offload", "needs a strategy that shards. Set compute.strategy to fsdp.", ("compute.strategy=fsdp",)
         )
+    yield from activation_errors(asked)
     if asked.compile is True and not machine.has_compiler:
         message = "needs a C++ compiler, and none is on the path. Install g++, or set it to false."
         yield Problem("compute.compile", message, ("compute.compile=false",))
@@ -125,8 +123,9 @@ def _caveats(asked: ComputeConfig, on_gpu: bool, processes: int) -> Iterator[Pro
     if asked.launcher == "local" and asked.nodes > 1 and asked.devices == "auto" and not on_gpu:
         advice = "For GPUs, start on a node of the allocation."
         yield Problem("compute.devices", f"this host has no GPU, so every node will train on its CPU. {advice}")
-    if asked.offload and not on_gpu:
-        yield Problem("compute.offload", "saves nothing on a CPU, where everything is in main memory already.")
+    for key in () if on_gpu else ("offload", "activation_offloading"):
+        if getattr(asked, key) is True:
+            yield Problem(f"compute.{key}", "saves nothing on a CPU, where everything is in main memory already.")
 
 
 def resolve_compute(work: Workload, placement: Placement, machine: Machine) -> tuple[Compute, Estimate]:
@@ -145,21 +144,16 @@ def _resolve(work: Workload, placement: Placement, machine: Machine) -> tuple[Co
     asked, gpus, processes = work.config.compute, placement.gpus, placement.processes
     sizes = [gpu.usable_bytes for gpu in gpus if gpu.usable_bytes]
     available = min(sizes, default=None) if gpus else machine.memory_bytes // processes
-    device = "cuda" if gpus else "cpu"
     may_shard = processes * asked.nodes > 1 and not unshardable(work.config)
     simple_first: list[StrategyName] = ["fsdp"] if asked.offload else ["ddp", "fsdp"] if may_shard else ["ddp"]
+    strategies = simple_first if asked.strategy == "auto" else [asked.strategy]
     tried = []
-    for strategy, recompute, tokens in product(
-        simple_first if asked.strategy == "auto" else [asked.strategy],
-        [False, True] if asked.activation_checkpointing == "auto" else [asked.activation_checkpointing],
-        _MICRO_BATCH_TOKENS[device] if asked.micro_batch_tokens == "auto" else [asked.micro_batch_tokens],
-    ):
+    for strategy in strategies:
         reasons = placement.reasons | {
             "strategy": "the simplest that fits" if strategy == "ddp" else "a whole copy does not fit each device",
             "compile": "it pays only in long runs",
-            "activation_checkpointing": "the run does not fit without it" if recompute else "not needed to fit",
         }
-        compute = Compute(
+        layout = Compute(
             device="cuda" if gpus else "cpu",
             gpus=[gpu.uuid for gpu in gpus],
             nodes=asked.nodes,
@@ -168,12 +162,14 @@ def _resolve(work: Workload, placement: Placement, machine: Machine) -> tuple[Co
             threads=threads_each(placement, machine),
             strategy=strategy,
             precision=placement.precision,
-            activation_checkpointing=recompute,
-            micro_batch_tokens=tokens,
+            activation_checkpointing=False,
+            micro_batch_tokens=1,
             reasons={key: reason for key, reason in reasons.items() if getattr(asked, key) == "auto"},
         )
-        estimate = estimate_memory(work, compute, available)
-        if available is None or estimate.peak_bytes <= _SAFE_SHARE * available:
+        # Sharding comes before offloading, which pins much of the main memory.
+        spare = machine.memory_bytes if strategy == strategies[-1] else 0
+        compute, estimate = fit_activations(work, layout, available, spare)
+        if fits_safely(estimate):
             return compute, estimate
         tried.append((compute, estimate))
     return min(tried, key=lambda each: each[1].peak_bytes)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.errors import InputError, Problem
+from trainwright.backend.preflight.activations import ACTIVATION_KEYS
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
 from trainwright.backend.preflight.hardware.machine import Machine
 from trainwright.backend.preflight.lora.targets import resolve_adapter
@@ -34,7 +35,7 @@ def memory_warnings(work: Workload, encoder: Encoder, machine: Machine, estimate
 def _changes(work: Workload) -> Iterator[tuple[Change, str]]:
     """The mildest first: those that cost only speed, then those that change what is learned."""
     config = work.config
-    knobs = ("micro_batch_tokens", "activation_checkpointing", "attention", "strategy", "processes", "devices")
+    knobs = ("micro_batch_tokens", *ACTIVATION_KEYS, "attention", "strategy", "processes", "devices")
     freed = tuple(f"compute.{key}=auto" for key in knobs if getattr(config.compute, key) not in ("auto", "cpu"))
     freed += ("compute.kernels=auto",) * (config.compute.kernels == "none")
     same = "what is learned stays the same"

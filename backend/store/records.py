@@ -351,6 +351,11 @@ class RunSpec(Versioned):
         rows = -(-self.config.train.batch_size // self.compute.ranks)
         return min(self.compute.micro_batch_tokens, rows * self.data.longest_item)
 
+    @property
+    def most_tokens_at_once(self) -> int:
+        """A row that is longer than a micro-batch goes alone."""
+        return max(self.micro_batch_in_effect, self.data.longest_row)
+
 
 class Rehearsal(BaseModel):
     """A few real steps on the longest rows, then a save and its verification."""

@@ -57,6 +57,14 @@ def runs(tmp_path_factory, model):
         turing=turing.add(config | {"compute.precision": "auto"}),
     )
     runs.alone = {"lora": runs.counted["lora"]} | {way: one.add(config | METHODS[way]) for way in ("full", "qlora")}
+    deep = short_config(folder, model, num_hidden_layers=4) | {"compute.kernels": "native", "lora.rank": 4}
+    lean = deep | {"compute.activation_offloading": True, "compute.tiled_mlp": True}
+    runs.kept = one.add(deep)
+    runs.offloaded = {
+        "waits": one.add(lean, "waits"),
+        "late copies": one.add(lean, "late copies" if one.simulated else None),
+        "fsdp": several.add(lean | {"compute.strategy": "fsdp"}),
+    }
     one.run()
     several.run()
     if one.simulated:
@@ -85,6 +93,25 @@ def test_several_ranks_learn_what_one_does(runs, strategy, method):
     assert (run.ran["strategy"], run.ran["kernels"]) == (strategy, "liger")
     assert (run.ran["attention"] == "flash") == (method != "full")
     assert "off:" not in run.history.observed["kernels"].note
+
+
+@pytest.mark.parametrize("name", ["waits", "late copies", "fsdp"])
+def test_offloaded_activations_come_back_as_they_were(runs, name):
+    run = runs.offloaded[name]
+    assert_learned_the_same(run, runs.kept, 2e-4)
+    assert [run.ran[key] for key in ("activation_checkpointing", "activation_offloading", "tiled_mlp")] == [True] * 3
+    note = run.history.observed["activation_offloading"].note
+    assert note == "4 block inputs went to pinned main memory, and 3 had to come back"
+
+
+def test_offloading_adds_no_wait_for_the_device(runs):
+    assert json.loads((runs.offloaded["waits"].folder.path / "waits.json").read_text()) == 1
+
+
+@only_simulated
+def test_the_device_holds_two_offloaded_inputs_at_most_and_pinned_memory_is_used_again(runs):
+    seen = json.loads((runs.offloaded["late copies"].folder.path / "copies.json").read_text())
+    assert seen == {"most on the device": 2, "pages": 4 * 2}
 
 
 @only_simulated

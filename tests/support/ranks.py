@@ -15,9 +15,10 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from transformers import Cache, CLIPVisionModel
-from transformers.models.llama.modeling_llama import LlamaAttention
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaModel
 
 from support.kernel_faults import FAULTS
+from support.late_copies import late_copies
 from support.naive import fuse_qkv
 from trainwright.backend.core.monitor import loading_memory
 from trainwright.backend.core.monitor.observation import BACKWARD_MARK, operators_run
@@ -25,9 +26,10 @@ from trainwright.backend.core.save import checkpoint as saving
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import MicroBatch, Step
 from trainwright.backend.core.tasks.causal import CausalTask
-from trainwright.backend.core.train import blocks, rank, schedule
+from trainwright.backend.core.train import activations, blocks, rank, schedule
 from trainwright.backend.core.train.loop import Loop
 from trainwright.backend.data.tokenize.encoding import EncodedRow
+from trainwright.backend.store.events import Observation
 from trainwright.backend.store.run_folder import RunFolder
 
 
@@ -221,7 +223,31 @@ def _attention_that_is_off(when):
     return patch.object(LlamaAttention, "forward", forward)
 
 
+def _mixing_final_norm():
+    """Too faint for any comparison of values to show."""
+    real = LlamaModel.__init__
+
+    def build(self, config):
+        real(self, config)
+        self.norm.register_forward_hook(lambda _, __, states: states + 1e-9 * states.cumsum(1))
+
+    return patch.object(LlamaModel, "__init__", build)
+
+
+@contextmanager
+def _mixing_mlp():
+    """Without the comparison with cached generation, which would stop the run first."""
+    real = LlamaMLP.forward
+    mixing = patch.object(LlamaMLP, "forward", lambda self, states: real(self, states + 0.1 * states.cumsum(1)))
+    with mixing, patch.object(rank, "observe_cached_generation", lambda *_: Observation(asked=None, ran="")):
+        yield
+
+
 SABOTAGE = FAULTS | {
+    "mixing MLP": _mixing_mlp,
+    "mixing final norm": _mixing_final_norm,
+    "no tiles": lambda: patch.object(activations, "in_tiles", lambda function, _, states, __: function(states)),
+    "late copies": late_copies,
     "needs its cache": lambda: _attention_that_is_off(lambda cache, _: cache is None),
     "misreads its cache": lambda: _attention_that_is_off(lambda cache, tokens: cache is not None and tokens == 1),
     "counting": _counting,

@@ -55,6 +55,7 @@ _EXPERTS = {
 # Three layers have more than the twenty targets at which peft begins to shorten their names.
 OTHERS = {
     "qwen2_moe": ("qwen2_moe", ARCHITECTURES["qwen2"][1] | _EXPERTS | {"num_hidden_layers": 3}),
+    "cohere": ("cohere", _LLAMA),
     "qwen3": ("qwen3", ARCHITECTURES["qwen2"][1] | {"head_dim": 8}),
 }
 

@@ -34,6 +34,16 @@ CASES = [
     *((name, 1, "ddp", True, 400, False) for name in ("qwen2", "mistral", "phi3", "gemma2", "gpt2")),
     *((name, 2, "fsdp", name != "mixtral", 120, True) for name in ("gemma2", "gpt2", "bloom", "mixtral")),
 ]
+TILED, RECOMPUTED = {"tiled_mlp": True}, {"activation_checkpointing": True}
+# A tile has 32 tokens. Gemma 2 has a norm after its MLP, and Cohere's attention reads the norm before it.
+LEAN = {
+    "one block": ("llama", 1, False, TILED | {"checkpointed_blocks": 1}),
+    "ddp": ("mixtral", 2, False, TILED),
+    "fsdp": ("gemma2", 2, True, TILED | RECOMPUTED | {"strategy": "fsdp"}),
+    "zero2": ("llama", 2, False, TILED | {"strategy": "zero2"}),
+    "own code": ("cohere", 1, True, TILED | RECOMPUTED | {"kernels": "none"}),
+}
+SABOTAGED = {"mixing MLP": TILED, "no tiles": TILED, "mixing final norm": {}}
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +65,12 @@ def runs(tmp_path_factory, model):
         compute = {"strategy": strategy, "micro_batch_tokens": tokens, "activation_checkpointing": recompute}
         config = base | {"model.name": model(architecture), "compute": compute} | ({"lora.rank": 4} if lora else {})
         runs[case] = launches[processes].add(config, "small shards" if recompute else None)
+    for name, (architecture, processes, lora, compute) in LEAN.items():
+        config = base | {"model.name": model(architecture), "compute": compute | {"micro_batch_tokens": 150}}
+        runs[name] = launches[processes].add(config | ({"lora.rank": 4} if lora else {}))
+    for name, compute in SABOTAGED.items():
+        config = base | {"model.name": model("llama"), "compute": compute, "train": {"steps": 1, "batch_size": 2}}
+        runs[name] = launches[1].add(config, name)
     for launch in launches.values():
         launch.run()
     return runs
@@ -88,12 +104,33 @@ class TestEveryLayout:
         assert (ran["processes"], ran["strategy"], ran["activation_checkpointing"]) == (processes, strategy, recompute)
         assert ran["batches"] == ("padded" if architecture == "bloom" else "unpadded")
         assert ran["logits"] == "chunked"
+        assert ran["last_mlp"] == ("everywhere" if strategy == "zero3" or architecture == "bloom" else "at targets")
         assert ran["shared_prefixes"] == (architecture != "bloom")
         fused = runs[case].history.observed["fused_layers"].note
         of_llamas_kind = architecture in ("llama", "qwen2", "mistral", "phi3", "gemma2", "granite")
         for kind in ("linear layers", "gated MLPs", "RMS norms", "rotary embeddings") if of_llamas_kind else ():
             assert (kind in fused) == (strategy != "zero3")
         assert ran["trainable_parameters"] == runs[case].folder.spec().recipe.trainable_parameters
+
+
+@pytest.mark.parametrize("name", LEAN)
+def test_tiled_mlps_and_some_checkpointed_blocks_equal_the_plain_loop(runs, model, name):
+    architecture, _, lora, compute = LEAN[name]
+    run, expected = runs[name], plain(model(architecture), lora)
+    assert run.losses == pytest.approx([step["loss"] for step in expected], abs=1e-4)
+    assert [step.grad_norm for step in run.steps] == pytest.approx([step["grad_norm"] for step in expected], rel=1e-4)
+    assert (run.ran["tiled_mlp"], run.ran.get("checkpointed_blocks")) == (True, compute.get("checkpointed_blocks"))
+    assert ("with their norms" in run.history.observed["tiled_mlp"].note) == (architecture != "cohere")
+
+
+def test_tiles_that_would_change_the_outputs_or_did_not_run_stop_the_run(runs):
+    assert "cannot be tiled, since its MLP's output at one position depends on the others" in runs["mixing MLP"].failure
+    assert "compute.tiled_mlp: true was asked for, but false ran" in runs["no tiles"].failure
+
+
+def test_the_last_mlp_runs_everywhere_if_other_positions_read_its_outputs(runs):
+    entry = runs["mixing final norm"].history.observed["last_mlp"]
+    assert (entry.ran, entry.note) == ("everywhere", "later layers carry its outputs to other positions")
 
 
 @pytest.mark.parametrize(

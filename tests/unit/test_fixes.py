@@ -22,7 +22,11 @@ from trainwright.backend.manager.supervision.recovery import decide
 from trainwright.backend.preflight import check
 from trainwright.backend.store.events import Observation
 
-LEANEST = {"compute.micro_batch_tokens": 1, "compute.activation_checkpointing": True}
+LEANEST = {
+    "compute.micro_batch_tokens": 1,
+    "compute.activation_checkpointing": True,
+    "compute.activation_offloading": True,
+}
 
 
 def cannot_repeat(spec):
@@ -47,7 +51,7 @@ def tower_for_each_image(spec):
 
 def no_gradient_in_the_tower(spec):
     seen = {"trainable_parameters": Observation(asked=1, ran=1), "train_vision": Observation(asked=True, ran=False)}
-    require_as_asked(seen, None)
+    require_as_asked(seen, None, {})
 
 
 def not_finite(spec):
@@ -81,7 +85,7 @@ def test_an_advised_fix_is_accepted(workspace, config, monkeypatch, fault, asked
     with pytest.raises(Exception) as raised:
         fault(before)
     words, kind, fix = explain(raised.value, run)
-    run.update_state(fix=list(decide(Failure(words, kind, fix=fix), before, run.state()).fix))
+    run.update_state(fix=list(decide(Failure(words, kind, fix=fix), run, before, run.state()).fix))
     info = workspace.show(run.id)
     assert info.fix_needs_new_run != key.startswith("compute.")
     if info.fix_needs_new_run:

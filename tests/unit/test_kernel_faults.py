@@ -94,7 +94,7 @@ def test_a_rank_that_dies_with_no_word_is_blamed_on_liger_only_with_evidence(mak
     run = make_run({"recovery.max_restarts": 0}, log=log, signal=signal)
     failure = diagnose(run, [beat(phase)], 1)
     assert (failure.fault, failure.kernel) == (("kernel", "liger") if blamed else ("passing", None))
-    restart = decide(failure, run.spec(), run.state()).restart_with
+    restart = decide(failure, run, run.spec(), run.state()).restart_with
     assert (restart and list(restart.kernels_off)) == (["liger"] if blamed else None)
 
 

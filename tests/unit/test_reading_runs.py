@@ -195,7 +195,7 @@ def test_a_ranks_fix_reaches_the_decision_as_overrides(workspace, error, fix):
     run = write_run(workspace.runs_dir, "run", 0, total=9)
     words, fault, advised = explain(error, run)
     beat = Heartbeat.model_construct(time=0, failure=words, fault=fault, fix=list(advised))
-    assert decide(own_failure([beat]), run.spec(), run.state()).fix == fix
+    assert decide(own_failure([beat]), run, run.spec(), run.state()).fix == fix
 
 
 def test_a_fix_that_changes_the_recipe_is_refused_by_a_resume_and_passes_the_check_of_a_new_run(workspace, config):
@@ -204,7 +204,7 @@ def test_a_fix_that_changes_the_recipe_is_refused_by_a_resume_and_passes_the_che
     run.update_state(status="failed")
     with pytest.raises(InputError, match="no diagnosis that advises a change"):
         workspace.resume(run.id, fix=True)
-    run.update_state(fix=list(decide(Failure("It ran out.", "memory"), run.spec(), run.state()).fix))
+    run.update_state(fix=list(decide(Failure("It ran out.", "memory"), run, run.spec(), run.state()).fix))
     with pytest.raises(InputError, match="Start a new run") as refused:
         workspace.resume(run.id, fix=True)
     assert workspace.check(workspace.config(run.id).config, refused.value.problems[0].fix).recipe.adapter

@@ -68,7 +68,7 @@ def test_memory_that_runs_out_changes_only_what_was_auto(workspace, config):
         assert failure == Failure(
             "Rank 0 was killed by the kernel while training at step 7, because memory ran out.", "memory"
         )
-        return decide(failure, run.spec(), run.state()), run.spec().data.longest_row
+        return decide(failure, run, run.spec(), run.state()), run.spec().data.longest_row
 
     decision, _ = after({"compute.micro_batch_tokens": 999})
     assert (decision.restart_with.micro_batch_tokens, decision.restart_with.activation_checkpointing) == (999, True)

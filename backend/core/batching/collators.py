@@ -28,6 +28,10 @@ class Batch:
     extras: dict[str, Tensor] = field(default_factory=dict)
     """Whatever else a task's loss needs."""
     image_tokens: int = 0
+    used: Tensor | None = None
+    """The distinct `positions`, where the last block's MLP is to run at no others."""
+    skipped_weights: int = 0
+    """That MLP's, once for each token at which it does not run."""
 
     @property
     def spared_tokens(self) -> int:

@@ -20,9 +20,12 @@ from trainwright.backend.core.strategies.base import Strategy, held_size, local_
 from trainwright.backend.core.strategies.zero import zero_stage
 from trainwright.backend.errors import FixableError, TrainwrightError
 from trainwright.backend.store.events import Observation, Value
-from trainwright.backend.units import word
+from trainwright.backend.units import counted, word
 
 BLOCK_MARK = "trainwright::block"
+TOWER_BLOCK_MARK = "trainwright::tower_block"
+TILE_MARK = "trainwright::tile"
+OFFLOAD_MARK = "trainwright::offload"
 BACKWARD_MARK = "trainwright::backward"
 
 _PRECISIONS = {"float": "fp32", "c10::BFloat16": "bf16", "c10::Half": "fp16"}
@@ -46,13 +49,16 @@ def operators_run() -> Iterator[list[Any]]:
     events += profile.kineto_results.events()
 
 
-def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Observation]:
-    """`events` covers one forward and backward pass."""
+def observe_first_pass(
+    events: list[Any], strategy: Strategy, planned: dict[str, Observation]
+) -> dict[str, Observation]:
+    """`events` covers one forward and backward pass. `planned` is what was found and proved before it."""
     asked, chosen = strategy.spec.config.compute, strategy.spec.compute
     backward_began = min(event.start_ns() for event in events if event.name() == BACKWARD_MARK)
     forward = [event for event in events if event.start_ns() < backward_began]
     backward = [event for event in events if event.start_ns() >= backward_began]
-    recomputed = sum(event.name() == BLOCK_MARK for event in backward)
+    marks = Counter(event.name() for event in backward)
+    recomputed = marks[BLOCK_MARK] + marks[TOWER_BLOCK_MARK]
     parameters = list(strategy.model.parameters())
     total = sum(whole_size(parameter) for parameter in parameters)
     frozen = sum(map(whole_size, parameters_in(strategy.model, getattr(strategy.model, "frozen_parts", []))))
@@ -73,7 +79,20 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
     optimised = sum(local_part(parameter).numel() for parameter in stepped) / trained
     home = local_part(stepped[0]).device.type
     quantize, (quantized, evidence) = strategy.spec.config.model.quantize, observe_quantization(parameters)
-    return {
+    lean: dict[str, Observation] = {}
+    if blocks := planned.get("checkpointed_blocks"):
+        lean["checkpointed_blocks"] = entry("checkpointed_blocks", marks[BLOCK_MARK], blocks.note)
+    if chosen.activation_offloading or asked.activation_offloading is True:
+        sent = sum(event.name() == OFFLOAD_MARK for event in forward)
+        note = (
+            f"{counted(sent, 'block input')} went to pinned main memory, and {marks[OFFLOAD_MARK]:,} had to come back"
+        )
+        note = note if chosen.device == "cuda" else "on a CPU they are in main memory already"
+        lean["activation_offloading"] = entry("activation_offloading", sent > 0, note)
+    if (tiles := planned.get("tiled_mlp")) and tiles.ran:
+        note = f"{tiles.note}; {counted(marks[TILE_MARK], 'tile')} ran again in the backward pass"
+        lean["tiled_mlp"] = entry("tiled_mlp", marks[TILE_MARK] > 0, note)
+    entries = {
         "precision": entry("precision", *_precision(forward)),
         "attention": entry("attention", *_attention(forward, backward)),
         "strategy": entry(
@@ -99,6 +118,7 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
         "activation_checkpointing": entry(
             "activation_checkpointing", recomputed > 0, f"{recomputed} blocks ran again in the backward pass"
         ),
+        **lean,
         **(
             {"quantize": Observation(asked=quantize, ran=quantized, note=evidence)}
             if {quantize, quantized} != {"none"}
@@ -115,6 +135,7 @@ def observe_first_pass(events: list[Any], strategy: Strategy) -> dict[str, Obser
             note=", ".join(f"{name} {sys.modules[name].__version__}" for name in _LIBRARIES if name in sys.modules),
         ),
     }
+    return entries | planned | lean
 
 
 def _sharding(parameters: Sequence[Tensor]) -> str:
@@ -154,8 +175,11 @@ def _attention(forward: list[Any], backward: list[Any]) -> tuple[str, str]:
     return "+".join(sorted(ahead | back)), f"forward {'+'.join(sorted(ahead))}, backward {'+'.join(sorted(back))}"
 
 
-def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> None:
-    """Whatever `auto` chose must have taken effect too, since the memory estimate stands on it."""
+def require_as_asked(entries: dict[str, Observation], strategy: Strategy, planned: dict[str, Observation]) -> None:
+    """Whatever `auto` chose must have taken effect too, since the memory estimate stands on it.
+
+    Where the model had a say, as in how many blocks there are, what was `planned` for it must have.
+    """
     counts = entries["trainable_parameters"]
     if counts.asked != counts.ran:
         raise TrainwrightError(
@@ -178,7 +202,9 @@ def require_as_asked(entries: dict[str, Observation], strategy: Strategy) -> Non
             "model.train_vision=false",
         )
     for key in (key for key in entries if key in ComputeConfig.model_fields and key != "kernels"):
-        wanted = getattr(strategy.spec.compute, key, entries[key].asked)
+        wanted = planned[key].ran if key in planned else getattr(strategy.spec.compute, key, entries[key].asked)
+        if key == "checkpointed_blocks" and entries[key].asked == "auto" and entries[key].ran:
+            continue  # A pass may leave blocks out, as LayerDrop does.
         if wanted not in ("auto", entries[key].ran):
             raise TrainwrightError(
                 f"compute.{key}: {str(wanted).lower()} was asked for, but {str(entries[key].ran).lower()} ran "

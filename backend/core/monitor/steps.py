@@ -42,6 +42,7 @@ class StepMonitor:
             batch = each.collate()
             if each.tokens:
                 self.clock.count(each.tokens - batch.spared_tokens, len(batch.targets), batch.image_tokens)
+                self.clock.discount(batch.skipped_weights)
             self.clock.lap("batching")
             yield batch, not each.tokens, number == len(step.micro_batches)
             self.clock.lap("backward")

@@ -45,7 +45,7 @@ class Stopwatch:
         added -= 6 * model.embedding_parameters if spec.recipe.adapter and spec.recipe.adapter.embeddings else 0
         # A token of seq2seq passes through the encoder or the decoder, not both.
         self._per_token = (each * body + added) / (2 if spec.config.task_spec.head == "seq2seq_lm" else 1)
-        self._per_target = each * head
+        self._per_target, self._per_weight = each * head, each
         if spec.data.most_images and model.images:
             tower = sum(one.inputs * one.outputs for one in model.linears if lies_in(one.name, model.vision_towers))
             per_patch = tower * (each if spec.config.model.train_vision else 2)
@@ -67,6 +67,10 @@ class Stopwatch:
     def count(self, tokens: int, targets: int, image_tokens: int) -> None:
         self._tokens += tokens
         self._flops += tokens * self._per_token + targets * self._per_target + image_tokens * self._per_image_token
+
+    def discount(self, weights: int) -> None:
+        """Matmuls that were skipped do not count."""
+        self._flops -= weights * self._per_weight
 
     def _read(self) -> None:
         while len(self._laps) > 1 and (seconds := seconds_between(self._laps[0][1], self._laps[1][1])) is not None:

@@ -1,6 +1,8 @@
 """Next-token prediction, for `sft` and `pretrain`. They differ only in which tokens the data marks as learned."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
@@ -26,6 +28,19 @@ from trainwright.backend.store.run_folder import RunFolder
 _IMAGES_ARE_PADDED = "the rows have images"
 # So that fp16 does not round a small gradient to zero.
 _PROOF_SCALE = 256.0
+WORTH_SKIPPING = 0.9
+"""The share of a batch's positions with a target, above which picking them out costs what it saves."""
+
+
+@dataclass(frozen=True)
+class UsedPositions:
+    positions: Tensor
+    """Each once, counted along the flattened batch."""
+    among: int
+
+
+USED_POSITIONS: ContextVar[UsedPositions | None] = ContextVar("used_positions", default=None)
+"""While the model's body runs for the chunked head, the only positions whose outputs will be read."""
 
 
 class CausalTask(Task):
@@ -44,6 +59,8 @@ class CausalTask(Task):
         super().__init__(spec, network, strategy, tokenizer)
         self._eager = spec.config.compute.attention == "eager"
         self._transform = None
+        self.last_mlp_weights: int | None = None
+        """Of the last block's MLP, once it is proved that it need run only where a target is predicted."""
         head_obstacle: str | None = "compute.kernels is none"
         obstacle = sharing_obstacle = head_obstacle
         if spec.config.compute.kernels != "none":
@@ -138,10 +155,17 @@ class CausalTask(Task):
         )
         inputs |= self.images.inputs(sequences) if self.images else {}
         # Each target is predicted from the position before it.
-        positions = [row[np.flatnonzero(each.learned) - 1] for row, each in zip(places, sequences, strict=True)]
+        positions = np.concatenate(
+            [row[np.flatnonzero(each.learned) - 1] for row, each in zip(places, sequences, strict=True)]
+        )
         targets = np.concatenate([each.ids[each.learned] for each in sequences], dtype=np.int64)
         shown = sum(image.tokens for each in sequences for image in each.images)
-        return Batch(inputs, self.group.upload(np.concatenate(positions)), self.group.upload(targets), {}, shown)
+        batch = Batch(inputs, self.group.upload(positions), self.group.upload(targets), {}, shown)
+        used, tokens = np.unique(positions), inputs["input_ids"].numel()
+        if self.last_mlp_weights is None or not 0 < len(used) < WORTH_SKIPPING * tokens:
+            return batch
+        real = sum(map(len, ids)) - batch.spared_tokens
+        return replace(batch, used=self.group.upload(used), skipped_weights=(real - len(used)) * self.last_mlp_weights)
 
     def loss(self, batch: Batch, weight: float) -> Tensor:
         if self._transform is not None:
@@ -159,7 +183,12 @@ class CausalTask(Task):
         return -_token_losses(self.network(**batch.inputs, use_cache=False).logits, batch)
 
     def _through_head(self, batch: Batch, weight: float | None) -> Tensor:
-        hidden = body_of(self.network)(**batch.inputs, use_cache=False)[0].flatten(0, 1)
+        used = None if batch.used is None else UsedPositions(batch.used, batch.inputs["input_ids"].numel())
+        token = USED_POSITIONS.set(used)
+        try:
+            hidden = body_of(self.network)(**batch.inputs, use_cache=False)[0].flatten(0, 1)
+        finally:
+            USED_POSITIONS.reset(token)
         head: Any = self.network.get_output_embeddings()
         transform = self._transform
         assert transform is not None

@@ -31,13 +31,13 @@ def body_of(network: PreTrainedModel) -> nn.Module:
     return next((each for each in owner.children() if isinstance(each, PreTrainedModel)), body)
 
 
-def _probe_rows(network: PreTrainedModel, *lengths: int) -> list[Ids]:
+def probe_rows(network: PreTrainedModel, *lengths: int) -> list[Ids]:
     vocabulary = network.config.get_text_config().vocab_size
     random = np.random.RandomState(0)
     return [random.randint(vocabulary // 8, vocabulary // 2, length).astype(np.int32) for length in lengths]
 
 
-def _difference(found: Tensor, expected: Tensor) -> float:
+def difference(found: Tensor, expected: Tensor) -> float:
     """The worst position's error, relative to its size."""
     errors = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
     return float(errors.nan_to_num(torch.inf).max())
@@ -47,7 +47,7 @@ def _rounding(strategy: Strategy) -> float:
     return 1e-3 if strategy.dtype == torch.float32 else 0.15
 
 
-def _agreed(strategy: Strategy, probe: Callable[[], str | None]) -> str | None:
+def agreed(strategy: Strategy, probe: Callable[[], str | None]) -> str | None:
     try:
         obstacle = probe()
     except (TypeError, ValueError, AttributeError, NotImplementedError, IndexError, RuntimeError) as error:
@@ -70,7 +70,7 @@ def find_logit_transform(network: PreTrainedModel, strategy: Strategy) -> tuple[
     scale /= getattr(config, "logits_scaling", None) or 1
     # A wrapper may leave out what its text config asks for.
     candidates = [LogitTransform(scale, getattr(config, "final_logit_softcapping", None)), LogitTransform(1, None)]
-    inputs, _ = padded_inputs(_probe_rows(network, 4), strategy.group)
+    inputs, _ = padded_inputs(probe_rows(network, 4), strategy.group)
     seen: dict[str, Tensor] = {}
 
     def substitute(_head: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -84,19 +84,19 @@ def find_logit_transform(network: PreTrainedModel, strategy: Strategy) -> tuple[
             logits = strategy.forward(lambda: network(**inputs, use_cache=False).logits)
         hidden = strategy.forward(lambda: body_of(network)(**inputs, use_cache=False)[0])
         limit = 1e-5 if strategy.dtype == torch.float32 else 1e-2
-        candidates[:] = [each for each in candidates if _difference(each(seen["logits"].float()), logits) <= limit]
-        if not candidates or _difference(hidden, seen["hidden"]) > limit:
+        candidates[:] = [each for each in candidates if difference(each(seen["logits"].float()), logits) <= limit]
+        if not candidates or difference(hidden, seen["hidden"]) > limit:
             return "the model changes its states or logits around the output head"
         return None
 
-    obstacle = _agreed(strategy, probe)
+    obstacle = agreed(strategy, probe)
     return None if obstacle else candidates[0], obstacle
 
 
 def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, eager: bool) -> str | None:
     """Switch the model to padding-free packing; or leave it as it was, and say why."""
     config = network.config.get_text_config()
-    first, other, second = _probe_rows(network, 7, 7, 5)
+    first, other, second = probe_rows(network, 7, 7, 5)
     original = attention_of(network)
 
     def states(inputs: dict[str, Any]) -> Tensor:
@@ -112,9 +112,9 @@ def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, 
         inputs, _ = unpadded_inputs([first, second], strategy.group, eager)
         together = states(inputs)
         beside_another = states(unpadded_inputs([other, second], strategy.group, eager)[0])
-        if _difference(beside_another[len(first) :], together[len(first) :]) > 1e-4:
+        if difference(beside_another[len(first) :], together[len(first) :]) > 1e-4:
             return "packed rows would attend to each other"
-        if _difference(together, alone) > _rounding(strategy):
+        if difference(together, alone) > _rounding(strategy):
             return "padding-free packing gave other outputs than each row alone"
         for key in _WINDOW_KEYS:
             window = getattr(config, key, None)
@@ -123,7 +123,7 @@ def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, 
                 return f"its {key} is applied only through a mask"
         return None
 
-    obstacle = _agreed(strategy, probe)
+    obstacle = agreed(strategy, probe)
     if obstacle and original and attention_of(network) != original:
         network.set_attn_implementation(original)
     return obstacle
@@ -134,7 +134,7 @@ def try_sharing(network: PreTrainedModel, strategy: Strategy, eager: bool) -> st
     adapter, config = strategy.spec.recipe.adapter, network.config.get_text_config()
     if getattr(config, "output_router_logits", False):
         return "the loss that balances the experts counts every token"
-    start, first, second = _probe_rows(network, 3, 2, 3)
+    start, first, second = probe_rows(network, 3, 2, 3)
 
     def states(share: bool) -> Tensor:
         rows = [np.append(start, first), np.append(start, second)]
@@ -143,7 +143,7 @@ def try_sharing(network: PreTrainedModel, strategy: Strategy, eager: bool) -> st
         return hidden[strategy.group.upload(np.concatenate(places))]
 
     def probe() -> str | None:
-        if _difference(states(share=True), apart := states(share=False)) > _rounding(strategy):
+        if difference(states(share=True), apart := states(share=False)) > _rounding(strategy):
             return "shared tokens gave other outputs"
         strategy.host.train()
         try:
@@ -152,4 +152,4 @@ def try_sharing(network: PreTrainedModel, strategy: Strategy, eager: bool) -> st
             strategy.host.eval()
         return None if is_steady else "with dropout, each row must draw its own noise"
 
-    return _agreed(strategy, probe)
+    return agreed(strategy, probe)

@@ -2,14 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
+from contextvars import copy_context
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from trainwright.backend.core.monitor.observation import BLOCK_MARK
+from trainwright.backend.core.monitor.observation import BLOCK_MARK, TOWER_BLOCK_MARK
+from trainwright.backend.core.train.offloading import Offloader
 
 
 def repeated_blocks(network: PreTrainedModel) -> list[nn.Module]:
@@ -23,17 +26,25 @@ def repeated_blocks(network: PreTrainedModel) -> list[nn.Module]:
     return find(network)
 
 
-def recompute_in_backward(block: nn.Module) -> None:
+def recompute_in_backward(block: nn.Module, offloader: Offloader | None = None, of_tower: bool = False) -> None:
     """Non-reentrant, so that frozen inputs do not cut LoRA's gradients; and dropout repeats, by its random state."""
     forward: Callable[..., Any] = block.forward
 
-    def marked(*arguments: Any, **keywords: Any) -> Any:
-        with torch.profiler.record_function(BLOCK_MARK):
-            return forward(*arguments, **keywords)
+    def marked(name: str | None, states: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        with torch.profiler.record_function(TOWER_BLOCK_MARK if of_tower else BLOCK_MARK):
+            return forward(**{name: states}, **keywords) if name else forward(states, *arguments, **keywords)
 
     @functools.wraps(forward)
     def recomputing(*arguments: Any, **keywords: Any) -> Any:
-        return checkpoint(marked, *arguments, use_reentrant=False, preserve_rng_state=True, **keywords)
+        if not torch.is_grad_enabled():
+            return forward(*arguments, **keywords)
+        # A checkpoint looks only among its positional arguments for what to save, and for the device that draws noise.
+        name = None if arguments else "hidden_states" if "hidden_states" in keywords else next(iter(keywords))
+        states, *others = arguments or [keywords.pop(cast(str, name))]
+        # The second run must take the branches of the first, though it is later, and on a GPU in another thread.
+        again = functools.partial(copy_context().run, marked, name)
+        with offloader.taking(states) if offloader and isinstance(states, Tensor) else nullcontext():
+            return checkpoint(again, states, *others, use_reentrant=False, preserve_rng_state=True, **keywords)
 
     block.forward = recomputing
 

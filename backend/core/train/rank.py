@@ -30,15 +30,16 @@ from trainwright.backend.core.monitor.watchdog import watched
 from trainwright.backend.core.save.inheritance import inherit
 from trainwright.backend.core.strategies import STRATEGIES
 from trainwright.backend.core.tasks import task_class
+from trainwright.backend.core.train.activations import Activations, always_tiled
 from trainwright.backend.core.train.adapter_values import start_from
-from trainwright.backend.core.train.blocks import compile_block, recompute_in_backward, repeated_blocks
+from trainwright.backend.core.train.blocks import compile_block, repeated_blocks
 from trainwright.backend.core.train.loading import load_model, observe_head
 from trainwright.backend.core.train.loop import Loop
 from trainwright.backend.core.train.schedule import FIRST_LOSS_SCALE
 from trainwright.backend.core.train.serving import observe_cached_generation
 from trainwright.backend.errors import TrainwrightError, is_disk_full
 from trainwright.backend.store.events import Alert, Began, Observed
-from trainwright.backend.store.model_description import TOKENIZER_FOLDER
+from trainwright.backend.store.model_description import TOKENIZER_FOLDER, read_description
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import HeldRun, RunFolder
 from trainwright.backend.workers import wait_for_run
@@ -137,14 +138,13 @@ def _prepared(
         served = task.observations["cached_generation"] = observe_cached_generation(network, strategy, tokenizer)
         if served.ran == "differs":
             reporter.record(Alert(step=0, message=served.note))
+    activations = Activations(task, blocks, read_description(run.base_model), reporter)
     loop = Loop(run, task, reporter, progress)
     with only_kernel(spec.config.compute.attention), kernels.installed():
         _choose_kernels(loop, kernels)
-        for block in blocks:
-            if spec.compute.compile:
-                compile_block(block)
-            if spec.compute.activation_checkpointing:
-                recompute_in_backward(block)
+        for block in blocks if spec.compute.compile else ():
+            compile_block(block)
+        activations.install()
         task.begin(run, progress.step)
         yield loop, kernels
 
@@ -172,10 +172,10 @@ def observe(loop: Loop, kernels: Kernels) -> None:
         one_pass(loop.task.observed_batch())  # Tracing calls operators too, which would be taken for ones that ran.
     batch = loop.task.observed_batch()
     kernels.dispatcher.calls.clear()
-    with observation.operators_run() as operators:
+    with observation.operators_run() as operators, always_tiled():
         one_pass(batch)
-    entries = observation.observe_first_pass(operators, loop.strategy) | loop.task.observations | kernels.observations()
+    entries = observation.observe_first_pass(operators, loop.strategy, loop.task.observations) | kernels.observations()
     loop.reporter.record(Observed(step=loop.progress.step, entries=entries))
-    observation.require_as_asked(entries, loop.strategy)
+    observation.require_as_asked(entries, loop.strategy, loop.task.observations)
     if not loop.progress.step:
         kernels.require_as_asked(entries["kernels"])

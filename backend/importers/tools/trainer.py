@@ -153,12 +153,31 @@ def _compute(root: Entry, draft: Draft) -> None:
         draft.default("compute.precision", "auto", bf16, fp16)
     elif bf16.given:
         draft.set("compute.precision", "fp32", bf16, fp16)
-    checkpointing = root["gradient_checkpointing"]
-    # Axolotl also takes names of ways to offload what is kept, all of which checkpoint.
-    if checkpointing.word().startswith(("offload", "unsloth")) or checkpointing.switch():
-        draft.set("compute.activation_checkpointing", True, checkpointing)
-    elif checkpointing.switch() is False:
-        draft.default("compute.activation_checkpointing", False, checkpointing)
+    _activations(root, draft)
     draft.set("compute.compile", root["torch_compile"].switch(), root["torch_compile"])
     carry_trainer_fsdp(root, draft)
     deepspeed.follow(root["deepspeed"], draft)
+
+
+def _activations(root: Entry, draft: Draft) -> None:
+    checkpointing = root.first("gradient_checkpointing", "use_gradient_checkpointing")
+    # Axolotl and Unsloth also take names of ways to offload what is kept, all of which checkpoint.
+    is_named = checkpointing.word().startswith(("offload", "unsloth"))
+    if is_named or checkpointing.switch():
+        draft.set("compute.activation_checkpointing", True, checkpointing)
+    elif checkpointing.switch() is False:
+        draft.default("compute.activation_checkpointing", False, checkpointing)
+    for entry in (*[checkpointing] * is_named, root["activation_offloading"], root["use_unsloth_gc"]):
+        if entry is checkpointing or entry.word() in ("legacy", "disk", "hidden_states") or entry.switch():
+            draft.set("compute.activation_offloading", True, entry)
+            draft.set("compute.activation_checkpointing", True, entry)
+            if "disk" in entry.word():
+                draft.note(entry.name, "offloading goes to main memory here, never to disk. Check that the run fits.")
+            elif not (is_named or checkpointing.switch()):
+                draft.note(entry.name, "only the inputs of checkpointed blocks are offloaded here, so that is on too.")
+        elif entry.switch() is False:
+            draft.default("compute.activation_offloading", False, entry)
+    if (tiled := root["tiled_mlp"]).switch():
+        draft.set("compute.tiled_mlp", True, tiled)
+    elif tiled.switch() is False:
+        draft.default("compute.tiled_mlp", False, tiled)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from trainwright.backend.preflight.activations import ACTIVATION_KEYS
 from trainwright.backend.preflight.compute import Placement, resolve_compute
 from trainwright.backend.preflight.hardware.cards import count_for_auto, occupancy
 from trainwright.backend.preflight.hardware.machine import this_machine
@@ -66,5 +67,9 @@ def _has_settled(run: RunFolder, count: int, planned: int) -> bool:
 def with_lessons(new: Compute, old: Compute) -> Compute:
     """What a lack of memory or a kernel's fault taught still holds when `auto` is resolved again."""
     learned = {key: reason for key, reason in old.reasons.items() if reason == AFTER_OUT_OF_MEMORY}
-    kept = {key: getattr(old, key) for key in (*learned, "kernels_off")}
+    if new.device == "cpu":
+        learned.pop("activation_offloading", None)
+    # Each of these stands on the blocks that were checkpointed with it.
+    blocks = ("activation_checkpointing", "checkpointed_blocks") * (not learned.keys().isdisjoint(ACTIVATION_KEYS))
+    kept = {key: getattr(old, key) for key in (*learned, *blocks, "kernels_off")}
     return new.model_copy(update=kept | {"reasons": new.reasons | learned})

@@ -90,7 +90,7 @@ def _conclude(run: RunFolder, outcome: Status | Failure) -> bool:
     peak = max([state.peak_bytes or 0, *(beat.peak_bytes for beat in beats)]) or None
     status, diagnosis, fix = outcome, None, list[str]()
     if isinstance(outcome, Failure):
-        decision = decide(outcome, spec, state)
+        decision = decide(outcome, run, spec, state)
         if decision.restart_with and not run.asked_to_stop():
             write_record(run.spec_file, spec.model_copy(update={"compute": decision.restart_with}))
             forgiven = state.restarts_forgiven + decision.forgiven

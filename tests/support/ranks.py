@@ -243,7 +243,20 @@ def _mixing_mlp():
         yield
 
 
+def _room_for_few_logits():
+    """Our kernel takes no more than a chunk, and does not call this function."""
+    real = torch.nn.functional.cross_entropy
+
+    def cross_entropy(logits, *arguments, **keywords):
+        if len(logits) > 40:
+            raise torch.OutOfMemoryError(f"the logits of {len(logits)} positions")
+        return real(logits, *arguments, **keywords)
+
+    return patch.object(torch.nn.functional, "cross_entropy", cross_entropy)
+
+
 SABOTAGE = FAULTS | {
+    "few logits": _room_for_few_logits,
     "mixing MLP": _mixing_mlp,
     "mixing final norm": _mixing_final_norm,
     "no tiles": lambda: patch.object(activations, "in_tiles", lambda function, _, states, __: function(states)),

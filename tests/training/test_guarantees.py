@@ -67,6 +67,9 @@ def fresh_runs(folder, config, model):
     dropout = resumable | {"model.name": model("llama-dropout")}
     same_rows, texts = tiny.write_jsonl(folder / "same.jsonl", tiny.chats(1) * 9), folder / "texts.jsonl"
     pretrain = {"task": "pretrain", "data.train": tiny.write_jsonl(texts, TEXTS), "train.schedule": "linear"}
+    text, long_rows = " ".join(row["text"] for row in TEXTS), in_order | {"train.steps": 1}
+    long_text = tiny.write_jsonl(folder / "long.jsonl", [{"text": text}])
+    long_pair = tiny.write_jsonl(folder / "pair.jsonl", [{"prompt": "the", "chosen": text, "rejected": text[5:]}])
     grown = short | {
         "model.name": model(prepare=add_tokens),
         "compute.strategy": "fsdp",
@@ -79,6 +82,8 @@ def fresh_runs(folder, config, model):
         "pretrain": (2, in_order | pretrain),
         "impatient": (1, config | {"train.steps": 200, "eval": {"every_steps": 5, "patience": 2}}),
         "no compile": (1, short | {"compute.compile": True}, "no compile"),
+        "long text": (1, long_rows | {"task": "pretrain", "data.train": long_text}, "few logits"),
+        "long pair": (1, long_rows | {"task": "orpo", "data.train": long_pair}, "few logits"),
         "warned": (2, short, "warning"),
         "untied": (1, short | {"model.name": model(prepare=untie_in_the_file)}),
         "grown full": (2, grown),
@@ -207,6 +212,12 @@ def test_each_ranks_passing_peak_is_recorded_while_a_sharded_model_loads(runs):
     assert lean < 200 < heavy < 456
     assert run.ran["loading_memory"] == size(max(peak.own_bytes for peak in run.history.loading))
     assert "loading_memory" not in runs["fp32"].ran
+
+
+@needs("long {kind}")
+@pytest.mark.parametrize("kind", ["text", "pair"])
+def test_no_proof_makes_the_logits_of_a_whole_long_row(runs, kind):
+    assert runs[f"long {kind}"].steps[0].tokens > 100
 
 
 @needs("pretrain")

@@ -28,6 +28,7 @@ from trainwright.backend.store.run_folder import RunFolder
 _IMAGES_ARE_PADDED = "the rows have images"
 # So that fp16 does not round a small gradient to zero.
 _PROOF_SCALE = 256.0
+_TRIAL_TOKENS = 16
 WORTH_SKIPPING = 0.9
 """The share of a batch's positions with a target, above which picking them out costs what it saves."""
 
@@ -142,6 +143,9 @@ class CausalTask(Task):
             )
         return step
 
+    def trial_pass(self) -> Tensor:
+        return self.loss(self.batch_of([abridged(self.data[self.example])]), 0.0)
+
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
         return self.batch_of([data[row] for row in rows])
 
@@ -198,6 +202,17 @@ class CausalTask(Task):
             return cast(Tensor, head(hidden.index_select(0, batch.positions)))
         finally:
             del head.forward
+
+
+def abridged(row: EncodedRow) -> EncodedRow:
+    """A few of its targets. A trial pass runs the model's own code, whose logits for a long row would set the peak."""
+    targets = np.flatnonzero(row.learned)
+    if not len(targets):
+        return row
+    start, end = max(0, targets[0] - _TRIAL_TOKENS), targets[0] + _TRIAL_TOKENS
+    learned = row.learned & (np.arange(len(row.ids)) < end)
+    kept = slice(None) if row.images else slice(start, end)
+    return replace(row, ids=row.ids[kept], learned=learned[kept])
 
 
 def _token_losses(logits: Tensor, batch: Batch) -> Tensor:

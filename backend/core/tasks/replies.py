@@ -12,7 +12,7 @@ from torch import Tensor
 from trainwright.backend.core.batching.collators import Batch
 from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.modeling.peft_internals import adapter_off
-from trainwright.backend.core.tasks.causal import CausalTask
+from trainwright.backend.core.tasks.causal import CausalTask, abridged
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.errors import TrainwrightError
@@ -40,7 +40,7 @@ class Replies(CausalTask):
         return self.summed(self.owned([each for row in rows for each in self.pair(data, row)])).view(-1, 2)
 
     def trial_pass(self) -> Tensor:
-        return self.both_sums(self.data, [self.example])
+        return self.summed(self.owned([abridged(each) for each in self.pair(self.data, self.example)]))
 
     @property
     def beta(self) -> float:

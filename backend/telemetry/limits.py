@@ -4,6 +4,7 @@ Containers, systemd and Slurm all set limits in this way, under version 1 or 2, 
 """
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -140,3 +141,8 @@ def usable_cores() -> int:
     """How many threads can compute at once. A core's second hardware thread adds nothing to a matmul."""
     most = math.ceil(cpus().share)
     return min(most, psutil.cpu_count(logical=False) or most)
+
+
+@functools.cache
+def cpu_has_bf16() -> bool:
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_text(PROC / "cpuinfo").split())

@@ -72,7 +72,7 @@ def test_with_no_gpu_a_real_run_and_the_speed_are_reported_small_and_it_says_so(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     # Only in fp32 do two loops agree as closely as is asked below, and some CPUs would get bf16.
     (tmp_path / "sitecustomize.py").write_text(
-        "from trainwright.backend.preflight.hardware import machine\nmachine._cpu_has_bf16 = lambda: False"
+        "from trainwright.backend.preflight.hardware import machine\nmachine.cpu_has_bf16 = lambda: False"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     file, parts = tmp_path / "report.md", ("--only", "speed", "--only", "run")

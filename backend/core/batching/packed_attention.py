@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from trainwright.backend.config.schema import Attention
 
 ROW_ATTENTION = "trainwright_rows"
+TILED_MARK = "trainwright::tiled_attention"
 
 _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -60,6 +61,8 @@ class RowLayout:
     kept: Tensor | None = None
     """For each token that is computed, its place in the whole rows."""
     windows_met: set[int | None] = field(default_factory=set)
+    tiling: Any = None
+    """What an attention kernel has worked out from the rows, for the next layer."""
 
     def whole_rows(self, *tensors: Tensor) -> list[Tensor]:
         return [each if self.spread is None else each.index_select(0, self.spread) for each in tensors]

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from trainwright.backend.config.schema import ComputeConfig
+from trainwright.backend.core.batching.packed_attention import TILED_MARK
 from trainwright.backend.core.modeling.classes import parameters_in
 from trainwright.backend.core.modeling.quantization import observe_quantization
 from trainwright.backend.core.strategies.base import Strategy, held_size, local_part, whole_size
@@ -34,6 +35,7 @@ _KERNELS = {
     "efficient_attention": "efficient",
     "cudnn_attention": "cudnn",
     "attention_math": "math",
+    TILED_MARK: "tiled",
 }
 _LIBRARIES = ("transformers", "accelerate", "peft", "deepspeed", "bitsandbytes")
 _SAMPLED_VALUES = 4096
@@ -166,7 +168,7 @@ def _precision(forward: list[Any]) -> tuple[str, str]:
 
 def _attention(forward: list[Any], backward: list[Any]) -> tuple[str, str]:
     def kernels(events: list[Any]) -> set[str]:
-        names = {event.name() for event in events if event.name().startswith("aten::_")}
+        names = {event.name() for event in events if event.name().startswith(("aten::_", TILED_MARK))}
         return {kernel for name in names for pattern, kernel in _KERNELS.items() if pattern in name}
 
     ahead = kernels(forward) or {"eager"}

@@ -20,7 +20,7 @@ from trainwright.backend.preflight.hardware.torch_build import Driver, TorchBuil
 from trainwright.backend.store.work_dir import is_read_only, spare_dir
 from trainwright.backend.telemetry.gpus import driver_versions, nvml_fault, visible_gpus
 from trainwright.backend.telemetry.host import memory_of_ranks
-from trainwright.backend.telemetry.limits import memory_after, usable_cores
+from trainwright.backend.telemetry.limits import cpu_has_bf16, memory_after, usable_cores
 from trainwright.backend.telemetry.readings import GpuReading
 
 
@@ -50,7 +50,7 @@ def this_machine() -> Machine:
     return Machine(
         usable_cores(),
         memory_after(memory_of_ranks()),
-        _cpu_has_bf16(),
+        cpu_has_bf16(),
         visible_gpus(),
         _torch_has_cuda(),
         has_deepspeed=importlib.util.find_spec("deepspeed") is not None,
@@ -112,14 +112,6 @@ def _gpus_for_a_job(resources: str) -> int:
     """Of a node's `gres`. A MIG slice, whose type is such as `1g.10gb`, trains alone."""
     found = re.findall(r"gpu:(?:([^:,(]+):)?(\d+)(?![\w.])", resources)
     return sum(int(count) for kind, count in found if not re.search(r"\dg\.\d+gb", kind)) or min(1, len(found))
-
-
-@functools.cache
-def _cpu_has_bf16() -> bool:
-    try:
-        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
-    except OSError:
-        return False
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Flash attention over packed rows: torch's variable-length kernel on CUDA, and its CPU kernel a row at a time."""
+"""Flash attention over packed rows: torch's variable-length kernel on CUDA; on a CPU, its kernel or our tiles."""
 
 import copy
 import functools
@@ -16,7 +16,9 @@ from trainwright.backend.core.batching.collators import unpadded_inputs
 from trainwright.backend.core.batching.packed_attention import RowLayout, Scores, ungrouped
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.kernels.ops.cpu_attention import flash_rows
+from trainwright.backend.core.kernels.ops.tiled_attention import tiled_rows
 from trainwright.backend.core.kernels.site import Arguments, Draw, Kernel, Site
+from trainwright.backend.telemetry.limits import cpu_has_bf16
 
 _LONGEST_TRIAL_ROW = 300
 _TRIAL_WINDOW = 5
@@ -64,6 +66,8 @@ def _has_flash(query: Tensor, _key: Tensor, _value: Tensor, layout: RowLayout, s
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, scores: Scores) -> Tensor:
+    if _takes_tiles(query):
+        return tiled_rows(query, key, value, layout, scores.scale)
     if not query.is_cuda:
         return flash_rows(query, key, value, layout.spans, scores.scale)
     from torch.nn.attention.varlen import varlen_attn
@@ -77,6 +81,11 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, scores:
     longest = max(layout.lengths)
     output = varlen_attn(query, key, value, layout.bounds, layout.bounds, longest, longest, **options)
     return layout.computed(cast(Tensor, output))
+
+
+def _takes_tiles(query: Tensor) -> bool:
+    """With the other kernels switched off, torch's own flash kernel was asked for by name."""
+    return query.is_cpu and query.dtype == torch.bfloat16 and cpu_has_bf16() and torch.backends.cuda.math_sdp_enabled()
 
 
 @functools.cache

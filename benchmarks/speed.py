@@ -19,8 +19,8 @@ import numpy as np
 
 from support.console import TRAINWRIGHT
 from trainwright.backend import Workspace
+from trainwright.backend.allocator import KEEP_FREED_MEMORY
 from trainwright.backend.manager.run_info import read_history
-from trainwright.backend.manager.scheduling.launcher import KEEP_FREED_MEMORY
 from trainwright.backend.store.run_folder import RunFolder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

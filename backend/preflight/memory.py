@@ -6,7 +6,7 @@ from functools import cached_property
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.preflight.hardware.kernels import liger_may_run
 from trainwright.backend.store.model_description import Linear, ModelDescription, lies_in
-from trainwright.backend.store.records import LOGITS_AT_ONCE, Compute, DataSummary, Estimate, Recipe
+from trainwright.backend.store.records import Compute, DataSummary, Estimate, Recipe, logits_at_once
 
 _RUNTIME_BYTES = {"cpu": 520 << 20, "cuda": 1400 << 20}
 """The libraries in main memory; or CUDA's context, with the buffers of NCCL and cuBLAS."""
@@ -233,4 +233,5 @@ def _logits(work: Workload, compute: Compute, tokens: int) -> float:
         return 16 * targets * vocabulary
     if not _has_kernels(work):  # Of every position; then the targets' are copied, widened to fp32 and normalised.
         return (_width(compute) * tokens + (12 - _width(compute)) * targets) * vocabulary
-    return 8 * min(tokens * vocabulary, LOGITS_AT_ONCE[compute.device])
+    chunk = min(tokens * vocabulary, logits_at_once(compute.device, _width(compute)))
+    return chunk * (_width(compute) if compute.device == "cpu" else 8)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from trainwright.backend.allocator import KEPT_BYTES
 from trainwright.backend.config.schema import Precision, RunConfig, Schedule, StrategyName
 from trainwright.backend.config.tasks import MetricSpec, is_text_score, stored_metric
 from trainwright.backend.errors import Problem
@@ -22,8 +23,6 @@ FailureKind = Literal["memory", "kernel", "passing", "lasting"]
 
 ACTIVE: tuple[Status, ...] = ("queued", "running")
 
-LOGITS_AT_ONCE = {"cpu": (1 << 23) - 4096, "cuda": 1 << 27}
-"""The size of one chunk of the loss, by device: the core keeps to it, and the memory estimate counts on it."""
 SAMPLE_TOKENS = 48
 """The longest of the answers that an evaluation writes for the run's page."""
 PAUSE_SHARE, PAUSE_SECONDS = 0.05, 60
@@ -32,6 +31,14 @@ PAUSE_SHARE, PAUSE_SECONDS = 0.05, 60
 def pause_budget(training_seconds: float) -> float:
     """The seconds that evaluations and saves may take. The floor lets a short run keep its validation curve."""
     return max(PAUSE_SECONDS, training_seconds * PAUSE_SHARE / (1 - PAUSE_SHARE))
+
+
+def logits_at_once(device: str, width: int) -> int:
+    """The size of one chunk of the loss: the core keeps to it, and the memory estimate counts on it.
+
+    On a CPU its `width` bytes each stay just under the size that the allocator would hand back after every chunk.
+    """
+    return (KEPT_BYTES - (16 << 10)) // width if device == "cpu" else 1 << 27
 
 
 OFFLOAD_PAGE_BYTES = 1 << 24

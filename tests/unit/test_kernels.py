@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 from trainwright.backend.core.batching.collators import unpadded_inputs
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.kernels.dispatch import Dispatcher
-from trainwright.backend.core.kernels.ops import gradients
+from trainwright.backend.core.kernels.ops import cross_entropy, gradients
 from trainwright.backend.core.kernels.ops.cpu_attention import flash_rows
 from trainwright.backend.core.kernels.ops.cross_entropy import CrossEntropySite, LogitTransform
 from trainwright.backend.core.kernels.ops.linear import LinearSite
@@ -26,7 +26,6 @@ from trainwright.backend.core.kernels.ops.norm import rms_norm
 from trainwright.backend.core.kernels.proof import Bench, Trial
 from trainwright.backend.core.kernels.registry import OPERATIONS
 from trainwright.backend.core.train.blocks import recompute_in_backward
-from trainwright.backend.store.records import LOGITS_AT_ONCE
 
 _CLASSES = {}
 ROWS = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=6), min_size=1, max_size=8)
@@ -165,7 +164,8 @@ def chunked_loss(hidden, head, targets, transform, weight, in_place):
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(scale=0.5, cap=2.0)])
 @pytest.mark.parametrize("in_place", [False, True])
 def test_the_chunked_loss_and_its_gradients_equal_autograd_on_full_logits(monkeypatch, transform, in_place):
-    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 4 * 50)
+    monkeypatch.setattr(cross_entropy, "logits_at_once", lambda *_: 4 * 50)
+    monkeypatch.setattr(cross_entropy, "_CACHED_LOGITS", 3 * 50)
     torch.manual_seed(0)
     head, hidden, targets = torch.nn.Linear(8, 50), (5 * torch.randn(11, 8)).requires_grad_(), torch.randint(50, (11,))
     logits = head(hidden) * transform.scale

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
+from trainwright.backend.allocator import hand_back_activations
 from trainwright.backend.checkpoints.base.adapter import ADAPTER_FOLDER
 from trainwright.backend.checkpoints.base.location import located
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER, STATE_FOLDER, TrainerState, read_manifest
@@ -88,6 +89,8 @@ def _train(run: RunFolder, resume_step: int, reporter: Reporter) -> None:
     reporter.recall(run)
     group = join_group(spec.compute, spec.config.compute.deterministic)
     reporter.device = group.device
+    if spec.compute.device == "cpu" and spec.compute.activation_checkpointing:
+        hand_back_activations()
 
     if spec.extension and task_class(spec.config.task_spec).needs_first_weights(run, spec):
         with _prepared(run, spec, group, reporter, None):

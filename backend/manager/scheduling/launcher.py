@@ -15,6 +15,7 @@ from typing import IO
 
 import psutil
 
+from trainwright.backend.allocator import KEEP_FREED_MEMORY
 from trainwright.backend.store.records import Compute, Heartbeat
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.gpus import read_gpus
@@ -26,19 +27,6 @@ from trainwright.backend.workers import PACKAGE, STANDBY_VARIABLE, start
 _OUTER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # None of these holds a secret, since they are kept in the run's folder.
 _RECORDED = re.compile(r"(NCCL|GLOO|TORCH|PYTORCH|OMP|MKL|CUBLAS)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)|TRITON_INTERPRET")
-# glibc would hand freed tensors back to the kernel, and the next would fault every page in again. Those over 32 MiB
-# still go back, since they would leave wide gaps, and come in huge pages where the kernel has them.
-# Its caches of small blocks are off: they pin the slivers left by aligning, so freed neighbours cannot be joined.
-KEEP_FREED_MEMORY = ":".join(
-    f"glibc.malloc.{setting}"
-    for setting in (
-        f"mmap_threshold={32 << 20}",
-        f"trim_threshold={1 << 40}",
-        "hugetlb=1",
-        "tcache_count=0",
-        "mxfast=0",
-    )
-)
 
 
 def training_environment() -> dict[str, str]:

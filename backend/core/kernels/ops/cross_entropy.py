@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from trainwright.backend.core.kernels.ops.gradients import add_product, total_gradient
 from trainwright.backend.core.kernels.ops.matching import WIDTH
 from trainwright.backend.core.kernels.site import Arguments, Draw, Gradients, Kernel, Site, matmul_dtype
-from trainwright.backend.store.records import LOGITS_AT_ONCE
+from trainwright.backend.store.records import logits_at_once
 
 _TRIAL_WEIGHT = 8.0
+_CACHED_LOGITS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,24 @@ class CrossEntropySite(Site):
 def _native(
     logits: Tensor, targets: Tensor, transform: LogitTransform, weights: Tensor | float | None
 ) -> tuple[Tensor, Tensor | None]:
-    dtype, logits, targets = logits.dtype, transform(logits.float()), targets[:, None]
+    """On a CPU a few positions at a time, whose fp32 copy stays in its cache. Their gradient takes their place."""
+    if not logits.is_cpu:
+        losses, gradient = _softmax_loss(logits, targets, transform, weights)
+        return losses, None if gradient is None else gradient.to(logits.dtype)
+    losses, size = logits.new_empty(len(logits), dtype=torch.float32), max(1, _CACHED_LOGITS // logits.shape[1])
+    room = logits.new_empty(logits[:size].shape, dtype=torch.float32)
+    for part in (slice(start, start + size) for start in range(0, len(logits), size)):
+        weight, wide = weights[part] if isinstance(weights, Tensor) else weights, room[: len(losses[part])]
+        losses[part], gradient = _softmax_loss(wide.copy_(logits[part]), targets[part], transform, weight)
+        if gradient is not None:
+            logits[part] = gradient
+    return losses, None if weights is None else logits
+
+
+def _softmax_loss(
+    logits: Tensor, targets: Tensor, transform: LogitTransform, weights: Tensor | float | None
+) -> tuple[Tensor, Tensor | None]:
+    logits, targets = transform(logits.float()), targets[:, None]
     reusable = logits.is_cpu and transform.cap is None
     log_probabilities = torch.log_softmax(logits, -1, dtype=None, out=logits if reusable else None)
     losses = -log_probabilities.gather(1, targets)[:, 0]
@@ -103,7 +121,7 @@ def _native(
     gradient = log_probabilities.exp_().scatter_add_(1, targets, -torch.ones_like(targets, dtype=torch.float32))
     if transform.cap is not None:
         gradient *= 1 - (logits / transform.cap) ** 2
-    return losses, gradient.mul_(weights * transform.scale).to(dtype)
+    return losses, gradient.mul_(weights * transform.scale)
 
 
 def _liger(
@@ -161,7 +179,7 @@ class _Head:
     """The matrix, if its gradient is to be added to in place."""
 
     def _chunks(self, matrix: Tensor) -> Iterator[slice]:
-        size = max(1, LOGITS_AT_ONCE[matrix.device.type] // len(matrix))
+        size = max(1, logits_at_once(matrix.device.type, self.dtype.itemsize) // len(matrix))
         return (slice(start, start + size) for start in range(0, len(self.targets), size))
 
     def losses(

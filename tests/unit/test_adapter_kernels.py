@@ -151,6 +151,22 @@ def test_recomputed_blocks_drop_the_same_values_and_the_next_pass_drops_others(a
         assert not torch.equal(network(IDS, use_cache=False).logits, kept["logits"])
 
 
+def test_a_recomputed_block_does_not_repeat_its_last_large_matmul(adapted):
+    network = adapted("plain")
+    shape = list(network.model.layers[0].mlp.down_proj.weight.T.shape)
+
+    def count():
+        with torch.profiler.profile(record_shapes=True) as profile:
+            results(network)
+        return sum("mm" in event.name and shape in event.input_shapes for event in profile.events())
+
+    with fused(network):
+        once = count()
+        for block in network.model.layers:
+            recompute_in_backward(block)
+        assert count() == once > 0
+
+
 def test_dropout_and_quantization_keep_nothing_for_the_backward_pass(adapted):
     def kept_bytes(method):
         network, sizes = adapted(method), {}

@@ -4,7 +4,8 @@ The weight may be quantized, and the adapter may have dropout and DoRA's magnitu
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self, cast
 
 import torch
@@ -96,6 +97,8 @@ def linear(layer: Any, x: Tensor, accumulate: bool, gated: tuple[Gating, Tensor]
         inputs = (shared.link, shared.values, None)
     small = (None if each is None else each.to(dtype) for each in (base.bias, a, b))
     output = _Linear.apply(settings, base.weight, *inputs, *small, magnitude)  # type: ignore[no-untyped-call]
+    if settings.postponed:
+        output = _Postponed.apply(output, settings.postponed.pop())  # type: ignore[no-untyped-call]
     return cast(Tensor, output.view(*x.shape[:-1], base.out_features))
 
 
@@ -108,6 +111,7 @@ class _Settings:
     dropout: Dropout | None
     gating: Gating | None
     input_gradient: Sum | None
+    postponed: list[Callable[[], Tensor]] = field(default_factory=list)
 
     @property
     def inner_scale(self) -> float:
@@ -126,13 +130,45 @@ def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _plus_matmuls(total: Tensor | None, large: tuple[Tensor, Tensor], thin: tuple[Tensor, Tensor] | None) -> Tensor:
-    """LoRA's thin matmul comes first. The large one then reads its result while it has time to spare."""
-    return _add_matmul(total if thin is None else _add_matmul(total, *thin), *large)
+    """The second reads the first's result. A GPU's large matmul has time to spare for that, and a CPU's has none."""
+    if thin is None:
+        return _add_matmul(total, *large)
+    first, second = (large, thin) if large[0].device.type == "cpu" else (thin, large)
+    return _add_matmul(_add_matmul(total, *first), *second)
+
+
+def _scaled_matmul(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
+
+
+def _lora_output(
+    settings: _Settings, matrix: Tensor | None, inputs: Tensor, bias: Tensor | None, thin: tuple[Tensor, Tensor] | None
+) -> Tensor:
+    """With no matrix, by bitsandbytes' own layer, which on a GPU has matmuls that read the packed weight."""
+    if matrix is not None:
+        return _plus_matmuls(bias, (inputs, matrix.to(inputs.dtype).T), thin)
+    output: Tensor = settings.base.forward(inputs).to(inputs.dtype)
+    return output if thin is None else _add_matmul(output, *thin)
 
 
 def _row_norms(matrix: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     """Of the weight with its adapter merged in. A sum of its factors' norms would lose a row that the two cancel in."""
     return cast(Tensor, torch.linalg.vector_norm(torch.addmm(matrix, b, a, alpha=scale), dim=1, dtype=torch.float32))
+
+
+class _Postponed(torch.autograd.Function):
+    """Computes an MLP's output, for which `_Linear` gave a placeholder, once that has saved its tensors.
+
+    A checkpointed block is recomputed only up to the last tensor that it saves, and so never repeats this matmul.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, _placeholder: Tensor, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> Gradients:
+        return incoming[0], None
 
 
 class _Linear(torch.autograd.Function):
@@ -146,17 +182,12 @@ class _Linear(torch.autograd.Function):
         _link, x, up, bias, a, b, magnitude = tensors
         inputs, dropout = settings.gating.forward(x, up) if settings.gating else x, settings.dropout
         dropped = masked(inputs, dropout.mask(inputs) if dropout else None)
-        inner = None if a is None else torch.mm(dropped, a.T).mul_(settings.inner_scale)
-        thin, bits = None if inner is None else (inner, b.T), bits_of(settings.base)
-        matrix: Any = None if bits and magnitude is None else settings.matrix(weight, x.dtype)
-        if matrix is None or bits == 8:
-            # On a GPU, bitsandbytes has 4-bit matmuls for few tokens, and in 8 bits it rounds the input too.
-            output = settings.base.forward(inputs).to(x.dtype)
-            output = output if thin is None else _add_matmul(output, *thin)
-        else:
-            output = _plus_matmuls(bias, (inputs, matrix.T), thin)
-        directed = norms = None
+        inner = None if a is None else _scaled_matmul(dropped, a.T, settings.inner_scale)
+        thin, directed, norms = None if inner is None else (inner, b.T), None, None
         if magnitude is not None and thin is not None:
+            matrix = settings.matrix(weight, x.dtype)
+            # bitsandbytes rounds an 8-bit layer's input too.
+            output = _lora_output(settings, None if bits_of(settings.base) == 8 else matrix, inputs, bias, thin)
             norms = _row_norms(matrix, a, b, settings.scale)
             if dropout:
                 directed = torch.mm(*thin).addmm_(dropped, matrix.T, alpha=dropout.scale)
@@ -164,6 +195,13 @@ class _Linear(torch.autograd.Function):
                 directed = output if bias is None else output - bias
             # The gain is near 1, where 16 bits would round most of its training away.
             output = torch.addcmul(output, directed, (magnitude / norms).sub_(1).to(x.dtype))
+        else:
+            work = partial(_lora_output, settings, None if bits_of(settings.base) else weight, inputs, bias, thin)
+            if settings.gating:
+                settings.postponed.append(work)
+                output = x.new_empty_strided((len(x), settings.base.out_features), (0, 0))
+            else:
+                output = work()
         ctx.settings = settings
         needs_inputs = settings.gating or ctx.needs_input_grad[1] or ctx.needs_input_grad[6]
         ctx.save_for_backward(x if needs_inputs else None, up, weight, a, b, inner, magnitude, norms, directed)
@@ -177,7 +215,7 @@ class _Linear(torch.autograd.Function):
         gain = None if magnitude is None else (magnitude / norms)[:, None]
         grad_inner = mask = grad_gate = grad_up = grad_weight = grad_a = grad_b = None
         if a is not None:
-            grad_inner = torch.mm(gradient, b if gain is None else (gain * b).to(b.dtype)).mul_(settings.inner_scale)
+            grad_inner = _scaled_matmul(gradient, b if gain is None else (gain * b).to(b.dtype), settings.inner_scale)
         if settings.dropout:
             mask = settings.dropout.mask(gradient.new_empty(()).expand(len(gradient), a.shape[1]))
         if for_link or for_gate or for_up:

@@ -193,7 +193,7 @@ def _timeline(state: RunState, events: Sequence[Began | Saved | Alert]) -> list[
         if isinstance(event, Began):
             message = f"Resumed from the checkpoint of step {event.step:,}." if event.step else "Started."
         else:
-            message = event.message if isinstance(event, Alert) else f"Saved a checkpoint in {event.seconds:.1f} s."
+            message = event.message if isinstance(event, Alert) else f"Saved a checkpoint {event.words}."
         return Notice(time=event.time, step=event.step, kind=event.kind, message=message)
 
     return sorted([*state.notices, *map(notice, events)], key=lambda entry: entry.time)

@@ -135,7 +135,25 @@ class Observed(BaseEvent):
 class Saved(BaseEvent):
     kind: Literal["saved"] = "saved"
     seconds: float
-    """For which training was held up. The files are synced and hashed while it goes on."""
+    """For which training was held up, with any wait for the checkpoint before."""
+    background_seconds: float | None = None
+    """From then until the checkpoint had its name. Earlier releases recorded none of what follows."""
+    staged: bool = False
+    """Whether the tensors were written from a copy in main memory while training went on."""
+    obstacle: str | None = None
+    """Why they were not."""
+    rank_bytes: list[int] = []
+    """Of the weights and the optimizer state that each rank wrote."""
+
+    @property
+    def words(self) -> str:
+        """They follow "saved"."""
+        if self.background_seconds is None:
+            return f"in {self.seconds:.1f} s"
+        pause, rest = f"with a pause of {self.seconds:.1f} s", f"in the background in {self.background_seconds:.1f} s"
+        if self.staged:
+            return f"{pause}: copied to main memory, and written {rest}"
+        return f"{pause}: written straight to disk, since {self.obstacle}, and synced {rest}"
 
 
 class Alert(BaseEvent):

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import time
-from pathlib import Path
 
 
 def plant(monkeypatch, folder, name):
@@ -33,8 +32,8 @@ def sleeps_for_ever():
 
 def stalls():
     """A slow save, then a rank that hangs; in the next attempt, one that is frozen."""
+    from trainwright.backend.core.save.checkpoint import PendingCheckpoint
     from trainwright.backend.core.save.finalize import Finalizer
-    from trainwright.backend.core.strategies.base import Strategy
 
     def step(loop):
         place = (loop.reporter.heartbeat.attempt, loop.group.rank, loop.progress.step)
@@ -43,17 +42,17 @@ def stalls():
         if place == (2, 0, 9):
             os.kill(os.getpid(), signal.SIGSTOP)
 
-    def slow_save(strategy, folder, real=Strategy.save_state):
-        time.sleep(5 * (Path(folder).parent.name == "1-4"))
-        real(strategy, folder)
+    def slow_save(draft, real=PendingCheckpoint.write_share):
+        time.sleep(5 * (draft.folder.name == "1-4"))
+        return real(draft)
 
     def finalize_at_once(finalizer, *arguments, real=Finalizer.start):
         """Else the fault would race the checkpoint before it, and a restart could begin from either."""
         real(finalizer, *arguments)
-        finalizer.wait()
+        finalizer.wait_until_published(600)
 
     _before("step", step)
-    Strategy.save_state, Finalizer.start = slow_save, finalize_at_once
+    PendingCheckpoint.write_share, Finalizer.start = slow_save, finalize_at_once
 
 
 def short_of_memory():
@@ -85,16 +84,16 @@ def norm_kernel_faults():
 
 def disk_fills_in_a_save():
     """Somebody else takes the last of the room after the run has seen that there is enough."""
-    from trainwright.backend.core.strategies.base import Strategy
+    from trainwright.backend.core.save.checkpoint import PendingCheckpoint
 
-    def save(strategy, folder, real=Strategy.save_state):
-        if Path(folder).parent.name == "1-8":
-            with (Path(folder).parents[4] / "hog").open("wb", buffering=0) as hog:
+    def save(draft, real=PendingCheckpoint.write_share):
+        if draft.folder.name == "1-8":
+            with (draft.folder.parents[3] / "hog").open("wb", buffering=0) as hog:
                 while hog.write(bytes(1 << 16)) == 1 << 16 and os.statvfs(hog.fileno()).f_bavail:
                     pass
-        real(strategy, folder)
+        return real(draft)
 
-    Strategy.save_state = save
+    PendingCheckpoint.write_share = save
 
 
 def poor_run_waits_to_be_judged():

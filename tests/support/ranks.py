@@ -20,9 +20,9 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, L
 from support.kernel_faults import FAULTS
 from support.late_copies import late_copies
 from support.naive import fuse_qkv
+from support.save_faults import SAVE_FAULTS
 from trainwright.backend.core.monitor import loading_memory
 from trainwright.backend.core.monitor.observation import BACKWARD_MARK, operators_run
-from trainwright.backend.core.save import checkpoint as saving
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import MicroBatch, Step
 from trainwright.backend.core.tasks.causal import CausalTask
@@ -174,7 +174,8 @@ def _counting():
             for name in ("item", "tolist", "__bool__", "__float__", "__int__", "__index__", "numpy", "cpu"):
 
                 def counted(tensor, *arguments, name=name, own=getattr(torch.Tensor, name)):  # noqa: B008
-                    reads.append(name)
+                    if threading.current_thread() is threading.main_thread():  # Another may be writing a checkpoint.
+                        reads.append(name)
                     return own(tensor, *arguments)
 
                 stack.enter_context(patch.object(torch.Tensor, name, counted))
@@ -255,7 +256,8 @@ def _room_for_few_logits():
     return patch.object(torch.nn.functional, "cross_entropy", cross_entropy)
 
 
-SABOTAGE = FAULTS | {
+SABOTAGE = FAULTS | SAVE_FAULTS
+SABOTAGE |= {
     "few logits": _room_for_few_logits,
     "mixing MLP": _mixing_mlp,
     "mixing final norm": _mixing_final_norm,
@@ -286,14 +288,10 @@ SABOTAGE = FAULTS | {
         "checkpoint",
         lambda forward, *args, use_reentrant, preserve_rng_state, **kwargs: forward(*args, **kwargs),
     ),
-    "dropped tensor": lambda: patch.object(
-        saving, "revert_weight_conversion", lambda _, tensors: dict(list(tensors.items())[1:])
-    ),
     "misnamed score": lambda: patch.object(CausalTask, "scores", lambda *_: {"los": 1.0}),
     "blind tower": lambda: _tower_given(torch.zeros_like),
     "images mixed up": lambda: _tower_given(lambda pixels: pixels.flip(0) if len(pixels) > 2 else pixels),
     "detached tower": _detached_tower,
-    "small shards": lambda: patch.object(saving, "SHARD_BYTES", 20_000),
 }
 
 

@@ -3,30 +3,52 @@
 Each test names the runs that it `needs`. Those of the selected tests are trained together, in four launches at most.
 """
 
+import hashlib
+import io
 import json
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.utils._pytree import tree_leaves
 from transformers import AutoTokenizer, GenerationConfig
 
 from support import reference, tiny
 from support.batched import Launch
 from trainwright.backend import InputError, Workspace
+from trainwright.backend.checkpoints.manifest import read_manifest
+from trainwright.backend.checkpoints.verify.verification import verify_folder
 from trainwright.backend.cli.output import print_run
 from trainwright.backend.data.tokenize.tokens import TokenRows
-from trainwright.backend.manager.run_info import read_run
+from trainwright.backend.manager.run_info import read_run, read_timeline
 from trainwright.backend.manager.scheduling.submission import respecified
 from trainwright.backend.manager.supervision.attempt import final_checkpoint
-from trainwright.backend.store.events import Pace
+from trainwright.backend.store.events import Pace, Saved
 from trainwright.backend.units import size
+
+WRITE_FAULTS = {
+    "full disk": [("The disk is full: a checkpoint needs", "lasting")] * 2,
+    "bad disk": [("Input/output error", "passing")] * 2,
+    "bad writer": [("Rank 1 could not write its share", "lasting"), ("ValueError: planted", "lasting")],
+}
+"""What each rank says of it."""
 
 
 def spoil_generation_config(folder):
     (folder / "generation_config.json").write_text(
         json.dumps({"do_sample": False, "temperature": 0.6, "top_p": 0.9, "eos_token_id": 1})
     )
+
+
+def store_more(folder):
+    """Its tied head, and tensors that loading drops."""
+    tensors = load_file(folder / "model.safetensors")
+    more = {f"mtp.{number}.weight": torch.full((5000,), number + 1.0).bfloat16() for number in range(4)}
+    more["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors | more, folder / "model.safetensors", {"format": "pt"})
 
 
 def untie_in_the_file(folder):
@@ -86,6 +108,11 @@ def fresh_runs(folder, config, model):
         "long pair": (1, long_rows | {"task": "orpo", "data.train": long_pair}, "few logits"),
         "warned": (2, short, "warning"),
         "untied": (1, short | {"model.name": model(prepare=untie_in_the_file)}),
+        "inherited": (
+            2,
+            short | {"model.name": model(prepare=store_more), "compute.strategy": "zero3"},
+            "small shards",
+        ),
         "grown full": (2, grown),
         "grown lora": (2, grown | {"lora.rank": 4}),
         "always NaN": (2, in_order | {"train.steps": 20}, "always NaN"),
@@ -94,16 +121,16 @@ def fresh_runs(folder, config, model):
         "kernel ignored": (1, short | {"compute.attention": "math"}, "kernel ignored"),
         "no recomputation": (1, short | recomputed, "no recomputation"),
         "misnamed score": (1, short | {"data.eval_fraction": 0.2}, "misnamed score"),
-        "dropped": (1, short, "dropped tensor"),
+        "dropped": (2, short, "dropped tensor"),
+        **{
+            fault: (2, short | {"train.steps": 2, "checkpoint.every_steps": 1, "compute.strategy": "fsdp"}, fault)
+            for fault in WRITE_FAULTS
+        },
         "generation": (1, short | {"model.name": model(prepare=spoil_generation_config)}),
         "whole full": (1, dropout),
         "whole lora fp16": (1, dropout | {"lora.dropout": 0.3, "compute.precision": "fp16"}),
-        "whole ddp": (2, dropout),
-        "whole zero2": (2, dropout | {"compute.strategy": "zero2"}),
         "whole zero3 lora": (2, dropout | {"compute.strategy": "zero3", "lora.dropout": 0.3}),
         "whole fsdp qlora": (2, dropout | {"compute.strategy": "fsdp", "lora.dropout": 0.3, "model.quantize": "4bit"}),
-        "whole zero3": (2, dropout | {"compute.strategy": "zero3"}),
-        "whole fsdp": (2, dropout | {"compute.strategy": "fsdp"} | recomputed),
         "fsdp without recomputation": (2, dropout | {"compute.strategy": "fsdp"}),
         "sharded": (2, resumable | {"compute.strategy": "fsdp"}),
         "single": (1, resumable),
@@ -115,7 +142,10 @@ def fresh_runs(folder, config, model):
         runs[f"kernel {kernel}"] = (1, short | {"compute.attention": kernel} | recomputed)
     for name in STRATEGIES:
         strategy = {"compute.strategy": name}
+        whole = dropout | strategy | (recomputed if name == "fsdp" else {})
         runs |= {
+            f"whole {name}": (2, whole, "no room to stage"),
+            f"late {name}": (2, whole | {"checkpoint.every_steps": 3, "checkpoint.keep": 9}, "late write"),
             f"one NaN {name}": (2, in_order | strategy | {"checkpoint.every_steps": 1}, "one NaN"),
             f"offloaded {name}": (2, short | strategy | {"compute.offload": True}),
             f"counted {name}": (
@@ -138,6 +168,7 @@ def resumed_runs(fresh):
     }
     for name in RESUMED:
         runs |= {f"{name} from {step}": (fresh[f"whole {name}"][0], f"whole {name}", step) for step in (3, 5)}
+    runs |= {f"late {name} resumed": (2, f"late {name}", 3) for name in STRATEGIES}
     return runs
 
 
@@ -280,6 +311,75 @@ def test_a_request_that_did_not_take_effect_ends_the_run_at_its_first_step(runs,
 def test_a_save_that_lacks_a_tensor_is_never_published(runs):
     assert "was not published" in runs["dropped"].failure
     assert runs["dropped"].folder.checkpoint_steps() == []
+
+
+def saves_of(run):
+    return {event.step: event for event in run.history.timeline if isinstance(event, Saved)}
+
+
+def contents_of(checkpoint):
+    """Its weights and its optimizer state, by the libraries' own readers."""
+    found = {name: each for file in checkpoint.glob("model/*.safetensors") for name, each in load_file(file).items()}
+    for file in checkpoint.glob("state/zero/*optim_states.pt"):
+        leaves = tree_leaves(torch.load(file, weights_only=False)["optimizer_state_dict"])
+        found |= {(file.name, at): each for at, each in enumerate(leaves) if isinstance(each, torch.Tensor)}
+    if (checkpoint / "state/.metadata").exists():
+        dcp_to_torch_save(checkpoint / "state", whole := io.BytesIO())
+        found |= torch.load(io.BytesIO(whole.getvalue()))
+    return found
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@needs("whole {strategy}", "late {strategy}", "late {strategy} resumed")
+def test_a_checkpoint_written_after_later_steps_holds_its_own_step_and_resumes_exactly(runs, strategy):
+    straight, late, resumed = runs.values()
+    assert late.losses == straight.losses == resumed.losses
+    assert (saves_of(late)[3].staged, saves_of(straight)[3].staged) == (True, False)
+    expected = contents_of(straight.folder.checkpoint(3))
+    assert len(expected) > len(straight.weights)
+    torch.testing.assert_close(contents_of(late.folder.checkpoint(3)), expected, rtol=0, atol=0)
+    torch.testing.assert_close(resumed.weights, straight.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("way", ["whole", "late"])
+@needs("{way} {strategy}")
+def test_each_rank_writes_its_half_whether_or_not_there_is_room_for_a_copy(runs, way, strategy):
+    (run,) = runs.values()
+    checkpoint, saved = run.folder.checkpoint(8), saves_of(run)[8]
+    files = {str(file.relative_to(checkpoint)): file for file in checkpoint.rglob("*") if file.is_file()}
+    del files["manifest.json"]
+    listed = {name: entry.sha256 for name, entry in read_manifest(checkpoint).files.items()}
+    assert listed == {name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in files.items()}
+    large = sum(file.stat().st_size for file in files.values() if file.suffix in (".safetensors", ".distcp", ".pt"))
+    assert sum(saved.rank_bytes) == large
+    assert saved.rank_bytes == pytest.approx([large / 2] * 2, rel=0.1)
+    torch.testing.assert_close(
+        dict(reference.load_stock(run.model_dir).named_parameters()), run.weights, rtol=0, atol=0
+    )
+    assert not any(run.folder.drafts.iterdir())
+    said = [notice.message for notice in read_timeline(run.folder) if notice.kind == "saved"][-1]
+    assert ("over half of the 1.0 KiB of main memory free" if way == "whole" else "written in the background") in said
+
+
+@pytest.mark.parametrize("fault", WRITE_FAULTS)
+@needs("{fault}")
+def test_a_write_that_fails_in_one_ranks_background_fails_both_and_keeps_the_checkpoint_before(runs, fault):
+    run = runs[fault].folder
+    beats = sorted(run.heartbeats(1), key=lambda beat: beat.rank)
+    for beat, (words, kind) in zip(beats, WRITE_FAULTS[fault], strict=True):
+        assert words in beat.failure and beat.fault == kind
+    assert run.checkpoint_steps() == list(saves_of(runs[fault])) == [1]
+    assert verify_folder(run.checkpoint(1) / "model").problems == []
+
+
+@needs("inherited")
+def test_the_ranks_between_them_hand_back_every_tensor_of_the_base(runs, model):
+    saved, base = runs["inherited"].weights, load_file(Path(model(prepare=store_more), "model.safetensors"))
+    assert saved.keys() == base.keys()
+    assert {name for name in base if torch.equal(saved[name], base[name])} == {name for name in base if "mtp" in name}
+    assert torch.equal(saved["lm_head.weight"], saved["model.embed_tokens.weight"])
+    assert verify_folder(runs["inherited"].model_dir).problems == []
 
 
 @needs("generation")

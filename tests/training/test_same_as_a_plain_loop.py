@@ -64,7 +64,7 @@ def runs(tmp_path_factory, model):
         architecture, processes, strategy, lora, tokens, recompute = case
         compute = {"strategy": strategy, "micro_batch_tokens": tokens, "activation_checkpointing": recompute}
         config = base | {"model.name": model(architecture), "compute": compute} | ({"lora.rank": 4} if lora else {})
-        runs[case] = launches[processes].add(config, "small shards" if recompute else None)
+        runs[case] = launches[processes].add(config, "small shards" if recompute or strategy == "hsdp" else None)
     for name, (architecture, processes, lora, compute) in LEAN.items():
         config = base | {"model.name": model(architecture), "compute": compute | {"micro_batch_tokens": 150}}
         runs[name] = launches[processes].add(config | ({"lora.rank": 4} if lora else {}))
@@ -146,6 +146,11 @@ def test_the_last_mlp_runs_everywhere_if_other_positions_read_its_outputs(runs):
 def test_each_rank_holds_the_share_that_its_strategy_promises(runs, processes, strategy, held, optimised):
     note = runs["llama", processes, strategy, False, 90, False].history.observed["strategy"].note
     assert note.endswith(f": {', '.join([held] * processes)}; optimizer state on rank 0: {optimised}")
+
+
+def test_the_replicas_of_hsdp_share_the_writing_too(runs):
+    written = runs["llama", 4, "hsdp", False, 90, False].history.timeline[-1].rank_bytes
+    assert written == pytest.approx([sum(written) / 4] * 4, rel=0.25)
 
 
 def test_tied_weights_are_saved_once_in_shards_and_tied_again_on_loading(runs):

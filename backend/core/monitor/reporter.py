@@ -106,7 +106,7 @@ def _log_line(event: Event) -> str | None:
             cut_off = [f"cut off {each.cut_off:,} of {each.rows:,}"] if (each := event.generated) else []
             return "validation " + "  ".join(scores + cut_off)
         case Saved():
-            return f"checkpoint saved in {event.seconds:.1f} s"
+            return f"checkpoint saved {event.words}"
         case Alert():
             return event.message
     return None

@@ -1,4 +1,4 @@
-"""Writing a checkpoint's files under a hidden name, and counting their values. Every rank takes part."""
+"""Writing a checkpoint's files under a hidden name, and counting their values. Every rank writes its share."""
 
 import contextlib
 import copy
@@ -6,119 +6,171 @@ import json
 import math
 import shutil
 import time
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections import Counter, deque
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import safetensors.torch
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from pydantic import ConfigDict
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
-from trainwright.backend.checkpoints.base.adapter import LABELS_FILE, is_spare_copy
+from trainwright.backend.checkpoints.base.adapter import LABELS_FILE
 from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE, agree_on_template, agree_with_tokenizer
 from trainwright.backend.checkpoints.card import write_card
 from trainwright.backend.checkpoints.manifest import (
+    MANIFEST_FILE,
     MODEL_FOLDER,
     STATE_FOLDER,
+    FileEntry,
     LiveModel,
     Manifest,
     TrainerState,
+    file_entry,
 )
-from trainwright.backend.checkpoints.outputs import OUTPUTS_FILE, Loading, write_recorded
+from trainwright.backend.checkpoints.outputs import Loading, write_recorded
 from trainwright.backend.checkpoints.tensors import stored_tensors
-from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE, INDEX_FILE
+from trainwright.backend.checkpoints.verify.model_files import INDEX_FILE
 from trainwright.backend.checkpoints.verify.stopping import stop_config_on, stop_tokenizer_on
-from trainwright.backend.core.modeling.transformers_internals import revert_weight_conversion
-from trainwright.backend.core.modeling.weights.deferred import Deferred
-from trainwright.backend.core.save.finalize import PendingCheckpoint
-from trainwright.backend.core.save.inheritance import (
-    SHARD_BYTES,
-    Inheritance,
-    copy_of,
-    inherited_tensors,
-    read_inheritance,
-)
+from trainwright.backend.core.save.files import WrittenFiles, write_safetensors
+from trainwright.backend.core.save.inheritance import Inheritance
 from trainwright.backend.core.save.reference_outputs import read_tokenizer, record_outputs
-from trainwright.backend.core.strategies.base import Strategy, whole_size
+from trainwright.backend.core.save.staging import obstacle_to_staging
+from trainwright.backend.core.save.weights import Contents, weights_of
+from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks import task_class
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.store.events import StepMetrics
+from trainwright.backend.store.files import Versioned, sync, write_record
 from trainwright.backend.store.model_description import TOKENIZER_FOLDER
 from trainwright.backend.store.run_folder import RunFolder
 
-Tensors = dict[str, Tensor]
+
+class Share(Versioned):
+    """What one rank has written."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    files: dict[str, FileEntry] = {}
+    """By path inside the checkpoint."""
+    shapes: dict[str, dict[str, list[int]]] = {}
+    """Of the tensors in each file of weights, as read back from it."""
+    values: int = 0
+    """How many of the model's own those files hold."""
+    state_receipt: bytes = b""
 
 
-def write_checkpoint(
-    run: RunFolder,
-    strategy: Strategy,
-    network: PreTrainedModel,
-    progress: TrainerState,
-    scores: dict[str, float | None],
-) -> PendingCheckpoint:
-    group = strategy.group
-    # A name that is never used again, since another node's view of a shared disk can lag.
-    draft = run.drafts / f"{run.state().attempt}-{progress.step}"
-    model = draft / MODEL_FOLDER
-    tokenizer = read_tokenizer(run.base_model / TOKENIZER_FOLDER)
-    inheritance = read_inheritance(run) if group.rank == 0 else Inheritance()
-    loading = _loading(run, strategy, network, inheritance)
-    recorded = record_outputs(strategy, network, run.base_model / TOKENIZER_FOLDER, loading)
-    if group.rank == 0:
-        shutil.copytree(run.base_model / TOKENIZER_FOLDER, model, copy_function=shutil.copyfile)
-        _write_configs(model, strategy, network)
-        if (stop := _stop_token(strategy, network)) is not None:
-            stop_tokenizer_on(model, tokenizer.id_to_token(stop))
+class PendingCheckpoint:
+    """Every rank must make one together. From then on it needs nothing of the live model, the device or the group.
+
+    If it is staged, it holds a copy of this rank's tensors. If not, they are written, as far as the kernel's cache.
+    """
+
+    def __init__(
+        self,
+        run: RunFolder,
+        strategy: Strategy,
+        network: PreTrainedModel,
+        progress: TrainerState,
+        scores: dict[str, float | None],
+    ) -> None:
+        group, tokenizer = strategy.group, run.base_model / TOKENIZER_FOLDER
+        self.run, self.rank, self.ranks, self._spec = run, group.rank, group.size, strategy.spec
+        self._progress, self._scores = progress.model_copy(), scores
+        # A name that is never used again, since another node's view of a shared disk can lag.
+        self.folder = run.drafts / f"{run.state().attempt}-{progress.step}"
+        self._model = self.folder / MODEL_FOLDER
+
+        weights = weights_of(run, strategy, network)
+        self._values, self._inheritance = weights.values, weights.inheritance
+        loading = _loading(run, strategy, network, self._inheritance)
+        self._recorded = record_outputs(strategy, network, tokenizer, loading)
+        if group.rank == 0:
+            self._model.mkdir(parents=True, exist_ok=True)
+            _write_configs(self._model, strategy, network)
+            self._live = _live_model(run, strategy, network, progress.step, self._inheritance)
+
+        self._state = strategy.plan_state(self.folder / STATE_FOLDER)
+        self.obstacle = obstacle_to_staging(self._spec, group, weights.staged_bytes() + self._state.nbytes)
+        self.is_staged = self.obstacle is None
+        # While training waits, hashing would only keep it waiting longer.
+        self._files, self._share = WrittenFiles(hashed_as_written=self.is_staged), Share()
+        self._unwritten: deque[Callable[[], None]] = deque()
+        write = self._unwritten.append if self.is_staged else lambda work: work()
+        weights.gather(self.is_staged, lambda name, contents: write(partial(self._write_weights, name, contents)))
+        if self.is_staged:
+            self._state.stage()
+        write(self._write_state)
+        group.wait_for_all()
+
+    def write_share(self) -> Share:
+        """Whatever this rank has left to write. Its files are then on the disk."""
+        while self._unwritten:
+            self._unwritten.popleft()()  # Which frees that part of the copy.
+        self._share.files = {self._inside(path): entry for path, entry in self._files.synced().items()}
+        return self._share
+
+    def assemble(self, shares: list[Share]) -> None:
+        """For rank 0, with every rank's share. The folder then lacks only its name."""
+        by_file = {name: shapes for share in shares for name, shapes in share.shapes.items()}
+        _require_every_value(sum(share.values for share in shares), self._values, by_file)
+        files = {name: entry for share in shares for name, entry in share.files.items()}
+        if len(by_file) > 1:
+            total = sum(files[f"{MODEL_FOLDER}/{name}"].size for name in by_file)
+            homes = {tensor: name for name in sorted(by_file) for tensor in by_file[name]}
+            index = {"metadata": {"total_size": total}, "weight_map": homes}
+            (self._model / INDEX_FILE).write_text(json.dumps(index, indent=2))
+        self._write_side_files()
+        self._state.finish([share.state_receipt for share in shares])
+        for path in filter(Path.is_file, self.folder.rglob("*")):
+            if self._inside(path) not in files:
+                sync(path)
+                files[self._inside(path)] = file_entry(path)
+
+        tensors = {tensor: shape for name in sorted(by_file) for tensor, shape in by_file[name].items()}
+        self._live.renamed = [] if self._spec.recipe.adapter else sorted(self._inheritance.places.keys() - tensors)
+        manifest = Manifest(
+            created_at=time.time(),
+            progress=self._progress,
+            scores=self._scores,
+            files=files,
+            tensors=tensors,
+            live=self._live,
+        )
+        write_record(self.folder / MANIFEST_FILE, manifest)
+        for folder in (*filter(Path.is_dir, self.folder.rglob("*")), self.folder):
+            sync(folder)
+
+    def _inside(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def _write_weights(self, name: str, complete: Callable[[], Contents]) -> None:
+        contents = complete()
+        with self._files.create(self._model / name) as file:
+            write_safetensors(file, dict(sorted((contents.own | contents.added).items())))
+        shapes = {key: tensor.shape for key, tensor in stored_tensors(self._model / name).items()}
+        self._share.shapes[name] = shapes
+        self._share.values += sum(math.prod(shape) for key, shape in shapes.items() if key not in contents.added)
+
+    def _write_state(self) -> None:
+        self._share.state_receipt = self._state.write(self._files.create)
+
+    def _write_side_files(self) -> None:
+        def copy_unless_written(source: str, target: str) -> None:
+            if not Path(target).exists():
+                shutil.copyfile(source, target)
+
+        model, source = self._model, self.run.base_model / TOKENIZER_FOLDER
+        shutil.copytree(source, model, copy_function=copy_unless_written, dirs_exist_ok=True)
+        if (stop := self._live.stop_token_id) is not None:
+            stop_tokenizer_on(model, read_tokenizer(source).id_to_token(stop))
             stop_config_on(model, stop)
         agree_with_tokenizer(model)
-        if strategy.spec.recipe.chat_template:
+        if self._spec.recipe.chat_template:
             agree_on_template(model)
-        write_recorded(model, recorded)
-    group.wait_for_all()
-
-    shapes: dict[str, list[int]] = {}
-    homes: dict[str, str] = {}
-    inherited = inherited_tensors(run) if group.rank == 0 else {}
-    added: set[str] = set()
-    for name, tensors in (
-        _adapter_files(strategy, network)
-        if strategy.spec.recipe.adapter
-        else _model_files(strategy, network, inheritance, inherited, added)
-    ):
-        safetensors.torch.save_file(tensors, model / name, metadata={"format": "pt"})
-        shutil.copymode(model / OUTPUTS_FILE, model / name)  # It would be readable by its owner alone.
-        shapes |= {key: list(tensor.shape) for key, tensor in tensors.items()}
-        homes |= dict.fromkeys(tensors, name)
-    if len(shards := set(homes.values())) > 1:
-        total = sum((model / name).stat().st_size for name in shards)
-        (model / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": homes}, indent=2))
-    if group.rank == 0:
-        write_card(model, run, strategy.spec, progress, scores)
-    strategy.save_state(draft / STATE_FOLDER)
-    mine, manifest = _my_files(draft, strategy), None
-    if group.rank == 0:
-        _require_every_value(model, strategy, network, added)
-        live = _live_model(run, strategy, network, progress.step, inheritance)
-        live.renamed = [] if strategy.spec.recipe.adapter else sorted(inheritance.places.keys() - shapes.keys())
-        manifest = Manifest(
-            created_at=time.time(), progress=progress.model_copy(), scores=scores, files={}, tensors=shapes, live=live
-        )
-    return PendingCheckpoint(draft, run, group.rank, group.size, mine, manifest)
-
-
-def _my_files(draft: Path, strategy: Strategy) -> list[Path]:
-    """Those that this rank is to sync and hash."""
-    group = strategy.group
-    group.wait_for_all()
-    seen: list[Any] = [None] * group.size
-    dist.all_gather_object(seen, [path for path in draft.rglob("*") if path.is_file()])
-    # Each file goes to a rank that has seen it, and surely the one that wrote it has.
-    holders = {path: [rank for rank, listed in enumerate(seen) if path in listed] for listed in seen for path in listed}
-    return [path for number, (path, ranks) in enumerate(holders.items()) if ranks[number % len(ranks)] == group.rank]
+        write_recorded(model, self._recorded)
+        write_card(model, self.run, self._spec, self._progress, self._scores)
 
 
 def _write_configs(folder: Path, strategy: Strategy, network: PreTrainedModel) -> None:
@@ -206,124 +258,15 @@ def _was_updated(run: RunFolder, step: int) -> bool:
     return False
 
 
-def _gathered(strategy: Strategy, tensors: Tensors) -> Tensors:
-    """Whole tensors in rank 0's memory, and nothing on the other ranks."""
-    gathered = {}
-    for name, tensor in tensors.items():
-        whole = strategy.whole(tensor)
-        if strategy.group.rank == 0:
-            gathered[name] = whole.cpu().contiguous()
-    return gathered
-
-
-def _adapter_tensors(strategy: Strategy, network: PreTrainedModel) -> Tensors:
-    """What was trained; and embeddings that were given more rows, since the base model lacks those."""
-    layers = (network.get_input_embeddings(), network.get_output_embeddings())
-    grown = [layer.weight for layer in layers if layer is not None and hasattr(network, "embeddings_were_added")]
-    named = strategy.model.named_parameters(remove_duplicate=False)
-    return {name: value for name, value in named if value.requires_grad or any(value is weight for weight in grown)}
-
-
-def _embedding_names(strategy: Strategy, network: PreTrainedModel) -> list[str]:
-    """Every name of the input embeddings and the output head, which an adapter holds if they grew or were trained."""
-    layers = (network.get_input_embeddings(), network.get_output_embeddings())
-    own = {id(getattr(layer, part, None)) for layer in layers for part in ("weight", "bias")}
-    named = strategy.model.named_parameters(remove_duplicate=False)
-    return [name for name, value in named if id(value) in own and not is_spare_copy(name)]
-
-
-def _adapter_files(strategy: Strategy, network: PreTrainedModel) -> Iterator[tuple[str, Tensors]]:
-    from peft import get_peft_model_state_dict
-
-    if tensors := _gathered(strategy, _adapter_tensors(strategy, network)):
-        named = get_peft_model_state_dict(strategy.model, tensors, save_embedding_layers=False)
-        # peft leaves out the base model's own tensors. Each is a copy, since tied ones share their memory.
-        named |= {name: tensors[name].clone() for name in _embedding_names(strategy, network) if name in tensors}
-        yield ADAPTER_FILE, named
-
-
-def _distinct_tensors(network: PreTrainedModel) -> Tensors:
-    """Tied weights once. They are told by being one object, since sharing memory does not make two weights one."""
-    first: dict[int, tuple[str, Tensor]] = {}
-    state = network.state_dict(keep_vars=True)
-    followers = getattr(network, "all_tied_weights_keys", None) or {}
-    for name in sorted(state, key=lambda name: name in followers):
-        first.setdefault(id(state[name]), (name, state[name]))
-    return dict(first.values())
-
-
-def _model_files(
-    strategy: Strategy,
-    network: PreTrainedModel,
-    inheritance: Inheritance,
-    inherited: dict[str, Deferred],
-    added: set[str],
-) -> Iterator[tuple[str, Tensors]]:
-    """`added` gains the names of what is stored beyond the model's own tensors: copies, and what loading drops."""
-    shards: list[tuple[Tensors, list[str]]] = [({}, [])]
-    filled, previous = 0, ""
-    for name, tensor in _distinct_tensors(network).items():
-        # A module's tensors stay together, since converting them to their published names can join them.
-        module = name.rpartition(".")[0]
-        if filled >= SHARD_BYTES and module != previous:
-            shards.append(({}, []))
-            filled = 0
-        shards[-1][0][name] = tensor
-        filled, previous = filled + whole_size(tensor) * tensor.element_size(), module
-    for name in (name for name in inherited if name not in inheritance.places):
-        if filled >= SHARD_BYTES:
-            shards.append(({}, []))
-            filled = 0
-        shards[-1][1].append(name)
-        filled += inherited[name].nbytes
-
-    tied, written = _tied_in_base(network, inheritance), set[str]()
-    for number, (shard, dropped) in enumerate(shards, 1):
-        tensors = _gathered(strategy, shard)
-        if strategy.group.rank == 0:
-            stored = _as_stored(network, tensors, inheritance)
-            stored |= {name: copy_of(inherited[name]) for name in stored.keys() & inheritance.places & inherited.keys()}
-            copies = {twin: tensors[name].clone() for name in tensors.keys() & tied for twin in tied[name]}
-            beyond = _as_stored(network, copies, inheritance) | {name: copy_of(inherited[name]) for name in dropped}
-            written.update(stored)
-            beyond = {name: tensor for name, tensor in beyond.items() if name not in written}
-            added.update(beyond)
-            suffix = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-            yield f"model{suffix}.safetensors", stored | beyond
-
-
-def _tied_in_base(network: PreTrainedModel, inheritance: Inheritance) -> dict[str, list[str]]:
-    """For each of the model's tensors, its other names under which the base stores it too."""
-    first = {id(tensor): name for name, tensor in _distinct_tensors(network).items()}
-    stored, tied = set(inheritance.places.values()), defaultdict(list)
-    for name, tensor in network.state_dict(keep_vars=True).items():
-        if name in stored and first.get(id(tensor), name) != name:
-            tied[first[id(tensor)]].append(name)
-    return tied
-
-
-def _as_stored(network: PreTrainedModel, tensors: Tensors, inheritance: Inheritance) -> Tensors:
-    """Under the base's names. transformers undoes what it converted in loading, but not a prefix that it added."""
-    names, prefix = inheritance.places, f"{network.base_model_prefix}."
-    by_place = {place: name for name, place in names.items()}
-    stored = {}
-    for name, tensor in revert_weight_conversion(network, tensors).items():
-        known = (each for each in (name, name.removeprefix(prefix), prefix + name) if each in names)
-        is_own = tensor is tensors.get(name)
-        # Converted tensors can be views of one another, which safetensors refuses.
-        stored[next(known, by_place.get(name, name) if is_own else name)] = (
-            tensor if is_own else tensor.clone(memory_format=torch.contiguous_format)
-        )
-    return stored
-
-
-def _require_every_value(folder: Path, strategy: Strategy, network: PreTrainedModel, added: Collection[str]) -> None:
-    live = _adapter_tensors(strategy, network) if strategy.spec.recipe.adapter else _distinct_tensors(network)
-    expected = sum(map(whole_size, live.values()))
-    stored = [item for file in folder.glob("*.safetensors") for item in stored_tensors(file).items()]
-    found = sum(math.prod(tensor.shape) for name, tensor in stored if name not in added)
-    if found != expected:
-        raise TrainwrightError(
-            f"The save held {found:,} values where the model has {expected:,}, so it was not published. Earlier "
-            "checkpoints are whole. Please report this, with the model's name."
-        )
+def _require_every_value(found: int, expected: int, by_file: dict[str, dict[str, list[int]]]) -> None:
+    homes = Counter(name for shapes in by_file.values() for name in shapes)
+    if twice := [name for name, count in homes.items() if count > 1]:
+        fault = f"{twice[0]} in more than one file"
+    elif found != expected:
+        fault = f"{found:,} values where the model has {expected:,}"
+    else:
+        return
+    raise TrainwrightError(
+        f"The save held {fault}, so it was not published. Earlier checkpoints are whole. Please report this, with the "
+        "model's name."
+    )

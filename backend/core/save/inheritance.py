@@ -141,7 +141,7 @@ def _named_class(settings: Settings, network: Any, task: TaskSpec) -> str | None
     return next((kind.__name__ for kind in kinds if hasattr(kind, "can_generate") and kind.can_generate()), None)  # type: ignore[union-attr]
 
 
-def copy_of(tensor: Deferred) -> Tensor:
+def _copy_of(tensor: Deferred) -> Tensor:
     """As it is read, each tensor keeps a mapping of its whole file, and a shard's worth can use up the addresses."""
     return tensor.read().clone(memory_format=torch.contiguous_format)
 
@@ -157,6 +157,6 @@ def _write_shards(tensors: dict[str, Deferred], folder: Path) -> None:
         filled += tensor.nbytes
     for number, names in enumerate(shards, 1):
         file = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        save_file({name: copy_of(tensors[name]) for name in names}, file)
+        save_file({name: _copy_of(tensors[name]) for name in names}, file)
         file.chmod(folder.stat().st_mode & 0o666)  # It would be readable by its owner alone.
         sync(file)

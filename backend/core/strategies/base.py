@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from trainwright.backend.core.device import DTYPES, Group
 from trainwright.backend.core.modeling.quantization import adamw_8bit, is_quantized, move
 from trainwright.backend.core.modeling.weights.deferred import Deferred, read_into_memory
+from trainwright.backend.core.strategies.state import DistributedState, StateShare
 from trainwright.backend.store.records import RunSpec
 
 
@@ -156,14 +157,14 @@ class Strategy(ABC):
         tensor = tensor.detach().to(self.group.device)
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    def save_state(self, folder: Path) -> None:
-        """By parameter name, so that any number of processes can load it."""
+    def plan_state(self, folder: Path) -> StateShare:
+        """By parameter name, so that any number of processes can load it. Every rank must call this together."""
         state: dict[str, Any] = {
             f"{name}/{part}": value
             for name, parameter in self.trainable.items()
             for part, value in self.optimizer.state.get(parameter, {}).items()
         }
-        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))  # type: ignore[attr-defined]
+        return DistributedState(state, folder)
 
     def load_state(self, folder: Path) -> None:
         # A fresh optimizer has no state to load into, so it is laid out from what was saved.

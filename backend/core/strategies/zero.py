@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.strategies.base import Host, Strategy
+from trainwright.backend.core.strategies.state import PickledState, StateShare
 from trainwright.backend.store.records import RunSpec
 
 _TAG = "zero"
@@ -105,11 +106,27 @@ class Zero(Strategy):
     def whole(self, tensor: Tensor) -> Tensor:
         import deepspeed
 
+        if not hasattr(tensor, "ds_tensor"):
+            return tensor.detach()
         with deepspeed.zero.GatheredParameters([tensor]):
             return tensor.detach().clone()
 
-    def save_state(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+    def plan_state(self, folder: Path) -> StateShare:
+        files: dict[Path, Any] = {}
+
+        def note(state_dict: dict[str, Any], path: str) -> None:
+            if self._stage == 2 and "module" in state_dict:
+                # Rank 0 would write all the weights again. A resume takes them from `model/` and from the partitions.
+                weights = dict(self._engine.module.named_parameters(remove_duplicate=False))
+                state_dict["module"] = {key: each for key, each in state_dict["module"].items() if key not in weights}
+            files[Path(path)] = state_dict
+
+        self._engine.checkpoint_engine.save = note
+        try:
+            self._engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+        finally:
+            del self._engine.checkpoint_engine.save
+        return PickledState(files)
 
     def load_state(self, folder: Path) -> None:
         self._engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)

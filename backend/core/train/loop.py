@@ -15,7 +15,7 @@ from trainwright.backend.core.batching.plan import step_seed
 from trainwright.backend.core.monitor.observation import BACKWARD_MARK
 from trainwright.backend.core.monitor.reporter import Reporter
 from trainwright.backend.core.monitor.steps import StepMonitor
-from trainwright.backend.core.save.checkpoint import write_checkpoint
+from trainwright.backend.core.save.checkpoint import PendingCheckpoint
 from trainwright.backend.core.save.finalize import Finalizer
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.evaluation import evaluate
@@ -72,7 +72,7 @@ class Loop:
                 if requests.stop:
                     break
         except BaseException:
-            self._finalizer.wait(_LAST_SAVE_SECONDS)  # A restart would go on from it.
+            self._finalizer.wait_until_published(_LAST_SAVE_SECONDS)  # A restart would go on from it.
             raise
         self._finalizer.wait()
 
@@ -159,7 +159,7 @@ class Loop:
         needed = self.spec.estimate.checkpoint_bytes
         if self.group.rank == 0 and (free := free_disk_bytes(self.run.path)) < needed:
             raise TrainwrightError(disk_full(needed, free))
-        pending = write_checkpoint(self.run, self.strategy, self.task.network, self.progress, scores)
+        pending = PendingCheckpoint(self.run, self.strategy, self.task.network, self.progress, scores)
         self._saved_at = time.monotonic()
         saved = Saved(step=self.progress.step, seconds=self._saved_at - began)
         self._finalizer.start(pending, saved, self.reporter.record)

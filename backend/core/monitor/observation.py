@@ -4,8 +4,8 @@ import os
 import socket
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -39,16 +39,42 @@ _KERNELS = {
 }
 _LIBRARIES = ("transformers", "accelerate", "peft", "deepspeed", "bitsandbytes")
 _SAMPLED_VALUES = 4096
+_before_backward: list[Callable[[], None]] = []
 
 
 @contextmanager
 def operators_run() -> Iterator[list[Any]]:
-    """Yields a list that, once the block ends, holds the profiler's record of each operator."""
+    """Yields a list that, once the block ends, holds the profiler's record of each operator.
+
+    Only those before the first backward pass come with their inputs' types, which cost three times all the rest.
+    """
     events: list[Any] = []
-    with torch.autograd.profiler.profile(record_shapes=True) as profile:
-        yield events
-    # The raw events, since building the profiler's tree of them takes seconds.
-    events += profile.kineto_results.events()
+
+    @contextmanager
+    def recorded(with_types: bool) -> Iterator[None]:
+        with torch.autograd.profiler.profile(record_shapes=with_types) as profile:
+            yield
+        # The raw events, since building the profiler's tree of them takes seconds.
+        events.extend(profile.kineto_results.events())
+
+    def leave_out_types() -> None:
+        recording.close()
+        recording.enter_context(recorded(with_types=False))
+
+    with ExitStack() as recording:
+        recording.enter_context(recorded(with_types=True))
+        _before_backward.append(leave_out_types)
+        try:
+            yield events
+        finally:
+            _before_backward.clear()
+
+
+def marked_backward() -> AbstractContextManager[object]:
+    """Surrounds each backward pass."""
+    if _before_backward:
+        _before_backward.pop()()
+    return torch.profiler.record_function(BACKWARD_MARK)
 
 
 def observe_first_pass(

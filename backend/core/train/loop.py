@@ -12,7 +12,7 @@ from trainwright.backend.checkpoints.manifest import TrainerState
 from trainwright.backend.checkpoints.side_files import pin_file
 from trainwright.backend.core.batching.collators import Batch
 from trainwright.backend.core.batching.plan import step_seed
-from trainwright.backend.core.monitor.observation import BACKWARD_MARK
+from trainwright.backend.core.monitor.observation import marked_backward
 from trainwright.backend.core.monitor.reporter import Reporter
 from trainwright.backend.core.monitor.steps import StepMonitor
 from trainwright.backend.core.save.checkpoint import PendingCheckpoint
@@ -120,7 +120,7 @@ class Loop:
         with self.strategy.accumulating(is_last):
             loss = self.strategy.forward(partial(self.task.loss, batch, weight))
             self._monitor.clock.lap("forward" if weight else None)
-            with torch.profiler.record_function(BACKWARD_MARK):
+            with marked_backward():
                 self.strategy.backward(loss)
         return loss.detach()
 

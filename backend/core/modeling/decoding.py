@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache, GenerationConfig
 from transformers.utils.generic import ModelOutput
 
+from trainwright.backend.core.modeling.cached_generation import contiguous_head_input
 from trainwright.backend.core.modeling.transformers_internals import after_pass, prefill
 
 _FINISHED_SHARE = 1 / 8
@@ -83,7 +84,8 @@ class Decoder:
         rows, ids, state = list(range(len(input_ids))), input_ids, model_kwargs
         for value in state.values():
             _leave_room(value.self_attention_cache if isinstance(value, EncoderDecoderCache) else value)
-        outputs = prefill(network, ids, generation_config, state)
+        with contiguous_head_input(network):
+            outputs = prefill(network, ids, generation_config, state)
         self.cache_size = CacheSize.of(state, len(rows))
         while True:
             state = after_pass(network, outputs, state)

@@ -9,6 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from trainwright.backend.core.train import offloading
+from trainwright.backend.core.train.activations import always_tiled
 from trainwright.backend.core.train.loop import Loop
 
 
@@ -71,5 +72,6 @@ def late_copies():
     with ExitStack() as stack:
         stack.enter_context(patch.object(offloading, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda})))
         stack.enter_context(patch.object(offloading, "OFFLOAD_PAGE_BYTES", 2048))
+        stack.enter_context(always_tiled())  # No row here is as long as a GPU's tile.
         stack.enter_context(patch.object(Loop, "train", train))
         yield

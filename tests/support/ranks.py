@@ -261,7 +261,7 @@ SABOTAGE |= {
     "few logits": _room_for_few_logits,
     "mixing MLP": _mixing_mlp,
     "mixing final norm": _mixing_final_norm,
-    "no tiles": lambda: patch.object(activations, "in_tiles", lambda function, _, states, __: function(states)),
+    "no tiles": lambda: patch.object(activations, "in_tiles", lambda function, _, states, *__: function(states)),
     "late copies": late_copies,
     "needs its cache": lambda: _attention_that_is_off(lambda cache, _: cache is None),
     "misreads its cache": lambda: _attention_that_is_off(lambda cache, tokens: cache is not None and tokens == 1),

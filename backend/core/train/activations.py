@@ -1,12 +1,14 @@
 """What a run does to keep fewer activations, and to compute none that it has no use for."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 
 from torch import Tensor, nn
 
+from trainwright.backend.core.kernels.ops.linear import OUTPUT_UNREAD
+from trainwright.backend.core.kernels.ops.mlp import is_gated_mlp
 from trainwright.backend.core.monitor.reporter import Reporter
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.causal import USED_POSITIONS, WORTH_SKIPPING, CausalTask
@@ -23,13 +25,17 @@ _ALWAYS_TILED = ContextVar("always_tiled", default=False)
 
 
 @contextmanager
-def always_tiled() -> Iterator[None]:
-    """For the pass that is observed, whose row is short."""
-    token = _ALWAYS_TILED.set(True)
+def _setting(flag: ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
     try:
         yield
     finally:
-        _ALWAYS_TILED.reset(token)
+        flag.reset(token)
+
+
+def always_tiled() -> AbstractContextManager[None]:
+    """For the pass that is observed, whose row is short."""
+    return _setting(_ALWAYS_TILED)
 
 
 class Activations:
@@ -106,7 +112,9 @@ class Activations:
         # ZeRO reduces gradients in the order of their arrival, so a rank with a short row must take the others' path.
         elif tile >= tokens and self._compute.strategy != "zero2":
             return function(states)
-        return in_tiles(function, mlp.trained(), states, tile)
+        ends_in_matmul = is_gated_mlp(mlp.chain[-1])
+        again = partial(_with_output_unread, function) if ends_in_matmul else None
+        return in_tiles(function, mlp.trained(), states, tile, again)
 
     def _checkpoint(self) -> None:
         """The first blocks, so that the others have let go of their activations before any is recomputed."""
@@ -124,6 +132,11 @@ class Activations:
         if compute.checkpointed_blocks or asked != "auto":
             note = f"of the model's {len(ordered):,}"
             self._task.observations["checkpointed_blocks"] = Observation(asked=asked, ran=len(chosen), note=note)
+
+
+def _with_output_unread(function: PositionWise, states: Tensor) -> Tensor:
+    with _setting(OUTPUT_UNREAD):
+        return function(states)
 
 
 def _where_used(function: PositionWise, states: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def recompute_in_backward(block: nn.Module, offloader: Offloader | None = None, 
         name = None if arguments else "hidden_states" if "hidden_states" in keywords else next(iter(keywords))
         states, *others = arguments or [keywords.pop(cast(str, name))]
         # The second run must take the branches of the first, though it is later, and on a GPU in another thread.
-        again = functools.partial(copy_context().run, marked, name)
+        again = functools.partial(cast(Any, copy_context().run), marked, name)
         with offloader.taking(states) if offloader and isinstance(states, Tensor) else nullcontext():
             return checkpoint(again, states, *others, use_reentrant=False, preserve_rng_state=True, **keywords)
 

@@ -34,7 +34,7 @@ class _Offloaded:
 
 class Offloader:
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._device, self._stream = device, torch.cuda.Stream(device)
         self._free_pages: list[Tensor] = []
         """Only the one stream uses them, so a page can be handed on while its last copy is still under way."""
         self._latest: weakref.ref[_Offloaded] | None = None

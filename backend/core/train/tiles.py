@@ -19,16 +19,19 @@ def as_one_row(states: Tensor) -> Tensor:
     return states.reshape(*[1] * (states.ndim - 2), -1, states.shape[-1])
 
 
-def in_tiles(function: PositionWise, parameters: Sequence[Tensor], states: Tensor, tile: int) -> Tensor:
+def in_tiles(
+    function: PositionWise, parameters: Sequence[Tensor], states: Tensor, tile: int, again: PositionWise | None = None
+) -> Tensor:
     """`function` keeps the shape of its input, and `parameters` are those of it that are trained.
 
-    Their gradients leave through autograd, once for all tiles, as DDP and FSDP expect.
+    Their gradients leave through autograd, once for all tiles, as DDP and FSDP expect. `again` stands in for
+    `function` in the backward pass, which reads none of its output's values.
     """
     row = as_one_row(states)
     if not torch.is_grad_enabled() or not (states.requires_grad or parameters):
         return _joined(function, row, tile).view(states.shape)
     kept = _Kept.apply(row, *parameters)  # type: ignore[no-untyped-call]
-    work = _Work(function, parameters, tile, states.requires_grad)
+    work = _Work(function, again or function, parameters, tile, states.requires_grad)
     return cast(Tensor, _Tiled.apply(work, kept, *parameters).view(states.shape))  # type: ignore[no-untyped-call]
 
 
@@ -52,6 +55,7 @@ def _joined(function: PositionWise, row: Tensor, tile: int) -> Tensor:
 @dataclass(frozen=True)
 class _Work:
     function: PositionWise
+    again: PositionWise
     parameters: Sequence[Tensor]
     tile: int
     input_needs_gradient: bool
@@ -89,7 +93,7 @@ class _Tiled(torch.autograd.Function):
             for start in range(0, row.shape[-2], work.tile):
                 piece = row[..., start : start + work.tile, :].requires_grad_(work.input_needs_gradient)
                 with torch.profiler.record_function(TILE_MARK), torch.enable_grad(), ctx.conditions.autocast():
-                    output = work.function(piece)
+                    output = work.again(piece)
                 inputs = [*work.parameters, *[piece] * work.input_needs_gradient]
                 # An idle expert has no gradient, nor has a weight to whose total a kernel has added it.
                 pull = incoming[0][..., start : start + work.tile, :]

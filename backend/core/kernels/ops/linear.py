@@ -4,6 +4,7 @@ The weight may be quantized, and the adapter may have dropout and DoRA's magnitu
 """
 
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self, cast
@@ -16,6 +17,9 @@ from trainwright.backend.core.kernels.ops.gradients import add_product, total_gr
 from trainwright.backend.core.kernels.ops.shared_input import SharedInput, Sum
 from trainwright.backend.core.kernels.site import Arguments, Draw, Gradients, Kernel, LayerSite, matmul_dtype
 from trainwright.backend.core.modeling.packed_layers import bits_of, dequantized, refill
+
+OUTPUT_UNREAD = ContextVar("output_unread", default=False)
+"""Set while a gated MLP runs only for its backward pass. A placeholder then stands for its output."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ def linear(layer: Any, x: Tensor, accumulate: bool, gated: tuple[Gating, Tensor]
         inputs = (shared.link, shared.values, None)
     small = (None if each is None else each.to(dtype) for each in (base.bias, a, b))
     output = _Linear.apply(settings, base.weight, *inputs, *small, magnitude)  # type: ignore[no-untyped-call]
-    if settings.postponed:
+    if settings.postponed and not OUTPUT_UNREAD.get():
         output = _Postponed.apply(output, settings.postponed.pop())  # type: ignore[no-untyped-call]
     return cast(Tensor, output.view(*x.shape[:-1], base.out_features))
 

@@ -1,22 +1,25 @@
 """Our speed and memory against TRL's, on the same tokens, precision and threads. It runs on CUDA if there is a GPU.
 
-Each of TRL's settings is tried for one step. Its defaults and its leanest setting then run in full, and its fastest
-alternates with our defaults.
+Each of TRL's settings is tried for two steps. Its fastest then alternates with our defaults, with and without our
+allocator settings. The last case is one long row, at two lengths.
 """
 
 import argparse
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from support import tiny
 from support.console import TRAINWRIGHT
 from trainwright.backend import Workspace
 from trainwright.backend.allocator import KEEP_FREED_MEMORY
@@ -24,7 +27,15 @@ from trainwright.backend.manager.run_info import read_history
 from trainwright.backend.store.run_folder import RunFolder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH_SIZE = 16
+METHODS = {
+    "lora": {"lora.rank": 16},
+    "full": {},
+    "qlora": {"lora.rank": 16, "model.quantize": "4bit"},
+    "dora": {"lora.rank": 16, "lora.dora": True},
+    "dropout": {"lora.rank": 16, "lora.dropout": 0.05},
+}
+LONG_ROW, LENGTHS = "long-row", (1024, 6144)
+OUR_ALLOCATOR = {"GLIBC_TUNABLES": KEEP_FREED_MEMORY}
 DEFAULTS, LEANEST, SINGLE = "defaults", "single rows, checkpointing", "single rows"
 
 
@@ -62,22 +73,27 @@ def measured(losses, spans, tokens, peak_bytes, started):
 
 
 class Contest:
-    def __init__(self, options, lora, folder):
-        self.options, self.lora, self.folder = options, lora, folder
+    def __init__(self, options, settings, folder):
+        self.options, self.folder = options, folder
         self.config = {
             "task": options.task,
-            "model": {"name": options.model},
-            "data": {"train": str(options.data.resolve()), "eval_fraction": 0, "shuffle": False},
-            "lora": {"rank": 16} if lora else None,
-            "train": {"steps": options.steps, "batch_size": BATCH_SIZE, "schedule": "constant", "warmup_steps": 0},
-            "compute": {"processes": 1},
-            "checkpoint": {"reload_check": False},
-        }
+            "model.name": options.model,
+            "data.train": str(options.data.resolve()),
+            "data.eval_fraction": 0,
+            "data.shuffle": False,
+            "train.steps": options.steps,
+            "train.batch_size": options.batch_size,
+            "train.schedule": "constant",
+            "train.warmup_steps": 0,
+            "compute.processes": 1,
+            "checkpoint.reload_check": False,
+        } | settings
+        self.steps, self.batch_size = self.config["train.steps"], self.config["train.batch_size"]
         report, self.plan = Workspace(folder / "plan").plan(self.config)
         if not self.plan:
             sys.exit("\n".join(map(str, report.errors)))
-        self.rows = [self.plan.data.train[row] for row in range(options.steps * BATCH_SIZE)]
-        self.tokens = np.reshape([len(row.ids) for row in self.rows], (-1, BATCH_SIZE)).sum(1).tolist()
+        self.rows = [self.plan.data.train[row] for row in range(self.steps * self.batch_size)]
+        self.tokens = np.reshape([len(row.ids) for row in self.rows], (-1, self.batch_size)).sum(1).tolist()
 
     def ours(self, cold):
         """From the command line. A `cold` start has never seen the model or the data."""
@@ -99,11 +115,13 @@ class Contest:
         options, rows = dict(trl_settings(self.options.task)[setting]), self.rows
         if options.pop("grouped", False):  # Within each step, so that the steps keep their rows.
             rows = [
-                row for _, row in sorted(enumerate(rows), key=lambda each: (each[0] // BATCH_SIZE, -len(each[1].ids)))
+                row
+                for _, row in sorted(enumerate(rows), key=lambda each: (each[0] // self.batch_size, -len(each[1].ids)))
             ]
         (self.folder / "rows.json").write_text(json.dumps([for_trl(row) for row in rows]))
-        job = {"task": self.options.task, "model": self.options.model, "lora": self.lora, "steps": steps}
-        job |= {"rows": str(self.folder / "rows.json"), "options": options, "batch_size": BATCH_SIZE}
+        job = {"task": self.options.task, "model": self.options.model, "steps": steps}
+        job |= {key: self.config.get(key) for key in ("lora.rank", "lora.dora", "lora.dropout", "model.quantize")}
+        job |= {"rows": str(self.folder / "rows.json"), "options": options, "batch_size": self.batch_size}
         job |= {"precision": self.plan.compute.precision, "rate": self.plan.recipe.learning_rate}
         compute = self.plan.compute
         devices = {"OMP_NUM_THREADS": str(compute.threads), "CUDA_VISIBLE_DEVICES": "".join(compute.gpus[:1])}
@@ -141,44 +159,55 @@ def show(name, measure):
     return measure
 
 
-def other_settings(contest, best, steps):
-    others = {name: show(f"TRL, {name}", contest.trl(name, steps)) for name in (LEANEST, DEFAULTS)}
-    if contest.plan.compute.device == "cpu":
-        tuned = contest.trl(best, steps, {"GLIBC_TUNABLES": KEEP_FREED_MEMORY})
-        others["best with our allocator settings"] = show(f"TRL, {best}, our allocator settings", tuned)
-    return others
+def fastest_setting(contest):
+    tried = [name for name in trl_settings(contest.options.task) if name not in (DEFAULTS, LEANEST)]
+    trials = {name: show(f"TRL, {name} (trial)", contest.trl(name, min(2, contest.steps))) for name in tried}
+    return max(trials, key=lambda name: trials[name].tokens_per_second)
+
+
+def losses_agree(contest, ours, others):
+    gap = max(abs(a - b) for other in others for a, b in zip(ours.losses, other.losses, strict=True))
+    print(f"  losses differ by at most {gap:.1e}", flush=True)
+    is_exact = contest.plan.compute.precision == "fp32" and not contest.config.get("lora.dropout")
+    return gap <= (1e-3 if is_exact else 5e-2)
 
 
 def compare(contest, options):
-    best = options.best
-    if not best:
-        tried = [name for name in trl_settings(options.task) if name not in (DEFAULTS, LEANEST)]
-        speeds = {name: show(f"TRL, {name} (one step)", contest.trl(name, 1)).tokens_per_second for name in tried}
-        best = max(speeds, key=speeds.get)
-    ours, theirs = [], []
-    for number in range(options.rounds):
+    best, is_cpu = options.best or fastest_setting(contest), contest.plan.compute.device == "cpu"
+    ours, theirs = [], defaultdict(list)
+    for number in range(2 * options.rounds):
         ours.append(show(f"Trainwright, {'warm' if number else 'cold'} cache", contest.ours(cold=not number)))
-        theirs.append(show(f"TRL, {best}", contest.trl(best, options.steps)))
-    others = {} if options.only_best else other_settings(contest, best, options.steps)
-    gap = max(
-        abs(a - b) for other in (*theirs, *others.values()) for a, b in zip(ours[0].losses, other.losses, strict=True)
-    )
+        name, environment = (f"{best}, our allocator settings", OUR_ALLOCATOR) if is_cpu and number % 2 else (best, {})
+        theirs[name].append(show(f"TRL, {name}", contest.trl(best, contest.steps, environment)))
+    for name in (LEANEST, DEFAULTS) if options.others else ():
+        theirs[name].append(show(f"TRL, {name}", contest.trl(name, contest.steps)))
     speed = statistics.median(each.tokens_per_second for each in ours)
-    ratios = {"best": statistics.median(each.tokens_per_second for each in theirs)}
-    ratios |= {name: each.tokens_per_second for name, each in others.items() if name != LEANEST}
-    print("  " + "; ".join(f"{speed / theirs:.2f} times its {name}" for name, theirs in ratios.items()))
-    if others:
-        print(f"  {max(each.peak_bytes for each in ours) / others[LEANEST].peak_bytes:.2f} times its leanest memory")
-    print(f"  losses differ by at most {gap:.1e}")
-    return gap <= (1e-3 if contest.plan.compute.precision == "fp32" else 5e-2)
+    for name, runs in theirs.items():
+        print(f"  {speed / statistics.median(each.tokens_per_second for each in runs):.2f} times TRL with {name}")
+    return losses_agree(contest, ours[0], [each for runs in theirs.values() for each in runs])
+
+
+def compare_long_rows(options, folder):
+    """The peak for each further token of one row, all of it trained, with LoRA and activation checkpointing."""
+    rng = random.Random(0)
+    texts = tiny.write_jsonl(folder / "long.jsonl", [{"text": tiny.sentence(rng, 2 * LENGTHS[-1], 2 * LENGTHS[-1])}])
+    settings = METHODS["lora"] | {"task": "pretrain", "data.train": str(texts), "train.batch_size": 1, "train.steps": 1}
+    settings |= {"compute.activation_checkpointing": True}
+    peaks, agreed = defaultdict(list), []
+    for length in LENGTHS:
+        contest = Contest(options, settings | {"data.max_length": length}, folder)
+        print(f"one row of {contest.tokens[0]:,} tokens in {contest.plan.compute.precision}", flush=True)
+        ours, theirs = show("Trainwright", contest.ours(cold=False)), show("TRL", contest.trl(LEANEST, 1))
+        for name, measure in (("Trainwright", ours), ("TRL", theirs)):
+            peaks[name].append((contest.tokens[0], measure.peak_bytes))
+        agreed.append(losses_agree(contest, ours, [theirs]))
+    for name, ((few, low), (many, high)) in peaks.items():
+        print(f"  {name}: {(high - low) / (many - few) / 1024:,.0f} KiB for each further token", flush=True)
+    return all(agreed)
 
 
 def write_offline_inputs(folder):
     """SmolLM2-135M's shape with random weights, and model-written chats of uneven length."""
-    import random
-
-    from support import tiny
-
     shape = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
     shape |= {"num_key_value_heads": 3, "vocab_size": 49152, "max_position_embeddings": 8192, "initializer_range": 0.02}
     rng = random.Random(0)
@@ -196,19 +225,23 @@ def main():
     parser.add_argument("data", nargs="?", type=Path, help="Without it, random weights and chats: no network is used.")
     parser.add_argument("--task", choices=("sft", "dpo"), default="sft")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--methods", nargs="+", choices=("lora", "full"), default=["lora", "full"])
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--methods", nargs="+", choices=[*METHODS, LONG_ROW], default=[*METHODS, LONG_ROW])
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=1, help="Each has two runs of ours and two of TRL's.")
     parser.add_argument(
         "--best", choices=list(trl_settings("sft")), help="Skip the trials, and take this as TRL's best."
     )
-    parser.add_argument("--only-best", action="store_true", help="Skip its defaults and its leanest setting.")
+    parser.add_argument("--others", action="store_true", help="Also run its defaults and its leanest setting.")
     options, agreed = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as name:
         if not options.data:
             options.model, options.data = write_offline_inputs(Path(name))
         for method in options.methods:
-            contest = Contest(options, method == "lora", Path(name))
+            if method == LONG_ROW:
+                agreed.append(compare_long_rows(options, Path(name)))
+                continue
+            contest = Contest(options, METHODS[method], Path(name))
             compute = contest.plan.compute
             print(f"{method}: {sum(contest.tokens):,} tokens on {compute.device} in {compute.precision}", flush=True)
             agreed.append(compare(contest, options))

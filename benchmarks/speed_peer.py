@@ -11,7 +11,7 @@ import peft
 import torch
 import trl
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 
 
 class Timer(TrainerCallback):
@@ -36,10 +36,17 @@ class Tokenised(trl.DPOTrainer):
 def main(job):
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[job["precision"]]
     # Frozen weights in the run's precision and trained ones in fp32, as on our side.
-    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype if job["lora"] else torch.float32)
-    if job["lora"]:
+    loading = {"dtype": dtype if job["lora.rank"] else torch.float32}
+    if job["model.quantize"]:
+        loading["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    model = AutoModelForCausalLM.from_pretrained(job["model"], **loading)
+    if rank := job["lora.rank"]:
         torch.manual_seed(0)
-        model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+        variant = {"use_dora": bool(job["lora.dora"]), "lora_dropout": job["lora.dropout"] or 0.0}
+        adapter = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", **variant)
+        model = peft.get_peft_model(model, adapter)
     kind, settings = (Tokenised, trl.DPOConfig) if job["task"] == "dpo" else (trl.SFTTrainer, trl.SFTConfig)
     options = {"train_sampling_strategy": "sequential", "max_length": None} | job["options"]
     timer = Timer(job["steps"])

@@ -43,7 +43,7 @@ LEAN = {
     "zero2": ("llama", 2, False, TILED | {"strategy": "zero2"}),
     "own code": ("cohere", 1, True, TILED | RECOMPUTED | {"kernels": "none"}),
 }
-SABOTAGED = {"mixing MLP": TILED, "no tiles": TILED, "mixing final norm": {}}
+SABOTAGED = {"mixing MLP": TILED, "no tiles": TILED, "mixing final norm": {}, None: {}}
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def runs(tmp_path_factory, model):
         config = base | {"model.name": model(architecture), "compute": compute | {"micro_batch_tokens": 150}}
         runs[name] = launches[processes].add(config | ({"lora.rank": 4} if lora else {}))
     for name, compute in SABOTAGED.items():
-        config = base | {"model.name": model("llama"), "compute": compute, "train": {"steps": 1, "batch_size": 2}}
+        config = base | {"model.name": model("llama"), "compute": compute, "train": {"steps": 1, "batch_size": 1}}
         runs[name] = launches[1].add(config, name)
     for launch in launches.values():
         launch.run()
@@ -131,6 +131,17 @@ def test_tiles_that_would_change_the_outputs_or_did_not_run_stop_the_run(runs):
 def test_the_last_mlp_runs_everywhere_if_other_positions_read_its_outputs(runs):
     entry = runs["mixing final norm"].history.observed["last_mlp"]
     assert (entry.ran, entry.note) == ("everywhere", "later layers carry its outputs to other positions")
+
+
+def test_mfu_does_not_count_the_matmuls_that_the_last_mlp_skips(runs):
+    def weights_used(run):
+        return run.history.pace.flops_per_second * run.steps[0].step_seconds / 6
+
+    attention, mlp, head, tokens = 3 * 32 * 32, 3 * 32 * 48, 32 * 330, runs[None].steps[0].tokens
+    everywhere = weights_used(runs["mixing final norm"])
+    targets = (everywhere - 2 * (attention + mlp) * tokens) / head
+    assert 0 < round(targets) == pytest.approx(targets, abs=0.01)
+    assert weights_used(runs[None]) == pytest.approx(everywhere - (tokens - targets) * mlp, rel=1e-4)
 
 
 @pytest.mark.parametrize(

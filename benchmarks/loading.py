@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from safetensors.torch import load_file, save_file
+
 from trainwright.backend import Workspace
 from trainwright.backend.core.workers.random_llamas import write_llamas
 from trainwright.backend.manager.run_info import read_history
@@ -28,6 +30,16 @@ SHAPE = LlamaShape(
 METHODS = {"full fine-tuning": [], "LoRA": ["lora.rank=16"]}
 
 
+def write_model(folder: Path) -> None:
+    """In one file, as models of this size are published. It stays mapped until its last tensor has been copied."""
+    write_llamas(Llamas(shapes={folder: SHAPE}))
+    parts = list(folder.glob("*.safetensors"))
+    tensors = {name: tensor for part in parts for name, tensor in load_file(part).items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    for file in (*parts, folder / "model.safetensors.index.json"):
+        file.unlink()
+
+
 def loading_peaks(workspace: Workspace, config: dict[str, object], overrides: list[str]) -> list[LoadingPeak]:
     run = workspace.train(config, overrides)
     try:
@@ -45,7 +57,7 @@ if __name__ == "__main__":
     settings, counts = ([each for each in sys.argv[1:] if ("=" in each) == is_key] for is_key in (True, False))
     with tempfile.TemporaryDirectory() as name:
         workspace, model, data = Workspace(Path(name) / "runs"), Path(name) / "model", Path(name) / "rows.jsonl"
-        write_llamas(Llamas(shapes={model: SHAPE}))
+        write_model(model)
         data.write_text("".join(json.dumps({"input_ids": [row, 1, 2, 3]}) + "\n" for row in range(16)))
         config: dict[str, object] = {"task": "pretrain", "model.name": model, "data.train": data}
         print(f"{SHAPE.stored_bytes // 2:,} parameters, {SHAPE.stored_bytes >> 20:,} MiB of files. In MiB, by rank:")

@@ -47,6 +47,7 @@ class StockJob(BaseModel):
     precision: Precision
     adapter: Adapter | None
     learning_rate: float
+    always_checkpoints: bool = False
 
 
 class StockResult(BaseModel):

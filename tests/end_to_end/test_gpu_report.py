@@ -88,6 +88,10 @@ def test_with_no_gpu_a_real_run_and_the_speed_are_reported_small_and_it_says_so(
         assert 0 < ours["mfu"] < 1 and 0 < stock["mfu"] < 1
         assert ours["peak_bytes"] == pytest.approx(ours["estimated_peak_bytes"], rel=0.8)
         assert (liger["tokens_per_second"], liger["reason"]) == (None, "Liger's kernels need a GPU")
+    ours, stock = report["parts"][1]["long_rows"][:2]
+    assert ours["first_loss"] == pytest.approx(stock["first_loss"], abs=1e-5)
+    assert "tiled MLPs" in ours["settings"] and "activation checkpointing" in stock["settings"]
+    assert stock["bytes_per_token"] > 4 * 2048 and "| Each further token |" in text  # It holds each token's logits.
     assert workspace.list() == left_in(workspace) == []
 
 

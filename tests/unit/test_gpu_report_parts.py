@@ -12,8 +12,8 @@ from trainwright.backend.config.loading import load_config
 from trainwright.backend.core.workers.describe import describe
 from trainwright.backend.core.workers.random_llamas import _lay_out, write_llamas
 from trainwright.backend.core.workers.stock_loop import StockLoop
-from trainwright.backend.manager.gpu_report import gpu_tests, speed
-from trainwright.backend.manager.gpu_report.cases import ON_CPU, ON_GPU, rated_flops
+from trainwright.backend.manager.gpu_report import gpu_tests, long_row, loops, speed
+from trainwright.backend.manager.gpu_report.cases import LONG_ON_GPU, ON_CPU, ON_GPU, rated_flops
 from trainwright.backend.manager.gpu_report.loops import Timing
 from trainwright.backend.manager.gpu_report.sheet import TURN_FILE, Sheet
 from trainwright.backend.preflight.hardware.machine import Machine
@@ -98,7 +98,7 @@ def test_the_stock_loop_takes_the_largest_micro_batch_that_fits(llamas, tmp_path
 def described(tmp_path_factory):
     """The full-size models with no weights, which is all that planning needs."""
     folder = tmp_path_factory.mktemp("speed")
-    for name, shape in {case.model: case.shape for case in ON_GPU}.items():
+    for name, shape in {case.model: case.shape for case in (*ON_GPU, LONG_ON_GPU)}.items():
         _lay_out(folder / name, shape)
         (folder / name / "model.safetensors").touch()
         config = load_config({"task": "pretrain", "model.name": folder / name, "data.train": "unused"}).config
@@ -116,7 +116,10 @@ def timed(described, monkeypatch):
             step = seconds(loop, plan.config.name)
             # The first steps are slow, as when Triton compiles, and one later step is too.
             ends = np.cumsum([30, 9, step, step, 5 * step, step]).tolist() if step else None
-            return ends and Timing(ends, loss(loop), 50 << 30, plan.compute.strategy, 700e12)
+            is_lean = plan.compute.tiled_mlp and plan.compute.activation_offloading
+            each_token = {"ours": 20 if is_lean else 90, "stock": 700, "liger": 150}[loop] << 10
+            peak = (2 << 30) + each_token * plan.data.summary.longest_row * plan.compute.activation_checkpointing
+            return ends and Timing(ends, loss(loop), peak, plan.compute.strategy, 700e12)
 
         class Stock:
             def __init__(self, _plan, liger):
@@ -128,9 +131,10 @@ def timed(described, monkeypatch):
         monkeypatch.setattr("trainwright.backend.preflight.hardware.machine.this_machine", lambda: machine)
         monkeypatch.setattr(speed, "this_machine", lambda: machine)
         monkeypatch.setattr(speed, "free_disk_bytes", lambda _: 40 << 30)
-        monkeypatch.setattr(speed, "find_spec", lambda _: True)
-        monkeypatch.setattr(speed, "time_ours", lambda _sheet, plan: timing("ours", plan))
-        monkeypatch.setattr(speed, "stock_process", Stock)
+        monkeypatch.setattr(loops, "find_spec", lambda _: True)
+        for module in (speed, long_row):
+            monkeypatch.setattr(module, "time_ours", lambda _sheet, plan: timing("ours", plan))
+            monkeypatch.setattr(module, "stock_process", Stock)
         monkeypatch.setattr(Sheet, "write_model", lambda *_: None)
         speed.measure_all(sheet := sheet_for("speed", described))
         return sheet.part, {(each.model, each.method, each.loop): each for each in sheet.part.measurements}
@@ -142,7 +146,7 @@ def test_on_one_h100_targets_are_judged_and_what_fails_or_does_not_fit_stops_no_
     def seconds(loop, case):
         if (loop, case) == ("ours", "1B, full"):
             raise speed.TrainwrightError("The device ran out of memory.")
-        special = {("liger", "1B, LoRA"): 1.2, ("stock", "1B, LoRA"): None}
+        special = {("liger", "1B, LoRA"): 1.2, ("stock", "1B, LoRA"): None, ("stock", LONG_ON_GPU.title): None}
         return special.get((loop, case), {"ours": 1, "stock": 2, "liger": 1.5}[loop])
 
     part, found = timed(h100s(1), seconds)
@@ -156,6 +160,13 @@ def test_on_one_h100_targets_are_judged_and_what_fails_or_does_not_fit_stops_no_
     assert found[ON_GPU[-1].model, "full", "trainwright"].estimated_peak_bytes < 80 << 30
     assert found["1B", "full", "stock"].tokens_per_second == 8192
     assert part.problems == ["1B, full, trainwright: The device ran out of memory."]
+    assert {row[0]: (row[1], row[4]) for row in part.tables[2].rows} == {
+        "trainwright, tiles and offloading": ("20.0 KiB", "24,576"),
+        "trainwright": ("90.0 KiB", "24,576"),
+        "stock": ("–", "–"),
+        "stock + Liger": ("150 KiB", "16,384"),
+    }
+    assert part.long_rows[1].reason == "out of memory (OOM) at 8,192 tokens"
 
 
 def test_on_eight_h100s_full_fine_tuning_of_8b_is_sharded_and_a_loss_that_differs_is_a_failure(timed):
@@ -164,7 +175,8 @@ def test_on_eight_h100s_full_fine_tuning_of_8b_is_sharded_and_a_loss_that_differ
     assert (ours.settings, ours.tokens_per_second) == ("fsdp", 8 * 8192)
     assert ours.mfu == pytest.approx(8192 * (6 * 7.505e9 + 1.61e9) / 989e12, rel=1e-3)
     assert "one GPU" in found["8B", "full", "stock"].reason
-    assert [problem.count("from that of stock + Liger") for problem in part.problems] == [1] * 4
+    assert [problem.count("from that of stock + Liger") for problem in part.problems] == [1, 1, 0, 1, 1]
+    assert part.problems[2].endswith("and of stock + Liger are 5.0e-01 apart.")
 
 
 def test_a_model_that_the_gpu_or_the_disk_has_no_room_for_is_not_written():

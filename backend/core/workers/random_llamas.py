@@ -21,7 +21,7 @@ def _lay_out(folder: Path, shape: LlamaShape) -> dict[str, torch.Size]:
     """Everything but the weights, whose sizes it returns. The tokenizer is the tiny model's: rows come as ids."""
     write_tiny_model(folder)
     (folder / "model.safetensors").unlink()
-    config = AutoConfig.for_model("llama", **shape.model_dump(), max_position_embeddings=8192, dtype="bfloat16")
+    config = AutoConfig.for_model("llama", **shape.model_dump(), max_position_embeddings=32_768, dtype="bfloat16")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     model.config.save_pretrained(folder)

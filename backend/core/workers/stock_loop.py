@@ -56,10 +56,10 @@ class StockLoop:
         return time.perf_counter()
 
     def measure(self) -> StockResult | None:
-        """With the largest micro-batch that fits, and with activation checkpointing only if none does."""
+        """With the largest micro-batch that fits, and with activation checkpointing only if none does or it is asked."""
         batches = torch.from_numpy(np.load(self.job.tokens)).to(self.device, torch.int64)
         _, rows, length = batches.shape
-        for recompute in (False, True):
+        for recompute in (True,) if self.job.always_checkpoints else (False, True):
             if recompute:
                 self.model.gradient_checkpointing_enable({"use_reentrant": False})
             for rows_at_once in (count for count in range(rows, 0, -1) if rows % count == 0):

@@ -55,6 +55,19 @@ ON_GPU = (  # The most telling first, since time may run out.
 )
 ON_CPU = (Case("Tiny", _TINY, "lora", rows=4, length=256), Case("Tiny", _TINY, "full", rows=4, length=256))
 
+_SMOL = LlamaShape(
+    hidden_size=576,
+    intermediate_size=1536,
+    num_hidden_layers=30,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    vocab_size=49_152,
+    tie_word_embeddings=True,
+)
+# On a GPU, a tile has at least 4,096 tokens.
+LONG_ON_GPU = Case("SmolLM2-135M", _SMOL, "lora", rows=1, length=24_576)
+LONG_ON_CPU = Case("Tiny", _TINY, "lora", rows=1, length=1536)
+
 # Dense 16-bit TFLOP/s, from NVIDIA's data sheets. The first whose words are all in a GPU's name applies.
 _RATED = {
     "H100 PCIe": 756,

@@ -12,7 +12,7 @@ from trainwright.backend.telemetry.readings import GpuReading
 from trainwright.backend.units import MISSING, number, percent, size
 
 _SPEED_UP_TARGET, _MFU_TARGET = 1.3, 0.45
-_LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 2e-2}
+LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 2e-2}
 
 
 class Figures:
@@ -50,7 +50,7 @@ class Figures:
             found.estimated_peak_bytes = plan.estimate.peak_bytes - plan.estimate.parts["runtime"] * bool(compute.gpus)
             self._part.may_be_cut = True
         elif not ours.reason:
-            gap, limit = abs((ours.first_loss or math.nan) - (found.first_loss or math.nan)), _LOSS_TOLERANCE
+            gap, limit = abs((ours.first_loss or math.nan) - (found.first_loss or math.nan)), LOSS_TOLERANCE
             if not gap <= limit[compute.precision]:
                 self._part.problems.append(
                     f"{case.title}: our first loss is {gap:.1e} from that of {loop}, on the same weights and tokens."
@@ -91,7 +91,7 @@ class Figures:
                 memory = [size(each.peak_bytes), size(each.estimated_peak_bytes)]
                 loss = MISSING if each.first_loss is None else f"{each.first_loss:.4f}"
                 every.rows.append([case.title, each.loop, *speed, *memory, loss, each.reason or each.settings])
-        self._part.tables = [ours, every]
+        self._part.tables[:2] = [ours, every]
 
     def _against(self, value: float | None, shown: str, target: float) -> str:
         if not (value and self._on_gpu):

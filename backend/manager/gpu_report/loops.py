@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import numpy as np
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.manager.gpu_report.cases import STEPS, WARM_UP_STEPS
 from trainwright.backend.manager.gpu_report.processes import wait_until_gone
+from trainwright.backend.manager.gpu_report.report import Loop
 from trainwright.backend.manager.gpu_report.sheet import POLL_SECONDS, Sheet
 from trainwright.backend.manager.run_info import read_history, read_run
 from trainwright.backend.manager.scheduling.queue import begin_attempt
@@ -73,6 +75,7 @@ def time_ours(sheet: Sheet, plan: Plan) -> Timing:
     # After a restart its figures are still worth having, but `auto` had chosen what did not work.
     (sheet.part.problems if info.restarts else sheet.part.notes).extend(f"{info.name}: {each}" for each in info.alerts)
     settings = [_settings(compute.micro_batch_tokens, compute.activation_checkpointing)]
+    settings += ["tiled MLPs"] * compute.tiled_mlp + ["activation offloading"] * compute.activation_offloading
     settings += [f"{compute.strategy} ×{compute.processes}"] * (compute.processes > 1)
     settings += [f"{key}: {word(info.observed[key].ran)}" for key in ("attention", "kernels") if key in info.observed]
     peak = max(beat.peak_bytes for beat in run.heartbeats(run.state().attempt))
@@ -94,6 +97,7 @@ class StockProcess:
             precision=plan.compute.precision,
             adapter=plan.recipe.adapter,
             learning_rate=plan.recipe.learning_rate,
+            always_checkpoints=plan.config.compute.activation_checkpointing is True,
         )
         try:
             result = self.worker.answer(StockAnswer, job, _MOST_SECONDS).root
@@ -108,6 +112,16 @@ class StockProcess:
             return None
         settings = _settings(result.micro_batch_tokens, result.activation_checkpointing)
         return Timing(result.step_ends, result.first_loss, result.peak_bytes, settings, result.peak_flops_per_second)
+
+
+def obstacle_to(loop: Loop, plan: Plan) -> str | None:
+    if loop != "trainwright" and plan.compute.processes > 1:
+        return "the stock loop takes one GPU, which this does not fit"
+    if loop == "stock + Liger" and not plan.compute.gpus:
+        return "Liger's kernels need a GPU"
+    if loop == "stock + Liger" and not find_spec("liger_kernel"):
+        return "liger-kernel is not installed"
+    return None
 
 
 @contextmanager

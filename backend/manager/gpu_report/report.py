@@ -11,6 +11,7 @@ from trainwright.backend.units import MISSING
 PartName = Literal["machine", "run", "nvml", "tests", "speed", "selftest"]
 Outcome = Literal["passed", "failed", "cut", "not run", "running", "waiting"]
 Loop = Literal["trainwright", "stock", "stock + Liger"]
+LongRowLoop = Literal[Loop, "trainwright, tiles and offloading"]
 
 HEADING = "# Trainwright GPU report"
 TITLES: dict[PartName, str] = {
@@ -45,6 +46,21 @@ class Measurement(BaseModel):
     settings: str = ""
 
 
+class LongRow(BaseModel):
+    """One loop on one row at two lengths. It has either figures or a `reason`."""
+
+    loop: LongRowLoop
+    lengths: list[int]
+    reason: str | None = None
+    peak_bytes: list[int] = []
+    bytes_per_token: float | None = None
+    """For each token by which the second length is longer."""
+    tokens_per_second: float | None = None
+    """At the second length, as is the loss."""
+    first_loss: float | None = None
+    settings: str = ""
+
+
 class Part(BaseModel):
     name: PartName
     outcome: Outcome = "waiting"
@@ -55,6 +71,7 @@ class Part(BaseModel):
     notes: list[str] = []
     tables: list[Table] = []
     measurements: list[Measurement] = []
+    long_rows: list[LongRow] = []
     log: str = ""
     """The end of the output of what failed."""
     may_be_cut: bool = False

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import get_args
 
@@ -13,9 +12,10 @@ import numpy as np
 
 from trainwright.backend.config.schema import ComputeConfig
 from trainwright.backend.errors import InputError, TrainwrightError
-from trainwright.backend.manager.gpu_report.cases import ON_CPU, ON_GPU, STEPS, Case
+from trainwright.backend.manager.gpu_report.cases import LONG_ON_CPU, LONG_ON_GPU, ON_CPU, ON_GPU, STEPS, Case
 from trainwright.backend.manager.gpu_report.figures import Figures
-from trainwright.backend.manager.gpu_report.loops import Timing, stock_process, time_ours
+from trainwright.backend.manager.gpu_report.long_row import LongRows
+from trainwright.backend.manager.gpu_report.loops import Timing, obstacle_to, stock_process, time_ours
 from trainwright.backend.manager.gpu_report.report import Loop
 from trainwright.backend.manager.gpu_report.sheet import Sheet
 from trainwright.backend.preflight.check import CheckReport, Plan, _plan
@@ -27,6 +27,7 @@ from trainwright.backend.telemetry.readings import GpuReading
 from trainwright.backend.units import counted, size
 
 _SPARE_DISK_BYTES = 1 << 30
+_CASES_BEFORE_THE_LONG_ROW = 2
 
 
 def measure_all(sheet: Sheet) -> None:
@@ -34,9 +35,14 @@ def measure_all(sheet: Sheet) -> None:
     gpus = machine.gpus if machine.torch_has_cuda else []
     cases: Sequence[Case] = ON_GPU if gpus else ON_CPU
     figures = Figures(sheet.part, cases, machine.gpus)
+    long_rows = LongRows(sheet, long := LONG_ON_GPU if gpus else LONG_ON_CPU)
+    cases = (*cases[:_CASES_BEFORE_THE_LONG_ROW], long, *cases[_CASES_BEFORE_THE_LONG_ROW:])
     sheet.say("Writing the models.")
     for case, reason in (obstacles := obstacles_to_writing(cases, gpus, free_disk_bytes(sheet.folder))).items():
-        figures.skip(case, reason)
+        if case is long:
+            long_rows.skip(reason)
+        else:
+            figures.skip(case, reason)
     cases = tuple(case for case in cases if case not in obstacles)
     if cases:
         llamas = Llamas(shapes={sheet.folder / case.model: case.shape for case in cases})
@@ -45,6 +51,9 @@ def measure_all(sheet: Sheet) -> None:
         list(pool.map(partial(plan_for, sheet.folder, processes=1), cases))
     sheet.wait_for_turn()
     for case in cases:
+        if case is long:
+            long_rows.measure(lambda each, compute: plan_for(sheet.folder, each, 1, compute))
+            continue
         # Only now, since `auto` looks at which GPUs are free.
         plan = plan_for(sheet.folder, case, processes=1)
         if not plan.estimate.fits and (most := place(ComputeConfig(), this_machine()).processes) > 1:
@@ -55,7 +64,8 @@ def measure_all(sheet: Sheet) -> None:
             needs, has = size(plan.estimate.peak_bytes), size(plan.estimate.available_bytes)
             among = counted(plan.compute.processes, "device")
             figures.skip(case, f"does not fit {among}: the leanest estimate is {needs} for each, of {has}")
-    if any(each.tokens_per_second for each in sheet.part.measurements) or sheet.part.problems:
+    speeds = [each.tokens_per_second for found in (sheet.part.measurements, sheet.part.long_rows) for each in found]
+    if any(speeds) or sheet.part.problems:
         sheet.say(figures.summary())
     else:
         sheet.not_run("No case fits this machine.")
@@ -78,9 +88,9 @@ def obstacles_to_writing(cases: Sequence[Case], gpus: Sequence[GpuReading], free
     return obstacles
 
 
-def plan_for(folder: Path, case: Case, processes: int) -> Plan:
-    """With every `compute` key but the number of processes left to `auto`."""
-    data, rows = folder / f"{case.title} on {processes}.jsonl", case.rows * processes
+def plan_for(folder: Path, case: Case, processes: int, compute: dict[str, bool] | None = None) -> Plan:
+    """With every other `compute` key left to `auto`."""
+    data, rows = folder / f"{case.title}, {case.length} on {processes}.jsonl", case.rows * processes
     ids = np.random.RandomState(0).randint(case.shape.vocab_size, size=(STEPS * rows, case.length))
     ids[:, 0] = np.arange(len(ids))  # Rows that began alike would spare us work that the stock loop does.
     data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist()))
@@ -91,7 +101,7 @@ def plan_for(folder: Path, case: Case, processes: int) -> Plan:
         "data": {"train": data, "max_length": case.length, "eval_fraction": 0, "shuffle": False},
         "lora": {"rank": 16} if case.method == "lora" else None,
         "train": {"steps": 10**6, "batch_size": rows, "schedule": "constant", "warmup_steps": 0},
-        "compute": {"processes": processes},
+        "compute": {"processes": processes, **(compute or {})},
     }
     # Not `preflight`, which wants room on the disk for a checkpoint that is never written.
     report = CheckReport()
@@ -100,21 +110,11 @@ def plan_for(folder: Path, case: Case, processes: int) -> Plan:
     return plan
 
 
-def _obstacle(loop: Loop, plan: Plan) -> str | None:
-    if loop != "trainwright" and plan.compute.processes > 1:
-        return "the stock loop takes one GPU, which this does not fit"
-    if loop == "stock + Liger" and not plan.compute.gpus:
-        return "Liger's kernels need a GPU"
-    if loop == "stock + Liger" and not find_spec("liger_kernel"):
-        return "liger-kernel is not installed"
-    return None
-
-
 def _measure(sheet: Sheet, figures: Figures, case: Case, plan: Plan) -> None:
     timers: dict[Loop, Callable[[], Timing | None]] = {}
     with ExitStack() as processes:
         for loop in get_args(Loop):
-            if reason := _obstacle(loop, plan):
+            if reason := obstacle_to(loop, plan):
                 figures.skip(case, reason, loop)
             elif loop == "trainwright":
                 timers[loop] = partial(time_ours, sheet, plan)

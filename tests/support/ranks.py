@@ -21,6 +21,7 @@ from support.kernel_faults import FAULTS
 from support.late_copies import late_copies
 from support.naive import fuse_qkv
 from support.save_faults import SAVE_FAULTS
+from trainwright.backend.core.modeling.weights.deferred import Deferred
 from trainwright.backend.core.monitor import loading_memory
 from trainwright.backend.core.monitor.observation import BACKWARD_MARK, operators_run
 from trainwright.backend.core.strategies.base import Strategy
@@ -110,6 +111,18 @@ def _ballast():
     stack.enter_context(patch.object(loading_memory, "_sample", sample))
     stack.enter_context(patch.object(rank, "load_model", load))
     return stack
+
+
+def _experts_in_their_files():
+    """No fault: the run fails if loading has read a stack of experts before the strategy could shard it."""
+    real = rank.load_model
+
+    def load(*arguments):
+        model, network = real(*arguments)
+        assert {isinstance(each, Deferred) for each in network.parameters() if each.ndim == 3} == {True}
+        return model, network
+
+    return patch.object(rank, "load_model", load)
 
 
 def _views_of_one_tensor():
@@ -277,6 +290,7 @@ SABOTAGE |= {
     None: nullcontext,
     "slow saves": lambda: patch.object(schedule, "pause_budget", lambda _: 0 if os.environ["RANK"] == "1" else 1e9),
     "ballast": _ballast,
+    "experts in their files": _experts_in_their_files,
     "one NaN": lambda: _nan_in({2}),
     "always NaN": lambda: _nan_in(range(2, 100)),
     "stale optimizer": _stale_optimizer,

@@ -97,6 +97,7 @@ def fresh_runs(folder, config, model):
         "compute.strategy": "fsdp",
         "model.chat_template": tiny.CHATML + "<|new|>",
     }
+    experts = short | {"model.name": model("mixtral"), "train.steps": 2}
     unsteady = {"train.learning_rate": 1.0, "train.schedule": "constant"}
     runs = {
         "fp32": (1, short),
@@ -136,6 +137,8 @@ def fresh_runs(folder, config, model):
         "single": (1, resumable),
         "slow saves": (2, short | unsteady | {"train.steps": 7, "eval.every_steps": 1}, "slow saves"),
         "slow asked saves": (2, in_order | {"checkpoint.every_steps": 1, "compute.strategy": "fsdp"}, "slow saves"),
+        "experts ddp": (2, experts),
+        "experts fsdp": (2, experts | {"compute.strategy": "fsdp"}, "experts in their files"),
         "ballast": (2, short | {"train.steps": 2, "compute.strategy": "fsdp"}, "ballast"),
     }
     for kernel in ("flash", "math", "eager"):
@@ -249,6 +252,11 @@ def test_each_ranks_passing_peak_is_recorded_while_a_sharded_model_loads(runs):
 @pytest.mark.parametrize("kind", ["text", "pair"])
 def test_no_proof_makes_the_logits_of_a_whole_long_row(runs, kind):
     assert runs[f"long {kind}"].steps[0].tokens > 100
+@needs("experts ddp", "experts fsdp")
+def test_no_rank_stacks_all_of_a_sharded_models_experts_and_it_trains_and_saves_the_same(runs):
+    sharded, whole = runs["experts fsdp"], runs["experts ddp"]
+    assert sharded.losses == pytest.approx(whole.losses, abs=1e-5)
+    torch.testing.assert_close(sharded.weights, whole.weights, atol=1e-3, rtol=0)
 
 
 @needs("pretrain")

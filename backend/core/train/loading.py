@@ -24,7 +24,7 @@ from trainwright.backend.core.modeling.quantization import (
     without_idle_bitsandbytes,
 )
 from trainwright.backend.core.modeling.transformers_internals import autocast_experts, without_named_kernels
-from trainwright.backend.core.modeling.weights.published import loader_for
+from trainwright.backend.core.modeling.weights.published import loader_for, sharded_loader_for
 from trainwright.backend.core.modeling.weights.stored import plain_config
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.train.adapter_values import load_adapter
@@ -89,7 +89,9 @@ def _load_network(
         return cast(PreTrainedModel, auto_class.from_config(plain_config(config), dtype=torch.float32, **options))
     whole = (adapter.unquantized or adapter.new_modules) if (adapter := spec.recipe.adapter) else []
     # In the stored type, the weights stay mapped from their files until the strategy places them.
-    load = loader_for(auto_class, config, DTYPES[spec.compute.precision if spec.recipe.adapter else "fp32"])
+    is_sharded = spec.compute.shards > 1 and spec.config.model.quantize == "none"
+    loader = sharded_loader_for if is_sharded else loader_for
+    load = loader(auto_class, config, DTYPES[spec.compute.precision if spec.recipe.adapter else "fp32"])
     network, report = load(
         name,
         config=config,

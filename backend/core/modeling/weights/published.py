@@ -107,7 +107,18 @@ def loader_for(
         return functools.partial(_load_packed, auto_class, settings, dtype)
     if stock and stock.stock_config:
         return functools.partial(_load_by_stock, auto_class, getattr(transformers, stock.stock_config), dtype)
-    return functools.partial(_load_dequantized, auto_class, dtype, is_placed_later)
+    return functools.partial(_load_deferred, auto_class, dtype, is_placed_later)
+
+
+def sharded_loader_for(auto_class: Any, config: Any, dtype: torch.dtype) -> Callable[..., Any]:
+    """As `loader_for`, where no rank may hold the whole model.
+
+    Most mixtures store each expert apart, and `from_pretrained` stacks them all in memory.
+    """
+    has_experts = any("experts" in name and value for name, value in config.get_text_config().to_dict().items())
+    if not has_experts or quantization_of(config.to_dict()):
+        return loader_for(auto_class, config, dtype)
+    return functools.partial(_load_deferred, auto_class, config.dtype or torch.float32, True)
 
 
 def _load_by_stock(auto_class: Any, config_class: Any, precision: torch.dtype, name: str, /, **options: Any) -> Any:
@@ -139,7 +150,7 @@ def _network_in(loaded: Any) -> Any:
     return loaded[0] if isinstance(loaded, tuple) else loaded
 
 
-def _load_dequantized(kind: Any, precision: torch.dtype, is_placed_later: bool, name: str, /, **options: Any) -> Any:
+def _load_deferred(kind: Any, precision: torch.dtype, is_placed_later: bool, name: str, /, **options: Any) -> Any:
     """The blocks can stay in their files until a strategy places them, so that no rank ever holds them all."""
     revision = options.pop("revision", None)
     folder = Path(name) if Path(name).is_dir() else download_weights(name, revision)

@@ -252,6 +252,8 @@ def test_each_ranks_passing_peak_is_recorded_while_a_sharded_model_loads(runs):
 @pytest.mark.parametrize("kind", ["text", "pair"])
 def test_no_proof_makes_the_logits_of_a_whole_long_row(runs, kind):
     assert runs[f"long {kind}"].steps[0].tokens > 100
+
+
 @needs("experts ddp", "experts fsdp")
 def test_no_rank_stacks_all_of_a_sharded_models_experts_and_it_trains_and_saves_the_same(runs):
     sharded, whole = runs["experts fsdp"], runs["experts ddp"]

@@ -56,7 +56,7 @@ class StockLoop:
         return time.perf_counter()
 
     def measure(self) -> StockResult | None:
-        """With the largest micro-batch that fits, and with activation checkpointing only if none does or it is asked."""
+        """With the largest micro-batch that fits, and activation checkpointing only if none does or the job asks."""
         batches = torch.from_numpy(np.load(self.job.tokens)).to(self.device, torch.int64)
         _, rows, length = batches.shape
         for recompute in (True,) if self.job.always_checkpoints else (False, True):

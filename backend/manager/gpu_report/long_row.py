@@ -26,7 +26,8 @@ Timer = Callable[[], Timing | None]
 
 
 class LongRows:
-    def __init__(self, sheet: Sheet, case: Case) -> None:
+    def __init__(self, sheet: Sheet, case: Case, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         self._sheet, self._case, self._lengths = sheet, case, [case.length // _SHORTER, case.length]
         self._found = [LongRow(loop=loop, lengths=self._lengths, reason="cut: not reached") for loop in _LOOPS]
         sheet.part.long_rows, self._tolerance = self._found, 0.0
@@ -52,7 +53,11 @@ class LongRows:
     def _timers(self, found: LongRow, plan_for: Planner, processes: ExitStack) -> list[Timer]:
         """One for each length, since a process keeps only its highest peak; or none, and the reason in `found`."""
         is_lean = found.loop == _LEAN
-        compute = {"activation_checkpointing": True, "tiled_mlp": is_lean, "activation_offloading": is_lean}
+        if found.loop == "trainwright" and not self._on_gpu:
+            found.reason = "on a CPU nothing is offloaded, so only the run with tiles is measured"
+            return []
+        offloads = is_lean and self._on_gpu
+        compute = {"activation_checkpointing": True, "tiled_mlp": is_lean, "activation_offloading": offloads}
         plans = [plan_for(replace(self._case, length=length), compute) for length in self._lengths]
         self._tolerance = LOSS_TOLERANCE[plans[0].compute.precision]
         if found.loop == "stock" or found.loop == "stock + Liger":
@@ -61,9 +66,6 @@ class LongRows:
                 return []
             stock = [processes.enter_context(stock_process(plan, liger=found.loop != "stock")) for plan in plans]
             return [partial(each.time, self._sheet, plan) for each, plan in zip(stock, plans, strict=True)]
-        if not (is_lean or plans[0].compute.gpus):
-            found.reason = "on a CPU nothing is offloaded, so only the run with tiles is measured"
-            return []
         return [partial(time_ours, self._sheet, plan) for plan in plans]
 
     def _measure(self, found: LongRow, timers: list[Timer]) -> None:

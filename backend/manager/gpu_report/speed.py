@@ -35,7 +35,7 @@ def measure_all(sheet: Sheet) -> None:
     gpus = machine.gpus if machine.torch_has_cuda else []
     cases: Sequence[Case] = ON_GPU if gpus else ON_CPU
     figures = Figures(sheet.part, cases, machine.gpus)
-    long_rows = LongRows(sheet, long := LONG_ON_GPU if gpus else LONG_ON_CPU)
+    long_rows = LongRows(sheet, long := LONG_ON_GPU if gpus else LONG_ON_CPU, bool(gpus))
     cases = (*cases[:_CASES_BEFORE_THE_LONG_ROW], long, *cases[_CASES_BEFORE_THE_LONG_ROW:])
     sheet.say("Writing the models.")
     for case, reason in (obstacles := obstacles_to_writing(cases, gpus, free_disk_bytes(sheet.folder))).items():

@@ -1,7 +1,7 @@
 """Our speed and memory against TRL's, on the same tokens, precision and threads. It runs on CUDA if there is a GPU.
 
 Each of TRL's settings is tried for two steps. Its fastest then alternates with our defaults, with and without our
-allocator settings. The last case is one long row, at two lengths.
+allocator settings. Two further cases are one long row, at two lengths, and the time to the first step.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,7 @@ METHODS = {
     "dora": {"lora.rank": 16, "lora.dora": True},
     "dropout": {"lora.rank": 16, "lora.dropout": 0.05},
 }
-LONG_ROW, LENGTHS = "long-row", (1024, 6144)
+LENGTHS = 1024, 6144
 OUR_ALLOCATOR = {"GLIBC_TUNABLES": KEEP_FREED_MEMORY}
 DEFAULTS, LEANEST, SINGLE = "defaults", "single rows, checkpointing", "single rows"
 
@@ -95,13 +96,13 @@ class Contest:
         self.rows = [self.plan.data.train[row] for row in range(self.steps * self.batch_size)]
         self.tokens = np.reshape([len(row.ids) for row in self.rows], (-1, self.batch_size)).sum(1).tolist()
 
-    def ours(self, cold):
+    def ours(self, cold, queued=False):
         """From the command line. A `cold` start has never seen the model or the data."""
         runs = Path(tempfile.mkdtemp(dir=self.folder))
         (runs / "run.json").write_text(json.dumps(self.config))
         cache = runs / "cache" if cold else self.folder / "plan/.cache"
         command, started = (
-            [TRAINWRIGHT, "train", runs / "run.json", "--foreground", "--json", "--runs-dir", runs],
+            [TRAINWRIGHT, "train", runs / "run.json", *["--foreground"] * (not queued), "--json", "--runs-dir", runs],
             time.time(),
         )
         run = json.loads(output_of(command, {"TRAINWRIGHT_CACHE": str(cache)}))
@@ -206,6 +207,23 @@ def compare_long_rows(options, folder):
     return all(agreed)
 
 
+def compare_starts(options, folder):
+    """Seconds from the command to the start of the first step, with LoRA."""
+    contest = Contest(options, METHODS["lora"] | {"train.steps": 1, "train.batch_size": 1}, folder)
+    starts = {
+        "TRL": partial(contest.trl, SINGLE, 1),
+        "Trainwright, --foreground": partial(contest.ours, cold=False),
+        "Trainwright, through the queue": partial(contest.ours, cold=False, queued=True),
+        "Trainwright, --foreground, a model's first use": partial(contest.ours, cold=True),
+    }
+    rounds = [{name: start() for name, start in starts.items()} for _ in range(3)]
+    print("seconds to the first step")
+    for name in starts:
+        print(f"  {name:48}" + ", ".join(f"{each[name].first_step_began:.1f}" for each in rounds), flush=True)
+    theirs, *ours = rounds[0].values()
+    return losses_agree(contest, theirs, ours)
+
+
 def write_offline_inputs(folder):
     """SmolLM2-135M's shape with random weights, and model-written chats of uneven length."""
     shape = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
@@ -221,11 +239,12 @@ def write_offline_inputs(folder):
 
 
 def main():
+    cases = {"long-row": compare_long_rows, "start": compare_starts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", type=Path, help="Without it, random weights and chats: no network is used.")
     parser.add_argument("--task", choices=("sft", "dpo"), default="sft")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--methods", nargs="+", choices=[*METHODS, LONG_ROW], default=[*METHODS, LONG_ROW])
+    parser.add_argument("--methods", nargs="+", choices=[*METHODS, *cases], default=[*METHODS, *cases])
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=1, help="Each has two runs of ours and two of TRL's.")
@@ -238,8 +257,8 @@ def main():
         if not options.data:
             options.model, options.data = write_offline_inputs(Path(name))
         for method in options.methods:
-            if method == LONG_ROW:
-                agreed.append(compare_long_rows(options, Path(name)))
+            if method in cases:
+                agreed.append(cases[method](options, Path(name)))
                 continue
             contest = Contest(options, METHODS[method], Path(name))
             compute = contest.plan.compute

@@ -51,7 +51,7 @@ def test_every_tile_and_block_of_packed_rows_is_in_its_place(rows, share, key_he
     layout, visible = packed(rows, share)
     tensors = drawn(len(visible), key_heads)
     with pytest.MonkeyPatch.context() as patch:
-        for name, size in {"_QUERIES": 2, "_QUERIES_OF_LONG_ROWS": 4, "_KEYS": 8, "_LONG_ROW": 16}.items():
+        for name, size in {"QUERIES_IN_A_TILE": 2, "_QUERIES_OF_LONG_ROWS": 4, "_KEYS": 8, "_LONG_ROW": 16}.items():
             patch.setattr(tiled_attention, name, size)
         found = with_gradients(lambda *each: tiled_rows(*each, layout, SCALE), tensors, torch.float32)
     expected = with_gradients(lambda *each: masked_softmax(*each, visible), tensors, torch.float32)

@@ -16,7 +16,7 @@ from trainwright.backend.core.batching.collators import unpadded_inputs
 from trainwright.backend.core.batching.packed_attention import RowLayout, Scores, ungrouped
 from trainwright.backend.core.device import Group
 from trainwright.backend.core.kernels.ops.cpu_attention import flash_rows
-from trainwright.backend.core.kernels.ops.tiled_attention import tiled_rows
+from trainwright.backend.core.kernels.ops.tiled_attention import QUERIES_IN_A_TILE, tiled_rows
 from trainwright.backend.core.kernels.site import Arguments, Draw, Kernel, Site
 from trainwright.backend.telemetry.limits import cpu_has_bf16
 
@@ -43,7 +43,8 @@ class AttentionSite(Site):
 
     def trial(self, example: Arguments, draw: Draw) -> tuple[Self, Arguments]:
         """Against the plain formula, on rows that begin alike. A window is narrowed, so that they reach past it."""
-        longest, scores = min(draw.tokens(1), _LONGEST_TRIAL_ROW) + _TRIAL_WINDOW, example[4]
+        longest = min(draw.tokens(1), _LONGEST_TRIAL_ROW) + _TRIAL_WINDOW + QUERIES_IN_A_TILE * _takes_tiles(example[0])
+        scores = example[4]
         rows = [np.arange(longest), np.array([0, 1, *range(3, longest // 2)]), np.array([9])]
         inputs, _ = unpadded_inputs([row.astype(np.int32) for row in rows], Group(draw.device, 0, 1), False, share=True)
         heads = [draw((inputs["input_ids"].numel(), *each.shape[1:]), each.dtype) for each in example[:3]]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from trainwright.backend.core.batching.packed_attention import TILED_MARK, RowLayout
 
-_QUERIES, _KEYS = 64, 512
+QUERIES_IN_A_TILE, _KEYS = 64, 512
 _QUERIES_OF_LONG_ROWS, _LONG_ROW = 128, 1024
 
 
@@ -35,7 +35,7 @@ class _Tiling:
 
     def __init__(self, layout: RowLayout) -> None:
         self.is_long = max(layout.lengths) > _LONG_ROW
-        self.size = size = _QUERIES_OF_LONG_ROWS if self.is_long else _QUERIES
+        self.size = size = _QUERIES_OF_LONG_ROWS if self.is_long else QUERIES_IN_A_TILE
         queries, keys, real = [], [], []
         self._pairs: list[tuple[int, slice, int]] = []
         tiles = first_key = 0
@@ -61,7 +61,7 @@ class _Tiling:
         return rows.transpose(1, 2).reshape(len(rows), groups, -1, tensor.shape[2]).contiguous()
 
     def from_tiles(self, tiles: Tensor) -> Tensor:
-        rows = tiles.unflatten(2, (self.size, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+        rows: Tensor = tiles.unflatten(2, (self.size, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
         return rows.index_select(0, self._real)
 
     def as_keys(self, tensor: Tensor) -> Tensor:
@@ -125,11 +125,11 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 def _as_one_operator() -> Iterator[None]:
     """To the profiler, which would otherwise keep a million records of a long row's tiles."""
     with torch.profiler.record_function(TILED_MARK), torch.autocast("cpu", enabled=False):
-        torch.autograd._enable_record_function(False)
+        torch._C._autograd._enable_record_function(False)
         try:
             yield
         finally:
-            torch.autograd._enable_record_function(True)
+            torch._C._autograd._enable_record_function(True)
 
 
 def _highest_scores(queries: Tensor, keys: Tensor, tiling: _Tiling, scale: float) -> Tensor:
@@ -175,7 +175,8 @@ class _TiledRows(torch.autograd.Function):
             queries = tiling.as_tiles(query, groups)
             scores = _Products(queries, highest, tiling.size, scale)
             grad_weights = _Products(pulls, along, tiling.size, scale)
-            grad_queries, grad_keys, grad_values = _totals(queries, tiling), *sums.new_zeros(2, *keys.shape)
+            grad_queries = _totals(queries, tiling)
+            grad_keys, grad_values = sums.new_zeros(2, *keys.shape)
             blocks = _subtracting(keys), _subtracting(tiling.as_keys(value)), keys
             for tile, part, place, (block, values, plain) in tiling.pairs(*blocks):
                 weights = scores.causal(tile, block, place).exp_()

@@ -70,7 +70,7 @@ class WrittenFiles:
             finally:
                 if stream.error:  # torch reports it as a wrong position in its file.
                     raise stream.error
-        self._entries[path] = stream.digest and FileEntry(size=stream.size, sha256=stream.digest.hexdigest())
+        self._entries[path] = FileEntry(size=stream.size, sha256=stream.digest.hexdigest()) if stream.digest else None
 
     def synced(self) -> dict[Path, FileEntry]:
         for path in self._entries:

@@ -4,6 +4,7 @@ import inspect
 import re
 import tempfile
 import typing
+from importlib import import_module
 
 import httpx
 import typer
@@ -12,11 +13,10 @@ from pydantic import TypeAdapter
 from support.console import Console
 from trainwright import backend
 from trainwright.backend.config.schema import RunConfig
+from trainwright.webui import main
 
-try:
-    from trainwright.webui.commands import app
-except ModuleNotFoundError:  # An earlier release.
-    from trainwright.webui.main import app
+# Earlier releases have it in `main`.
+app = getattr(main, "app", None) or import_module("trainwright.webui.commands").app
 
 _RETURNING_RESULTS = (
     *("data", "import_config", "check", "show", "metrics", "timeline", "checkpoints", "verify", "export"),

@@ -134,11 +134,8 @@ def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _plus_matmuls(total: Tensor | None, large: tuple[Tensor, Tensor], thin: tuple[Tensor, Tensor] | None) -> Tensor:
-    """The second reads the first's result. A GPU's large matmul has time to spare for that, and a CPU's has none."""
-    if thin is None:
-        return _add_matmul(total, *large)
-    first, second = (large, thin) if large[0].device.type == "cpu" else (thin, large)
-    return _add_matmul(_add_matmul(total, *first), *second)
+    """LoRA's thin matmul comes first. The large one then reads its result while it has time to spare."""
+    return _add_matmul(total if thin is None else _add_matmul(total, *thin), *large)
 
 
 def _scaled_matmul(left: Tensor, right: Tensor, scale: float) -> Tensor:

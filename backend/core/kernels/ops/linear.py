@@ -206,7 +206,7 @@ class _Linear(torch.autograd.Function):
         ctx.settings = settings
         needs_inputs = settings.gating or ctx.needs_input_grad[1] or ctx.needs_input_grad[6]
         ctx.save_for_backward(x if needs_inputs else None, up, weight, a, b, inner, magnitude, norms, directed)
-        return cast(Tensor, output)
+        return output
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> Gradients:

@@ -21,7 +21,7 @@ def batch_warnings(work: Workload, compute: Compute, partial: bool) -> list[Prob
     now, wanted = per_item * train.batch_size / compute.ranks, min(_FILLING_TOKENS, compute.micro_batch_tokens)
     if compute.device != "cuda" or now >= _STARVED_SHARE * wanted:
         return []
-    size = compute.ranks * round(wanted / per_item)
+    size = compute.ranks * max(1, round(wanted / per_item))
     steps = total_steps(work.config, math.ceil(items / size))
     fix = [f"train.batch_size={size}"]
     if train.steps:  # So that it trains on as many rows as before.

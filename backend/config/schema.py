@@ -221,7 +221,7 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     every_steps: Auto | Count = Field("auto", title="Evaluate every (steps)")
     """A run also evaluates at its start and end. `auto` is the checkpoint interval, or else five evaluations; or
-    fewer, to keep evaluations and saves within 5% of the run or a minute."""
+    fewer, to keep evaluations and saves within 5% of all but the shortest runs."""
     metric: Auto | MetricName | CustomMetric = Field("auto", title="Best checkpoint by")
     """The validation score that picks the best checkpoint. `auto` is the task's default, such as loss or accuracy.
     A text metric, such as exact_match or your own `FILE.py:FUNCTION`, scores generated answers."""
@@ -232,7 +232,8 @@ class EvalConfig(Section):
     patience: Count | None = Field(None, title="Stop early after (evaluations)")
     """Early stopping: finish once this many evaluations in a row have not improved that score."""
     samples: Whole = Field(2, title="Sample answers")
-    """How many validation prompts are answered at each evaluation, for the run's page."""
+    """How many validation prompts are answered at each evaluation, for the run's page. With `eval.every_steps` at
+    `auto`, only the last may answer them, to save time."""
 
 
 class SlurmConfig(Section):
@@ -294,7 +295,7 @@ class ComputeConfig(Section):
 class CheckpointConfig(Section):
     every_steps: Count | None = Field(None, title="Save every (steps)")
     """With neither this nor `checkpoint.every_epochs`, a checkpoint is saved at each evaluation; or at fewer, to keep
-    evaluations and saves within 5% of the run or a minute."""
+    evaluations and saves within 5% of all but the shortest runs."""
     every_epochs: Count | None = Field(None, title="Save every (epochs)")
     """Save at the end of every so many epochs."""
     every_minutes: Positive = Field(30, title="Save every (minutes)")

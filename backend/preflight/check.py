@@ -199,7 +199,7 @@ def _plan(
     work = Workload(config, model, data.summary, recipe)
     compute, estimate = resolve_compute(work, placement, machine)
     costs = likely_costs(work, compute, placement.gpus, data.held_out, estimate.checkpoint_bytes)
-    spacer = Spacer(config, recipe, costs, in_sweep)
+    spacer = Spacer(config, recipe, costs, compute.device, in_sweep)
     recipe, report.spacing = spacer.spaced()
     work = replace(work, recipe=recipe)
     estimate = estimate_memory(work, compute, estimate.available_bytes)  # Fewer saves may take less disk.

@@ -25,12 +25,14 @@ ACTIVE: tuple[Status, ...] = ("queued", "running")
 
 SAMPLE_TOKENS = 48
 """The longest of the answers that an evaluation writes for the run's page."""
-PAUSE_SHARE, PAUSE_SECONDS = 0.05, 60
+PAUSE_SHARE = 0.05
+PAUSE_SECONDS = {"cpu": 60, "cuda": 15}
+"""What a run may spend however short it is, so that it keeps its validation curve."""
 
 
-def pause_budget(training_seconds: float) -> float:
-    """The seconds that evaluations and saves may take. The floor lets a short run keep its validation curve."""
-    return max(PAUSE_SECONDS, training_seconds * PAUSE_SHARE / (1 - PAUSE_SHARE))
+def pause_budget(training_seconds: float, floor: float = max(PAUSE_SECONDS.values())) -> float:
+    """The seconds that evaluations and saves may take."""
+    return max(floor, training_seconds * PAUSE_SHARE / (1 - PAUSE_SHARE))
 
 
 def logits_at_once(device: str, width: int) -> int:
@@ -173,6 +175,9 @@ class Costs(BaseModel):
 
     step: float
     evaluation: float
+    """Its scores alone."""
+    samples: float = 0
+    """Its sample answers, on top of that."""
     save: float
     """For which it holds up training."""
     writing: float
@@ -189,6 +194,8 @@ class Spacing(BaseModel):
     share: float
     """Of the time that they and the steps take."""
     reason: str
+    samples_throughout: bool = True
+    """If not, only the last evaluation writes sample answers."""
 
     def describe(self) -> str:
         return f"{self.intervals}: about {duration(self.seconds)}, {percent(self.share)} of the run"
@@ -335,6 +342,9 @@ class RunSpec(Versioned):
     extension: Extension | None = None
     spacing: Spacing | None = None
     """Runs of earlier releases have none."""
+
+    def writes_samples_at(self, step: int) -> bool:
+        return not self.spacing or self.spacing.samples_throughout or step == self.recipe.steps
 
     @property
     def inherited_steps(self) -> int:

@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from support.machines import CPU, with_gpus
 from support.written import write_run
 from trainwright.backend.config.loading import load_config
+from trainwright.backend.core.tasks import evaluation
 from trainwright.backend.core.workers.describe import describe
 from trainwright.backend.core.workers.random_llamas import _lay_out
 from trainwright.backend.manager.extension.planning import plan_extension
@@ -15,6 +17,7 @@ from trainwright.backend.manager.gpu_report.cases import ON_GPU
 from trainwright.backend.manager.run_info import read_details
 from trainwright.backend.preflight import check
 from trainwright.backend.preflight.models import description_folder, locate_model
+from trainwright.backend.store.events import Answer, Validation
 from trainwright.backend.store.files import building
 
 LORA = {"lora.rank": 16}
@@ -59,10 +62,11 @@ def warning(report, *sections):
 def played_out(report):
     """The seconds of pauses and of steps, from a clock that goes through the run step by step."""
     costs, recipe = report.spacing.costs, report.recipe
-    now, saved, written = costs.evaluation, 0, 0
+    each = costs.evaluation + costs.samples * report.spacing.samples_throughout
+    now, saved, written = each, 0, 0
     for step in range(1, recipe.steps + 1):
         last = step == recipe.steps
-        now += costs.step + costs.evaluation * (last or step % recipe.eval_every_steps == 0)
+        now += costs.step + (costs.evaluation + costs.samples if last else each * (step % recipe.eval_every_steps == 0))
         if last or now - saved >= 1800 or any(step % every == 0 for every in recipe.save_every_steps):
             now = saved = max(now, written) + costs.save
             written = now + costs.writing
@@ -73,10 +77,25 @@ def test_96_gb_are_saved_once_in_119_steps_and_the_validation_curve_stays(planne
     report = planned()
     assert (report.recipe.steps, round(report.estimate.checkpoint_bytes / 1e9)) == (119, 96)
     assert intervals(report) == (24, [119])
+    (pauses, steps), costs = played_out(report), report.spacing.costs
+    assert report.spacing.seconds == pytest.approx(pauses)
+    before_the_end = pauses - costs.evaluation - costs.samples - costs.save
+    assert before_the_end / (before_the_end + steps) < 0.05
     assert report.estimate.disk_bytes == report.estimate.checkpoint_bytes
     (tmp_path / "run.json").write_text(json.dumps(large, default=str))
     printed = cli("check", tmp_path / "run.json")
-    assert "evaluates every 24 steps, saves at the end" in printed and "thinned from" in printed
+    assert "evaluates every 24 steps, saves at the end, writes sample answers" in printed and "thinned from" in printed
+
+
+@pytest.mark.parametrize(("changes", "steps"), [({}, [119]), ({"eval.every_steps": 24}, [0, 24, 119])])
+def test_costly_samples_wait_for_the_end_unless_the_interval_was_set(planned, workspace, monkeypatch, changes, steps):
+    report, old = planned(changes), write_run(workspace.runs_dir, "run", 1).spec()
+    spec = old.model_copy(update={"recipe": report.recipe, "spacing": report.spacing})
+    found = Validation(scores=dict.fromkeys(spec.config.task_spec.score_names, 1.0))
+    task = SimpleNamespace(spec=spec, text_metrics={}, validate=lambda *_: found)
+    monkeypatch.setattr(evaluation, "_sample_answers", lambda *_: [Answer(prompt="", wanted="", written="")])
+    assert [step for step in (0, 24, 119) if evaluation.evaluate(task, [], step).samples] == steps
+    assert old.spacing is None and old.writes_samples_at(0)
 
 
 def test_the_likely_step_is_near_what_a_real_gpu_took(planned):
@@ -108,7 +127,9 @@ def test_pauses_take_under_a_twentieth_of_a_long_run_and_what_was_set_is_kept(pl
 def test_evaluations_are_thinned_where_they_are_the_cost_and_a_short_run_keeps_its_five(planned, workspace, config):
     evaluate, saves = intervals(planned(LORA | {"data.eval_fraction": 0.5}, machine=with_gpus(1)))
     assert evaluate > 63 / 4 and saves == [evaluate]
-    assert intervals(workspace.check(config | {"eval.samples": 2})) == (2, [2])
+    assert intervals(planned(LORA, machine=with_gpus(1))) == (24, [24])  # Its sample answers give way.
+    short = workspace.check(config | {"eval.samples": 2})
+    assert intervals(short) == (2, [2]) and short.spacing.samples_throughout
     assert intervals(workspace.check(config | {"eval.every_steps": 1, "train.steps": 10**6})) == (1, [1])
 
 
@@ -148,6 +169,8 @@ def test_a_batch_that_starves_the_gpus_is_warned_of_with_the_size_that_fills_the
     assert "each of the 8 GPUs about 1,000 tokens" in found.message and "15 steps instead of 119" in found.message
     assert not warning(mended := planned(fix=found.fix), "train.batch_size") and mended.recipe.steps == 15
     assert warning(planned({"train.steps": 400}), "train.batch_size").fix == ("train.batch_size=128", "train.steps=50")
+    long_rows = {"train.batch_size": 1, "compute.processes": 16, "compute.micro_batch_tokens": 200}
+    assert warning(planned(long_rows, machine=with_gpus(16)), "train.batch_size").fix == ("train.batch_size=16",)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def evaluate(task: Task, data: TokenRows, step: int) -> Evaluation:
         confusion=found.confusion,
         tallies=found.tallies,
         generated=generated,
-        samples=_sample_answers(task, data),
+        samples=_sample_answers(task, data) if spec.writes_samples_at(step) else [],
     )
 
 

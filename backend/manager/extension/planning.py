@@ -69,7 +69,7 @@ def plan_extension(parent: RunDetails, overrides: Sequence[str], chosen: Checkpo
     given = {override.partition("=")[0] for override in overrides}
     config = _config(old, overrides, given)
     recipe, spacing = _recipe(old, start.step, config, given), None
-    if spacer := old.spacing and Spacer(config, recipe, old.spacing.costs):
+    if spacer := old.spacing and Spacer(config, recipe, old.spacing.costs, old.compute.device):
         recipe, spacing = spacer.spaced() if _is_spaced_anew(config, given) else spacer.kept()
     name = config.name if "name" in given and config.name else _name(old, config)
     # `auto`, or a share, would mean another warm-up under the new total.

@@ -55,15 +55,12 @@ def _weights_of_a_token(work: Workload) -> float:
     return body / (2 if work.config.task_spec.head == "seq2seq_lm" else 1) + head
 
 
-def _generation(work: Workload, held_out: TokenRows) -> tuple[int, float]:
-    """An evaluation's decoding passes, and the tokens of the rows that they answer."""
-    asked, task = work.config.eval, work.config.task_spec
-    passes, rows = (SAMPLE_TOKENS, asked.samples) if task.generates and asked.samples else (0, 0)
-    if any(map(is_text_score, [work.recipe.metric, *task.score_names])):
-        longest = int(held_out.targets.max())
-        passes += longest if asked.max_new_tokens == "auto" else min(longest, asked.max_new_tokens)
-        rows += asked.max_generated_rows
-    return passes, min(rows, len(held_out)) * float(held_out.lengths.mean())
+def _scored_tokens(work: Workload, held_out: TokenRows) -> int:
+    """The length of the answers that a text metric scores, or 0 without one."""
+    if not any(map(is_text_score, [work.recipe.metric, *work.config.task_spec.score_names])):
+        return 0
+    asked, longest = work.config.eval.max_new_tokens, int(held_out.targets.max())
+    return longest if asked == "auto" else min(longest, asked)
 
 
 def likely_costs(
@@ -78,14 +75,21 @@ def likely_costs(
 
     # The backward pass is two forward passes' worth, or one where the weights are frozen.
     matmuls = (2 if recipe.adapter else 3) * token * work.data.train_tokens / recipe.steps_per_epoch
-    evaluation = 0.0
+    one_pass = launches + width * weights / rates.read_bytes + gathering
+
+    def answering(data: TokenRows, rows: int, new_tokens: int) -> float:
+        prompts = min(rows, len(data)) * float(data.lengths.mean())
+        return token * prompts + new_tokens * one_pass if rows and new_tokens else 0.0
+
+    asked, evaluation, samples = work.config.eval, 0.0, 0.0
     if held_out:
-        passes, answered = _generation(work, held_out)
-        one_pass = launches + width * weights / rates.read_bytes + gathering
-        evaluation = token * (int(held_out.lengths.sum()) + answered) + (1 + passes) * one_pass
+        evaluation = token * int(held_out.lengths.sum()) + one_pass
+        evaluation += answering(held_out, asked.max_generated_rows, _scored_tokens(work, held_out))
+        samples = answering(held_out, asked.samples * work.config.task_spec.generates, SAMPLE_TOKENS)
     return Costs(
         step=max(matmuls, _LAUNCHES_PER_STEP * launches) + 2 * gathering + reducing,
         evaluation=evaluation,
+        samples=samples,
         save=checkpoint_bytes / compute.ranks / rates.copied_bytes,
         writing=checkpoint_bytes / _DISK_BYTES_PER_SECOND,
     )

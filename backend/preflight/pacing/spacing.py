@@ -17,6 +17,8 @@ _TRIFLING_SECONDS = 0.5
 _SPARE = 0.2
 """Of the budget: what `auto` may still spend once that which it cannot change has used it up."""
 _FAR_OVER = 2
+_COSTLY_SAMPLES = 0.5
+"""As a share of what an evaluation's scores cost."""
 
 
 def _multiples(interval: int, steps: int) -> Iterator[int]:
@@ -31,6 +33,7 @@ def _multiples(interval: int, steps: int) -> Iterator[int]:
 class _Choice:
     eval_every: int
     save_every: list[int]
+    samples_throughout: bool
     evaluating: float
     """In seconds over the run, as is `saving`."""
     saving: float
@@ -45,6 +48,7 @@ class Spacer:
     config: RunConfig
     recipe: Recipe
     costs: Costs
+    device: str
     in_sweep: bool = False
 
     def spaced(self) -> tuple[Recipe, Spacing]:
@@ -62,6 +66,7 @@ class Spacer:
             seconds=chosen.seconds,
             share=self._share(chosen),
             reason=self._reason(chosen, usual),
+            samples_throughout=chosen.samples_throughout,
         )
         changes = {"eval_every_steps": chosen.eval_every, "save_every_steps": chosen.save_every}
         return self.recipe.model_copy(update=changes), spacing
@@ -108,6 +113,10 @@ class Spacer:
         return self.recipe.steps * self.costs.step
 
     @property
+    def _budget(self) -> float:
+        return pause_budget(self._training, PAUSE_SECONDS[self.device])
+
+    @property
     def _why_held(self) -> str | None:
         """Where evaluations decide the outcome, the machine must not decide when they fall."""
         if self.config.eval.patience:
@@ -118,12 +127,12 @@ class Spacer:
         return choice.seconds / (choice.seconds + self._training)
 
     def _allowed(self, leanest: _Choice) -> float:
-        budget = pause_budget(self._training)
-        return budget if leanest.seconds <= budget else leanest.seconds + _SPARE * budget
+        return self._budget if leanest.seconds <= self._budget else leanest.seconds + _SPARE * self._budget
 
-    def _priced(self, eval_every: int, save_every: list[int], is_timed: bool = True) -> _Choice:
+    def _priced(self, eval_every: int, save_every: list[int], samples: bool = True, is_timed: bool = True) -> _Choice:
         costs, steps = self.costs, self.recipe.steps
-        evaluating = (1 + math.ceil(steps / eval_every)) * costs.evaluation
+        evaluations = 1 + math.ceil(steps / eval_every)
+        evaluating = evaluations * costs.evaluation + (evaluations if samples else 1) * costs.samples
         saves = 1 + sum((steps - 1) // every for every in save_every)
         saves -= (steps - 1) // math.lcm(*save_every) if len(save_every) > 1 else 0
         if is_timed:
@@ -131,7 +140,7 @@ class Spacer:
             saves *= math.ceil(self._training / saves / timer)
         # A save waits until the one before it has been written.
         waiting = max(0.0, costs.writing - (self._training + evaluating) / saves)
-        return _Choice(eval_every, save_every, evaluating, saves * costs.save + (saves - 1) * waiting)
+        return _Choice(eval_every, save_every, samples, evaluating, saves * costs.save + (saves - 1) * waiting)
 
     def _choose(self) -> _Choice:
         choices = list(self._choices())
@@ -139,15 +148,24 @@ class Spacer:
         return next(each for each in choices if each.seconds <= allowed)
 
     def _choices(self) -> Iterator[_Choice]:
+        """The fullest first. Sample answers decide nothing, so where they cost much, they go before any score."""
+        is_free = self.config.eval.every_steps == "auto" and not self._why_held
+        if is_free and self.costs.samples > max(_COSTLY_SAMPLES * self.costs.evaluation, _TRIFLING_SECONDS):
+            yield from (each for each in self._spacings(samples=True) if each.eval_every == self._usual[0])
+            yield from self._spacings(samples=False)
+        else:
+            yield from self._spacings(samples=True)
+
+    def _spacings(self, samples: bool) -> Iterator[_Choice]:
         """The most frequent first. Saves that are left to `auto` fall on evaluations, so that each has its scores."""
         (eval_every, save_every), steps, costs = self._usual, self.recipe.steps, self.costs
         evaluations, is_auto = [eval_every], self.config.eval.every_steps == "auto"
         if self._why_held:
             yield self._priced(eval_every, save_every)
         elif self._asked_saves:
-            if is_auto and costs.evaluation > _TRIFLING_SECONDS:
+            if is_auto and costs.evaluation + samples * costs.samples > _TRIFLING_SECONDS:
                 evaluations = [eval_every * factor for factor in _multiples(eval_every, steps)]
-            yield from (self._priced(every, save_every) for every in evaluations)
+            yield from (self._priced(every, save_every, samples) for every in evaluations)
         elif not is_auto and costs.save + costs.writing <= _TRIFLING_SECONDS:
             yield self._priced(eval_every, save_every)
         else:
@@ -155,7 +173,7 @@ class Spacer:
                 evaluations = [math.ceil(steps / count) for count in range(EVALUATIONS, 0, -1)]
             for every in evaluations:
                 for factor in _multiples(every, steps):
-                    yield (choice := self._priced(every, [max(every, min(every * factor, steps))]))
+                    yield (choice := self._priced(every, [max(every, min(every * factor, steps))], samples))
                     if choice.saving < choice.evaluating and every != evaluations[-1]:
                         break  # Fewer evaluations spare more than fewer saves would.
 
@@ -166,10 +184,11 @@ class Spacer:
             return "every step" if interval == 1 else f"every {interval:,} steps"
 
         saves = f"saves {listed(dict.fromkeys(map(when, chosen.save_every)))}"
-        return f"evaluates {when(chosen.eval_every)}, {saves}" if self.costs.evaluation else saves
+        samples = "" if chosen.samples_throughout else ", writes sample answers at the end"
+        return f"evaluates {when(chosen.eval_every)}, {saves}{samples}" if self.costs.evaluation else saves
 
     def _reason(self, chosen: _Choice, usual: _Choice) -> str:
-        budget, limit = pause_budget(self._training), f"{PAUSE_SHARE:.0%} of the run or {PAUSE_SECONDS} s"
+        budget, limit = self._budget, f"{PAUSE_SHARE:.0%} of the run or {PAUSE_SECONDS[self.device]} s"
         if chosen != usual:
             reason = f"thinned from {duration(usual.seconds)} ({percent(self._share(usual))}), to stay within {limit}"
             return reason + ("; what is left cannot be thinned enough" if chosen.seconds > budget else "")

@@ -186,7 +186,8 @@ def _precision(forward: list[Any]) -> tuple[str, str]:
         found = (event.dtypes()[0] for event in forward if event.name() in names)
         return Counter(_PRECISIONS.get(each, each) for each in found if each)  # A compiler's tracing leaves no type.
 
-    plain, grouped = dtypes("aten::mm", "aten::addmm"), dtypes("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+    plain = dtypes("aten::mm", "aten::addmm", "aten::addmm_")
+    grouped = dtypes("aten::_grouped_mm", "transformers::grouped_mm_fallback")
     ran, count = plain.most_common(1)[0]
     experts = f"; the experts' ran in {'+'.join(sorted(grouped))}" if grouped else ""
     return "+".join(sorted({ran, *grouped})), f"{count:,} of {plain.total():,} matmuls{experts}"

@@ -95,13 +95,14 @@ def _findings(run: RunFolder, plan: Plan) -> Rehearsal:
         tokens = plan.data.summary.train_tokens * recipe.steps / recipe.steps_per_epoch
         # An evaluation is a forward pass alone: about a third of a step's work, or half with frozen weights.
         held_out = int(plan.data.held_out.lengths.sum()) / (2 if recipe.adapter else 3) if plan.data.held_out else 0
-        saving = max(event.seconds for event in history.timeline if isinstance(event, Saved))
+        saved = max((event for event in history.timeline if isinstance(event, Saved)), key=lambda event: event.seconds)
         start = history.steps[0].time - history.steps[0].step_seconds - (state.started_at or 0)
         evaluations, saves = (
             -(-recipe.steps // recipe.eval_every_steps),
             -(-recipe.steps // min(recipe.save_every_steps)),
         )
-        seconds = start + (tokens + (1 + evaluations) * held_out) / speed + saves * saving
+        seconds = start + (tokens + (1 + evaluations) * held_out) / speed + saves * saved.seconds
+        seconds += saved.background_seconds or 0  # The run waits for its last checkpoint.
     return Rehearsal(
         ok=state.status == "finished",
         diagnosis=state.diagnosis or (None if state.status == "finished" else "It was stopped."),

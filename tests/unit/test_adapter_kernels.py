@@ -1,6 +1,8 @@
 """QLoRA, DoRA and LoRA dropout on the fused path, against peft's and bitsandbytes' own code."""
 
+import gc
 import math
+import weakref
 from contextlib import contextmanager
 from itertools import combinations
 
@@ -18,6 +20,7 @@ from trainwright.backend.core.kernels.ops.mlp import MlpSite
 from trainwright.backend.core.kernels.proof import Bench, Trial
 from trainwright.backend.core.modeling.peft_internals import adapter_off
 from trainwright.backend.core.modeling.quantization import loading_options, patch_bitsandbytes_on_cpu
+from trainwright.backend.core.train.activations import _with_output_unread
 from trainwright.backend.core.train.blocks import recompute_in_backward
 
 CPU, IDS = torch.device("cpu"), torch.arange(22).view(2, 11)
@@ -165,6 +168,27 @@ def test_a_recomputed_block_does_not_repeat_its_last_large_matmul(adapted):
         for block in network.model.layers:
             recompute_in_backward(block)
         assert count() == once > 0
+
+
+def test_the_input_of_a_matmul_that_was_left_out_is_freed_without_the_garbage_collector(adapted, monkeypatch):
+    network, made, real = adapted("plain"), [], linear.masked
+
+    def masked(values, *others, **keywords):
+        made.extend([weakref.ref(values)] * (values.shape[-1] == network.config.intermediate_size))
+        return real(values, *others, **keywords)
+
+    monkeypatch.setattr(linear, "masked", masked)
+    with fused(network):
+        for block in network.model.layers:
+            recompute_in_backward(block)
+        gc.disable()
+        try:
+            results(network)
+            assert made and not any(each() is not None for each in made)
+            tile = _with_output_unread(network.model.layers[0].mlp, torch.ones(1, 3, network.config.hidden_size))
+            assert tile.requires_grad and made[-1]() is None
+        finally:
+            gc.enable()
 
 
 def test_dropout_and_quantization_keep_nothing_for_the_backward_pass(adapted):

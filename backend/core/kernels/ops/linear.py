@@ -101,8 +101,9 @@ def linear(layer: Any, x: Tensor, accumulate: bool, gated: tuple[Gating, Tensor]
         inputs = (shared.link, shared.values, None)
     small = (None if each is None else each.to(dtype) for each in (base.bias, a, b))
     output = _Linear.apply(settings, base.weight, *inputs, *small, magnitude)  # type: ignore[no-untyped-call]
-    if settings.postponed and not OUTPUT_UNREAD.get():
-        output = _Postponed.apply(output, settings.postponed.pop())  # type: ignore[no-untyped-call]
+    work = settings.postponed.pop() if settings.postponed else None
+    if work and not OUTPUT_UNREAD.get():
+        output = _Postponed.apply(output, work)  # type: ignore[no-untyped-call]
     return cast(Tensor, output.view(*x.shape[:-1], base.out_features))
 
 
@@ -116,6 +117,7 @@ class _Settings:
     gating: Gating | None
     input_gradient: Sum | None
     postponed: list[Callable[[], Tensor]] = field(default_factory=list)
+    """It must not refer to these settings. A recomputation leaves it here, and a cycle would keep its wide input."""
 
     @property
     def inner_scale(self) -> float:
@@ -143,12 +145,12 @@ def _scaled_matmul(left: Tensor, right: Tensor, scale: float) -> Tensor:
 
 
 def _lora_output(
-    settings: _Settings, matrix: Tensor | None, inputs: Tensor, bias: Tensor | None, thin: tuple[Tensor, Tensor] | None
+    base: Any, matrix: Tensor | None, inputs: Tensor, bias: Tensor | None, thin: tuple[Tensor, Tensor] | None
 ) -> Tensor:
     """With no matrix, by bitsandbytes' own layer, which on a GPU has matmuls that read the packed weight."""
     if matrix is not None:
         return _plus_matmuls(bias, (inputs, matrix.to(inputs.dtype).T), thin)
-    output: Tensor = settings.base.forward(inputs).to(inputs.dtype)
+    output: Tensor = base.forward(inputs).to(inputs.dtype)
     return output if thin is None else _add_matmul(output, *thin)
 
 
@@ -188,7 +190,7 @@ class _Linear(torch.autograd.Function):
         if magnitude is not None and thin is not None:
             matrix = settings.matrix(weight, x.dtype)
             # bitsandbytes rounds an 8-bit layer's input too.
-            output = _lora_output(settings, None if bits_of(settings.base) == 8 else matrix, inputs, bias, thin)
+            output = _lora_output(settings.base, None if bits_of(settings.base) == 8 else matrix, inputs, bias, thin)
             norms = _row_norms(matrix, a, b, settings.scale)
             if dropout:
                 directed = torch.mm(*thin).addmm_(dropped, matrix.T, alpha=dropout.scale)
@@ -197,7 +199,7 @@ class _Linear(torch.autograd.Function):
             # The gain is near 1, where 16 bits would round most of its training away.
             output = torch.addcmul(output, directed, (magnitude / norms).sub_(1).to(x.dtype))
         else:
-            work = partial(_lora_output, settings, None if bits_of(settings.base) else weight, inputs, bias, thin)
+            work = partial(_lora_output, settings.base, None if bits_of(settings.base) else weight, inputs, bias, thin)
             if settings.gating:
                 settings.postponed.append(work)
                 output = x.new_empty_strided((len(x), settings.base.out_features), (0, 0))

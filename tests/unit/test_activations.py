@@ -6,10 +6,11 @@ from itertools import product
 import pytest
 import torch
 from torch import nn
+from transformers import AutoConfig, AutoModel
 
 from support import tiny
 from support.machines import CPU, with_gpus
-from trainwright.backend.core.train.blocks import recompute_in_backward
+from trainwright.backend.core.train.blocks import first_to_recompute, recompute_in_backward, repeated_blocks
 from trainwright.backend.core.train.tiles import at_positions, in_tiles
 from trainwright.backend.manager.scheduling import submission
 from trainwright.backend.manager.scheduling.submission import create_run, respecified
@@ -72,6 +73,27 @@ def test_nothing_of_the_mlps_width_is_kept_for_more_than_a_tile():
     with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.shape) or each, lambda each: each):
         Block(tiled=True).gradients()
     assert max(shape.numel() // WIDE for shape in kept if WIDE in shape and WIDTH not in shape) == TILE
+
+
+@pytest.mark.parametrize(
+    ("architecture", "trained", "count", "expected"),
+    [
+        ("llama", "", 2, [0, 1]),
+        ("llama", "layers.1.", 2, [1, 2]),
+        ("llama", "layers.3.", 2, [3]),
+        ("llama", "embed", 2, [0, 1]),
+        ("t5", "", 1, [0, 2]),
+        ("t5", "decoder.block", None, [2, 3]),
+    ],
+)
+def test_only_blocks_that_keep_activations_are_counted_and_in_each_stack(architecture, trained, count, expected):
+    kind, sizes = (tiny.ARCHITECTURES | tiny.SEQ2SEQ)[architecture]
+    sizes = sizes | {"vocab_size": 8} | ({"num_hidden_layers": 4} if kind == "llama" else {})
+    network = AutoModel.from_config(AutoConfig.for_model(kind, **sizes))
+    for name, parameter in network.named_parameters():
+        parameter.requires_grad_(trained in name)
+    blocks = repeated_blocks(network)
+    assert [blocks.index(each) for each in first_to_recompute(network, blocks, count, False)] == expected
 
 
 @pytest.fixture(scope="module")

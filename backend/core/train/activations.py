@@ -12,7 +12,7 @@ from trainwright.backend.core.kernels.ops.mlp import is_gated_mlp
 from trainwright.backend.core.monitor.reporter import Reporter
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.causal import USED_POSITIONS, WORTH_SKIPPING, CausalTask
-from trainwright.backend.core.train.blocks import recompute_in_backward
+from trainwright.backend.core.train.blocks import first_to_recompute, recompute_in_backward
 from trainwright.backend.core.train.mlps import Mlp, find_mlps, skipping_obstacle
 from trainwright.backend.core.train.offloading import Offloader
 from trainwright.backend.core.train.tiles import PositionWise, at_positions, in_tiles
@@ -117,20 +117,18 @@ class Activations:
         return in_tiles(function, mlp.trained(), states, tile, again)
 
     def _checkpoint(self) -> None:
-        """The first blocks, so that the others have let go of their activations before any is recomputed."""
         compute, asked = self._compute, self._task.spec.config.compute.checkpointed_blocks
-        # Blocks before the first adapter keep nothing as it is.
-        ordered = sorted(
-            self._of_language, key=lambda block: not any(each.requires_grad for each in block.parameters())
-        )
-        chosen = ordered[: compute.checkpointed_blocks]
+        chosen, is_counted = self._of_language, compute.checkpointed_blocks or asked != "auto"
+        if is_counted:
+            network, trains_towers = self._task.network, self._task.spec.config.model.train_vision
+            chosen = first_to_recompute(network, chosen, compute.checkpointed_blocks, trains_towers)
         offloader = Offloader(self._task.group.device) if compute.activation_offloading else None
         for block in chosen:
             recompute_in_backward(block, offloader)
         for block in self._of_towers:
             recompute_in_backward(block, of_tower=True)
-        if compute.checkpointed_blocks or asked != "auto":
-            note = f"of the model's {len(ordered):,}"
+        if is_counted:
+            note = f"of the model's {len(self._of_language):,}"
             self._task.observations["checkpointed_blocks"] = Observation(asked=asked, ran=len(chosen), note=note)
 
 

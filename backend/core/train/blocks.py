@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import copy_context
+from itertools import dropwhile, groupby
 from typing import Any, cast
 
 import torch
@@ -24,6 +25,25 @@ def repeated_blocks(network: PreTrainedModel) -> list[nn.Module]:
         return [block for child in module.children() for block in find(child)]
 
     return find(network)
+
+
+def first_to_recompute(
+    network: PreTrainedModel, blocks: list[nn.Module], count: int | None, trains_towers: bool
+) -> list[nn.Module]:
+    """The first that keep activations, so that the others have let go of theirs before any is recomputed.
+
+    An encoder and a decoder each have `count`, which the memory estimate takes for a share of the layers of one.
+    """
+
+    def is_frozen(module: nn.Module) -> bool:
+        return not any(each.requires_grad for each in module.parameters())
+
+    if not trains_towers and is_frozen(network.get_input_embeddings()):
+        blocks = list(dropwhile(is_frozen, blocks)) or blocks
+    if not network.config.is_encoder_decoder:
+        return blocks[:count]
+    stacks = {module: name.rpartition(".")[0] for name, module in network.named_modules()}
+    return [block for _, stack in groupby(blocks, stacks.get) for block in list(stack)[:count]]
 
 
 def recompute_in_backward(block: nn.Module, offloader: Offloader | None = None, of_tower: bool = False) -> None:

@@ -12,7 +12,7 @@ from trainwright.backend.store.image_input import ImageInput, ImageSupport
 
 DESCRIPTION_FILE = "description.json"
 TOKENIZER_FOLDER = "tokenizer"
-DESCRIPTION_VERSION = 3
+DESCRIPTION_VERSION = 4
 """Raised when a description gains a fact, so that those in the cache are made again. A run's own stays as it is."""
 
 LabelForm = Literal["whole", "lists", "commas", "multi-hot"]
@@ -62,6 +62,12 @@ class Matrix(BaseModel):
     name: str
     part: Part
     shape: list[int]
+
+
+class Routing(BaseModel):
+    experts_per_token: int | None
+    """None if neither the routers nor the config say."""
+    balancing_loss: bool
 
 
 class Published(BaseModel):
@@ -150,6 +156,8 @@ class ModelDescription(Versioned):
     other_layers: list[str] = []
     """The short names that a linear layer shares with a module of another kind."""
     published: Published | None = None
+    routing: Routing | None = None
+    """Of a mixture of experts. Runs of earlier releases have none."""
 
     @property
     def vision_towers(self) -> list[str]:

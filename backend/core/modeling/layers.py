@@ -14,9 +14,10 @@ from transformers.pytorch_utils import Conv1D
 
 from trainwright.backend.core.modeling.peft_internals import as_loaded, refuses_layer
 from trainwright.backend.core.modeling.transformers_internals import places_of
-from trainwright.backend.store.model_description import Linear, Matrix, Part, lies_in
+from trainwright.backend.store.model_description import Linear, Matrix, Part, Routing, lies_in
 
 _READS_WEIGHT = re.compile(r"(?<!isinstance\()self\.(\w+)\.weight\b(?!\.dtype|\.device|\.shape|\[)")
+_EXPERTS_PER_TOKEN = re.compile(r"(moe_)?top_?k(_experts)?|(num_)?experts_per_tok(en)?|num_selected_experts|moe_k")
 
 
 def linear_layers(model: Any, heads: Collection[str], towers: Collection[str]) -> list[Linear]:
@@ -70,6 +71,24 @@ def lone_matrices(model: Any, towers: Collection[str]) -> list[Matrix]:
         if is_stack or (is_projection and not isinstance(model.get_submodule(owner), nn.Linear | nn.Embedding)):
             found.append(Matrix(name=name, part=parts[owner], shape=list(value.shape)))
     return found
+
+
+def routing_of(model: Any, towers: Collection[str]) -> Routing | None:
+    """Read from the routers and the layers that hold the experts, or else from the config."""
+    parts, text = _parts(model, towers), model.config.get_text_config()
+    holders = {name.rpartition(".")[0] for name, part in parts.items() if part == "expert"}
+    if not holders:
+        return None
+    layers = [each for name, each in model.named_modules() if name in holders or parts[name] == "router"]
+
+    def counts(owners: list[Any]) -> list[int]:
+        named = (value for each in owners for key, value in vars(each).items() if _EXPERTS_PER_TOKEN.fullmatch(key))
+        return [value for value in named if type(value) is int and value > 0]
+
+    return Routing(
+        experts_per_token=max(counts(layers) or counts([text]), default=None),
+        balancing_loss=bool(getattr(text, "output_router_logits", False)),
+    )
 
 
 def _parts(model: nn.Module, towers: Collection[str]) -> dict[str, Part]:

@@ -23,7 +23,7 @@ from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.core.kernels.ops.norm import norms_that_keep_outputs
 from trainwright.backend.core.modeling.classes import auto_class_of, language_model, parameters_in, towers
-from trainwright.backend.core.modeling.layers import linear_layers, lone_matrices
+from trainwright.backend.core.modeling.layers import linear_layers, lone_matrices, routing_of
 from trainwright.backend.core.modeling.processor import SettingError
 from trainwright.backend.core.modeling.transformers_internals import (
     class_loaded_by,
@@ -204,6 +204,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         image_support=support,
         published=published_form(source.name, model, outside),
         matrices=lone_matrices(model, outside),
+        routing=routing_of(model, outside),
         other_layers=_shared_short_names(model, linears),
     )
     write_record(folder / DESCRIPTION_FILE, description)

@@ -47,7 +47,7 @@ def _tiling_obstacle(asked: ComputeConfig) -> str | None:
 
 
 def activation_warnings(work: Workload, compute: Compute, memory_bytes: int) -> Iterator[Problem]:
-    asked, tokens = work.config.compute, _tokens_at_once(work, compute)
+    asked, tokens = work.config.compute, work.tokens_at_once(compute)
     if asked.tiled_mlp is True and (tile := compute.tile_tokens(work.model.hidden_size, tokens)) >= tokens:
         message = f"saves nothing here, since a tile has {counted(tile, 'token')} and no micro-batch has more."
         yield Problem("compute.tiled_mlp", message, ("compute.tiled_mlp=auto",))
@@ -61,10 +61,8 @@ def activation_warnings(work: Workload, compute: Compute, memory_bytes: int) -> 
 
 def _main_memory_bytes(work: Workload, compute: Compute) -> int:
     """What the ranks of one node offload: their blocks' inputs, beside any weights and optimizer state."""
-    adapter = work.recipe.adapter
-    # Trained embeddings are fp32, and so is the residual stream that begins with them.
-    width = 2 if compute.precision != "fp32" and adapter and not adapter.embeddings else 4
-    pages = -(-_tokens_at_once(work, compute) * work.model.hidden_size * width // OFFLOAD_PAGE_BYTES)
+    stream = work.model.hidden_size * work.stream_bytes(compute)
+    pages = -(-work.tokens_at_once(compute) * stream // OFFLOAD_PAGE_BYTES)
     inputs = compute.blocks_recomputed(work.model.layers) * pages * OFFLOAD_PAGE_BYTES
     state = work.config.compute.offload * (16 * work.recipe.trainable_parameters + 2 * work.frozen_parameters)
     return compute.processes * (inputs + state // compute.shards)
@@ -127,7 +125,7 @@ def _choices(work: Workload, layout: Compute) -> Iterator[Compute]:
         choice = layout.model_copy(update={"micro_batch_tokens": tokens, "activation_offloading": offloads})
         if asked.tiled_mlp != "auto":
             tiling = [asked.tiled_mlp]
-        elif not _tiles_would_help(work, choice, _tokens_at_once(work, choice)):
+        elif not _tiles_would_help(work, choice, work.tokens_at_once(choice)):
             tiling = [False]
         else:
             tiling = [True] if _wants_least_memory(work, choice) else [False, True]
@@ -147,7 +145,7 @@ def _may_pin(work: Workload, compute: Compute, spare: int) -> bool:
 def further_savings(work: Workload, compute: Compute, spare: int) -> list[str]:
     """The keys that are off and would save more, the cheapest first, where blocks are checkpointed already."""
     helps = {
-        "tiled_mlp": _tiles_would_help(work, compute, _tokens_at_once(work, compute)),
+        "tiled_mlp": _tiles_would_help(work, compute, work.tokens_at_once(compute)),
         "activation_offloading": _may_pin(work, compute, spare),
     }
     return [key for key, would_help in helps.items() if would_help and not getattr(compute, key)]
@@ -160,17 +158,12 @@ def _wants_least_memory(work: Workload, compute: Compute) -> bool:
     return is_long and asked.activation_checkpointing is True and asked.checkpointed_blocks == "auto"
 
 
-def _tokens_at_once(work: Workload, compute: Compute) -> int:
-    rows = -(-work.config.train.batch_size // compute.ranks)
-    return max(work.data.longest_row, min(compute.micro_batch_tokens, rows * work.data.longest_item))
-
-
 def _cost(work: Workload, compute: Compute) -> float:
     """The time that a pass takes beyond its forward and backward matmuls, as a share of theirs."""
     model, recomputed = work.model, compute.blocks_recomputed(work.model.layers) / work.model.layers
     # In a block that is not checkpointed, tiles run the MLP again. The longer the row, the less that is of the block.
     attention = model.layers * model.hidden_size * work.data.longest_row
-    mlps = 0.75 * work.body_parameters / (work.body_parameters + attention)
+    mlps = 0.75 * work.active_parameters / (work.active_parameters + attention)
     again = recomputed + compute.tiled_mlp * (1 - recomputed) * mlps
     overhead = _TOKENS_OF_OVERHEAD[compute.device] / compute.micro_batch_tokens
     extras = _TILING_COST * compute.tiled_mlp + _OFFLOADING_COST * compute.activation_offloading

@@ -156,6 +156,8 @@ class ModelDescription(Versioned):
     other_layers: list[str] = []
     """The short names that a linear layer shares with a module of another kind."""
     published: Published | None = None
+    inner_norm_values: int = 0
+    """What the blocks' norms take of each token, beyond two of the model's width a block: queries and keys, say."""
     routing: Routing | None = None
     """Of a mixture of experts. Runs of earlier releases have none."""
 

@@ -142,6 +142,14 @@ def timed(described, monkeypatch):
     return run
 
 
+def test_the_estimate_covers_the_peaks_that_were_measured_on_an_h200(timed):
+    """Those of "Speed on a GPU" in the manual."""
+    measured = {("8B", "lora"): 77.9, ("1B", "lora"): 20.1, ("1B", "full"): 38.0, (ON_GPU[-1].model, "full"): 61.5}
+    _, found = timed(h100s(1, gibibytes=139), lambda *_: 1)
+    for case, gibibytes in measured.items():
+        assert 1 <= found[*case, "trainwright"].estimated_peak_bytes / (gibibytes * (1 << 30)) <= 1.15, case
+
+
 def test_on_one_h100_targets_are_judged_and_what_fails_or_does_not_fit_stops_no_other_case(timed):
     def seconds(loop, case):
         if (loop, case) == ("ours", "1B, full"):

@@ -85,10 +85,18 @@ def routing_of(model: Any, towers: Collection[str]) -> Routing | None:
         named = (value for each in owners for key, value in vars(each).items() if _EXPERTS_PER_TOKEN.fullmatch(key))
         return [value for value in named if type(value) is int and value > 0]
 
+    # Experts that are not told the routing, as Llama 4's, each run on every token.
+    stacks = {name.rpartition(".")[0]: len(each) for name, each in model.named_parameters() if each.ndim == 3}
+    unrouted = [count for name, count in stacks.items() if parts[name] == "expert" and _takes_one_input(model, name)]
     return Routing(
-        experts_per_token=max(counts(layers) or counts([text]), default=None),
+        experts_per_token=max(unrouted or counts(layers) or counts([text]), default=None),
         balancing_loss=bool(getattr(text, "output_router_logits", False)),
     )
+
+
+def _takes_one_input(model: nn.Module, name: str) -> bool:
+    parameters = inspect.signature(model.get_submodule(name).forward).parameters.values()
+    return [each.kind for each in parameters] == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
 
 
 def _parts(model: nn.Module, towers: Collection[str]) -> dict[str, Part]:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,13 @@ from trainwright.backend.core.workers.image_support import describe_images
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.preflight.models import Described
 from trainwright.backend.store.files import write_record
-from trainwright.backend.store.model_description import DESCRIPTION_FILE, TOKENIZER_FOLDER, Linear, ModelDescription
+from trainwright.backend.store.model_description import (
+    DESCRIPTION_FILE,
+    TOKENIZER_FOLDER,
+    Linear,
+    ModelDescription,
+    lies_in,
+)
 from trainwright.backend.workers import send
 
 # Configs have several names for each of these. They feed only the memory estimate.
@@ -60,6 +67,18 @@ def _has_lean_norms(model: nn.Module, layers: int, width: int) -> bool:
     norms = {each for each in model.modules() if "Norm" in type(each).__name__ and _count(each) >= width}
     lean = norms & norms_that_keep_outputs(model)
     return len(lean) >= 2 * layers and len(norms - lean) <= 1
+
+
+def _inner_norm_values(model: Any, outside: Collection[str], layers: int, width: int) -> int:
+    total = 0
+    for name, weight in model.named_parameters():
+        path, _, kind = name.rpartition(".")
+        if kind == "weight" and "Norm" in type(model.get_submodule(path)).__name__ and not lies_in(path, outside):
+            owner, _, leaf = path.rpartition(".")
+            # `q_norm` may have the weight of one head, but it takes all that `q_proj` gives.
+            projection = getattr(model.get_submodule(owner), f"{leaf.partition('_')[0]}_proj", None)
+            total += getattr(projection, "out_features", weight.numel())
+    return max(0, total - (2 * layers + 1) * width)
 
 
 def _count(module: nn.Module) -> int:
@@ -204,6 +223,7 @@ def describe(folder: Path, task: TaskName, source: ModelConfig) -> None:
         image_support=support,
         published=published_form(source.name, model, outside),
         matrices=lone_matrices(model, outside),
+        inner_norm_values=_inner_norm_values(model, outside, text.num_hidden_layers, text.hidden_size),
         routing=routing_of(model, outside),
         other_layers=_shared_short_names(model, linears),
     )

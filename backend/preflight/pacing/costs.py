@@ -1,6 +1,5 @@
 """The likely seconds of a step, an evaluation and a save, from sizes and stated rates. Nothing is timed."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,7 +17,6 @@ _GPU_TFLOPS = {(7, 0): 125, (7, 5): 65, (8, 0): 312, (9, 0): 989, (10, 0): 2250,
 _OTHER_GPU_TFLOPS = 200
 _FP32_SLOWDOWN = 12
 _CORE_FLOPS = 1e11
-_ACTIVE_EXPERTS = 1 / 8
 _LAUNCHES_PER_STEP = 10
 """In forward passes: a step also launches the backward pass, the adapters and the optimizer."""
 
@@ -48,11 +46,8 @@ def _rates(compute: Compute, gpus: Sequence[GpuReading]) -> _Rates:
 
 def _weights_of_a_token(work: Workload) -> float:
     """Those that it is multiplied by."""
-    sizes = [(each.part, each.inputs * each.outputs) for each in work.language]
-    sizes += [(each.part, math.prod(each.shape)) for each in work.model.matrices if each.part == "expert"]
-    body = sum(size * (_ACTIVE_EXPERTS if part == "expert" else 1) for part, size in sizes)
     head = 0 if work.config.task_spec.has_new_head else work.model.embedding_rows * work.model.hidden_size
-    return body / (2 if work.config.task_spec.head == "seq2seq_lm" else 1) + head
+    return work.active_parameters / (2 if work.config.task_spec.head == "seq2seq_lm" else 1) + head
 
 
 def _scored_tokens(work: Workload, held_out: TokenRows) -> int:

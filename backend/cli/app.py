@@ -42,7 +42,7 @@ from trainwright.backend.manager.results import CheckReport, Comparison, DataRep
 from trainwright.backend.manager.scheduling.standby import standing_by
 from trainwright.backend.manager.workspace import Workspace
 from trainwright.backend.store.events import StepMetrics
-from trainwright.backend.store.records import Notice
+from trainwright.backend.store.records import ACTIVE, Notice
 from trainwright.backend.store.run_folder.log import plain
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import listed
@@ -150,11 +150,13 @@ def train(
     if detach and foreground:
         raise refusal("--detach", "cannot be used with --foreground. Keep one of the two.")
     overrides = starting_from(workspace, start) + (overrides or [])
+    followers: list[threading.Thread] = []
 
     def announce(run_id: str) -> None:
         output.say(f"Run {run_id}", stderr=True)
         if foreground:
-            threading.Thread(target=follow, args=(workspace, run_id), daemon=True).start()
+            followers.append(threading.Thread(target=follow, args=(workspace, run_id), daemon=True))
+            followers[0].start()
 
     with standing_by(workspace.runs_dir, foreground):
         with showing_progress() as show_progress:
@@ -163,6 +165,8 @@ def train(
             raise InputError(*report.errors)
         output.print_problems("warning", report.warnings)
         run = workspace.submit(plan, foreground=foreground, on_created=announce)
+    if followers and run.status not in ACTIVE:
+        followers[0].join()  # Python aborts if it exits while a thread is inside a compiled library.
     return run if detach else follow(workspace, run.id)
 
 

@@ -33,8 +33,8 @@ def activation_bytes(work: Workload, compute: Compute, tokens: int) -> float:
     """At their peak. It never grows with the number of checkpointed blocks, which `auto` bisects on."""
     model, stream = work.model, work.model.hidden_size * work.stream_bytes(compute)
     attention, mlps = _attention(work, compute), _mlps(work, compute) + _experts(work, compute)
-    # A token passes through the encoder or the decoder, not both.
-    share = (2 / 3 if work.config.task_spec.head == "seq2seq_lm" else 1) / model.layers
+    # A token passes through the encoder or the decoder, not both. Fitted to T5, whose blocks keep more than most.
+    share = (0.9 if work.config.task_spec.head == "seq2seq_lm" else 1) / model.layers
     passing = tokens * (attention.passing + _PASSING_STREAM_BYTES * model.hidden_size)
     if (tile := work.mlp_tokens(compute, tokens)) < tokens:
         block = tokens * (share * attention.kept + stream)

@@ -19,7 +19,7 @@ from trainwright.backend.manager.diagnostics.doctor import DoctorReport
 from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.preflight.check import CheckReport
 from trainwright.backend.store.events import StepMetrics
-from trainwright.backend.store.records import DataSummary, Notice, Recipe
+from trainwright.backend.store.records import Compute, DataSummary, Notice, Recipe
 from trainwright.backend.store.summaries import RunInfo
 from trainwright.backend.units import MISSING, counted, duration, number, percent, size, word
 
@@ -95,7 +95,9 @@ def print_check(report: CheckReport) -> None:
     data, recipe, compute, estimate = report.data, report.recipe, report.compute, report.estimate
     if not (report.ok and data and recipe and compute and estimate):
         return
-    method = f"LoRA of rank {recipe.adapter.rank}" if recipe.adapter else "full fine-tuning"
+    method = "full fine-tuning"
+    if recipe.adapter:
+        method = f"{'DoRA' if recipe.adapter.dora else 'LoRA'} of rank {recipe.adapter.rank}"
     if recipe.adapter and recipe.adapter.start:
         method += f", from the adapter {recipe.adapter.start.name}"
     rows = [
@@ -112,6 +114,7 @@ def print_check(report: CheckReport) -> None:
             f"{compute.precision}" + (f", on each of {compute.nodes} nodes" if compute.nodes > 1 else ""),
         ),
         *[("", compute.reasons.get("processes", ""))] * (bool(compute.gpus) and "processes" in compute.reasons),
+        *_activations(compute),
         *([("Pauses", report.spacing.describe()), ("", report.spacing.reason)] if report.spacing else []),
         ("Kernels", report.kernels or ""),
         ("Memory", f"about {size(estimate.peak_bytes)} of {size(estimate.available_bytes)} per process"),
@@ -172,6 +175,16 @@ def print_comparison(found: Comparison) -> None:
         if each.note:
             say(f"{each.key}: {each.note}", "dim")
     say(f"\n{found.verdict}", "green" if found.winner else "yellow")
+
+
+def _activations(compute: Compute) -> list[tuple[str, str]]:
+    blocks = counted(compute.checkpointed_blocks, "block") if compute.checkpointed_blocks else "every block"
+    savings = {
+        f"checkpointing of {blocks}": compute.activation_checkpointing,
+        "tiled MLPs": compute.tiled_mlp,
+        "offloading": compute.activation_offloading,
+    }
+    return [("Activations", ", ".join(name for name, is_on in savings.items() if is_on))] * any(savings.values())
 
 
 def _pauses(run: RunInfo) -> list[tuple[str, str]]:

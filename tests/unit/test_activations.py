@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModel
 
 from support import tiny
 from support.machines import CPU, with_gpus
+from trainwright.backend.cli.output import print_check
 from trainwright.backend.core.train.blocks import first_to_recompute, recompute_in_backward, repeated_blocks
 from trainwright.backend.core.train.tiles import at_positions, in_tiles
 from trainwright.backend.manager.scheduling import submission
@@ -180,6 +181,11 @@ def test_settings_that_exclude_each_other_are_refused_with_a_fix(workspace, conf
     (error,) = workspace.check(config).errors
     assert error.key == f"compute.{key}"
     assert not workspace.check(config, error.fix).errors
+
+
+def test_check_prints_what_will_be_done_with_the_activations(workspace, config, capsys):
+    print_check(workspace.check(config | {"compute.checkpointed_blocks": 1, "compute.tiled_mlp": True}))
+    assert "checkpointing of 1 block, tiled MLPs" in capsys.readouterr().out
 
 
 def test_settings_that_save_nothing_are_warned_of(workspace, config, monkeypatch):

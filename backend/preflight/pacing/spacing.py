@@ -193,7 +193,12 @@ class Spacer:
             reason = f"thinned from {duration(usual.seconds)} ({percent(self._share(usual))}), to stay within {limit}"
             return reason + ("; what is left cannot be thinned enough" if chosen.seconds > budget else "")
         if chosen.seconds <= budget:
-            return f"within {limit}, so none is left out"
+            floor = PAUSE_SECONDS[self.device]
+            return (
+                f"under {floor} s in all"
+                if self._share(chosen) > PAUSE_SHARE
+                else f"within {PAUSE_SHARE:.0%} of the run"
+            )
         if self._why_held:
             return f"none is left out, since {self._why_held}"
         return "as the config asks" if self._asked_saves or self.config.eval.every_steps != "auto" else "the fewest"

@@ -12,6 +12,8 @@ _COMPILED_MATMULS_BYTES = 60 << 20
 _RECORD_BYTES = 60 << 10
 """What the profiler keeps of one call of a linear layer, with the operators around it."""
 _TOKENIZER_SWELLING = 12
+_SAVED_FILES_BYTES = 2 << 30
+"""About what the ranks of a node hold together of the weights that they are saving."""
 _GAPS = {"cpu": 1.1, "cuda": 1.2}
 """An allocator cannot fill every gap between tensors that come and go.
 
@@ -47,6 +49,8 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         if config.train.optimizer == "adamw_8bit" and not work.recipe.adapter:
             parts["optimiser"] += 8 * model.embedding_rows * model.hidden_size  # It unpacks a state to update it.
         parts["runtime"] += _main_memory_overhead(work, compute, tokens)
+        if compute.shards > 1:  # A save gathers a file's tensors, beside what the allocator keeps.
+            parts["runtime"] += min(trained * 4, _SAVED_FILES_BYTES // compute.processes)
         later = sum(count for name, count in parts.items() if name not in ("weights", "runtime"))
         parts["runtime"] += max(0, _mapped_while_loading(work, compute) - later)
     whole = {name: round(count) for name, count in parts.items()}

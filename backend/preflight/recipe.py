@@ -126,5 +126,6 @@ def resolve_recipe(
         stop_token_id=encoder.stop_token_id,
         auto_class=model.auto_class,
         frozen=frozen,
+        stock_dropout=False,
         published=published_base(config, model),
     )

@@ -227,6 +227,8 @@ class Recipe(BaseModel):
     metric_sha256: str | None = None
     """Of the code of a user's metric."""
     ramp: Ramp | None = None
+    stock_dropout: bool = True
+    """Whether dropout must draw what the model's own code draws, as it did in the runs of earlier releases."""
 
     def rate(self, step: int, schedule: Schedule) -> float:
         """The curves of transformers' schedulers, but a function of the step alone: nothing to advance or restore."""

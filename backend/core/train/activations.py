@@ -94,6 +94,8 @@ class Activations:
             return logits.note
         if self._compute.compile or self._compute.strategy == "zero3":
             return "blocks are compiled" if self._compute.compile else "ZeRO-3 must see each layer run by itself"
+        if task.spec.recipe.stock_dropout:
+            return "the run began under an earlier release, and any dropout in it must draw the same"
         data = task.spec.data
         return "nearly every token is trained" if data.target_tokens >= WORTH_SKIPPING * data.train_tokens else None
 

@@ -16,6 +16,7 @@ from transformers import AutoConfig, PreTrainedModel
 
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.core.device import DTYPES
+from trainwright.backend.core.kernels.ops.linear import leave_unfused
 from trainwright.backend.core.modeling.classes import caps_attention, parameters_in
 from trainwright.backend.core.modeling.quantization import (
     loading_options,
@@ -68,6 +69,8 @@ def load_model(
     with warnings.catch_warnings(), without_idle_bitsandbytes():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft notes that it has set this for GPT-2's layers.
         model = peft.get_peft_model(network, config, revision=spec.model.revision)
+    if adapter.dropout and spec.recipe.stock_dropout:
+        leave_unfused(model)
     for weight in embedding_weights(network) if adapter.embeddings else ():
         weight.requires_grad_()
     if resumed:

@@ -105,7 +105,8 @@ class Workload:
 
     def has_fused_linears(self, compute: Compute) -> bool:
         in_the_way = compute.compile or compute.strategy == "zero3" or any(each.transposed for each in self.body)
-        return self.has_kernels and not in_the_way
+        stock_dropout = self.recipe.stock_dropout and self.recipe.adapter and self.recipe.adapter.dropout
+        return self.has_kernels and not (in_the_way or stock_dropout)
 
     def tokens_at_once(self, compute: Compute) -> int:
         rows = -(-self.config.train.batch_size // compute.ranks)

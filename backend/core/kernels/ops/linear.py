@@ -22,6 +22,9 @@ OUTPUT_UNREAD = ContextVar("output_unread", default=False)
 """Set while a gated MLP runs only for its backward pass. A placeholder then stands for its output."""
 
 
+_UNFUSED = "stays_unfused"
+
+
 @dataclass(frozen=True)
 class Gating:
     """A gated activation, `activation(gate) * up`."""
@@ -74,10 +77,17 @@ def base_of(layer: Any) -> Any:
     return getattr(layer, "base_layer", layer)
 
 
+def leave_unfused(model: nn.Module) -> None:
+    """Each layer with an adapter keeps peft's own code."""
+    for layer in model.modules():
+        if hasattr(layer, "lora_A"):
+            vars(layer)[_UNFUSED] = True
+
+
 def is_fusable(layer: Any) -> bool:
     base = base_of(layer) if hasattr(layer, "lora_A") else layer
     variants = {type(each).__name__ for each in getattr(layer, "lora_variant", {}).values()}
-    if type(base) is not nn.Linear and not bits_of(base):
+    if (type(base) is not nn.Linear and not bits_of(base)) or hasattr(layer, _UNFUSED):
         return False
     return not variants or (variants == {"DoraLinearVariant"} and not base.weight.requires_grad)
 

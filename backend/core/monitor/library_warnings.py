@@ -51,9 +51,9 @@ class _Gatherer(logging.Handler):
             print(f"[{record.name}] {self.format(record)}", file=sys.stderr)
 
     def note(self, text: str) -> bool:
-        """Whether it is new. Two that differ only in their numbers are the same warning."""
+        """Whether it is new. Two that differ only in their numbers or dtypes are the same warning."""
         message = re.sub(r"\x1b\[[0-9;]*m", "", text).strip().partition("\n")[0][:400]
-        kind = re.sub(r"\d+", "", message)
+        kind = re.sub(r"\d+|torch\.b?float", "", message)
         if kind in self._seen:
             return False
         self._seen.add(kind)

@@ -22,6 +22,7 @@ DISTILGPT2, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
 FP32, BF16, LORA = "compute.precision=fp32", "compute.precision=bf16", "lora.rank=16"
 CHECKPOINTING, ONE_ROW, FOUR_ROWS = "compute.activation_checkpointing=true", "train.batch_size=1", "train.batch_size=4"
 LONG_ROW = ("data.max_length=2048", ONE_ROW, CHECKPOINTING)
+HALF_OF_32 = "compute.checkpointed_blocks=16"
 
 # Mixtures of experts with random weights, of 110M to 190M parameters, with SmolLM2's tokenizer.
 SHAPE = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 4}
@@ -47,6 +48,7 @@ FITTED = {
     "SmolLM2-135M, full fine-tuning, bf16": ("sft", SMOL, BF16, FOUR_ROWS),
     "SmolLM2-135M, full fine-tuning, fp32": ("sft", SMOL, FP32),
     "SmolLM2-135M, LoRA, long row, checkpointing, bf16": ("pretrain", SMOL, BF16, LORA, *LONG_ROW),
+    "SmolLM2-360M, LoRA, long row, checkpointing, bf16": ("pretrain", SMOL_360, BF16, LORA, *LONG_ROW),
     "SmolLM2-135M, 4-bit QLoRA, dropout, bf16": ("sft", SMOL, BF16, LORA, "model.quantize=4bit", "lora.dropout=0.1"),
     "SmolLM2-135M, DoRA, 15 blocks checkpointed, bf16": (
         "sft", SMOL, BF16, LORA, FOUR_ROWS, "lora.dora=true", "compute.checkpointed_blocks=15",
@@ -65,7 +67,7 @@ FITTED = {
     ),
 }  # fmt: skip
 HELD_OUT = {
-    "SmolLM2-360M, LoRA, long row, checkpointing, bf16": ("pretrain", SMOL_360, BF16, LORA, *LONG_ROW),
+    "SmolLM2-360M, long row, half checkpointed, bf16": ("pretrain", SMOL_360, BF16, LORA, *LONG_ROW, HALF_OF_32),
     "SmolLM2-360M, DoRA, dropout, fp32": ("sft", SMOL_360, FP32, LORA, ONE_ROW, "lora.dora=true", "lora.dropout=0.05"),
     "SmolLM2-360M, ORPO with LoRA, bf16": ("orpo", SMOL_360, BF16, LORA),
     "GPT-2, LoRA, bf16": ("pretrain", GPT2, BF16, LORA),

@@ -52,7 +52,7 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         if compute.shards > 1:  # A save gathers a file's tensors, beside what the allocator keeps.
             parts["runtime"] += min(trained * 4, _SAVED_FILES_BYTES // compute.processes)
         later = sum(count for name, count in parts.items() if name not in ("weights", "runtime"))
-        parts["runtime"] += max(0, _mapped_while_loading(work, compute) - later)
+        parts["runtime"] += max(0, _mapped_while_loading(work) - later)
     whole = {name: round(count) for name, count in parts.items()}
     checkpoint, saves = round(trained * 4 + state), -(-work.recipe.steps // min(work.recipe.save_every_steps))
     return Estimate(
@@ -74,12 +74,9 @@ def _main_memory_overhead(work: Workload, compute: Compute, tokens: int) -> floa
     return _TOKENIZER_SWELLING * work.model.tokenizer_bytes + compiled + _RECORD_BYTES * calls
 
 
-def _mapped_while_loading(work: Workload, compute: Compute) -> int:
-    """The files stay mapped while the weights are copied from them. Frozen ones of the run's type need no copy."""
-    model, source = work.model, work.config.model
-    converted = source.quantize != "none" or model.published or model.fused_experts or compute.shards > 1
-    as_stored = work.recipe.adapter and model.stored_bytes == value_bytes(compute) and not converted
-    return 0 if source.from_scratch or as_stored else model.parameters * model.stored_bytes
+def _mapped_while_loading(work: Workload) -> int:
+    """The files stay mapped while the weights are copied from them."""
+    return 0 if work.config.model.from_scratch else work.model.parameters * work.model.stored_bytes
 
 
 def _adds_in_place(work: Workload, compute: Compute) -> bool:

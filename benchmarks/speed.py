@@ -1,7 +1,7 @@
 """Our speed and memory against TRL's, on the same tokens, precision and threads. It runs on CUDA if there is a GPU.
 
 Each of TRL's settings is tried for two steps. Its fastest then alternates with our defaults, with and without our
-allocator settings. Two further cases are one long row, at two lengths, and the time to the first step.
+allocator settings. Two further cases are one long row, at three lengths, and the time to the first step.
 """
 
 import argparse
@@ -35,7 +35,7 @@ METHODS = {
     "dora": {"lora.rank": 16, "lora.dora": True},
     "dropout": {"lora.rank": 16, "lora.dropout": 0.05},
 }
-LENGTHS = 1024, 6144
+LENGTHS = 1024, 3072, 6144
 OUR_ALLOCATOR = {"GLIBC_TUNABLES": KEEP_FREED_MEMORY}
 DEFAULTS, LEANEST, SINGLE = "defaults", "single rows, checkpointing", "single rows"
 
@@ -176,9 +176,10 @@ def losses_agree(contest, ours, others):
 def compare(contest, options):
     best, is_cpu = options.best or fastest_setting(contest), contest.plan.compute.device == "cpu"
     ours, theirs = [], defaultdict(list)
-    for number in range(2 * options.rounds):
+    for number in range(options.rounds):
         ours.append(show(f"Trainwright, {'warm' if number else 'cold'} cache", contest.ours(cold=not number)))
-        name, environment = (f"{best}, our allocator settings", OUR_ALLOCATOR) if is_cpu and number % 2 else (best, {})
+        is_tuned = is_cpu and number % 2 == 0
+        name, environment = (f"{best}, our allocator settings", OUR_ALLOCATOR) if is_tuned else (best, {})
         theirs[name].append(show(f"TRL, {name}", contest.trl(best, contest.steps, environment)))
     for name in (LEANEST, DEFAULTS) if options.others else ():
         theirs[name].append(show(f"TRL, {name}", contest.trl(name, contest.steps)))
@@ -202,8 +203,9 @@ def compare_long_rows(options, folder):
         for name, measure in (("Trainwright", ours), ("TRL", theirs)):
             peaks[name].append((contest.tokens[0], measure.peak_bytes))
         agreed.append(losses_agree(contest, ours, [theirs]))
-    for name, ((few, low), (many, high)) in peaks.items():
-        print(f"  {name}: {(high - low) / (many - few) / 1024:,.0f} KiB for each further token", flush=True)
+    for name, (*shorter, (many, high)) in peaks.items():
+        slopes = (f"{(high - low) / (many - few) / 1024:,.0f} KiB from {few:,}" for few, low in shorter)
+        print(f"  {name}, for each further token: {'; '.join(slopes)}", flush=True)
     return all(agreed)
 
 
@@ -247,7 +249,7 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=[*METHODS, *cases], default=[*METHODS, *cases])
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=1, help="Each has two runs of ours and two of TRL's.")
+    parser.add_argument("--rounds", type=int, default=2, help="Every second one leaves TRL its own allocator.")
     parser.add_argument(
         "--best", choices=list(trl_settings("sft")), help="Skip the trials, and take this as TRL's best."
     )

@@ -74,15 +74,17 @@ def test_scores_in_the_hundreds_are_not_blurred_as_a_bf16_matmul_blurs_them(leng
 
 
 @pytest.mark.parametrize(
-    ("asked", "dtype", "has_bf16", "is_tiled"),
+    ("asked", "dtype", "has_bf16", "threads", "is_tiled"),
     [
-        ("auto", torch.bfloat16, True, True),
-        ("flash", torch.bfloat16, True, False),
-        ("auto", torch.bfloat16, False, False),
-        ("auto", torch.float16, True, False),
+        ("auto", torch.bfloat16, True, 2, True),
+        ("auto", torch.bfloat16, True, 8, False),
+        ("flash", torch.bfloat16, True, 2, False),
+        ("auto", torch.bfloat16, False, 2, False),
+        ("auto", torch.float16, True, 2, False),
     ],
 )
-def test_only_auto_takes_tiles_and_only_where_bf16_is_native(monkeypatch, asked, dtype, has_bf16, is_tiled):
+def test_only_auto_takes_tiles_and_only_where_they_pay(monkeypatch, asked, dtype, has_bf16, threads, is_tiled):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(attention, "cpu_has_bf16", lambda: has_bf16)
     layout, _ = packed([[0] * 5], share=False)
     (kernel,) = next(attention.AttentionSite.find(None, False)).kernels()

@@ -22,6 +22,8 @@ from trainwright.backend.telemetry.limits import cpu_has_bf16
 
 _LONGEST_TRIAL_ROW = 300
 _TRIAL_WINDOW = 5
+_MOST_THREADS_FOR_TILES = 2
+"""A tile is too small to share among more, where torch's kernel gives each thread whole heads."""
 
 
 class AttentionSite(Site):
@@ -86,7 +88,8 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, scores:
 
 def _takes_tiles(query: Tensor) -> bool:
     """With the other kernels switched off, torch's own flash kernel was asked for by name."""
-    return query.is_cpu and query.dtype == torch.bfloat16 and cpu_has_bf16() and torch.backends.cuda.math_sdp_enabled()
+    pays = query.dtype == torch.bfloat16 and cpu_has_bf16() and torch.get_num_threads() <= _MOST_THREADS_FOR_TILES
+    return query.is_cpu and pays and torch.backends.cuda.math_sdp_enabled()
 
 
 @functools.cache

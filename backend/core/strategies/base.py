@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from trainwright.backend.core.device import DTYPES, Group
 from trainwright.backend.core.modeling.quantization import adamw_8bit, is_quantized, move
 from trainwright.backend.core.modeling.weights.deferred import Deferred, read_into_memory
-from trainwright.backend.core.strategies.state import DistributedState, StateShare
+from trainwright.backend.core.strategies.state import DistributedState, StateShare, is_alone
 from trainwright.backend.store.records import RunSpec
 
 
@@ -177,7 +177,7 @@ class Strategy(ABC):
                 state[key] = torch.zeros_like(parameter, dtype=saved.properties.dtype)
             else:
                 state[key] = torch.zeros(saved.size, dtype=saved.properties.dtype, device=parameter.device)
-        dcp.load(state, checkpoint_id=folder)  # type: ignore[attr-defined]
+        dcp.load(state, checkpoint_id=folder, no_dist=is_alone())  # type: ignore[attr-defined]
         for key, value in state.items():
             name, _, part = key.rpartition("/")
             self.optimizer.state[self.trainable[name]][part] = value

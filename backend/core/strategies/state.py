@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import io
 import pickle
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
@@ -27,6 +29,14 @@ CreateFile = Callable[[Path], AbstractContextManager[Any]]
 def in_main_memory(tensor: Tensor, snapshot: bool) -> Tensor:
     """A `snapshot` shares no memory with the tensor, even if that lies in main memory already."""
     return tensor.detach().to("cpu", copy=snapshot, memory_format=torch.contiguous_format).contiguous()
+
+
+def is_alone() -> bool:
+    """Then a checkpoint's plan must not go through gloo. Its thread would start OpenMP threads of its own to copy it,
+    and with more of those than cores, all of them sleep between operators: a CPU's steps take half as long again.
+    """
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # What torch says of `no_dist`.
+    return not dist.is_initialized() or dist.get_world_size() == 1
 
 
 class StateShare(ABC):
@@ -55,7 +65,7 @@ class DistributedState(StateShare):
 
     def __init__(self, state: dict[str, Any], folder: Path) -> None:
         self._folder, self._planner, self._planned = folder, _StagingPlanner(), _PlanningWriter(folder)
-        save(state, storage_writer=self._planned, planner=self._planner)
+        save(state, storage_writer=self._planned, planner=self._planner, no_dist=is_alone())
         self.nbytes = sum(item.tensor_storage_size() or 0 for item in self._planned.plan.items)
 
     def stage(self) -> None:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from trainwright.backend.core.save import files, finalize, staging, weights
+from trainwright.backend.core.strategies.state import DistributedState
 from trainwright.backend.store.events import Saved
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.telemetry.limits import Memory
@@ -134,3 +135,10 @@ def test_a_failing_rank_stays_until_rank_0_has_published_and_no_longer(monkeypat
 
 def test_an_earlier_releases_save_reads_as_it_did():
     assert Saved.model_validate_json('{"kind": "saved", "step": 4, "seconds": 1.23}').words == "in 1.2 s"
+
+
+def test_a_lone_rank_plans_its_state_without_a_collective(tmp_path, monkeypatch):
+    """There is no real group here, so any collective would fail."""
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 1)
+    assert DistributedState({"moment": torch.ones(5)}, tmp_path).nbytes == 20

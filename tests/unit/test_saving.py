@@ -138,7 +138,9 @@ def test_an_earlier_releases_save_reads_as_it_did():
 
 
 def test_a_lone_rank_plans_its_state_without_a_collective(tmp_path, monkeypatch):
-    """There is no real group here, so any collective would fail."""
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 1)
-    assert DistributedState({"moment": torch.ones(5)}, tmp_path).nbytes == 20
+    monkeypatch.setattr(torch.distributed, "gather_object", lambda *_, **__: pytest.fail("it went through gloo"))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert DistributedState({"moment": torch.ones(5)}, tmp_path).nbytes == 20
+    finally:
+        torch.distributed.destroy_process_group()

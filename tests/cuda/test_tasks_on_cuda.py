@@ -33,13 +33,14 @@ METHODS = {
     "qlora": {"lora.rank": 4, "model.quantize": "4bit"},
     "8bit": {"lora.rank": 4, "model.quantize": "8bit"},
     "dora": {"lora.rank": 4, "lora.dora": True},
+    "qdora": {"lora.rank": 4, "lora.dora": True, "model.quantize": "4bit"},
 }
 CASES = [
     *((task, MODELS[task], "full", "fp32") for task in MODELS),
     *((task, MODELS[task], "lora", HALF) for task in MODELS),
     *((task, MODELS[task], "qlora", HALF) for task in (MODELS if SWEEP else ("sft", "dpo", "classify"))),
     *(("sft", "llama", method, "fp16") for method in ("full", "lora", "8bit", "dora")),
-    ("sft", "llama", "8bit", HALF),
+    *(("sft", "llama", method, HALF) for method in ("8bit", "qdora")),
     ("sft", "gemma2", "full", "fp32"),
     *(("sft", name, "full", HALF) for name in (tiny.ARCHITECTURES if SWEEP else ("llama", "mistral", "mixtral"))),
     *(("sft", name, "lora", "fp32") for name in (tiny.ARCHITECTURES if SWEEP else ("granite",))),

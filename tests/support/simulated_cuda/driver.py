@@ -131,7 +131,13 @@ def install(device, capability):
     def resize(storage, size, own=torch.UntypedStorage.resize_):
         return (device.resize_storage(storage._cdata, size), storage)[1] if storage.is_cuda else own(storage, size)
 
+    def clone(storage, own=torch.UntypedStorage.clone):
+        """For `deepcopy`. A build without CUDA has no constructor for a storage there."""
+        if not storage.is_cuda:
+            return own(storage)
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
     def join(backend, *arguments, device_id=None, own=dist.init_process_group, **options):
         return own("gloo" if backend == "nccl" else backend, *arguments, **options)
 
-    torch.UntypedStorage.resize_, dist.init_process_group = resize, join
+    torch.UntypedStorage.resize_, torch.UntypedStorage.clone, dist.init_process_group = resize, clone, join

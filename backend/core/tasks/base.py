@@ -147,6 +147,10 @@ class Task(ABC):
         if self.images:  # One has an image, and the other comes only if a micro-batch would hold both.
             rows = self._micro_batches(self.data, list(dict.fromkeys([self.example, self.data.shortest])), 1)[0][0]
         self.prepare(self.data, rows)
+        return self.brief_batch(rows)
+
+    def brief_batch(self, rows: Rows) -> Batch:
+        """Of training rows, which a task may cut short if the same kernels then run."""
         return self.batch(self.data, rows, 0)
 
     def my_share(self, data: TokenRows, rows: Rows) -> list[Rows]:

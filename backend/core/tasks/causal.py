@@ -15,7 +15,13 @@ from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.kernels.ops import cross_entropy
 from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.base import Step, Task
-from trainwright.backend.core.tasks.fast_paths import body_of, find_logit_transform, try_sharing, try_unpadded
+from trainwright.backend.core.tasks.fast_paths import (
+    body_of,
+    find_logit_transform,
+    try_sharing,
+    try_unpadded,
+    windows_of,
+)
 from trainwright.backend.core.tasks.images import ImageBatches, example_rows
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows
@@ -28,7 +34,7 @@ from trainwright.backend.store.run_folder import RunFolder
 _IMAGES_ARE_PADDED = "the rows have images"
 # So that fp16 does not round a small gradient to zero.
 _PROOF_SCALE = 256.0
-_TRIAL_TOKENS = 16
+_TRIAL_TOKENS, _OBSERVED_TOKENS = 32, 128
 WORTH_SKIPPING = 0.9
 """The share of a batch's positions with a target, above which picking them out costs what it saves."""
 
@@ -146,6 +152,13 @@ class CausalTask(Task):
     def trial_pass(self) -> Tensor:
         return self.loss(self.batch_of([abridged(self.data[self.example])]), 0.0)
 
+    def brief_batch(self, rows: Rows) -> Batch:
+        """A row that is longer than an attention window stays so, and rows of different lengths still need padding."""
+        longest = self.data.lengths[rows].max()
+        windows = [each for each in windows_of(self.network).values() if isinstance(each, int) and each < longest]
+        least = max([_OBSERVED_TOKENS, *(window + 1 for window in windows)])
+        return self.batch_of([abridged(self.data[row], tokens) for tokens, row in enumerate(rows, least)])
+
     def batch(self, data: TokenRows, rows: Rows, epoch: int) -> Batch:
         return self.batch_of([data[row] for row in rows])
 
@@ -204,14 +217,14 @@ class CausalTask(Task):
             del head.forward
 
 
-def abridged(row: EncodedRow) -> EncodedRow:
-    """A few of its targets. A trial pass runs the model's own code, whose logits for a long row would set the peak."""
-    targets = np.flatnonzero(row.learned)
-    if not len(targets):
-        return row
-    start, end = max(0, targets[0] - _TRIAL_TOKENS), targets[0] + _TRIAL_TOKENS
-    learned = row.learned & (np.arange(len(row.ids)) < end)
-    kept = slice(None) if row.images else slice(start, end)
+def abridged(row: EncodedRow, tokens: int = _TRIAL_TOKENS) -> EncodedRow:
+    """That many tokens around its first target. A row with images keeps all, and loses only its later targets.
+
+    A trial pass runs the model's own code, whose logits for a long row would set the peak.
+    """
+    start = max(0, min(int(row.learned.argmax()) - tokens // 2, len(row.ids) - tokens))
+    learned = row.learned & (np.arange(len(row.ids)) < start + tokens)
+    kept = slice(None) if row.images else slice(start, start + tokens)
     return replace(row, ids=row.ids[kept], learned=learned[kept])
 
 

@@ -93,6 +93,13 @@ def find_logit_transform(network: PreTrainedModel, strategy: Strategy) -> tuple[
     return None if obstacle else candidates[0], obstacle
 
 
+def windows_of(network: PreTrainedModel) -> dict[str, Any]:
+    """The lengths past which its attention no longer reaches every earlier token, by config key."""
+    config = network.config.get_text_config()
+    unused = {"sliding_window"} if set(getattr(config, "layer_types", None) or ()) == {"full_attention"} else set()
+    return {key: window for key in _WINDOW_KEYS if key not in unused and (window := getattr(config, key, None))}
+
+
 def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, eager: bool) -> str | None:
     """Switch the model to padding-free packing; or leave it as it was, and say why."""
     config = network.config.get_text_config()
@@ -116,10 +123,8 @@ def try_unpadded(network: PreTrainedModel, strategy: Strategy, max_length: int, 
             return "packed rows would attend to each other"
         if difference(together, alone) > _rounding(strategy):
             return "padding-free packing gave other outputs than each row alone"
-        for key in _WINDOW_KEYS:
-            window = getattr(config, key, None)
-            unused = key == "sliding_window" and set(getattr(config, "layer_types", None) or ()) == {"full_attention"}
-            if window and window < max_length and not unused and window not in inputs["row_layout"].windows_met:
+        for key, window in windows_of(network).items():
+            if window < max_length and window not in inputs["row_layout"].windows_met:
                 return f"its {key} is applied only through a mask"
         return None
 

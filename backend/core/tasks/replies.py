@@ -42,6 +42,10 @@ class Replies(CausalTask):
     def trial_pass(self) -> Tensor:
         return self.summed(self.owned([abridged(each) for each in self.pair(self.data, self.example)]))
 
+    def brief_batch(self, rows: Rows) -> Batch:
+        """Whole, since these losses compare whole replies."""
+        return self.batch(self.data, rows, 0)
+
     @property
     def beta(self) -> float:
         return self.spec.config.preference.beta

@@ -87,6 +87,7 @@ class Contest:
             "train.schedule": "constant",
             "train.warmup_steps": 0,
             "compute.processes": 1,
+            "checkpoint.every_steps": options.steps,  # TRL does not save between its steps either.
             "checkpoint.reload_check": False,
         } | settings
         self.steps, self.batch_size = self.config["train.steps"], self.config["train.batch_size"]

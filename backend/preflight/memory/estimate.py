@@ -69,6 +69,8 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
 def _main_memory_overhead(work: Workload, compute: Compute, tokens: int) -> float:
     """The tokenizer, compiled matmuls, and the records of the pass that fills the asked / ran table."""
     tiles = -(-tokens // work.mlp_tokens(compute, tokens))
+    if work.config.task in ("sft", "pretrain") and not work.data.most_images:  # That pass cuts their rows short.
+        tiles = min(tiles, 2)
     calls = len(work.language) * (1 + tiles)  # About half of the layers are the MLPs', and each tile runs twice.
     compiled = _COMPILED_MATMULS_BYTES * (compute.precision != "fp32")
     return _TOKENIZER_SWELLING * work.model.tokenizer_bytes + compiled + _RECORD_BYTES * calls

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from support import charts, reference, tiny
 from support.commands import until
-from support.console import HOSTILE, Console, field, fill_in
+from support.console import HOSTILE, Console, choose, field, fill_in, unfold
 
 
 def shown_step(page):
@@ -30,6 +30,8 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         field(page, "train.epochs").fill("10")
         page.get_by_role("radio", name="Full fine-tuning").check()
         field(page, "train.learning_rate").fill("2e-3")
+        unfold(page, "Compute")
+        choose(page, "field-compute.tiled_mlp", "true")
         expect(page.locator("#verdict")).to_contain_text("240 steps at learning rate 0.002")
         page.get_by_role("button", name="Dry run").click()
         expect(page.locator("#rehearsal")).to_contain_text(
@@ -48,7 +50,8 @@ def test_upload_train_watch_lose_the_console_download_verify_and_load(page, work
         expect(page.locator("#devices")).to_contain_text(
             re.compile(r"GPU 0.*94%.*31\.0 GiB of 80\.0 GiB.*Rank 0.*iB RAM", re.S)
         )
-        expect(page.locator(".chips")).to_contain_text("✓ weights updated")
+        expect(page.locator(".chips")).to_contain_text(re.compile(r"✓ tiled MLPs\s*✓ weights updated"))
+        expect(page.locator(".chips")).not_to_contain_text("checkpointing")
         before = shown_step(page)
         assert before > 5
         assert not any("torch/lib" in mapped.path for mapped in psutil.Process(console.process.pid).memory_maps())

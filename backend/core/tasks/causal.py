@@ -34,7 +34,7 @@ from trainwright.backend.store.run_folder import RunFolder
 _IMAGES_ARE_PADDED = "the rows have images"
 # So that fp16 does not round a small gradient to zero.
 _PROOF_SCALE = 256.0
-_TRIAL_TOKENS, _OBSERVED_TOKENS = 32, 128
+_TRIAL_TOKENS, _OBSERVED_TOKENS = 16, 128
 WORTH_SKIPPING = 0.9
 """The share of a batch's positions with a target, above which picking them out costs what it saves."""
 

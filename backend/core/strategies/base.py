@@ -90,6 +90,8 @@ class Strategy(ABC):
                 # A copy, so that no parameter stays a view of a file or of another parameter.
                 parameter.data = parameter.data.to(self.group.device, dtype, copy=True)
         for buffer in module.buffers():
+            if buffer._base is not None:  # Even with new data, a view would keep its whole file mapped.
+                torch.utils.swap_tensors(buffer, buffer.clone())
             buffer.data = buffer.data.to(self.group.device)
 
     def _optimizer(self) -> torch.optim.Optimizer:

@@ -37,6 +37,10 @@ _SYNONYMS = {
     "gradient_checkpointing": "compute.activation_checkpointing",
     "report_to": "report.trackers",
     "early_stopping_patience": "eval.patience",
+    "reward_funcs": "grpo.rewards",
+    "num_generations": "grpo.generations",
+    "max_completion_length": "grpo.max_new_tokens",
+    "teacher_model_name_or_path": "distill.teacher",
     "bf16": "compute.precision",
     "fp16": "compute.precision",
 }
@@ -77,7 +81,7 @@ def _phrase(option: dict[str, Any]) -> str:
     if kind == "boolean":
         return "true or false"
     bounds = " and ".join(f"{words} {option[bound]:,}" for bound, words in _BOUNDS.items() if bound in option)
-    return f"{'a whole number' if kind == 'integer' else 'a number'} ({bounds})"
+    return ("a whole number" if kind == "integer" else "a number") + f" ({bounds})" * bool(bounds)
 
 
 def _key(name: str, spec: dict[str, Any], required: bool) -> Key:

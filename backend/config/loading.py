@@ -19,6 +19,7 @@ from trainwright.backend.config.schema import (
     RunConfig,
     SlurmConfig,
 )
+from trainwright.backend.config.task_sections import section_conflicts
 from trainwright.backend.config.tasks import CUSTOM_METRIC, TEXT_METRICS, TaskSpec, is_custom_metric, is_text_score
 from trainwright.backend.errors import Problem, not_utf8, spelt_out
 from trainwright.backend.paths import user_path, with_home
@@ -34,6 +35,7 @@ _FILE_NAME = re.compile(
     re.IGNORECASE,
 )
 SOURCE_LISTS = ("data.train", "data.eval")
+MODEL_KEYS = ("model.name", "model.base", "grpo.reward_model", "distill.teacher")
 NEEDS_LORA = Problem(
     "model.quantize", "leaves weights that cannot be trained. Add a lora section, or set it to none.", ("lora.rank=16",)
 )
@@ -72,7 +74,8 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> LoadedCo
         except ValidationError as error:
             problems += _set_aside(document, error, {problem.key for problem in problems})
         else:
-            return LoadedConfig(config, [*problems, *_conflicts(config)])
+            refused = {problem.key for problem in problems}
+            return LoadedConfig(config, [*problems, *_conflicts(config), *section_conflicts(config, refused)])
 
 
 def _override(document: Document, overrides: Sequence[str]) -> list[Problem]:
@@ -117,11 +120,16 @@ def _anchored(document: Document, folder: Path) -> Document:
         on_hub = isinstance(value, str) and is_hub_data(value) and not os.path.exists(folder / value.split("/")[0])  # noqa: PTH110
         return value if on_hub else anchor(value)
 
+    def anchor_code(value: Any) -> Any:
+        return anchor(value) if isinstance(value, str) and is_custom_metric(value) else value
+
     for key, value in flattened(document).items():
         if key in SOURCE_LISTS:
             put(document, key, [*map(anchor_data, value)] if isinstance(value, list) else anchor_data(value))
+        elif key == "grpo.rewards":
+            put(document, key, [*map(anchor_code, value)] if isinstance(value, list) else anchor_code(value))
         elif isinstance(value, str) and (
-            (key in ("model.name", "model.base") and (value.startswith((".", "~")) or os.path.isdir(anchor(value))))  # noqa: PTH112
+            (key in MODEL_KEYS and (value.startswith((".", "~")) or os.path.isdir(anchor(value))))  # noqa: PTH112
             or (key == "model.chat_template" and "{" not in value and value not in TEMPLATE_NAMES)
             or (key == "eval.metric" and is_custom_metric(value))
         ):
@@ -205,7 +213,7 @@ def _metric_conflicts(config: RunConfig) -> Iterator[Problem]:
         yield Problem("eval.metric", message, ("eval.metric=auto",))
     elif not any(map(is_text_score, (asked, *task.score_names))):
         advice = "Set eval.metric to one, such as chrf, or remove it." if task.takes_text_metrics else "Remove it."
-        for name in ("max_new_tokens", "max_generated_rows"):
+        for name in ("max_new_tokens", *["max_generated_rows"] * (not task.samples)):
             if getattr(config.eval, name) != (default := KEYS[key := f"eval.{name}"].default):
                 yield Problem(key, f"would be ignored without a text metric. {advice}", (f"{key}={default}",))
 

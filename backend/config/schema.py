@@ -1,11 +1,21 @@
 """Every config key, declared once. The form, its help, the overrides and the reference page all come from here."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
-from trainwright.backend.config.tasks import CUSTOM_METRIC, CUSTOM_PATTERN, TASKS, MetricName, TaskName, TaskSpec
+from trainwright.backend.config.tasks import (
+    CUSTOM_METRIC,
+    CUSTOM_PATTERN,
+    ON_POLICY_DISTILL,
+    VARIANTS,
+    MetricName,
+    RewardName,
+    TaskName,
+    TaskSpec,
+)
 
 
 def _not_a_switch(value: object) -> object:
@@ -21,7 +31,7 @@ def _not_a_decimal(value: object) -> object:
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str | int | Mapping) else value
+    return [value] if isinstance(value, str | int | float | Mapping) else value
 
 
 _NUMERIC = BeforeValidator(_not_a_switch)
@@ -85,7 +95,7 @@ class ColumnsConfig(Section):
     input: Text | None = Field(None, title="Input")
     """A field that follows the request after a blank line, or `none`."""
     completion: Text | None = Field(None, title="Reply")
-    """The field that holds the reply to train on."""
+    """The field that holds the reply to train on or, for `grpo`, the reference answer."""
     chosen: Text | None = Field(None, title="Chosen reply")
     """The field that holds the better reply of a pair."""
     rejected: Text | None = Field(None, title="Rejected reply")
@@ -193,17 +203,86 @@ class PreferenceConfig(Section):
     """For `dpo` and `kto`, how close the model stays to the reference; for `orpo`, the weight of the odds ratio."""
 
 
+class GrpoConfig(Section):
+    rewards: Annotated[list[RewardName | CustomMetric], BeforeValidator(_listed)] = Field([], title="Rewards")
+    """What scores each sample. `exact_match` and `final_number` compare it with the row's reference answer.
+    `FILE.py:FUNCTION` is a function with TRL's signature. It is your own code, and runs with your permissions."""
+    reward_weights: Annotated[list[Annotated[float, _NUMERIC]], BeforeValidator(_listed)] | None = Field(
+        None, title="Reward weights"
+    )
+    """One for each reward, in the same order. Without them, each counts once."""
+    pattern: Text | None = Field(None, title="Pattern")
+    """For the `pattern` reward, a regular expression. An answer that holds a match scores 1."""
+    target_length: Count | None = Field(None, title="Target length (tokens)")
+    """For the `length` reward. An answer up to this long scores 1, which falls to 0 at `grpo.max_new_tokens`."""
+    reward_model: Text | None = Field(None, title="Reward model")
+    """For the `reward_model` reward: a run or checkpoint of the `reward` task, or any model that gives one score."""
+    generations: Annotated[int, Field(ge=2, le=4096), _NUMERIC] = Field(8, title="Generations")
+    """Samples for each prompt. They form a group, within which they are compared."""
+    max_new_tokens: Count = Field(256, title="Longest sample (tokens)")
+    """A sample that has not ended by then is cut off."""
+    temperature: Positive = Field(1.0, title="Temperature")
+    """For sampling, and for the log-probabilities in the loss. The model's own generation defaults never apply."""
+    top_p: Annotated[float, Field(gt=0, le=1), _NUMERIC] = Field(1.0, title="Top-p")
+    """Sample only from the likeliest tokens that make up this probability."""
+    top_k: Count | None = Field(None, title="Top-k")
+    """Sample only from so many of the likeliest tokens."""
+    beta: NonNegative = Field(0.0, title="KL coefficient (beta)")
+    """The weight of the KL term, which holds the model near the one that the run began with. Above 0, full
+    fine-tuning keeps a frozen copy of that model in memory."""
+    mask_truncated: bool = Field(False, title="Leave out cut-off answers")
+    """Samples that were cut off are still scored, but add nothing to the loss or its denominator."""
+    scale_rewards: Literal["group", "batch", "none"] = Field("group", title="Scale rewards")
+    """Divide each advantage by the standard deviation of the rewards in its group, or in the step, or by nothing."""
+    reward_input: Literal["auto", "text", "messages"] = Field("auto", title="Reward input")
+    """The form in which your functions get prompts and completions. `auto` is that of the row's prompt, as in TRL."""
+    allow_none: bool = Field(False, title="Allow None as a reward")
+    """A function may return None for a sample that it does not apply to, as long as another reward scores that."""
+    reward_seconds: Positive = Field(60, title="Reward time limit (seconds)")
+    """A reward that takes longer over one step's samples stops the run."""
+
+    @property
+    def weights(self) -> list[float]:
+        return self.reward_weights or [1.0] * len(self.rewards)
+
+
+class DistillConfig(Section):
+    teacher: Text | None = Field(None, title="Teacher")
+    """A hub id, a model folder, or a run or checkpoint. It needs the student's vocabulary."""
+    kl: Literal["forward", "reverse"] = Field("forward", title="KL direction")
+    """`forward` is KL(teacher ‖ student), which covers all that the teacher might write. `reverse` is
+    KL(student ‖ teacher), which keeps to its likeliest answers."""
+    on_policy: bool = Field(False, title="On-policy")
+    """Learn on the student's own samples instead of the data's replies. The rows then need only prompts."""
+    temperature: Positive = Field(1.0, title="Temperature")
+    """Both models' logits are divided by it, and any samples are drawn at it."""
+    max_new_tokens: Count = Field(256, title="Longest sample (tokens)")
+    """With `distill.on_policy`, a sample that has not ended by then is cut off."""
+
+
+@dataclass(frozen=True)
+class SamplingSettings:
+    """Of a task that trains on the model's own answers."""
+
+    max_new_tokens: int
+    temperature: float
+    generations: int = 1
+    top_p: float = 1.0
+    top_k: int | None = None
+
+
 class TrainConfig(Section):
     epochs: Positive | None = Field(None, title="Epochs")
     """Passes over the data. One, unless this or `train.steps` is set."""
     steps: Count | None = Field(None, title="Steps")
     """Optimizer steps, instead of `train.epochs`. As an override, either replaces the config's other."""
     batch_size: Count = Field(16, title="Global batch size")
-    """Rows (with `data.packing`, packs) in each optimizer step, over all processes. Accumulation is automatic."""
+    """Rows in each optimizer step, over all processes: packs with `data.packing`, and prompts for `grpo`.
+    Accumulation is automatic."""
     learning_rate: Auto | NonNegative = Field("auto", title="Learning rate")
     """The peak rate. `auto` is 2e-4 for LoRA, 5e-4 from scratch, and else 2e-5 (5e-5 for `mlm`, `classify`,
     `regress` and `tag`, 2e-4 for `seq2seq`). For `dpo`, `orpo` and `kto` it is 5e-5 with LoRA and 2e-6
-    without."""
+    without; for `grpo`, 2e-5 and 1e-6."""
     schedule: Schedule = Field("cosine", title="Schedule")
     """How the learning rate decays after the warm-up."""
     warmup_steps: Auto | Whole | Fraction = Field("auto", title="Warm-up steps")
@@ -228,7 +307,8 @@ class EvalConfig(Section):
     max_new_tokens: Auto | Count = Field("auto", title="Longest answer (tokens)")
     """For a text metric. `auto` leaves room for the longest validation reply, and half as much again."""
     max_generated_rows: Count = Field(128, title="Rows to generate")
-    """How many validation rows a text metric scores at each evaluation, at most. The loss is of them all."""
+    """How many validation rows are answered at each evaluation, at most, for a text metric or a task that samples.
+    A loss on the data's own replies is of them all."""
     patience: Count | None = Field(None, title="Stop early after (evaluations)")
     """Early stopping: finish once this many evaluations in a row have not improved that score."""
     samples: Whole = Field(2, title="Sample answers")
@@ -328,11 +408,13 @@ class RunConfig(Section):
     task: TaskName = Field(title="Task")
     """What is trained: `sft` replies, `pretrain` all text, `mlm` masked tokens, `classify` labels, `regress` scores,
     `tag` the tags of words, `seq2seq` targets; `dpo`, `orpo` and `reward` the better of two replies, and `kto` replies
-    marked as wanted or not."""
+    marked as wanted or not; `grpo` the model's own answers, by their rewards; `distill` a teacher's distribution."""
     model: ModelConfig
     data: DataConfig
     lora: LoraConfig | None = None
     preference: PreferenceConfig = PreferenceConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    distill: DistillConfig = DistillConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     compute: ComputeConfig = ComputeConfig()
@@ -341,8 +423,22 @@ class RunConfig(Section):
     report: ReportConfig = ReportConfig()
 
     @property
+    def variant(self) -> str:
+        """What the rows are read for."""
+        return ON_POLICY_DISTILL if self.distill.on_policy and self.task == "distill" else self.task
+
+    @property
     def task_spec(self) -> TaskSpec:
-        return TASKS[self.task]
+        return VARIANTS[self.variant]
+
+    @property
+    def sampling(self) -> SamplingSettings | None:
+        if not self.task_spec.samples:
+            return None
+        if self.task_spec.section == "distill":
+            return SamplingSettings(self.distill.max_new_tokens, self.distill.temperature)
+        grpo = self.grpo
+        return SamplingSettings(grpo.max_new_tokens, grpo.temperature, grpo.generations, grpo.top_p, grpo.top_k)
 
     @property
     def split_seed(self) -> int:

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Literal, Self
 from trainwright.backend.units import number, percent
 
 RowKind = Literal[
-    "chat", "text", "labelled text", "scored text", "tagged words", "source and target", "preference pair", "rated chat"
+    "chat",
+    "text",
+    "labelled text",
+    "scored text",
+    "tagged words",
+    "source and target",
+    "preference pair",
+    "rated chat",
+    "prompt",
 ]
 Head = Literal["causal_lm", "masked_lm", "seq2seq_lm", "classifier", "scorer", "tagger"]
 
@@ -35,6 +43,8 @@ class MetricSpec:
 LOSS = MetricSpec("loss", "loss", lower_is_better=True)
 PERPLEXITY = MetricSpec("perplexity", "perplexity", lower_is_better=True)
 """`evaluate` gives it for language models."""
+REWARD = MetricSpec("reward", "reward")
+"""The weighted sum of a run's rewards. Each of those also has a score of its own, named by `reward_metric`."""
 _ACCURACY = MetricSpec("accuracy", "accuracy", is_share=True)
 _MACRO_F1 = MetricSpec("macro_f1", "macro F1", is_share=True)
 _ENTITY_F1 = MetricSpec("entity_f1", "entity F1", is_share=True)
@@ -57,6 +67,9 @@ CUSTOM_METRIC = "FILE.py:FUNCTION"
 CUSTOM_PATTERN = r"(?:.*/)?([^/]+\.py):([^\W\d]\w*)"
 _CUSTOM = re.compile(f"{CUSTOM_PATTERN}(:lower)?")
 
+BUILT_IN_REWARDS = ("exact_match", "final_number", "pattern", "valid_json", "length", "reward_model")
+_REWARD_PREFIX = "reward/"
+
 
 @dataclass(frozen=True)
 class TaskSpec:
@@ -76,6 +89,9 @@ class TaskSpec:
     has_beta: bool = False
     has_reference: bool = False
     """Whether its scores are relative to a reference model."""
+    has_validation_loss: bool = True
+    section: Literal["grpo", "distill"] | None = None
+    """The part of the config that only this task reads."""
     takes_images: bool = False
     prompt_hint: str = "A message to answer"
     """What the playground asks for."""
@@ -89,7 +105,7 @@ class TaskSpec:
 
     @property
     def all_metrics(self) -> list[MetricSpec]:
-        return list(dict.fromkeys((LOSS, *self.metrics, *self.multi_label_metrics)))
+        return list(dict.fromkeys((*[LOSS] * self.has_validation_loss, *self.metrics, *self.multi_label_metrics)))
 
     @property
     def score_names(self) -> list[str]:
@@ -97,7 +113,16 @@ class TaskSpec:
 
     @property
     def uses_chat_template(self) -> bool:
-        return self.rows in ("chat", "preference pair", "rated chat")
+        return self.rows in ("chat", "preference pair", "rated chat", "prompt")
+
+    @property
+    def samples(self) -> bool:
+        """Whether it trains on answers that the model writes as it goes."""
+        return self.rows == "prompt"
+
+    @property
+    def has_rewards(self) -> bool:
+        return REWARD in self.metrics
 
     @property
     def adds_special_tokens(self) -> bool:
@@ -221,8 +246,23 @@ _SPECS = (
         metrics=(_REWARD_ACCURACY, _REWARD_MARGIN),
         prompt_hint="A message, then a blank line, then a reply to score",
     ),
+    TaskSpec(
+        "grpo",
+        "Reinforcement learning from rewards: GRPO",
+        "grpo.GrpoTask",
+        "prompt",
+        metrics=(REWARD,),
+        best_by=REWARD,
+        learning_rates=(2e-5, 1e-6),
+        has_validation_loss=False,
+        section="grpo",
+    ),
+    TaskSpec("distill", "Distillation from a teacher", "distill.DistillTask", "chat", section="distill"),
 )
 TASKS = {task.name: task for task in _SPECS}
+ON_POLICY_DISTILL = "on-policy distill"
+VARIANTS = TASKS | {ON_POLICY_DISTILL: replace(TASKS["distill"], code="distill.OnPolicyDistillTask", rows="prompt")}
+"""By `RunConfig.variant`: the tasks, and those forms of them that read other rows."""
 METRICS = {metric.name: metric for task in _SPECS for metric in task.all_metrics} | TEXT_METRICS
 
 
@@ -237,8 +277,25 @@ def custom_metric(file: str, function: str, lower_is_better: bool) -> MetricSpec
     return MetricSpec(f"{file}:{function}{':lower' * lower_is_better}", f"{function} ({file})", lower_is_better)
 
 
+def reward_name(given: str) -> str:
+    """Of an item of `grpo.rewards`, in curves and messages. A user's function goes without its folder."""
+    found = re.fullmatch(CUSTOM_PATTERN, given)
+    return custom_metric(found[1], found[2], False).name if found else given
+
+
+def reward_metric(name: str) -> MetricSpec:
+    """The score of one reward alone, before its weight."""
+    return MetricSpec(_REWARD_PREFIX + name, f"{name} reward")
+
+
+def is_reward_score(name: str) -> bool:
+    return name.startswith(_REWARD_PREFIX)
+
+
 def metric_spec(name: str) -> MetricSpec | None:
-    """Of a built-in metric, or of a user's function by the name that its scores have. None for any other name."""
+    """Of a built-in metric, a reward or a user's function, by the name that its scores have. None for any other."""
+    if is_reward_score(name):
+        return reward_metric(name.removeprefix(_REWARD_PREFIX))
     found = _CUSTOM.fullmatch(name)
     return custom_metric(found[1], found[2], bool(found[3])) if found else METRICS.get(name)
 
@@ -252,7 +309,7 @@ def known_metrics(names: Iterable[str]) -> list[MetricSpec]:
 
 def is_text_score(name: str) -> bool:
     """Whether a score of this name is one of generated answers."""
-    return name in TEXT_METRICS or bool(_CUSTOM.fullmatch(name))
+    return name in TEXT_METRICS or bool(_CUSTOM.fullmatch(name) and not is_reward_score(name))
 
 
 def stored_metric(name: str) -> MetricSpec:
@@ -263,5 +320,6 @@ def stored_metric(name: str) -> MetricSpec:
 if TYPE_CHECKING:  # mypy cannot follow a Literal that is built at run time.
     TaskName = str
     MetricName = str
+    RewardName = str
 else:
-    TaskName, MetricName = Literal[*TASKS], Literal[*METRICS]
+    TaskName, MetricName, RewardName = Literal[*TASKS], Literal[*METRICS], Literal[*BUILT_IN_REWARDS]

@@ -25,6 +25,49 @@ class Began(BaseEvent):
     kind: Literal["began"] = "began"
 
 
+class Sampling(BaseModel):
+    """What the samples of a step came to, for a task that trains on the model's own answers."""
+
+    samples: int
+    answer_tokens: float
+    """Their mean length."""
+    cut_off_share: float
+    logprob_gap: float | None
+    """The mean absolute difference between the sampler's and the trainer's log-probability of a sampled token."""
+    reward: float | None = None
+    """The mean of the weighted sums. This and what follows are for `grpo`."""
+    reward_std: float | None = None
+    """Within a group, on average."""
+    rewards: dict[str, float | None] = {}
+    """The mean of each, before its weight. None if it applied to no sample."""
+    flat_share: float | None = None
+    """Of the groups, those whose samples all got the same reward, and so teach nothing."""
+    kl: float | None = None
+    """From the reference model, for each token. Only with `grpo.beta`."""
+    logged: dict[str, float] = {}
+    """What the user's functions gave to `log_metric`."""
+
+
+class Sample(BaseModel):
+    place: str
+    """Of its row."""
+    prompt: str
+    answer: str
+    reference: str | None
+    tokens: int
+    cut_off: bool
+    reward: float
+    rewards: dict[str, float | None]
+    advantage: float
+
+
+class StepSamples(BaseEvent):
+    """A line of `samples.jsonl`, which is apart from the events so that those stay quick to read."""
+
+    best: Sample
+    worst: Sample
+
+
 class StepMetrics(BaseEvent):
     kind: Literal["step"] = "step"
     loss: float | None
@@ -36,6 +79,8 @@ class StepMetrics(BaseEvent):
     step_seconds: float
     updated: bool = True
     loss_scale: float | None = None
+    reward: float | None = None
+    sampling: Sampling | None = None
 
 
 class Pace(BaseEvent):
@@ -43,7 +88,7 @@ class Pace(BaseEvent):
 
     kind: Literal["pace"] = "pace"
     parts: dict[str, float]
-    """Seconds a step on rank 0: batching, forward, backward, waiting and update."""
+    """Seconds a step on rank 0: batching, forward, backward, waiting and update; and sampling, with its rewards."""
     rank_seconds: list[float]
     """What each rank takes to batch a token and pass it forward."""
     flops_per_second: float

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from pathlib import Path
@@ -25,13 +25,14 @@ from trainwright.backend.store.events import (
     Observation,
     Observed,
     Pace,
+    Sampling,
     Saved,
     StepMetrics,
 )
 
 Numbers = NDArray[np.float64]
 
-COLUMNS = tuple(name for name in StepMetrics.model_fields if name != "kind")
+COLUMNS = tuple(name for name in StepMetrics.model_fields if name not in ("kind", "reward", "sampling"))
 _ROW = itemgetter(*COLUMNS)
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 _CHUNK_BYTES = 1 << 17
@@ -39,13 +40,17 @@ _KNOWN_BYTES = 256
 _NEVER_NULL = [COLUMNS.index(name) for name in COLUMNS if name not in ("loss", "grad_norm", "loss_scale")]
 
 
-def as_steps(table: Numbers) -> list[StepMetrics]:
-    return [
+def as_steps(table: Numbers, sampled: Mapping[int, Sampling] | None = None) -> list[StepMetrics]:
+    steps = [
         StepMetrics.model_validate(
             {name: None if math.isnan(value) else value for name, value in zip(COLUMNS, row, strict=True)}
         )
         for row in table.tolist()
     ]
+    for each in steps:
+        if sampled and (found := sampled.get(each.step)):
+            each.sampling, each.reward = found, found.reward
+    return steps
 
 
 @dataclass
@@ -58,6 +63,8 @@ class History:
     warnings: dict[str, str | None] = field(default_factory=dict)
     pace: Pace | None = None
     loading: list[LoadingPeak] = field(default_factory=list)
+    sampled: dict[int, Sampling] = field(default_factory=dict)
+    """By step, for a task that samples."""
     furthest: int = 0
     """The highest step that any attempt recorded, superseded or not."""
     _objects: list[StepMetrics] = field(default_factory=list, repr=False)
@@ -66,7 +73,7 @@ class History:
     @property
     def steps(self) -> list[StepMetrics]:
         made, wanted = len(self._objects), len(self.table)
-        self._objects[made:wanted] = as_steps(self.table[made:])
+        self._objects[made:wanted] = as_steps(self.table[made:], self.sampled)
         return self._objects[:wanted]
 
     def column(self, name: str) -> Numbers:
@@ -76,6 +83,8 @@ class History:
         match event:
             case StepMetrics():
                 self.table = np.concatenate([self.table, _as_table([_ROW(vars(event))])])
+                if event.sampling:
+                    self.sampled = self.sampled | {event.step: event.sampling}
             case Evaluation():
                 self._drop_evaluations_after(event.step - 1)
                 self.evaluations.append(event)
@@ -90,6 +99,7 @@ class History:
                 # The next attempt may not shard.
                 self.observed, self.loading = {k: v for k, v in self.observed.items() if k != "loading_memory"}, []
                 self.table, self._objects = self.table[self.column("step") <= event.step], []
+                self.sampled = {step: each for step, each in self.sampled.items() if step <= event.step}
                 self._drop_evaluations_after(event.step)
                 self.timeline.append(event)
             case _:
@@ -133,7 +143,10 @@ class HistoryReader:
         with self._lock:
             for lines in self._new_lines():
                 self._take(_parsed(lines))
-            return replace(self._history, evaluations=self._history.evaluations[:], timeline=self._history.timeline[:])
+            known = self._history
+            return replace(
+                known, evaluations=known.evaluations[:], timeline=known.timeline[:], sampled=dict(known.sampled)
+            )
 
     def _new_lines(self) -> Iterator[bytes]:
         if not os.path.isfile(self._path) or not os.access(self._path, os.R_OK):
@@ -155,6 +168,8 @@ class HistoryReader:
             kind = record.get("kind") if isinstance(record, dict) else None
             if kind == "step":
                 steps.append(record)
+                if record.get("sampling") and isinstance(step := _validated(record), StepMetrics) and step.sampling:
+                    self._history.sampled[step.step] = step.sampling
                 continue
             if kind == "began":
                 self._append(_steps_table(steps))

@@ -9,6 +9,7 @@ from trainwright.backend.allocator import KEPT_BYTES
 from trainwright.backend.config.schema import Precision, RunConfig, Schedule, StrategyName
 from trainwright.backend.config.tasks import MetricSpec, is_text_score, stored_metric
 from trainwright.backend.errors import Problem
+from trainwright.backend.store.events import Sample, Sampling
 from trainwright.backend.store.files import Versioned
 from trainwright.backend.store.model_description import AutoClass, ModelSource, Outputs, Published
 from trainwright.backend.units import counted, duration, percent
@@ -121,6 +122,8 @@ class DataSummary(BaseModel):
     most_images: int = 0
     most_image_tokens: int = 0
     """In one row, of either split. A pair counts both sides."""
+    samples_per_row: int = 0
+    """For a task that samples. The counts of tokens, and `longest_row`, are then the most that there can be."""
 
     @property
     def multi_label(self) -> bool:
@@ -133,7 +136,7 @@ class DataSummary(BaseModel):
     @property
     def longest_item(self) -> int:
         """The most tokens in one of what `train.batch_size` counts."""
-        return max(self.longest_row, self.fullest_pack)
+        return max(self.longest_row * max(1, self.samples_per_row), self.fullest_pack)
 
 
 class Adapter(BaseModel):
@@ -157,6 +160,23 @@ class Adapter(BaseModel):
     saved_parameters: int = 0
     embedding_rows: int | None = None
     """Set if it holds embeddings, which each checkpoint then holds too."""
+
+
+class FrozenModel(BaseModel):
+    """A teacher or a reward model, which each process holds whole beside the model that it trains."""
+
+    name: str
+    """The hub id or folder, which may hold an adapter."""
+    source: ModelSource
+    """The whole model, or that adapter's base."""
+    adapter: ModelSource | None
+    is_kept: bool
+    """Whether the run has its own links to the folder, since it is a checkpoint that may be pruned."""
+    auto_class: AutoClass
+    parameters: int
+    hidden_size: int
+    embedding_rows: int
+    max_positions: int | None
 
 
 class Ramp(BaseModel):
@@ -226,6 +246,9 @@ class Recipe(BaseModel):
     """The base model's form, if it was published quantised."""
     metric_sha256: str | None = None
     """Of the code of a user's metric."""
+    reward_sha256: dict[str, str] = {}
+    """Of the code of each of the user's rewards, by its name."""
+    frozen_model: FrozenModel | None = None
     ramp: Ramp | None = None
     stock_dropout: bool = True
     """Whether dropout must draw what the model's own code draws, as it did in the runs of earlier releases."""
@@ -362,7 +385,8 @@ class RunSpec(Versioned):
     def rows_scored(self, metric: str) -> int:
         """The validation rows that a score is of."""
         rows = self.data.eval_rows
-        return min(rows, self.config.eval.max_generated_rows) if is_text_score(metric) else rows
+        is_generated = is_text_score(metric) or self.config.task_spec.samples
+        return min(rows, self.config.eval.max_generated_rows) if is_generated else rows
 
     @property
     def micro_batch_in_effect(self) -> int:
@@ -387,6 +411,10 @@ class Rehearsal(BaseModel):
     seconds_to_finish: float | None
     """Of the whole run, with its evaluations and saves."""
     verified: bool
+    sampling: Sampling | None = None
+    """Of all its steps together, for a task that samples."""
+    samples: list[Sample] = []
+    """Each step's best and worst, the best first."""
 
 
 class Notice(BaseModel, extra="allow"):

@@ -68,6 +68,10 @@ class RunFolder:
     def events_file(self) -> Path:
         return self.path / "events.jsonl"
 
+    @property
+    def samples_file(self) -> Path:
+        return self.path / "samples.jsonl"
+
     def telemetry_file(self, node: int) -> Path:
         return self.path / (f"telemetry-{node}.jsonl" if node else "telemetry.jsonl")
 
@@ -109,6 +113,15 @@ class RunFolder:
     def metric_code(self) -> Path:
         """The run's copy of a user's metric."""
         return self.path / "metric"
+
+    def reward_code(self, number: int) -> Path:
+        """The run's copy of the user's reward that has this place in `grpo.rewards`, from 0."""
+        return self.path / "rewards" / str(number)
+
+    @property
+    def frozen_model(self) -> Path:
+        """Its teacher or reward model, as hard links, if that is a model which was trained here."""
+        return self.path / "frozen-model"
 
     @property
     def kernels(self) -> Path:

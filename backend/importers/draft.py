@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainwright.backend.config.documents import read_document
+from trainwright.backend.config.tasks import ON_POLICY_DISTILL, VARIANTS, TaskSpec
 from trainwright.backend.errors import InputError, Problem, refusal
 from trainwright.backend.paths import with_home
 
@@ -182,6 +183,8 @@ class Setting:
 @dataclass
 class Draft:
     deepspeed_given: bool
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """The user's own values, which replace whatever the files give."""
     files: list[tuple[str, Entry]] = field(default_factory=list)
     settings: dict[str, Setting] = field(default_factory=dict)
     notes: list[Problem] = field(default_factory=list)
@@ -195,6 +198,15 @@ class Draft:
 
     def get(self, key: str) -> Any:
         return self.settings[key].value if key in self.settings else None
+
+    @property
+    def task_spec(self) -> TaskSpec:
+        """That of `sft` while there is no task."""
+        return VARIANTS[ON_POLICY_DISTILL if self.get("distill.on_policy") else self.get("task") or "sft"]
+
+    @property
+    def samples(self) -> bool:
+        return self.task_spec.samples
 
     def set(self, key: str, value: Any, *sources: Entry, default: Any = None, overrules: bool = False) -> None:
         """Carry `sources` as `key`; None leaves `default`. Of two values the first is kept, unless one `overrules`."""

@@ -8,8 +8,10 @@ from trainwright.backend.importers.draft import Draft, Entry
 UNKNOWN = "has no counterpart here. Check whether your run depends on it."
 LIGER = "is left to compute.kernels: auto takes Liger's where they are faster, liger always, and native never."
 
-# Keys that change what is learned: their names, the values that mean what we do anyway, and what happens instead.
-_CHANGES: tuple[tuple[str, tuple[Any, ...], str], ...] = (
+Changes = tuple[tuple[str, tuple[Any, ...], str], ...]
+"""Keys that change what is learned: their names, the values that mean what we do anyway, and what happens instead."""
+
+_CHANGES: Changes = (
     ("train_on_prompt|train_on_inputs", (False,), "the loss mask covers only replies, never prompts"),
     ("mask_history", (False,), "every reply of a chat is trained on, not just the last"),
     ("max_samples|shards", (), "every row is used. Give a source max_rows or a weight to use fewer"),
@@ -49,7 +51,9 @@ _HARMLESS = {
     ),
     r"push_(dataset_)?to_hub|hub_|hf_(hub_token|use_auth)": "is never inherited: nothing is uploaded.",
     r"report_to|(use_)?(wandb|swanlab|mlflow|comet|tensorboard|trackio)|logging_|log_level|plot_loss|disable_tqdm"
-    r"|steps_per_print|wall_clock_breakdown": "concerns logging. Every step is recorded in the run folder.",
+    r"|steps_per_print|wall_clock_breakdown|(trl\.)?(log_(completions|unique_prompts|multimodal)|num_completions_to)": (
+        "concerns logging. Every step is recorded in the run folder."
+    ),
     r"(overwrite_)?output_dir|save_(only_model|safetensors|first_step)": "concerns output. Each run has a folder.",
     r"preprocessing_|dataloader_|dataset_(num_proc|processes|prepared_path)|overwrite_cache|remove_unused_columns"
     r"|skip_prepare_dataset|streaming|pad_to_|group_by_length": "concerns data loading, which needs no settings here.",
@@ -68,9 +72,9 @@ _HARMLESS = {
 }
 
 
-def note_changes(section: Entry, draft: Draft) -> None:
+def note_changes(section: Entry, draft: Draft, changes: Changes = _CHANGES) -> None:
     for entry in section.children():
-        for names, neutral, instead in _CHANGES:
+        for names, neutral, instead in changes:
             if re.fullmatch(names, entry.path[-1]) and not (entry.used or entry.reason):
                 draft.lose_unless(entry.value in neutral, entry, f"has no counterpart: {instead}.")
 

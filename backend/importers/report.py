@@ -11,7 +11,10 @@ from trainwright.backend.errors import Problem
 from trainwright.backend.importers.draft import Draft, printable
 from trainwright.backend.importers.leftovers import UNKNOWN, harmless_reason
 
-_ORDER = ("name", "task", "seed", "model", "data", "lora", "preference", "train", "eval", "compute", "checkpoint")
+_ORDER = (
+    *("name", "task", "seed", "model", "data", "lora", "preference", "grpo", "distill"),
+    *("train", "eval", "compute", "checkpoint"),
+)
 
 
 class Imported(BaseModel):
@@ -27,9 +30,10 @@ class Imported(BaseModel):
 
 def report(draft: Draft, trains: bool) -> Imported:
     tools = list(dict.fromkeys(tool for tool, _ in draft.files))
-    keys = sorted(draft.settings, key=lambda key: _ORDER.index(key.split(".")[0]))
-    config = nested({key: draft.get(key) for key in keys})
-    if assumed := [key for key in keys if key != "task" and not draft.settings[key].sources]:
+    values = {key: draft.get(key) for key in draft.settings} | draft.overrides
+    keys = sorted(values, key=lambda key: _ORDER.index(key.split(".")[0]))
+    config = nested({key: values[key] for key in keys})
+    if assumed := [key for key in keys if key not in ("task", *draft.overrides) and not draft.settings[key].sources]:
         draft.note(tools[0], f"its defaults were written out for what the file leaves unset: {', '.join(assumed)}.")
     if not trains:
         draft.note(

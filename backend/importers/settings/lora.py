@@ -12,10 +12,21 @@ def carry_sizes(root: Entry, draft: Draft, rank_key: str, rank: int, alpha: int 
     draft.set("lora.rank", root[rank_key].whole(1), root[rank_key], default=rank)
     alpha = alpha or 2 * draft.get("lora.rank")
     draft.set("lora.alpha", root["lora_alpha"].number(), root["lora_alpha"], default=alpha)
-    draft.set("lora.dropout", root["lora_dropout"].number(), root["lora_dropout"], default=dropout)
+    _dropout(root, dropout, draft)
     for variant in ("dora", "rslora"):
         entry = root.first(f"use_{variant}", f"peft_use_{variant}")
         draft.set(f"lora.{variant}", entry.value if isinstance(entry.value, bool) else None, entry)
+
+
+def _dropout(root: Entry, usual: float, draft: Draft) -> None:
+    entry = root["lora_dropout"]
+    asked = usual if entry.number() is None else entry.number()
+    if asked and draft.samples:
+        # The switch is a source, so that the 0 is not reported as the tool's default.
+        draft.set("lora.dropout", 0, entry, root.first("use_peft", "adapter"))
+        draft.note("lora.dropout", f"was {asked}, and is 0: a model that learns from its own samples has no dropout.")
+    else:
+        draft.set("lora.dropout", entry.number(), entry, default=usual)
 
 
 def carry_targets(entry: Entry, draft: Draft) -> None:

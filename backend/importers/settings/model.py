@@ -10,13 +10,16 @@ _KERNELS = {
 
 
 def carry_model(name: Entry, revision: Entry, draft: Draft) -> None:
-    written = name.text()
-    # Only a real model folder may take the place of what could be a hub id.
-    config = written and name.locate_file(f"{written}/config.json")
-    draft.set("model.name", str(config.parent) if config else written, name)
+    carry_model_name("model.name", name, name.text(), draft)
     draft.set("model.revision", revision.text(), revision)
-    if written and written.startswith((".", "/", "~")) and not name.locate(written):
-        draft.note("model.name", f"{written} was not found. Give the folder's full path.")
+
+
+def carry_model_name(key: str, source: Entry, written: str | None, draft: Draft) -> None:
+    # Only a real model folder may take the place of what could be a hub id.
+    config = written and source.locate_file(f"{written}/config.json")
+    draft.set(key, str(config.parent) if config else written, source)
+    if written and written.startswith((".", "/", "~")) and not source.locate(written):
+        draft.note(key, f"{written} was not found. Give the folder's full path.")
 
 
 def carry_attention(kernel: Entry, draft: Draft) -> None:
@@ -33,6 +36,15 @@ def carry_quantization(root: Entry, draft: Draft) -> None:
             draft.set("model.quantize", bits, entry)
         else:
             entry.use()
+
+
+def carry_template_arguments(entry: Entry, draft: Draft) -> None:
+    if entry.given and not isinstance(entry.value, dict):
+        raise entry.wrong("a mapping of names to values")
+    if draft.get("task") == "pretrain":
+        entry.drop("is not used in pre-training.")
+    elif entry.given:
+        draft.set("model.chat_template_kwargs", entry.value, *entry.walk())
 
 
 def carry_chat_template(entry: Entry, draft: Draft) -> None:

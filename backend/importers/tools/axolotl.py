@@ -4,7 +4,7 @@ import math
 
 from trainwright.backend.importers.draft import Draft, Entry, printable
 from trainwright.backend.importers.leftovers import LIGER, UNKNOWN, note_changes, other_plugins
-from trainwright.backend.importers.settings import datasets, images, lora, model
+from trainwright.backend.importers.settings import datasets, distill, grpo, images, lora, model, rewards, sampling
 from trainwright.backend.importers.settings.datasets import Dataset
 from trainwright.backend.importers.tools.trainer import Dialect, carry_beta, carry_trainer, lose_method
 
@@ -41,14 +41,13 @@ _KERNEL_SWITCHES = {"flash_attention": "flash", "eager_attention": "eager", "sdp
 
 def carry(root: Entry, draft: Draft) -> None:
     _task(root, draft)
-    beta = root["trl"]["beta"]
-    carry_beta(beta if beta.given else root.first("rl_beta", "dpo_beta", "orpo_alpha"), draft)
+    _objective(root, draft)
     _model(root, draft)
     _data(root, draft)
     carry_trainer(root, draft, _DIALECT)
     _adapter(root, draft)
     images.carry_axolotl(root, draft)
-    _plugins(root["plugins"])
+    _plugins(root["plugins"], draft)
     draft.lose(root["batch_size"], "means different things in Axolotl's versions. Check train.batch_size.")
     for size in (root["tensor_parallel_size"], root.first("context_parallel_size", "sequence_parallel_degree")):
         if (size.whole() or 1) > 1:
@@ -60,9 +59,32 @@ def carry(root: Entry, draft: Draft) -> None:
     root["evals_per_epoch"].drop("gives no number of steps without the data. Set eval.every_steps.")
 
 
-def _plugins(plugins: Entry) -> None:
-    if isinstance(plugins.value, list) and 0 < len(others := other_plugins(plugins)) < len(plugins.value):
+def _objective(root: Entry, draft: Draft) -> None:
+    section = root["trl"]
+    beta = section["beta"] if section["beta"].given else root.first("rl_beta", "dpo_beta", "orpo_alpha")
+    if draft.get("task") == "grpo":
+        grpo.carry_grpo(section, beta, None, draft)
+        rewards.carry_rewards(section, draft, lists_models=True)
+        sampling.drop_engines(root)
+        return
+    carry_beta(beta, draft)
+    if draft.get("task") == "distill":
+        distill.carry_axolotl(root, draft)
+
+
+def _plugins(plugins: Entry, draft: Draft) -> None:
+    if not isinstance(plugins.value, list):
+        return
+    others = other_plugins(plugins)
+    has_liger = len(others) < len(plugins.value)
+    if draft.get("task") == "distill":
+        others = [name for name in others if not name.endswith(".KDPlugin")]
+    if has_liger and others:
         plugins.drop(printable(f"LigerPlugin {LIGER} The rest, {', '.join(others):.200}, {UNKNOWN}"))
+    elif has_liger and other_plugins(plugins):
+        plugins.drop(f"LigerPlugin {LIGER}")
+    elif not (has_liger or others):
+        plugins.use()
 
 
 def _task(root: Entry, draft: Draft) -> None:
@@ -74,8 +96,12 @@ def _task(root: Entry, draft: Draft) -> None:
         lose_method(loss, draft)
     elif method.word() in ("dpo", "orpo", "kto"):
         draft.set("task", method.word(), method, loss)
+    elif method.word() == "grpo":
+        draft.set("task", "grpo", method)
     elif method.given and method.word() not in ("false", "none"):
         lose_method(method, draft)
+    elif root["kd_trainer"].switch():
+        draft.set("task", "distill", root["kd_trainer"])
     elif root["reward_model"].switch():
         draft.set("task", "reward", root["reward_model"])
     elif root["pretraining_dataset"].given or (kinds and all(kind.word() in _TEXT_TYPES for kind in kinds)):
@@ -93,16 +119,7 @@ def _model(root: Entry, draft: Draft) -> None:
             draft.set("compute.attention", kernel, root[name])
     draft.set("model.from_scratch", root["reinit_weights"].switch(), root["reinit_weights"])
     _chat_template(root, draft)
-    _template_arguments(root["chat_template_kwargs"], draft)
-
-
-def _template_arguments(entry: Entry, draft: Draft) -> None:
-    if entry.given and not isinstance(entry.value, dict):
-        raise entry.wrong("a mapping of names to values")
-    if draft.get("task") == "pretrain":
-        entry.drop("is not used in pre-training.")
-    elif entry.given:
-        draft.set("model.chat_template_kwargs", entry.value, *entry.walk())
+    model.carry_template_arguments(root["chat_template_kwargs"], draft)
 
 
 def _chat_template(section: Entry, draft: Draft) -> None:
@@ -124,8 +141,11 @@ def _data(root: Entry, draft: Draft) -> None:
         train = [_dataset(section, draft) for section in listed.sections()]
     datasets.carry_datasets(train, [_dataset(section, draft) for section in root["test_datasets"].sections()], draft)
     datasets.carry_held_out_share(root["val_set_size"], draft)
-    draft.set("data.max_length", root["sequence_len"].whole(1), root["sequence_len"], default=512)
     datasets.carry_packing(root["sample_packing"], draft)
+    if draft.samples:
+        sampling.carry_prompt_length(root.first("max_prompt_len", "sequence_len"), 512, draft)
+        return
+    draft.set("data.max_length", root["sequence_len"].whole(1), root["sequence_len"], default=512)
     if root["excess_length_strategy"].word() == "truncate":
         root["excess_length_strategy"].use()
     elif draft.get("task") != "pretrain":
@@ -143,7 +163,7 @@ def _dataset(section: Entry, draft: Draft) -> Dataset:
     for fields in (section, kind):
         for name, role in _FIELDS.items():
             dataset.add_column(role, fields[name])
-    if dataset.columns.keys() & {"prompt", "input", "completion"} and draft.get("task") == "sft":
+    if dataset.columns.keys() & {"prompt", "input", "completion"} and draft.get("task") in ("sft", "distill"):
         dataset.columns = {"prompt": "instruction", "completion": "output"} | dataset.columns
     if "messages" in dataset.columns and draft.get("task") in ("dpo", "orpo"):
         dataset.columns = dataset.columns | {role: dataset.columns.get(role, role) for role in ("chosen", "rejected")}
@@ -161,6 +181,12 @@ def _prompt_format(kind: Entry, draft: Draft) -> None:
         kind.use()
     elif word in _TEXT_TYPES:
         draft.lose(kind, "is plain text, which cannot be mixed with chats. Train on it apart, with task pretrain.")
+    elif draft.samples and "." in word:
+        draft.lose(
+            kind,
+            f"{kind.shown} is code that rewrites each row, and is never run. Save the rows as it makes them, or name "
+            "the fields in data.columns.prompt and data.columns.completion.",
+        )
     elif kind.given:
         why = (
             "is a prompt format of Axolotl's. Here rows are recognised by their columns and written with the model's "

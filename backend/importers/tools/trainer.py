@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainwright.backend.config.tasks import TASKS
+from trainwright.backend.config.tasks import TEXT_METRICS
 from trainwright.backend.importers.draft import Draft, Entry
 from trainwright.backend.importers.leftovers import note_changes
 from trainwright.backend.importers.settings.batch import ACCUMULATION, PER_DEVICE
 from trainwright.backend.importers.settings.fsdp import carry_trainer_fsdp
 from trainwright.backend.importers.tools import deepspeed
 
-_METRICS = {"loss": "loss", "exact_match": "exact_match", "rougel": "rouge_l", "rouge-l": "rouge_l", "chrf": "chrf"}
+_METRICS = {
+    **{name: name for name in ("loss", "reward", "exact_match", "chrf")},
+    **dict.fromkeys(("rougel", "rouge-l"), "rouge_l"),
+}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
 _ADAMW = ("adamw", "adamw_hf", "adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit")
 _OUR_WARMUP_SHARE = 0.03
@@ -43,7 +46,7 @@ def carry_beta(entry: Entry, draft: Draft) -> None:
     if draft.get("task") in ("dpo", "orpo", "kto"):
         draft.set("preference.beta", entry.number(), entry, default=_USUAL_BETA)
     else:
-        entry.drop("applies only to dpo, orpo and kto.")
+        entry.drop("applies only to dpo, orpo, kto and grpo.")
 
 
 def carry_trainer(root: Entry, draft: Draft, dialect: Dialect) -> None:
@@ -123,7 +126,8 @@ def _intervals(root: Entry, draft: Draft) -> None:
     draft.set("checkpoint.keep", root["save_total_limit"].whole(-1) or None, root["save_total_limit"])
     root["do_eval"].drop("is not needed: a run is evaluated whenever it has validation rows.")
     metric = _METRICS.get(root["metric_for_best_model"].word().removeprefix("eval_"))
-    if metric == "loss" or (metric and TASKS[draft.get("task") or "sft"].takes_text_metrics):
+    task = draft.task_spec
+    if metric in task.score_names or (metric in TEXT_METRICS and task.takes_text_metrics):
         draft.set("eval.metric", metric, root["metric_for_best_model"])
     patience = root.first("early_stopping_patience", "early_stopping_steps")
     draft.set("eval.patience", patience.whole() or None, patience)

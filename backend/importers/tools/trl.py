@@ -3,16 +3,27 @@
 import re
 
 from trainwright.backend.importers.draft import Draft, Entry, printable
-from trainwright.backend.importers.settings import datasets, lora, model
+from trainwright.backend.importers.settings import datasets, distill, grpo, lora, model, rewards, sampling
 from trainwright.backend.importers.settings.datasets import Dataset
 from trainwright.backend.importers.tools.trainer import Dialect, carry_beta, carry_trainer, lose_method
 
-_LEARNING_RATES = {"sft": 2e-5, "pretrain": 2e-5, "dpo": 1e-6, "orpo": 1e-6, "kto": 1e-6, "reward": 1e-4}
+_LEARNING_RATES = {"sft": 2e-5, "pretrain": 2e-5, "reward": 1e-4} | dict.fromkeys(("dpo", "orpo", "kto", "grpo"), 1e-6)
+_GKD_RATE, _DISTILLATION_RATE = 2e-5, 1e-6
+_SAMPLE_LENGTH = 512
 _OTHER_METHODS = (
-    *("num_generations", "reward_funcs", "reward_model_path", "num_ppo_epochs", "use_vllm"),
-    *("cpo_alpha", "simpo_gamma", "teacher_model_name_or_path"),
+    *("reward_model_path", "num_ppo_epochs", "missing_eos_penalty", "cpo_alpha", "simpo_gamma"),
+    *("rloo_k", "normalize_advantages", "reward_clip_range"),
+    *("use_uld_loss", "xtoken_loss_type", "distillation_objective", "distillation_mode", "distillation_alpha"),
+    *("teacher_model_kind", "teacher_model_server_url"),
 )
-_LOSSES = {"sigmoid": "dpo", "kto": "kto", "nll": "sft", "chunked_nll": "sft"}
+_OTHER_NAMES = {"ppo", "rloo", "gmpo", "sdpo", "sdft", "simpo", "cpo"}
+_LOSSES = {"sigmoid": "dpo", "kto": "kto", "nll": "sft", "chunked_nll": "sft"} | dict.fromkeys(grpo.LOSSES, "grpo")
+_DISTILL_KEYS = ("teacher_model_name_or_path", "lmbda", "seq_kd")
+_GKD_KEYS = ("lmbda", "seq_kd", "max_new_tokens")
+_GRPO_KEYS = (
+    *("reward_funcs", "reward_model_name_or_path", "reward_weights", "num_generations", "scale_rewards"),
+    *("num_iterations", "steps_per_generation", "generation_batch_size", "mask_truncated_completions"),
+)
 # In order of preference: KTO has a beta too.
 _TELLING_KEYS = {
     "kto": ("desirable_weight", "undesirable_weight"),
@@ -25,7 +36,7 @@ _TELLING_KEYS = {
 
 def carry(root: Entry, draft: Draft) -> None:
     _task(root, draft)
-    carry_beta(root["beta"], draft)
+    rate = _objective(root, draft)
     model.carry_model(root["model_name_or_path"], root["model_revision"], draft)
     model.carry_quantization(root, draft)
     model.carry_attention(root["attn_implementation"], draft)
@@ -34,7 +45,7 @@ def carry(root: Entry, draft: Draft) -> None:
         draft.set("compute.attention", "flash", root["use_flash_attention_2"])
     _data(root, draft)
     _learned_tokens(root, draft)
-    carry_trainer(root, draft, Dialect(learning_rate=_LEARNING_RATES.get(draft.get("task"))))
+    carry_trainer(root, draft, Dialect(learning_rate=rate))
     _adapter(root, draft)
 
 
@@ -46,19 +57,59 @@ def _task(root: Entry, draft: Draft) -> None:
         lose_method(other if other.given else loss, draft)
         return
     hints = {task: root.first(*keys) for task, keys in _TELLING_KEYS.items() if root.first(*keys).given}
-    title = root.first("output_dir", "hub_model_id", "run_name")
-    named = set(re.split(r"[^a-z]+", title.word())) & {*_LEARNING_RATES, "grpo", "ppo", "rloo", "simpo", "cpo"}
+    title = _title(root)
+    named = _words(title) & {*_LEARNING_RATES, *_OTHER_NAMES}
     task, hint = next(iter(hints.items()), ("sft", None))
-    if by_loss and not (by_loss == "sft" and task == "pretrain"):
+    if root.first(*_DISTILL_KEYS).given:
+        task, hint = "distill", root.first(*_DISTILL_KEYS)
+    elif root.first(*_GRPO_KEYS).given:
+        # RLOO has these keys too, so only the title can tell it apart.
+        task, hint = (named.pop(), title) if named and named <= _OTHER_NAMES else ("grpo", root.first(*_GRPO_KEYS))
+    elif by_loss and not (by_loss == "sft" and task == "pretrain"):
         task, hint = by_loss, loss
     elif len(named) == 1 and (hint is None or (task == "dpo" and not named & {"sft", "pretrain", "reward"})):
         task, hint = named.pop(), title
-    if task not in _LEARNING_RATES:
-        lose_method(title, draft)
+    if task in _OTHER_NAMES or (root["use_vllm"].given and task not in ("grpo", "distill")):
+        lose_method(title if task in _OTHER_NAMES else root["use_vllm"], draft)
         return
-    draft.default("task", task, loss)
+    # A loss of GRPO's tells the task, but is carried only if it is ours.
+    draft.default("task", task, *[loss] * (task not in ("grpo", "distill")))
     basis = f"judged from {hint.name}" if hint else "taken for want of any sign of another"
     draft.note("task", f"a TRL file does not name its method, so {task} was {basis}. Check it.")
+
+
+def _title(root: Entry) -> Entry:
+    return root.first("output_dir", "hub_model_id", "run_name")
+
+
+def _words(title: Entry) -> set[str]:
+    return set(re.split(r"[^a-z]+", title.word()))
+
+
+def _objective(root: Entry, draft: Draft) -> float | None:
+    """Returns the method's default learning rate."""
+    task = draft.get("task")
+    length = None if root.value.get("max_completion_length", 0) is None else _SAMPLE_LENGTH
+    if task == "distill":
+        is_gkd = _is_gkd(root)
+        draft.note(
+            "task", f"the file was read as a {'GKDConfig' if is_gkd else 'DistillationConfig'}, with its defaults."
+        )
+        if is_gkd:
+            distill.carry_gkd(root, draft)
+            return _GKD_RATE
+        distill.carry_distillation(root, length, draft)
+        return _DISTILLATION_RATE
+    if task == "grpo":
+        grpo.carry_grpo(root, root["beta"], length, draft)
+        rewards.carry_rewards(root, draft)
+    else:
+        carry_beta(root["beta"], draft)
+    return _LEARNING_RATES.get(task)
+
+
+def _is_gkd(root: Entry) -> bool:
+    return root.first(*_GKD_KEYS).given or "gkd" in _words(_title(root))
 
 
 def _data(root: Entry, draft: Draft) -> None:
@@ -77,15 +128,24 @@ def _data(root: Entry, draft: Draft) -> None:
             dataset.add_column("text", root.first("dataset_text_field", "text_column"))
     datasets.carry_datasets(train, held_out, draft)
     datasets.carry_held_out_share(mixture["test_split_size"], draft)
+    _max_length(root, draft)
+    datasets.carry_packing(root["packing"], draft)
+    if draft.get("task") == "pretrain" and not root["packing"].given:
+        draft.note("train.batch_size", "counts rows, and a document longer than data.max_length makes several.")
+
+
+def _max_length(root: Entry, draft: Draft) -> None:
     length = root.first("max_length", "max_seq_length")
     unlimited = root.value.get("max_length", 0) is None  # As TRL advises for rows with images.
+    if draft.samples:
+        has_usual = draft.get("task") == "distill" and _is_gkd(root) and not unlimited
+        prompt = root.first("max_prompt_length", "max_length", "max_seq_length")
+        sampling.carry_prompt_length(prompt, 1024 if has_usual else None, draft)
+        return
     draft.set("data.max_length", length.whole(1), length, default=None if unlimited else 1024)
     if unlimited:
         message = "is empty, which to TRL means no limit. data.max_length is left at auto: raise it if rows are cut."
         draft.note("max_length", message)
-    datasets.carry_packing(root["packing"], draft)
-    if draft.get("task") == "pretrain" and not root["packing"].given:
-        draft.note("train.batch_size", "counts rows, and a document longer than data.max_length makes several.")
 
 
 def _single(root: Entry, draft: Draft) -> tuple[list[Dataset], list[Dataset]]:
@@ -163,6 +223,6 @@ def _adapter(root: Entry, draft: Draft) -> None:
     lora.carry_targets(root["lora_target_modules"], draft)
     lora.carry_parameters(root["lora_target_parameters"], draft)
     lora.carry_whole_modules(root["lora_modules_to_save"], draft)
-    preferring = draft.get("task") in ("dpo", "orpo", "kto")
-    if preferring and draft.get("lora.dropout") and root["disable_dropout"].switch() is not False:
+    disables = draft.get("task") in ("dpo", "orpo", "kto", "distill")
+    if disables and draft.get("lora.dropout") and root["disable_dropout"].switch() is not False:
         draft.note("lora.dropout", "TRL switches all dropout off for this method. Set it to 0 to match.")

@@ -1,5 +1,6 @@
 """The model card that is saved in each checkpoint, and so travels with every copy and download of it."""
 
+import contextlib
 import json
 import re
 import warnings
@@ -17,13 +18,14 @@ from trainwright.backend.checkpoints.outputs import Loading, read_recorded
 from trainwright.backend.checkpoints.salvage import StandInSpec
 from trainwright.backend.checkpoints.serving.entries import Serving
 from trainwright.backend.checkpoints.serving.forms import serving_folder, serving_gguf
+from trainwright.backend.config.tasks import reward_name
 from trainwright.backend.data.tokenize.templates import NAMED_TEMPLATES
-from trainwright.backend.errors import in_brief
+from trainwright.backend.errors import InputError, in_brief
 from trainwright.backend.store.files import read_record, write_record
 from trainwright.backend.store.records import DataFile, RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.summaries import Stage
-from trainwright.backend.units import counted, first_listed, number
+from trainwright.backend.units import counted, first_listed, listed, number
 
 CARD_FILE = "README.md"
 
@@ -68,6 +70,7 @@ def _card(
         f"# {as_code(spec.name)}",
         f"{spec.config.task_spec.title}: {kind}, trained {origin}. Saved at step {progress.step:,}{total}, "
         f"after {counted(progress.tokens_seen, 'token')}.",
+        *_learned_from(spec),
         *(_stages(lineage) if before.parent else []),
         "## How to load it",
         *([_only_on(parent)] if parent and adapter else []),
@@ -83,20 +86,61 @@ def _card(
     return "\n\n".join(sections) + "\n"
 
 
+def _learned_from(spec: RunSpec) -> list[str]:
+    """Its rewards or its teacher."""
+    grpo, distill = spec.config.grpo, spec.config.distill
+    if distill.teacher:
+        on = "its own samples" if distill.on_policy else "the data's replies"
+        return [f"Its teacher was {_frozen_model(spec, distill.teacher)}, by {distill.kl} KL on {on}."]
+    rewards = [
+        as_code(reward_name(given)) + f" (weight {weight:g})" * bool(grpo.reward_weights)
+        for given, weight in zip(grpo.rewards, grpo.weights, strict=True)
+    ]
+    model = f" The reward model was {_frozen_model(spec, grpo.reward_model)}." if grpo.reward_model else ""
+    return [f"Its samples were rewarded by {listed(rewards)}.{model}"] if rewards else []
+
+
+def _frozen_model(spec: RunSpec, given: str) -> str:
+    frozen = spec.recipe.frozen_model
+    if frozen and (revision := (frozen.adapter or frozen.source).revision):
+        return f"{as_code(_public_name(spec, given))} at commit {as_code(revision)}"
+    if frozen:
+        with contextlib.suppress(InputError, OSError, IndexError):  # A checkpoint's folder is only called "model".
+            stage = read_record(Path(frozen.name) / LINEAGE_FILE, Lineage).stages[-1]
+            return f"the result of {in_words(stage, as_code)}"
+    return as_code(_public_name(spec, given))
+
+
+def _public_name(spec: RunSpec, given: str) -> str:
+    """Of the teacher or the reward model. A relative path can look like a Hub id, but has no commit."""
+    frozen = spec.recipe.frozen_model
+    return frozen.name if frozen and (frozen.adapter or frozen.source).revision else Path(given).name
+
+
 def _training(spec: RunSpec, scores: dict[str, float | None]) -> list[str]:
-    data = spec.data
+    data, validated = spec.data, counted(spec.data.eval_rows, "validation row")
+    amount = (
+        f"{counted(data.train_rows, 'training row')} of {counted(data.train_tokens, 'token')} in all, "
+        f"{data.target_tokens:,} of them trained on."
+    )
+    if sampling := spec.config.sampling:
+        validated = f"its own answers to {counted(spec.rows_scored(spec.recipe.metric), 'validation prompt')}"
+        each_prompt = (
+            f"{counted(sampling.generations, 'sample')} of at most {counted(sampling.max_new_tokens, 'token')}"
+        )
+        amount = f"{counted(data.train_rows, 'training prompt')}, each with {each_prompt} an epoch."
     files = [*_files("Training", data.train_files), *_files("Evaluation", data.eval_files)]
     files += [f"- Each epoch: {source.describe(name=as_code(Path(source.path).name))}" for source in data.mixture]
+    code = [f"- Reward {as_code(name)}, SHA-256 `{sha256}`" for name, sha256 in spec.recipe.reward_sha256.items()]
     return [
         "## Scores",
-        _scores(scores, f"On {counted(data.eval_rows, 'validation row')}:"),
+        _scores(scores, f"On {validated}:"),
         "## Recipe",
         _block("yaml", yaml.safe_dump(_recipe(spec), sort_keys=False)),
         *([f"Its run was extended after step {each.step:,}. {each.schedule}"] if (each := spec.extension) else []),
         "## Data",
-        f"{counted(data.train_rows, 'training row')} of {counted(data.train_tokens, 'token')} in all, "
-        f"{data.target_tokens:,} of them trained on.",
-        "\n".join(files),
+        amount,
+        "\n".join([*files, *code]),
     ]
 
 
@@ -246,6 +290,10 @@ def _recipe(spec: RunSpec) -> dict[str, Any]:
     }
     if template := spec.config.model.chat_template:  # Any other is Jinja text or a path.
         shown["model"]["chat_template"] = template if template in NAMED_TEMPLATES else TEMPLATE_FILE
+    if section := spec.config.task_spec.section:
+        own = config[section]
+        shown[section] = own | {key: _public_name(spec, own[key]) for key in ("teacher", "reward_model") if key in own}
+        shown[section] |= {"rewards": [*map(reward_name, own["rewards"])]} if "rewards" in own else {}
     if recipe.adapter:
         shown["lora"] = config["lora"] | recipe.adapter.model_dump(include={"rank", "alpha", "dropout", "targets"})
         if len(recipe.adapter.targets) > _MOST_TARGETS:  # Full names, which adapter_config.json lists.

@@ -178,7 +178,8 @@ def list_runs(
 ) -> list[RunInfo]:
     """List all runs, newest first."""
     runs = workspace.list(sort, metric)
-    scored = [run for run in runs if (metric in run.best_scores if sort == "score" else run.loss is not None)]
+    with_loss = [run for run in runs if run.loss is not None and not run.has_rewards]
+    scored = [run for run in runs if metric in run.best_scores] if sort == "score" else with_loss
     if sort in ("score", "loss") and len(tasks := sorted({run.task for run in scored})) > 1:
         output.say(f"warning: the tasks differ ({listed(tasks)}), so their scores are not comparable.", "yellow", True)
     return runs
@@ -202,7 +203,7 @@ def show(workspace: Workspace, run: Run) -> RunInfo:
 
 @command(app, output.print_metrics)
 def metrics(workspace: Workspace, run: Run) -> list[StepMetrics]:
-    """Print each step's loss, learning rate, gradient norm, tokens and time."""
+    """Print each step's loss or reward, learning rate, gradient norm, tokens and time."""
     return workspace.metrics(run)
 
 

@@ -3,6 +3,7 @@
 from rich.text import Text
 
 from trainwright.backend.cli.output import console, inert, print_problems, print_table, say
+from trainwright.backend.config.tasks import VARIANTS
 from trainwright.backend.data.tokenize.previews import Preview
 from trainwright.backend.preflight.survey import DataReport
 from trainwright.backend.store.records import is_mixture
@@ -17,7 +18,8 @@ def print_data(report: DataReport) -> None:
     amount = ("" if report.exact else "about ") + counted(report.rows, noun) + " of one text" * report.counts_lines
     others = f"; also fits {', '.join(report.other_tasks)}" if report.other_tasks else ""
     unused = f"; not used: {', '.join(report.unused_fields)}" if report.unused_fields else ""
-    cut_images = report.rows_with_cut_images
+    cut_images, are_prompts = report.rows_with_cut_images, VARIANTS[report.task].samples
+    lack = "no room for an answer" if are_prompts else "no trained tokens"
     facts = [
         ("Size", amount),
         ("Format", f"{report.shape}, for {report.task}{others}"),
@@ -29,7 +31,7 @@ def print_data(report: DataReport) -> None:
         ),
         ("Duplicates", f"{report.duplicates:,}"),
         *([("With images", f"{report.rows_with_images:,}")] * bool(report.rows_with_images)),
-        ("Dropped", f"{report.rows_dropped - cut_images:,} with no trained tokens"),
+        ("Dropped", f"{report.rows_dropped - cut_images:,} with {lack}"),
         *([("", f"{cut_images:,} with an image past the maximum length")] * bool(cut_images)),
         *(
             [("Truncated", f"{report.rows_cut - cut_images:,}, at {report.max_length:,} tokens")]
@@ -52,7 +54,7 @@ def print_data(report: DataReport) -> None:
     ]
     print_table((f"{report.unit.capitalize()}s", "Rows", ""), bars)
     for preview in report.preview:
-        print_preview(preview, report.unit)
+        print_preview(preview, report.unit, is_prompt=are_prompts)
     if not report.max_length:
         say("\nAdd --model to use that model's tokenizer and chat template.", "dim")
     print_problems("warning", report.warnings)
@@ -65,9 +67,10 @@ def _balance(labels: dict[str, int]) -> str:
     return f"{len(labels):,}: {', '.join(entries)}"
 
 
-def print_preview(preview: Preview, unit: str, remark: str = "") -> None:
+def print_preview(preview: Preview, unit: str, remark: str = "", is_prompt: bool = False) -> None:
     learned = f"{preview.learned:,} trained of " if preview.learned else ""
-    facts = [preview.part, preview.label and f"label {preview.label}", learned + counted(preview.length, unit)]
+    label = None if is_prompt else preview.label
+    facts = [preview.part, label and f"label {label}", learned + counted(preview.length, unit)]
     say(f"\n{preview.place}: {', '.join(filter(None, [*facts, 'truncated' * preview.cut, remark]))}", "bold")
     screen = console()
     # Where there is no colour, brackets show the loss mask.
@@ -79,3 +82,5 @@ def print_preview(preview: Preview, unit: str, remark: str = "") -> None:
         for each in preview.pieces
     ]
     screen.print(Text.assemble(*pieces), soft_wrap=True)
+    if is_prompt and preview.label:
+        say(f"Reference answer: {preview.label}", "green")

@@ -57,7 +57,8 @@ def follow(workspace: Workspace, run_id: str) -> RunInfo:
 def progress_line(run: RunInfo) -> str:
     if not run.step or run.status == "queued":
         return run.phase or f"queued: waiting for {run.waiting_for or 'its devices'}"
+    figure = f"reward {number(run.reward)}" if run.has_rewards else f"loss {number(run.loss)}"
     return (
-        f"step {run.step:,} of {run.total_steps:,}  loss {number(run.loss)}  {number(run.tokens_per_second)} tokens/s  "
+        f"step {run.step:,} of {run.total_steps:,}  {figure}  {number(run.tokens_per_second)} tokens/s  "
         f"{duration(run.seconds_left)} left  {run.phase or run.status}"
     )

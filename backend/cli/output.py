@@ -4,7 +4,7 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pydantic_core import to_json
 from rich.console import Console
@@ -18,10 +18,10 @@ from trainwright.backend.manager.comparison import Comparison
 from trainwright.backend.manager.diagnostics.doctor import DoctorReport
 from trainwright.backend.manager.gpu_report.report import GpuReport
 from trainwright.backend.preflight.check import CheckReport
-from trainwright.backend.store.events import StepMetrics
+from trainwright.backend.store.events import Sample, Sampling, StepMetrics
 from trainwright.backend.store.records import Compute, DataSummary, Notice, Recipe
 from trainwright.backend.store.summaries import RunInfo
-from trainwright.backend.units import MISSING, counted, duration, number, percent, size, word
+from trainwright.backend.units import MISSING, change, counted, duration, number, percent, size, word
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 STATUS_STYLES = {"running": "blue", "finished": "green", "failed": "red", "interrupted": "yellow", "damaged": "red"}
@@ -89,6 +89,40 @@ def _targets(data: DataSummary) -> str:
     return "a score for each row" if is_scored else counted(data.target_tokens, "trained token")
 
 
+def _each_reward(rewards: Mapping[str, float | None]) -> str:
+    return ", ".join(f"{name} {number(value)}" for name, value in rewards.items())
+
+
+def _sampled(sampling: Sampling | None, reward_title: str) -> list[tuple[str, str]]:
+    if sampling is None:
+        return []
+    answers = f"{number(sampling.answer_tokens)} tokens on average, {percent(sampling.cut_off_share)} cut off"
+    rows = [("Samples", f"{sampling.samples:,}, of {answers}")]
+    if sampling.reward is None:
+        return rows
+    reward = f"{number(sampling.reward)} ({_each_reward(sampling.rewards)})"
+    return [(reward_title, reward), *rows, ("Flat groups", percent(sampling.flat_share))]
+
+
+def print_sample(sample: Sample, title: str) -> None:
+    say(f"{title}: {sample.place}", "bold")
+    rows = [
+        ("Prompt", sample.prompt),
+        ("Answer", sample.answer),
+        *([("Reference", sample.reference)] if sample.reference is not None else []),
+        ("Length", counted(sample.tokens, "token") + ", cut off" * sample.cut_off),
+        ("Reward", f"{number(sample.reward)} ({_each_reward(sample.rewards)})"),
+        ("Advantage", change(sample.advantage, False)),
+    ]
+    print_table(("", ""), rows)
+
+
+def _tokens(data: DataSummary) -> str:
+    if data.samples_per_row:
+        return f"at most {data.train_tokens:,} per epoch, with {counted(data.samples_per_row, 'sample')} a prompt"
+    return f"{data.train_tokens:,} per epoch, with {_targets(data)}"
+
+
 def print_check(report: CheckReport) -> None:
     print_problems("error", report.errors)
     print_problems("warning", report.warnings)
@@ -100,9 +134,10 @@ def print_check(report: CheckReport) -> None:
         method = f"{'DoRA' if recipe.adapter.dora else 'LoRA'} of rank {recipe.adapter.rank}"
     if recipe.adapter and recipe.adapter.start:
         method += f", from the adapter {recipe.adapter.start.name}"
+    amount = counted(data.train_rows, "prompt" if data.samples_per_row else "row")
     rows = [
-        ("Data", f"{counted(data.train_rows, 'row')} for training ({data.shape}), {data.eval_rows:,} for validation"),
-        ("Tokens", f"{data.train_tokens:,} per epoch, with {_targets(data)}"),
+        ("Data", f"{amount} for training ({data.shape}), {data.eval_rows:,} for validation"),
+        ("Tokens", _tokens(data)),
         *([("Head", data.outputs.note)] if data.outputs else []),
         *(("" if number else "Each epoch", source.describe()) for number, source in enumerate(data.mixture)),
         *_packing(data, recipe),
@@ -125,7 +160,13 @@ def print_check(report: CheckReport) -> None:
     if trial := report.rehearsal:
         figures = f"{size(trial.peak_bytes)} peak memory, {number(trial.tokens_per_second)} tokens/s"
         rows.append(("Dry run", f"{figures}, about {duration(trial.seconds_to_finish)} in total; checkpoint verified"))
+        rows += _sampled(trial.sampling, "Mean reward")
     print_table(("", ""), rows)
+    if trial and trial.samples:
+        for count, sample in enumerate(trial.samples, 1):
+            print()
+            print_sample(sample, f"Sample {count} of {len(trial.samples)}")
+        print()
     if not estimate.fits:
         say("The run can start, but is likely to run out of memory (OOM). See the warning above.", "yellow")
     else:
@@ -146,7 +187,7 @@ def print_runs(runs: Sequence[RunInfo]) -> None:
             run.name,
             _status(run),
             f"{run.step}/{run.total_steps}",
-            number(run.loss),
+            f"reward {number(run.reward)}" if run.has_rewards else number(run.loss),
             number(run.eval_loss),
             duration(run.seconds_left),
             ", ".join(f"{name} {stored_metric(name).format(best.value)}" for name, best in run.best_scores.items()),
@@ -195,6 +236,11 @@ def _pauses(run: RunInfo) -> list[tuple[str, str]]:
     return [("Pauses", f"{percent(run.pause_share)} of the time{planned}: {parts}")]
 
 
+def _losses(run: RunInfo) -> list[tuple[str, str]]:
+    first = f", from {number(run.first_eval_loss)}" if run.eval_loss else ""
+    return [("Training loss", number(run.loss)), ("Validation loss", number(run.eval_loss) + first)]
+
+
 def print_run(run: RunInfo) -> None:
     speed = f", at {number(run.tokens_per_second)} tokens/s" if run.tokens_per_second else ""
     rows: list[tuple[str, str | Text]] = [
@@ -207,8 +253,8 @@ def print_run(run: RunInfo) -> None:
             f"{run.step:,} of {run.total_steps:,}"
             + (f", {duration(run.seconds_left)} left" if run.seconds_left else ""),
         ),
-        ("Training loss", number(run.loss)),
-        ("Validation loss", number(run.eval_loss) + (f", from {number(run.first_eval_loss)}" if run.eval_loss else "")),
+        *([] if run.has_rewards else _losses(run)),
+        *_sampled(run.sampling, "Training reward"),
         *(
             (f"Validation {name}", stored_metric(name).format(value))
             for name, value in run.scores.items()
@@ -252,12 +298,22 @@ def print_timeline(notices: Sequence[Notice]) -> None:
 
 
 def print_metrics(steps: Sequence[StepMetrics]) -> None:
-    print(f"{'Step':>8}{'Loss':>12}{'LR':>12}{'Grad norm':>12}{'Tokens seen':>16}{'Seconds':>10}")
+    has_rewards, samples = any(step.reward is not None for step in steps), any(step.sampling for step in steps)
+    print(
+        f"{'Step':>8}{'Reward' if has_rewards else 'Loss':>12}{'LR':>12}{'Grad norm':>12}{'Tokens seen':>16}"
+        + f"{'Seconds':>10}"
+        + f"{'Answer tokens':>15}{'Cut off':>10}" * samples
+        + f"{'Flat groups':>13}" * has_rewards
+    )
     for step in steps:
-        loss, norm = ("not finite" if value is None else number(value) for value in (step.loss, step.grad_norm))
-        print(
-            f"{step.step:>8}{loss:>12}{number(step.learning_rate):>12}{norm:>12}{step.tokens_seen:>16,}{step.step_seconds:>10.2f}"
-        )
+        figure = step.reward if has_rewards else step.loss
+        lead, norm = ("not finite" if value is None else number(value) for value in (figure, step.grad_norm))
+        line = f"{step.step:>8}{lead:>12}{number(step.learning_rate):>12}{norm:>12}{step.tokens_seen:>16,}"
+        line += f"{step.step_seconds:>10.2f}"
+        if each := step.sampling:
+            line += f"{number(each.answer_tokens):>15}{percent(each.cut_off_share):>10}"
+            line += f"{percent(each.flat_share):>13}" * has_rewards
+        print(line)
 
 
 def print_doctor(report: DoctorReport) -> None:

@@ -15,7 +15,16 @@ from pydantic import BaseModel
 
 from trainwright.backend.config.documents import Document, flattened
 from trainwright.backend.config.keys import KEYS, SECRET_KEYS
-from trainwright.backend.config.tasks import LOSS, MetricSpec, is_text_score, stored_metric
+from trainwright.backend.config.task_sections import REWARD_KEYS
+from trainwright.backend.config.tasks import (
+    LOSS,
+    REWARD,
+    MetricSpec,
+    is_text_score,
+    reward_metric,
+    reward_name,
+    stored_metric,
+)
 from trainwright.backend.data.tokenize.tokens import some_rows
 from trainwright.backend.manager.run_info import RunDetails
 from trainwright.backend.store.events import Observation
@@ -145,6 +154,8 @@ def _contents(run: RunDetails) -> dict[str, _Value]:
         model = _Value(None, "not recorded")
     settings = source.settings and _hash(json.dumps(source.settings, sort_keys=True).encode())
     held_out = counted(data.eval_rows, "row") + (f", set {validation.rows:.{_HASH_SHOWN}}" if validation else "")
+    code, frozen = spec.recipe.reward_sha256, _frozen_weights(spec)
+    hashes = ", ".join(f"{name}, sha256 {each:.{_HASH_SHOWN}}" for name, each in code.items())
     return {
         "Base model": model,
         "Starting adapter": _Value(start, f"weights {start:.{_HASH_SHOWN}}" if start else MISSING),
@@ -155,10 +166,19 @@ def _contents(run: RunDetails) -> dict[str, _Value]:
         "Validation rows": _Value((data.eval_rows, validation and validation.rows), held_out),
         "Column mapping": _Value(data.columns, ", ".join(f"{role} ← {name}" for role, name in data.columns.items())),
         "Chat template": _Value(template, f"sha256 {_hash(template.encode()):.{_HASH_SHOWN}}" if template else MISSING),
+        "Reward code": _Value(code, hashes or MISSING),
+        "Teacher or reward model": _Value(frozen, " + ".join(f"{each!s:.12}" for each in frozen) or MISSING),
         "Total steps": _Value(spec.recipe.steps, f"{spec.recipe.steps:,}"),
         "Extends": _Value(took_over, took_over or MISSING),
         "Schedule of the added steps": _Value(spec.recipe.ramp, extension.schedule if extension else MISSING),
     }
+
+
+def _frozen_weights(spec: RunSpec) -> tuple[str, ...]:
+    """What tells one teacher or reward model from another, with any adapter on it."""
+    model = spec.recipe.frozen_model
+    sources = filter(None, (model.source, model.adapter) if model else ())
+    return tuple(each.revision or each.fingerprint or each.name for each in sources)
 
 
 def _files(files: Sequence[DataFile]) -> _Value:
@@ -296,6 +316,8 @@ def unfairness(runs: Sequence[Scored], metric: MetricSpec) -> str | None:
         return "their seeds differ, and so do the tokens that were masked for validation"
     if is_text_score(metric.name):
         return _generated_otherwise(specs)
+    if task.section and (cause := _measured_otherwise(specs, metric)):
+        return cause
     if task.has_beta and len({spec.model.revision or spec.model.fingerprint for spec in specs}) > 1:
         return f"their {metric.title} is measured on different base models"
     starts = {each.start.fingerprint if (each := spec.recipe.adapter) and each.start else None for spec in specs}
@@ -304,6 +326,33 @@ def unfairness(runs: Sequence[Scored], metric: MetricSpec) -> str | None:
     if task.has_beta and not metric.is_share and len({spec.config.preference.beta for spec in specs}) > 1:
         return f"their {metric.title} is scaled by preference.beta, which differs"
     return None
+
+
+def _measured_otherwise(specs: Sequence[RunSpec], metric: MetricSpec) -> str | None:
+    first, *others = (_yardstick(spec, metric) for spec in specs)
+    if differing := next((name for name in first for other in others if other.get(name) != first[name]), None):
+        return f"their {metric.title} depends on {differing}, which differs"
+    return None
+
+
+def _yardstick(spec: RunSpec, metric: MetricSpec) -> dict[str, object]:
+    """What a score from rewards or from a teacher depends on, besides the model and the validation rows."""
+    config, found = spec.config, dict[str, object]()
+    if config.task_spec.has_rewards:
+        weights = dict(zip(map(reward_name, config.grpo.rewards), config.grpo.weights, strict=True))
+        names = [name for name in weights if metric in (REWARD, reward_metric(name))]
+        found["grpo.rewards"] = set(names)
+        found["grpo.reward_weights"] = weights if metric == REWARD else None
+        found["the code of a reward"] = {name: spec.recipe.reward_sha256.get(name) for name in names}
+        settings = vars(config.grpo) | {"reward_model": _frozen_weights(spec)}
+        found |= {f"grpo.{key}": settings[key] for name, key in REWARD_KEYS.items() if name in names}
+    else:
+        settings = config.distill.model_dump(exclude={"max_new_tokens"}) | {"teacher": _frozen_weights(spec)}
+        found |= {f"distill.{key}": value for key, value in settings.items()}
+    if sampling := config.sampling:
+        found[f"{config.task_spec.section}.max_new_tokens"] = sampling.max_new_tokens
+        found["eval.max_generated_rows"] = spec.rows_scored(metric.name)
+    return found
 
 
 def _generated_otherwise(specs: Sequence[RunSpec]) -> str | None:

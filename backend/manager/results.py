@@ -61,9 +61,11 @@ from trainwright.backend.preflight.survey import DataReport as DataReport
 from trainwright.backend.store.evaluations import EvaluationReport as EvaluationReport
 from trainwright.backend.store.evaluations import FileScores as FileScores
 from trainwright.backend.store.evaluations import Score as Score
+from trainwright.backend.store.events import Sampling as Sampling
 from trainwright.backend.store.queries import CheckpointQuery as CheckpointQuery
 from trainwright.backend.store.queries import RunSort as RunSort
 from trainwright.backend.store.queries import largest_first as largest_first
+from trainwright.backend.store.summaries import RunInfo as RunInfo
 from trainwright.backend.telemetry.history import Quantity as Quantity
 from trainwright.backend.telemetry.history import TelemetryHistory as TelemetryHistory
 from trainwright.backend.telemetry.readings import TelemetrySample as TelemetrySample

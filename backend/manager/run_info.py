@@ -95,7 +95,7 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
     stranded = state.status == "queued" and not (damage or state.slurm_job) and is_stranded(run)
     running = state.status == "running"
     beats = run.heartbeats(state.attempt) if running else []
-    last = next(iter(as_steps(history.table[-1:])), None)
+    last = next(iter(as_steps(history.table[-1:], history.sampled)), None)
     step = saved if history.furthest < saved else last.step if last else 0
     own = History(history.table[history.column("step").searchsorted(spec.inherited_steps, "right") :])
     tokens, seconds = (float(own.column(name)[-_RECENT_STEPS:].sum()) for name in ("tokens", "step_seconds"))
@@ -121,6 +121,8 @@ def read_details(run: RunFolder, state: RunState | None = None) -> RunDetails:
         total_steps=spec.recipe.steps,
         tokens_seen=last.tokens_seen if last else 0,
         loss=last.loss if last else None,
+        reward=last.reward if last else None,
+        sampling=last.sampling if last else None,
         eval_loss=losses[-1] if losses else None,
         first_eval_loss=losses[0] if losses else None,
         tokens_per_second=tokens / seconds if seconds else None,

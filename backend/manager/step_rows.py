@@ -1,4 +1,4 @@
-"""The rows that a step trained on. Nothing records them: they follow from the run's step plan and its own tokens."""
+"""What a step trained on. Nothing records its rows: they follow from the run's step plan and its own tokens."""
 
 import os
 from dataclasses import replace
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from trainwright.backend.checkpoints.salvage import spec_or_stand_in
 from trainwright.backend.data.formats import ARCHIVE_SUFFIXES
 from trainwright.backend.data.rows import place
 from trainwright.backend.data.steps import Masking, masked_counts
@@ -20,10 +21,11 @@ from trainwright.backend.errors import Problem, RunNotFoundError, refusal
 from trainwright.backend.manager.run_config import own_upload
 from trainwright.backend.manager.run_info import read_history
 from trainwright.backend.manager.run_tokens import change_since, run_tokens
-from trainwright.backend.store.events import StepMetrics
+from trainwright.backend.store.events import StepMetrics, StepSamples
 from trainwright.backend.store.history import as_steps
 from trainwright.backend.store.records import DataFile, RunSpec
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder.samples import read_samples
 
 RowOrder = Literal["batch", "rare", "trained", "longest", "truncated", "file"]
 
@@ -45,9 +47,9 @@ class StepRow(BaseModel):
     """From 1. In a Parquet, Arrow or Excel file, the row. In a plain text, the line at which the row begins."""
     tokens: int
     trained_tokens: int
-    """0 where a label or a score is trained instead."""
+    """0 where a label, a score or the model's own samples are trained instead."""
     rare_tokens: int
-    """Those that the rest of the data hardly has: of the trained tokens, or of all in a task that labels."""
+    """Those that the rest of the data hardly has: of the trained tokens, or of all in a task that has none."""
     truncated: bool
     sequences: list[Preview]
 
@@ -61,7 +63,7 @@ class StepRows(BaseModel):
     loss: float | None
     grad_norm: float | None
     checked: bool
-    """Whether the step's recorded token count confirms the rows. If not, its metrics are lost."""
+    """Whether the step's recorded count of tokens, or of samples, confirms the rows. If not, its metrics are lost."""
     total_rows: int
     tokens: int
     trained_tokens: int
@@ -69,6 +71,9 @@ class StepRows(BaseModel):
     """These four count the whole step, whichever of its rows were asked for."""
     rows: list[StepRow]
     notes: list[Problem]
+    are_prompts: bool = False
+    """For a task that samples. A sequence's `label` is then its row's reference answer."""
+    reward: float | None = None
 
 
 def read_step_rows(
@@ -78,17 +83,13 @@ def read_step_rows(
     task, (epoch, numbers) = spec.config.task_spec, known.order.rows(step)
     rows = TokenRows.excerpt(run.data("train"), numbers)
     tokens = int(rows.lengths.sum())
-    if metrics and metrics.tokens != tokens:
-        raise refusal(
-            f"step {step}",
-            f"trained on {metrics.tokens:,} tokens, but the rows planned for it have {tokens:,}, so they are not "
-            "shown. Either its task makes its own data, or the run's folder was changed: restore that from a copy.",
-        )
+    if metrics:
+        _confirm(metrics, spec, len(rows), tokens)
     is_masked = task.head == "masked_lm"
     trained = masked_counts(rows.targets) if is_masked else rows.targets
-    if task.rows in ("labelled text", "scored text"):
+    if is_unmarked := task.rows in ("labelled text", "scored text", "prompt"):
         trained = np.zeros_like(trained)
-    rare, judged = _rare_counts(rows, known.common, whole=task.rows in ("labelled text", "scored text", "tagged words"))
+    rare, judged = _rare_counts(rows, known.common, whole=is_unmarked or task.rows == "tagged words")
     ranked = _ranked(order, rows, trained, rare, judged)
     previewer = Previewer(known.spelling.decode, task, spec.data.outputs, thumbnails=thumbnails)
     origins = _origins(rows.summary.files, spec.data.train_files)
@@ -128,13 +129,41 @@ def read_step_rows(
         truncated_rows=int(rows.table["cut"].sum()),
         rows=[shown(at) for at in page],
         notes=notes + _changes(run, spec, list(used.values())),
+        are_prompts=task.samples,
+        reward=metrics.reward if metrics else None,
     )
+
+
+def _confirm(metrics: StepMetrics, spec: RunSpec, rows: int, tokens: int) -> None:
+    noun, recorded, planned = "tokens", metrics.tokens, tokens
+    if (sampling := spec.config.sampling) and metrics.sampling:  # Its tokens include the answers, which no plan knows.
+        noun, recorded, planned = "samples", metrics.sampling.samples, rows * sampling.generations
+    if recorded != planned:
+        raise refusal(
+            f"step {metrics.step}",
+            f"trained on {recorded:,} {noun}, but the rows planned for it have {planned:,}, so they are not "
+            "shown. Either its task makes its own data, or the run's folder was changed: restore that from a copy.",
+        )
+
+
+def read_step_samples(run: RunFolder, step: int | None) -> StepSamples:
+    if not (task := spec_or_stand_in(run).config.task_spec).has_rewards:
+        raise refusal(run.id, f"has no best and worst samples, since its task, {task.name}, has no rewards.")
+    if step is None:
+        # The newest step's line may not be written yet.
+        newest = read_history(run).column("step")[-2:][::-1]
+        found = next(filter(None, (read_samples(run, int(each)) for each in newest)), None)
+    else:
+        found = read_samples(run, step) if _metrics_of(run, step) else None  # Or a resume has superseded them.
+    if not found:
+        raise RunNotFoundError(Problem(run.id, f"has recorded no samples{f' of step {step:,}' if step else ' yet'}."))
+    return found
 
 
 def _metrics_of(run: RunFolder, step: int) -> StepMetrics | None:
     """None for a step that was trained, but whose record is lost or awaits a resumed run's."""
     history = read_history(run)
-    if step <= history.furthest and (found := as_steps(history.table[history.column("step") == step])):
+    if step <= history.furthest and (found := as_steps(history.table[history.column("step") == step], history.sampled)):
         return found[-1]
     last = max([history.furthest, *run.checkpoint_steps()])
     if 0 < step <= last:

@@ -48,7 +48,8 @@ _RUN_SORTS = {
     "name": "words",
     "status": "status",
     "progress": "1.0 * json_extract({info}, '$.step') / json_extract({info}, '$.total_steps')",
-    "loss": "json_extract({info}, '$.loss')",
+    "loss": "iif(json_extract({info}, '$.reward') is null, json_extract({info}, '$.loss'), null)",
+    "reward": "json_extract({info}, '$.reward')",
     "score": "json_extract({info}, :score_path)",
 }
 _RUN_NOW = "iif(status = 'running', coalesce((select value from json_each(:now) where key = runs.id), info), info)"

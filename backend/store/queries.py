@@ -5,12 +5,12 @@ from typing import Literal
 
 from trainwright.backend.config.tasks import MetricSpec
 
-RunSort = Literal["created", "name", "status", "progress", "loss", "score"]
+RunSort = Literal["created", "name", "status", "progress", "loss", "reward", "score"]
 
 
 def largest_first(sort: RunSort, metric: MetricSpec) -> bool:
     """Each order begins with what a person most likely looks for."""
-    return sort in ("created", "progress") or (sort == "score" and not metric.lower_is_better)
+    return sort in ("created", "progress", "reward") or (sort == "score" and not metric.lower_is_better)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from trainwright.backend.store.events import Observation
+from trainwright.backend.config.tasks import TASKS
+from trainwright.backend.store.events import Observation, Sampling
 from trainwright.backend.store.records import Extension, Stall, Status
 
 Outcome = Literal["passed", "passed in part", "not run", "failed"]
@@ -101,6 +102,15 @@ class RunInfo(BaseModel):
     pause_share: float | None = None
     """The share of the last two in those."""
     estimated_pause_share: float | None = None
+    reward: float | None = None
+    """The mean over the last step's samples."""
+    sampling: Sampling | None = None
+    """Of the last step, for a task that samples."""
+
+    @property
+    def has_rewards(self) -> bool:
+        """Then it is judged by its reward, and its training loss says nothing."""
+        return self.task in TASKS and TASKS[self.task].has_rewards
 
     @property
     def joins(self) -> list[int]:

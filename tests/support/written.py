@@ -13,9 +13,20 @@ from trainwright.backend.checkpoints import side_files
 from trainwright.backend.checkpoints.manifest import MANIFEST_FILE, LiveModel, Manifest, TrainerState, file_entry
 from trainwright.backend.checkpoints.verify.verdict import Verdict
 from trainwright.backend.config.loading import load_config
+from trainwright.backend.config.tasks import reward_name
 from trainwright.backend.data.tokenize.tokens import ROW
 from trainwright.backend.store.claims import active_runs
-from trainwright.backend.store.events import Began, Evaluation, Observation, Observed, Pace, Saved, StepMetrics
+from trainwright.backend.store.events import (
+    Began,
+    Evaluation,
+    Observation,
+    Observed,
+    Pace,
+    Sample,
+    Saved,
+    StepMetrics,
+    StepSamples,
+)
 from trainwright.backend.store.files import write_record
 from trainwright.backend.store.model_description import ModelSource
 from trainwright.backend.store.records import Compute, DataFile, DataSummary, Estimate, Recipe, RunSpec, RunState
@@ -76,6 +87,44 @@ def write_run(root, name, steps=60, *, total=None, config=None, labels=(), saves
     return run
 
 
+def write_sampling_run(root, name, steps=60, *, config=None, answer="It is 4.", top=0.9, logged=None, **others):
+    """Of `grpo`, unless `config` says otherwise. Each reward is `top * step / steps`, and half of that in validation.
+
+    A step's best sample is `answer` and the step's number.
+    """
+    config = config or {"task": "grpo", "grpo.rewards": ["exact_match", "/home/me/judge.py:brief"]}
+    given = _spec(name, 0, steps, config, []).config
+    names = [*map(reward_name, given.grpo.rewards)]
+
+    def rewards(step, share=1):
+        each = dict.fromkeys(names, share * top * step / steps)
+        return {"reward": sum(given.grpo.weights) * share * top * step / steps, "rewards": each}
+
+    def evaluation(step):
+        found = rewards(step, 0.5)
+        scores = {"reward": found["reward"]} | {f"reward/{name}": value for name, value in found["rewards"].items()}
+        return {"scores": scores, "generated": {"rows": 50, "cut_off": 3, "max_new_tokens": 256}}
+
+    def sample(step, text, share, advantage):
+        facts = {"place": f"sums.jsonl, line {step}", "prompt": "What is 2 + 2?", "reference": "4", "tokens": 12}
+        return Sample(answer=text, cut_off=advantage < 0, advantage=advantage, **facts, **rewards(step, share))
+
+    run = write_run(root, name, steps, config=config, evaluation=evaluation if names else None, **others)
+    events, samples = [json.loads(line) for line in run.events_file.read_text().splitlines()], []
+    for event in (each for each in events if each["kind"] == "step"):
+        step, count = event["step"], given.train.batch_size * given.sampling.generations
+        event["sampling"] = {"samples": count, "answer_tokens": 100 + step, "cut_off_share": 0.25, "logprob_gap": 1e-3}
+        if names:
+            event["sampling"] |= rewards(step) | {"reward_std": 0.3, "flat_share": 0.5, "logged": logged or {}}
+            event |= {"reward": event["sampling"]["reward"], "loss": 1e-8}
+            best, worst = sample(step, f"{answer} {step}", 1.1, 1.5), sample(step, "Let me think", 0, -0.5)
+            samples.append(StepSamples(step=step, attempt=1, best=best, worst=worst).model_dump_json() + "\n")
+    run.events_file.write_text("".join(json.dumps(each) + "\n" for each in events))
+    if samples:
+        run.samples_file.write_text("".join(samples))
+    return run
+
+
 def trained_on(run, *, sha256="a" * 64, held_out=range(50), tokens=9, cut=False, revision="1" * 40, **recipe):
     """Gives a written run its data file, its validation rows, its model's commit, and other resolved values."""
     spec = run.spec()
@@ -130,7 +179,7 @@ def _spec(name, began, steps, changes, labels):
             warmup_steps=0,
             max_length=2048,
             eval_every_steps=max(1, min(1000, steps // 5)),
-            metric="loss",
+            metric="reward" if config.task_spec.has_rewards else "loss",
             save_every_steps=[steps],
             adapter=None,
             trainable_parameters=10**8,

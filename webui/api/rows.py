@@ -1,4 +1,4 @@
-"""The route to what a step trained on."""
+"""The routes to what a step trained on."""
 
 from fastapi import APIRouter
 
@@ -7,3 +7,4 @@ from trainwright.backend.manager.workspace import Workspace
 
 def add_routes(router: APIRouter, workspace: Workspace) -> None:
     router.get("/runs/{run}/steps/{step}/rows")(workspace.rows)
+    router.get("/runs/{run}/samples")(workspace.samples)

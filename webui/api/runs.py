@@ -1,6 +1,8 @@
 """The routes that start, follow and steer runs."""
 
 import asyncio
+import csv
+import io
 import math
 import os
 import time
@@ -11,9 +13,10 @@ from fastapi import APIRouter, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 
+from trainwright.backend.config.tasks import reward_metric
 from trainwright.backend.manager.results import Comparison, ExtensionPreview, JobInfo, Step
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.events import StepMetrics
+from trainwright.backend.store.events import Sampling, StepMetrics
 from trainwright.backend.store.history import COLUMNS, History, as_steps
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.summaries import RunInfo
@@ -126,9 +129,16 @@ def _json_steps(history: History, after: int) -> Iterator[str]:
     table = history.table[history.column("step") > after]
     yield "["
     for start in range(0, len(table), _CHUNK_STEPS):
-        steps = as_steps(table[start : start + _CHUNK_STEPS])
+        steps = as_steps(table[start : start + _CHUNK_STEPS], history.sampled)
         yield "," * bool(start) + ",".join(step.model_dump_json() for step in steps)
     yield "]"
+
+
+def _figures(sampling: Sampling) -> dict[str, float | None]:
+    """By the name of their column."""
+    own = {name: value for name, value in sampling if not isinstance(value, dict)}
+    rewards = {reward_metric(name).name: value for name, value in sampling.rewards.items()}
+    return own | rewards | {f"logged/{name}": value for name, value in sampling.logged.items()}
 
 
 def _csv_steps(history: History) -> Iterator[str]:
@@ -136,13 +146,18 @@ def _csv_steps(history: History) -> Iterator[str]:
     columns = sorted(COLUMNS, key=lambda name: (name != "step", name in ("attempt", "time")))
     scores = {each.step: each.scores for each in history.evaluations}
     metrics = list(dict.fromkeys(name for each in scores.values() for name in each))
+    sampled = {step: _figures(each) for step, each in history.sampled.items()}
+    figures = list(dict.fromkeys(name for each in sampled.values() for name in each if each[name] is not None))
 
     def line(row: list[float]) -> str:
-        values = [*row, *map(scores.get(int(row[0]), {}).get, metrics)]
+        step = int(row[0])
+        values = [*row, *map(sampled.get(step, {}).get, figures), *map(scores.get(step, {}).get, metrics)]
         cells = ("" if value is None or math.isnan(value) else repr(value).removesuffix(".0") for value in values)
         return ",".join(cells) + "\n"
 
-    yield ",".join([*columns, *(f"eval_{name}" for name in metrics)]) + "\n"
+    heading = io.StringIO()  # A user's function chooses the names that it logs.
+    csv.writer(heading, lineterminator="\n").writerow([*columns, *figures, *(f"eval_{name}" for name in metrics)])
+    yield heading.getvalue()
     if 0 in scores:
         yield line([0, *[math.nan] * (len(columns) - 1)])
     order = [COLUMNS.index(name) for name in columns]

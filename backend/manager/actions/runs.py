@@ -49,7 +49,7 @@ def _metric(name: str) -> MetricSpec:
 
 class RunActions(RunLookup):
     def list(self, sort: RunSort = "created", metric: str = "loss") -> builtins.list[RunInfo]:
-        """All runs: newest first, or by `name`, `status`, `progress`, training `loss` or `score`.
+        """All runs: newest first, or by `name`, `status`, `progress`, training `loss` or `reward`, or `score`.
 
         That is each run's best validation `metric`, best first. Runs without it come last.
         """

@@ -13,6 +13,7 @@ from typing import Any
 
 from trainwright.backend.config.documents import parse_value
 from trainwright.backend.config.keys import KEYS, SECRET_KEYS, SECTIONS, nearest_key
+from trainwright.backend.config.loading import MODEL_KEYS
 from trainwright.backend.errors import InputError, Problem, not_utf8, refusal, spelt_out
 from trainwright.backend.manager.comparison import shown_setting
 from trainwright.backend.store.run_folder import MOST_NAME_LENGTH
@@ -26,7 +27,7 @@ MOST_RUNS = 256
 
 _RANGE = re.compile(r"(loguniform|uniform)\((.*)\)")
 _BRACKETS = {"[": "]", "{": "}", "(": ")"}
-_PATH_KEYS = ("model.name", "model.chat_template", "data.train", "data.eval")
+_PATH_KEYS = (*MODEL_KEYS, "model.chat_template", "data.train", "data.eval", "grpo.rewards")
 _VAGUE_LEAVES = ("name", "train", "eval", "every_steps")
 _MOST_LABEL_LENGTH = 60
 _MOST_DRAWS = 20 * MOST_RUNS

@@ -96,7 +96,7 @@ def _is_out(entry: SweepRun) -> bool:
 def _ended(run: RunFolder, _stamp: int) -> RunDetails:
     """A page asks each second, so it is read again only once it has changed. Of its steps, only the last is kept."""
     details = read_details(run)
-    return replace(details, history=replace(details.history, table=details.history.table[-1:].copy()))
+    return replace(details, history=replace(details.history, table=details.history.table[-1:].copy(), sampled={}))
 
 
 def report_of(members: Sequence[Member]) -> SweepReport:
@@ -210,7 +210,8 @@ def _verdict(info: SweepInfo, leaders: Sequence[SweepGroup], best: SweepRun, met
         return f"“{first.label}” is the only one with a score to rank{' so far' * (info.status in ACTIVE)}: {ours}."
     tied = [f"“{each.label}”" for each in leaders if (each.mean, each.failures) == (first.mean, first.failures)]
     if len(tied) > 1:
-        why = f"The first is taken as the best{', by validation loss' * (metric != LOSS)}."
+        by_loss = metric != LOSS and not best.run.has_rewards
+        why = f"The first is taken as the best{', by validation loss' * by_loss}."
         return f"{first_listed(tied, 3)} tie at {metric.title} {means[0]}, {on_rows}. {why}"
     second, is_close = leaders[1], _is_close(*leaders[:2])
     verb = "leads so far" if info.status in (*ACTIVE, "stopped") else "leads" if is_close else "wins"

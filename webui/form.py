@@ -1,5 +1,6 @@
 """The New run form's controls, made from the schema, and the config that their values spell."""
 
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from pathlib import Path
@@ -13,8 +14,9 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from trainwright.backend.config.documents import Document, nested, parse_value
 from trainwright.backend.config.keys import KEYS, Key
 from trainwright.backend.config.loading import can_pack
-from trainwright.backend.config.schema import Tracker
-from trainwright.backend.config.tasks import TASKS, TaskSpec
+from trainwright.backend.config.schema import RunConfig, Tracker
+from trainwright.backend.config.task_sections import REWARD_KEYS
+from trainwright.backend.config.tasks import BUILT_IN_REWARDS, TASKS, VARIANTS, TaskSpec
 from trainwright.backend.data.schemas.mapping import UNUSED
 from trainwright.backend.data.schemas.shapes import OPTIONAL_ROLES, roles_of
 
@@ -39,7 +41,8 @@ PRESET = "preset"
 COLUMNS = "data.columns."
 
 FIRST_SWITCHES = {"task": "sft", METHOD: "lora", "compute.launcher": "local"}
-"""The controls that decide which others apply."""
+"""The controls that decide which others apply, with the two that follow."""
+ON_POLICY, REWARDS = "distill.on_policy", "grpo.rewards"
 
 Values = dict[str, Any]
 """What each control holds, by name."""
@@ -65,14 +68,25 @@ _NEEDED_BY: dict[str, Callable[[TaskSpec], bool]] = {
     "data.packing": can_pack,
     "eval.metric": lambda task: bool(task.metrics) or task.takes_text_metrics,
     "eval.max_new_tokens": lambda task: task.takes_text_metrics,
-    "eval.max_generated_rows": lambda task: task.takes_text_metrics,
+    "eval.max_generated_rows": lambda task: task.takes_text_metrics or task.samples,
     "eval.samples": lambda task: task.generates,
     "preference.beta": lambda task: task.has_beta,
+    "lora.dropout": lambda task: not task.samples,
+    "distill.max_new_tokens": lambda task: task.samples,
 }
+TASK_SECTIONS = tuple(f"{task.section}." for task in TASKS.values() if task.section)
+_REWARD_OF = {f"grpo.{key}": reward for reward, key in REWARD_KEYS.items()}
+_PATTERN = "grpo.pattern"
 _TRACKERS = "report.trackers"
-_SEVERAL = (_TRACKERS, ALSO)
-_NEVER_ALSO = ("task", "eval.", "checkpoint.", "report.", "model.trust_", "compute.launcher", "compute.share_")
-_EXAMPLES = {OTHERS: "model.name=owner/small, owner/large\nlora.targets=all-linear, [q_proj, v_proj]", "random": "all"}
+_SEVERAL = (_TRACKERS, ALSO, REWARDS)
+_NEVER_ALSO = (
+    *("task", ON_POLICY, "eval.", "checkpoint.", "report.", "model.trust_", "compute.launcher", "compute.share_"),
+)
+_EXAMPLES = {
+    OTHERS: "model.name=owner/small, owner/large\nlora.targets=all-linear, [q_proj, v_proj]",
+    "random": "all",
+    "grpo.reward_weights": "1 each",
+}
 _METHODS = {"lora": "LoRA", "full": "Full fine-tuning"}
 
 
@@ -132,13 +146,15 @@ def control(name: str, **options: Any) -> Component:
         return gr.CheckboxGroup(offered, **options)
     if name == ALSO:
         return gr.Dropdown(offered, value=[], multiselect=True, **options)
+    if name == REWARDS:
+        return gr.Dropdown(list(BUILT_IN_REWARDS), value=[], multiselect=True, allow_custom_value=True, **options)
     if name == OTHERS:
         return gr.Textbox(placeholder=_EXAMPLES[name], lines=2, max_lines=6, **options)
     if is_checkbox(name):
         return gr.Checkbox(BLANK[name], **options)
     if offered:
         return gr.Dropdown(offered, value=BLANK[name], filterable=False, **options)
-    lines = 6 if name == "model.chat_template" else 1
+    lines = 6 if name in ("model.chat_template", _PATTERN) else 1
     return gr.Textbox(placeholder=_EXAMPLES.get(name) or as_text(FIELDS[name].default), max_lines=lines, **options)
 
 
@@ -147,23 +163,42 @@ def field_choices(name: str, fields: Collection[str]) -> list[tuple[str, str]]:
     return [("auto", ""), *((field, field) for field in (*fields, *optional))]
 
 
+@cache
+def _variant(task: str, on_policy: bool) -> str:
+    config = {"task": task, "model.name": "any", "data.train": "any", ON_POLICY: on_policy}
+    return RunConfig.model_validate(nested(config)).variant
+
+
 def applies(name: str, values: Mapping[str, Any]) -> bool:
+    variant = _variant(values["task"], values[ON_POLICY])
     if name.startswith(COLUMNS):
-        return name.removeprefix(COLUMNS) in roles_of(values["task"])
-    if name.startswith("lora.") or name == "model.quantize":
-        return bool(values[METHOD] == "lora")
+        return name.removeprefix(COLUMNS) in roles_of(variant)
+    if name.startswith(("lora.", "model.quantize")) and values[METHOD] != "lora":
+        return False
     if name.startswith("compute.slurm."):
         return bool(values["compute.launcher"] == "slurm")
-    return name not in _NEEDED_BY or _NEEDED_BY[name](TASKS[values["task"]])
+    if name.startswith(TASK_SECTIONS) and name.partition(".")[0] != VARIANTS[variant].section:
+        return False
+    if name in _REWARD_OF:
+        return _REWARD_OF[name] in values[REWARDS]
+    return name not in _NEEDED_BY or _NEEDED_BY[name](VARIANTS[variant])
 
 
-def conditions(name: str) -> dict[str, list[str]]:
-    """`applies` as a table: the values of a switch with which the control applies, if not with all."""
-    allowed = {
-        switch: [value for value in choices(switch) if applies(name, FIRST_SWITCHES | {switch: value})]
-        for switch in FIRST_SWITCHES
-    }
-    return {switch: values for switch, values in allowed.items() if 0 < len(values) < len(choices(switch))}
+def conditions(name: str) -> list[dict[str, list[Any]]]:
+    """`applies` as tables, of which one must hold. Each has the values that a switch may hold, if not all."""
+    needed = {REWARDS: [_REWARD_OF[name]]} if name in _REWARD_OF else {}
+    tables = dict[bool, dict[str, list[Any]]]()
+    for on_policy in (False, True):
+        every = itertools.product(*map(choices, FIRST_SWITCHES))
+        forms = [dict(zip(FIRST_SWITCHES, chosen, strict=True)) | needed | {ON_POLICY: on_policy} for chosen in every]
+        if found := [values for values in forms if applies(name, values)]:
+            allowed = {switch: list(dict.fromkeys(values[switch] for values in found)) for switch in FIRST_SWITCHES}
+            tables[on_policy] = {
+                switch: each for switch, each in allowed.items() if each != [*choices(switch)]
+            } | needed
+    if tables and tables.get(False) == tables.get(True):
+        return [tables[False]]
+    return [table | {ON_POLICY: [on_policy]} for on_policy, table in tables.items()]
 
 
 def to_config(values: Mapping[str, Any]) -> Document:
@@ -173,7 +208,9 @@ def to_config(values: Mapping[str, Any]) -> Document:
         if name.startswith("lora.") and values[METHOD] == "lora":
             config.setdefault("lora", {})
         value = values[name]
-        if isinstance(value, str):
+        if name == _PATTERN:  # Its spaces count, and so would the word null.
+            value = value or None
+        elif isinstance(value, str):
             text = value if name == "model.chat_template" and "{" in value else value.strip()
             value = parse_value(name, text) if text else None
         if value not in (None, key.default) and applies(name, values):
@@ -202,7 +239,8 @@ def fits(name: str, value: Any) -> bool:
     if is_checkbox(name):
         return isinstance(value, bool)
     if name in _SEVERAL:
-        return isinstance(value, list) and all(isinstance(each, str) and each in choices(name) for each in value)
+        are_texts = isinstance(value, list) and all(isinstance(each, str) for each in value)
+        return are_texts and (name == REWARDS or all(each in choices(name) for each in value))
     return isinstance(value, str) and (not choices(name) or value in choices(name))
 
 

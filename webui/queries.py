@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.config.tasks import MetricSpec, metric_spec
+from trainwright.backend.config.tasks import LOSS, REWARD, MetricSpec, metric_spec
 
 PAGE_ROWS = 50
 INDEXING_SECONDS = 0.3
@@ -19,6 +19,11 @@ def choice(query: QueryParams, name: str, options: Collection[str]) -> str:
 
 def metric(query: QueryParams) -> MetricSpec | None:
     return metric_spec(query.get("metric", ""))
+
+
+def usual_metric(recorded: Collection[str]) -> MetricSpec:
+    """What a list is scored by until another is chosen, given the scores that the workspace has."""
+    return REWARD if REWARD.name in recorded and LOSS.name not in recorded else LOSS
 
 
 def amount(query: QueryParams, name: str) -> float | None:

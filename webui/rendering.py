@@ -10,7 +10,7 @@ from markupsafe import Markup, escape
 
 from trainwright.assets import ASSETS
 from trainwright.backend import units
-from trainwright.backend.config.tasks import stored_metric
+from trainwright.backend.config.tasks import is_custom_metric, reward_name, stored_metric
 from trainwright.backend.manager.results import MENDABLE, GgufReport, JobInfo, choosing
 from trainwright.webui.wording import for_console
 
@@ -69,6 +69,7 @@ _templates.filters |= {
     "span": units.span,
     "file_name": lambda path: Path(path).name,
     "metric": lambda name: stored_metric(name).title,
+    "reward_name": reward_name,
     "brief_time": _brief_time,
     "word": units.word,
     "ago": _ago,
@@ -84,6 +85,7 @@ _templates.filters |= {
     "gguf_safer": choosing.safer,
     "mendable": lambda problems: any(each.endswith(MENDABLE) for each in problems),
 }
+_templates.tests["code"] = is_custom_metric
 
 
 def render(template: str, **values: object) -> str:

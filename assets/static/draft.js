@@ -30,7 +30,10 @@
   }
 
   const differing = (one, other) => names.filter((name) => !same(one[name], other[name]));
-  const applies = (name, values) => Object.entries(fields[name].conditions).every(([other, allowed]) => allowed.includes(values[other]));
+  const unmet = (table, values) => Object.keys(table).filter((other) => ![values[other]].flat().some((each) => table[other].includes(each)));
+  // The switches that hide a field, by the way to it that needs the fewest.
+  const hiddenBy = (name, values) => fields[name].conditions.map((table) => unmet(table, values)).sort((one, other) => one.length - other.length)[0];
+  const applies = (name, values) => hiddenBy(name, values)?.length === 0;
 
   // A secret is kept only while it is the console's own stand-in for a cloned run's.
   const standIns = new Set();
@@ -69,7 +72,7 @@
   }
 
   trainwright.draft = {
-    same, read, write, differing, applies, load, save,
+    same, read, write, differing, applies, hiddenBy, load, save,
     connect(given) {
       trigger = given;
       connected();

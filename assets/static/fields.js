@@ -18,7 +18,7 @@
       return focusOn(() => byId("foreign")?.querySelector(".upload-container"));
     }
     // A field that does not apply is reached through the switch that hides it.
-    const name = named(target) ?? Object.keys(fields[target]?.conditions ?? {})[0];
+    const name = named(target) ?? (fields[target] && trainwright.draft.hiddenBy(target, values)?.[0]);
     if (!name) return;
     unfold(fields[name].group);
     focusOn(() => byId(`field-${name}`)?.querySelector("input[type=radio]:checked, input:not([type=radio]), textarea"));
@@ -40,9 +40,9 @@
 
   // No value is out of sight: a folded group lists those that are not the default, and any group those that do not apply.
   function summarise(group) {
-    const given = Object.keys(fields).filter((name) => fields[name].group === group.id && !trainwright.draft.same(values[name], fields[name].blank));
-    const used = given.filter((name) => trainwright.draft.applies(name, values));
-    const idle = given.filter((name) => !used.includes(name));
+    const given = Object.keys(fields).filter((name) => fields[name].idleIn === group.id && !trainwright.draft.same(values[name], fields[name].blank));
+    const idle = given.filter((name) => !trainwright.draft.applies(name, values));
+    const used = given.filter((name) => fields[name].group && !idle.includes(name));
     const lines = { "tw-folded": used.map(inWords).join(" · "), "tw-idle": idle.length ? `Does not apply, and is not used: ${idle.map(inWords).join(" · ")}` : "" };
     for (const [className, text] of Object.entries(lines)) {
       const line = group.querySelector(`:scope > .${className}`) ?? (text && group.appendChild(Object.assign(document.createElement("p"), { className })));

@@ -31,6 +31,8 @@
 
   const holds = (values) => Boolean(form && values) && !draft.differing(values, form.values).length;
   const isBusy = () => !form || editsPending > 0 || uploads.size > 0;
+  // The list of rewards keeps the focus when it takes what was typed, and empties its input.
+  const isUnfinished = () => unfinished === document.activeElement && !(unfinished.closest("[id='field-grpo.rewards']") && !unfinished.value);
 
   // Waits for a console that is away. `body` is asked for anew at each try.
   async function ask(route, body) {
@@ -56,7 +58,7 @@
       drawn.set(place, html);
       trainwright.redraw(place, html);
     }
-    const isStale = isBusy() || isTyping || unfinished === document.activeElement || !holds(checked?.values);
+    const isStale = isBusy() || isTyping || isUnfinished() || !holds(checked?.values);
     const states = {
       stale: isStale,
       "stale-row": checked?.row !== row,

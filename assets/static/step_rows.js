@@ -14,7 +14,7 @@
     if (!part) return;
     // A long prompt would hide the reply.
     for (const text of part.querySelectorAll("pre")) {
-      const start = text.querySelector("mark")?.offsetTop ?? 0;
+      const start = text.querySelector("mark")?.offsetTop ?? (text.matches(".prompts :not(.reference) > pre") ? text.scrollHeight : 0);
       if (start > text.clientHeight - 40) text.scrollTop = start - 60;
     }
     document.documentElement.style.setProperty("--step-rows-height", `${part.offsetHeight}px`);
@@ -33,7 +33,7 @@
     }
     if (before && !now) {
       loading.disconnect();
-      if (isAdrift()) opener?.focus({ preventScroll: true });
+      if (isAdrift()) (opener?.isConnected ? opener : document.getElementById("choose-step"))?.focus({ preventScroll: true });
     }
     isFirstDraw = false;
   });

@@ -83,7 +83,7 @@ def test_a_log_scale_is_used_where_it_hides_nothing_but_zeros(history, y, is_log
 
 def test_a_young_run_fills_its_chart_and_a_zoom_holds_the_same_steps_on_every_axis(history):
     def loss(query):
-        return Curves(history, ChartView.of(QueryParams(query), history)).loss_chart([]).figure
+        return Curves(history, ChartView.of(QueryParams(query), history)).lead_chart([]).figure
 
     assert loss("")["x"] == (0, 5000)
     began = history.column("time")[0] - STEP_SECONDS
@@ -104,7 +104,7 @@ def test_a_young_run_fills_its_chart_and_a_zoom_holds_the_same_steps_on_every_ax
 )
 def test_any_address_gives_charts_with_finite_ranges(history, query):
     curves = Curves(history, ChartView.of(QueryParams(query), history))
-    for each in [curves.loss_chart([1000]), *curves.other_charts()]:
+    for each in [curves.lead_chart([1000]), *curves.other_charts()]:
         for start, end in (each.figure["x"], each.figure["y"]):
             assert -math.inf < start < end < math.inf
 
@@ -114,12 +114,12 @@ def test_the_cursor_crosses_to_the_right_time_on_both_sides_of_each_pause(histor
     for step, seconds in ((1000, 40), (2510, 36_000), (2515, 90)):
         paused.column("time")[step:] += seconds
     for axis, each in (("step", 1), ("tokens", TOKENS), ("time", STEP_SECONDS)):
-        link = Curves(paused, ChartView.of(QueryParams(f"by={axis}"), paused)).loss_chart([]).figure["clock"]
+        link = Curves(paused, ChartView.of(QueryParams(f"by={axis}"), paused)).lead_chart([]).figure["clock"]
         np.testing.assert_allclose(np.interp(each * paused.column("step"), *link), paused.column("time"), 0, 0.1)
 
 
 def test_a_loss_that_was_never_finite_is_not_called_unrecorded(history):
     broken = replace(history, table=history.table[:5].copy(), evaluations=[])
     broken.column("loss")[:] = np.nan
-    figure = Curves(broken, ChartView.of(QueryParams(), broken)).loss_chart([]).figure
+    figure = Curves(broken, ChartView.of(QueryParams(), broken)).lead_chart([]).figure
     assert figure["marks"] == {"not finite": [1, 2, 3, 4, 5]}

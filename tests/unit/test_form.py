@@ -13,7 +13,7 @@ import trainwright.backend
 from support import tiny
 from support.written import write_run
 from trainwright.backend import Workspace
-from trainwright.backend.config.documents import flattened, nested
+from trainwright.backend.config.documents import flattened, nested, to_yaml
 from trainwright.backend.config.keys import KEYS
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.presets import load_presets
@@ -22,7 +22,7 @@ from trainwright.backend.errors import InputError, how_to_install
 from trainwright.backend.preflight import models
 from trainwright.backend.preflight.recipe import rate_warnings
 from trainwright.webui import form, webhooks
-from trainwright.webui.pages.new_run import dropped, edits, wording
+from trainwright.webui.pages.new_run import dropped, edits, varying, wording
 from trainwright.webui.pages.new_run.routes import runnable
 
 
@@ -71,9 +71,16 @@ def spelt(current):
 
 def test_the_browser_hides_just_the_controls_that_the_config_leaves_out():
     tables = {name: form.conditions(name) for name in KEYS}
-    for chosen in itertools.product(*map(form.choices, form.FIRST_SWITCHES)):
-        values = dict(zip(form.FIRST_SWITCHES, chosen, strict=True))
-        shown = [name for name in KEYS if all(values[switch] in each for switch, each in tables[name].items())]
+    switches = {switch: form.choices(switch) for switch in form.FIRST_SWITCHES}
+    switches |= {form.ON_POLICY: (False, True), form.REWARDS: ([], ["pattern"], ["valid_json", "length"])}
+    for chosen in itertools.product(*switches.values()):
+        values = dict(zip(switches, chosen, strict=True))
+        held = {switch: set(value) if isinstance(value, list) else {value} for switch, value in values.items()}
+        shown = [
+            name
+            for name in KEYS
+            if any(all(held[switch] & {*each} for switch, each in table.items()) for table in tables[name])
+        ]
         assert shown == [name for name in KEYS if form.applies(name, values)]
 
 
@@ -160,6 +167,59 @@ def test_a_config_of_our_own_fills_in_the_form_and_what_does_not_fit_is_named(dr
     assert all(text in dropped.account(after.form, workspace) for text in ("train.epoch<", "trust_remote_code"))
     later = drop(after.form, {"accelerate.yaml": FILES["accelerate.yaml"]}).form
     assert spelt(later).items() >= (spelt(after.form) | {"compute.processes": 8}).items()
+
+
+def test_a_dropped_config_brings_no_code_and_the_other_rewards_keep_their_weights(drop, workspace):
+    grpo = {"rewards": ["/x/steal.py:score", "exact_match", "valid_json"], "reward_weights": [5, 2, 1]}
+    ours = {"task": "grpo", "model": {"name": "a/b"}, "data": {"train": "c/d"}}
+    after = drop(edits.sample(), {"run.yaml": ours | {"grpo": grpo, "eval": {"metric": "/x/judge.py:same"}}}).form
+    assert ".py" not in str(after.values)
+    assert form.to_config(after.values)["grpo"] == {"rewards": ["exact_match", "valid_json"], "reward_weights": [2, 1]}
+    assert all(text in dropped.account(after, workspace) for text in ("/x/steal.py:score", "[5, 2, 1]", "judge.py"))
+    alone = drop(edits.sample(), {"one.yaml": ours | {"grpo.rewards": "steal.py:score", "grpo.reward_weights": 2}})
+    assert form.to_config(alone.form.values) == ours
+
+
+def test_dropping_questions_and_answers_keeps_the_task_and_its_rewards(drop):
+    chosen = changed(changed(edits.sample(), {"task": "grpo"}).form, {form.REWARDS: ["exact_match"]}).form
+    after = spelt(drop(chosen, {"sums.json": [{"question": "2 + 2", "answer": "4"}]}).form)
+    assert (after["task"], after[form.REWARDS], Path(after["data.train"]).name) == (
+        "grpo",
+        ["exact_match"],
+        "sums.json",
+    )
+
+
+@pytest.mark.parametrize(
+    ("chosen", "kept"),
+    [
+        ({"task": "sft"}, {"lora.dropout"}),
+        ({"task": "grpo"}, {"grpo.rewards", "grpo.pattern"}),
+        ({"task": "grpo", "grpo.rewards": ["length"]}, {"grpo.rewards", "grpo.target_length"}),
+        ({"task": "distill", "distill.on_policy": False}, {"distill.teacher", "lora.dropout"}),
+        ({"task": "distill"}, {"distill.teacher", "distill.on_policy", "distill.max_new_tokens"}),
+    ],
+)
+def test_only_the_keys_of_the_task_and_of_its_rewards_reach_the_config(chosen, kept):
+    typed = {"grpo.rewards": ["pattern"], "grpo.pattern": "a", "grpo.target_length": "9", "lora.dropout": "0.1"}
+    typed |= {"distill.teacher": "a/big", "distill.on_policy": True, "distill.max_new_tokens": "9"}
+    config = form.to_config(form.BLANK | {"model.name": "a/b", "data.train": "/rows.jsonl"} | typed | chosen)
+    assert flattened(config).keys() & typed.keys() == kept
+    assert load_config(config).problems == []
+
+
+@pytest.mark.parametrize(
+    "pattern", [r"^\d{1,3}, \w+$", " #### ", "[a-z]+", "{a: 1}", "007", "no", "a\nb", "'\"", "null"]
+)
+def test_a_pattern_survives_the_form_the_yaml_an_override_and_a_clone(pattern, tmp_path):
+    typed = {"task": "grpo", "model.name": "a/b", "data.train": "/rows.jsonl", "grpo.rewards": ["pattern"]}
+    varied = varying.read(form.taken_back(typed | {"grpo.pattern": pattern}))
+    (file := tmp_path / "run.yaml").write_text(to_yaml(form.to_config(varied.values)))
+    config = load_config(file).config
+    assert (config.grpo.pattern, varied.vary) == (pattern, [])
+    assert load_config(form.to_config(form.to_values(webhooks.cloned_config(config, "run")))).config == config
+    if pattern != "null":  # As an override, that word clears any key.
+        assert load_config(typed, [f"grpo.pattern={pattern}"]).config.grpo.pattern == pattern
 
 
 def test_messages_name_labels_and_no_command_but_leave_names_of_files_alone():

@@ -34,5 +34,5 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         saved={run: [info.step for info in each.checkpoints if info.ok is not False] for run, each in chosen.items()},
         missing=missing,
         surplus=len(asked[MOST_COMPARED:]),
-        **curves.compared(histories, query, list(chosen), [run.joins for run in found.runs]),
+        **curves.compared(histories, query, found.runs),
     )

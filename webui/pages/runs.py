@@ -27,7 +27,8 @@ def lay_out(workspace: Workspace) -> None:
 
 def view(workspace: Workspace, query: QueryParams) -> str:
     text, order = query.get("q", ""), queries.choice(query, "sort", _ORDERS)
-    metric, task = queries.metric(query) or LOSS, queries.choice(query, "task", ["", *TASKS])
+    task = queries.choice(query, "task", ["", *TASKS])
+    metric = queries.metric(query) or queries.usual_metric(TASKS[task].score_names if task else ())
     sweeps, sweep = workspace.sweeps(), query.get("sweep", "")
     sort: Any = order.lstrip("-")
     page = workspace.find_runs(
@@ -42,6 +43,8 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         sweep=sweep,
         selected=query.getlist("id"),
     )
+    if not queries.metric(query) and (usual := queries.usual_metric(page.metrics)) not in (metric, LOSS):
+        return view(workspace, QueryParams([*query.multi_items(), ("metric", usual.name)]))
     # The index knows that a run is active, but not how far it has come.
     active = {run_id: workspace.show(run_id) for run_id in page.active}
     jobs = workspace.jobs()
@@ -64,7 +67,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         order=order,
         descending=largest_first(sort, metric) != (order != sort),
         scored_by=metric,
-        metrics=known_metrics([*page.metrics, "loss", metric.name]),
+        metrics=known_metrics([*page.metrics, queries.usual_metric(page.metrics).name, metric.name]),
         editing=editing,
         removal_key=hash(tuple(page.selected)),
         most_compared=MOST_COMPARED,

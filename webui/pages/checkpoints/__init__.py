@@ -40,6 +40,8 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         thorough=for_damage, seconds=_SEARCH_SECONDS if for_damage else _GLANCE_SECONDS
     )
     page = workspace.find_checkpoints(asked, queries.whole(query, "start"), queries.PAGE_ROWS, queries.INDEXING_SECONDS)
+    if not queries.metric(query) and (usual := queries.usual_metric(page.metrics)) != LOSS:
+        return view(workspace, QueryParams([*query.multi_items(), ("metric", usual.name)]))
     jobs = workspace.jobs()
     return render(
         "checkpoints.html",

@@ -6,6 +6,7 @@ They stay in Gradio's folder of uploads, not in the workspace, since another too
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 from gradio.utils import get_upload_folder
@@ -26,7 +27,7 @@ from trainwright.webui.pages.new_run.edits import Edited, Form, Notice
 from trainwright.webui.server.uploads import keep_upload
 
 _OURS, _LIST = "Trainwright", "data set list"
-_DATA = "data.train"
+_DATA, _WEIGHTS = "data.train", "grpo.reward_weights"
 _OF_THIS_MACHINE = ("name", "report.", "recovery.", "compute.launcher", "compute.slurm.")
 """These outlast the import of a training config that does not set them."""
 
@@ -98,11 +99,34 @@ def _import(files: Sequence[_File], workspace: Workspace) -> Imported:
     if config.get("model.trust_remote_code"):
         left["model.trust_remote_code"] = "is never imported. Read the model's code, then turn it on."
     kept = {key: value for key, value in config.items() if key not in left and value is not None}
+    kept, code = _without_code(kept)
     if paths and "task" not in config:
         raise refusal(paths[0].name, "names no task. Add one, and drop it again.")
     lora: Document = {"lora": {}} if document.get("lora") == {} else {}
-    dropped = [Problem(*each) for each in sorted(left.items())]
+    dropped = [Problem(*each) for each in sorted((left | code).items())]
     return Imported(tools=[_OURS] * len(paths), config=lora | nested(kept), yaml="", dropped=dropped, notes=[])
+
+
+def _without_code(config: Document) -> tuple[Document, dict[str, str]]:
+    """A dry run would run the functions that a file names. With what was left out, by key."""
+    kept, left = dict(config), {}
+    for key in (form.REWARDS, "eval.metric"):
+        given = config.get(key, [])
+        items = given if isinstance(given, list) else [given]
+        is_code = [".py:" in str(item) for item in items]
+        if not any(is_code):
+            continue
+        named = listed([f"{item!s:.200}" for item in compress(items, is_code)])
+        left[key] = f"has {named}, and code is never imported. Read it, then type it in."
+        del kept[key]
+        if key == form.REWARDS:
+            others = [not each for each in is_code]
+            kept[key] = list(compress(items, others))
+            if (weights := kept.pop(_WEIGHTS, None)) is not None:
+                weights = weights if isinstance(weights, list) else [weights]
+                left[key] += f" The weights were {form.as_text(weights):.200}."
+                kept |= {_WEIGHTS: list(compress(weights, others))} if any(others) else {}
+    return kept, left
 
 
 def _values(imported: Imported) -> Values:

@@ -19,7 +19,10 @@ from trainwright.webui.form import BLANK, METHOD, PRESET, Values
 from trainwright.webui.pages.new_run import wording
 
 _MODEL, _DATA, _RATE = "model.name", "data.train", "train.learning_rate"
-_RECIPE = ("train.", "lora.", "preference.", "model.from_scratch", "model.quantize", "eval.metric", "data.packing")
+_RECIPE = (
+    *("train.", "lora.", "preference.", *form.TASK_SECTIONS),
+    *("model.from_scratch", "model.quantize", "eval.metric", "data.packing"),
+)
 """What a preset decides even where it names no value. The rest is about the user's data, model and machine."""
 _FOR_A_METHOD = (_RATE, "model.from_scratch", "model.quantize")
 

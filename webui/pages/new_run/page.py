@@ -29,12 +29,25 @@ from trainwright.webui.pages.new_run.wording import render
 # The folded groups, and the keys that each takes from those not already in view.
 _GROUPS = {
     "Column mapping": (form.COLUMNS,),
-    "Training": ("train.", "lora.", "preference.", "seed"),
+    "Training": ("train.", "lora.", "preference.", *form.TASK_SECTIONS, "seed"),
     "Data and model": ("data.", "model."),
     "Evaluation and checkpoints": ("eval.", "checkpoint."),
     "Compute": ("compute.",),
     "Recovery and reporting": ("recovery.", "report."),
 }
+_OF_A_TASK = {
+    form.REWARDS: "Choose built-in ones, or type `FILE.py:FUNCTION` and press Enter. That is your own code, with TRL's "
+    "signature, and runs with your permissions.",
+    "grpo.pattern": "A regular expression. An answer that holds a match scores 1.",
+    "grpo.target_length": "An answer up to this long scores 1.",
+    "grpo.reward_model": "A run or checkpoint of a reward model, a folder or a Hub id.",
+    "grpo.reward_weights": "In the rewards' order, such as 1, 0.2.",
+    "grpo.generations": "Samples for each prompt.",
+    "grpo.max_new_tokens": "A longer one is cut off.",
+    "distill.teacher": None,
+    form.ON_POLICY: None,
+}
+"""The essentials of one task, each with any help that is shorter than its key's."""
 _IN_THE_BROWSER: dict[str, Any] = {"fn": None, "trigger_mode": "multiple", **QUIET}
 
 
@@ -57,6 +70,8 @@ class NewRunPage:
         self.controls: dict[str, Component] = {}
         self.groups: dict[str, str] = {}
         """The id of the group that holds a control, by the control's name."""
+        self.idle_in: dict[str, str] = {}
+        """Of the group that lists its value while it does not apply."""
         with gr.Row(elem_id="new-run"):
             with gr.Column(scale=6, min_width=320, elem_classes="tw-card"):
                 self.bridge = _panel(render("draft", secrets=SECRET_KEYS), "trainwright.draft.connect(trigger)")
@@ -89,6 +104,9 @@ class NewRunPage:
         sources = "A file, folder or glob on this machine, or a dataset on the Hub. Upload rows and images as one zip."
         self._add("data.train", info=sources)
         self.upload = _zone("upload", f"Upload data ({', '.join(SUFFIXES)}, or a zip or tar archive), or a config")
+        with gr.Row(elem_id="of-a-task"):
+            for name, info in _OF_A_TASK.items():
+                self._add(name, **({"info": info} if info else {}))
         with gr.Row():
             self._add(form.METHOD, min_width=230)
             self._add("name", info=None, min_width=200)
@@ -123,6 +141,7 @@ class NewRunPage:
         for number, (title, prefixes) in enumerate(_GROUPS.items()):
             names = [name for name in KEYS if name.startswith(prefixes) and name not in self.controls]
             self.groups |= dict.fromkeys(names, f"group-{number}")
+            self.idle_in |= {name: f"group-{number}" for name in _OF_A_TASK if name.startswith(prefixes)}
             with gr.Accordion(title, open=False, elem_id=f"group-{number}"), gr.Row(elem_classes="tw-fields"):
                 self._add(*names)
 
@@ -146,11 +165,12 @@ class NewRunPage:
                 "label": form.label(name),
                 "blank": form.BLANK[name],
                 "group": self.groups.get(name),
+                "idleIn": self.idle_in.get(name) or self.groups.get(name),
                 "conditions": form.conditions(name),
                 "secret": name in SECRET_KEYS,
             }
             if name != form.PRESET
-            else {"blank": None, "conditions": {}}
+            else {"blank": None, "conditions": [{}]}
             for name in self.controls
         }
         workspace = str(self.workspace.runs_dir)

@@ -1,4 +1,4 @@
-"""The loss chart, and the Charts tab."""
+"""The chart of the loss or the reward, and the Charts tab."""
 
 from typing import Any
 
@@ -7,12 +7,16 @@ from trainwright.webui.charts.curves import Curves
 from trainwright.webui.pages.run.reading import Reading
 
 
+def _curves(run: Reading, view: ChartView) -> Curves:
+    return Curves(run.history, view, run.info.id, run.info.joins, run.info.has_rewards)
+
+
 def overview(run: Reading) -> dict[str, Any]:
     view = ChartView.of(run.query, run.history)
     saved = [info.step for info in run.checkpoints]
-    return {"loss_view": view, "loss_chart": Curves(run.history, view, run.info.id, run.info.joins).loss_chart(saved)}
+    return {"lead_view": view, "lead_chart": _curves(run, view).lead_chart(saved)}
 
 
 def tab(run: Reading) -> dict[str, Any]:
     view = ChartView.of(run.query, run.history)
-    return {"charts": Curves(run.history, view, run.info.id, run.info.joins).other_charts()}
+    return {"charts": _curves(run, view).other_charts()}

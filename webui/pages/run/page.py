@@ -10,8 +10,9 @@ from starlette.datastructures import QueryParams
 from trainwright.backend.config.documents import nested, to_yaml
 from trainwright.backend.manager.results import RunNames
 from trainwright.backend.manager.workspace import Workspace
-from trainwright.backend.store.history import History
+from trainwright.backend.store.history import Numbers
 from trainwright.webui import queries
+from trainwright.webui.charts.curves import leading_values
 from trainwright.webui.pages import relabelling
 from trainwright.webui.pages.layout import View, region
 from trainwright.webui.pages.run import charts, extending, log, step_rows, telemetry
@@ -45,7 +46,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         spec=spec,
         history=history,
         metrics=[metric.name for metric in spec.metrics],
-        trend=_trend(history),
+        trend=_trend(leading_values(history, run.has_rewards)),
         stopping=details.stopping,
         caveats=saved[-1].warnings if saved else [],
         stalled=run.stall is not None and run.stall.time > history.column("time")[-1:].max(initial=0),
@@ -80,12 +81,11 @@ def removal_view(workspace: Workspace, query: QueryParams) -> str:
     return render("run/removal.html", run=run, removal=removal, needing=needing)
 
 
-def _trend(history: History) -> tuple[int, float, float] | None:
-    """A number of steps, with the mean loss of that many at the start and now: single steps are too noisy."""
-    losses = history.column("loss")
-    losses = losses[np.isfinite(losses)]
-    count = min(20, len(losses) // 2)
-    return (count, float(losses[:count].mean()), float(losses[-count:].mean())) if count > 1 else None
+def _trend(values: Numbers) -> tuple[int, float, float] | None:
+    """A number of steps, with the mean of that many at the start and now: single steps are too noisy."""
+    values = values[np.isfinite(values)]
+    count = min(20, len(values) // 2)
+    return (count, float(values[:count].mean()), float(values[-count:].mean())) if count > 1 else None
 
 
 def _labels(run: Reading) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""The rows of the step that a chart points at."""
+"""The rows of the step that a chart points at, and that step's or the newest one's best and worst sample."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from typing import Any, Self, cast
@@ -47,11 +48,16 @@ class Shown:
 
 
 def overview(run: Reading) -> dict[str, Any]:
-    shown = Shown.of(run.query)
+    shown, samples = Shown.of(run.query), None
+    if run.info.has_rewards:
+        with contextlib.suppress(InputError):
+            samples = run.workspace.samples(run.info.id, shown.step or None)
     if not shown.step:
-        return {"step_rows": None}
+        return {"step_rows": None, "step_samples": samples}
+    orders = {name: title for name, title in _ORDERS.items() if name != "trained" or not run.spec.config.sampling}
     asked = {"id": run.info.id, "rows": shown.step, "rows_order": shown.order, "rows_page": shown.page(shown.start)}
-    return {"step_rows": {"shown": shown, "orders": _ORDERS, "address": f"live/run/rows?{urlencode(asked)}"}}
+    panel = {"shown": shown, "orders": orders, "address": f"live/run/rows?{urlencode(asked)}"}
+    return {"step_rows": panel, "step_samples": samples}
 
 
 def rows_view(workspace: Workspace, query: QueryParams) -> str:
@@ -67,7 +73,14 @@ def brief_view(workspace: Workspace, query: QueryParams) -> str:
         found = workspace.rows(query.get("id", ""), queries.whole(query, "step"), order="rare", limit=_BRIEF_ROWS)
     except InputError:  # The panel has room to say why.
         return render("run/step_rows_brief.html", found=None)
-    return render("run/step_rows_brief.html", found=found, lines=[*map(_one_line, found.rows)])
+    line = _end_of_prompt if found.are_prompts else _one_line
+    return render("run/step_rows_brief.html", found=found, lines=[*map(line, found.rows)])
+
+
+def _end_of_prompt(row: StepRow) -> str:
+    """Since all prompts begin alike."""
+    text = " ".join("".join(piece.text for piece in row.sequences[0].pieces).split())
+    return text if len(text) <= _BRIEF_CHARACTERS else f"…{text[-_BRIEF_CHARACTERS:]}"
 
 
 def _one_line(row: StepRow) -> str:

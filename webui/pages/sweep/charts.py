@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.datastructures import QueryParams
 
-from trainwright.backend.config.tasks import LOSS, MetricSpec, stored_metric
+from trainwright.backend.config.tasks import LOSS, REWARD, MetricSpec, stored_metric
 from trainwright.backend.errors import RunNotFoundError
 from trainwright.backend.manager.results import SweepAxis, SweepReport, in_words
 from trainwright.backend.manager.workspace import Workspace
@@ -35,13 +35,14 @@ def of(workspace: Workspace, report: SweepReport, query: QueryParams) -> dict[st
                 histories[entry.run.id] = workspace.history(entry.run.id)
     metric = stored_metric(report.metric) if report.metric else None
     diverged = {entry.run.id for entry in report.ranking if entry.diverged}
+    rewarded = all(entry.run.has_rewards for entry in report.ranking)
     return {
         "colours": colours,
         "labels": labels,
         "groupings": list(groupings),
         "grouping": grouping,
         "by_key": [_against(axis, report, metric, labels, colours) for axis in report.axes if metric],
-        **_curves(histories, query, metric, labels, colours, diverged),
+        **_curves(histories, query, metric, labels, colours, diverged, rewarded),
     }
 
 
@@ -66,25 +67,26 @@ def _curves(
     labels: Mapping[str, str],
     colours: Mapping[str, int],
     diverged: Collection[str],
+    rewarded: bool,
 ) -> dict[str, Any]:
     if not histories:
         return {"curves": []}
     longest = max(histories.values(), key=lambda history: len(history.table))
     view = ChartView.of(query, longest, {axis: title for axis, title in AXES.items() if axis != CLOCK})
-    runs = {run: Curves(history, view, run) for run, history in histories.items()}
+    runs = {run: Curves(history, view, run, rewarded=rewarded) for run, history in histories.items()}
     span = (0, max(each.span[1] for each in runs.values()))
-    metric = metric or LOSS
+    metric = metric or (REWARD if rewarded else LOSS)
 
     def styled(run: str, series: Series) -> Series:
         return replace(series, colour=colours[run], is_stray=run in diverged)
 
     scores = [styled(run, each.validation(labels[run], metric.name)) for run, each in runs.items()]
-    losses = [styled(run, each.per_step(labels[run], histories[run].column("loss"))) for run, each in runs.items()]
+    training = [styled(run, each.per_step(labels[run], each.lead)) for run, each in runs.items()]
     return {
         "view": view,
         "curves": [
             chart(f"Validation {metric.title}", scores, view, unit="%" * metric.is_share, x_range=span),
-            chart("Training loss", losses, view, x_range=span),
+            chart(f"Training {(REWARD if rewarded else LOSS).title}", training, view, x_range=span),
         ],
     }
 

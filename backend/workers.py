@@ -31,6 +31,7 @@ PYTHON, PACKAGE = (sys.executable, "-P", "-m"), "trainwright.backend"
 STANDBY_VARIABLE = "TRAINWRIGHT_STANDBY_LOG"
 _PARENT_VARIABLE = "TRAINWRIGHT_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "PMI_", "OMPI_", "MV2_")
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}  # A model's config can name a backbone or a kernel to download.
 _QUIET = _OFFLINE | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -69,6 +70,7 @@ PROGRAMS = {
     "hardware": Program("core.workers.hardware", "core.hardware", answers=True),
     # `datasets` would import torch to no purpose.
     "hub-data": Program("data.hub", "data.hub", answers=True, environment={"USE_TORCH": "0"}),
+    "rewards": Program("scoring.rewards.process", tied=True, answers=True),
     "spelling": Program("data.tokenize.spelling", answers=True),
     "conda": Program("checkpoints.gguf.conda", tied=True),
     "program": Program("workers", tied=True),
@@ -77,6 +79,11 @@ PROGRAMS = {
     "stock-loop": Program("core.workers.stock_loop", answers=True),
 }
 _FORMER = {f"{PACKAGE}.{program.former}": name for name, program in PROGRAMS.items() if program.former}
+
+
+def outside_the_group() -> dict[str, str]:
+    """A rank's environment, without what would make accelerate take a process that it starts for a rank too."""
+    return {key: value for key, value in os.environ.items() if not key.startswith(_RANK_VARIABLES)}
 
 
 def command(name: str, *arguments: object) -> list[str]:

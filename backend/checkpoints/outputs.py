@@ -1,7 +1,7 @@
 """What the live model answered when it was saved, and what a fresh process is asked to do with that."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
@@ -43,6 +43,17 @@ class Loading(BaseModel):
     has_processor: bool = False
     trained_on_images: bool = False
     unquantized: list[str] = []
+
+    @classmethod
+    def plain(cls, auto_class: AutoClass, embedding_rows: int | None) -> Self:
+        return cls(
+            auto_class=auto_class,
+            generates=False,
+            grown_rows=embedding_rows,
+            labels=[],
+            new_modules=[],
+            pad_token_id=None,
+        )
 
     @property
     def left_whole(self) -> list[str]:
@@ -91,6 +102,21 @@ class Recorded(Versioned):
     """Why there is no probe, as the end of a sentence."""
     exported_as: Precision | None = None
     merged: bool = False
+
+    @classmethod
+    def stand_in(cls, task: TaskName, loading: Loading, precision: Precision) -> Self:
+        """For a model from elsewhere, which has no record."""
+        return cls(
+            task=task,
+            base=None,
+            loading=loading,
+            precision=precision,
+            quantize="none",
+            device="",
+            attention=None,
+            own_code=False,
+            probe=None,
+        )
 
     def bound(self, device: str) -> float:
         """For a check on this kind of device."""

@@ -13,7 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from trainwright.backend.config.tasks import TASKS
+from trainwright.backend.config.tasks import TASKS, VARIANTS
 from trainwright.backend.data.omissions import LeftOut, Omission, is_bookkeeping, unheeded_flag
 from trainwright.backend.data.rows import DataError, Row, place
 from trainwright.backend.data.schemas.calls import ARGUMENTS
@@ -52,7 +52,8 @@ _UNUSED = Omission("")
 class Ledger:
     def __init__(self, file: Path, layout: ColumnMapping) -> None:
         self._file, self._layout = file, layout
-        self._has_template = bool(layout.task and TASKS[layout.task].uses_chat_template)
+        self._has_template = bool(layout.task and VARIANTS[layout.task].uses_chat_template)
+        self._has_rewards = bool(layout.task and VARIANTS[layout.task].has_rewards)
         self._unread: dict[frozenset[Route], list[Route]] = {}
         self._unused: dict[str, None] = {}
         self._first: dict[Omission, str] = {}
@@ -88,7 +89,7 @@ class Ledger:
                     "in data.columns.prompt."
                 )
                 found[Omission(message)] = None
-            else:
+            elif not (self._has_rewards and keys[0] != self._layout.learned[1]):  # The rewards get the other fields.
                 self._unused[name] = found[_UNUSED] = None
         for omission in found:
             if omission not in self._first and (len(self._first) < _MOST_KINDS or omission is _UNUSED):
@@ -112,7 +113,7 @@ class Ledger:
                 "answer without it. Remove the rows that depend on it."
             )
         lost = f"any images in {name} are never shown to the model, which would learn to answer without seeing them."
-        if not (self._layout.task and TASKS[self._layout.task].takes_images):
+        if not (self._layout.task and VARIANTS[self._layout.task].takes_images):
             tasks = listed([task.name for task in TASKS.values() if task.takes_images])
             return Omission(f"{lost} Only {tasks} train on images.")
         return Omission(
@@ -120,7 +121,7 @@ class Ledger:
         )
 
     def _wraps_the_request(self, row: Row, value: Any) -> bool:
-        if not isinstance(value, str) or "completion" not in self._layout.names:
+        if not isinstance(value, str) or not {"prompt", "completion"} <= self._layout.shape.needs.keys():
             return False
         request, reply = (fields_of(row).get(self._layout.names[role][0]) for role in ("prompt", "completion"))
         return (

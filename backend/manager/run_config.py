@@ -20,7 +20,7 @@ from trainwright.backend.config.documents import Document, flattened, nested, to
 from trainwright.backend.config.keys import KEYS, SECRET_KEYS
 from trainwright.backend.config.loading import is_hub_data
 from trainwright.backend.config.schema import DataSource, Split
-from trainwright.backend.config.tasks import is_custom_metric
+from trainwright.backend.config.tasks import is_custom_metric, reward_name
 from trainwright.backend.data.archives import in_archive
 from trainwright.backend.data.folders import Listing
 from trainwright.backend.data.holds import STARTING_POINTS, inputs_named
@@ -32,7 +32,9 @@ from trainwright.backend.data.tokenize.templates import NAMED_TEMPLATES
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.importers.draft import printable
 from trainwright.backend.preflight.data import read_template
+from trainwright.backend.preflight.feedback.frozen import frozen_key
 from trainwright.backend.scoring.custom import CustomFunction, kept_metric
+from trainwright.backend.scoring.rewards.functions import RewardFunction, kept_rewards
 from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.records import DataFile, RunSpec
 from trainwright.backend.store.run_folder import RunFolder
@@ -59,6 +61,10 @@ def repeat_config(run: RunFolder, cache: Path) -> RepeatConfig:
         values[f"data.{split}"] = _data(run, spec, split, cache, notes)
     if is_custom_metric(spec.config.eval.metric):
         values["eval.metric"] = _custom_metric(run, spec, notes)
+    if spec.recipe.reward_sha256:
+        values["grpo.rewards"] = list(_rewards(run, spec, notes))
+    if (frozen := spec.recipe.frozen_model) and frozen.is_kept:  # A run's best checkpoint may be another by now.
+        values[frozen_key(spec.config)] = str(run.frozen_model)
     if isinstance(numbers := spec.config.compute.devices, list):
         del values["compute.devices"]
         values.setdefault("compute.processes", spec.compute.processes)
@@ -121,6 +127,20 @@ def _custom_metric(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> str:
     file = spec.config.eval.metric.rpartition(":")[0]
     notes.append(Problem("eval.metric", f"names the run's own copy of {file}, which has since changed or gone."))
     return kept_metric(run, spec)
+
+
+def _rewards(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> Iterator[str]:
+    """As `_custom_metric`."""
+    for given, kept in zip(spec.config.grpo.rewards, kept_rewards(run, spec.config), strict=True):
+        is_same = given == kept
+        with contextlib.suppress(InputError, OSError):
+            is_same = is_same or RewardFunction(given).sha256 == spec.recipe.reward_sha256[reward_name(given)]
+        if not is_same:
+            file = given.rpartition(":")[0]
+            notes.append(
+                Problem("grpo.rewards", f"names the run's own copy of {file}, which has since changed or gone.")
+            )
+        yield given if is_same else kept
 
 
 def base_now(run: RunFolder, spec: RunSpec) -> Path:

@@ -32,6 +32,8 @@ from trainwright.backend.preflight.data import (
 )
 from trainwright.backend.preflight.data_warnings import data_warnings, metric_warnings
 from trainwright.backend.preflight.embeddings import untrained_tokens
+from trainwright.backend.preflight.feedback.frozen import find_frozen, length_problems
+from trainwright.backend.preflight.feedback.rewards import check_rewards
 from trainwright.backend.preflight.fitting import memory_warnings
 from trainwright.backend.preflight.hardware.cards import occupancy
 from trainwright.backend.preflight.hardware.kernels import kernels_in_words
@@ -53,6 +55,7 @@ from trainwright.backend.preflight.pacing.spacing import Spacer
 from trainwright.backend.preflight.published import as_published, published_problems, published_warnings
 from trainwright.backend.preflight.recipe import metric_function, rate_warnings, resolve_recipe
 from trainwright.backend.preflight.sources import epoch_warnings, find_data, shared_files
+from trainwright.backend.scoring.rewards.functions import reward_functions
 from trainwright.backend.store.model_description import ModelDescription, ModelSource, read_description
 from trainwright.backend.store.records import Adapter, Compute, DataSummary, Estimate, Recipe, Rehearsal, Spacing
 from trainwright.backend.telemetry.host import free_disk_bytes
@@ -178,6 +181,8 @@ def _plan(
     report.warnings += placement.warnings + missing_trackers(config)
     with _collected(report):
         metric_function(config)
+    with _collected(report):
+        reward_functions(config)
     if on_placed and not report.errors:
         on_placed(config, placement, machine)
 
@@ -189,13 +194,26 @@ def _plan(
         report.errors += row_problems(config, files, cache) if loaded.usable("task", "data.encoding") else []
         return None
     config, model_source, folder, model, adapter, encoder = known
+    frozen = None
+    with _collected(report):
+        if not report.errors:
+            frozen, warnings = find_frozen(config, folder, runs_dir, cache)
+            report.warnings += warnings
     data = prepare_data(config, files, encoder, cache, glance or bool(report.errors), progress)
     if not report.errors:
         report.errors += _vision_problems(config, model, data)
     if report.errors:
         return None
+    rewards = check_rewards(config, data.read.values())
+    report.errors += rewards.errors
+    report.warnings += rewards.warnings
+    too_long = length_problems(config, frozen, data.summary.longest_row)
+    (report.errors if config.distill.teacher else report.warnings).extend(too_long)
+    if report.errors:
+        return None
 
     recipe = resolve_recipe(config, model, adapter, encoder, data.summary)
+    recipe.frozen_model, recipe.reward_fields = frozen, rewards.fields
     work = Workload(config, model, data.summary, recipe)
     compute, estimate = resolve_compute(work, placement, machine)
     costs = likely_costs(work, compute, placement.gpus, data.held_out, estimate.checkpoint_bytes)
@@ -301,7 +319,7 @@ def _find_data(loaded: LoadedConfig, runs_dir: Path, cache: Path, glance: bool, 
     for split, sources in search.files.items():
         for source in sources:
             with _collected(report), blamed_on(f"data.{split}"):
-                if loaded.usable("task") and (question := layout_of(source, config.task, config).question):
+                if loaded.usable("task") and (question := layout_of(source, config.variant, config).question):
                     with source.advised():
                         raise question
                 files.setdefault(split, []).append(source)

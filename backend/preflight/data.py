@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainwright.backend.config.schema import TEMPLATE_NAMES, RunConfig, Split
+from trainwright.backend.config.schema import TEMPLATE_NAMES, RunConfig, SamplingSettings, Split
 from trainwright.backend.config.tasks import TaskName
 from trainwright.backend.data.hub import is_excerpt
 from trainwright.backend.data.mixing import Indices, pack_bounds, packing_order, weighted
@@ -67,13 +67,13 @@ def make_encoder(config: RunConfig, folder: Path, model: ModelDescription) -> En
     images = ImageTokenizer(tokens, config.data.max_image_pixels, processor, model.image_support.obstacle)
     with_images = (model.max_positions or _NO_LIMIT) if config.data.max_length == "auto" else None
     with blamed_on("data.max_length"):
-        return Encoder(tokens, config.task, resolve_max_length(config, model), images, chat, with_images)
+        return Encoder(tokens, config.variant, resolve_max_length(config, model), images, chat, with_images)
 
 
 def character_encoder(config: RunConfig, is_text: bool) -> Encoder:
     """For reading rows with no model: characters stand in for tokens."""
     characters, limit = Characters(), _TEXT_CHARACTERS if is_text else _NO_LIMIT
-    return Encoder(characters, config.task, limit, ImageTokenizer(characters, config.data.max_image_pixels))
+    return Encoder(characters, config.variant, limit, ImageTokenizer(characters, config.data.max_image_pixels))
 
 
 def row_problems(config: RunConfig, files: Files, cache: Path) -> list[Problem]:
@@ -155,7 +155,20 @@ def prepare_data(
         most_images=max(int(rows.image_counts.max()) for rows in read.values()),
         most_image_tokens=max(int(rows.image_tokens.max()) for rows in read.values()),
     )
+    summary = with_samples(summary, config.sampling) if config.sampling else summary
     return PreparedData(read, train, held_out or None, summary, partial, model.max_positions if model else None)
+
+
+def with_samples(prompts: DataSummary, sampling: SamplingSettings) -> DataSummary:
+    """As if every sample ran to the limit."""
+    answers = prompts.train_rows * sampling.generations * sampling.max_new_tokens
+    counts = {
+        "samples_per_row": sampling.generations,
+        "train_tokens": prompts.train_tokens * sampling.generations + answers,
+        "target_tokens": answers,
+        "longest_row": prompts.longest_row + sampling.max_new_tokens,
+    }
+    return prompts.model_copy(update=counts)
 
 
 def _epoch(config: RunConfig, sources: list[Found], rows: TokenRows, max_length: int) -> tuple[TokenRows, Indices]:

@@ -85,7 +85,7 @@ def _of_reading(config: RunConfig, data: PreparedData) -> Iterator[Problem]:
         message = f"{paired[True]} has pairs of texts, but {paired[False]} single ones. The model will expect pairs."
         yield Problem("data.train", message)
     summary = data.train.summary
-    if _PAIRED.issubset(summary.unused_fields):
+    if _PAIRED.issubset(summary.unused_fields) and not config.sampling:
         yield Problem(
             "task", f'{config.task} leaves "chosen" and "rejected" unused. dpo learns from them.', ("task=dpo",)
         )
@@ -116,6 +116,13 @@ def _of_rows(data: PreparedData, max_length: int, is_auto: bool) -> Iterator[Pro
         )
         fits = longest <= (data.positions or longest)
         yield Problem("data.max_length", message, (f"data.max_length={longest}",) * fits)
+    if summary.samples_per_row:
+        if summary.rows_cut:
+            message = (
+                f"{counted(summary.rows_cut, 'prompt')} of over {max_length:,} tokens left out, since none is cut."
+            )
+            yield Problem("data.max_length", f"{message} Raise it to keep them.")
+        return
     if cut := summary.rows_cut - with_images:
         beside = " With auto, the tokens of images come on top." * (is_auto and bool(summary.most_images))
         message = f"{counted(cut, 'row')} cut at {max_length:,} tokens. Raise it to keep their ends."

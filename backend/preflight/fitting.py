@@ -78,8 +78,10 @@ def _with(change: Change, work: Workload, encoder: Encoder, machine: Machine) ->
     data = work.data
     if config.data.max_length != "auto":
         longest = config.task_spec.sequences_per_row * config.data.max_length
+        longest += config.sampling.max_new_tokens if config.sampling else 0
         data = data.model_copy(
             update={key: min(getattr(data, key), longest) for key in ("longest_row", "fullest_pack")}
         )
     recipe = resolve_recipe(config, work.model, adapter, encoder, data)
+    recipe.frozen_model = work.recipe.frozen_model
     return resolve_compute(replace(work, config=config, data=data, recipe=recipe), placement, machine)[1]

@@ -26,6 +26,7 @@ from trainwright.backend.store.model_description import (
     ModelSource,
     read_description,
 )
+from trainwright.backend.store.records import Recipe
 from trainwright.backend.workers import WorkerError, ask
 
 
@@ -92,6 +93,14 @@ def fetch_weights(source: ModelSource) -> None:
     """For nodes that have no network. They must share the Hugging Face cache."""
     if source.revision is not None:
         download_weights(source.name, source.revision)
+
+
+def fetch_models(config: RunConfig, source: ModelSource, recipe: Recipe) -> None:
+    """All that a run loads."""
+    if not config.model.from_scratch:
+        fetch_weights(source)
+    if recipe.frozen_model:
+        fetch_weights(recipe.frozen_model.source)
 
 
 def _hub_commit(model: ModelConfig) -> str:

@@ -23,7 +23,14 @@ _FAR_BELOW_AUTO = 25
 
 
 def resolve_max_length(config: RunConfig, model: ModelDescription) -> int:
+    """For a task that samples, that of a prompt, which must leave room for the longest sample."""
     asked, limit = config.data.max_length, model.max_positions or math.inf
+    if sampling := config.sampling:
+        key, new = f"{config.task_spec.section}.max_new_tokens", sampling.max_new_tokens
+        if new + (2 if asked == "auto" else asked) > limit:
+            prompt = "a prompt" if asked == "auto" else f"a prompt of data.max_length, {asked:,} tokens,"
+            raise refusal(key, f"{new:,} leaves no room for {prompt} in the model's {limit:,} positions. Lower it.")
+        limit -= new
     if asked == "auto":
         return int(min(2048 if config.task_spec.uses_chat_template else 1024, limit))
     if asked > limit:

@@ -191,7 +191,7 @@ def _find_row(config: RunConfig, sources: Sequence[Found], encoder: Encoder, num
                 closing(encoder.images),
                 SourceReading(file, config.data.encoding, wanted) as reading,
             ):
-                layout = reading.layout(config.task, source.columns)
+                layout = reading.layout(config.variant, source.columns)
                 for row in islice(reading.rows(), min(number - passed - 1, sys.maxsize), None):
                     try:
                         rendered = encoder.render(layout.example(row), source.images_of(file))
@@ -214,6 +214,11 @@ def field_names(data: str, encoding: str | None, cache: Path, runs_dir: Path) ->
     return list(dict.fromkeys(names))
 
 
+def _is_beside_the_data(problem: Problem, is_task_known: bool) -> bool:
+    """Rows can be looked at before their rewards or their teacher are named."""
+    return problem.key in ("grpo.rewards", "distill.teacher") or (problem.key == "data.packing" and not is_task_known)
+
+
 def examine_data(
     data: str | Sequence[object],
     overrides: Sequence[str],
@@ -233,7 +238,7 @@ def examine_data(
 
     def loaded(task: TaskName, is_known: bool = True) -> RunConfig:
         result = load_config({"task": task, "model.name": "none", "data.train": sources}, overrides)
-        if problems := [each for each in result.problems if is_known or each.key != "data.packing"]:
+        if problems := [each for each in result.problems if not _is_beside_the_data(each, is_known)]:
             raise InputError(*problems)
         return result.config
 
@@ -243,7 +248,7 @@ def examine_data(
         raise InputError(*search.errors)
     files = search.files
     with blamed_on("data.train"):
-        layout = layout_of(files["train"][0], config.task if "task" in given else None, config)
+        layout = layout_of(files["train"][0], config.variant if "task" in given else None, config)
     config = config if "task" in given else loaded(layout.shape.tasks[0])
     if "model.name" in given:
         source, found = locate(config.model)

@@ -9,7 +9,7 @@ from fractions import Fraction
 from functools import cache
 from typing import Any, NoReturn
 
-from trainwright.backend.config.tasks import CUSTOM_METRIC, TEXT_METRICS, MetricSpec, is_custom_metric
+from trainwright.backend.config.tasks import CUSTOM_METRIC, TEXT_METRICS, MetricSpec, is_custom_metric, is_reward_score
 from trainwright.backend.errors import refusal
 from trainwright.backend.scoring.custom import CustomFunction
 from trainwright.backend.scoring.reasoning import after_reasoning
@@ -45,7 +45,7 @@ class TextMetric:
 
 
 def is_text_metric(name: str) -> bool:
-    return name in TEXT_METRICS or is_custom_metric(name)
+    return name in TEXT_METRICS or (is_custom_metric(name) and not is_reward_score(name))
 
 
 def text_metric(name: str, key: str = "metric") -> TextMetric:

@@ -131,16 +131,8 @@ class Tally(BaseModel):
         return 2 * self.right / max(1, self.predicted + self.true)
 
 
-class Validation(BaseModel):
-    scores: dict[str, float | None]
-    confusion: list[tuple[int, int, int]] = []
-    """With one label a row: the true label, the predicted one and the count, wherever that is not 0."""
-    tallies: dict[str, Tally] = {}
-    """With several labels a row, or with tags: for each that was true or predicted at least once."""
-
-
 class Generated(BaseModel):
-    """The answers behind the text metrics."""
+    """The answers behind the text metrics, or behind the scores of a task that samples."""
 
     rows: int
     cut_off: int
@@ -149,10 +141,18 @@ class Generated(BaseModel):
     """Why a user's metric gave no score."""
 
 
+class Validation(BaseModel):
+    scores: dict[str, float | None]
+    confusion: list[tuple[int, int, int]] = []
+    """With one label a row: the true label, the predicted one and the count, wherever that is not 0."""
+    tallies: dict[str, Tally] = {}
+    """With several labels a row, or with tags: for each that was true or predicted at least once."""
+    generated: Generated | None = None
+
+
 class Evaluation(Validation, BaseEvent):
     kind: Literal["evaluation"] = "evaluation"
     rows: int
-    generated: Generated | None = None
     samples: list[Answer] = []
     seconds: float | None = None
     """For which training was held up. Runs of earlier releases have none."""

@@ -36,6 +36,11 @@ def pause_budget(training_seconds: float, floor: float = max(PAUSE_SECONDS.value
     return max(floor, training_seconds * PAUSE_SHARE / (1 - PAUSE_SHARE))
 
 
+def cache_budget(device: str, total_bytes: float, processes: int) -> float:
+    """For one process's key-value cache. What is free would change from run to run, and with it a 16-bit answer."""
+    return total_bytes / 8 if device == "cuda" else min(2 << 30, total_bytes / 8) / processes
+
+
 def logits_at_once(device: str, width: int) -> int:
     """The size of one chunk of the loss: the core keeps to it, and the memory estimate counts on it.
 
@@ -44,6 +49,12 @@ def logits_at_once(device: str, width: int) -> int:
     return (KEPT_BYTES - (16 << 10)) // width if device == "cpu" else 1 << 27
 
 
+WIDE_LOGITS_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 24}
+"""Of a chunk, the logits that distillation holds in fp32, in about six copies."""
+SAMPLED_ROWS = {"cpu": 96, "cuda": 256}
+"""The most in a batch that is generated."""
+PROMPT_TOKENS = {"cpu": 8192, "cuda": 32768}
+"""The most in such a batch. They need far less memory than a micro-batch's, since no activation is kept."""
 OFFLOAD_PAGE_BYTES = 1 << 24
 """Activations are offloaded in pages of one size, since torch rounds pinned memory up to a power of two."""
 _LEAST_TILE_TOKENS = {"cpu": 1, "cuda": 4096}
@@ -248,10 +259,17 @@ class Recipe(BaseModel):
     """Of the code of a user's metric."""
     reward_sha256: dict[str, str] = {}
     """Of the code of each of the user's rewards, by its name."""
+    reward_fields: list[str] = []
+    """Those of the rows, which the user's rewards are given."""
     frozen_model: FrozenModel | None = None
     ramp: Ramp | None = None
     stock_dropout: bool = True
     """Whether dropout must draw what the model's own code draws, as it did in the runs of earlier releases."""
+
+    @property
+    def has_base_within(self) -> bool:
+        """Whether switching the adapter off gives the model that the run began with."""
+        return self.adapter is not None and not (self.adapter.embeddings or self.adapter.start)
 
     def rate(self, step: int, schedule: Schedule) -> float:
         """The curves of transformers' schedulers, but a function of the step alone: nothing to advance or restore."""
@@ -387,6 +405,11 @@ class RunSpec(Versioned):
         rows = self.data.eval_rows
         is_generated = is_text_score(metric) or self.config.task_spec.samples
         return min(rows, self.config.eval.max_generated_rows) if is_generated else rows
+
+    @property
+    def longest_sequence(self) -> int:
+        """The limit in tokens, with that of a sample."""
+        return self.recipe.max_length + (self.config.sampling.max_new_tokens if self.config.sampling else 0)
 
     @property
     def micro_batch_in_effect(self) -> int:

@@ -26,7 +26,7 @@ from support.side_processes import side_processes
 from support.stock import by_its_card
 from trainwright.backend import InputError, Workspace
 from trainwright.backend.checkpoints.base.lineage import Lineage, record_lineage
-from trainwright.backend.core.tasks.answers import Written, prompt_and_reference_text
+from trainwright.backend.core.tasks.generation.answers import Written, prompt_and_reference_text
 from trainwright.backend.core.workers import evaluate as evaluating
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.manager.jobs.folder import job_folder

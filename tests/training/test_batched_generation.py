@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from support import tiny
 from trainwright.backend.config.tasks import TASKS
 from trainwright.backend.core.device import Group
-from trainwright.backend.core.tasks import generation
-from trainwright.backend.core.tasks.answers import prompt_and_reference, write_answers
+from trainwright.backend.core.tasks.generation import batches as generation
+from trainwright.backend.core.tasks.generation.answers import prompt_and_reference, write_answers
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 
 MOST = 14
@@ -148,7 +148,7 @@ def test_an_answer_may_outgrow_the_room_that_its_cache_began_with():
 
 def test_a_batch_keeps_its_cache_within_the_budget(monkeypatch):
     # Two layers' keys and values, for two heads of eight in fp32, of three rows with 25 tokens and their answers.
-    monkeypatch.setattr(generation, "_MOST_CPU_BYTES", 2 * 2 * 2 * 8 * 4 * 3 * (25 + MOST))
+    monkeypatch.setattr(generation, "cache_budget", lambda *_: 2 * 2 * 2 * 8 * 4 * 3 * (25 + MOST))
     task = task_of()
     seen = shapes_given_to(task.network)
     answers(task, [[token] * 25 for token in range(5, 12)])

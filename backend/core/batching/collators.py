@@ -32,6 +32,8 @@ class Batch:
     """The distinct `positions`, where the last block's MLP is to run at no others."""
     skipped_weights: int = 0
     """That MLP's, once for each token at which it does not run."""
+    teacher: "Batch | None" = None
+    """The same rows, as a teacher takes them."""
 
     @property
     def spared_tokens(self) -> int:

@@ -6,10 +6,10 @@ import torch
 
 from trainwright.backend.checkpoints.outputs import Loading, Recorded, read_recorded
 from trainwright.backend.core.device import DTYPES
-from trainwright.backend.core.modeling.stock import add_adapter, load_base, load_whole
+from trainwright.backend.core.modeling.embeddings import fit_embeddings
+from trainwright.backend.core.modeling.stock import load_weights
 from trainwright.backend.core.tasks import task_class
 from trainwright.backend.core.tasks.classify import give_pad_token
-from trainwright.backend.core.train.loading import fit_embeddings
 from trainwright.backend.scoring.messages import Weights
 from trainwright.backend.store.model_description import ModelDescription
 from trainwright.backend.store.records import RunSpec
@@ -17,15 +17,8 @@ from trainwright.backend.store.records import RunSpec
 
 def load_network(weights: Weights, spec: RunSpec, model: ModelDescription, tokenizer: Any, device: torch.device) -> Any:
     recorded = read_recorded(weights.recorded_in) if weights.recorded_in else _as_if_recorded(spec, model)
-    recorded.quantize = weights.quantize
-    settings = recorded, device, DTYPES[spec.compute.precision], spec.config.model.trust_remote_code
-    if weights.base:
-        network = load_base(weights.base, *settings, complete=not recorded.loading.new_modules)
-        add_adapter(network, weights.folder)
-    elif weights.folder == weights.recorded_in and weights.quantize == "none":
-        network = load_whole(weights.folder, *settings)
-    else:
-        network = load_base(weights.folder, *settings, adapted=False, complete=True)
+    dtype, trust = DTYPES[spec.compute.precision], spec.config.model.trust_remote_code
+    network = load_weights(weights, recorded, device, dtype, trust)
     fit_embeddings(network, len(tokenizer))  # As training did, if a base model has no row for some tokens.
     if spec.config.task_spec.has_new_head:
         give_pad_token(network.config, tokenizer)
@@ -43,14 +36,4 @@ def _as_if_recorded(spec: RunSpec, model: ModelDescription) -> Recorded:
         new_modules=model.head_modules if brings_head else [],
         pad_token_id=None,
     )
-    return Recorded(
-        task=task.name,
-        base=None,
-        loading=loading,
-        precision=spec.compute.precision,
-        quantize="none",
-        device="",
-        attention=None,
-        own_code=False,
-        probe=None,
-    )
+    return Recorded.stand_in(task.name, loading, spec.compute.precision)

@@ -19,6 +19,7 @@ from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.core.tasks.causal import CausalTask
 from trainwright.backend.core.tasks.classify import ClassifyTask, row_logits
+from trainwright.backend.core.tasks.distill import DistillTask
 from trainwright.backend.core.tasks.evaluation import VALIDATION_EPOCH
 from trainwright.backend.core.tasks.masked import MaskedTask
 from trainwright.backend.core.tasks.preference import DpoTask, KtoTask, OrpoTask
@@ -61,6 +62,21 @@ def _tallies(predicted: Sequence[Any], true: Sequence[Any], kind: Callable[[Any]
 @score_rows.register
 def _causal(task: CausalTask, rows: Rows) -> list[RowResult]:
     return _of_language_model(-task.log_probabilities(_batch(task, rows)), task.data.targets[rows])
+
+
+@score_rows.register
+def _distill(task: DistillTask, rows: Rows) -> list[RowResult]:
+    """The loss is the divergence from the teacher, and the perplexity that of the data's replies."""
+    batch, counts = _batch(task, rows), task.data.targets[rows]
+    losses = _by_row(task.divergences(batch, None), counts)
+    temperature, task.temperature = task.temperature, 1.0
+    try:
+        surprises = _by_row(-task.log_probabilities(batch), counts)
+    finally:
+        task.temperature = temperature
+    return [
+        RowResult(means={"loss": one, PERPLEXITY.name: other}) for one, other in zip(losses, surprises, strict=True)
+    ]
 
 
 @score_rows.register

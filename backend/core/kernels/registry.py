@@ -2,6 +2,7 @@
 
 from trainwright.backend.core.kernels.ops.attention import AttentionSite
 from trainwright.backend.core.kernels.ops.cross_entropy import CrossEntropySite
+from trainwright.backend.core.kernels.ops.divergence import DivergenceSite
 from trainwright.backend.core.kernels.ops.embedding import EmbeddingSite
 from trainwright.backend.core.kernels.ops.linear import LinearSite
 from trainwright.backend.core.kernels.ops.mlp import MlpSite
@@ -17,4 +18,5 @@ OPERATIONS: tuple[type[Site], ...] = (
     AttentionSite,
     MlpSite,
     CrossEntropySite,
+    DivergenceSite,
 )

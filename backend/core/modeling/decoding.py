@@ -1,4 +1,4 @@
-"""Greedy decoding of a batch with a key-value cache, from which rows leave as they finish.
+"""Decoding a batch with a key-value cache, from which rows leave as they finish.
 
 transformers' `generate` prepares the inputs, the positions and the cache, which differ between architectures, and then
 hands over to the loop here. Its own loop would carry every row until the last one ends.
@@ -57,6 +57,8 @@ class Decoder:
     """Told after each token whether a row here is unfinished. Ranks that share a model must all answer alike."""
     choose: Callable[[Tensor, list[int]], Tensor] = lambda logits, _rows: logits.argmax(-1)
     """The next tokens, from the logits of these rows."""
+    sources: Tensor | None = None
+    """For each row, which of the prompts it goes on from. A prompt that several rows share is computed once."""
     written: list[list[int]] = field(init=False)
     """Each row's new tokens, with the one that stopped it."""
     cache_size: CacheSize = field(init=False)
@@ -81,16 +83,20 @@ class Decoder:
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Tensor:
-        rows, ids, state = list(range(len(input_ids))), input_ids, model_kwargs
+        rows, ids, state, sources = list(range(len(self.rooms))), input_ids, model_kwargs, self.sources
         for value in state.values():
             _leave_room(value.self_attention_cache if isinstance(value, EncoderDecoderCache) else value)
         with contiguous_head_input(network):
             outputs = prefill(network, ids, generation_config, state)
-        self.cache_size = CacheSize.of(state, len(rows))
+        self.cache_size = CacheSize.of(state, len(ids))
         while True:
             state = after_pass(network, outputs, state)
-            tokens = self.choose(logits_processor(ids, outputs.logits[:, -1].float()), rows)
-            del outputs
+            logits = logits_processor(ids, outputs.logits[:, -1].float())
+            if sources is not None:
+                state = {name: _of_rows(name, value, sources, len(ids)) for name, value in state.items()}
+                ids, logits, sources = ids[sources], logits[sources], None
+            tokens = self.choose(logits, rows)
+            del outputs, logits
             for row, token in zip(rows, tokens.tolist(), strict=True):
                 if not self._is_finished(row):
                     self.written[row].append(token)

@@ -17,6 +17,7 @@ from trainwright.backend.core.modeling.quantization import loading_options, patc
 from trainwright.backend.core.modeling.transformers_internals import without_named_kernels
 from trainwright.backend.core.modeling.weights.published import loader_for
 from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.scoring.messages import Weights
 
 
 class UnfitError(TrainwrightError):
@@ -124,3 +125,17 @@ def add_adapter(network: Any, folder: Path) -> Any:
     if names := sorted(needed - stored):
         raise UnfitError(f"the adapter lacks {len(names):,} tensors that it needs on {kind}, such as {names[0]}")
     return model
+
+
+def load_weights(weights: Weights, recorded: Recorded, device: torch.device, dtype: torch.dtype, trust: bool) -> Any:
+    """A whole model, or a base with its adapter."""
+    recorded.quantize = weights.quantize
+    settings = recorded, device, dtype, trust
+    if weights.base:
+        network = load_base(weights.base, *settings, complete=not recorded.loading.new_modules)
+        add_adapter(network, weights.folder)
+    elif weights.folder == weights.recorded_in and weights.quantize == "none":
+        network = load_whole(weights.folder, *settings)
+    else:
+        network = load_base(weights.folder, *settings, adapted=False, complete=True)
+    return network

@@ -2,15 +2,20 @@
 
 import math
 from collections import deque
-from statistics import median
+from collections.abc import Iterator
+from statistics import fmean, median
 
 from trainwright.backend.config.tasks import MetricSpec, is_text_score
-from trainwright.backend.store.events import Evaluation, Event, StepMetrics
-from trainwright.backend.units import counted, number
+from trainwright.backend.store.events import Evaluation, Event, Sampling, StepMetrics
+from trainwright.backend.store.records import RunSpec
+from trainwright.backend.units import counted, number, percent
 
 _WINDOW = 20
 _RISES = 2
 _MANY_CUT_OFF = 0.25
+_SAMPLED_STEPS = 5
+_SHARES = {"flat_share": (0.9, 0.5), "cut_off_share": (0.5, 0.25)}
+"""Where an alert is given, and to where the share must fall before it is given again."""
 
 
 class Trends:
@@ -23,7 +28,7 @@ class Trends:
 
     def warning(self, event: Event) -> str | None:
         match event:
-            case StepMetrics(loss=float() as loss):
+            case StepMetrics(loss=float() as loss, reward=None):  # With rewards, the loss says nothing.
                 words = self._diverging(loss)
             case Evaluation(scores={"loss": float() as loss}):
                 words = self._overfitting(loss, event.step)
@@ -74,3 +79,34 @@ class Trends:
             f"{counted(found.max_new_tokens, 'token')}, and cut-off answers score badly. The model has yet to learn "
             "to stop, or needs a higher eval.max_new_tokens."
         )
+
+
+class SampleTrends:
+    def __init__(self, spec: RunSpec) -> None:
+        self._config = spec.config
+        self._recent: deque[Sampling] = deque(maxlen=min(_SAMPLED_STEPS, spec.recipe.steps))
+        self._warned: set[str] = set()
+
+    def warnings(self, event: Event) -> Iterator[str]:
+        if not (isinstance(event, StepMetrics) and event.sampling):
+            return
+        self._recent.append(event.sampling)
+        for name, (high, low) in _SHARES.items() if len(self._recent) == self._recent.maxlen else ():
+            share = fmean(getattr(each, name) or 0 for each in self._recent)
+            if share >= high and name not in self._warned:
+                self._warned.add(name)
+                yield self._words(name, f"In the last {counted(len(self._recent), 'step')}, {percent(share)} of the")
+            elif share <= low:
+                self._warned.discard(name)
+
+    def _words(self, name: str, share: str) -> str:
+        if name == "flat_share":
+            reward = number(fmean(each.reward or 0 for each in self._recent))
+            return (
+                f"{share} groups were flat: all of a prompt's samples got the same reward, so it taught nothing. The "
+                f"mean reward is {reward}. If that is the most there is, these prompts are learned. If not, give "
+                "partial credit, use easier prompts, or raise grpo.temperature or grpo.generations."
+            )
+        key = f"{self._config.task_spec.section}.max_new_tokens"
+        effect = "are left out of the loss" if self._config.grpo.mask_truncated else "never teach the model to stop"
+        return f"{share} samples were cut off at {key}, and those {effect}. Raise it, or ask for shorter answers."

@@ -10,9 +10,9 @@ import torch
 
 from trainwright.backend.config.tasks import stored_metric
 from trainwright.backend.core.device import peak_bytes
-from trainwright.backend.core.monitor.alerts import Trends
+from trainwright.backend.core.monitor.alerts import SampleTrends, Trends
 from trainwright.backend.core.monitor.trackers import Trackers
-from trainwright.backend.store.events import Alert, Evaluation, Event, Saved, StepMetrics
+from trainwright.backend.store.events import Alert, Evaluation, Event, Saved, StepMetrics, StepSamples
 from trainwright.backend.store.files import LineWriter, write_record
 from trainwright.backend.store.history import HistoryReader
 from trainwright.backend.store.records import FailureKind, Heartbeat, Phase
@@ -26,9 +26,11 @@ class Reporter:
         self._file = run.ranks / f"{rank}.json"
         spec = run.spec()
         self._trends, self._metric = Trends(), stored_metric(spec.recipe.metric)
+        self._of_samples = SampleTrends(spec)
         self._trackers = Trackers(run, spec, self._warn) if rank == 0 else None
         self._writing = threading.Lock()
         self._events = LineWriter(run.events_file) if rank == 0 else None
+        self._samples = LineWriter(run.samples_file) if rank == 0 and spec.config.task_spec.has_rewards else None
         self.heartbeat = Heartbeat(
             rank=rank,
             host=socket.gethostname(),
@@ -54,7 +56,8 @@ class Reporter:
                 self._warnings(event)
 
     def _warnings(self, event: Event) -> list[str]:
-        return [*filter(None, (self._trends.warning(event), self._trends.answer_warning(event, self._metric)))]
+        found = self._trends.warning(event), self._trends.answer_warning(event, self._metric)
+        return [*filter(None, found), *self._of_samples.warnings(event)]
 
     def _warn(self, message: str) -> None:
         self.record(Alert(step=self.step, message=message))
@@ -82,6 +85,11 @@ class Reporter:
         if abs(time.time() - self.heartbeat.time) > 1:
             self.beat()
 
+    def keep(self, samples: StepSamples) -> None:
+        if self._samples:
+            samples.attempt, samples.time = self.heartbeat.attempt, time.time()
+            self._samples.append(samples)
+
     def record(self, event: Event) -> None:
         if self._events:
             event.attempt, event.time = self.heartbeat.attempt, time.time()
@@ -97,7 +105,7 @@ class Reporter:
 def _log_line(event: Event) -> str | None:
     match event:
         case StepMetrics():
-            return (
+            return ("" if event.reward is None else f"reward {number(event.reward)}  ") + (
                 f"loss {number(event.loss)}  rate {number(event.learning_rate)}  "
                 f"gradient norm {number(event.grad_norm)}  {event.step_seconds:.2f} s"
             )

@@ -11,7 +11,7 @@ from trainwright.backend.core.monitor.observation import weights_must_move
 from trainwright.backend.core.monitor.reporter import Reporter
 from trainwright.backend.core.monitor.throughput import Stopwatch
 from trainwright.backend.core.strategies.base import Strategy
-from trainwright.backend.core.tasks.base import Step
+from trainwright.backend.core.tasks.base import Conclusion, Step
 from trainwright.backend.errors import FixableError
 from trainwright.backend.store.events import Alert, Observation, Observed, StepMetrics
 from trainwright.backend.store.model_description import read_description
@@ -36,7 +36,8 @@ class StepMonitor:
 
     def timed(self, step: Step) -> Iterator[tuple[Batch, bool, bool]]:
         """Each micro-batch, whether it is a filler, and whether it is the last."""
-        self.clock.lap("forward")  # A task may have run the model to prepare the step.
+        # A task may have run the model to prepare the step.
+        self.clock.lap("sampling" if self._spec.config.task_spec.samples else "forward")
         for number, each in enumerate(step.micro_batches, 1):
             self._reporter.beat_if_due()
             batch = each.collate()
@@ -60,8 +61,14 @@ class StepMonitor:
         finally:
             self._reporter.record(Observed(step=self._number, entries=entries))
 
-    def end(self, step: Step, loss: float, grad_norm: float, rate: float, overflowed: bool) -> None:
+    def end(
+        self, step: Step, conclusion: Conclusion, loss: float, grad_norm: float, rate: float, overflowed: bool
+    ) -> None:
         self.clock.lap("update")
+        if conclusion.observed:
+            self._reporter.record(Observed(step=self._number, entries=conclusion.observed))
+        if conclusion.samples:
+            self._reporter.keep(conclusion.samples)
         metrics = StepMetrics(
             step=self._number,
             loss=finite(loss),
@@ -72,6 +79,8 @@ class StepMonitor:
             step_seconds=time.perf_counter() - self._began,
             updated=math.isfinite(loss) and math.isfinite(grad_norm),
             loss_scale=self._progress.loss_scale if self._spec.compute.precision == "fp16" else None,
+            reward=conclusion.sampling.reward if conclusion.sampling else None,
+            sampling=conclusion.sampling,
         )
         self._reporter.record(metrics)
         if pace := self.clock.end_step(self._number, metrics.step_seconds):

@@ -50,6 +50,7 @@ class Stopwatch:
             tower = sum(one.inputs * one.outputs for one in model.linears if lies_in(one.name, model.vision_towers))
             per_patch = tower * (each if spec.config.model.train_vision else 2)
             self._per_image_token = per_patch * model.images.tower.patches_per_token
+        self._parts = ("sampling",) * spec.config.task_spec.samples + _PARTS
         self._laps: deque[tuple[str | None, Any]] = deque()
         self._peak = 0.0
         self._reset()
@@ -102,7 +103,7 @@ class Stopwatch:
             self._peak = max(self._peak, peak_flops(self._group.device, self._dtype))
         pace = Pace(
             step=step,
-            parts={part: self._seconds[part] / self._steps for part in _PARTS},
+            parts={part: self._seconds[part] / self._steps for part in self._parts},
             rank_seconds=self._rank_seconds,
             flops_per_second=flops,
             peak_flops_per_second=self._peak,

@@ -10,16 +10,15 @@ from collections.abc import Callable
 
 from pydantic_core import to_json
 
+from trainwright.backend.config.tasks import reward_metric
 from trainwright.backend.store.events import Evaluation, Event, StepMetrics
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
-from trainwright.backend.workers import start
+from trainwright.backend.workers import outside_the_group, start
 
 PATIENCE_SECONDS = 20.0
 """How long the end of a run waits for the trackers to send what they still hold."""
 _BACKLOG = 100_000
-# With these, accelerate would take the tracker's process for a rank.
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "PMI_", "OMPI_", "MV2_")
 
 
 class _Feed:
@@ -27,8 +26,7 @@ class _Feed:
 
     def __init__(self, run: RunFolder, name: str) -> None:
         self.lines: queue.Queue[bytes | None] = queue.Queue()
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(_RANK_VARIABLES)}
-        env = inherited | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        env = outside_the_group() | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         self.process = start(
             "tracker", run.path, name, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
         )
@@ -107,6 +105,10 @@ def _values(event: Event) -> dict[str, float]:
     if isinstance(event, StepMetrics):
         names = ("loss", "learning_rate", "grad_norm", "tokens_seen", "step_seconds", "loss_scale")
         values = {f"train/{name}": getattr(event, name) for name in names}
+        if found := event.sampling:
+            named = found.model_dump(exclude={"samples", "rewards", "logged"})
+            named |= {reward_metric(name).name: mean for name, mean in found.rewards.items()}
+            values |= {f"train/{name.replace(':', '/')}": value for name, value in named.items()}
     elif isinstance(event, Evaluation):
         values = {f"eval/{name.replace(':', '/')}": score for name, score in event.scores.items()}  # MLflow's names.
     return {name: value for name, value in values.items() if value is not None}

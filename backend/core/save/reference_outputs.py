@@ -14,7 +14,7 @@ from trainwright.backend.core.modeling.probing import image_logits_of, kept_valu
 from trainwright.backend.core.modeling.processor import load_processor
 from trainwright.backend.core.modeling.transformers_internals import attention_of
 from trainwright.backend.core.strategies.base import Strategy
-from trainwright.backend.core.tasks.generation import generating
+from trainwright.backend.core.tasks.generation.batches import generating
 
 _TEXT = (
     "The keeper of the lighthouse wrote down the weather each morning, and then climbed the 112 steps to clean the "

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -20,10 +21,10 @@ from trainwright.backend.core.strategies.base import Strategy
 from trainwright.backend.core.tasks.images import ImageBatches
 from trainwright.backend.data.steps import StepOrder
 from trainwright.backend.data.tokenize.tokens import TokenRows
-from trainwright.backend.errors import TrainwrightError
+from trainwright.backend.errors import FixableError, TrainwrightError
 from trainwright.backend.scoring.custom import kept_metric
 from trainwright.backend.scoring.text import text_metric
-from trainwright.backend.store.events import Observation, Validation
+from trainwright.backend.store.events import Observation, Sampling, StepSamples, Validation
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.seals import damaged_tokens
@@ -35,6 +36,19 @@ class MicroBatch:
     """Called in its turn, so that the host builds one while the device works on the one before."""
     tokens: int
     """0 for a filler of no weight, which keeps this rank in step with those that have more to do."""
+
+
+class BetweenStepsError(FixableError):
+    """All ranks raise it together, with the weights as the last step left them, so that those can still be saved."""
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """What a task has to record of a step."""
+
+    sampling: Sampling | None = None
+    observed: dict[str, Observation] = field(default_factory=dict)
+    samples: StepSamples | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,8 @@ class Step:
     """Of all ranks."""
     source: Callable[[], str]
     """Where the data came from, for an alert."""
+    conclude: Callable[[], Conclusion] = Conclusion
+    """Called on every rank, after the last micro-batch and before the update."""
 
 
 class Task(ABC):
@@ -89,8 +105,10 @@ class Task(ABC):
         self.images: ImageBatches | None = None
         self.validation: TokenRows | None = None
         self.observations: dict[str, Observation] = {}
+        self.resources = ExitStack()
+        """Whoever opens the task closes this."""
         # KTO joins one row's prompt to another's reply.
-        longest = min(spec.recipe.max_length + spec.data.most_image_tokens, 2 * spec.data.longest_row)
+        longest = min(spec.longest_sequence + spec.data.most_image_tokens, 2 * spec.data.longest_row)
         self.rope_limit = keep_rope_apart(network, self.group, longest)
         if self.rope_limit:
             note = f"only sequences of over {self.rope_limit:,} tokens take LongRoPE's long factors, in any batch"
@@ -123,12 +141,12 @@ class Task(ABC):
             MicroBatch(partial(self.batch, self.data, share or filler, epoch), int(lengths[share].sum()))
             for share in self.my_share(self.data, rows)
         ]
-        return Step(shares, self.count(self.data, rows, epoch), int(lengths[rows].sum()), partial(self._places, rows))
+        return Step(shares, self.count(self.data, rows, epoch), int(lengths[rows].sum()), partial(self.places, rows))
 
     def rows_of_step(self, number: int) -> tuple[int, Rows]:
         return self._order.rows(number)
 
-    def _places(self, rows: Rows) -> str:
+    def places(self, rows: Rows) -> str:
         return "; ".join(self.data.place(row) for row in sorted(rows)[:16]) + ("; …" if len(rows) > 16 else "")
 
     def prepare(self, data: TokenRows, rows: Rows) -> None:

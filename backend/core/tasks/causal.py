@@ -66,6 +66,8 @@ class CausalTask(Task):
         super().__init__(spec, network, strategy, tokenizer)
         self._eager = spec.config.compute.attention == "eager"
         self._transform = None
+        self.temperature = 1.0
+        """`logits` and `log_probabilities` are at it."""
         self.last_mlp_weights: int | None = None
         """Of the last block's MLP, once it is proved that it need run only where a target is predicted."""
         head_obstacle: str | None = "compute.kernels is none"
@@ -76,7 +78,7 @@ class CausalTask(Task):
                 obstacle = (
                     _IMAGES_ARE_PADDED
                     if spec.data.most_images
-                    else try_unpadded(network, strategy, spec.recipe.max_length, self._eager)
+                    else try_unpadded(network, strategy, spec.longest_sequence, self._eager)
                 )
                 sharing_obstacle = "rows are padded" if obstacle else None
                 if self.rope_limit:
@@ -84,7 +86,7 @@ class CausalTask(Task):
                         "with LongRoPE, the same tokens have other states in a long row than in a short one"
                     )
                 sharing_obstacle = sharing_obstacle or try_sharing(network, strategy, self._eager)
-        self.padded, self._share = obstacle is not None, sharing_obstacle is None
+        self.padded, self.shares_prefixes = obstacle is not None, sharing_obstacle is None
         self.observations |= {
             "batches": Observation(
                 asked="auto",
@@ -93,7 +95,7 @@ class CausalTask(Task):
             ),
             "shared_prefixes": Observation(
                 asked="auto",
-                ran=self._share,
+                ran=self.shares_prefixes,
                 note=sharing_obstacle or "tokens that begin several rows are computed once, with the same outputs",
             ),
             "logits": Observation(
@@ -168,7 +170,7 @@ class CausalTask(Task):
         inputs, places = (
             padded_inputs(ids, self.group)
             if self.padded
-            else unpadded_inputs(ids, self.group, self._eager, self._share)
+            else unpadded_inputs(ids, self.group, self._eager, self.shares_prefixes)
         )
         inputs |= self.images.inputs(sequences) if self.images else {}
         # Each target is predicted from the position before it.
@@ -185,21 +187,41 @@ class CausalTask(Task):
         return replace(batch, used=self.group.upload(used), skipped_weights=(real - len(used)) * self.last_mlp_weights)
 
     def loss(self, batch: Batch, weight: float) -> Tensor:
-        if self._transform is not None:
-            return self._through_head(batch, weight)
+        if self.chunks_logits:
+            return self._cross_entropy(batch, weight)
         output = self.network(**batch.inputs, use_cache=False)
-        loss = _token_losses(output.logits, batch).sum()
+        loss = nn.functional.cross_entropy(_at_targets(output.logits, batch), batch.targets, reduction="none").sum()
         if self.network.training and (balancing := getattr(output, "aux_loss", None)) is not None:
             loss = loss + self.network.config.router_aux_loss_coef * balancing * len(batch.targets)
         return weight * loss
 
     def log_probabilities(self, batch: Batch) -> Tensor:
         """Of each target."""
-        if self._transform is not None:
-            return -self._through_head(batch, None)
-        return -_token_losses(self.network(**batch.inputs, use_cache=False).logits, batch)
+        if self.chunks_logits:
+            return -self._cross_entropy(batch, None)
+        return -nn.functional.cross_entropy(self.logits(batch), batch.targets, reduction="none")
 
-    def _through_head(self, batch: Batch, weight: float | None) -> Tensor:
+    def logits(self, batch: Batch) -> Tensor:
+        """Whole, by the model's own code, at the positions that predict the targets."""
+        logits = _at_targets(self.network(**batch.inputs, use_cache=False).logits, batch)
+        return logits if self.temperature == 1 else logits / self.temperature
+
+    @property
+    def chunks_logits(self) -> bool:
+        """Whether it is proved that `at_head` and `logit_transform` give the model's own logits."""
+        return self._transform is not None
+
+    @property
+    def logit_transform(self) -> cross_entropy.LogitTransform:
+        assert self._transform
+        return self._transform.at_temperature(self.temperature)
+
+    def _cross_entropy(self, batch: Batch, weight: float | None) -> Tensor:
+        settings = batch.targets, self.logit_transform, weight
+        return self.at_head(batch, lambda states, head: cross_entropy.head_loss(states, head, *settings))
+
+    def at_head(self, batch: Batch, compute: Callable[[Tensor, Any], Tensor]) -> Tensor:
+        """`compute` is given the states that predict the targets, and the output head."""
         used = None if batch.used is None else UsedPositions(batch.used, batch.inputs["input_ids"].numel())
         token = USED_POSITIONS.set(used)
         try:
@@ -207,10 +229,8 @@ class CausalTask(Task):
         finally:
             USED_POSITIONS.reset(token)
         head: Any = self.network.get_output_embeddings()
-        transform = self._transform
-        assert transform is not None
         # In place of the head's own forward, so that its hooks still run: ZeRO-3 gathers its weights in them.
-        head.forward = lambda states: cross_entropy.head_loss(states, head, batch.targets, transform, weight)
+        head.forward = lambda states: compute(states, head)
         try:
             return cast(Tensor, head(hidden.index_select(0, batch.positions)))
         finally:
@@ -228,11 +248,10 @@ def abridged(row: EncodedRow, tokens: int = _TRIAL_TOKENS) -> EncodedRow:
     return replace(row, ids=row.ids[kept], learned=learned[kept])
 
 
-def _token_losses(logits: Tensor, batch: Batch) -> Tensor:
+def _at_targets(logits: Tensor, batch: Batch) -> Tensor:
     if batch.image_tokens and logits.shape[:2] != batch.inputs["input_ids"].shape:
         raise TrainwrightError(
             "This model adds an image's tokens by itself, so its outputs are not those of the row. Choose another."
         )
     # A position may be shared, and plain indexing would add its gradients in no fixed order.
-    logits = logits.flatten(0, 1).index_select(0, batch.positions)
-    return nn.functional.cross_entropy(logits.float(), batch.targets, reduction="none")
+    return logits.flatten(0, 1).index_select(0, batch.positions).float()

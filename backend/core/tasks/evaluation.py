@@ -5,15 +5,15 @@ from statistics import fmean
 
 import numpy as np
 
-from trainwright.backend.config.tasks import TEXT_METRICS
-from trainwright.backend.core.tasks.answers import (
+from trainwright.backend.config.tasks import TEXT_METRICS, is_reward_score
+from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.core.tasks.generation.answers import (
     Written,
     auto_new_tokens,
     prompt_and_reference,
     prompt_images,
     write_answers,
 )
-from trainwright.backend.core.tasks.base import Task
 from trainwright.backend.data.tokenize.tokens import TokenRows, spread
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.scoring.text import TextMetric
@@ -30,12 +30,12 @@ VALIDATION_EPOCH = 2**32 - 1
 def evaluate(task: Task, data: TokenRows, step: int) -> Evaluation:
     found, spec = task.validate(data, VALIDATION_EPOCH), task.spec
     declared = spec.config.task_spec.given(spec.data.multi_label).score_names
-    if found.scores.keys() != set(declared) - TEXT_METRICS.keys():
+    if {name for name in found.scores if not is_reward_score(name)} != set(declared) - TEXT_METRICS.keys():
         raise TrainwrightError(
             f"The task returned the scores {listed(list(found.scores))}, but its TaskSpec declares {listed(declared)}. "
             "Use the same names in both."
         )
-    of_text, generated = _text_scores(task, data, step) if task.text_metrics else ({}, None)
+    of_text, generated = _text_scores(task, data, step) if task.text_metrics else ({}, found.generated)
     return Evaluation(
         step=step,
         scores={name: score and finite(score) for name, score in (found.scores | of_text).items()},

@@ -54,14 +54,9 @@ class Replies(CausalTask):
 class Referenced(Replies):
     """Also knows them under the model that the run began with, though no second model is in memory."""
 
-    @staticmethod
-    def _is_recoverable(spec: RunSpec) -> bool:
-        """Whether switching the adapter off gives that model."""
-        return (adapter := spec.recipe.adapter) is not None and not (adapter.embeddings or adapter.start)
-
     @classmethod
     def needs_first_weights(cls, run: RunFolder, spec: RunSpec) -> bool:
-        return not (cls._is_recoverable(spec) or run.reference.exists())
+        return not (spec.recipe.has_base_within or run.reference.exists())
 
     def reference(self, data: TokenRows, rows: Rows) -> Tensor:
         """Of both sequences of each row."""
@@ -74,7 +69,7 @@ class Referenced(Replies):
     def begin(self, run: RunFolder, step: int) -> None:
         super().begin(run, step)
         splits = {"train": self.data} | ({"eval": self.validation} if self.validation else {})
-        self._recoverable = self._is_recoverable(self.spec)
+        self._recoverable = self.spec.recipe.has_base_within
         self._tables = {split: torch.zeros(len(data), 2, device=self.group.device) for split, data in splits.items()}
         note = "the same weights, asked at each step" if self._recoverable else "computed once, before the first step"
         ran = "adapter off" if self._recoverable else "cached"

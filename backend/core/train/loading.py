@@ -18,6 +18,7 @@ from trainwright.backend.checkpoints.verify.model_files import ADAPTER_FILE
 from trainwright.backend.core.device import DTYPES
 from trainwright.backend.core.kernels.ops.linear import leave_unfused
 from trainwright.backend.core.modeling.classes import caps_attention, parameters_in
+from trainwright.backend.core.modeling.embeddings import embedding_weights, fit_embeddings
 from trainwright.backend.core.modeling.quantization import (
     loading_options,
     patch_bitsandbytes_on_cpu,
@@ -145,26 +146,6 @@ def observe_head(spec: RunSpec, network: PreTrainedModel) -> dict[str, Observati
         note = "new, since the base model's config names a head that its weights lack"
         return {"head": Observation(asked="kept", ran="new", note=note)}
     return {"head": Observation(asked="auto", ran="kept" if outputs.kept else "new", note=outputs.note)}
-
-
-def embedding_weights(network: Any) -> list[nn.Parameter]:
-    """Those of the input, and of an output head that is not tied to them."""
-    layers = filter(None, (network.get_input_embeddings(), network.get_output_embeddings()))
-    return list({id(layer.weight): layer.weight for layer in layers}.values())
-
-
-def fit_embeddings(network: Any, tokens: int, held: int | None = None) -> None:
-    """Give each of the tokenizer's tokens a row. A new one starts as the mean of the others.
-
-    `held` is the number of rows in the embeddings of an adapter, which replace the base's.
-    """
-    rows = len(network.get_input_embeddings().weight)
-    if held or tokens > rows:
-        network.embeddings_were_added = True
-    if (wanted := held or max(tokens, rows)) != rows:
-        network.resize_token_embeddings(wanted, mean_resizing=False)
-        for layer in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
-            layer.weight.data[rows:] = layer.weight.data[:rows].mean(0)
 
 
 def _widen_computed_buffers(network: PreTrainedModel, auto_class: Any, trust: dict[str, bool]) -> None:

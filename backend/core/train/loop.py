@@ -17,7 +17,7 @@ from trainwright.backend.core.monitor.reporter import Reporter
 from trainwright.backend.core.monitor.steps import StepMonitor
 from trainwright.backend.core.save.checkpoint import PendingCheckpoint
 from trainwright.backend.core.save.finalize import Finalizer
-from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.core.tasks.base import BetweenStepsError, Task
 from trainwright.backend.core.tasks.evaluation import evaluate
 from trainwright.backend.core.train.schedule import SaveBudget, adjust_loss_scale, clip_factor, judge_patience
 from trainwright.backend.errors import TrainwrightError, disk_full
@@ -47,7 +47,7 @@ class Loop:
         self.spec, self.strategy, self.group = task.spec, task.strategy, task.group
         self._monitor = StepMonitor(run, self.strategy, reporter, progress)
         self._finalizer = Finalizer()
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), progress.step
         self._budget, self._has_skipped = SaveBudget(self.spec), False
 
     def train(self) -> None:
@@ -71,10 +71,21 @@ class Loop:
                     self._budget.count_save(time.monotonic() - began, scores)
                 if requests.stop:
                     break
+        except BetweenStepsError:
+            self._save_what_stands()
+            raise
         except BaseException:
             self._finalizer.wait_until_published(_LAST_SAVE_SECONDS)  # A restart would go on from it.
             raise
         self._finalizer.wait()
+
+    def _save_what_stands(self) -> None:
+        step = self.progress.step
+        self.strategy.drop_gradients()
+        if step > self._saved_step and not pin_file(self.run.checkpoint(step)).exists():
+            self.save({})
+        self._finalizer.wait()
+        self.group.wait_for_all()  # The first rank to leave ends the others.
 
     def _save_due(self, requests: Requests, scores: dict[str, float | None]) -> bool:
         step = self.progress.step
@@ -100,6 +111,7 @@ class Loop:
         for batch, is_filler, is_last in self._monitor.timed(step):
             losses.append(self.forward_backward(batch, 0.0 if is_filler else weight, is_last))
         loss, grad_norm, requests = self._all_reduce(losses, loss_scale)
+        conclusion = step.conclude()
 
         rate = self.spec.recipe.rate(number, config.train.schedule)
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
@@ -111,7 +123,7 @@ class Loop:
         progress.step, progress.tokens_seen = number, progress.tokens_seen + step.tokens
         # Under fp16 a gradient that overflows is the scale finding its level, not a fault.
         overflowed = not is_finite and math.isfinite(loss) and loss_scale > 1
-        self._monitor.end(step, loss, grad_norm, rate, overflowed)
+        self._monitor.end(step, conclusion, loss, grad_norm, rate, overflowed)
         if self.spec.compute.precision == "fp16":
             adjust_loss_scale(progress, overflowed)
         return requests
@@ -160,6 +172,6 @@ class Loop:
         if self.group.rank == 0 and (free := free_disk_bytes(self.run.path)) < needed:
             raise TrainwrightError(disk_full(needed, free))
         pending = PendingCheckpoint(self.run, self.strategy, self.task.network, self.progress, scores)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), self.progress.step
         saved = Saved(step=self.progress.step, seconds=self._saved_at - began)
         self._finalizer.start(pending, saved, self.reporter.record)

@@ -134,22 +134,23 @@ def _prepared(
         progress.loss_scale = FIRST_LOSS_SCALE
 
     task = kind(spec, network, strategy, tokenizer)
-    task.open(run, reporter.beat_if_due)
-    task.observations |= observe_head(spec, network) if is_new else {}
-    task.observations |= observe_base(spec, model) | started
-    if is_new and spec.config.task_spec.head == "causal_lm":
-        served = task.observations["cached_generation"] = observe_cached_generation(network, strategy, tokenizer)
-        if served.ran == "differs":
-            reporter.record(Alert(step=0, message=served.note))
-    activations = Activations(task, blocks, read_description(run.base_model), reporter)
-    loop = Loop(run, task, reporter, progress)
-    with only_kernel(spec.config.compute.attention), kernels.installed():
-        _choose_kernels(loop, kernels)
-        for block in blocks if spec.compute.compile else ():
-            compile_block(block)
-        activations.install()
-        task.begin(run, progress.step)
-        yield loop, kernels
+    with task.resources:
+        task.open(run, reporter.beat_if_due)
+        task.observations |= observe_head(spec, network) if is_new else {}
+        task.observations |= observe_base(spec, model) | started
+        if is_new and spec.config.task_spec.head == "causal_lm":
+            served = task.observations["cached_generation"] = observe_cached_generation(network, strategy, tokenizer)
+            if served.ran == "differs":
+                reporter.record(Alert(step=0, message=served.note))
+        activations = Activations(task, blocks, read_description(run.base_model), reporter)
+        loop = Loop(run, task, reporter, progress)
+        with only_kernel(spec.config.compute.attention), kernels.installed():
+            _choose_kernels(loop, kernels)
+            for block in blocks if spec.compute.compile else ():
+                compile_block(block)
+            activations.install()
+            task.begin(run, progress.step)
+            yield loop, kernels
 
 
 def _choose_kernels(loop: Loop, kernels: Kernels) -> None:

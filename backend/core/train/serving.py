@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from trainwright.backend.core.device import device_fault, is_out_of_memory
 from trainwright.backend.core.modeling.cached_generation import cached_differences
 from trainwright.backend.core.strategies.base import Strategy
-from trainwright.backend.core.tasks.generation import generating
+from trainwright.backend.core.tasks.generation.batches import generating
 from trainwright.backend.errors import TrainwrightError, in_brief
 from trainwright.backend.store.events import Observation
 from trainwright.backend.units import number

@@ -24,6 +24,7 @@ from trainwright.backend.config.schema import ModelConfig
 from trainwright.backend.config.tasks import TASKS, TaskName
 from trainwright.backend.core.kernels.ops.norm import norms_that_keep_outputs
 from trainwright.backend.core.modeling.classes import auto_class_of, language_model, parameters_in, towers
+from trainwright.backend.core.modeling.embeddings import embedding_weights, fit_embeddings
 from trainwright.backend.core.modeling.layers import linear_layers, lone_matrices, routing_of
 from trainwright.backend.core.modeling.processor import SettingError
 from trainwright.backend.core.modeling.transformers_internals import (
@@ -35,7 +36,6 @@ from trainwright.backend.core.modeling.trial import architecture_obstacle
 from trainwright.backend.core.modeling.weights.published import published_form
 from trainwright.backend.core.save.inheritance import describe_contents
 from trainwright.backend.core.tasks import task_class
-from trainwright.backend.core.train.loading import embedding_weights, fit_embeddings
 from trainwright.backend.core.workers.image_support import describe_images
 from trainwright.backend.errors import TrainwrightError
 from trainwright.backend.preflight.models import Described

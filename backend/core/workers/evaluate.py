@@ -19,8 +19,9 @@ from trainwright.backend.core.modeling.stock import UnfitError, best_device
 from trainwright.backend.core.modeling.transformers_internals import attention_of
 from trainwright.backend.core.strategies.inference import Alone, Inference
 from trainwright.backend.core.tasks import task_class
-from trainwright.backend.core.tasks.answers import auto_new_tokens, prompt_and_reference_text, write_answers
 from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.core.tasks.generation.answers import auto_new_tokens, prompt_and_reference_text, write_answers
+from trainwright.backend.core.tasks.generation.on_policy import OnPolicy
 from trainwright.backend.core.tasks.replies import Referenced
 from trainwright.backend.errors import TrainwrightError, in_brief
 from trainwright.backend.scoring.messages import Measured, Part, Progress, Request, RowResult, Side
@@ -32,6 +33,7 @@ from trainwright.backend.workers import receive, send
 
 _GENERATION_SHARE = 0.9
 """Of a part's time, for the progress bar."""
+_JUDGED_ROWS = 128
 
 Advance = Callable[[str, float], None]
 """Is told what is being done, and how much more of the part is done."""
@@ -65,8 +67,9 @@ class Evaluator:
             attention = attention_of(network)
             strategy = Inference(spec, Alone(self._device, 0, 1), network)
             task = task_class(spec.config.task_spec)(spec, network, strategy, tokenizer)
-            task.open(run, lambda: None)
-            write_record(part.results, _measure(task, part, partial(self._advance, side)), durable=False)
+            with task.resources:
+                task.open(run, lambda: None)
+                write_record(part.results, _measure(task, part, partial(self._advance, side)), durable=False)
             if attention_of(network) != attention:  # The next task proves its fast paths against the model's own.
                 network.set_attn_implementation(attention)
 
@@ -92,10 +95,12 @@ def _precision(request: Request, device: torch.device) -> Precision | None:
 
 def _measure(task: Task, part: Part, advance: Advance) -> Measured:
     rows, generation_share = list(range(len(task.data))), _GENERATION_SHARE * part.generates
-    results = _row_results(task, lambda done: advance("Scoring {}.", (1 - generation_share) * done / len(rows)))
+    of_rows = _judged if isinstance(task, OnPolicy) else _row_results
+    results = of_rows(task, lambda done: advance("Scoring {}.", (1 - generation_share) * done / len(rows)))
     if isinstance(task, Referenced):
         results = _against_reference(task, results, cast(Path, part.reference))
     measured = Measured(rows=results, device=task.spec.compute.device, precision=task.spec.compute.precision)
+    measured.max_new_tokens = task.sampling.max_new_tokens if isinstance(task, OnPolicy) else None
     for row, result in enumerate(results):
         result.prompt, result.reference = _texts(task, row, result)
     if part.generates:
@@ -110,6 +115,15 @@ def _measure(task: Task, part: Part, advance: Advance) -> Measured:
         measured.generated_tokens = sum(each.new_tokens for each in answers)
         measured.generation_seconds = time.monotonic() - began
     return measured
+
+
+def _judged(task: Any, on_batch: Callable[[int], None]) -> list[RowResult]:
+    """A step's worth of samples at a time, since that is what a reward's time limit is for."""
+    rows, results = list(range(len(task.data))), []
+    for start in range(0, len(rows), _JUDGED_ROWS):
+        results += task.judge(task.data, some := rows[start : start + _JUDGED_ROWS])
+        on_batch(len(some))
+    return results
 
 
 def _row_results(task: Task, on_batch: Callable[[int], None]) -> list[RowResult]:

@@ -62,14 +62,18 @@ def thumb(value: Any) -> bool | None:
     return _THUMBS.get(str(value).strip().lower())
 
 
+def holds_turns(value: Any) -> bool:
+    return is_turns(value) or bool(isinstance(value, str) and WRITTEN_TURNS.match(value))
+
+
 def _turns(parts: Parts, role: str, speaker: str) -> list[Message]:
     name, value = parts.required(role)
-    if is_turns(value) or (isinstance(value, str) and WRITTEN_TURNS.match(value)):
+    if holds_turns(value):
         return read_turns(name, value)
     return [{"role": speaker, "content": parts.text(role)}]
 
 
-def _chat(parts: Parts, messages: list[Message], first_learned: int) -> Chat:
+def whole_chat(parts: Parts, messages: list[Message], first_learned: int) -> Chat:
     system, tools = parts.name("system"), parts.name("tools")
     if system and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": parts.as_text(system)}, *messages]
@@ -111,10 +115,10 @@ def read_chat(parts: Parts) -> Chat:
         raise DataError(
             f'"{name}" has no assistant turn, so there is nothing to learn. Add the reply or remove the row.'
         )
-    return _chat(parts, messages, 0)
+    return whole_chat(parts, messages, 0)
 
 
-def _history(parts: Parts) -> list[Message]:
+def history_of(parts: Parts) -> list[Message]:
     history = unpacked("history", parts.fields.get("history") or None) or []
     if history and is_turns(history):
         return read_turns("history", history)
@@ -127,7 +131,7 @@ def _history(parts: Parts) -> list[Message]:
     ]
 
 
-def _prompt(parts: Parts, role: str) -> list[Message]:
+def prompt_of(parts: Parts, role: str) -> list[Message]:
     turns = _turns(parts, role, "user")
     for name in parts.names.get("input", ()):
         value = parts.fields.get(name)
@@ -142,14 +146,14 @@ def _prompt(parts: Parts, role: str) -> list[Message]:
 
 def read_exchange(parts: Parts) -> Chat:
     asking, answering = ("source", "target") if "source" in parts.names else ("prompt", "completion")
-    history, prompt = _history(parts), _prompt(parts, asking)
+    history, prompt = history_of(parts), prompt_of(parts, asking)
     completion = _turns(parts, answering, "assistant")
     if _is_transcript_of(value := parts.required(answering)[1], parts.required(asking)[1]):
         completion = read_turns(answering, value)
     if completion[0]["role"] != "assistant":
         prompt, completion = _without_the_request(prompt, _turns(parts, asking, "user"), completion)
     # Replies in a `history` are learned, as where that field comes from; those inside a prompt are not.
-    return _chat(parts, [*history, *prompt, *completion], 0 if history else len(prompt))
+    return whole_chat(parts, [*history, *prompt, *completion], 0 if history else len(prompt))
 
 
 def _is_transcript_of(value: Any, prompt: Any) -> bool:
@@ -189,14 +193,14 @@ def read_pair(parts: Parts) -> Pair:
             last = max((at for at, turn in enumerate(wholes[0]) if turn["role"] == "user"), default=0)
             prompt = wholes[0][: last + 1]
         elif "prompt" in parts.names:
-            prompt = [*_history(parts), *_prompt(parts, "prompt")]
+            prompt = [*history_of(parts), *prompt_of(parts, "prompt")]
         else:
             raise DataError("the replies have no prompt. Name its field in data.columns.prompt.")
         sides = [side if side in wholes else prompt + side for side in sides]
     shared = next((at for at, (one, other) in enumerate(zip(*sides, strict=False)) if one != other), len(sides[0]) - 1)
     if not all(side[shared:] and side[shared]["role"] == "assistant" for side in sides):
         raise DataError("the chosen and rejected chats differ before a reply. Give both the same prompt.")
-    chosen, rejected = (_chat(parts, side, shared) for side in sides)
+    chosen, rejected = (whole_chat(parts, side, shared) for side in sides)
     if chosen.images and chosen.messages[: chosen.first_learned] != rejected.messages[: chosen.first_learned]:
         raise DataError("only one of its replies has an image marker, so the prompts would differ. Mend the row.")
     unread = parts.fields.get(parts.names["prompt"][0]) if wholes and "prompt" in parts.names else None

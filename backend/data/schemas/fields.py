@@ -13,6 +13,7 @@ Names = tuple[str, ...]
 CHATS = ("messages", "conversations", "conversation", "chat", "turns", "input.messages")
 QUESTIONS = ("question", "query", "problem")
 REPLIES = ("completion", "output", "response", "answer", "solution", "reply", "answers.text")
+REFERENCES = ("answer", "ground_truth", "reward_model.ground_truth", "reference", *REPLIES, "target")
 SOURCES = ("source", "src", "input", "input_text", "document", "article", "dialogue", "text", "translation.*")
 TARGETS = ("target", "tgt", "output", "target_text", "summary", "highlights", "translation.*")
 CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen", "accepted", "chosen_messages")

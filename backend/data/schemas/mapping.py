@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import combinations, product
 from typing import Any
 
-from trainwright.backend.config.tasks import TASKS, TaskName
+from trainwright.backend.config.tasks import ON_POLICY_DISTILL, VARIANTS, TaskName
 from trainwright.backend.data.rows import DataError, Row
 from trainwright.backend.data.schemas import chats, fields
 from trainwright.backend.data.schemas.examples import Example
@@ -20,7 +20,7 @@ from trainwright.backend.data.schemas.labelled_shapes import LAST_RESORT, LIKELY
 from trainwright.backend.data.schemas.messages import is_turns
 from trainwright.backend.data.schemas.parts import Parts
 from trainwright.backend.data.schemas.shape import Shape
-from trainwright.backend.data.schemas.shapes import OPTIONAL_ROLES, RANKED, SHAPES, roles_of
+from trainwright.backend.data.schemas.shapes import OPTIONAL_ROLES, PROMPTED, RANKED, SHAPES, roles_of
 from trainwright.backend.units import listed
 
 UNUSED = "none"
@@ -78,13 +78,13 @@ class ColumnMapping:
 
     def example(self, read: Row) -> Example:
         row = fields_of(read)
-        for name in self.sample.thumbs if self.task and TASKS[self.task].rows == "chat" else ():
+        for name in self.sample.thumbs if self.task and VARIANTS[self.task].rows == "chat" else ():
             if chats.thumb(row.get(name)) is False:
                 raise DataError(
                     f'"{name}" is false, which marks an unwanted reply that would be taught. Set task to kto.'
                 )
-        parts = Parts(row, self.names, self.sample.numeric, self.inside_prompt, self._image_field, self.text_alone)
-        return self.shape.read(parts)
+        settings = self.sample.numeric, self.inside_prompt, self._image_field, self.text_alone
+        return self.shape.read(Parts(row, self.names, *settings, read.value))
 
 
 class FirstRows:
@@ -215,17 +215,19 @@ def recognise(sample: FirstRows, task: TaskName | None, columns: Mapping[str, st
         del chosen["images"]
     if headerless and not chosen:
         chosen = _guessed_without_header(sample)
-        chosen = {"text": chosen["text"]} if chosen and task and TASKS[task].rows == "text" else chosen
+        chosen = {"text": chosen["text"]} if chosen and task and VARIANTS[task].rows == "text" else chosen
     tiers: list[list[ColumnMapping]] = [[], [], []]
     for each in _layouts(sample, chosen):
-        tiers[likelihood(each.shape, each.names, sample.rows, len(each.unused), "label" in chosen)].append(each)
+        tiers[_tier(each, "label" in chosen)].append(each)
     layouts = tiers[LIKELY] + tiers[POSSIBLE]
+    if not (layouts or task):  # Beside an unknown field, a prompt more likely has a reply under an unusual name.
+        layouts = [each for each in tiers[LAST_RESORT] if each.shape.kinds == PROMPTED and not each.unused]
     if layouts and layouts[0].shape.kinds == RANKED and layouts[0].learned[1] not in fields.CHATS:
         # The chat beside a pair is its prompt, and lacks the last reply.
         layouts = [layout for layout in layouts if "messages" not in layout.names]
     task = task or (layouts[0].shape.tasks[0] if layouts else None)
-    fitting = [layout for layout in layouts if task in layout.shape.tasks]
-    fitting = fitting or [layout for layout in tiers[LAST_RESORT] if task in layout.shape.tasks]
+    fitting = [layout for layout in layouts if layout.shape.suits(task)]
+    fitting = fitting or [layout for layout in tiers[LAST_RESORT] if layout.shape.suits(task)]
     if not fitting:
         raise _no_fit(sample, task, layouts, chosen)
     others = dict.fromkeys(each for layout in layouts for each in layout.shape.tasks if each != task)
@@ -233,6 +235,8 @@ def recognise(sample: FirstRows, task: TaskName | None, columns: Mapping[str, st
     finished = fitting[0].names.get("prompt") == ("prompt",) and "input" not in chosen
     inside = sample.inputs_inside("prompt") if finished else frozenset()
     names = fitting[0].names
+    if fitting[0].shape.kinds == PROMPTED:  # One field for all rows, so that an empty answer is not made up for.
+        names = names | {"completion": tuple(name for name in names["completion"] if name in sample.names)[:1]}
     if "images" in names and "images" not in chosen:
         names = names | {"images": () if text_alone else tuple(filter(sample.may_hold_images, names["images"]))}
     return replace(
@@ -246,10 +250,17 @@ def recognise(sample: FirstRows, task: TaskName | None, columns: Mapping[str, st
     )
 
 
+def _tier(layout: ColumnMapping, has_chosen_label: bool) -> int:
+    if layout.shape.kinds == PROMPTED:  # Most rows have a prompt, among much else.
+        return LAST_RESORT
+    return likelihood(layout.shape, layout.names, layout.sample.rows, len(layout.unused), has_chosen_label)
+
+
 def _question(fitting: Sequence[ColumnMapping]) -> DataError | None:
     role, name = fitting[0].learned
     for rival_role, rival in (layout.learned for layout in fitting[1:]):
-        settled = name == role and rival_role in (role, "text")  # A field that is named for its part wins.
+        # A field that is named for its part wins. Which of two is a prompt is asked below.
+        settled = (name == role and rival_role in (role, "text")) or fitting[0].shape.kinds == PROMPTED
         if rival != name and not settled:
             keys = " or ".join(dict.fromkeys(f"data.columns.{each}" for each in (role, rival_role)))
             return DataError(
@@ -271,7 +282,7 @@ def _no_fit(
     sample: FirstRows, task: TaskName | None, layouts: Sequence[ColumnMapping], chosen: Mapping[str, str]
 ) -> DataError:
     needs = max(
-        (shape.needs for shape in SHAPES if task in shape.tasks and not {"input_ids", "text_pair"} & {*shape.needs}),
+        (shape.needs for shape in SHAPES if shape.suits(task) and not {"input_ids", "text_pair"} & {*shape.needs}),
         key=len,
         default=(),
     )
@@ -291,6 +302,14 @@ def _no_fit(
         )
     if task and (foreign := [role for role in chosen if role not in roles_of(task)]):
         return DataError(f"{task} has no use for data.columns.{foreign[0]}. Remove it, and set {keys}.")
+    if task == VARIANTS[ON_POLICY_DISTILL].name and any(
+        each.shape.kinds == PROMPTED for each in _layouts(sample, chosen)
+    ):
+        return DataError(
+            f"the fields are {_listed(sample)}: prompts with no reply. Set distill.on_policy to learn on the student's "
+            "own answers, or name the reply's field in data.columns.completion.",
+            "distill.on_policy=true",
+        )
     return DataError(
         f"the fields are {_listed(sample)}, which fit no known shape. Set the column mapping in {keys}"
         f"{'' if task else ', such as data.columns.text and data.columns.label'}."

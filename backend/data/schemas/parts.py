@@ -19,6 +19,8 @@ class Parts:
     """The one that the file's first rows have."""
     text_alone: bool = False
     """Whether images are to be left out."""
+    row: Any = None
+    """As the file has it."""
 
     def name(self, role: str) -> str | None:
         return next((name for name in self.names.get(role, ()) if self.fields.get(name) not in (None, "")), None)

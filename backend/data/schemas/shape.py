@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from trainwright.backend.config.tasks import TASKS, RowKind, TaskName
+from trainwright.backend.config.tasks import TASKS, VARIANTS, RowKind, TaskName
 from trainwright.backend.data.schemas.examples import Example
 from trainwright.backend.data.schemas.fields import Names
 from trainwright.backend.data.schemas.parts import Parts
@@ -24,3 +24,6 @@ class Shape:
     def tasks(self) -> list[TaskName]:
         """Those that can use it, the likeliest first."""
         return [task.name for kind in self.kinds for task in TASKS.values() if task.rows == kind]
+
+    def suits(self, variant: str | None) -> bool:
+        return variant is not None and VARIANTS[variant].rows in self.kinds

@@ -1,7 +1,7 @@
 """The table of known shapes."""
 
 from trainwright.backend.config.tasks import RowKind, TaskName
-from trainwright.backend.data.schemas import chats, documents, fields
+from trainwright.backend.data.schemas import chats, documents, fields, prompts
 from trainwright.backend.data.schemas.chats import Chat
 from trainwright.backend.data.schemas.fields import Names
 from trainwright.backend.data.schemas.labelled_shapes import LABELLED_SHAPES
@@ -14,6 +14,9 @@ OPTIONAL_ROLES = tuple(_WITH_INPUT)
 _PROMPTS = (*fields.CHATS, "instruction", "prompt", *fields.QUESTIONS, "input")
 _REPLIED: tuple[RowKind, ...] = ("chat", "source and target")
 RANKED: tuple[RowKind, ...] = ("preference pair",)
+PROMPTED: tuple[RowKind, ...] = ("prompt",)
+_ASKED = ("prompt", "instruction", *fields.QUESTIONS, "input")
+_REFERENCE = {"completion": tuple(dict.fromkeys(fields.REFERENCES))}
 
 
 def _exchange(name: str, prompts: Names, replies: Names = fields.REPLIES) -> Shape:
@@ -66,8 +69,10 @@ SHAPES = (
     ),
     Shape("token ids", ("text",), documents.read_ids, {"input_ids": ("input_ids",)}),
     Shape("text", ("text",), documents.read_text, {"text": fields.TEXTS}),
+    Shape("prompts", PROMPTED, prompts.read_prompt, {"prompt": _ASKED}, _WITH_INPUT | _REFERENCE),
+    Shape("prompts", PROMPTED, prompts.read_prompt, {"messages": fields.CHATS}, _AROUND | _REFERENCE),
 )
 
 
 def roles_of(task: TaskName) -> set[str]:
-    return {role for shape in SHAPES if task in shape.tasks for role in (*shape.needs, *shape.may_have)}
+    return {role for shape in SHAPES if shape.suits(task) for role in (*shape.needs, *shape.may_have)}

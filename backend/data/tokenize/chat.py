@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trainwright.backend.data.omissions import Omission
@@ -19,6 +19,7 @@ from trainwright.backend.data.tokenize.replies import Span as Span
 from trainwright.backend.store.image_input import ImageInput
 
 _TAG = re.compile(r"<[^<>]+>")
+_ANY_REPLY: Message = {"role": "assistant", "content": "Yes."}
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,13 @@ class ChatFormat:
             if trained[0] < len(messages) - 1:
                 omissions.append(NO_STOP_IN_MID_CHAT)
         return Written(text, spans, omissions)
+
+    def write_prompt(self, chat: Chat) -> Written:
+        """As a server writes it, with the generation prompt."""
+        answered = self.write(replace(chat, messages=[*chat.messages, _ANY_REPLY], first_learned=len(chat.messages)))
+        messages = [*map(self._dialect.adapted, chat.messages)]
+        text = self._dialect.render(messages, chat.tools, chat.template_kwargs, prompt=True)
+        return Written(text + self._frame.missing_prompt, [], answered.omissions)
 
     def _marked(
         self, messages: list[Message], tools: list[Any] | None, kwargs: Mapping[str, Any]

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from trainwright.backend.config.tasks import TASKS, TaskName
+from trainwright.backend.config.tasks import VARIANTS, TaskName
 from trainwright.backend.data.image_files import ImageFiles
 from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.omissions import Omission
@@ -23,6 +23,7 @@ from trainwright.backend.data.schemas.examples import Example
 from trainwright.backend.data.schemas.image_slots import IMAGE
 from trainwright.backend.data.schemas.label_forms import as_written
 from trainwright.backend.data.schemas.labelled import Labelled, Tagged
+from trainwright.backend.data.schemas.prompts import Prompt
 from trainwright.backend.data.tokenize.chat import ChatFormat, without_template
 from trainwright.backend.data.tokenize.image_tokens import Expanded, ImageTokenizer
 from trainwright.backend.data.tokenize.vocabulary import Characters, Flags, Framed, Ids, Located, Marked, first_tokens
@@ -64,10 +65,13 @@ class EncodedRow:
     """In the order in which they appear."""
     cuts_image: bool = False
     """Whether an image lies past the cut, wholly or in part. Nothing is learned from such a row."""
+    prompt: bytes = b""
+    """For a row that is a prompt, its `PromptRow` as JSON."""
 
     @property
     def targets(self) -> int:
-        return int(np.count_nonzero(self.learned)) or int(self.label is not None or self.score is not None)
+        is_one = self.label is not None or self.score is not None or bool(self.prompt)
+        return int(np.count_nonzero(self.learned)) or int(is_one)
 
     def replies(self) -> NDArray[np.int64]:
         """Where each run of learned tokens starts and ends."""
@@ -174,8 +178,8 @@ class Encoder:
         self.task: TaskName = task
         self.special_met: Counter[str] = Counter()
         """Special tokens that the data itself spells out."""
-        self._framed_task = TASKS[task].adds_special_tokens
-        self._has_target = TASKS[task].rows == "source and target"
+        self._framed_task = VARIANTS[task].adds_special_tokens
+        self._has_target = VARIANTS[task].rows == "source and target"
         self._frame = (vocabulary.opening, vocabulary.closing) if self._framed_task else ([], [])
         self._target_frame = vocabulary.target_frame if self._has_target else self._frame
         if max_length <= (added := max(sum(map(len, frame)) for frame in (self._frame, self._target_frame))):
@@ -238,7 +242,7 @@ class Encoder:
             return [("\n\n".join(source), None), (target, None)]
         if self.chat is None:
             return [without_template(example)]
-        written = self.chat.write(example)
+        written = self.chat.write_prompt(example) if isinstance(example, Prompt) else self.chat.write(example)
         omissions += written.omissions
         return [(written.text, written.spans)]
 
@@ -256,6 +260,8 @@ class Encoder:
                 yield self._run_of_tokens(row.line, np.array(example, dtype=np.int32))
             elif isinstance(example, Labelled | Tagged):
                 yield _labelled(row.line, example, next(framed))
+            elif isinstance(example, Prompt):
+                yield self._prompt(row.line, example, *next(encoded))
             else:
                 yield self._chats(row.line, example, [next(encoded) for _ in item.texts], item.expanded)
 
@@ -295,6 +301,22 @@ class Encoder:
         opening, closing = self._target_frame if is_target else self._frame
         kept = ids[: self.max_length - len(opening) - len(closing)]
         return np.array([*opening, *kept.tolist(), *closing], np.int32) if opening or closing else kept
+
+    def _prompt(self, line: int, example: Prompt, ids: Ids, learned: Flags) -> EncodedRow:
+        """One that is too long is left out, since a cut would take away the very place where the answer begins."""
+        if self.chat and self.images.has_frame:
+            ids, learned, _ = self.images.framed(ids, learned, [])
+        is_cut = len(ids) > self.max_length
+        return EncodedRow(
+            ids[: self.max_length],
+            learned[: self.max_length],
+            line,
+            cut=is_cut,
+            uncut_length=len(ids),
+            digest=_digest([example.messages, example.tools, example.template_kwargs, example.references]),
+            prompt_digest=_digest([message["content"] for message in example.messages]),
+            prompt=b"" if is_cut or not len(ids) else example.stored,
+        )
 
     def _chats(
         self, line: int, example: Chat | Pair, parts: list[tuple[Ids, Flags]], expanded: Sequence[Expanded]

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from trainwright.backend.config.tasks import TASKS, TaskName
+from trainwright.backend.config.tasks import TASKS, VARIANTS, TaskName
 from trainwright.backend.data.image_files import ImageFiles
 from trainwright.backend.data.images import RowImage, Size
 from trainwright.backend.data.rows import DataError, UnfitDataError
@@ -73,11 +73,11 @@ class ImageTokenizer:
             self._processor.close()
 
     def load(self, chat: Chat, task: TaskName, files: ImageFiles) -> list[RowImage]:
-        if self._reserved and TASKS[task].uses_chat_template:
+        if self._reserved and VARIANTS[task].uses_chat_template:
             self._refuse_typed_tokens(chat, self._reserved)
         if not chat.images:
             return []
-        if not TASKS[task].takes_images:
+        if not VARIANTS[task].takes_images:
             tasks = listed([each.name for each in TASKS.values() if each.takes_images])
             raise UnfitDataError(f"it has images, which {task} does not take, though {tasks} do. {_ALONE}", TEXT_ALONE)
         if self._obstacle:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from trainwright.backend.config.tasks import VARIANTS
 from trainwright.backend.data.image_files import ImageFiles
 from trainwright.backend.data.reading import BadRows, Reading
 from trainwright.backend.data.rows import DataError, Row
@@ -159,6 +160,8 @@ class Ingestion:
                 f"{summary.rows_with_cut_images:,} of {summary.rows_dropped:,} would lose an image to the cut, and the "
                 f"longest of those has {summary.longest_with_cut_image:,} tokens. {FEWER_IMAGE_TOKENS}"
             )
+        if summary.rows_cut and VARIANTS[self._encoder.task].samples:
+            return f"each prompt has over {self._encoder.max_length:,} tokens, and none is cut. Raise data.max_length"
         if not summary.rows_cut:
             return "each text or reply is empty, or the chat template leaves it out. Check the rows and the template"
         return (

@@ -10,9 +10,12 @@ from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.schemas.label_forms import labels_in
 from trainwright.backend.data.tokenize.encoding import Decode, EncodedRow
 from trainwright.backend.store.model_description import Outputs
+from trainwright.backend.store.prompts import PromptRow
 from trainwright.backend.units import counted
 
 _THUMBNAIL_SIDE = 384
+_REFERENCE_CHARACTERS = 200
+"""Its last, where a worked solution has the answer."""
 
 
 class ShownImage(BaseModel):
@@ -46,6 +49,8 @@ class Preview(BaseModel):
 
 
 def shown_label(row: EncodedRow, outputs: Outputs | None) -> str | None:
+    if row.prompt:
+        return " | ".join(PromptRow.model_validate_json(row.prompt).references)[-_REFERENCE_CHARACTERS:] or None
     if row.label is None:
         return None if row.score is None else f"{row.score:g}"
     return " + ".join(labels_in(row.label, outputs.label_form if outputs else "whole")) or "(none)"

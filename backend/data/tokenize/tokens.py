@@ -1,7 +1,7 @@
 """Tokenised rows on disk, which every rank maps into its memory, and their split into training and validation."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from trainwright.backend.data.omissions import LeftOut
 from trainwright.backend.data.rows import place
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.store.files import Versioned, link_tree, read_record
+from trainwright.backend.store.prompts import PromptRow
 
 ROW = np.dtype(
     [
@@ -30,8 +31,13 @@ ROW = np.dtype(
         ("cut", "?"),
     ]
 )
-EXTRAS = {"types": "u1", "tags": "<i4", "scores": "<f8"}
-"""Files that only some tasks have. `scores` has a value for each row, and the others one for each token."""
+EXTRAS = {"types": "u1", "tags": "<i4", "scores": "<f8", "prompt_spans": "<i8"}
+"""Files that only some tasks have. The first two have a value for each token, and `scores` one for each row.
+
+`prompt_spans` has the offset and the size of each row's line in `PROMPTS`.
+"""
+_BY_ROW = ("scores", "prompt_spans")
+PROMPTS = "prompts.jsonl"
 IMAGE_ENTRY = np.dtype(
     [
         ("row", "<i8"),
@@ -134,7 +140,7 @@ class TokenRows:
         def read(name: str, values: NDArray[Any]) -> NDArray[Any]:
             return np.concatenate(read_spans(folder / f"{name}.bin", values.dtype, spans))
 
-        extras = {name: values if name == "scores" else read(name, values) for name, values in mapped.extras.items()}
+        extras = {name: values if name in _BY_ROW else read(name, values) for name, values in mapped.extras.items()}
         ids, learned = read("ids", mapped.ids), read("learned", mapped.learned)
         return replace(mapped, table=table, ids=ids, learned=learned, extras=extras)
 
@@ -182,7 +188,20 @@ class TokenRows:
             score=None if scores is None else float(scores[self.selection[index]]),
             tags=() if tags is None else [self.summary.labels[tag] for tag in tags[span].tolist() if tag >= 0],
             images=self._images_of(index) if len(self.images) else (),
+            prompt=self._prompt_of(index) if "prompt_spans" in self.extras else b"",
         )
+
+    def _prompt_of(self, index: int) -> bytes:
+        offset, size = self.extras["prompt_spans"].reshape(-1, 2)[self.selection[index]].tolist()
+        return read_spans(self.folder / PROMPTS, "u1", [(offset, size)])[0].tobytes()
+
+    def prompt(self, index: int) -> PromptRow:
+        return PromptRow.model_validate_json(self._prompt_of(index))
+
+    def prompts(self) -> Iterator[PromptRow]:
+        spans = self.extras["prompt_spans"].reshape(-1, 2)[self.selection].tolist()
+        with (self.folder / PROMPTS).open("rb") as content:
+            yield from (PromptRow.model_validate_json(os.pread(content.fileno(), size, at)) for at, size in spans)
 
     def _images_of(self, index: int) -> tuple[RowImage, ...]:
         first, last = self._image_bounds[:, index]

@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 
 from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.tokenize.encoding import EncodedRow
-from trainwright.backend.data.tokenize.tokens import EXTRAS, IMAGE_BYTES, IMAGE_ENTRY, IMAGE_TABLE, ROW, TokenSummary
+from trainwright.backend.data.tokenize.tokens import (
+    EXTRAS,
+    IMAGE_BYTES,
+    IMAGE_ENTRY,
+    IMAGE_TABLE,
+    PROMPTS,
+    ROW,
+    TokenSummary,
+)
 
 
 class TokenWriter(ExitStack):
@@ -62,6 +70,10 @@ class TokenWriter(ExitStack):
             self._add_extra("types", row.types)
         if row.score is not None:
             self._add_extra("scores", np.array([row.score]))
+        if row.prompt:
+            content = self._file(PROMPTS)
+            self._add_extra("prompt_spans", np.array([content.tell(), len(row.prompt)]))
+            content.write(row.prompt + b"\n")
         if row.tags:
             tags = np.full(len(row.ids), -1)
             tags[row.learned] = list(map(self._number, row.tags))

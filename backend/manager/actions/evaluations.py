@@ -17,7 +17,13 @@ from trainwright.backend.manager.evaluation.arguments import Arguments, Target
 from trainwright.backend.manager.evaluation.kept import all_reports, find_evaluation, reports_of_run
 from trainwright.backend.manager.evaluation.rows import EvaluationFilter, EvaluationOrder, EvaluationRows, find_rows
 from trainwright.backend.manager.evaluation.spreadsheet import csv_of
-from trainwright.backend.manager.evaluation.starting import data_named, folder_target, job_for, metric_named
+from trainwright.backend.manager.evaluation.starting import (
+    data_named,
+    folder_target,
+    job_for,
+    metric_named,
+    override_named,
+)
 from trainwright.backend.manager.jobs.control import follow, submit
 from trainwright.backend.manager.jobs.folder import JobInfo
 from trainwright.backend.manager.scheduling.leases import Say, silent
@@ -95,7 +101,7 @@ class EvaluationActions(JobActions):
             metrics=[*dict.fromkeys(map(metric_named, [metrics] if isinstance(metrics, str) else metrics))],
             max_new_tokens=max_new_tokens and int(max_new_tokens),
             max_rows=max_rows and int(max_rows),
-            overrides=[overrides] if isinstance(overrides, str) else list(overrides),
+            overrides=[*map(override_named, [overrides] if isinstance(overrides, str) else overrides)],
             cpu=cpu,
         )
         asked.require_sound()

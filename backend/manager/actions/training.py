@@ -36,7 +36,7 @@ from trainwright.backend.manager.scheduling.submission import create_run, requeu
 from trainwright.backend.manager.supervision.attempt import final_checkpoint
 from trainwright.backend.manager.supervision.supervisor import supervise
 from trainwright.backend.preflight.check import Plan
-from trainwright.backend.preflight.models import fetch_weights
+from trainwright.backend.preflight.models import fetch_models
 from trainwright.backend.store.records import ACTIVE
 from trainwright.backend.store.run_folder import RunFolder, run_folders
 from trainwright.backend.store.summaries import RunInfo
@@ -77,8 +77,8 @@ class TrainingActions(CheckingActions, RunActions):
             raise refusal(
                 "compute.launcher", "slurm submits a job, but foreground trains here. Inside an allocation, use local."
             )
-        if on_slurm and not plan.config.model.from_scratch:
-            fetch_weights(plan.source)
+        if on_slurm:
+            fetch_models(plan.config, plan.source, plan.recipe)
         with queue_lock(self.runs_dir):
             folder = create_run(self.runs_dir, plan, run=expected_run())
             descriptor = None

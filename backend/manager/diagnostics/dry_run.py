@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +18,12 @@ from trainwright.backend.manager.scheduling.submission import create_run
 from trainwright.backend.manager.scratch import scratch_folder
 from trainwright.backend.manager.supervision.supervisor import run_to_its_end
 from trainwright.backend.preflight.check import Plan
-from trainwright.backend.preflight.models import fetch_weights
-from trainwright.backend.store.events import Saved
+from trainwright.backend.preflight.models import fetch_models
+from trainwright.backend.store.events import Sampling, Saved
 from trainwright.backend.store.records import Rehearsal
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder.samples import read_samples
+from trainwright.backend.units import number
 
 _STEPS = 3
 
@@ -29,8 +33,7 @@ def rehearse(root: Path, plan: Plan) -> Rehearsal:
         raise refusal(
             "compute.launcher", "a dry run happens on this machine. Start it inside an allocation, with local."
         )
-    if not plan.config.model.from_scratch:
-        fetch_weights(plan.source)
+    fetch_models(plan.config, plan.source, plan.recipe)
     root.mkdir(parents=True, exist_ok=True)
     # On the workspace's own disk, so that the save is timed where it will be made.
     with (
@@ -95,6 +98,11 @@ def _findings(run: RunFolder, plan: Plan) -> Rehearsal:
         tokens = plan.data.summary.train_tokens * recipe.steps / recipe.steps_per_epoch
         # An evaluation is a forward pass alone: about a third of a step's work, or half with frozen weights.
         held_out = int(plan.data.held_out.lengths.sum()) / (2 if recipe.adapter else 3) if plan.data.held_out else 0
+        if plan.config.sampling:  # Its counts of tokens are only limits, so the time is taken by the step.
+            typical = (history.steps[0].tokens + history.steps[-1].tokens) / 2
+            tokens = typical * recipe.steps
+            answered = min(plan.data.summary.eval_rows, plan.config.eval.max_generated_rows)
+            held_out = typical * answered / history.sampled[1].samples / 2
         saved = max((event for event in history.timeline if isinstance(event, Saved)), key=lambda event: event.seconds)
         start = history.steps[0].time - history.steps[0].step_seconds - (state.started_at or 0)
         evaluations, saves = (
@@ -103,12 +111,47 @@ def _findings(run: RunFolder, plan: Plan) -> Rehearsal:
         )
         seconds = start + (tokens + (1 + evaluations) * held_out) / speed + saves * saved.seconds
         seconds += saved.background_seconds or 0  # The run waits for its last checkpoint.
+    sampling = _together(list(history.sampled.values()))
+    kept = [each for step in history.sampled if (each := read_samples(run, step))]
+    ended = None if state.status == "finished" else "It was stopped."
+    diagnosis = state.diagnosis or ended or _teaches_nothing(sampling, plan)
     return Rehearsal(
-        ok=state.status == "finished",
-        diagnosis=state.diagnosis or (None if state.status == "finished" else "It was stopped."),
+        ok=diagnosis is None,
+        diagnosis=diagnosis,
+        sampling=sampling,
+        samples=sorted((one for each in kept for one in (each.best, each.worst)), key=lambda one: -one.reward),
         steps=len(history.steps),
         peak_bytes=state.peak_bytes,
         tokens_per_second=speed,
         seconds_to_finish=seconds,
         verified=state.status == "finished",
     )
+
+
+def _together(steps: list[Sampling]) -> Sampling | None:
+    """The steps are of one size."""
+
+    def mean(values: list[Any]) -> Any:
+        if isinstance(values[0], dict):
+            names = dict.fromkeys(name for each in values for name in each)
+            return {name: mean([each.get(name) for each in values]) for name in names}
+        return fmean(known) if (known := [each for each in values if each is not None]) else None
+
+    if not steps:
+        return None
+    return Sampling(**mean([each.model_dump() for each in steps]) | {"samples": sum(each.samples for each in steps)})
+
+
+def _teaches_nothing(sampling: Sampling | None, plan: Plan) -> str | None:
+    if sampling and sampling.flat_share == 1:
+        return (
+            f"Every group was flat: all samples of a prompt got the same reward, {number(sampling.reward)} on average, "
+            "so the run would learn nothing. Read the samples. Give partial credit, use easier or harder prompts, or "
+            "raise grpo.temperature, grpo.generations or grpo.max_new_tokens."
+        )
+    if sampling and sampling.cut_off_share == 1 and plan.config.grpo.mask_truncated:
+        return (
+            "Every sample was cut off, and grpo.mask_truncated leaves those out, so the run would learn nothing. Raise "
+            "grpo.max_new_tokens."
+        )
+    return None

@@ -7,13 +7,16 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from trainwright.backend.config.loading import load_config
-from trainwright.backend.config.schema import RunConfig
-from trainwright.backend.config.tasks import CUSTOM_METRIC, METRICS, PERPLEXITY, is_custom_metric
+from trainwright.backend.config.schema import GrpoConfig, RunConfig
+from trainwright.backend.config.task_sections import section_conflicts
+from trainwright.backend.config.tasks import CUSTOM_METRIC, METRICS, PERPLEXITY, is_custom_metric, is_reward_score
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.scoring.text import text_metric
 from trainwright.backend.store.evaluations import Options
 from trainwright.backend.units import listed
 
+ONLY_FOR_TRAINING = {"generations", "temperature", "top_p", "top_k", "beta", "mask_truncated", "scale_rewards"}
+"""Of `grpo`, since an evaluation scores greedy answers."""
 _KEYS = (
     "task",
     "data.columns",
@@ -27,6 +30,8 @@ _KEYS = (
     "model.quantize",
     "model.trust_remote_code",
     "preference.beta",
+    *(f"grpo.{name}" for name in GrpoConfig.model_fields if name not in ONLY_FOR_TRAINING),
+    "distill",
     "compute.precision",
 )
 _STAND_IN = {"task": "dpo", "model.name": "?", "data.train": "?", "lora": {}}
@@ -69,10 +74,14 @@ class Arguments(Options):
                 )
         # The values alone. Whether they suit the task is known once the model is.
         for each in known:
-            yield from load_config(_STAND_IN, [each]).problems
+            loaded = load_config(_STAND_IN, [each])
+            conflicts = list(section_conflicts(loaded.config, ()))
+            yield from (problem for problem in loaded.problems if problem not in conflicts)
 
     def _metric_problems(self) -> Iterator[Problem]:
         for name in self.metrics:
+            if is_reward_score(name):  # Whether it is one of the run's is known once the model is.
+                continue
             if is_custom_metric(name):
                 try:
                     text_metric(name)
@@ -86,7 +95,7 @@ class Arguments(Options):
     def _data_problems(self) -> Iterator[Problem]:
         if not self.data and self.target.step is None:
             yield Problem("data", "is missing. Give the file of rows to score the model on.")
-        reading = [each for each in self.overrides if each.startswith(("task", "data.", "model.chat"))]
+        reading = [each for each in self.overrides if each.startswith(("task", "data.", "model.chat", "distill.on"))]
         if reading and not self.data and self.target.step is not None:
             message = "cannot change the run's validation rows, which are tokens already. Give their file as data."
             yield Problem(reading[0].partition("=")[0], message)

@@ -13,7 +13,7 @@ from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, TrainwrightError, refusal
 from trainwright.backend.manager.evaluation import wording
 from trainwright.backend.manager.evaluation.overlap import Repeats, Seen
-from trainwright.backend.manager.evaluation.pairing import Paired, own_metrics
+from trainwright.backend.manager.evaluation.pairing import Paired
 from trainwright.backend.scoring.intervals import compare
 from trainwright.backend.scoring.messages import Measured, RowResult
 from trainwright.backend.scoring.statistics import row_scores, statistic
@@ -60,7 +60,7 @@ def judge_file(
     repeats: Repeats,
 ) -> tuple[FileScores, Iterator[EvaluatedRow]]:
     sides = [each.rows for each in (own, other) if each]
-    metrics = {each.name: each for each in own_metrics(file.own.task)}
+    metrics = {each.name: each for each in file.own_metrics}
     if choice.generates(file):
         metrics |= _add_text_scores(file, choice, sides)
     if not file.compares(LOSS.name) and other:
@@ -84,7 +84,7 @@ def judge_file(
         overlap=None if seen is None else Overlap(rows=seen.count("row"), prompts=len(seen) - len(unseen)),
         unseen_scores=_scores(metrics, sides, groups, unseen) if 0 < len(unseen) < len(groups) else {},
     )
-    if choice.generates(file):
+    if choice.generates(file) or file.own.task.samples:
         counts = [sum(row.cut_off for row in rows) for rows in sides]
         found.cut_off = cut_off = CutOff(model=counts[0], base=counts[1] if other else None)
         cut_off.warning = wording.cut_off_warning(found, cut_off, beside, own.max_new_tokens or 0)
@@ -124,7 +124,7 @@ def _add_text_scores(file: Paired, choice: Choice, sides: list[list[RowResult]])
 
 def try_custom_metrics(file: Paired, choice: Choice) -> None:
     """On one row, so that a fault in a user's function shows before the answers are generated and not after."""
-    names = [name for name in (choice.deciding(file), *choice.asked) if is_custom_metric(name)]
+    names = [name for name in (choice.deciding(file), *choice.asked) if is_custom_metric(name) and is_text_metric(name)]
     if not (names and choice.generates(file)):
         return
     sequences, tokenizer = file.own.rows[0].sequences(), cast(Tokens, file.own.encoder.vocabulary).tokenizer

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainwright.backend.config.tasks import LOSS, PERPLEXITY, MetricSpec, TaskSpec, is_custom_metric
+from trainwright.backend.config.tasks import LOSS, PERPLEXITY, MetricSpec, is_custom_metric, reward_metric, reward_name
 from trainwright.backend.data.tokenize.tokens import TokenRows, spread
 from trainwright.backend.errors import refusal
 from trainwright.backend.manager.evaluation.reading import Reader, Tokenized, same_vocabulary
@@ -40,16 +40,20 @@ class Paired:
         return self.shares_tokens or not is_per_token
 
     def gives(self, metric: str) -> bool:
+        is_own = metric in {each.name for each in self.own_metrics}
+        return is_own or (is_text_metric(metric) and self.own.task.takes_text_metrics)
+
+    @property
+    def own_metrics(self) -> list[MetricSpec]:
+        """All but the text metrics."""
         task = self.own.task
-        return (
-            task.takes_text_metrics if is_text_metric(metric) else metric in {each.name for each in own_metrics(task)}
-        )
-
-
-def own_metrics(task: TaskSpec) -> list[MetricSpec]:
-    """Those that need no generated text."""
-    has_perplexity = not task.has_new_head and task.rows != "rated chat"
-    return [LOSS, *[PERPLEXITY] * has_perplexity, *(each for each in task.metrics if not is_text_metric(each.name))]
+        has_perplexity = not task.has_new_head and task.rows not in ("rated chat", "prompt")
+        return [
+            *[LOSS] * task.has_validation_loss,
+            *[PERPLEXITY] * has_perplexity,
+            *(each for each in task.metrics if not is_text_metric(each.name)),
+            *(reward_metric(reward_name(each)) for each in self.own.config.grpo.rewards),
+        ]
 
 
 def pair(own: Tokenized, other: Reader | None, has_base: bool, max_rows: int | None) -> Paired:
@@ -78,7 +82,12 @@ def _reading_warnings(own: Tokenized) -> list[str]:
         found.append(f"Its rows are not for {own.reader.task}, so they were scored as for {own.config.task}.")
     if summary.rows_skipped:
         found.append(f"{counted(summary.rows_skipped, 'bad row was', 'bad rows were')} skipped: {summary.skipped[0]}")
-    if summary.rows_dropped:
+    if summary.rows_dropped and own.task.samples:
+        found.append(
+            f"{counted(summary.rows_dropped, 'prompt was', 'prompts were')} left out, with over "
+            f"{own.encoder.max_length:,} tokens. Raise data.max_length to score them."
+        )
+    elif summary.rows_dropped:
         found.append(
             f"{counted(summary.rows_dropped, 'row was', 'rows were')} left out, with nothing to score within "
             f"{own.encoder.max_length:,} tokens. Check for empty rows, or raise data.max_length."
@@ -144,7 +153,7 @@ def require_metrics(metrics: list[str], files: list[Paired]) -> None:
     for at, metric in enumerate(metrics):
         if not any(each.gives(metric) for each in (files if at else files[:1])):
             task = files[0].own.task
-            choices = [each.name for each in own_metrics(task)] + ["a text metric"] * task.takes_text_metrics
+            choices = [each.name for each in files[0].own_metrics] + ["a text metric"] * task.takes_text_metrics
             shown = Path(metric).name if is_custom_metric(metric) else metric
             raise refusal("metric", f"{shown} is no score of {task.name} on these rows. Use {listed(choices, 'or')}.")
     if metrics and not files[0].compares(metrics[0]):

@@ -10,8 +10,10 @@ from typing import Any, Self, cast
 import numpy as np
 
 from trainwright.backend.checkpoints.verify.model_files import read_settings
+from trainwright.backend.config.documents import flattened
 from trainwright.backend.config.loading import load_config
 from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.config.task_sections import REWARD_KEYS
 from trainwright.backend.config.tasks import TASKS, TaskSpec
 from trainwright.backend.data.rows import DataError, blamed_on
 from trainwright.backend.data.schemas.label_forms import form_of, labels_in
@@ -21,16 +23,20 @@ from trainwright.backend.data.tokenize.encoding import Encoder
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.data.tokenize.vocabulary import Tokens
 from trainwright.backend.errors import InputError, Problem, refusal
-from trainwright.backend.manager.evaluation.arguments import Arguments
+from trainwright.backend.manager.evaluation.arguments import ONLY_FOR_TRAINING, Arguments
 from trainwright.backend.manager.evaluation.subjects import Subject, labels_of, settings_in
-from trainwright.backend.preflight.data import layout_of, make_encoder
+from trainwright.backend.preflight.data import layout_of, make_encoder, with_samples
+from trainwright.backend.preflight.feedback.frozen import find_frozen, frozen_key, length_problems
+from trainwright.backend.preflight.feedback.keeping import keep_feedback
+from trainwright.backend.preflight.feedback.rewards import check_rewards
 from trainwright.backend.preflight.labels import names_in
-from trainwright.backend.preflight.models import describe_into, description_folder
+from trainwright.backend.preflight.models import describe_into, description_folder, fetch_weights
 from trainwright.backend.preflight.recipe import resolve_recipe
 from trainwright.backend.preflight.sources import find_data
+from trainwright.backend.scoring.rewards.functions import kept_rewards
 from trainwright.backend.store.files import link_tree, write_record
 from trainwright.backend.store.model_description import ModelSource, Outputs, read_description
-from trainwright.backend.store.records import Compute, DataFile, DataSummary, Estimate, RunSpec
+from trainwright.backend.store.records import Compute, DataFile, DataSummary, Estimate, Recipe, RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 from trainwright.backend.store.seals import damaged_tokens
 from trainwright.backend.units import first_listed
@@ -80,6 +86,9 @@ class Tokenized:
             most_images=int(rows.image_counts.max()),
             most_image_tokens=int(rows.image_tokens.max()),
         )
+        data = with_samples(data, self.config.sampling) if self.config.sampling else data
+        recipe = resolve_recipe(self.config, model, None, self.encoder, data)
+        recipe = self.reader.with_feedback(self.config, rows, recipe, data.longest_row)
         alone = {"gpus": [], "nodes": 1, "processes": 1, "threads": 1, "strategy": "ddp", "reasons": {}}
         plain = {"activation_checkpointing": False, "compile": False, "micro_batch_tokens": _MICRO_BATCH_TOKENS}
         spec = RunSpec(
@@ -88,7 +97,7 @@ class Tokenized:
             config=self.config,
             model=ModelSource(name=self.config.model.name, revision=None),
             data=data,
-            recipe=resolve_recipe(self.config, model, None, self.encoder, data),
+            recipe=keep_feedback(run, self.config, recipe),
             # The core's process puts in the device that it is given, and the precision for that.
             compute=Compute.model_validate({"device": "cpu", "precision": "fp32"} | alone | plain),
             estimate=Estimate(
@@ -107,13 +116,46 @@ class Reader:
     ) -> None:
         """The model beside the evaluated one reads with its own tokenizer and template, and else as its `lead`."""
         self.subject, self._asked, self._root, self._cache = subject, asked, root, cache
-        maker = subject.run or next(reversed(subject.makers), None)
+        maker = self._maker = subject.run or next(reversed(subject.makers), None)
         self._trained = maker.spec() if maker else None
         self._lead = lead or self
         self.task: str = lead.task if lead else asked.settings.task if asked.overridden("task") else subject.task
+        if TASKS[self.task].section and not (self._led_by or asked.overridden("task")):
+            self.task = _GENERAL_TASKS[0]  # Its rewards or its teacher are not known without its run.
         if (subject.recorded or lead) and TASKS[subject.task].head != TASKS[self.task].head:
             message = f"{subject.candidate.name} is a model for {subject.task}, and cannot be scored by {self.task}."
             raise refusal("against" if lead else "task", f"{message} Choose another.")
+
+    @property
+    def _led_by(self) -> RunSpec | None:
+        """The run that trained the evaluated model for this task."""
+        trained = self._lead._trained
+        return trained if trained and trained.config.task == self.task else None
+
+    def _feedback(self) -> dict[str, Any]:
+        """The rewards or the teacher of that run, as it keeps them."""
+        if not (trained := self._led_by) or not (run := self._lead._maker):
+            return {}
+        config, frozen = trained.config, trained.recipe.frozen_model
+        grpo = config.grpo.model_dump(exclude=ONLY_FOR_TRAINING) | {"rewards": kept_rewards(run, config)}
+        keys = flattened({"grpo": grpo, "distill": config.distill.model_dump()})
+        keys |= {frozen_key(config): str(run.frozen_model)} if frozen and frozen.is_kept else {}
+        if self._asked.overridden("grpo.rewards"):
+            keys |= {f"grpo.{name}": None for name in ("reward_weights", *REWARD_KEYS.values())}
+        return keys
+
+    def with_feedback(self, config: RunConfig, rows: TokenRows, recipe: Recipe, longest: int) -> Recipe:
+        """With the fields for its rewards, and any teacher or reward model."""
+        rewards = check_rewards(config, [rows])
+        frozen = find_frozen(config, self.description, *self._places)[0]
+        kept = self._led_by.recipe.frozen_model if self._led_by else None
+        if frozen and kept and not kept.is_kept and kept.name == frozen.name:
+            frozen = kept  # At the revision that the run had.
+        if errors := rewards.errors + (length_problems(config, frozen, longest) if config.distill.teacher else []):
+            raise InputError(*errors)
+        if frozen:
+            fetch_weights(frozen.source)
+        return recipe.model_copy(update={"frozen_model": frozen, "reward_fields": rewards.fields})
 
     @cached_property
     def description(self) -> Path:
@@ -137,6 +179,7 @@ class Reader:
             keys |= {"seed": led_by.config.split_seed, "train.batch_size": led_by.config.train.batch_size}
             keys |= {f"data.{key}": getattr(led_by.config.data, key) for key in ("max_length", "max_image_pixels")}
             keys |= {"preference.beta": led_by.config.preference.beta} if spec.has_beta else {}
+        keys |= self._feedback() if task == self.task else {}
         if self.subject.run and self._trained:
             keys["model.chat_template"] = self._trained.recipe.chat_template if spec.uses_chat_template else None
             # Its user has trusted this code before.
@@ -145,6 +188,7 @@ class Reader:
             keys["compute.kernels"] = "none"
         # A general file is read as another task, for which these would be refused.
         idle = ("model.chat",) * (not spec.uses_chat_template) + ("preference.",) * (not spec.has_beta)
+        idle += ("grpo.", "distill.")
         passed_over = ("task=", "model.quantize=", "model.base=", *(idle if task != self.task else ()))
         loaded = load_config(keys, [each for each in self._asked.overrides if not each.startswith(passed_over)])
         if loaded.problems:
@@ -173,7 +217,7 @@ class Reader:
         for task in dict.fromkeys([self.task, *(() if is_fixed else _GENERAL_TASKS)]):
             for columns in mappings:
                 try:
-                    layout = layout_of(mapped := replace(source, columns=columns), task, config)
+                    layout = layout_of(mapped := replace(source, columns=columns), self._config(task).variant, config)
                 except DataError as error:
                     faults.append(error)
                     continue

@@ -1,5 +1,6 @@
 """From what a caller names to the job of an evaluation, which may run in another folder."""
 
+import json
 import os
 import time
 from pathlib import Path
@@ -7,8 +8,9 @@ from pathlib import Path
 from trainwright.backend.checkpoints.manifest import MODEL_FOLDER
 from trainwright.backend.checkpoints.verify.gguf_folder import require_no_gguf
 from trainwright.backend.checkpoints.verify.verification import locate
-from trainwright.backend.config.loading import is_hub_data
-from trainwright.backend.config.tasks import is_custom_metric
+from trainwright.backend.config.documents import flattened
+from trainwright.backend.config.loading import is_hub_data, load_config
+from trainwright.backend.config.tasks import is_custom_metric, is_reward_score
 from trainwright.backend.errors import not_utf8, refusal, spelt_out
 from trainwright.backend.manager.evaluation.arguments import Arguments, Target
 from trainwright.backend.manager.jobs.folder import JobSpec
@@ -40,7 +42,17 @@ def data_named(place: str | os.PathLike[str]) -> str:
 
 def metric_named(name: str) -> str:
     file, _, function = name.rpartition(":")
-    return _storable(f"{user_path(file).absolute()}:{function}" if is_custom_metric(name) else name, "metric")
+    is_code = is_custom_metric(name) and (not is_reward_score(name) or Path(file).exists())
+    return _storable(f"{user_path(file).absolute()}:{function}" if is_code else name, "metric")
+
+
+def override_named(override: str) -> str:
+    """With the paths of its rewards or its second model made absolute."""
+    if (key := override.partition("=")[0]) not in ("grpo.rewards", "grpo.reward_model", "distill.teacher"):
+        return override
+    if not (value := flattened(load_config({}, [override]).config.model_dump())[key]):
+        return override
+    return f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
 
 
 def job_for(asked: Arguments) -> JobSpec:

@@ -24,7 +24,7 @@ from trainwright.backend.manager.scheduling.submission import (
 )
 from trainwright.backend.preflight.check import disk_problems, missing_trackers
 from trainwright.backend.preflight.memory import Workload, estimate_memory
-from trainwright.backend.preflight.models import fetch_weights
+from trainwright.backend.preflight.models import fetch_models
 from trainwright.backend.preflight.sources import changed_files
 from trainwright.backend.scoring.custom import CustomFunction, kept_metric
 from trainwright.backend.store.events import BaseEvent, Observed
@@ -77,8 +77,8 @@ def _checked(parent: RunFolder, plan: ExtensionPlan, cache: Path) -> RunSpec:
         errors += missing_base(parent, spec, has_checkpoint=False)
     if errors:
         raise InputError(*errors)
-    if spec.config.compute.launcher == "slurm" and not spec.config.model.from_scratch:
-        fetch_weights(spec.model)
+    if spec.config.compute.launcher == "slurm":
+        fetch_models(spec.config, spec.model, spec.recipe)
     warnings += missing_trackers(spec.config) + [
         Problem(key, f"{file} {change} since the first run began. This run goes on with the old rows.")
         for key, file, change in changed_files(parent, spec, cache)
@@ -95,6 +95,7 @@ def _needs_more_reference(old: RunSpec, new: RunSpec) -> bool:
 
 def _link_inputs(parent: RunFolder, old: RunSpec, draft: RunFolder, spec: RunSpec) -> None:
     folders = [parent.base_model, parent.data("train").parent, parent.kernels, parent.path / PARENT_MODEL]
+    folders += [parent.reward_code(0).parent, parent.frozen_model]
     folders += [] if _needs_more_reference(old, spec) else [parent.reference]
     for folder in filter(Path.is_dir, folders):
         link_tree(folder, draft.path / folder.name)
@@ -121,7 +122,7 @@ def _link_checkpoint(source: Path, target: Path, with_state: bool) -> None:
 
 def _write_history(draft: RunFolder, history: History, step: int) -> None:
     """The parent's steps and evaluations up to `step`, as they were recorded."""
-    events: list[BaseEvent] = [*as_steps(history.table[history.column("step") <= step])]
+    events: list[BaseEvent] = [*as_steps(history.table[history.column("step") <= step], history.sampled)]
     events += (each for each in history.evaluations if each.step <= step)
     if seen := {key: entry for key, entry in history.observed.items() if key in _SEEN_ONLY_AT_STEP_0}:
         events.append(Observed(step=0, entries=seen))

@@ -18,6 +18,7 @@ from trainwright.backend.manager.scheduling.launcher import training_environment
 from trainwright.backend.manager.scheduling.recount import keeps_its_count, with_lessons
 from trainwright.backend.preflight.check import Plan
 from trainwright.backend.preflight.compute import place, quantization_problems, resolve_compute
+from trainwright.backend.preflight.feedback.keeping import keep_feedback
 from trainwright.backend.preflight.hardware.machine import cache_of, machine_for, this_machine, with_torch
 from trainwright.backend.preflight.memory import Workload
 from trainwright.backend.preflight.recipe import metric_function
@@ -66,6 +67,7 @@ def create_run(root: Path, plan: Plan, inside: Path | None = None, run: RunFolde
             plan.data.held_out.copy_to(draft.data("eval"))
         if function := metric_function(config):
             function.copy_to(draft.metric_code)
+        spec.recipe = keep_feedback(draft, config, spec.recipe)
         base = None if plan.source.revision else base_at_hand(plan.source, run.path)
         adopt_adapter(draft, draft.base_model / ADAPTER_FOLDER)
         adopt_parent(draft, spec, base, may_copy=False)  # The queue is locked.
@@ -135,8 +137,9 @@ def missing_base(run: RunFolder, spec: RunSpec, has_checkpoint: bool) -> list[Pr
     """A full checkpoint is all that its run needs, and a hub model is downloaded again."""
     # An extension computes from the base the reference log-probabilities that it lacks.
     lacks_reference = spec.extension and spec.config.task_spec.has_reference and not run.reference.exists()
+    is_needed = spec.recipe.adapter or lacks_reference or spec.config.grpo.beta or not has_checkpoint
     try:
-        if Path(spec.model.name).is_absolute() and (spec.recipe.adapter or lacks_reference or not has_checkpoint):
+        if Path(spec.model.name).is_absolute() and is_needed:
             find_base(spec.model, run.path)
     except NoBaseError as error:
         return [Problem("model.name", f"the run cannot go on, since {error}, or start a new run.")]

@@ -18,7 +18,7 @@ from trainwright.backend.manager.sweeps.grid import MOST_RUNS, Values, join_valu
 from trainwright.backend.manager.sweeps.planning import Candidate, Examiner, Outline, named_model
 from trainwright.backend.manager.sweeps.ranking import report_of
 from trainwright.backend.preflight.check import Plan
-from trainwright.backend.preflight.models import fetch_weights
+from trainwright.backend.preflight.models import fetch_models
 from trainwright.backend.store.drafts import drafting, remove_folder
 from trainwright.backend.store.files import link_tree, write_record
 from trainwright.backend.store.records import ACTIVE
@@ -42,8 +42,8 @@ def start(examiner: Examiner, found: Outline, before_queueing: Callable[[], None
             return replace(rows, folder=tokens / rows.folder.name)
 
         def make(candidate: Candidate, plan: Plan) -> None:
-            if plan.config.compute.launcher == "slurm" and not plan.config.model.from_scratch:
-                fetch_weights(plan.source)
+            if plan.config.compute.launcher == "slurm":
+                fetch_models(plan.config, plan.source, plan.recipe)
             held_out = shared(plan.data.held_out) if plan.data.held_out else None
             data = replace(plan.data, train=shared(plan.data.train), held_out=held_out)
             made[candidate.name] = RunFolder(draft / create_run(root, replace(plan, data=data), inside=draft).id)

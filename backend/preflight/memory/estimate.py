@@ -1,5 +1,6 @@
 """Each process's peak memory, part by part, and the run's disk."""
 
+from trainwright.backend.preflight.memory.sampling import divergence_bytes, sampling_bytes, second_model_parts
 from trainwright.backend.preflight.memory.saved_tensors import activation_bytes
 from trainwright.backend.preflight.memory.workload import Workload, value_bytes
 from trainwright.backend.store.model_description import lies_in
@@ -45,6 +46,11 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
         # In a step of one pass, most gradients come only as the activations go.
         late = on_device * (trained - _with_lasting_gradients(work, compute)) * 4 / compute.shards
         parts["activations"] -= 0.5 * min(parts["activations"], late)
+    if config.sampling:  # Sampling is over before a step's first activation is kept.
+        passes = parts["activations"] + parts["logits"]
+        parts["sampling"] = max(0, _GAPS[compute.device] * sampling_bytes(work, compute, available_bytes) - passes)
+    shrunk = 1 - _spared_by_quantizing(work, compute) / (value_bytes(compute) * model.parameters)
+    parts |= second_model_parts(work, compute, tokens, shrunk)
     if compute.device == "cpu":
         if config.train.optimizer == "adamw_8bit" and not work.recipe.adapter:
             parts["optimiser"] += 8 * model.embedding_rows * model.hidden_size  # It unpacks a state to update it.
@@ -69,8 +75,9 @@ def estimate_memory(work: Workload, compute: Compute, available_bytes: int | Non
 def _main_memory_overhead(work: Workload, compute: Compute, tokens: int) -> float:
     """The tokenizer, compiled matmuls, and the records of the pass that fills the asked / ran table."""
     tiles = -(-tokens // work.mlp_tokens(compute, tokens))
-    if work.config.task in ("sft", "pretrain") and not work.data.most_images:  # That pass cuts their rows short.
-        tiles = min(tiles, 2)
+    task = work.config.task_spec
+    if task.head == "causal_lm" and task.rows in ("chat", "text", "prompt") and not work.data.most_images:
+        tiles = min(tiles, 2)  # That pass cuts such rows short.
     calls = len(work.language) * (1 + tiles)  # About half of the layers are the MLPs', and each tile runs twice.
     compiled = _COMPILED_MATMULS_BYTES * (compute.precision != "fp32")
     return _TOKENIZER_SWELLING * work.model.tokenizer_bytes + compiled + _RECORD_BYTES * calls
@@ -90,7 +97,7 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
     model, width, trained = work.model, value_bytes(compute), work.recipe.trainable_parameters
     held: float = trained * 4 + work.frozen_parameters * width
     quantized = _QUANTIZED_BYTES.get(work.config.model.quantize)
-    spared = work.linear_parameters * (width - quantized) if quantized else 0
+    spared = _spared_by_quantizing(work, compute)
     held -= spared
     if compute.shards == 1 or compute.strategy == "zero2":
         if width == 4:
@@ -109,6 +116,11 @@ def _weights(work: Workload, compute: Compute, on_device: bool) -> float:
         # Autograd keeps each gathered weight for the backward pass.
         gathered = width * (model.parameters - work.body_parameters * recomputed / model.layers)
     return on_device * held / compute.shards + gathered
+
+
+def _spared_by_quantizing(work: Workload, compute: Compute) -> float:
+    quantized = _QUANTIZED_BYTES.get(work.config.model.quantize)
+    return work.linear_parameters * (value_bytes(compute) - quantized) if quantized else 0
 
 
 def _share_kept(work: Workload, compute: Compute) -> float:
@@ -189,6 +201,10 @@ def _logits(work: Workload, compute: Compute, tokens: int) -> float:
     targets = min(1, 2 * work.data.target_tokens / work.data.train_tokens) * tokens
     if task.head == "seq2seq_lm":
         return 16 * targets * vocabulary
+    if work.config.distill.teacher:
+        is_chunked = work.has_kernels and not work.has_balancing_loss
+        whole = (2 * value_bytes(compute) * tokens + 28 * targets) * vocabulary
+        return divergence_bytes(work, compute, targets) if is_chunked else whole
     if not work.has_kernels or work.has_balancing_loss:
         # Of every position; then the targets' are copied, widened to fp32 and normalised.
         return (value_bytes(compute) * tokens + (12 - value_bytes(compute)) * targets) * vocabulary

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trainwright.backend.config.tasks import is_text_score
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.preflight.memory import Workload
-from trainwright.backend.store.records import SAMPLE_TOKENS, Compute, Costs
+from trainwright.backend.store.records import SAMPLE_TOKENS, SAMPLED_ROWS, Compute, Costs
 from trainwright.backend.telemetry.readings import GpuReading
 
 _DISK_BYTES_PER_SECOND = 1e9
@@ -69,7 +69,9 @@ def likely_costs(
     reducing = (compute.ranks > 1) * 4 * recipe.trainable_parameters / rates.exchanged_bytes
 
     # The backward pass is two forward passes' worth, or one where the weights are frozen.
-    matmuls = (2 if recipe.adapter else 3) * token * work.data.train_tokens / recipe.steps_per_epoch
+    passes = (2 if recipe.adapter else 3) + bool(work.config.grpo.beta)
+    beside = recipe.frozen_model.parameters / work.model.parameters if recipe.frozen_model else 0
+    matmuls = (passes + beside) * token * work.data.train_tokens / recipe.steps_per_epoch
     one_pass = launches + width * weights / rates.read_bytes + gathering
 
     def answering(data: TokenRows, rows: int, new_tokens: int) -> float:
@@ -77,12 +79,21 @@ def likely_costs(
         return token * prompts + new_tokens * one_pass if rows and new_tokens else 0.0
 
     asked, evaluation, samples = work.config.eval, 0.0, 0.0
-    if held_out:
-        evaluation = token * int(held_out.lengths.sum()) + one_pass
+    sampling = 0.0
+    if settings := work.config.sampling:  # As if samples were half as long as they may be.
+        matmuls, new_tokens = matmuls / 2, settings.max_new_tokens / 2
+        rows = min(work.config.train.batch_size, work.data.train_rows) * settings.generations
+        sampling = new_tokens * (one_pass * -(-rows // (compute.ranks * SAMPLED_ROWS[compute.device])) + rows * token)
+    if held_out and settings:
+        rows = min(asked.max_generated_rows, len(held_out))
+        evaluation = (1 + beside) * token * rows * (float(held_out.lengths.mean()) + new_tokens) + new_tokens * one_pass
+    elif held_out:
+        evaluation = (1 + beside) * token * int(held_out.lengths.sum()) + one_pass
         evaluation += answering(held_out, asked.max_generated_rows, _scored_tokens(work, held_out))
+    if held_out:
         samples = answering(held_out, asked.samples * work.config.task_spec.generates, SAMPLE_TOKENS)
     return Costs(
-        step=max(matmuls, _LAUNCHES_PER_STEP * launches) + 2 * gathering + reducing,
+        step=max(matmuls, _LAUNCHES_PER_STEP * launches) + 2 * gathering + reducing + sampling,
         evaluation=evaluation,
         samples=samples,
         save=checkpoint_bytes / compute.ranks / rates.copied_bytes,

@@ -28,6 +28,9 @@ class LogitTransform:
         logits = logits if self.scale == 1 else logits * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
+    def at_temperature(self, temperature: float) -> "LogitTransform":
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
 
 def head_loss(hidden: Tensor, head: Any, targets: Tensor, transform: LogitTransform, weight: float | None) -> Tensor:
     """`weight` times the summed cross-entropy or, with none, each target's. A kernel may stand in for this function.
@@ -61,35 +64,57 @@ class CrossEntropySite(Site):
         yield cls(accumulate)
 
     def kernels(self) -> list[Kernel]:
-        return [Kernel("liger", partial(self._chunked, _liger)), Kernel("native", partial(self._chunked, _native))]
-
-    def _chunked(
-        self, softmax: Softmax, hidden: Tensor, head: Any, targets: Tensor, transform: LogitTransform, weight: Any
-    ) -> Tensor:
-        master = head.weight if self._accumulate else None
-        settings = _Head(softmax, targets, transform, matmul_dtype(head.weight), torch.is_grad_enabled(), master)
-        if weight is None:
-            return cast(Tensor, _EachLoss.apply(hidden, head.weight, head.bias, settings))  # type: ignore[no-untyped-call]
-        return cast(Tensor, _SummedLoss.apply(hidden, head.weight, head.bias, settings, weight))  # type: ignore[no-untyped-call]
+        return [
+            Kernel("liger", partial(in_chunks, _liger, self._accumulate)),
+            Kernel("native", partial(in_chunks, _native, self._accumulate)),
+        ]
 
     def signature(self, *arguments: Any, **keywords: Any) -> Hashable | None:
         hidden, _, _, transform, weight = arguments
         return hidden.dtype, transform, weight is None
 
     def describe(self, example: Arguments) -> Hashable:
-        head = example[1]
-        self._head = len(head.weight), head.weight.dtype, head.weight.requires_grad, head.bias is not None
+        self._head = head_shape(example[1])
         return self._head
 
     def trial(self, example: Arguments, draw: Draw) -> tuple[Self, Arguments]:
-        """The width that matters is the vocabulary. Narrow states spare a copy of the head."""
-        (hidden, _, _, transform, weight), (vocabulary, dtype, trained, has_bias) = example, self._head
-        head: Any = nn.Linear(WIDTH, vocabulary, device="meta")
-        head.weight = draw((vocabulary, WIDTH), dtype, 0.5, trained)
-        head.bias = draw((vocabulary,), dtype, 0.5, trained) if has_bias else None
-        tokens = draw.tokens(vocabulary)
+        hidden, _, _, transform, weight = example
+        head = drawn_head(self._head, draw, 0.5)
+        tokens = draw.tokens(vocabulary := len(head.weight))
         states, targets = draw((tokens, WIDTH), hidden.dtype), draw.indices(vocabulary, tokens)
         return self, (states, head, targets, transform, None if weight is None else _TRIAL_WEIGHT)
+
+
+HeadShape = tuple[int, torch.dtype, bool, bool]
+
+
+def head_shape(head: Any) -> HeadShape:
+    return len(head.weight), head.weight.dtype, head.weight.requires_grad, head.bias is not None
+
+
+def drawn_head(shape: HeadShape, draw: Draw, scale: float) -> Any:
+    """The width that matters is the vocabulary. Narrow states spare a copy of the head."""
+    vocabulary, dtype, trained, has_bias = shape
+    head: Any = nn.Linear(WIDTH, vocabulary, device="meta")
+    head.weight = draw((vocabulary, WIDTH), dtype, scale, trained)
+    head.bias = draw((vocabulary,), dtype, scale, trained) if has_bias else None
+    return head
+
+
+def in_chunks(
+    softmax: Softmax,
+    accumulate: bool,
+    hidden: Tensor,
+    head: Any,
+    targets: Tensor,
+    transform: LogitTransform,
+    weight: float | None,
+) -> Tensor:
+    master = head.weight if accumulate else None
+    settings = _Head(softmax, targets, transform, matmul_dtype(head.weight), torch.is_grad_enabled(), master)
+    if weight is None:
+        return cast(Tensor, _EachLoss.apply(hidden, head.weight, head.bias, settings))  # type: ignore[no-untyped-call]
+    return cast(Tensor, _SummedLoss.apply(hidden, head.weight, head.bias, settings, weight))  # type: ignore[no-untyped-call]
 
 
 def _native(

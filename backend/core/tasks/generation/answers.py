@@ -11,7 +11,7 @@ import numpy as np
 
 from trainwright.backend.core.batching.collators import Ids
 from trainwright.backend.core.tasks.base import Task
-from trainwright.backend.core.tasks.generation import Prompt, generate, positions_of, stop_tokens
+from trainwright.backend.core.tasks.generation.batches import Prompt, generate, positions_of, stop_tokens
 from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.scoring.reasoning import is_marker
@@ -77,6 +77,9 @@ def prompt_and_reference(task: Task, data: TokenRows, row: int, reply: int = -1)
     `reply` is an index into the trained ones. Of a pair, the chosen chat is taken.
     """
     first, *others = data[row].sequences()
+    if task.spec.config.task_spec.samples:
+        answers = " | ".join(data.prompt(row).references)
+        return first.ids, np.array(task.tokenizer.encode(answers, add_special_tokens=False), np.int32)
     if task.spec.config.task_spec.rows == "text":
         start = min(_TEXT_TOKENS, len(first.ids) // 2)
         return first.ids[:start], first.ids[start : start + _TEXT_TOKENS]
@@ -108,6 +111,10 @@ def _hidden_tokens(tokenizer: Any) -> set[int]:
     return {number for number in special if number not in added or not is_marker(added[number].content)}
 
 
-def _text(task: Task, ids: list[int]) -> str:
+def decoded(task: Task, ids: list[int]) -> str:
     hidden = _hidden_tokens(task.tokenizer)
-    return str(task.tokenizer.decode([each for each in ids if each not in hidden])).strip()
+    return str(task.tokenizer.decode([each for each in ids if each not in hidden]))
+
+
+def _text(task: Task, ids: list[int]) -> str:
+    return decoded(task, ids).strip()

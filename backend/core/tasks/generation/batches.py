@@ -1,4 +1,4 @@
-"""Greedy generation for many prompts, in batches that give each the answer that it has alone."""
+"""Generation for many prompts, in batches that give each the answer that it has alone."""
 
 import math
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -23,16 +23,12 @@ from trainwright.backend.core.modeling.decoding import CacheSize, Decoder
 from trainwright.backend.core.modeling.rope import rope_limit
 from trainwright.backend.core.modeling.transformers_internals import attention_of, supports_sdpa
 from trainwright.backend.core.tasks.base import Task
+from trainwright.backend.core.tasks.generation.sampler import Sampler, Seed
 from trainwright.backend.data.images import RowImage
 from trainwright.backend.data.tokenize.encoding import EncodedRow
+from trainwright.backend.store.records import PROMPT_TOKENS, SAMPLED_ROWS, cache_budget
 from trainwright.backend.telemetry.limits import memories
 
-_MOST_ROWS = {"cpu": 96, "cuda": 256}
-_MEMORY_SHARE = 1 / 8
-"""Of the device's, for the cache. What is free would change from run to run, and with it a 16-bit answer."""
-_MOST_CPU_BYTES = 2 << 30
-_PROMPT_TOKENS = {"cpu": 8192, "cuda": 32768}
-"""The most in a batch. They need far less memory than a micro-batch's, since no activation is kept."""
 _TOKENS_PER_PASS = {"cpu": 32, "cuda": 256}
 """About so many take as long as one more pass through the weights. More padding than that earns another batch."""
 _PROOF_LENGTHS, _PROOF_ROOMS = (5, 23, 12), (1, 3, 3)
@@ -44,6 +40,8 @@ class Prompt:
     room: int
     """The most new tokens."""
     images: Sequence[RowImage] = ()
+    seed: Seed = ()
+    """For a sample."""
 
 
 @dataclass(frozen=True)
@@ -99,10 +97,12 @@ def stop_tokens(task: Task) -> set[int]:
     }
 
 
-def generate(task: Task, prompts: Sequence[Prompt], on_done: Callable[[list[int]], None]) -> list[list[int]]:
+def generate(
+    task: Task, prompts: Sequence[Prompt], on_done: Callable[[list[int]], None], sampler: Sampler | None = None
+) -> list[list[int]]:
     """Each prompt's new tokens, with the one that stopped it. Every rank must call this together, and gets them all.
 
-    `on_done` is given the numbers of the prompts that each batch has finished.
+    `on_done` is given the numbers of the prompts that each batch has finished. Without a `sampler` it is greedy.
     """
     if not prompts:
         return []
@@ -115,7 +115,7 @@ def generate(task: Task, prompts: Sequence[Prompt], on_done: Callable[[list[int]
     ):
         for with_images in (False, True):
             if some := {number: each for number, each in enumerate(prompts) if bool(each.images) == with_images}:
-                for done in _Generation(task, some).batches():
+                for done in _Generation(task, some, sampler).batches():
                     written |= done
                     on_done(list(done))
     return [written[number] for number in range(len(prompts))]
@@ -124,14 +124,16 @@ def generate(task: Task, prompts: Sequence[Prompt], on_done: Callable[[list[int]
 class _Generation:
     """Every rank derives the same batches, and takes its share of each."""
 
-    def __init__(self, task: Task, prompts: dict[int, Prompt]) -> None:
+    def __init__(self, task: Task, prompts: dict[int, Prompt], sampler: Sampler | None) -> None:
+        self._sampler, self._copies = sampler, sampler.settings.generations if sampler else 1
+        """So many prompts in a row are the same."""
         self._task, self._network, self._group, self._prompts = task, task.network, task.group, prompts
         compute, self._stops = task.spec.compute, stop_tokens(task)
         self._in_step = task.group.size > 1 and compute.shards > 1 and compute.strategy != "zero2"
         self._has_encoder = bool(self._network.config.is_encoder_decoder)
         self._widest = min(positions_of(self._network), rope_limit(self._network) or math.inf)
         """Past this, a model may act on a padded batch's width, in place of each row's own length."""
-        self._most_rows = _MOST_ROWS[task.group.device.type]
+        self._most_rows = SAMPLED_ROWS[task.group.device.type]
         # A sharded model cannot halve a batch that ran out of memory. Its restart halves the micro-batch.
         self._most_tokens = 8 * compute.micro_batch_tokens if self._in_step else math.inf
         self._cache_bytes = _cache_bytes(task.group)
@@ -159,12 +161,16 @@ class _Generation:
     def _take(self, queue: deque[int], batching: _Batching) -> list[list[int]]:
         """A batch for each rank. Those of ranks that share a model are parts of one, so that they have one width."""
         ranks = self._group.size
-        rounds = -(-len(queue) // (self._most_rows * ranks))
+        rounds = -(-len(queue) // (self._whole_groups(self._most_rows) * ranks))
         rows = -(-len(queue) // (rounds * ranks)) if batching.together else 1
+        rows = min(self._most_rows, rows + -rows % self._copies) if rows > self._copies else rows
         if not self._in_step:
             return [self._batch(queue, batching, rows, 1) for _ in range(ranks)]
         batch = self._batch(queue, batching, rows, ranks)
-        return [batch[rank::ranks] for rank in range(ranks)]
+        return [share.tolist() for share in np.array_split(batch, ranks)]
+
+    def _whole_groups(self, rows: int) -> int:
+        return rows - rows % self._copies or rows
 
     def _batch(self, queue: deque[int], batching: _Batching, rows: int, ranks: int) -> list[int]:
         if not queue:
@@ -174,7 +180,8 @@ class _Generation:
         pads = batching.padded and (self._has_encoder or width < self._widest)
         device, cache, length = self._group.device.type, batching.cache, width + room
         in_memory = self._cache_bytes // max(1, cache.per_row + length * cache.per_token)
-        rows = ranks * int(max(1, min(rows, in_memory, _PROMPT_TOKENS[device] // width, self._most_tokens / length)))
+        prompts = max(1, PROMPT_TOKENS[device] // width) * (self._copies if batching.sheds_rows else 1)
+        rows = ranks * self._whole_groups(int(max(1, min(rows, in_memory, prompts, self._most_tokens / length))))
         padding = ranks * room * _TOKENS_PER_PASS[device] if pads else 0
         while queue and len(batch) < rows and (padding := padding - width + len(self._prompts[queue[0]].ids)) >= 0:
             batch.append(queue.popleft())
@@ -185,6 +192,8 @@ class _Generation:
         numbers, mine = [number for share in shares for number in share], shares[self._group.rank]
         # Each row's count of tokens comes before them. Its absence tells the others of a failure.
         table = np.zeros((len(numbers), 1 + max(self._prompts[number].room for number in numbers)), np.int64)
+        for number in numbers if self._sampler else ():  # An earlier try may have been on this rank.
+            cast(Sampler, self._sampler).log_probabilities.pop(number, None)
         try:
             written = self._decoded(mine, numbers if self._in_step else mine, batching) if mine or self._in_step else []
         except (RuntimeError, MemoryError) as error:
@@ -207,6 +216,14 @@ class _Generation:
         most = self._widest - max(lengths) if len(lengths) > 1 and not self._has_encoder else math.inf
         rooms = [int(min(each.room, most)) for each in prompts]
         decoder = Decoder(rooms, self._stops, batching.sheds_rows, self._goes_on)
+        if self._sampler:
+            decoder.choose = self._sampler.chooser(mine, [each.seed for each in prompts])
+            # It takes the same operation on the cache as leaving a batch does.
+            if batching.sheds_rows:
+                distinct = {each.ids.tobytes(): each for each in prompts}
+                places = {key: at for at, key in enumerate(distinct)}
+                decoder.sources = self._group.upload_indices([places[each.ids.tobytes()] for each in prompts])
+                prompts = list(distinct.values())
         self._run(decoder, prompts, max(lengths))
         return decoder.written
 
@@ -295,8 +312,8 @@ def _cache_bytes(group: Group) -> int:
     """That of the rank with the least memory, since all must plan the same batches."""
     shares = [0.0] * group.size
     if group.device.type == "cuda":
-        shares[group.rank] = _MEMORY_SHARE * torch.cuda.get_device_properties(group.device).total_memory
+        total = torch.cuda.get_device_properties(group.device).total_memory
     else:
         total = min(each.total_bytes for each in memories())
-        shares[group.rank] = min(_MOST_CPU_BYTES, _MEMORY_SHARE * total) / group.size
+    shares[group.rank] = cache_budget(group.device.type, total, group.size)
     return int(min(group.sum(*shares) if group.size > 1 else shares))

@@ -1,0 +1,87 @@
+"""Whether the rows have what the rewards need, and whether the rewards use what the rows have."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from trainwright.backend.config.schema import RunConfig
+from trainwright.backend.data.schemas.fields import field_name
+from trainwright.backend.data.tokenize.tokens import TokenRows
+from trainwright.backend.errors import Problem
+from trainwright.backend.scoring.reasoning import after_reasoning
+from trainwright.backend.scoring.rewards.built_in import NEED_A_REFERENCE
+from trainwright.backend.scoring.rewards.functions import KEY, RewardFunction, reward_functions
+from trainwright.backend.scoring.text import final_number
+from trainwright.backend.units import counted, first_listed
+
+_COLUMN = "data.columns.completion"
+_BOOKKEEPING = {"id", "index", "idx", "uuid", "source"}
+
+
+@dataclass
+class RewardCheck:
+    fields: list[str] = field(default_factory=list)
+    """Those of all rows, as the rows name them."""
+    errors: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+
+
+def check_rewards(config: RunConfig, splits: Iterable[TokenRows]) -> RewardCheck:
+    if not config.task_spec.has_rewards:
+        return RewardCheck()
+    comparing = [name for name in NEED_A_REFERENCE if name in config.grpo.rewards]
+    fields: dict[str, None] = {}
+    lacking: list[str] = []
+    numberless: list[str] = []
+    unused: dict[str, None] = {}
+    for rows in splits:
+        unused |= dict.fromkeys(rows.summary.unused_fields)
+        if not comparing and (reference := rows.summary.columns.get("completion")):
+            unused[reference] = None
+        for index, row in enumerate(rows.prompts()):
+            fields |= dict.fromkeys(row.fields)
+            if comparing and not row.references:
+                lacking.append(rows.place(index))
+            elif "final_number" in comparing and all(final_number(after_reasoning(x)) is None for x in row.references):
+                numberless.append(rows.place(index))
+    functions = reward_functions(config)
+    errors = [*_of_references(comparing, lacking, numberless, list(fields)), *_of_parameters(functions, list(fields))]
+    idle = [name for name in fields if field_name(name) in unused.keys() - _BOOKKEEPING]
+    return RewardCheck(list(fields), errors, list(_of_idle(idle, functions.values())))
+
+
+def _of_references(
+    rewards: list[str], lacking: list[str], numberless: list[str], fields: list[str]
+) -> Iterator[Problem]:
+    if lacking:
+        yield Problem(
+            _COLUMN,
+            f"{counted(len(lacking), 'row has', 'rows have')} no reference answer, from {lacking[0]}, and {rewards[0]} "
+            f"needs one. Name its field ({first_listed(fields, 12) or 'the rows have none'}), or mend the rows.",
+        )
+    if numberless:
+        yield Problem(
+            _COLUMN,
+            f"{counted(len(numberless), 'reference answer has', 'reference answers have')} no number, from "
+            f"{numberless[0]}, so final_number could never be earned there. Mend the rows, or use exact_match.",
+        )
+
+
+def _of_parameters(functions: dict[str, RewardFunction], fields: list[str]) -> Iterator[Problem]:
+    for name, function in functions.items():
+        if missing := [each for each in function.needed_fields if each not in fields]:
+            yield Problem(
+                KEY,
+                f"{name} takes {missing[0]}, which is no field of the rows. A reward is given prompts, completions, "
+                f"completion_ids and the fields ({first_listed(fields, 12) or 'none'}) by name, each as a list, and "
+                "returns a list. Rename the parameter or the field.",
+            )
+
+
+def _of_idle(fields: list[str], functions: Iterable[RewardFunction]) -> Iterator[Problem]:
+    if names := [f'"{name:.80}"' for name in fields if not any(each.mentions(name) for each in functions)]:
+        yield Problem(
+            "data.train",
+            f"{first_listed(names, 12)} {'is' if len(names) == 1 else 'are'} never shown to the model, and no reward "
+            f"reads {'it' if len(names) == 1 else 'them'}. If the answer depends on one, name it in "
+            f"data.columns.input. A reference answer needs {_COLUMN}, and a reward such as exact_match.",
+        )

@@ -3,11 +3,18 @@
   const update = (changes) => ({ __type__: "update", ...changes });
   const drawn = () => new Promise((done) => document.addEventListener("tw-drawn", done, { once: true }));
 
+  // Quotes, escapes and YAML's tags could all spell a FILE.py:FUNCTION.
+  const mayNameCode = (settings) => settings.replace(/["'\\]/g, "").includes("grpo.rewards") && /\.py|[\\!]/.test(settings.replace(/["']/g, ""));
+
   // Offers the metrics that suit the model. A link may fill in fields: once, so that a reload keeps what was typed since.
   // One that names the model or its data is a whole question, and empties the other fields.
   async function linkedEvaluation(names) {
     while (!document.getElementById("evaluate-switch")) await drawn();
     const query = new URLSearchParams(location.search);
+    if (mayNameCode(query.get("overrides") ?? "")) {
+      trainwright.toast(`A link never brings in a reward's code, so its other settings were left out:\n${query.get("overrides").slice(0, 300)}`);
+      query.set("overrides", "");
+    }
     const isWhole = query.has("target") || query.has("data");
     const choices = JSON.parse(document.getElementById("evaluate-switch").dataset.metrics).map((name) => [name, name]);
     trainwright.setQuery(Object.fromEntries(names.map((name) => [name, ""])));

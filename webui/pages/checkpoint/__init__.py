@@ -39,7 +39,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
     spec = details.spec
     jobs = [job for job in workspace.jobs(item.run_id) if job.step == item.step]
     of_step = [each for each in workspace.evaluations(item.run_id) if each.model.step == item.step]
-    ids = {job.id for job in jobs}
+    ids, rewards = {job.id for job in jobs}, spec.config.grpo.rewards
     return render(
         "checkpoint.html",
         item=item,
@@ -52,7 +52,7 @@ def view(workspace: Workspace, query: QueryParams) -> str:
         serving=serving.of_checkpoint(workspace, details.info.dir, item.step),
         evaluations=[each for each in of_step if each.created_at >= item.created_at],
         evaluating=unfinished(jobs),
-        metrics=evaluate_form.offered_metrics(spec.config.task_spec.given(spec.data.multi_label)),
+        metrics=evaluate_form.offered_metrics(spec.config.task_spec.given(spec.data.multi_label), rewards),
         touched=workspace.recheck_touched([item]),
         exports=workspace.exports(item, wait=False),
         is_causal=spec.config.task_spec.head == "causal_lm",

@@ -8,7 +8,7 @@ from typing import Any
 
 import gradio as gr
 
-from trainwright.backend.config.tasks import TEXT_METRICS, TaskSpec
+from trainwright.backend.config.tasks import TEXT_METRICS, TaskSpec, reward_metric, reward_name
 from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.manager.results import Step
 from trainwright.backend.manager.workspace import Workspace
@@ -35,8 +35,9 @@ _LABELS = {
 _HEADING = "Evaluate <span class='faint'>scores two models on the same rows, and says whether this one is better</span>"
 
 
-def offered_metrics(task: TaskSpec) -> list[str]:
-    return list(dict.fromkeys([*task.score_names, *(TEXT_METRICS if task.takes_text_metrics else ())]))
+def offered_metrics(task: TaskSpec, rewards: Sequence[str] = ()) -> list[str]:
+    each_reward = [reward_metric(reward_name(given)).name for given in rewards]
+    return list(dict.fromkeys([*task.score_names, *each_reward, *(TEXT_METRICS if task.takes_text_metrics else ())]))
 
 
 def _line(key: str, placeholder: str, min_width: int, scale: int = 1) -> gr.Textbox:

@@ -137,7 +137,7 @@ def control(name: str, **options: Any) -> Component:
     if name == METHOD:
         return gr.Radio(offered, value=BLANK[name], **options)
     if name.startswith(COLUMNS):
-        options["info"] = None
+        options["info"] = "For GRPO, the reference answer." if name == f"{COLUMNS}completion" else None
         return gr.Dropdown(field_choices(name, ()), value="", allow_custom_value=True, **options)
     if name == "eval.metric":  # It also takes a function's name.
         suggested = [(each, "" if each == "auto" else each) for each in KEYS[name].choices]

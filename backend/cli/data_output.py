@@ -19,7 +19,7 @@ def print_data(report: DataReport) -> None:
     others = f"; also fits {', '.join(report.other_tasks)}" if report.other_tasks else ""
     unused = f"; not used: {', '.join(report.unused_fields)}" if report.unused_fields else ""
     cut_images, are_prompts = report.rows_with_cut_images, VARIANTS[report.task].samples
-    lack = "no room for an answer" if are_prompts else "no trained tokens"
+    lack = "too long a prompt" if are_prompts else "no trained tokens"
     facts = [
         ("Size", amount),
         ("Format", f"{report.shape}, for {report.task}{others}"),
@@ -35,7 +35,7 @@ def print_data(report: DataReport) -> None:
         *([("", f"{cut_images:,} with an image past the maximum length")] * bool(cut_images)),
         *(
             [("Truncated", f"{report.rows_cut - cut_images:,}, at {report.max_length:,} tokens")]
-            if report.max_length
+            if report.max_length and not are_prompts
             else []
         ),
         *([("Labels", _balance(report.labels))] if report.labels else []),

@@ -134,9 +134,9 @@ def print_check(report: CheckReport) -> None:
         method = f"{'DoRA' if recipe.adapter.dora else 'LoRA'} of rank {recipe.adapter.rank}"
     if recipe.adapter and recipe.adapter.start:
         method += f", from the adapter {recipe.adapter.start.name}"
-    amount = counted(data.train_rows, "prompt" if data.samples_per_row else "row")
+    noun, shape = ("prompt", "") if data.samples_per_row else ("row", f" ({data.shape})")
     rows = [
-        ("Data", f"{amount} for training ({data.shape}), {data.eval_rows:,} for validation"),
+        ("Data", f"{counted(data.train_rows, noun)} for training{shape}, {data.eval_rows:,} for validation"),
         ("Tokens", _tokens(data)),
         *([("Head", data.outputs.note)] if data.outputs else []),
         *(("" if number else "Each epoch", source.describe()) for number, source in enumerate(data.mixture)),

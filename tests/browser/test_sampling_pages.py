@@ -2,6 +2,7 @@
 
 import re
 from types import SimpleNamespace
+from urllib.parse import urlencode
 
 import pytest
 import yaml
@@ -70,12 +71,24 @@ def test_runs_with_rewards_are_listed_and_compared_by_them(site, page):
     expect(page.locator("#chart-training-loss")).to_have_count(0)
 
 
-def test_the_form_shows_each_field_for_its_task_and_its_reward(site, page):
+def test_a_link_to_the_evaluate_form_brings_in_settings_but_no_reward_code(site, page):
+    for settings, is_taken in (("grpo.rewards=exact_match", True), ("gr'p'o.rewards=/x/steal.p'y':score", False)):
+        query = {"run": site.sums, "step": 10, "evaluate": "open", "max_rows": 7, "overrides": settings}
+        visit(page, site, f"checkpoint?{urlencode(query)}")
+        expect(page.get_by_label("Max rows a file")).to_have_value("7")
+        expect(page.get_by_label("Other settings")).to_have_value(settings * is_taken)
+    expect(page.locator("#tw-toast")).to_contain_text("steal")
+    page.locator("#evaluate-metrics input").click()
+    expect(page.get_by_role("option")).to_have_text([re.compile(each) for each in ("reward", "exact_match", "brief")])
+
+
+def test_the_form_shows_each_field_for_its_task_and_its_reward(site, page, model):
     def essentials(*keys):
         shown = "[...document.querySelectorAll('#of-a-task [id^=field-]')].map(({id}) => id.slice(6)).join()"
         page.wait_for_function(f"wanted => {shown} === wanted", arg=",".join(keys))
 
     open_sample(page, site.console.address)
+    field(page, "model.name").fill(str(model()))
     unfold(page, "Training")
     page.get_by_role("button", name="YAML and command").click()
     essentials()
@@ -103,5 +116,7 @@ def test_the_form_shows_each_field_for_its_task_and_its_reward(site, page):
     expect(page.locator("#group-1 .tw-idle")).to_contain_text("Rewards: pattern, /mine/judge.py:brief")
     expect(field(page, "lora.dropout")).to_be_visible()
     field(page, "distill.on_policy").check()
-    expect(field(page, "distill.max_new_tokens")).to_be_visible()
+    field(page, "distill.teacher").fill(str(model()))
+    field(page, "distill.max_new_tokens").fill("8")
+    expect(page.get_by_text("16 samples a step, of at most 8 tokens each")).to_be_visible()
     expect(field(page, "lora.dropout")).to_have_count(0)

@@ -20,7 +20,7 @@ _EXTENDED = "extended"
 _OF_THE_SAMPLES = (
     ("answer_tokens", "Answer length", "tokens", ""),
     ("cut_off_share", "Cut-off answers", "%", ""),
-    ("flat_share", "Flat groups", "%", "all samples have one reward"),
+    ("flat_share", "Flat groups", "%", "whose samples tie"),
     ("kl", "KL from the reference", "nats/token", ""),
     ("logprob_gap", "Log-probability gap", "nats/token", "sampler to trainer"),
 )
@@ -88,7 +88,7 @@ class Curves:
         history, charts = self._history, []
 
         def add(title: str, series: list[Series], slug: str = "", unit: str = "", note: str = "") -> None:
-            least, marks = (0, None) if unit else None, {_EXTENDED: self.joins}
+            least, marks = (0, 100 if unit == "%" else None) if unit else None, {_EXTENDED: self.joins}
             found = chart(title, series, self._view, unit=unit, x_range=self.span, y_range=least, marks=marks)
             charts.append(replace(found, slug=slug, note=note))
 

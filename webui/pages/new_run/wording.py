@@ -50,6 +50,11 @@ def title(key: str) -> str:
     return label(key) if key in form.FIELDS or (key in _SECTIONS and key != "lora") else key
 
 
+def _default(name: str) -> str:
+    default = form.FIELDS[name].default
+    return "" if default == [] else form.as_text(default)
+
+
 def value(name: str, held: Any) -> str:
     """As its control shows it."""
     if isinstance(held, bool):
@@ -57,7 +62,7 @@ def value(name: str, held: Any) -> str:
     text = ", ".join(held) if isinstance(held, list) else form.choices(name).get(held, held)
     if text and name in SECRET_KEYS:
         return "set"
-    return (f"…{text[-60:]}" if len(text) > 60 else text) or form.as_text(form.FIELDS[name].default) or "empty"
+    return (f"…{text[-60:]}" if len(text) > 60 else text) or _default(name) or "empty"
 
 
 def _without_commands(message: str) -> str:

@@ -5,7 +5,7 @@ BENCH := PYTHONPATH=tests $(BIN)/python benchmarks
 # Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
 COMPILE := $(BIN)/python -m compileall -q --invalidation-mode checked-hash backend webui tests/support
 
-.PHONY: run llama-cpp gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm test-container lint format docs bench bench-traffic bench-memory bench-loading bench-learning bench-images bench-merge bench-save bench-data bench-console bench-load bench-checkpoints bench-evaluate bench-gguf bench-banking77 families faults
+.PHONY: run llama-cpp gpu-report test test-quick test-upgrade released-interface test-sweep test-cuda-sim test-oldest test-slurm test-container lint format docs bench bench-traffic bench-memory bench-loading bench-learning bench-grpo bench-images bench-merge bench-save bench-data bench-console bench-load bench-checkpoints bench-evaluate bench-gguf bench-banking77 families faults
 
 run: $(VENV)/.installed
 	$(BIN)/trainwright ui --open $(ARGS)
@@ -83,6 +83,9 @@ bench-loading: $(VENV)/.installed-dev
 
 bench-learning: $(VENV)/.installed-dev
 	$(BENCH)/learning.py $(TASK) $(DATA)
+
+bench-grpo: $(VENV)/.installed-dev
+	$(BENCH)/grpo.py $(ARGS)
 
 bench-images: $(VENV)/.installed-dev
 	$(BENCH)/images.py $(ARGS)

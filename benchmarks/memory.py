@@ -76,7 +76,17 @@ HELD_OUT = {
     "Granite MoE, full fine-tuning, bf16": ("sft", "granitemoe", BF16, FOUR_ROWS),
     "GLM-4 MoE, LoRA with experts, bf16": ("sft", "glm4_moe", BF16, LORA, FOUR_ROWS, "lora.experts=true"),
 }
-SETS = {"fitted": FITTED, "held-out": HELD_OUT}
+GRPO = "grpo.rewards=length", "grpo.target_length=8", "grpo.max_new_tokens=96"
+TEACHER = f"distill.teacher={SMOL_360}"
+FEEDBACK = {
+    "SmolLM2-135M, GRPO with LoRA, bf16": ("grpo", SMOL, BF16, LORA, *GRPO, FOUR_ROWS),
+    "SmolLM2-135M, GRPO with KL, full, fp32": ("grpo", SMOL, FP32, *GRPO, "grpo.beta=0.04", "grpo.generations=4"),
+    "SmolLM2-135M from 360M, full, bf16": ("distill", SMOL, BF16, TEACHER),
+    "SmolLM2-135M from 360M, on-policy LoRA, fp32": (
+        "distill", SMOL, FP32, LORA, TEACHER, FOUR_ROWS, "distill.on_policy=true", "distill.max_new_tokens=96",
+    ),
+}  # fmt: skip
+SETS = {"fitted": FITTED, "held-out": HELD_OUT, "feedback": FEEDBACK}
 
 
 def rows_for(task, rows):
@@ -85,6 +95,8 @@ def rows_for(task, rows):
         pair = {"prompt": prompt, "chosen": reply, "rejected": rows[number - 1]["output"]}
         yield {
             "sft": {"prompt": prompt, "completion": reply},
+            "distill": {"prompt": prompt, "completion": reply},
+            "grpo": {"prompt": prompt},
             "dpo": pair,
             "orpo": pair,
             "classify": {"text": f"{prompt} {reply}", "label": "long" if len(reply) > 300 else "short"},

@@ -111,9 +111,13 @@ def import_config(
         list[Path],
         typer.Argument(help="A LLaMA-Factory, Axolotl or TRL config, with any accelerate or DeepSpeed file."),
     ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Choose the rewards, as in grpo.rewards=rewards.py:mine."),
+    ] = None,
 ) -> Imported:
     """Convert another tool's config to Trainwright's YAML, and list every key that was not carried over."""
-    return workspace.import_config(*files)
+    return workspace.import_config(*files, overrides=overrides or ())
 
 
 @command(app, output.print_check, lambda report: 0 if report.ok else 2)

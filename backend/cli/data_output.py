@@ -3,7 +3,6 @@
 from rich.text import Text
 
 from trainwright.backend.cli.output import console, inert, print_problems, print_table, say
-from trainwright.backend.config.tasks import VARIANTS
 from trainwright.backend.data.tokenize.previews import Preview
 from trainwright.backend.preflight.survey import DataReport
 from trainwright.backend.store.records import is_mixture
@@ -18,7 +17,7 @@ def print_data(report: DataReport) -> None:
     amount = ("" if report.exact else "about ") + counted(report.rows, noun) + " of one text" * report.counts_lines
     others = f"; also fits {', '.join(report.other_tasks)}" if report.other_tasks else ""
     unused = f"; not used: {', '.join(report.unused_fields)}" if report.unused_fields else ""
-    cut_images, are_prompts = report.rows_with_cut_images, VARIANTS[report.task].samples
+    cut_images, are_prompts = report.rows_with_cut_images, report.are_prompts
     lack = "too long a prompt" if are_prompts else "no trained tokens"
     facts = [
         ("Size", amount),

@@ -270,6 +270,10 @@ class SamplingSettings:
     top_p: float = 1.0
     top_k: int | None = None
 
+    def most_tokens(self, prompts: int, their_tokens: int) -> int:
+        """Of the prompts' samples, each with its prompt."""
+        return self.generations * (their_tokens + prompts * self.max_new_tokens)
+
 
 class TrainConfig(Section):
     epochs: Positive | None = Field(None, title="Epochs")

@@ -63,7 +63,9 @@ def _opened(run: RunFolder, _stamps: object) -> RunTokens:
     for problem in damaged_tokens(run, hashes=is_small, splits=["train"]):
         raise cannot_tell(Path(problem.key), "is damaged" if Path(problem.key).exists() else "is missing")
     lengths = selected_lengths(folder)
-    if (len(lengths), int(lengths.sum())) != (spec.data.train_rows, spec.data.train_tokens):
+    tokens, sampling = int(lengths.sum()), spec.config.sampling
+    tokens = sampling.most_tokens(len(lengths), tokens) if sampling else tokens
+    if (len(lengths), tokens) != (spec.data.train_rows, spec.data.train_tokens):
         raise cannot_tell(folder, "does not hold the rows that the run began with")
     try:
         mask_token = read_description(run.base_model).special_tokens.get("mask_token", "")

@@ -161,11 +161,10 @@ def prepare_data(
 
 def with_samples(prompts: DataSummary, sampling: SamplingSettings) -> DataSummary:
     """As if every sample ran to the limit."""
-    answers = prompts.train_rows * sampling.generations * sampling.max_new_tokens
     counts = {
         "samples_per_row": sampling.generations,
-        "train_tokens": prompts.train_tokens * sampling.generations + answers,
-        "target_tokens": answers,
+        "train_tokens": sampling.most_tokens(prompts.train_rows, prompts.train_tokens),
+        "target_tokens": sampling.most_tokens(prompts.train_rows, 0),
         "longest_row": prompts.longest_row + sampling.max_new_tokens,
     }
     return prompts.model_copy(update=counts)

@@ -59,6 +59,7 @@ class DataReport(BaseModel):
     shape: str
     task: TaskName
     other_tasks: list[TaskName] = []
+    are_prompts: bool = False
     columns: dict[str, str]
     unused_fields: list[str]
     unit: str
@@ -114,6 +115,7 @@ def survey(config: RunConfig, files: Files, encoder: Encoder, data: PreparedData
         rows_examined=summary.rows_read,
         shape=summary.shape,
         task=config.task,
+        are_prompts=config.task_spec.samples,
         columns=summary.columns,
         unused_fields=summary.unused_fields,
         unit=encoder.vocabulary.unit,

@@ -180,6 +180,8 @@ def test_a_run_is_submitted_followed_verified_exported_and_downloaded_with_curl_
     assert curl("data", body={"data": data})["rows"] == 40
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}}')
     assert curl("import", "-F", "files=@ds.json")["config"]["compute"]["strategy"] == "zero2"
+    chosen = curl("import", "-F", "files=@ds.json", "-F", "overrides=grpo.rewards=[valid_json]")
+    assert chosen["config"]["grpo"]["rewards"] == ["valid_json"]
 
     overrides = ["train.steps=6", "lora.rank=4", "checkpoint.every_steps=3"]
     submission = {"config": config | {"data.train": data}, "overrides": overrides}

@@ -77,7 +77,8 @@ def assert_learned_the_same(run, expected, within):
     assert [each.grad_norm for each in run.steps] == pytest.approx(
         [each.grad_norm for each in expected.steps], rel=within
     )
-    scores = [each.history.evaluations[-1].scores["loss"] for each in (run, expected)]
+    scores = [each.history.evaluations[-1].scores for each in (run, expected)]
+    scores = [each.get("loss", each.get("reward")) for each in scores]
     assert scores[0] == pytest.approx(scores[1], rel=within, abs=within / 10)
     found, right = _updates(run), _updates(expected)
     assert found.keys() == right.keys()

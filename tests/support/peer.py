@@ -16,7 +16,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 # transformers renamed it after 5.17.
-_CHECKPOINTING = next(
+CHECKPOINTING = next(
     name
     for name in ("activation_checkpointing", "gradient_checkpointing")
     if name in trl.DPOConfig.__dataclass_fields__
@@ -65,7 +65,7 @@ def train(task, model_dir, rows, *, lora, steps, batch_size, rate, beta):
             logging_steps=1,
             save_strategy="no",
             disable_tqdm=True,
-            **{_CHECKPOINTING: False},
+            **{CHECKPOINTING: False},
             **({} if task == "reward" else {"beta": beta}),
         )
         trainer = kind(

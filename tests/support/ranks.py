@@ -20,6 +20,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, L
 from support.kernel_faults import FAULTS
 from support.late_copies import late_copies
 from support.naive import fuse_qkv
+from support.sampling_faults import SAMPLING_FAULTS
 from support.save_faults import SAVE_FAULTS
 from trainwright.backend.core.modeling.weights.deferred import Deferred
 from trainwright.backend.core.monitor import loading_memory
@@ -269,7 +270,7 @@ def _room_for_few_logits():
     return patch.object(torch.nn.functional, "cross_entropy", cross_entropy)
 
 
-SABOTAGE = FAULTS | SAVE_FAULTS
+SABOTAGE = FAULTS | SAVE_FAULTS | SAMPLING_FAULTS
 SABOTAGE |= {
     "few logits": _room_for_few_logits,
     "mixing MLP": _mixing_mlp,

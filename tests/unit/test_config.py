@@ -39,7 +39,8 @@ def test_a_path_in_an_override_is_relative_to_the_working_folder(load, tmp_path,
 @pytest.mark.parametrize("key", [name for name, key in KEYS.items() if "number" in key.types])
 @pytest.mark.parametrize("spelling", ["2e-5", "'2e-5'", "2.0E-05", ".00002"])
 def test_every_float_key_reads_scientific_notation(load, key, spelling):
-    text = MINIMAL.replace("sft", "dpo")  # Under which every such key applies.
+    tasks = {"grpo": "grpo\ngrpo.rewards: valid_json", "distill": "distill\ndistill.teacher: owner/large"}
+    text = MINIMAL.replace("sft", tasks.get(key.partition(".")[0], "dpo"))  # Under which the key applies.
     for loaded in (load(f"{text}{key}: {spelling}\n"), load(text, [f"{key}={spelling}"])):
         assert loaded.problems == []
         assert flattened(loaded.config.model_dump())[key] == 0.00002

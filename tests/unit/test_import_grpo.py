@@ -218,6 +218,12 @@ def test_weights_do_not_pass_to_rewards_that_the_user_chose(imported, theirs):
     assert "grpo.reward_weights=[-1]" in note(result, "reward_weights")
 
 
+def test_the_command_takes_a_function_that_is_asked_for(cli, tmp_path):
+    (file := tmp_path / "run.json").write_text(json.dumps(BASE | {"reward_funcs": ["scores.brief"]}))
+    printed = cli("import", file, "--json", "--set", f"grpo.rewards=[{tmp_path}/scores.py:brief]")
+    assert json.loads(printed)["config"]["grpo"]["rewards"] == [f"{tmp_path}/scores.py:brief"]
+
+
 def test_an_import_takes_no_override_but_those_of_rewards(imported):
     with pytest.raises(InputError, match="no override that an import takes"):
         imported(GRPO, overrides=["train.steps=3"])

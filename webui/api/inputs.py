@@ -3,8 +3,9 @@
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Annotated
 
-from fastapi import APIRouter, Request, UploadFile
+from fastapi import APIRouter, Form, Request, UploadFile
 
 from trainwright.backend.errors import InputError, Problem
 from trainwright.backend.manager.results import CheckReport, DataReport, Imported
@@ -29,7 +30,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
         return await apart(workspace.data, asked.data, asked.overrides, row=asked.row, whole=asked.whole)
 
     @router.post("/import")
-    def import_config(files: list[UploadFile]) -> Imported:
+    def import_config(files: list[UploadFile], overrides: Annotated[list[str] | None, Form()] = None) -> Imported:
         """Convert another tool's config, and list every key that was not carried over."""
         with tempfile.TemporaryDirectory() as folder:
             paths = [Path(folder, plain_name(file.filename or "")) for file in files]
@@ -37,7 +38,7 @@ def add_routes(router: APIRouter, workspace: Workspace) -> None:
                 with path.open("xb") as copy:
                     shutil.copyfileobj(file.file, copy)
             try:
-                return workspace.import_config(*paths)
+                return workspace.import_config(*paths, overrides=overrides or ())
             except InputError as error:
                 raise InputError(*(Problem(Path(each.key).name, each.message) for each in error.problems)) from None
 

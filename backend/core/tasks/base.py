@@ -63,8 +63,8 @@ class Step:
     """Of all ranks."""
     source: Callable[[], str]
     """Where the data came from, for an alert."""
-    conclude: Callable[[], Conclusion] = Conclusion
-    """Called on every rank, after the last micro-batch and before the update."""
+    conclude: Callable[[float], Conclusion] = lambda _scale: Conclusion()
+    """Called on every rank before the update, with the `weight` that a denominator of 1 would have given `loss`."""
 
 
 class Task(ABC):

@@ -37,11 +37,12 @@ class DistillTask(CausalTask):
             note = f"in the teacher, {teacher.observations['logits'].note}"
             self.observations["logits"] = Observation(asked="auto", ran="full", note=note)
         held = sum(each.numel() for each in teacher.network.parameters())
+        named = f"{frozen.name}: " * (frozen.name != settings.teacher)
         note = (
-            f"{held:,} parameters, frozen and whole in each process; {settings.kl} KL at temperature "
+            f"{named}{held:,} parameters, frozen and whole in each process; {settings.kl} KL at temperature "
             f"{settings.temperature:g}, on {'the samples' if settings.on_policy else 'the replies in the data'}"
         )
-        self.observations["teacher"] = Observation(asked=settings.teacher, ran=frozen.name, note=note)
+        self.observations["teacher"] = Observation(asked=settings.teacher, ran=settings.teacher, note=note)
 
     def batch_of(self, sequences: Sequence[EncodedRow]) -> Batch:
         """The teacher may need its rows laid out in another way."""
@@ -90,7 +91,7 @@ class OnPolicyDistillTask(OnPolicy, DistillTask):
             sum(len(each.answer) for each in rollouts),
             sum(map(len, rollouts)),
             partial(self.places, rows),
-            partial(self.conclude, rollouts),
+            lambda _scale: self.conclude(rollouts),
         )
 
     def rollout_batch(self, rollouts: Sequence[Rollout]) -> Batch:

@@ -4,6 +4,7 @@ Each batch of samples gives one update, so the probability ratio is 1 and nothin
 the step's answer tokens and divided once, as TRL's default `dapo` loss is.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from trainwright.backend.config.tasks import REWARD, reward_metric
 from trainwright.backend.core.batching.collators import Batch
 from trainwright.backend.core.batching.plan import Rows
 from trainwright.backend.core.modeling.peft_internals import adapter_off
-from trainwright.backend.core.tasks.base import Conclusion, MicroBatch, Step
+from trainwright.backend.core.tasks.base import BetweenStepsError, Conclusion, MicroBatch, Step
 from trainwright.backend.core.tasks.causal import CausalTask
 from trainwright.backend.core.tasks.frozen import as_language_model, load_reference
 from trainwright.backend.core.tasks.generation.on_policy import OnPolicy, Rollout
@@ -51,8 +52,9 @@ class GrpoTask(OnPolicy):
         super().open(run, beat)
         self._settings, self._rewards = self.spec.config.grpo, Rewards(self, run)
         self._reference: CausalTask | None = None
-        self._updates = 0
-        self._kl: list[Tensor] = []
+        self._updates, self._has_divided = 0, False
+        self._sums: list[Tensor] = []
+        """Of each micro-batch of the step: its tokens that count, their weight in the loss, and their KL."""
         if self._settings.beta:
             is_within = self.spec.recipe.has_base_within
             self._reference = self if is_within else as_language_model(self, load_reference(self, run))
@@ -81,17 +83,18 @@ class GrpoTask(OnPolicy):
         def collate(share: list[int], reference: Tensor | None) -> Batch:
             return self._batch([rollouts[at] for at in share], advantages[share], weights[share], reference)
 
-        self._updates, self._kl = number, []
-        tokens = max(1, sum(len(rollouts[at].answer) for at in counted))
+        self._updates, self._sums = number, []
+        tokens = sum(len(rollouts[at].answer) for at in counted)
+        skipped = tokens - sum(len(rollouts[at].answer) for at in learned)
         return Step(
             [
                 MicroBatch(partial(collate, share or filler, reference), sum(len(rollouts[at]) for at in share))
                 for share, reference in zip(shares, references, strict=True)
             ],
-            tokens,
+            max(1, tokens),
             sum(map(len, rollouts)),
             partial(self.places, rows),
-            partial(self._conclude, number, rollouts, scored, advantages, tokens),
+            partial(self._conclude, number, rollouts, scored, advantages, skipped),
         )
 
     def _references(self, shares: Sequence[Sequence[Rollout]]) -> Sequence[Tensor | None]:
@@ -130,19 +133,27 @@ class GrpoTask(OnPolicy):
 
     def loss(self, batch: Batch, weight: float) -> Tensor:
         own, extras = self.log_probabilities(batch), batch.extras
-        losses = -extras["advantages"]
+        losses, kl = -extras["advantages"], torch.zeros_like(own)
         if "reference" in extras:
             # Schulman's k3. Under the ratio below, its gradient is that of the KL divergence itself.
             kl = torch.expm1(extras["reference"] - own) - (extras["reference"] - own)
             losses = losses + self._settings.beta * kl
-            self._kl += [(kl.detach() * extras["weights"]).sum()] if weight else []
         if weight:
             self.note_gap(batch, own)
+            count = extras["weights"].sum()
+            self._sums.append(torch.stack([count, weight * count, (kl.detach() * extras["weights"]).sum()]))
         return weight * (torch.exp(own - own.detach()) * losses * extras["weights"]).sum()
 
     def _conclude(
-        self, number: int, rollouts: list[Rollout], scored: Scored, advantages: NDArray[np.float64], tokens: int
+        self, number: int, rollouts: list[Rollout], scored: Scored, advantages: NDArray[Any], skipped: int, scale: float
     ) -> Conclusion:
+        """`skipped` are the tokens that count, but took no pass."""
+        passed, weighed, kl = self.group.sum(torch.stack(self._sums).sum(0) if self._sums else torch.zeros(3))
+        if passed and not math.isclose(denominator := scale * passed / weighed, passed + skipped, rel_tol=1e-4):
+            raise BetweenStepsError(
+                f"The loss was divided by {denominator:,.0f}, but the step has {passed + skipped:,.0f} answer tokens "
+                "that count. No update was made. Please report this."
+            )
         found, groups = self.conclude(rollouts), scored.totals.reshape(len(scored.groups), -1)
         assert found.sampling
         found.sampling.reward = float(groups.mean())
@@ -150,7 +161,14 @@ class GrpoTask(OnPolicy):
         found.sampling.rewards = {name: _mean(values) for name, values in scored.each.items()}
         found.sampling.flat_share, found.sampling.logged = float(_is_flat(groups).mean()), scored.logged
         if self._settings.beta:
-            found.sampling.kl = finite(self.group.sum(torch.stack(self._kl).sum() if self._kl else 0)[0] / tokens)
+            found.sampling.kl = finite(kl / max(1, passed))
+        if passed and not self._has_divided:
+            self._has_divided = True
+            note = f"in step {number:,}, over all micro-batches and processes; it is checked before every update"
+            tokens = round(passed + skipped)
+            found.observed["loss_denominator"] = Observation(
+                asked=tokens, ran=round(denominator), note=f"answer tokens {note}"
+            )
 
         def shown(at: int) -> Sample:
             group, sample = scored.samples[at]

@@ -111,7 +111,7 @@ class Loop:
         for batch, is_filler, is_last in self._monitor.timed(step):
             losses.append(self.forward_backward(batch, 0.0 if is_filler else weight, is_last))
         loss, grad_norm, requests = self._all_reduce(losses, loss_scale)
-        conclusion = step.conclude()
+        conclusion = step.conclude(loss_scale * self.group.size)
 
         rate = self.spec.recipe.rate(number, config.train.schedule)
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)

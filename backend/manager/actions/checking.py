@@ -85,9 +85,9 @@ class CheckingActions(RunLookup):
             return ConfigPreview(report, plan, data_fault=error.problems[0].message)
         return ConfigPreview(report, plan, data)
 
-    def import_config(self, *files: str | os.PathLike[str]) -> Imported:
-        """Convert another tool's config, and list every key that was not carried over."""
-        return import_config([user_path(file) for file in files])
+    def import_config(self, *files: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Imported:
+        """Convert another tool's config, and list every key that was not carried over. `overrides` choose rewards."""
+        return import_config([user_path(file) for file in files], overrides)
 
     def plan(
         self, config: ConfigSource, overrides: Sequence[str] = (), *, on_progress: OnProgress | None = None

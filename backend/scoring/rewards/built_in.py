@@ -21,7 +21,7 @@ def _pattern(sample: Completion, _group: SampleGroup, settings: GrpoConfig) -> f
 
 
 def _length(sample: Completion, _group: SampleGroup, settings: GrpoConfig) -> float:
-    if sample.cut_off:
+    if sample.cut_off or not sample.text.strip():  # Or saying nothing would be the safest answer.
         return 0.0
     target = settings.target_length or 0
     return 1 - max(0, len(sample.ids) - 1 - target) / (settings.max_new_tokens - target)

@@ -81,15 +81,31 @@ def report(name, found):
     )
 
 
+def report_accuracy(config, run):
+    tokenizer = AutoTokenizer.from_pretrained(config.model.name, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
+    held_out = lookup_task.rows(HELD_OUT, held_out=True), config.grpo.max_new_tokens
+    before = accuracy(model, tokenizer, *held_out)
+    model = (
+        peft.PeftModel.from_pretrained(model, run.model_dir) if config.lora else model.from_pretrained(run.model_dir)
+    )
+    print(f"Of the answers to {HELD_OUT} held-out prompts, before training {before}.")
+    print(f"After it, {accuracy(model, tokenizer, *held_out)}.", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="Of the preset, such as train.steps=20.")
     parser.add_argument("--alone", action="store_true", help="Leave TRL out.")
+    parser.add_argument("--trl", choices=TRL_SETTINGS, help="Take this of TRL's settings, without trials.")
+    parser.add_argument("--long", action="store_true", help="Ask for long answers, and measure only the speed.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         config = load_config(PRESET, options.overrides).config
         rows = lookup_task.write(folder / "prompts.jsonl", config.train.steps * config.train.batch_size)
+        if options.long:
+            rows.write_text(rows.read_text().replace(lookup_task.INSTRUCTION, "Then tell the whole story at length."))
         plain = ["data.eval_fraction=0", "data.shuffle=false", "train.warmup_steps=0", "compute.processes=1"]
         saving = [f"checkpoint.every_steps={config.train.steps}", "checkpoint.reload_check=false"]
         run, found = ours(folder, [f"data.train={rows}", *plain, *saving, *options.overrides])
@@ -97,17 +113,8 @@ def main():
         memory = f"{run.peak_bytes / 2**30:.2f} GiB at the peak, {run.estimated_peak_bytes / 2**30:.2f} estimated"
         print(f"  widest log-probability gap {found['gap']:.3f}; {memory}; a late step: {run.step_parts}")
 
-        tokenizer = AutoTokenizer.from_pretrained(config.model.name, padding_side="left")
-        model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
-        held_out = lookup_task.rows(HELD_OUT, held_out=True), config.grpo.max_new_tokens
-        before = accuracy(model, tokenizer, *held_out)
-        model = (
-            peft.PeftModel.from_pretrained(model, run.model_dir)
-            if config.lora
-            else model.from_pretrained(run.model_dir)
-        )
-        print(f"Of the answers to {HELD_OUT} held-out prompts, before training {before}.")
-        print(f"After it, {accuracy(model, tokenizer, *held_out)}.", flush=True)
+        if not options.long:
+            report_accuracy(config, run)
         if options.alone:
             return
 
@@ -118,10 +125,10 @@ def main():
             "rows": str(rows),
         }
         trials = {}
-        for label, settings in TRL_SETTINGS.items():
+        for label, settings in () if options.trl else TRL_SETTINGS.items():
             trials[label] = fmean(theirs(job, {"options": settings}, 2, allocator=True)["seconds"])
             print(f"  TRL, {label}: {trials[label]:.1f} s a step", flush=True)
-        best = min(trials, key=trials.get)
+        best = options.trl or min(trials, key=trials.get)
         peer = theirs(job, {"options": TRL_SETTINGS[best]}, config.train.steps, allocator=True)
         report(f"TRL ({best}, with our allocator settings)", peer)
         print(f"Ours is {fmean(peer['seconds']) / fmean(found['seconds']):.2f} times as fast.")

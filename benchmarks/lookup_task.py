@@ -8,6 +8,7 @@ import random
 import sys
 from pathlib import Path
 
+INSTRUCTION = "Answer with one word or number."
 _PEOPLE = (
     "Maria Omar Lena Victor Priya Hugo Nadia Felix Chloe Daniel Ingrid Marco Sofia Peter Amara Lucas Helen Oscar "
     "Rosa Ivan Tara Samuel Irene Diego",
@@ -44,7 +45,7 @@ def rows(count: int, held_out: bool) -> list[dict[str, str]]:
         values = {"person": people, "city": cities, "goods": goods, "day": _DAYS, "count": range(2, 100)}
         record = {name: str(draw.choice(choices)) for name, choices in values.items()}
         asked = draw.choice(list(_QUESTIONS))
-        prompt = f"{draw.choice(_RECORDS).format(**record)} {_QUESTIONS[asked]} Answer with one word or number."
+        prompt = f"{draw.choice(_RECORDS).format(**record)} {_QUESTIONS[asked]} {INSTRUCTION}"
         found[prompt] = record[asked]
     return [{"prompt": prompt, "answer": answer} for prompt, answer in found.items()]
 

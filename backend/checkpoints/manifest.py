@@ -37,6 +37,8 @@ class TrainerState(BaseModel):
     best_score: float | None = None
     evaluations_since_best: int = 0
     ended_early: bool = False
+    owes_evaluation: bool = False
+    """That of this step failed, and a resume begins with it."""
 
     def count(self, score: float | None, metric: MetricSpec) -> None:
         """An evaluation, towards `eval.patience`."""

@@ -56,6 +56,8 @@ class Ledger:
         self._has_rewards = bool(layout.task and VARIANTS[layout.task].has_rewards)
         self._unread: dict[frozenset[Route], list[Route]] = {}
         self._unused: dict[str, None] = {}
+        self.for_rewards: dict[str, None] = {}
+        """The fields that only a reward could still use. Whether one does is known once the rewards are."""
         self._first: dict[Omission, str] = {}
         self._rows: Counter[Omission] = Counter()
 
@@ -89,7 +91,9 @@ class Ledger:
                     "in data.columns.prompt."
                 )
                 found[Omission(message)] = None
-            elif not (self._has_rewards and keys[0] != self._layout.learned[1]):  # The rewards get the other fields.
+            elif self._has_rewards and keys[0] != self._layout.learned[1]:
+                self.for_rewards[keys[0]] = None
+            else:
                 self._unused[name] = found[_UNUSED] = None
         for omission in found:
             if omission not in self._first and (len(self._first) < _MOST_KINDS or omission is _UNUSED):

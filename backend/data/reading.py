@@ -61,6 +61,10 @@ class Reading(Source):
         """Of the examples so far."""
         return self._ledger.left_out if self._ledger else []
 
+    @property
+    def for_rewards(self) -> list[str]:
+        return list(self._ledger.for_rewards) if self._ledger else []
+
     def sample(self) -> FirstRows:
         rows, bad = [], BadRows()
         for row in self._rows:

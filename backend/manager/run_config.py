@@ -14,7 +14,7 @@ from trainwright.backend.checkpoints.base.adapter import ADAPTER_FOLDER
 from trainwright.backend.checkpoints.base.agreement import TEMPLATE_FILE
 from trainwright.backend.checkpoints.base.identity import change_in, weights_fingerprint
 from trainwright.backend.checkpoints.base.lineage import in_words, lineage_before
-from trainwright.backend.checkpoints.base.location import NoBaseError, find_base, moved_into
+from trainwright.backend.checkpoints.base.location import NoBaseError, base_at_hand, find_base, moved_into
 from trainwright.backend.checkpoints.verify.model_files import ADAPTER_CONFIG_FILE, read_settings
 from trainwright.backend.config.documents import Document, flattened, nested, to_yaml
 from trainwright.backend.config.keys import KEYS, SECRET_KEYS
@@ -65,6 +65,11 @@ def repeat_config(run: RunFolder, cache: Path) -> RepeatConfig:
         values["grpo.rewards"] = list(_rewards(run, spec, notes))
     if (frozen := spec.recipe.frozen_model) and frozen.is_kept:  # A run's best checkpoint may be another by now.
         values[frozen_key(spec.config)] = str(run.frozen_model)
+    elif frozen and frozen.source.revision:
+        message = f"was at commit {frozen.source.revision}. If it has changed since, give a folder of that commit."
+        notes.append(Problem(frozen_key(spec.config), message))
+    elif frozen and not base_at_hand(frozen.source, run.path.parent):
+        notes.append(Problem(frozen_key(spec.config), "has since changed or gone. Name a folder with that model."))
     if isinstance(numbers := spec.config.compute.devices, list):
         del values["compute.devices"]
         values.setdefault("compute.processes", spec.compute.processes)

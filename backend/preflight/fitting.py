@@ -45,8 +45,9 @@ def _changes(work: Workload) -> Iterator[tuple[Change, str]]:
     if config.compute.precision == "fp32":
         yield (*freed, "compute.precision=auto"), "matmuls are then rounded to 16 bits"
     lora = () if config.lora else ("lora.rank=16",)
+    cut = "longer samples are cut off" if config.sampling else "longer rows are cut"
     methods: list[tuple[Change, str]] = [
-        ((), "longer rows are cut"),
+        ((), cut),
         (("train.optimizer=adamw_8bit",), "the optimizer's state is rounded"),
         (lora, "only an adapter is trained"),
         ((*lora, "model.quantize=8bit"), "an adapter is trained over rounded weights"),
@@ -54,10 +55,13 @@ def _changes(work: Workload) -> Iterator[tuple[Change, str]]:
     ]
     for change, effect in methods[1:]:
         yield from (((*others, *change), effect) for others in dict.fromkeys([(), freed]) if change)
-    limit = 1 << (work.data.longest_item - 1).bit_length()
+    key, longest = "data.max_length", work.data.longest_item
+    if config.sampling:
+        key, longest = f"{config.task_spec.section}.max_new_tokens", config.sampling.max_new_tokens
+    limit = 1 << (longest - 1).bit_length()
     while (limit := limit // 2) >= _SHORTEST_LIMIT:
         for change, effect in methods:
-            yield (*freed, *change, f"data.max_length={limit}"), f"{effect}{', and longer rows are cut' * bool(change)}"
+            yield (*freed, *change, f"{key}={limit}"), f"{effect}{f', and {cut}' * bool(change)}"
 
 
 def _with(change: Change, work: Workload, encoder: Encoder, machine: Machine) -> Estimate | None:
@@ -76,9 +80,11 @@ def _with(change: Change, work: Workload, encoder: Encoder, machine: Machine) ->
     except InputError:
         return None
     data = work.data
-    if config.data.max_length != "auto":
+    if config.sampling and (before := work.config.sampling):
+        shorter = before.max_new_tokens - config.sampling.max_new_tokens
+        data = data.model_copy(update={"longest_row": data.longest_row - shorter})
+    elif config.data.max_length != "auto":
         longest = config.task_spec.sequences_per_row * config.data.max_length
-        longest += config.sampling.max_new_tokens if config.sampling else 0
         data = data.model_copy(
             update={key: min(getattr(data, key), longest) for key in ("longest_row", "fullest_pack")}
         )

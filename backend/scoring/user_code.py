@@ -32,11 +32,11 @@ class UserCode:
         file, _, self.name = name.rpartition(":")
         self.file, self.key = user_path(file).absolute(), key
         self.form = f"`def {self.name}({self.parameters})`"
-        self.nodes = list(_top_level(self._parsed(self.file)))
+        self.nodes = list(_top_level(self.parsed(self.file)))
         self.definition = self._definition()
         """None if only running the file would tell its parameters."""
 
-    def _parsed(self, file: Path) -> ast.Module:
+    def parsed(self, file: Path) -> ast.Module:
         shown = shown_path(file)
         try:
             if not file.is_file():
@@ -70,7 +70,7 @@ class UserCode:
             if (file := waiting.pop()) in found:
                 continue
             found.add(file)
-            for name in _imported(self._parsed(file)):
+            for name in _imported(self.parsed(file)):
                 if (beside / name / "__init__.py").is_file():
                     waiting += (beside / name).rglob("*.py")
                 elif (beside / f"{name}.py").is_file():

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from support import peer, tiny
 
 REWARDS = """
-import json, subprocess, sys
+import json
 from pathlib import Path
 
 
@@ -32,6 +32,13 @@ async def brevity(completions, **others):
 
 def constant(completions):
     return [0.1] * len(completions)
+
+
+def fails_once_at_the_end(completions, trainer_state, **others):
+    if trainer_state.global_step == 3 and not (mark := Path(__file__).parents[2] / "failed").exists():
+        mark.touch()
+        raise OSError("the judge is away")
+    return [len(str(each)) for each in completions]
 
 
 def fails_late(completions, number, trainer_state, **others):

@@ -1,14 +1,13 @@
 """The silent failures of learning from rewards, for a test to plant."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
 import torch
-from transformers import LogitsProcessorList, TopKLogitsWarper
 
 from trainwright.backend.core.kernels.ops import cross_entropy, divergence
-from trainwright.backend.core.modeling.decoding import Decoder
+from trainwright.backend.core.modeling import decoding
 from trainwright.backend.core.tasks.generation import sampler
 from trainwright.backend.core.tasks.generation.on_policy import OnPolicy
 from trainwright.backend.core.tasks.grpo import GrpoTask
@@ -34,14 +33,14 @@ def _stale_sampler():
     return patch.object(OnPolicy, "sample", sample)
 
 
-def _leaking_defaults():
-    real = Decoder._loop
+def _sampler_without_numbers():
+    real = sampler.Sampler.chooser
 
-    def loop(self, network, input_ids, logits_processor, stopping_criteria, generation_config, **others):
-        own = LogitsProcessorList([TopKLogitsWarper(2)])
-        return real(self, network, input_ids, own, stopping_criteria, generation_config, **others)
+    def chooser(self, *arguments):
+        choose = real(self, *arguments)
+        return lambda logits, rows: choose(logits * torch.nan, rows)
 
-    return patch.object(Decoder, "_loop", loop)
+    return patch.object(sampler.Sampler, "chooser", chooser)
 
 
 def _with_denominator(change):
@@ -88,7 +87,8 @@ SAMPLING_FAULTS = {
     "small chunks": _small_chunks,
     "recorded samples": _recorded_samples,
     "stale sampler": _stale_sampler,
-    "leaking defaults": _leaking_defaults,
+    "leaking defaults": lambda: patch.object(decoding, "_without_defaults", nullcontext),
+    "sampler without numbers": _sampler_without_numbers,
     "greedy draws": lambda: patch.object(sampler, "draw", lambda weights, _: weights.argmax(-1)),
     "divided by the accumulation count": lambda: _with_denominator(
         lambda _, step: step.denominator * len(step.micro_batches)

@@ -56,6 +56,8 @@ _EXPERTS = {
 OTHERS = {
     "qwen2_moe": ("qwen2_moe", ARCHITECTURES["qwen2"][1] | _EXPERTS | {"num_hidden_layers": 3}),
     "cohere": ("cohere", _LLAMA),
+    "falcon": ("falcon", _SMALL),
+    "phimoe": ("phimoe", _LLAMA),
     "qwen3": ("qwen3", ARCHITECTURES["qwen2"][1] | {"head_dim": 8}),
 }
 

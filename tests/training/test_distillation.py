@@ -70,6 +70,7 @@ def runs(tmp_path_factory, model):
     runs.resumed = one.add_resumed(runs.alone["on-policy"], 1)
     configs["taught"] = configs["forward"] | {"distill.teacher": runs.alone["reverse"].model_dir.parent}
     runs.alone["taught"] = one.add(configs["taught"])
+    runs.by_id = one.add(configs["forward"] | {"distill.teacher": runs.alone["forward"].folder.id, "seed": 1})
     one.run()
     return runs
 
@@ -122,6 +123,12 @@ def test_the_loss_and_the_gradient_are_plain_pytorchs(runs, name):
     held_out = divergence(student, teacher, config, examples_of(config, HELD_OUT)).item()
     assert run.history.evaluations[-1].scores == {"loss": pytest.approx(held_out, rel=1e-4)}
     assert ("KL divergence" in run.history.observed["kernels"].note) == (name != "own code")
+
+
+def test_a_run_as_the_teacher_is_its_best_checkpoint_which_the_student_keeps(runs):
+    teacher = runs.alone["forward"]
+    assert runs.by_id.folder.spec().recipe.frozen_model.name == str(teacher.model_dir) and len(runs.by_id.steps) == 3
+    assert (runs.by_id.folder.frozen_model / "model.safetensors").samefile(teacher.model_dir / "model.safetensors")
 
 
 def test_on_its_own_samples_it_is_plain_pytorchs_too(runs):

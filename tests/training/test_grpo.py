@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,8 @@ from support.batched import Launch
 from support.damage import set_values
 from support.jobs import without_processes
 from support.rewarded import samples_of, stopping_often
-from trainwright.backend import Workspace
+from trainwright.backend import InputError, Workspace
+from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.run_folder.samples import read_samples
 
 ROWS, HELD_OUT = rewarded.prompts(12), rewarded.prompts(5, seed=1)
@@ -37,8 +39,17 @@ LAYOUTS = [
     *((case, strategy) for case in (("kl", False), ("kl", True)) for strategy in ("ddp", "fsdp")),
     (("plain", True), "zero3"),
 ]
-ARCHITECTURES = {"gemma2": {}, "bloom": {}, "gpt2": {"resid_pdrop": 0.3, "attn_pdrop": 0.3}, "llama-dropout": {}}
-FAULTS = ("stale sampler", "leaking defaults", "greedy draws")
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+LIMIT = 19
+# Falcon reads its dropout from the config, and PhiMoE routes by its jitter in evaluation too.
+ARCHITECTURES = {
+    "gemma2": {},
+    "bloom": {},
+    "gpt2": {"resid_pdrop": 0.3, "attn_pdrop": 0.3},
+    "falcon": {"hidden_dropout": 0.3, "attention_dropout": 0.3},
+    "phimoe": {"num_local_experts": 4, "router_jitter_noise": 0.3},
+}
+FAULTS = ("stale sampler", "leaking defaults", "greedy draws", "sampler without numbers")
 WRONG_DIVISORS = ("divided by the accumulation count", "masked tokens in the divisor")
 ADAMW = {"train.optimizer": "adamw", "train.learning_rate": 0.01, "checkpoint.every_steps": 1, "checkpoint.keep": 3}
 
@@ -46,6 +57,11 @@ ADAMW = {"train.optimizer": "adamw", "train.learning_rate": 0.01, "checkpoint.ev
 def nearly_greedy_by_default(folder):
     stopping_often(folder)
     set_values(folder / "generation_config.json", do_sample=True, temperature=0.01, top_k=1, repetition_penalty=2.0)
+
+
+def with_long_rope(folder):
+    limit = {"original_max_position_embeddings": LIMIT}
+    set_values(folder / "config.json", rope_parameters=LONG_ROPE | limit | {"factor": 4.0}, **limit)
 
 
 @pytest.fixture(scope="module")
@@ -77,10 +93,12 @@ def runs(tmp_path_factory, model):
         name: one.add(configs["kl", True] | {"model.name": model(name, "sft", stopping_often, **changes)})
         for name, changes in ARCHITECTURES.items()
     }
-    runs.faults = {name: one.add(base | {"checkpoint.every_steps": 3}, name) for name in FAULTS}
+    runs.long_rope = one.add(base | {"model.name": model("phi3", "sft", with_long_rope)})
     runs.divisors = {name: one.add(configs["kl", False] | small, name) for name in WRONG_DIVISORS}
     defaults = model("llama", "sft", nearly_greedy_by_default, template=peer.TEMPLATE)
     runs.defaults = one.add(base | {"model.name": defaults})
+    runs.faults = {name: one.add(base | {"model.name": defaults}, name) for name in FAULTS}
+    runs.unscored = one.add(base | {"grpo.rewards": f"{code}:fails_once_at_the_end"})
     runs.flat = one.add(base | {"grpo.rewards": f"{code}:constant"})
     runs.failing = two.add(base | {"grpo.rewards": f"{code}:fails_late", "checkpoint.every_steps": 3})
     runs.whole = {
@@ -93,11 +111,12 @@ def runs(tmp_path_factory, model):
     one.run()
     two.run()
     runs.resumed = {name: (two if name == "fsdp" else one).add_resumed(run, 1) for name, run in runs.whole.items()}
+    runs.scored_later = one.add_resumed(runs.unscored, 3)
     runs.extended = one.add_extension(runs.alone["plain", True], "train.steps=4")
-    by_model = {"grpo.rewards": ["reward_model", f"{code}:letters"], "grpo.reward_model": runs.scorer.folder.id}
+    by_model = {"grpo.rewards": ["reward_model", f"{code}:letters"], "grpo.reward_model": runs.scorer.folder.path}
     runs.modelled = two.add(base | by_model)
     runs.scorer_dir = shutil.copytree(runs.scorer.model_dir, folder / "scorer")
-    shutil.rmtree(runs.scorer.folder.path)
+    workspace.remove(runs.scorer.folder.id)
     one.run()
     two.run()
     return runs
@@ -178,13 +197,28 @@ def test_a_resume_is_bit_exact(runs, name):
 
 def test_an_extension_keeps_the_rewards_and_the_curve(runs):
     assert rewards(runs.extended)[:3] == rewards(runs.alone["plain", True]) and len(rewards(runs.extended)) == 4
+    assert read_samples(runs.extended.folder, 2) == read_samples(runs.alone["plain", True].folder, 2)
+
+
+@pytest.mark.parametrize("override", ["grpo.temperature=0.5", "distill.kl=reverse", "eval.max_generated_rows=2"])
+def test_an_extension_refuses_what_would_break_the_curves(runs, override):
+    with pytest.raises(InputError, match="cannot change in an extension"):
+        runs.workspace.preview_extension(runs.alone["plain", True].folder.id, ["train.steps=4", override])
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_sampler_is_the_model_that_trains_with_caps_padding_or_dropout(runs, name):
     run = runs.architectures[name]
     assert max(step.sampling.logprob_gap for step in run.steps) < 1e-5
-    assert ("dropout" in run.ran) == (name in ("gpt2", "llama-dropout"))
+    base = Path(run.folder.spec().model.name)
+    assert run.history.evaluations[0].scores["reward"] == greedy_reward(base, AutoTokenizer.from_pretrained(base))
+
+
+def test_with_long_rope_no_sample_crosses_the_limit(runs):
+    lengths = np.repeat(TokenRows.open(runs.long_rope.folder.data("train")).lengths, 4)
+    ends = lengths + [len(ids) for step in samples_of(runs.long_rope) for ids in step]
+    assert (ends[lengths < LIMIT] <= LIMIT).all() and (ends == LIMIT).any() and (lengths > LIMIT).any()
+    assert max(step.sampling.logprob_gap for step in runs.long_rope.steps) < 1e-5
 
 
 def test_a_steps_best_and_worst_samples_are_kept(runs):
@@ -214,7 +248,12 @@ def test_the_models_own_generation_defaults_change_no_sample_and_are_named(runs)
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"), [("leaking defaults", "log-probabilities differ"), ("greedy draws", "greedier than was asked")]
+    ("fault", "words"),
+    [
+        ("leaking defaults", "Sampling applied RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper and TopK"),
+        ("greedy draws", "greedier than was asked"),
+        ("sampler without numbers", "log-probabilities differ"),
+    ],
 )
 def test_sampling_that_is_not_as_asked_stops_the_run_at_its_first_step(runs, fault, words):
     assert words in runs.faults[fault].failure and not runs.faults[fault].history.steps
@@ -253,6 +292,13 @@ def test_a_reward_that_raises_stops_all_ranks_names_its_row_and_loses_no_step(ru
     assert runs.failing.folder.checkpoint_steps() == [2]
 
 
+def test_an_evaluation_that_a_reward_failed_in_is_made_by_the_resume(runs):
+    assert "raised OSError" in runs.unscored.failure and [each.step for each in runs.unscored.history.evaluations] == [
+        0
+    ]
+    assert [each.step for each in runs.scored_later.history.evaluations] == [0, 3] and not runs.scored_later.failure
+
+
 def test_a_reward_model_scores_as_stock_transformers_does_after_its_run_is_gone(runs):
     base = json.loads((runs.scorer_dir / "adapter_config.json").read_text())["base_model_name_or_path"]
     scorer = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
@@ -286,5 +332,10 @@ def test_evaluate_scores_greedy_answers_with_the_runs_own_copy_of_its_rewards(ru
         moved.rename(runs.code)
     assert [report.scores["reward"].model, report.scores["reward"].base] == pytest.approx(expected)
     assert report.metric == "reward/rewards.py:letters" and "loss" not in report.scores
-    other = runs.workspace.evaluate(run.folder.id, overrides=["grpo.rewards=pattern", "grpo.pattern=^"])
-    assert other.scores["reward/pattern"].model == 1
+    other = runs.workspace.evaluate(
+        run.folder.id, overrides=["grpo.rewards=pattern", "grpo.pattern=^"], max_new_tokens=2
+    )
+    assert (other.scores["reward/pattern"].model, other.max_new_tokens) == (1, 2)
+    (run.folder.reward_code(0) / "rewards.py").write_text(f"{rewarded.REWARDS}# Changed")
+    with pytest.raises(InputError, match="no longer the code that it began with"):
+        runs.workspace.evaluate(run.folder.id)

@@ -187,6 +187,19 @@ def test_check_names_the_fields_that_nothing_reads(workspace, settings):
     assert warning.message.startswith('"answer" is never shown to the model, and no reward reads it')
 
 
+@pytest.mark.parametrize(
+    ("rows", "name"),
+    [
+        ([{"prompt": "a"}] * 300 + [{"prompt": "b", "options": "red or old"}], "options"),
+        ([{"prompt": "Solve it.", "question": "a bird"}], "question"),
+        ([{"prompt": [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}], "system": "c"}], "system"),
+    ],
+)
+def test_check_names_a_part_of_any_row_that_reaches_nothing(workspace, settings, rows, name):
+    report = workspace.check(settings('def f(completions):\n    """Of the question."""', rows=rows))
+    assert any(each.message.startswith(f'"{name}" is never shown to the model') for each in report.warnings)
+
+
 def test_a_model_without_a_score_is_no_reward_model(workspace, settings, model):
     asked = settings(rewards="reward_model", reward_model=str(model("llama", "reward")))
     assert [(each.key, "no head that gives one score" in each.message) for each in workspace.check(asked).errors] == [

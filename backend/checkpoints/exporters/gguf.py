@@ -214,7 +214,7 @@ class GgufFiles(Exporter):
         bos = tokens.spelt(tokens.bos) if tokens.bos is not None and self.outcome.adds_bos else None
         chat = OllamaChat(tokens.render, bos) if tokens.dialect else None
         stops = [tokens.decode([each]) for each in (tokens.stop, *tokens.other_stops) if each is not None]
-        settings = chat, stops, self.spec.recipe.max_length or None, tokens.sampling
+        settings = chat, stops, self.spec.longest_sequence if self.spec.recipe.max_length else None, tokens.sampling
         architecture = programs.architecture_of(self._path(self._unquantized[0]))
         for file in report.kept:
             made = modelfile(str(file.file), report.projector, *settings, architecture)

@@ -62,6 +62,8 @@ class Decoder:
     written: list[list[int]] = field(init=False)
     """Each row's new tokens, with the one that stopped it."""
     cache_size: CacheSize = field(init=False)
+    processors: list[str] = field(init=False)
+    """Those that `generate` put before `choose`, by class."""
 
     def run(self, network: Any, inputs: dict[str, Any]) -> Tensor:
         """A decoder's prompts are padded on the left. Returns the last tokens, as a strategy's `forward` must."""
@@ -84,6 +86,7 @@ class Decoder:
         **model_kwargs: Any,
     ) -> Tensor:
         rows, ids, state, sources = list(range(len(self.rooms))), input_ids, model_kwargs, self.sources
+        self.processors = [type(each).__name__ for each in logits_processor]
         for value in state.values():
             _leave_room(value.self_attention_cache if isinstance(value, EncoderDecoderCache) else value)
         with contiguous_head_input(network):

@@ -70,9 +70,9 @@ class DistillTask(CausalTask):
             states = teacher.at_head(theirs, lambda states, _head: states)
         kind = Divergence(self.logit_transform, teacher.logit_transform, self._is_reverse)
         teaching = Teaching(states, teacher.network.get_output_embeddings(), batch.targets, own)
-        return self.at_head(
-            batch, lambda hidden, head: divergence.head_divergence(hidden, head, teaching, kind, weight)
-        )
+        # `evaluate` chooses no kernels.
+        function = divergence.chunked_divergence if weight is None else divergence.head_divergence
+        return self.at_head(batch, lambda hidden, head: function(hidden, head, teaching, kind, weight))
 
 
 class OnPolicyDistillTask(OnPolicy, DistillTask):

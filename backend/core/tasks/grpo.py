@@ -189,8 +189,9 @@ class GrpoTask(OnPolicy):
         return replace(found, samples=StepSamples(step=number, best=shown(best), worst=shown(worst)))
 
     def judge(self, data: TokenRows, rows: Rows) -> list[RowResult]:
-        """Of greedy answers."""
-        scored = self._rewards.score(data, self.answer_greedily(data, rows), self._updates)
+        """Of greedy answers. The rewards get as many at a time as in a step, which their time limit is for."""
+        answers, size = self.answer_greedily(data, rows), self.spec.config.train.batch_size * self.sampling.generations
+        parts = (self._rewards.score(data, answers[at : at + size], self._updates) for at in range(0, len(rows), size))
         return [
             RowResult(
                 answer=sample.text.strip(),
@@ -201,6 +202,7 @@ class GrpoTask(OnPolicy):
                     for name, values in scored.each.items()
                 },
             )
+            for scored in parts
             for at, (_, sample) in enumerate(scored.samples)
         ]
 

@@ -53,7 +53,7 @@ class Loop:
     def train(self) -> None:
         recipe, progress = self.spec.recipe, self.progress
         try:
-            if progress.step == 0:
+            if progress.step == 0 or progress.owes_evaluation:
                 self.evaluate()
             while progress.step < recipe.steps and not progress.ended_early:
                 self._finalizer.wait(0)
@@ -157,7 +157,9 @@ class Loop:
             return {}
         step, began = self.progress.step, time.monotonic()
         self.reporter.enter("evaluating", step)
+        self.progress.owes_evaluation = True
         evaluation = evaluate(self.task, self.task.validation, step)
+        self.progress.owes_evaluation = False
         evaluation.seconds = time.monotonic() - began
         self.reporter.record(evaluation)
         if step < self.spec.recipe.steps and (cause := judge_patience(self.progress, evaluation.scores, self.spec)):

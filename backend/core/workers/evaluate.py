@@ -118,7 +118,6 @@ def _measure(task: Task, part: Part, advance: Advance) -> Measured:
 
 
 def _judged(task: Any, on_batch: Callable[[int], None]) -> list[RowResult]:
-    """A step's worth of samples at a time, since that is what a reward's time limit is for."""
     rows, results = list(range(len(task.data))), []
     for start in range(0, len(rows), _JUDGED_ROWS):
         results += task.judge(task.data, some := rows[start : start + _JUDGED_ROWS])

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from trainwright.backend.data.rows import DataError
@@ -60,8 +61,8 @@ def _references(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _as_text(value: str | float) -> str:
-    """A table gives 42.0 for 42 if any cell of its column is empty or has a fraction."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    """With no exponent. A table gives 42.0 for 42 if any cell of its column is empty or has a fraction."""
+    return f"{Decimal(repr(value)).normalize():f}" if isinstance(value, float) else str(value)
 
 
 def _as_json(row: Any) -> str:

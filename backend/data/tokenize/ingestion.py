@@ -151,6 +151,7 @@ class Ingestion:
         summary.long_text |= is_text
         summary.notes += reading.notes
         summary.left_out += map(source.fitted, reading.left_out)
+        summary.for_rewards = list(dict.fromkeys([*summary.for_rewards, *reading.for_rewards]))
         summary.columns = layout.columns | summary.columns
         summary.unused_fields = list(dict.fromkeys([*summary.unused_fields, *layout.unused]))
 

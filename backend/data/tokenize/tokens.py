@@ -60,6 +60,8 @@ class TokenSummary(Versioned):
     shape: str = ""
     columns: dict[str, str] = {}
     unused_fields: list[str] = []
+    for_rewards: list[str] = []
+    """The fields that have a part which is neither in a prompt nor its reference answer."""
     notes: list[str] = []
     left_out: list[LeftOut] = []
     """The parts of rows that do not reach the tokens."""

@@ -33,7 +33,7 @@ from trainwright.backend.preflight.labels import names_in
 from trainwright.backend.preflight.models import describe_into, description_folder, fetch_weights
 from trainwright.backend.preflight.recipe import resolve_recipe
 from trainwright.backend.preflight.sources import find_data
-from trainwright.backend.scoring.rewards.functions import kept_rewards
+from trainwright.backend.scoring.rewards.functions import changed_reward, kept_rewards
 from trainwright.backend.store.files import link_tree, write_record
 from trainwright.backend.store.model_description import ModelSource, Outputs, read_description
 from trainwright.backend.store.records import Compute, DataFile, DataSummary, Estimate, Recipe, RunSpec
@@ -142,6 +142,8 @@ class Reader:
         keys |= {frozen_key(config): str(run.frozen_model)} if frozen and frozen.is_kept else {}
         if self._asked.overridden("grpo.rewards"):
             keys |= {f"grpo.{name}": None for name in ("reward_weights", *REWARD_KEYS.values())}
+        elif changed := changed_reward(run, trained):
+            raise refusal("grpo.rewards", f"{changed} Restore it, or name the rewards here.")
         return keys
 
     def with_feedback(self, config: RunConfig, rows: TokenRows, recipe: Recipe, longest: int) -> Recipe:
@@ -191,6 +193,8 @@ class Reader:
         idle += ("grpo.", "distill.")
         passed_over = ("task=", "model.quantize=", "model.base=", *(idle if task != self.task else ()))
         loaded = load_config(keys, [each for each in self._asked.overrides if not each.startswith(passed_over)])
+        if not loaded.problems and loaded.config.sampling and (limit := self._asked.max_new_tokens):
+            loaded = load_config(loaded.config.model_dump(), [f"{spec.section}.max_new_tokens={limit}"])
         if loaded.problems:
             raise InputError(*loaded.problems)
         return loaded.config
@@ -251,6 +255,9 @@ class Reader:
                 and _limit_and_template(encoder) == _limit_and_template(led.encoder)
             )
         )
+        if config.distill.teacher and not same_vocabulary(encoder, led.encoder):
+            message = f"{self.subject.candidate.name} has another vocabulary than the teacher."
+            raise refusal("against", f"{message} Set task to sft to compare generated answers.", "task=sft")
         if is_alike or encoder.fingerprint == led.encoder.fingerprint:
             return replace(led, reader=self, config=config, encoder=encoder)
         if led.source is None:

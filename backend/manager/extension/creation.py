@@ -33,6 +33,7 @@ from trainwright.backend.store.history import History, as_steps
 from trainwright.backend.store.model_description import read_description
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
+from trainwright.backend.store.run_folder.samples import read_samples
 from trainwright.backend.telemetry.host import free_disk_bytes
 
 _SEEN_ONLY_AT_STEP_0 = ("head", "cached_generation", "adapter")
@@ -57,6 +58,7 @@ def create_extension(plan: ExtensionPlan, cache: Path) -> RunFolder:
         record_lineage(draft, lineage_at(parent, plan.parent.spec, step).continued())
         adopt_parent(draft, spec, None if spec.model.revision else base_at_hand(spec.model, parent.path), may_copy=True)
         _write_history(draft, plan.parent.history, step)
+        _copy_samples(parent, draft, plan.parent.history, step)
         write_record(draft.spec_file, spec)
         draft.write_state(queued_state(run, spec).model_copy(update={"resume_step": step}))
         draft.note("began", step, f"Extends the run “{plan.parent.info.name}”. {plan.preview.schedule}")
@@ -118,6 +120,12 @@ def _link_checkpoint(source: Path, target: Path, with_state: bool) -> None:
     for side_file in (verdict_file, behaviour_file):
         with contextlib.suppress(FileNotFoundError):
             shutil.copyfile(side_file(source), side_file(target))
+
+
+def _copy_samples(parent: RunFolder, draft: RunFolder, history: History, step: int) -> None:
+    kept = [each for number in history.sampled if number <= step and (each := read_samples(parent, number))]
+    if kept:
+        draft.samples_file.write_text("".join(f"{each.model_dump_json()}\n" for each in kept), encoding="utf-8")
 
 
 def _write_history(draft: RunFolder, history: History, step: int) -> None:

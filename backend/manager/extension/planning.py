@@ -34,6 +34,8 @@ _WHY_FIXED = {
     "model": "the weights and the optimizer state belong to that model",
     "lora": "the weights and the optimizer state belong to the run's own method and adapter",
     "preference": "it scales the loss, so the curves would not join",
+    "grpo": "it decides the samples and their rewards, so the curves would not join",
+    "distill": "it decides the loss, so the curves would not join",
     "train": "the optimizer goes on as it was",
 }
 _NAME_ENDING = re.compile(r" \(to [\d.,e+-]+ (epoch|step)s?\)$")
@@ -206,7 +208,7 @@ def _recipe(old: RunSpec, step: int, config: RunConfig, given: set[str]) -> Reci
 
 def _require_same_answers(old: RunSpec, config: RunConfig, metric: str) -> None:
     """The best checkpoint and early stopping compare the new scores with the parent's."""
-    if not (is_text_score(metric) and metric in [each.name for each in old.metrics]):
+    if not (config.sampling or (is_text_score(metric) and metric in [each.name for each in old.metrics])):
         return
     before, after = (
         {

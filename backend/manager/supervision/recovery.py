@@ -119,7 +119,12 @@ def _memory_advice(spec: RunSpec, work: Workload) -> tuple[str, tuple[str, ...]]
     if further := [f"compute.{key}=true" for key in _further_savings(work, compute)]:
         return f"Resume with {' and '.join([*further, *leanest])}; the recipe is unchanged.", (*further, *leanest)
     start = "Resume on more devices with compute.strategy=fsdp, or start" if may_shard else "Start"
-    words = f"{start} a run with LoRA or a lower data.max_length."
+    key, length = "data.max_length", floor
+    if (sampling := spec.config.sampling) and 2 * sampling.max_new_tokens >= floor:
+        key, length = f"{spec.config.task_spec.section}.max_new_tokens", sampling.max_new_tokens
+    elif sampling:
+        length -= sampling.max_new_tokens
+    words = f"{start} a run with LoRA or a lower {key}."
     if spec.recipe.adapter or spec.config.model.from_scratch:
-        return words, (f"data.max_length={max(2, floor // 2)}",)
+        return words, (f"{key}={max(2, length // 2)}",)
     return words, (f"lora.rank={LoraConfig().rank}", "train.learning_rate=auto")

@@ -107,7 +107,12 @@ class Dependents:
             named = spec.model_dump(
                 include={"config": True, "data": {"train_files", "eval_files"}}, exclude={"config": {"name", "report"}}
             )
-            paths = {*_paths_in(named), *self._model(spec.model, run.path)}
+            frozen, paths = spec.recipe.frozen_model, self._model(spec.model, run.path)
+            if frozen and frozen.is_kept:  # The run has its own links to it.
+                named["config"]["distill"]["teacher"] = named["config"]["grpo"]["reward_model"] = None
+            if frozen and (frozen.adapter or not frozen.is_kept):
+                paths = paths | self._model(frozen.source, self._root)
+            paths = {*_paths_in(named), *paths}
             yield Dependent("run", run.path, f"the run “{spec.name}”", paths, spec=spec)
         # Such as a link to a disk that is not mounted, or a folder of another user's.
         listed = {os.path.realpath(run.path) for run in runs}

@@ -14,7 +14,6 @@ from trainwright.backend.scoring.text import final_number
 from trainwright.backend.units import counted, first_listed
 
 _COLUMN = "data.columns.completion"
-_BOOKKEEPING = {"id", "index", "idx", "uuid", "source"}
 
 
 @dataclass
@@ -32,11 +31,10 @@ def check_rewards(config: RunConfig, splits: Iterable[TokenRows]) -> RewardCheck
     fields: dict[str, None] = {}
     lacking: list[str] = []
     numberless: list[str] = []
-    unused: dict[str, None] = {}
+    unused: set[str] = set()
     for rows in splits:
-        unused |= dict.fromkeys(rows.summary.unused_fields)
-        if not comparing and (reference := rows.summary.columns.get("completion")):
-            unused[reference] = None
+        reference = rows.summary.columns.get("completion", "").partition(".")[0]
+        unused |= ({*rows.summary.for_rewards} - {reference}) | (set() if comparing else {reference})
         for index, row in enumerate(rows.prompts()):
             fields |= dict.fromkeys(row.fields)
             if comparing and not row.references:
@@ -45,7 +43,7 @@ def check_rewards(config: RunConfig, splits: Iterable[TokenRows]) -> RewardCheck
                 numberless.append(rows.place(index))
     functions = reward_functions(config)
     errors = [*_of_references(comparing, lacking, numberless, list(fields)), *_of_parameters(functions, list(fields))]
-    idle = [name for name in fields if field_name(name) in unused.keys() - _BOOKKEEPING]
+    idle = [name for name in fields if field_name(name) in unused]
     return RewardCheck(list(fields), errors, list(_of_idle(idle, functions.values())))
 
 
@@ -78,7 +76,8 @@ def _of_parameters(functions: dict[str, RewardFunction], fields: list[str]) -> I
 
 
 def _of_idle(fields: list[str], functions: Iterable[RewardFunction]) -> Iterator[Problem]:
-    if names := [f'"{name:.80}"' for name in fields if not any(each.mentions(name) for each in functions)]:
+    read = {name for each in functions for name in each.named_fields}
+    if names := [f'"{name:.80}"' for name in fields if name not in read]:
         yield Problem(
             "data.train",
             f"{first_listed(names, 12)} {'is' if len(names) == 1 else 'are'} never shown to the model, and no reward "

@@ -8,9 +8,9 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from trainwright.backend.config.tasks import is_custom_metric, reward_name
-from trainwright.backend.errors import FixableError, InputError, TrainwrightError
+from trainwright.backend.errors import FixableError, TrainwrightError
 from trainwright.backend.scoring.rewards.built_in import BUILT_IN
-from trainwright.backend.scoring.rewards.functions import RewardFunction, kept_rewards
+from trainwright.backend.scoring.rewards.functions import changed_reward, kept_rewards
 from trainwright.backend.scoring.rewards.messages import Fault, Question, SampleGroup, Scores, TrainerState
 from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
@@ -37,14 +37,8 @@ class RewardProcess(ExitStack):
         }
         self._worker: Worker | None = None
         self._loaded: set[str] = set()
-        for name, sha256 in spec.recipe.reward_sha256.items():
-            with suppress(InputError, OSError):
-                if RewardFunction(self._rewards[name]).sha256 == sha256:
-                    continue
-            raise TrainwrightError(
-                f"The run's copy of the reward {name}, in {run.reward_code(0).parent}, is no longer the code that it "
-                "began with. Restore it, or start a new run."
-            )
+        if changed := changed_reward(run, spec):
+            raise TrainwrightError(f"{changed} Restore it, or start a new run.")
 
     def score(self, groups: Sequence[SampleGroup], state: TrainerState) -> dict[str, Scores]:
         """By each reward's name."""

@@ -1,12 +1,15 @@
 """A user's reward functions, as far as their text tells, and a run's copies of them."""
 
+import ast
+from contextlib import suppress
 from pathlib import Path
 
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.config.tasks import is_custom_metric, reward_name
-from trainwright.backend.errors import refusal
+from trainwright.backend.errors import InputError, refusal
 from trainwright.backend.paths import shown_path
 from trainwright.backend.scoring.user_code import UserCode
+from trainwright.backend.store.records import RunSpec
 from trainwright.backend.store.run_folder import RunFolder
 
 KEY = "grpo.rewards"
@@ -33,8 +36,12 @@ class RewardFunction(UserCode):
         needed += [each for each, default in zip(given.kwonlyargs, given.kw_defaults, strict=True) if not default]
         return [each.arg for each in needed if each.arg not in GIVEN]
 
-    def mentions(self, field: str) -> bool:
-        return any(field.encode() in file.read_bytes() for file in self.files().values())
+    @property
+    def named_fields(self) -> set[str]:
+        """All that it might read: the parameters and the whole strings of its files."""
+        nodes = [node for file in self.files().values() for node in ast.walk(self.parsed(file))]
+        strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+        return strings | {node.arg for node in nodes if isinstance(node, ast.arg)}
 
 
 def reward_functions(config: RunConfig) -> dict[str, RewardFunction]:
@@ -54,6 +61,17 @@ def kept_rewards(run: RunFolder, config: RunConfig) -> list[str]:
         str(run.reward_code(number) / Path(each).name) if is_custom_metric(each) else each
         for number, each in enumerate(config.grpo.rewards)
     ]
+
+
+def changed_reward(run: RunFolder, spec: RunSpec) -> str | None:
+    """A sentence, if a copy is not as it was made."""
+    kept = {reward_name(each): each for each in kept_rewards(run, spec.config)}
+    for name, sha256 in spec.recipe.reward_sha256.items():
+        with suppress(InputError, OSError):
+            if RewardFunction(kept[name]).sha256 == sha256:
+                continue
+        return f"The run's copy of the reward {name}, {kept[name]}, is no longer the code that it began with."
+    return None
 
 
 def keep_rewards(run: RunFolder, config: RunConfig) -> dict[str, str]:

@@ -35,6 +35,7 @@ def planned(workspace, config, tmp_path):
         ({"prompt": [SYSTEM, ASKED], "ground_truth": 7.0}, [SYSTEM, ASKED], ["7"]),
         ({"question": "a bird", "solution": "so", "answer": 0, "system": "the lamp"}, [SYSTEM, ASKED], ["0"]),
         ({"problem": "a bird", "reward_model": {"ground_truth": ["7", "seven"]}}, [ASKED], ["7", "seven"]),
+        ({"prompt": "a bird", "answer": [1e-5, 1200.0]}, [ASKED], ["0.00001", "1200"]),
         ({"messages": [ASKED]}, [ASKED], []),
         ({"messages": [ASKED, SAID, ASKED, SAID]}, [ASKED, SAID, ASKED], ["7"]),
         ({"conversations": [{"from": "human", "value": "a bird"}, {"from": "gpt", "value": "7"}]}, [ASKED], ["7"]),

@@ -225,6 +225,8 @@ class _Generation:
                 decoder.sources = self._group.upload_indices([places[each.ids.tobytes()] for each in prompts])
                 prompts = list(distinct.values())
         self._run(decoder, prompts, max(lengths))
+        if self._sampler:
+            self._sampler.unasked.update(decoder.processors)
         return decoder.written
 
     def _goes_on(self, is_unfinished: bool) -> bool:

@@ -1,6 +1,5 @@
 """What the tasks share that train on the model's own answers: sampling them, batching them, and the proofs of both."""
 
-import math
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -22,21 +21,22 @@ from trainwright.backend.core.tasks.base import BetweenStepsError, Conclusion, T
 from trainwright.backend.core.tasks.causal import CausalTask
 from trainwright.backend.core.tasks.generation.answers import decoded
 from trainwright.backend.core.tasks.generation.batches import Prompt, generate, stop_tokens
-from trainwright.backend.core.tasks.generation.sampler import Sampler
+from trainwright.backend.core.tasks.generation.sampler import Sampler, Seed
 from trainwright.backend.data.tokenize.encoding import EncodedRow
 from trainwright.backend.data.tokenize.tokens import TokenRows, spread
 from trainwright.backend.scoring.messages import RowResult
 from trainwright.backend.store.events import Generated, Observation, Sampling, Validation
 from trainwright.backend.store.records import RunSpec
-from trainwright.backend.units import counted, finite, listed, number
+from trainwright.backend.units import listed, number
 
-_NOISE = re.compile("drop|jitter")
+_NOISE = re.compile("drop|jitter", re.IGNORECASE)
 _OWN_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size", "num_beams")
 _GAP_LIMITS = {"fp32": (1e-3, 0.05), "fp16": (0.05, 1.0), "bf16": (0.25, 2.0), "8bit": (0.5, 2.0)}
 """For each token, and once more for a step, since rounding can send one token to another expert.
 
 That for bf16 is three times what rounding alone does to SmolLM2-135M. In 8 bits, a row's rounding depends on its batch.
 """
+_NO_NUMBER = 1e6
 _SIGMAS = 6
 _BRIEF_TOKENS, _BRIEF_ANSWER = 24, 4
 
@@ -71,7 +71,7 @@ class OnPolicy(CausalTask):
     """If set, no id from there on is sampled."""
 
     def __init__(self, spec: RunSpec, network: PreTrainedModel, strategy: Strategy, tokenizer: Any) -> None:
-        silenced = _without_dropout(network)
+        _without_noise(network)
         super().__init__(spec, network, strategy, tokenizer)
         assert spec.config.sampling
         self.sampling = spec.config.sampling
@@ -79,11 +79,15 @@ class OnPolicy(CausalTask):
         self._is_observed, self._widest_gap = False, 0.0
         self._gaps: list[Tensor] = []
         self._sampler: Sampler | None = None
-        if silenced:
-            note = (
-                f"set to 0 in {counted(silenced, 'place')}, so that the model that is trained is the one that sampled"
-            )
-            self.observations["dropout"] = Observation(asked="auto", ran=False, note=note)
+        note = "the model stays in evaluation mode, so that the one that is trained is the one that sampled"
+        self.observations["dropout"] = Observation(asked="auto", ran=False, note=note)
+        if self.rope_limit:
+            self.observations["rope"].note += "; a sample is cut off there, unless its prompt is longer already"
+
+    def _prompt(self, ids: Ids, seed: Seed = ()) -> Prompt:
+        """A sample that crossed LongRoPE's limit would be drawn under one set of factors, and trained under another."""
+        room, limit = self.sampling.max_new_tokens, self.rope_limit
+        return Prompt(ids, max(1, min(room, limit - len(ids))) if limit and len(ids) <= limit else room, seed=seed)
 
     def sample(self, data: TokenRows, rows: Rows, step: int, is_watched: bool = False) -> list[Rollout]:
         """Each row's group in turn, on every rank."""
@@ -91,7 +95,7 @@ class OnPolicy(CausalTask):
         sampler = self._sampler = Sampler(settings, self.group, self.vocabulary, is_watched)
         places = [(row, place) for row in rows for place in range(settings.generations)]
         ids = {row: data[row].ids for row in rows}
-        prompts = [Prompt(ids[row], settings.max_new_tokens, seed=(seed, step, row, place)) for row, place in places]
+        prompts = [self._prompt(ids[row], (seed, step, row, place)) for row, place in places]
         answers = generate(self, prompts, lambda _: None, sampler)
         table = np.zeros((len(answers), max(map(len, answers))), np.float32)
         for at, values in sampler.log_probabilities.items():
@@ -101,7 +105,7 @@ class OnPolicy(CausalTask):
         return self._rollouts([row for row, _ in places], prompts, answers, table)
 
     def answer_greedily(self, data: TokenRows, rows: Rows) -> list[Rollout]:
-        prompts = [Prompt(data[row].ids, self.sampling.max_new_tokens) for row in rows]
+        prompts = [self._prompt(data[row].ids) for row in rows]
         answers = generate(self, prompts, lambda _: None)
         return self._rollouts(rows, prompts, answers, np.zeros((len(rows), max(map(len, answers))), np.float32))
 
@@ -144,7 +148,9 @@ class OnPolicy(CausalTask):
 
     def note_gap(self, batch: Batch, trained: Tensor) -> None:
         """`trained` are the log-probabilities of the batch's targets in the pass that is learned from."""
-        gaps = (trained.detach() - batch.extras["sampled"]).abs()
+        # If the trainer's is not finite, the step makes no update anyway. If only the sampler's is not, they differ.
+        gaps = (trained.detach() - batch.extras["sampled"]).abs().nan_to_num(_NO_NUMBER, _NO_NUMBER)
+        gaps = gaps.where(trained.isfinite(), 0)
         self._gaps.append(torch.stack([gaps.sum(), torch.ones_like(gaps).sum()]))
 
     def stand_ins(self, data: TokenRows, rows: Rows) -> list[Rollout]:
@@ -165,10 +171,11 @@ class OnPolicy(CausalTask):
     def conclude(self, rollouts: Sequence[Rollout]) -> Conclusion:
         """It stops a run whose samples do not come from the model that it trains, with the settings asked for."""
         total, tokens = self.group.sum(torch.stack(self._gaps).sum(0) if self._gaps else torch.zeros(2))
-        gap, observed = total / max(1, tokens), {}
+        gap = total / max(1, tokens)
+        observed = {} if self._is_observed else {"sampling": self._observe_sampling()}
         rounding = "8bit" if self.spec.config.model.quantize == "8bit" else self.spec.compute.precision
         limit, spare = (each / min(1, self.temperature) for each in _GAP_LIMITS[rounding])
-        if math.isfinite(total) and total > limit * tokens + spare:
+        if total > limit * tokens + spare:
             raise BetweenStepsError(
                 f"The samples do not come from the model that is being trained: the sampler's and the trainer's "
                 f"log-probabilities differ by {number(gap)} a token, where rounding explains {number(limit)}. No "
@@ -176,28 +183,25 @@ class OnPolicy(CausalTask):
                 "stays, this model generates with other code than it trains with, so choose another.",
                 *("compute.precision=fp32", "compute.kernels=none"),
             )
-        if not self._is_observed:
-            observed["sampling"] = self._observe_sampling()
         if not self._is_observed or gap > 1.25 * self._widest_gap:
             note = (
                 "the mean difference between the sampler's and the trainer's log-probability of a sampled token, in "
                 "about the worst step so far; it is checked before every update"
             )
-            ran = finite(float(f"{gap:.2g}"))
-            observed["logprob_gap"] = Observation(asked=f"under {number(limit)}", ran=ran, note=note)
+            observed["logprob_gap"] = Observation(asked=f"under {number(limit)}", ran=float(f"{gap:.2g}"), note=note)
             self._is_observed, self._widest_gap = True, gap
         sampling = Sampling(
             samples=len(rollouts),
             answer_tokens=fmean(len(each.answer) for each in rollouts),
             cut_off_share=fmean(each.cut_off for each in rollouts),
-            logprob_gap=finite(gap),
+            logprob_gap=gap,
         )
         return Conclusion(sampling, observed)
 
     def _observe_sampling(self) -> Observation:
         """Tokens that are drawn fairly are, on average, as surprising as their distributions promise."""
         assert self._sampler and self._sampler.watched is not None
-        draws, found, expected, variance = self.group.sum(self._sampler.watched)
+        draws, found, expected, variance, altered = self.group.sum(self._sampler.watched, len(self._sampler.unasked))
         settings = self.sampling
         words = [
             f"temperature {settings.temperature:g}",
@@ -209,6 +213,11 @@ class OnPolicy(CausalTask):
             f"{draws:,.0f} drawn tokens had a mean negative log-probability of {number(found / draws)}, and these "
             f"settings predict {number(expected / draws)} ± {number(variance**0.5 / draws)}"
         )
+        if altered:
+            raise BetweenStepsError(
+                f"Sampling applied {listed(sorted(self._sampler.unasked) or ['a processor'])}, which was not asked for "
+                f"({asked}). No update was made. This model's own generation code adds it, so choose another."
+            )
         if found < expected - _SIGMAS * variance**0.5 - 1e-3 * draws:
             raise BetweenStepsError(
                 f"Sampling is greedier than was asked for ({asked}): {note}. No update was made. Check the versions "
@@ -233,15 +242,22 @@ class OnPolicy(CausalTask):
         )
 
 
-def _without_dropout(network: nn.Module) -> int:
-    """Not by evaluation mode, in which some architectures take code that gives no gradient."""
-    found = [
-        (module, name)
-        for module in network.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, float) and 0 < value < 1
-        if _NOISE.search(name) or (name == "p" and "Drop" in type(module).__name__)
-    ]
-    for module, name in found:
-        setattr(module, name, 0.0)
-    return len(found)
+def _without_noise(network: PreTrainedModel) -> None:
+    """It stays in evaluation mode, as it samples. Zeroing rates would miss some, and PhiMoE routes by its jitter.
+
+    Code that comes with a model may give no gradient in that mode, so there only the layers with noise stay in it.
+    """
+
+    def has_noise(module: nn.Module) -> bool:
+        return any(_NOISE.search(name) for name in (type(module).__name__, *vars(module)))
+
+    quiet = [each for each in network.modules() if not network.is_remote_code() or has_noise(each)]
+
+    def train(mode: bool = True) -> nn.Module:
+        type(network).train(network, mode)
+        for each in quiet:
+            each.training = False
+        return network
+
+    vars(network)["train"] = train
+    train()

@@ -21,6 +21,8 @@ class Sampler:
         self.settings, self._group, self._vocabulary = settings, group, vocabulary
         self.log_probabilities: dict[int, list[float]] = {}
         """By the prompt's number, for those that this rank has drawn. They are before top-p and top-k."""
+        self.unasked: set[str] = set()
+        """The processors that changed the logits before it got them."""
         self.watched = torch.zeros(4, dtype=torch.float64, device=group.device) if is_watched else None
         """Over its draws: their count, their negative log-probability, and that sum's expected mean and variance."""
 
@@ -70,7 +72,7 @@ def draw(weights: Tensor, noise: Tensor) -> Tensor:
     noise = noise.clamp(min=1e-30)
     block = (blocks.sum(-1) / noise[0]).argmax(-1)
     inside = blocks.gather(1, block[:, None, None].expand(rows, 1, side))[:, 0]
-    # Weights that are not finite could pick the padding. The step's loss then shows them.
+    # Weights that are not finite could pick the padding. The comparison with the trainer then shows them.
     return (block * side + (inside / noise[1]).argmax(-1)).clamp(max=weights.shape[1] - 1)
 
 

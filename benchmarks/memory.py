@@ -76,7 +76,8 @@ HELD_OUT = {
     "Granite MoE, full fine-tuning, bf16": ("sft", "granitemoe", BF16, FOUR_ROWS),
     "GLM-4 MoE, LoRA with experts, bf16": ("sft", "glm4_moe", BF16, LORA, FOUR_ROWS, "lora.experts=true"),
 }
-GRPO = "grpo.rewards=length", "grpo.target_length=8", "grpo.max_new_tokens=96"
+# With no validation, whose large batch of answers the estimate counts and a dry run leaves out.
+GRPO = "grpo.rewards=length", "grpo.target_length=8", "grpo.max_new_tokens=96", "data.eval_fraction=0"
 TEACHER = f"distill.teacher={SMOL_360}"
 FEEDBACK = {
     "SmolLM2-135M, GRPO with LoRA, bf16": ("grpo", SMOL, BF16, LORA, *GRPO, FOUR_ROWS),

@@ -123,11 +123,22 @@ def _tokens(data: DataSummary) -> str:
     return f"{data.train_tokens:,} per epoch, with {_targets(data)}"
 
 
+def _print_samples(samples: Sequence[Sample]) -> None:
+    for count, sample in enumerate(samples, 1):
+        print()
+        print_sample(sample, f"Sample {count} of {len(samples)}")
+    if samples:
+        print()
+
+
 def print_check(report: CheckReport) -> None:
     print_problems("error", report.errors)
     print_problems("warning", report.warnings)
     data, recipe, compute, estimate = report.data, report.recipe, report.compute, report.estimate
     if not (report.ok and data and recipe and compute and estimate):
+        if report.rehearsal and report.rehearsal.sampling:
+            print_table(("", ""), _sampled(report.rehearsal.sampling, "Mean reward"))
+            _print_samples(report.rehearsal.samples)
         return
     method = "full fine-tuning"
     if recipe.adapter:
@@ -162,11 +173,7 @@ def print_check(report: CheckReport) -> None:
         rows.append(("Dry run", f"{figures}, about {duration(trial.seconds_to_finish)} in total; checkpoint verified"))
         rows += _sampled(trial.sampling, "Mean reward")
     print_table(("", ""), rows)
-    if trial and trial.samples:
-        for count, sample in enumerate(trial.samples, 1):
-            print()
-            print_sample(sample, f"Sample {count} of {len(trial.samples)}")
-        print()
+    _print_samples(trial.samples if trial else [])
     if not estimate.fits:
         say("The run can start, but is likely to run out of memory (OOM). See the warning above.", "yellow")
     else:

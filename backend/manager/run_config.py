@@ -143,7 +143,7 @@ def _rewards(run: RunFolder, spec: RunSpec, notes: list[Problem]) -> Iterator[st
         if not is_same:
             file = given.rpartition(":")[0]
             notes.append(
-                Problem("grpo.rewards", f"names the run's own copy of {file}, which has since changed or gone.")
+                Problem("grpo.rewards", f"names the run's own copy of {file}, since that file has changed or gone.")
             )
         yield given if is_same else kept
 

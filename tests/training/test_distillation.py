@@ -70,7 +70,8 @@ def runs(tmp_path_factory, model):
     runs.resumed = one.add_resumed(runs.alone["on-policy"], 1)
     configs["taught"] = configs["forward"] | {"distill.teacher": runs.alone["reverse"].model_dir.parent}
     runs.alone["taught"] = one.add(configs["taught"])
-    runs.by_id = one.add(configs["forward"] | {"distill.teacher": runs.alone["forward"].folder.id, "seed": 1})
+    workspace.rename(runs.alone["forward"].folder.id, "the first")
+    runs.by_name = one.add(configs["forward"] | {"distill.teacher": "the first", "seed": 1})
     one.run()
     return runs
 
@@ -127,8 +128,10 @@ def test_the_loss_and_the_gradient_are_plain_pytorchs(runs, name):
 
 def test_a_run_as_the_teacher_is_its_best_checkpoint_which_the_student_keeps(runs):
     teacher = runs.alone["forward"]
-    assert runs.by_id.folder.spec().recipe.frozen_model.name == str(teacher.model_dir) and len(runs.by_id.steps) == 3
-    assert (runs.by_id.folder.frozen_model / "model.safetensors").samefile(teacher.model_dir / "model.safetensors")
+    assert (
+        runs.by_name.folder.spec().recipe.frozen_model.name == str(teacher.model_dir) and len(runs.by_name.steps) == 3
+    )
+    assert (runs.by_name.folder.frozen_model / "model.safetensors").samefile(teacher.model_dir / "model.safetensors")
 
 
 def test_on_its_own_samples_it_is_plain_pytorchs_too(runs):
@@ -183,6 +186,12 @@ def test_check_refuses_a_teacher_that_does_not_suit(runs):
     assert "has 16 positions" in refusal(**{"distill.teacher": runs.model(max_position_embeddings=16)})
     assert refusal(**{"distill.teacher": runs.folder / "nowhere"}).startswith("distill.teacher:")
     assert "Set distill.on_policy" in refusal(**{"data.train": runs.folder / "prompts.jsonl"})
+
+
+def test_check_warns_of_a_teacher_that_is_the_student(runs):
+    config = runs.configs["forward"]
+    warnings = runs.workspace.check(config | {"distill.teacher": config["model.name"]}).warnings
+    assert any("is the student itself" in each.message for each in warnings)
 
 
 def test_the_estimate_counts_the_teacher(runs):

@@ -17,6 +17,8 @@ from support.damage import set_values
 from support.jobs import without_processes
 from support.rewarded import samples_of, stopping_often
 from trainwright.backend import InputError, Workspace
+from trainwright.backend.cli.output import print_check
+from trainwright.backend.config.loading import load_config
 from trainwright.backend.data.tokenize.tokens import TokenRows
 from trainwright.backend.store.run_folder.samples import read_samples
 
@@ -266,9 +268,11 @@ def test_flat_groups_are_counted_and_raise_an_alert(runs):
     assert not any("were flat" in getattr(each, "message", "") for each in runs.alone["plain", False].history.timeline)
 
 
-def test_a_dry_run_shows_real_rewards_and_finds_flat_groups(runs):
+def test_a_dry_run_shows_real_rewards_and_finds_flat_groups(runs, capsys):
     report = runs.workspace.check(runs.base | {"grpo.rewards": f"{runs.code}:constant"}, rehearse=True)
     found = report.rehearsal
+    print_check(report)
+    assert "Sample 6 of 6" in capsys.readouterr().out
     assert not report.ok and "Every group was flat" in found.diagnosis
     assert (found.sampling.samples, found.sampling.rewards) == (48, {"rewards.py:constant": pytest.approx(0.1)})
     assert len(found.samples) == 6 and {each.prompt for each in found.samples} <= {
@@ -290,6 +294,8 @@ def test_a_reward_that_raises_stops_all_ranks_names_its_row_and_loses_no_step(ru
     )
     assert "for train.jsonl, line 10." in runs.failing.failure
     assert runs.failing.folder.checkpoint_steps() == [2]
+    (fix,) = next(beat.fix for beat in runs.failing.folder.heartbeats(1) if beat.failure)
+    assert load_config({}, [fix]).config.grpo.rewards == [f"{runs.code}:fails_late"], "the user's file, not the copy"
 
 
 def test_an_evaluation_that_a_reward_failed_in_is_made_by_the_resume(runs):

@@ -200,6 +200,12 @@ def test_check_names_a_part_of_any_row_that_reaches_nothing(workspace, settings,
     assert any(each.message.startswith(f'"{name}" is never shown to the model') for each in report.warnings)
 
 
+def test_check_warns_that_a_worked_solution_cannot_be_matched_exactly(workspace, settings):
+    rows = [{"question": "a bird", "answer": "the river " * 15 + "#### 4"}]
+    (warning,) = workspace.check(settings(rewards="exact_match", rows=rows)).warnings
+    assert "use final_number" in warning.message
+
+
 def test_a_model_without_a_score_is_no_reward_model(workspace, settings, model):
     asked = settings(rewards="reward_model", reward_model=str(model("llama", "reward")))
     assert [(each.key, "no head that gives one score" in each.message) for each in workspace.check(asked).errors] == [

@@ -186,6 +186,7 @@ def _resolved(columns: Mapping[str, str], sample: FirstRows) -> dict[str, str]:
         name = f"column_{name}" if name.isdecimal() and name not in sample.names else name
         if name not in sample.names and not (name == UNUSED and role in (*OPTIONAL_ROLES, "text_pair")):
             taken = set(map(field_name, columns.values()))
+            taken |= {"prompt", "instruction", *fields.QUESTIONS} if role == "completion" else set()
             nearest = difflib.get_close_matches(name, [each for each in sample.names if each not in taken], 1)
             raise DataError(
                 f'data.columns.{role} names "{written}", but the fields are {_listed(sample)}. Choose one of them.',

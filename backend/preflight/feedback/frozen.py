@@ -1,5 +1,6 @@
 """Finding a run's teacher or reward model, and checking that it suits the model that is trained."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from trainwright.backend.preflight.lora.locating import locate
 from trainwright.backend.preflight.models import describe_into, description_folder
 from trainwright.backend.store.model_description import ModelDescription, read_description
 from trainwright.backend.store.records import FrozenModel
-from trainwright.backend.store.run_folder import RunFolder, is_run
+from trainwright.backend.store.run_folder import RunFolder, is_run, run_folders
 from trainwright.backend.units import counted, first_listed
 
 TEACHER, REWARD_MODEL = "distill.teacher", "grpo.reward_model"
@@ -49,6 +50,8 @@ def find_frozen(config: RunConfig, student: Path, root: Path, cache: Path) -> tu
     if model.published and model.published.obstacle:
         raise refusal(key, f"{given} cannot be used: {model.published.obstacle}. Choose another.")
     warnings = _as_teacher(given, folder, student, config) if key == TEACHER else _as_scorer(given, model)
+    if key == TEACHER and name == config.model.name and not (config.model.from_scratch or config.model.revision):
+        warnings.append(Problem(key, "is the student itself, so there is little to learn. Choose a stronger model."))
     assert model.auto_class
     return FrozenModel(
         name=str(adapter.folder) if adapter else name,
@@ -64,12 +67,24 @@ def _model_in(given: str, root: Path, key: str) -> str:
     folder = root / given if is_plain_name(given) else Path(given)
     if not folder.is_absolute() and not is_plain_name(given):
         return given
+    if is_plain_name(given) and not is_run(folder) and (named := _runs_named(given, root)):
+        if len(named) > 1:
+            raise refusal(key, f"{given} names {len(named):,} runs. Give the id of one, such as {named[0].id}.")
+        folder = named[0].path
     if is_run(folder):
         spec = (run := RunFolder(folder.absolute())).spec()
         if not (whole := [each for each in list_checkpoints(run, spec) if each.ok is not False]):
             raise refusal(key, f"the run {given} has no whole checkpoint yet. Wait for one, or choose another.")
         return (best_of(whole, spec) or whole[-1]).model_dir
     return str(folder / MODEL_FOLDER) if Path(given).is_absolute() and (folder / MANIFEST_FILE).is_file() else given
+
+
+def _runs_named(name: str, root: Path) -> list[RunFolder]:
+    found = []
+    for run in run_folders(root):
+        with suppress(InputError):
+            found += [run] * (run.spec().name == name)
+    return found
 
 
 def _as_teacher(given: str, folder: Path, student: Path, config: RunConfig) -> list[Problem]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from statistics import median
 
 from trainwright.backend.config.schema import RunConfig
 from trainwright.backend.data.schemas.fields import field_name
@@ -14,6 +15,7 @@ from trainwright.backend.scoring.text import final_number
 from trainwright.backend.units import counted, first_listed
 
 _COLUMN = "data.columns.completion"
+_FEW_WORDS = 20
 
 
 @dataclass
@@ -30,6 +32,8 @@ def check_rewards(config: RunConfig, splits: Iterable[TokenRows]) -> RewardCheck
     comparing = [name for name in NEED_A_REFERENCE if name in config.grpo.rewards]
     fields: dict[str, None] = {}
     lacking: list[str] = []
+    lacking_fields: list[str] = []
+    words: list[int] = []
     numberless: list[str] = []
     unused: set[str] = set()
     for rows in splits:
@@ -37,14 +41,23 @@ def check_rewards(config: RunConfig, splits: Iterable[TokenRows]) -> RewardCheck
         unused |= ({*rows.summary.for_rewards} - {reference}) | (set() if comparing else {reference})
         for index, row in enumerate(rows.prompts()):
             fields |= dict.fromkeys(row.fields)
+            words += [len(after_reasoning(each).split()) for each in row.references[:1]]
             if comparing and not row.references:
+                lacking_fields = lacking_fields if lacking else list(row.fields)
                 lacking.append(rows.place(index))
             elif "final_number" in comparing and all(final_number(after_reasoning(x)) is None for x in row.references):
                 numberless.append(rows.place(index))
     functions = reward_functions(config)
-    errors = [*_of_references(comparing, lacking, numberless, list(fields)), *_of_parameters(functions, list(fields))]
+    errors = [*_of_references(comparing, lacking, numberless, lacking_fields), *_of_parameters(functions, list(fields))]
     idle = [name for name in fields if field_name(name) in unused]
-    return RewardCheck(list(fields), errors, list(_of_idle(idle, functions.values())))
+    warnings = list(_of_idle(idle, functions.values(), bool(comparing)))
+    if "exact_match" in comparing and words and median(words) > _FEW_WORDS:
+        message = (
+            f"most reference answers have over {_FEW_WORDS} words, so exact_match will hardly ever be earned. If they "
+            f"end in a number, use final_number; if another field has the answer alone, name it in {_COLUMN}."
+        )
+        warnings.append(Problem(KEY, message))
+    return RewardCheck(list(fields), errors, warnings)
 
 
 def _of_references(
@@ -75,12 +88,13 @@ def _of_parameters(functions: dict[str, RewardFunction], fields: list[str]) -> I
             )
 
 
-def _of_idle(fields: list[str], functions: Iterable[RewardFunction]) -> Iterator[Problem]:
+def _of_idle(fields: list[str], functions: Iterable[RewardFunction], has_reference: bool) -> Iterator[Problem]:
     read = {name for each in functions for name in each.named_fields}
     if names := [f'"{name:.80}"' for name in fields if name not in read]:
-        yield Problem(
-            "data.train",
-            f"{first_listed(names, 12)} {'is' if len(names) == 1 else 'are'} never shown to the model, and no reward "
-            f"reads {'it' if len(names) == 1 else 'them'}. If the answer depends on one, name it in "
-            f"data.columns.input. A reference answer needs {_COLUMN}, and a reward such as exact_match.",
+        verb, them, one = ("is", "it", "it") if len(names) == 1 else ("are", "them", "one")
+        message = (
+            f"{first_listed(names, 12)} {verb} never shown to the model, and no reward reads {them}. If the answer "
+            f"depends on {one}, name that in data.columns.input."
         )
+        reference = f" A reference answer needs {_COLUMN}, and the reward exact_match or final_number."
+        yield Problem("data.train", message + reference * (not has_reference))

@@ -1,5 +1,6 @@
 """Asking the rewards' process, with a time limit, and finding the row at which a reward fails."""
 
+import json
 import select
 import time
 from collections.abc import Callable, Sequence
@@ -65,7 +66,12 @@ class RewardProcess(ExitStack):
                 if time.monotonic() > deadline:
                     where = f" for the rows {first_listed([group.place for group in groups], 4)}"
                     break
-        return RewardError(f"The reward {name} {fault.cause}{where}. {fault.advice}", *fault.fix)
+        message, fix = f"The reward {name} {fault.cause}{where}. {fault.advice}", fault.fix
+        if name in self._spec.recipe.reward_sha256:
+            message += " A resume uses the run's own copy of the file, so mended code needs a new run"
+            message += ", which can start from this one's last checkpoint." if state.global_step else "."
+            fix = [*fix, f"grpo.rewards={json.dumps(self._spec.config.grpo.rewards, ensure_ascii=False)}"]
+        return RewardError(message, *fix)
 
     def _ask(self, name: str, groups: Sequence[SampleGroup], state: TrainerState) -> Scores:
         config, recipe = self._spec.config, self._spec.recipe

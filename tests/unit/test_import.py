@@ -176,6 +176,7 @@ def test_warm_up(imported, document, steps):
         (TRL | {"beta": 0.2, "loss_type": "dr_grpo"}, "grpo", None),
         (TRL | {"beta": 0.2, "use_vllm": True, "output_dir": "out/base-GRPO"}, "grpo", None),
         (TRL | {"beta": 0.2, "use_vllm": True}, None, None),
+        (TRL | {"output_dir": "out/grpo-warmstart"}, None, None),
         (TRL | {"num_generations": 4, "output_dir": "out/after-sft"}, "grpo", None),
         (TRL | {"num_generations": 4, "output_dir": "out/base-rloo"}, None, None),
         (TRL | {"num_generations": 4, "normalize_advantages": True}, None, None),

@@ -69,7 +69,7 @@ def _task(root: Entry, draft: Draft) -> None:
         task, hint = by_loss, loss
     elif len(named) == 1 and (hint is None or (task == "dpo" and not named & {"sft", "pretrain", "reward"})):
         task, hint = named.pop(), title
-        if task in ("grpo", "distill"):  # With none of its keys, the file is more likely a step towards it.
+        if task in ("grpo", "distill") and not root["use_vllm"].given:  # It is more likely a step towards that.
             lose_method(title, draft)
             return
     if task in _OTHER_NAMES or (root["use_vllm"].given and task not in ("grpo", "distill")):
